@@ -1,0 +1,45 @@
+"""What all commands share: `key=value` arguments and exit statuses. Imports nothing heavy."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from simclr._console import is_lead
+from simclr._errors import ReportedError
+
+CKPT_HELP = "a run folder, a weights file, or timm:NAME[@REVISION]"
+DATA_HELP = "a folder, list, array, archive or Parquet table of images, or a data set's name"
+RESUME_HELP = "continue the run in --out, or start it if it has no checkpoint"
+
+
+def new_parser(program: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=program, description=description, allow_abbrev=False)
+    parser.add_argument(
+        "settings", nargs="*", metavar="key=value", help="settings; see docs/settings.md"
+    )
+    return parser
+
+
+def run_command(
+    parser: argparse.ArgumentParser,
+    action: Callable[[argparse.Namespace], object],
+    argv: Sequence[str] | None = None,
+) -> int:
+    arguments = parser.parse_intermixed_args(argv)
+    if isinstance(getattr(arguments, "ckpt", None), list):
+        # An option that takes several values also swallows the settings that follow it.
+        swallowed = [word for word in arguments.ckpt if "=" in word and not os.path.exists(word)]
+        arguments.ckpt = [word for word in arguments.ckpt if word not in swallowed]
+        arguments.settings = swallowed + arguments.settings
+    try:
+        action(arguments)
+    except ReportedError as error:
+        label = "stopped" if error.exit_status > 128 else "error"
+        if is_lead() or not error.on_every_rank:
+            print(f"{label}: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("stopped: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""Typed settings, and the layers of files and arguments that fill them."""

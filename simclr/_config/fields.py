@@ -1,0 +1,89 @@
+"""The value types that settings are made of."""
+
+import os
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+T = TypeVar("T")
+Auto = Literal["auto"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, frozen=True, use_attribute_docstrings=True
+    )
+
+    def updated(self, **changes: Any) -> Self:
+        """A validated copy with some values replaced."""
+        return self.model_validate({**dict(self), **changes})
+
+
+class SettingError(ValueError):
+    """Raised by a rule that spans several keys, to say which of them to point at."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+def resolved(value: T | Auto) -> T:
+    """Narrows the type of a setting that planning has already filled in."""
+    assert value != "auto"
+    return value  # type: ignore[return-value]
+
+
+def or_else(value: T | Auto, choice: T) -> T:
+    return choice if value == "auto" else resolved(value)
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("not a number")
+    if isinstance(value, str) and "e" in value.lower():
+        return float(value)  # lets 1e4 be a whole number
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    """Classic files write lists as `(96,96,3)` or `(0)`, which YAML reads as text."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.strip("()[] ").split(",") if part.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("the lower bound comes first")
+    return pair
+
+
+Number = BeforeValidator(_not_a_switch)
+Listed = BeforeValidator(_as_list)
+Ordered = AfterValidator(_ordered)
+NoneIsAWord = BeforeValidator(lambda value: "none" if value is None else value)
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Real = Annotated[float, Number]
+Count = Annotated[int, Field(ge=1), Number]
+Plural = Annotated[int, Field(ge=2), Number]
+Natural = Annotated[int, Field(ge=0), Number]
+Seed = Annotated[int, Field(ge=0, lt=2**63), Number]
+Side = Annotated[int, Field(ge=1, le=8192), Number]
+Byte = Annotated[int, Field(ge=0, le=255), Number]
+Positive = Annotated[float, Field(gt=0), Number]
+NonNegative = Annotated[float, Field(ge=0), Number]
+Probability = Annotated[float, Field(ge=0, le=1), Number]
+Fraction = Annotated[float, Field(gt=0, le=1), Number]
+Share = Annotated[float, Field(ge=0, lt=1), Number]
+
+Counts = Annotated[list[Count], Field(min_length=1), Listed]
+Reals = Annotated[list[Real], Field(min_length=1), Listed]
+Positives = Annotated[list[Positive], Field(min_length=1), Listed]
+Interval = Annotated[tuple[Real, Real], Listed, Ordered]
+PositiveInterval = Annotated[tuple[Positive, Positive], Listed, Ordered]
+FractionInterval = Annotated[tuple[Fraction, Fraction], Listed, Ordered]

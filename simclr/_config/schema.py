@@ -1,0 +1,253 @@
+"""Every pretraining setting, with its default. docs/settings.md is made from this file."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from simclr._config.fields import (
+    Auto,
+    Byte,
+    Count,
+    Fraction,
+    FractionInterval,
+    Interval,
+    Listed,
+    Natural,
+    NoneIsAWord,
+    NonNegative,
+    Plural,
+    Positive,
+    PositiveInterval,
+    Positives,
+    Probability,
+    Reals,
+    Section,
+    Seed,
+    SettingError,
+    Share,
+    Side,
+    Text,
+)
+
+LENGTH_KEYS = ("epochs", "max_steps", "max_minutes")
+Norm = Literal["batch", "group", "instance"]
+Stem = Literal["imagenet", "small"]
+
+
+class DatasetSettings(Section):
+    source: Text | None = None
+    """The images; the same as `--data`. `null` is the bundled Fashion-MNIST sample."""
+    root: Text | None = None
+    """The folder that a list's paths start from, or that a named data set is kept in."""
+    labels: Annotated[Literal["auto", "none"], NoneIsAWord] = "auto"
+    """`none` where folders are slides or dates, not classes."""
+    classes: Text | None = None
+    """A text file with one class name a line, which fixes their order."""
+    path_column: Text | None = None
+    """The column of paths or images, by name or by number from 1, if it has no usual name."""
+    label_column: Text | None = None
+    """Likewise, the column of classes."""
+    target_column: Text | None = None
+    """Likewise, the column of numbers to regress."""
+    split_column: Text | None = None
+    """Likewise, the column of split names."""
+    group_column: Text | None = None
+    """Likewise, the column of patients or slides that must not straddle splits."""
+    valid_size: Share = 0.05
+    """The share of training images held out if there is no validation split. 0 turns it off."""
+    test_size: Share = 0.2
+    """The share of labelled images held out if there is no test split."""
+    split_seed: Seed = 0
+    """Seeds the splits that are made. It is apart from `seed`, so that runs stay comparable."""
+    input_shape: Auto | Annotated[tuple[Side, Side, Side], Listed] = "auto"
+    """Height, width and bands that the encoder takes."""
+    stored_size: Auto | Annotated[tuple[Side, Side], Listed] = "auto"
+    """Height and width that images are decoded to, before views are cropped from them."""
+    center_crop: Auto | Fraction = "auto"
+    """The share of the short side that evaluation keeps. `auto` is 1, or a hub model's own."""
+    mean: Auto | Reals = "auto"
+    """Subtracted from each band, in [0, 1] units. `auto` measures the training images."""
+    std: Auto | Positives = "auto"
+    """Each band is then divided by this."""
+    uint16_range: Auto | Interval = "auto"
+    """The 16-bit values that become 0 and 1. `auto` measures the data set."""
+    float_range: Auto | Interval = "auto"
+    """Likewise, for float, signed and 32-bit images."""
+    background: Auto | Annotated[tuple[Byte, Byte, Byte], Listed] = "auto"
+    """The RGB colour behind transparent pixels. `auto` is white, or the encoder's own."""
+    band_axis: Literal["auto", "first", "last"] = "auto"
+    """Where arrays keep their bands. `auto` takes the shorter of the two axes."""
+    s: NonNegative = 0.5
+    """The strength of the colour jitter."""
+    max_unreadable: Probability = 0.05
+    """Stop if more than this share of the images cannot be read."""
+    cache: Auto | bool = "auto"
+    """Keep decoded images on disk. `auto` does if they fit, and otherwise streams."""
+    num_workers: Auto | Natural = "auto"
+    """Processes that decode images. 0 decodes in the training process."""
+
+    @model_validator(mode="after")
+    def _ranges_have_width(self) -> Self:
+        for key in ("uint16_range", "float_range"):
+            bounds = getattr(self, key)
+            if bounds != "auto" and bounds[0] == bounds[1]:
+                raise SettingError(key, "its two ends are equal; make the second larger")
+        return self
+
+
+class AugmentSettings(Section):
+    views: Annotated[Plural, Field(le=64)] = 2
+    """Views of each image, all positives of each other."""
+    view_scale: Fraction = 1.0
+    """The side of a training view, as a share of `dataset.input_shape`."""
+    crop_scale: FractionInterval = (0.3, 1.0)
+    """The least and the most of the image's area that a crop covers."""
+    crop_ratio: PositiveInterval = (0.75, 1.3333)
+    """The least and the greatest width over height of a crop."""
+    flip_probability: Probability = 0.5
+    """The chance of a left-right flip."""
+    vertical_flip_probability: Probability = 0.0
+    """The chance of an upside-down flip."""
+    quarter_turns: bool = False
+    """Turn each view by 0, 90, 180 or 270 degrees. Needs a square input."""
+    jitter_probability: Probability = 0.8
+    """The chance of colour jitter: the next four, in random order."""
+    brightness: NonNegative = 0.8
+    """The brightness changes by up to this times `dataset.s`."""
+    contrast: NonNegative = 0.8
+    """Likewise, the contrast."""
+    saturation: NonNegative = 0.8
+    """Likewise, the saturation."""
+    hue: NonNegative = 0.2
+    """Likewise, the hue, up to half a turn. Without RGB, it is the gain of each band."""
+    grey_probability: Probability = 0.2
+    """The chance that a view loses its colour."""
+    blur_probability: Auto | Probability = "auto"
+    """The chance of a Gaussian blur. `auto` is 0.5 from 96 px up, and 0 below."""
+    blur_sigma: PositiveInterval = (0.1, 2.0)
+    """The least and the greatest deviation of the blur, in pixels."""
+
+
+class ModelSettings(Section):
+    """With `fine_tune_from`, `auto` means what those weights have."""
+
+    base_model: Text = "auto"
+    """`resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm backbone."""
+    width: Auto | Annotated[Count, Field(multiple_of=8)] = "auto"
+    """The channels in the first layer of `resnet_small`."""
+    stem: Auto | Stem = "auto"
+    """`imagenet` is the stock stem; `small` keeps the resolution of small images."""
+    norm: Auto | Norm = "auto"
+    """`auto` is `batch`. Only `batch` puts a norm in the head."""
+    out_dim: Auto | Count = "auto"
+    """The size of the projection that the loss sees. `auto` is 128."""
+    head_layers: Auto | Count = "auto"
+    """Linear layers in the projection head. `auto` is 2."""
+    head_width: Auto | Literal["features"] | Count = "auto"
+    """The size of the head's hidden layers. `auto` is that of the features, up to 512."""
+    head_norm: Auto | bool = "auto"
+    """`false` leaves BatchNorm out of the head, as the classic models do."""
+
+
+class LossSettings(Section):
+    temperature: Positive = 0.2
+    """Similarities are divided by this."""
+    use_cosine_similarity: bool = True
+    """`false` takes the dot product of the projections as they are."""
+
+
+class MonitorSettings(Section):
+    enabled: bool = True
+    """`false` keeps the losses and drops the feature measurements and the pictures."""
+    best_by: Literal["validation_loss", "knn_top1", "effective_rank"] = "validation_loss"
+    """The value that picks best.pt and that early stopping watches."""
+    patience: Count | None = None
+    """Stop after this many evaluations without a better value."""
+
+
+class CommonSettings(Section):
+    """What every command takes."""
+
+    device: Text = "auto"
+    """`cpu`, `mps`, `cuda` or `cuda:N`. `auto` tries CUDA, then MPS, then the CPU."""
+    seed: Seed = 0
+    """Seeds the weights, the order of the images, the views and the choice of labels."""
+    dataset: DatasetSettings = DatasetSettings()
+
+
+class TrainingSettings(CommonSettings):
+    """What pretraining and fine-tuning share."""
+
+    epochs: Auto | Count | None = "auto"
+    """The length of the run in passes over the data. Set one of the three lengths."""
+    max_steps: Count | None = None
+    """The length in steps."""
+    max_minutes: Positive | None = None
+    """The length in minutes, from the first step."""
+    batch_size: Auto | Plural = "auto"
+    """Images per step, over all processes."""
+    micro_batch_size: Auto | Count = "auto"
+    """Images per forward pass. `auto` splits a batch that would not fit in memory."""
+    optimizer: Literal["adam", "sgd", "lars", "muon"] = "adam"
+    """`muon` takes the weight matrices and leaves the rest to Adam."""
+    learning_rate: Auto | Positive = "auto"
+    """The peak rate, before scaling. `auto` suits the optimizer and the backbone."""
+    learning_rate_scaling: Annotated[Literal["none", "linear", "sqrt"], NoneIsAWord] = "none"
+    """Multiply the rate by batch / 256, or by the root of the batch."""
+    weight_decay: Auto | NonNegative = "auto"
+    """Never applied to norms and biases. `auto` suits the optimizer."""
+    coupled_weight_decay: bool = False
+    """For Adam: add the decay to the gradient, as `torch.optim.Adam` does."""
+    momentum: Share = 0.9
+    """For SGD, LARS and Muon."""
+    warmup_epochs: Auto | NonNegative = "auto"
+    """The linear rise before the cosine. `auto` is a twentieth of the run."""
+    clip_grad_norm: Positive | None = None
+    """Scale the gradient down to this norm where it is larger."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 where the hardware has it, fp16 on older GPUs, and otherwise fp32."""
+    fp16_precision: bool = False
+    """The classic switch: `true` means `precision: fp16`."""
+    amp_backend: Literal["native", "apex"] = "native"
+    """What does mixed precision: torch.amp, or NVIDIA apex."""
+    apex_opt_level: Literal["O0", "O1", "O2", "O3"] = "O2"
+    """For `amp_backend: apex`."""
+    compile: Auto | bool = "auto"
+    """Compile the views, the model and the loss. `auto` does for long runs on CUDA."""
+    deterministic: bool = False
+    """Use only repeatable kernels on CUDA. Runs on a CPU always repeat."""
+    n_gpu: Natural = 1
+    """Start one process on each of this many GPUs. 0 means the CPU."""
+    gpu_ids: Annotated[list[Natural], Listed] | None = None
+    """Start one process on each of these GPUs."""
+    log_every_n_steps: Count = 20
+    """How often the loss is logged."""
+    eval_every_n_epochs: Auto | Positive = "auto"
+    """How often validation runs. `auto` is ten times a run, or less if that would slow it."""
+    checkpoint_every_n_steps: Count | None = None
+    """Save last.pt this often."""
+    checkpoint_every_n_minutes: Positive = 5.0
+    """Also save it this often."""
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if all(getattr(self, key) is None for key in LENGTH_KEYS):
+            raise SettingError("epochs", "the run needs one of " + ", ".join(LENGTH_KEYS))
+        if self.fp16_precision and self.precision not in ("auto", "fp16"):
+            raise SettingError("fp16_precision", f"precision is {self.precision}; drop one")
+        if self.coupled_weight_decay and self.optimizer != "adam":
+            raise SettingError("coupled_weight_decay", "it is for Adam; drop it or the optimizer")
+        if self.gpu_ids and len(set(self.gpu_ids)) < len(self.gpu_ids):
+            raise SettingError("gpu_ids", "name each GPU once")
+        if self.gpu_ids and self.n_gpu > 1 and self.n_gpu != len(self.gpu_ids):
+            raise SettingError("gpu_ids", f"n_gpu is {self.n_gpu}; make them agree")
+        return self
+
+
+class PretrainSettings(TrainingSettings):
+    fine_tune_from: Text | None = None
+    """Start from these weights: a name under runs/, a run folder, a file or `timm:NAME`."""
+    model: ModelSettings = ModelSettings()
+    augment: AugmentSettings = AugmentSettings()
+    loss: LossSettings = LossSettings()
+    monitor: MonitorSettings = MonitorSettings()

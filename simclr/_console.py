@@ -1,0 +1,104 @@
+"""Results go to standard output; progress and warnings go to standard error."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+_transcripts: list[list[str]] = []
+_SECONDS_BETWEEN_LINES = 15
+
+
+def is_lead() -> bool:
+    """Whether this process speaks and writes for the job."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str = "") -> None:
+    _emit(text, sys.stdout)
+
+
+def notice(text: str) -> None:
+    _emit(f"note: {text}", sys.stderr)
+
+
+def warn(text: str) -> None:
+    _emit(f"warning: {text}", sys.stderr)
+
+
+def _emit(text: str, stream: TextIO) -> None:
+    for lines in _transcripts:
+        lines.append(text)
+    if is_lead():
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.flush()
+
+
+@contextmanager
+def transcript() -> Iterator[list[str]]:
+    """Collects what is said, so that a log file can hold lines from before it existed."""
+    _transcripts.append([])
+    try:
+        yield _transcripts[-1]
+    finally:
+        _transcripts.pop()
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)) for row in rows)
+    return "\n".join(f"  {line}".rstrip() for line in lines)
+
+
+def command(*words: Any) -> str:
+    return shlex.join(map(str, words))
+
+
+def some(names: Sequence[Any], most: int = 3) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more
+
+
+class Progress:
+    """A bar on a terminal or in a notebook, and an occasional plain line anywhere else."""
+
+    def __init__(self, title: str, total: float, done: float = 0) -> None:
+        self._title, self._total, self._first, self._done = title, total, done, done
+        self._started = self._last_line = time.monotonic()
+        interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm(
+            desc=title,
+            total=total,
+            initial=done,
+            disable=not (interactive and is_lead()),
+            bar_format="{l_bar}{bar}| {remaining} left{postfix}",
+            delay=0.5,
+            leave=False,
+            dynamic_ncols=True,
+        )
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def advance(self, amount: float) -> None:
+        self.move_to(self._done + amount)
+
+    def move_to(self, done: float, detail: str = "") -> None:
+        self._done, now = min(done, self._total), time.monotonic()
+        if not self._bar.disable:
+            self._bar.set_postfix_str(detail, refresh=False)
+            self._bar.update(self._done - self._bar.n)
+        elif is_lead() and now - self._last_line > _SECONDS_BETWEEN_LINES and done > self._first:
+            self._last_line = now
+            left = (now - self._started) * (self._total - self._done) / (done - self._first)
+            parts = [f"{self._done / self._total:.0%}", f"{tqdm.format_interval(left)} left", detail]
+            print(f"{self._title}: {', '.join(filter(None, parts))}", file=sys.stderr, flush=True)

@@ -1,0 +1,76 @@
+"""Reads and writes files of tensors. Reading never runs pickled code."""
+
+import argparse
+import os
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from simclr._errors import UserError, first_line
+from simclr._files import atomic
+
+VERSION = 1
+FORMAT = {"format": "simclr", "format_version": VERSION}
+
+
+def is_ours(content: Any) -> bool:
+    marker = content.get("format") if isinstance(content, Mapping) else None
+    return isinstance(marker, str) and marker == FORMAT["format"]
+
+
+def check_version(content: Mapping[str, Any], origin: object) -> None:
+    if (version := content.get("format_version", VERSION)) != VERSION:
+        raise UserError(
+            f"{origin} has format version {version}, and this simclr reads up to {VERSION}. "
+            "Upgrade simclr."
+        )
+
+
+def save_tensors(content: Mapping[str, Any], path: Path) -> None:
+    with atomic(path) as draft:
+        write_tensors(content, draft)
+
+
+def write_tensors(content: Mapping[str, Any], draft: Path) -> None:
+    try:
+        with draft.open("wb") as file:
+            torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own error
+            raise error.__context__ from None
+        raise
+
+
+def load_tensors(path: Path, mapped: bool = False) -> Any:
+    """Checks each byte against the file's checksums, unless it is to be memory-mapped."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file. Check the path.")
+    try:
+        is_zip = zipfile.is_zipfile(path)
+        if is_zip and not mapped:
+            with zipfile.ZipFile(path) as archive:
+                has_checksums = any(member.CRC for member in archive.infolist())
+                if has_checksums and archive.testzip():
+                    raise ValueError("a checksum is wrong")
+        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.load(path, "cpu", weights_only=True, mmap=mapped and is_zip)
+    except Exception as error:  # damage shows as almost any error
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and found:
+            raise UserError(
+                f"{path} holds a pickled object ({found[1]}), and loading that could run code. "
+                "Where it was made, save just the tensors, as in torch.save(model.state_dict(), f)."
+            ) from error
+        reason = "not a PyTorch file" if "weights_only" in str(error) else first_line(error)
+        raise UserError(
+            f"{path} is damaged or of an unknown kind ({reason}). Copy it again, or use another."
+        ) from error
