@@ -1,0 +1,208 @@
+"""Decodes a source once, into a memory-mapped file.
+
+A cache folder holds index.npz and the file of pixels that it names. The index is replaced
+last and under a lock, so a killed or concurrent build never leaves a wrong cache.
+"""
+
+import math
+import os
+import shutil
+import tempfile
+import uuid
+import zipfile
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from simclr._console import Progress, notice, some
+from simclr._data.decoding import DecodeSpec
+from simclr._data.formats import TooLargeError
+from simclr._data.preprocessing import DEPTHS
+from simclr._data.sources.catalog import Catalog, hash64
+from simclr._data.workers import FACTS, chunk_rows, decode_chunks
+from simclr._errors import UserError
+from simclr._files import atomic, cache_folder, remove_drafts
+
+_VERSION = 1  # raise it whenever decoding gives other pixels
+_DISK_SHARE = 0.8
+_FEW_IMAGES = 64  # not worth starting workers for
+
+
+class Decoding(NamedTuple):
+    pixels: np.ndarray  # [N, H, W, C]
+    facts: np.ndarray
+    errors: dict[int, str]
+
+
+class NoRoomError(UserError):
+    pass
+
+
+class _DeeperImageError(Exception):
+    """The file of pixels must be started again with a wider type."""
+
+
+class _Stored(NamedTuple):
+    pixels: np.ndarray
+    facts: np.ndarray
+    stamps: np.ndarray
+
+
+@dataclass
+class Decoder:
+    catalog: Catalog
+    spec: DecodeSpec
+    workers: int
+    max_unreadable: float
+
+    def unstored(self) -> Decoding:
+        """For a source whose changes cannot be noticed, or when nothing may be kept."""
+        with tempfile.TemporaryFile() as file:
+            return self._write(file, Path(tempfile.gettempdir()), None)
+
+    def cached(self, source: str) -> Decoding:
+        folder = cache_folder("images") / f"{hash64(f'{_VERSION} {source} {self.spec}'):016x}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(folder / "lock")
+            try:
+                lock.acquire(timeout=1)
+            except Timeout:
+                notice("waiting for another process that is decoding the same images")
+                lock.acquire()
+            try:
+                stored = self._load(folder)
+                return (stored and self._if_current(stored)) or self._build(folder, stored)
+            finally:
+                lock.release()
+        except OSError as error:
+            raise UserError(
+                f"cannot keep the image cache in {folder}: {error.strerror}. Point XDG_CACHE_HOME "
+                "at a writable disk with room, or set dataset.cache=false."
+            ) from error
+
+    def _load(self, folder: Path) -> _Stored | None:
+        try:
+            with np.load(folder / "index.npz") as index:
+                facts, stamps = index["facts"], index["stamps"]
+                shape, dtype = (len(facts), *self.spec.shape), DEPTHS[int(index["depth"])]
+                pixels = np.memmap(folder / str(index["pixels"]), dtype, "r", shape=shape)
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return None  # absent or damaged: decoding again is the remedy for both
+        return _Stored(pixels, facts, stamps)
+
+    def _if_current(self, stored: _Stored) -> Decoding | None:
+        assert self.catalog.stamps is not None
+        if not np.array_equal(stored.stamps, self.catalog.stamps):
+            return None
+        # Failures are tried again, since a network drive may have come back.
+        failed, errors = np.flatnonzero(stored.facts["bands"] == 0), dict[int, str]()
+        for chunk in decode_chunks(self.catalog.reader, self.spec, failed[:, None], 0, False):
+            self._note_errors(chunk.errors, errors)
+        return Decoding(stored.pixels, stored.facts, errors) if len(errors) == len(failed) else None
+
+    def _build(self, folder: Path, stored: _Stored | None) -> Decoding:
+        kept = getattr(stored.pixels, "filename", None) if stored else None
+        remove_drafts(folder)
+        _remove_pixels_but(folder, kept)
+        path = folder / f"{uuid.uuid4().hex}.pixels"
+        try:
+            with path.open("wb+") as file:
+                decoding = self._write(file, folder, stored)
+                os.fsync(file.fileno())
+            depth = DEPTHS.index(decoding.pixels.dtype.type)
+            assert self.catalog.stamps is not None
+            with atomic(folder / "index.npz") as draft, draft.open("wb") as index:
+                stamps = self.catalog.stamps
+                np.savez(index, facts=decoding.facts, stamps=stamps, depth=depth, pixels=path.name)
+            kept = path
+        finally:
+            _remove_pixels_but(folder, kept)
+        return decoding
+
+    def _write(self, file: IO[bytes], folder: Path, stored: _Stored | None) -> Decoding:
+        shape, depth = (len(self.catalog.names), *self.spec.shape), 0
+        while True:
+            file.seek(0)
+            file.truncate()
+            needed = math.prod(shape) * np.dtype(DEPTHS[depth]).itemsize
+            if needed > _DISK_SHARE * (free := shutil.disk_usage(folder).free):
+                raise NoRoomError(
+                    f"the decoded images need {needed / 1e9:.1f} GB, and {folder} has "
+                    f"{free / 1e9:.1f} GB free"
+                )
+            try:
+                facts, errors = self._write_rows(file, depth, stored)
+            except _DeeperImageError as deeper:
+                depth = deeper.args[0]
+                continue
+            file.flush()
+            return Decoding(np.memmap(file, DEPTHS[depth], "r", shape=shape), facts, errors)
+
+    def _write_rows(
+        self, file: IO[bytes], depth: int, stored: _Stored | None
+    ) -> tuple[np.ndarray, dict[int, str]]:
+        count, step = len(self.catalog.names), chunk_rows(self.spec)
+        facts, errors = np.zeros(count, FACTS), dict[int, str]()
+        row_bytes = math.prod(self.spec.shape) * np.dtype(DEPTHS[depth]).itemsize
+
+        def write(rows: np.ndarray, values: np.ndarray, found: np.ndarray) -> None:
+            if (deepest := int(found["depth"].max())) > depth:
+                raise _DeeperImageError(deepest)
+            facts[rows] = found
+            # Plain writes, as a mapped write to a full disk kills the process.
+            for run in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(rows) != 1) + 1):
+                file.seek(int(rows[run[0]]) * row_bytes)
+                file.write(values[run].astype(DEPTHS[depth], copy=False).tobytes())
+
+        old_rows = self._unchanged_rows(stored)
+        reused, fresh = np.flatnonzero(old_rows >= 0), np.flatnonzero(old_rows < 0)
+        workers = self.workers if len(fresh) > _FEW_IMAGES else 0
+        step = min(step, max(1, len(fresh) // (4 * workers))) if workers else step
+        pieces = [fresh[start : start + step] for start in range(0, len(fresh), step)]
+        chunks = decode_chunks(self.catalog.reader, self.spec, pieces, workers, shared=False)
+        with Progress("decoding", count) as progress, closing(chunks):
+            for chunk in chunks:
+                self._note_errors(chunk.errors, errors)
+                write(chunk.rows, chunk.values, chunk.facts)
+                progress.advance(len(chunk.rows))
+            for start in range(0, len(reused), step):
+                assert stored
+                rows = reused[start : start + step]
+                write(rows, stored.pixels[old_rows[rows]], stored.facts[old_rows[rows]])
+                progress.advance(len(rows))
+        return facts, errors
+
+    def _unchanged_rows(self, stored: _Stored | None) -> np.ndarray:
+        """Each image's row in the stored pixels, or -1."""
+        if stored is None:
+            return np.full(len(self.catalog.names), -1)
+        assert self.catalog.stamps is not None
+        order = np.argsort(stored.stamps)
+        rows = order[np.searchsorted(stored.stamps[order], self.catalog.stamps) % len(order)]
+        usable = (stored.stamps[rows] == self.catalog.stamps) & (stored.facts["bands"][rows] > 0)
+        return np.where(usable, rows, -1)
+
+    def _note_errors(self, found: dict[int, Exception], errors: dict[int, str]) -> None:
+        names = self.catalog.names
+        for row, error in found.items():
+            if isinstance(error, TooLargeError):
+                raise UserError(f"{names[row]}: {error}")
+            errors[row] = str(error)
+        if len(errors) > self.max_unreadable * len(names) or len(errors) == len(names):
+            examples = some([f"{names[row]} ({reason})" for row, reason in errors.items()])
+            raise UserError(
+                f"at least {len(errors):,} of {len(names):,} images cannot be read: {examples}. "
+                "Mend or remove them, check dataset.root if they come from a list, or raise "
+                f"dataset.max_unreadable from {self.max_unreadable:g}."
+            )
+
+
+def _remove_pixels_but(folder: Path, kept: str | Path | None) -> None:
+    for path in folder.glob("*.pixels"):
+        if kept is None or path.name != Path(kept).name:
+            path.unlink()

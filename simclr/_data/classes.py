@@ -1,0 +1,39 @@
+"""Turns class names into numbers that agree between splits."""
+
+from pathlib import Path
+
+import numpy as np
+
+from simclr._console import some
+from simclr._data.sources.catalog import Catalog
+from simclr._errors import UserError
+from simclr._files import read_text
+
+
+def number_classes(
+    catalog: Catalog, readable: np.ndarray, class_file: str | None
+) -> tuple[list[str], np.ndarray]:
+    """The class names, and each row's position among them or -1."""
+    labels = catalog.labels or [""] * len(catalog.names)
+    present = {labels[row] for row in readable.tolist()} - {""}
+    if not present:
+        return [], np.full(len(labels), -1)
+    numeric = all(name.isdecimal() for name in present)
+    classes = catalog.class_order or sorted(present, key=int if numeric else str)
+    positions = {name: position for position, name in enumerate(classes)}
+    if class_file:
+        classes = _read_class_list(Path(class_file))
+        positions = {name: position for position, name in enumerate(classes)}
+        if numeric and not present & positions.keys():  # the labels count lines of the file
+            positions = {name: int(name) for name in present if int(name) < len(classes)}
+        if missing := sorted(present - positions.keys()):
+            raise UserError(f"{class_file} lacks the classes {some(missing)}. Add a line for each.")
+    return classes, np.fromiter((positions.get(label, -1) for label in labels), np.int64)
+
+
+def _read_class_list(path: Path) -> list[str]:
+    classes = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    if len(set(classes)) < len(classes):
+        repeated = next(name for name in classes if classes.count(name) > 1)
+        raise UserError(f"{path} lists the class {repeated} twice. Keep one.")
+    return classes

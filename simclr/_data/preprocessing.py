@@ -1,0 +1,59 @@
+"""How images become an encoder's input. This travels with the weights."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+WHITE = (255, 255, 255)
+# An image's depth is an index into this.
+DEPTHS = (np.uint8, np.uint16, np.float32)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    input_shape: tuple[int, int, int]  # height, width, bands
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    stored_size: tuple[int, int] | None = None  # None decodes straight to the central crop
+    center_crop: float = 1.0
+    uint16_range: tuple[float, float] = (0.0, 65535.0)
+    float_range: tuple[float, float] = (0.0, 1.0)
+    background: tuple[int, int, int] = WHITE
+
+    def __str__(self) -> str:
+        mean, std = (", ".join(f"{x:.3g}" for x in values) for values in (self.mean, self.std))
+        crop = f", from the central {self.center_crop:.1%}" if self.center_crop < 1 else ""
+        return f"{' x '.join(map(str, self.input_shape))}{crop}; mean {mean}; std {std}"
+
+    def bounds(self, depths: np.ndarray) -> np.ndarray:
+        """The values that become 0 and 1, [N, 2], for images of these depths."""
+        return np.array([(0, 255), self.uint16_range, self.float_range], np.float32)[depths]
+
+    def normalise_(self, views: Tensor) -> Tensor:
+        mean, std = _per_band(self.mean, self.std, views.device)
+        return views.sub_(mean).div_(std)
+
+    def denormalise(self, views: Tensor) -> Tensor:
+        mean, std = _per_band(self.mean, self.std, views.device)
+        return views * std + mean
+
+
+@lru_cache(maxsize=16)
+def _per_band(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor([mean, std], dtype=torch.float32, device=device)[:, :, None, None]
+
+
+class Pixels(NamedTuple):
+    """A batch of decoded images, still in their compact type."""
+
+    values: Tensor  # [B, H, W, C]
+    bounds: Tensor  # [B, 2] the values that become 0 and 1
+    sizes: np.ndarray  # [B, 2] true height and width, which crops are drawn from
+
+    def rows(self, start: int, stop: int) -> "Pixels":
+        return Pixels(self.values[start:stop], self.bounds[start:stop], self.sizes[start:stop])

@@ -1,0 +1,156 @@
+"""Images held as arrays: .npy and .npz files, and arrays or Datasets from Python."""
+
+import zipfile
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from simclr._console import notice
+from simclr._data.sources.catalog import SPLIT_NAMES, Catalog, labels_or_targets, member_stamps
+from simclr._errors import UserError, first_line
+
+_IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
+_LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+
+
+class Part(NamedTuple):
+    split: str  # "" in a source without splits
+    images: Any
+    labels: Any = None
+
+
+class JoinedReader:
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self._parts, self._starts = parts, [0, *accumulate(map(len, parts))]
+
+    def __getitem__(self, row: int) -> Any:
+        part = bisect_right(self._starts, row) - 1
+        return image_and_label(self._parts[part][row - self._starts[part]])[0]
+
+
+def image_and_label(item: Any) -> tuple[Any, Any]:
+    """A Dataset's item may be an image, a tuple that starts with one, or a dict."""
+    if isinstance(item, Mapping):
+        image = next((item[key] for key in (*_IMAGE_KEYS, "img") if key in item), None)
+        return image, next((item[key] for key in _LABEL_KEYS if key in item), None)
+    if isinstance(item, tuple | list):
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None
+
+
+def catalog_of_parts(parts: Sequence[Part], origin: str, file: Path | None = None) -> Catalog:
+    names, splits, values = [], [], []
+    for part in parts:
+        shape = getattr(part.images, "shape", None)
+        if isinstance(part.images, np.ndarray | torch.Tensor) and len(shape or ()) not in (3, 4):
+            raise UserError(
+                f"{origin} has the shape {shape}. Images must be [N, H, W], [N, H, W, C] "
+                "or [N, C, H, W]."
+            )
+        count = len(part.images)
+        names += [f"{part.split}/{row}".lstrip("/") for row in range(count)]
+        splits += [part.split] * count
+        values += _label_values(part.labels, count, origin)
+    labels, targets = labels_or_targets(values)
+    return Catalog(
+        JoinedReader([part.images for part in parts]),
+        names,
+        member_stamps(file, len(names)) if file else None,
+        labels=labels,
+        targets=targets,
+        splits=splits if any(splits) else None,
+        in_memory=True,
+    )
+
+
+def _label_values(labels: Any, count: int, origin: str) -> list[Any]:
+    if labels is None:
+        return [None] * count
+    array = np.asarray(labels)
+    if array.shape[:1] != (count,):
+        raise UserError(
+            f"{origin} has {count:,} images but labels of shape {array.shape}. Give one each."
+        )
+    if array.size != count:
+        notice(f"{origin} has several labels for each image; they are not used")
+        return [None] * count
+    return list((array.astype(str) if array.dtype.kind == "S" else array).ravel().tolist())
+
+
+def read_array_file(path: Path) -> Catalog:
+    try:
+        content = np.load(path, mmap_mode="r", allow_pickle=False)
+        parts = [Part("", content)] if isinstance(content, np.ndarray) else _npz_parts(content)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"cannot read {path}: {first_line(error)}. Save plain numeric arrays with NumPy."
+        ) from error
+    if not parts:
+        raise UserError(
+            f"{path} holds {', '.join(content)}. Name the arrays images and labels, "
+            "or train_images, train_labels, test_images and so on."
+        )
+    return catalog_of_parts(parts, str(path), path)
+
+
+def _npz_parts(content: Mapping[str, np.ndarray]) -> list[Part]:
+    keys = {key.lower(): key for key in content}
+    if len(keys) == 1 and not SPLIT_NAMES.keys() & set(next(iter(keys)).split("_")):
+        return [Part("", *content.values())]
+
+    def find(split: str, words: Sequence[str]) -> np.ndarray | None:
+        spellings = (name for word in words for name in (f"{split}_{word}", f"{word}_{split}"))
+        key = next((keys[name.strip("_")] for name in spellings if name.strip("_") in keys), None)
+        return content[key] if key else None
+
+    def part(name: str) -> list[Part]:
+        images = find(name, (*_IMAGE_KEYS, ""))
+        labels = find(name, (*_LABEL_KEYS, "arr_1"))
+        return [] if images is None else [Part(SPLIT_NAMES.get(name, ""), images, labels)]
+
+    return [found for name in SPLIT_NAMES for found in part(name)] or part("")
+
+
+def read_python_data(data: Any) -> Catalog:
+    """An array, a Dataset or an (images, labels) pair; or a dict of those, by split."""
+    by_split = data if isinstance(data, Mapping) else {"": data}
+    if unknown := [name for name in by_split if name and name.lower() not in SPLIT_NAMES]:
+        raise UserError(f"{unknown[0]!r} is not a split. Use train, val, test or unlabeled.")
+    parts = [
+        Part(SPLIT_NAMES.get(name.lower(), ""), *images_and_labels(part))
+        for name, part in by_split.items()
+    ]
+    catalog = catalog_of_parts(parts, "the data")
+    classes = getattr(next(iter(by_split.values()), None), "classes", None)
+    return with_class_names(catalog, classes) if classes else catalog
+
+
+def images_and_labels(data: Any) -> tuple[Any, Any]:
+    if isinstance(data, tuple) and len(data) == 2:
+        return data
+    if isinstance(data, torch.utils.data.IterableDataset):
+        data = list(data)
+    if not hasattr(data, "__len__") or not hasattr(data, "__getitem__"):
+        raise UserError(
+            f"cannot take images from a {type(data).__name__}. Give a path, an array or a Dataset."
+        )
+    if len(data) == 0 or image_and_label(data[0])[1] is None:
+        return data, None
+    labels = getattr(data, "targets", None)  # spares loading each image for its label
+    if labels is None or len(labels) != len(data) or getattr(data, "target_transform", None):
+        labels = [np.asarray(image_and_label(data[row])[1]) for row in range(len(data))]
+    return data, labels
+
+
+def with_class_names(catalog: Catalog, classes: Sequence[Any]) -> Catalog:
+    """Replaces labels that are positions in `classes` by the names there."""
+    names = {str(position): str(name) for position, name in enumerate(classes)}
+    if catalog.labels and set(catalog.labels) <= {"", *names}:
+        catalog.labels = [names.get(label, "") for label in catalog.labels]
+        catalog.class_order = list(names.values())
+    return catalog

@@ -1,0 +1,81 @@
+"""What a source holds, before any image is decoded."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
+TRAIN, VALID, TEST, UNLABELED = "train", "val", "test", "unlabeled"
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation"), VALID),
+    **dict.fromkeys(("test", "testing"), TEST),
+    **dict.fromkeys(("unlabeled", "unlabelled"), UNLABELED),
+}
+
+
+class Reader(Protocol):
+    """Gives a file's bytes, an array or a PIL image. It must survive pickling and forks."""
+
+    def __getitem__(self, row: int, /) -> Any: ...
+
+
+@dataclass
+class Catalog:
+    """A column is None if the source lacks it, and "" or NaN in a row that lacks it."""
+
+    reader: Reader
+    names: list[str]
+    stamps: np.ndarray | None  # change when an image does; None if that cannot be known
+    labels: list[str] | None = None
+    targets: np.ndarray | None = None
+    splits: list[str] | None = None
+    groups: list[str] | None = None
+    class_order: list[str] | None = None
+    in_memory: bool = False  # workers would gain nothing
+    sequential: bool = False  # reading out of order is slow
+
+
+def hash64(content: bytes | str) -> int:
+    if isinstance(content, str):
+        content = content.encode("utf-8", "surrogateescape")
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
+
+
+def file_stamp(path: str | os.PathLike[str]) -> int:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return hash64(f"{path} is missing")
+    # The change time catches a file replaced by a tool that keeps modification times.
+    return hash64(f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+
+
+def file_stamps(paths: Iterable[str]) -> np.ndarray:
+    return np.fromiter(map(file_stamp, paths), np.uint64)
+
+
+def member_stamps(container: str | os.PathLike[str], count: int) -> np.ndarray:
+    return np.uint64(file_stamp(container)) + np.arange(count, dtype=np.uint64)
+
+
+def is_clutter(name: str) -> bool:
+    """Hidden files and folders, and what operating systems leave lying about."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")
+
+
+def is_image_path(path: str) -> bool:
+    return path.lower().endswith(IMAGE_SUFFIXES) and not any(map(is_clutter, path.split("/")))
+
+
+def labels_or_targets(values: list[Any]) -> tuple[list[str] | None, np.ndarray | None]:
+    """Sorts a column of typed values into classes or, if any has a fraction, numbers."""
+    values = [None if value != value else value for value in values]
+    if any(isinstance(value, float) and not value.is_integer() for value in values):
+        return None, np.array(values, dtype=np.float64)
+    whole = (int(value) if isinstance(value, float) else value for value in values)
+    return ["" if value is None or value == -1 else str(value) for value in whole], None

@@ -1,0 +1,64 @@
+"""Image files in a tree of folders."""
+
+import os
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+from simclr._console import warn
+from simclr._data.sources.catalog import Catalog, file_stamps, is_clutter
+from simclr._data.sources.layout import read_layout
+from simclr._errors import UserError
+
+
+@dataclass
+class FileReader:
+    root: str
+    names: list[str]
+
+    def path(self, row: int) -> str:
+        return os.path.join(self.root, self.names[row])
+
+    def __getitem__(self, row: int) -> bytes:
+        with open(self.path(row), "rb") as file:
+            return file.read()
+
+
+def list_files(root: Path) -> list[str]:
+    """Sorted relative paths. Links are followed, and no folder is entered twice."""
+    names, seen = [], set()
+    queue, links = deque([""]), deque[str]()
+    while queue or links:
+        prefix = (queue or links).popleft()  # real folders first, so they keep their names
+        folder = root / prefix
+        try:
+            real = folder.resolve()
+            if real in seen or real in root.resolve().parents:
+                warn(f"passed over {folder}, a link to a folder that is already included")
+                continue
+            seen.add(real)
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            raise UserError(f"cannot list {folder}: {error.strerror}. Check its access.") from error
+        for entry in entries:
+            if is_clutter(entry.name):
+                continue
+            linked = entry.is_symlink()
+            if os.path.isdir(entry) if linked else entry.is_dir():
+                (links if linked else queue).append(f"{prefix}{entry.name}/")
+            elif linked or entry.is_file():
+                names.append(prefix + entry.name)
+    return sorted(names)
+
+
+def read_folder(root: Path, images: list[str]) -> Catalog:
+    layout = read_layout(images)
+    return catalog_of_files(root, [images[row] for row in layout.rows], layout.labels, layout.splits)
+
+
+def catalog_of_files(
+    root: Path, names: list[str], labels: list[str] | None, splits: list[str] | None
+) -> Catalog:
+    reader = FileReader(str(root), names)
+    stamps = file_stamps(map(reader.path, range(len(names))))
+    return Catalog(reader, names, stamps, labels=labels, splits=splits)

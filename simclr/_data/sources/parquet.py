@@ -1,0 +1,101 @@
+"""Parquet tables of images, as Hugging Face stores them."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from simclr._config.schema import DatasetSettings
+from simclr._data.sources.archives import LastOpened
+from simclr._data.sources.arrays import with_class_names
+from simclr._data.sources.catalog import TRAIN, Catalog, labels_or_targets, member_stamps
+from simclr._data.sources.columns import find_columns, split_column
+from simclr._data.sources.layout import split_of_shard
+from simclr._errors import UserError, first_line, needs_extra
+
+
+def _read_group(path: Path, group: int, column: str) -> Any:
+    from pyarrow.parquet import ParquetFile
+
+    return ParquetFile(path).read_row_group(group, [column], use_threads=False).column(0)
+
+
+class _ParquetReader:
+    def __init__(self, files: Sequence[Path], column: str, places: np.ndarray) -> None:
+        self._files, self._column, self._places = files, column, places
+        self._group = LastOpened(_read_group)
+
+    def __getitem__(self, row: int) -> Any:
+        file, group, position = self._places[row].tolist()
+        cell = self._group(self._files[file], group, self._column)[position].as_py()
+        if not isinstance(cell, dict):
+            return cell
+        return cell["bytes"] or (self._files[file].parent / cell["path"]).read_bytes()
+
+
+def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -> Catalog:
+    with needs_extra("parquet", "reading Parquet"):
+        from pyarrow import ArrowException
+        from pyarrow.parquet import ParquetFile
+
+    names, places, stamps, splits = [], [], [], []
+    cells: dict[str, list[Any]] = {}
+    columns: dict[str, str] = {}
+    for number, path in enumerate(files):
+        try:
+            file = ParquetFile(path)
+            schema = file.schema_arrow
+            columns = columns or _columns(schema, settings, path)
+            for role in columns.keys() - {"path"}:
+                column = file.read([columns[role]]).column(columns[role])
+                cells.setdefault(role, []).extend(column.to_pylist())
+        except (OSError, KeyError, ArrowException) as error:
+            raise UserError(
+                f"cannot read {path}: {first_line(error)}. Give whole files with equal columns."
+            ) from error
+        for group in range(file.num_row_groups):
+            places += [(number, group, at) for at in range(file.metadata.row_group(group).num_rows)]
+        count = file.metadata.num_rows
+        names += [f"{path.relative_to(root).as_posix()}/{row}" for row in range(count)]
+        splits += [split_of_shard(path, root)] * count
+        stamps.append(member_stamps(path, count) + np.uint64(schema.names.index(columns["path"]) << 40))
+
+    reader = _ParquetReader(files, columns["path"], np.array(places, np.int64))
+    catalog = Catalog(reader, names, np.concatenate(stamps), sequential=True)
+    catalog.splits = [split or TRAIN for split in splits] if any(splits) else None
+    if "split" in cells:
+        catalog.splits = split_column(_texts(cells["split"]), str(files[0]), range(1, len(names) + 1))
+    if "group" in cells:
+        catalog.groups = _texts(cells["group"])
+    if "label" in cells:
+        catalog.labels, catalog.targets = labels_or_targets(cells["label"])
+    if "target" in cells:
+        try:
+            catalog.targets = np.array(cells["target"], np.float64)
+        except ValueError as error:
+            raise UserError(
+                f"{files[0]}: {columns['target']} is not numeric. Name it as dataset.label_column."
+            ) from error
+    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    classes = info.get("features", {}).get(columns.get("label"), {}).get("names")
+    return with_class_names(catalog, classes) if classes else catalog
+
+
+def _texts(values: list[Any]) -> list[str]:
+    return ["" if value is None else str(value) for value in values]
+
+
+def _columns(schema: Any, settings: DatasetSettings, path: Path) -> dict[str, str]:
+    found = find_columns(schema.names, settings, str(path))
+    columns = {role: schema.names[position] for role, position in found.items()}
+    images = [field.name for field in schema if "binary" in str(field.type)]
+    if columns.get("path") not in images:
+        if len(images) != 1 or settings.path_column:
+            raise UserError(
+                f"{path} has {len(images)} columns of image bytes among {', '.join(schema.names)}. "
+                "Set dataset.path_column to one."
+            )
+        columns["path"] = images[0]
+    return columns

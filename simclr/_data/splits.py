@@ -1,0 +1,126 @@
+"""Divides a catalog's rows into splits, making those that the source lacks."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from simclr._config.schema import DatasetSettings
+from simclr._console import some
+from simclr._data.sources.catalog import TEST, TRAIN, UNLABELED, VALID, Catalog, hash64
+from simclr._errors import UserError
+
+
+@dataclass
+class Splits:
+    """Sorted rows. `train` still has the images that pretraining holds out for validation."""
+
+    train: np.ndarray
+    valid: np.ndarray
+    test: np.ndarray
+    unlabeled: np.ndarray
+    made_test: np.ndarray  # the part of `test` that was taken from the training images
+
+    def named(self) -> dict[str, np.ndarray]:
+        parts = {TRAIN: self.train, VALID: self.valid, TEST: self.test, UNLABELED: self.unlabeled}
+        return {name: rows for name, rows in parts.items() if len(rows)}
+
+
+def divide(
+    catalog: Catalog,
+    readable: np.ndarray,
+    strata: np.ndarray,
+    settings: DatasetSettings,
+    recorded_test: Collection[str] | None,
+) -> Splits:
+    """`strata` is each row's class, 0 if it has only a numeric target, or -1 if it has neither."""
+    given = np.array(catalog.splits or [TRAIN] * len(strata), dtype=object)[readable]
+    train, valid, test, unlabeled = (
+        readable[given == name] for name in (TRAIN, VALID, TEST, UNLABELED)
+    )
+    _check_groups(catalog, {TRAIN: np.union1d(train, unlabeled), VALID: valid, TEST: test})
+    made = train[:0]
+    if not (strata[test] >= 0).any():
+        pool = np.union1d(train, unlabeled)
+        if recorded_test:
+            names = set(recorded_test)
+            made = train[[catalog.names[row] in names for row in train]]
+        else:
+            labelled = train[strata[train] >= 0]
+            made = hold_out(catalog, labelled, strata, settings.test_size, f"{settings.split_seed}")
+        made = with_their_groups(catalog, made, pool)
+    return Splits(
+        np.setdiff1d(train, made), valid, np.union1d(test, made), np.setdiff1d(unlabeled, made), made
+    )
+
+
+def training_and_validation(
+    catalog: Catalog, splits: Splits, pool: np.ndarray, strata: np.ndarray, settings: DatasetSettings
+) -> tuple[np.ndarray, np.ndarray]:
+    """The source's own validation split, or else `valid_size` of the pool."""
+    if not settings.valid_size:
+        return pool, pool[:0]
+    if len(splits.valid):
+        return pool, splits.valid
+    seed = f"validation {settings.split_seed}"
+    valid = hold_out(catalog, pool, strata, settings.valid_size, seed, at_least=2)
+    return np.setdiff1d(pool, valid), valid
+
+
+def hold_out(
+    catalog: Catalog, rows: np.ndarray, strata: np.ndarray, share: float, seed: str, at_least: int = 1
+) -> np.ndarray:
+    """About `share` of each stratum, in whole groups, and never the last of a stratum.
+
+    Groups are ranked by a hash of their name, so new images move few of the old ones.
+    """
+    if not share:
+        return rows[:0]
+    groups = catalog.groups
+    keys = (f"{seed} {(groups and groups[row]) or catalog.names[row]}" for row in rows.tolist())
+    _, unit, sizes = np.unique(
+        np.fromiter(map(hash64, keys), np.uint64), return_inverse=True, return_counts=True
+    )
+    unit_strata = np.empty(len(sizes), np.int64)
+    unit_strata[unit] = strata[rows]
+    if groups:  # a group counts towards its most common class
+        pairs, counts = np.unique(np.stack([unit, strata[rows]]), axis=1, return_counts=True)
+        by_count = np.argsort(counts, kind="stable")
+        unit_strata[pairs[0, by_count]] = pairs[1, by_count]
+
+    chosen = np.zeros(len(sizes), bool)
+    by_stratum = np.argsort(unit_strata, kind="stable")
+    for units in np.split(by_stratum, np.flatnonzero(np.diff(unit_strata[by_stratum])) + 1):
+        middles = np.cumsum(sizes[units]) - sizes[units] / 2
+        count = int((middles <= share * sizes[units].sum()).sum())
+        chosen[units[: min(max(count, 1), len(units) - 1)]] = True
+    if not chosen.any() or sizes[chosen].sum() < at_least:
+        spare = np.flatnonzero(~chosen)
+        chosen[spare[: max(0, min(at_least - int(chosen.sum()), len(spare) - 2))]] = True
+    return np.asarray(rows[chosen[unit]])
+
+
+def with_their_groups(catalog: Catalog, rows: np.ndarray, pool: np.ndarray) -> np.ndarray:
+    if not (groups := catalog.groups):
+        return rows
+    taken = {groups[row] for row in rows} - {""}
+    return np.union1d(rows, pool[[groups[row] in taken for row in pool]])
+
+
+def _check_groups(catalog: Catalog, parts: dict[str, np.ndarray]) -> None:
+    if not catalog.groups:
+        return
+    homes = defaultdict(set)
+    for name, rows in parts.items():
+        for row in rows.tolist():
+            homes[catalog.groups[row]].add(name)
+    if straddling := [
+        f"{group} ({' and '.join(sorted(names))})"
+        for group, names in homes.items()
+        if group and len(names) > 1
+    ]:
+        raise UserError(
+            f"these groups lie in more than one split, which would inflate scores: "
+            f"{some(straddling)}. Move each into one split, or drop the split column."
+        )

@@ -1,0 +1,1 @@
+"""Augmentation: parameters are drawn first, then applied to a whole batch."""

@@ -1,0 +1,121 @@
+"""Applies drawn parameters to a batch of images, on the device that holds them."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simclr._config.fields import resolved
+from simclr._config.schema import AugmentSettings
+from simclr._data.preprocessing import Pixels, Preprocessing
+from simclr._data.views import colour, geometry
+from simclr._data.views.parameters import HUE, ViewParameters, center_boxes, draw_parameters
+
+# A CPU works through a batch in pieces of about this many values, which stay in its cache.
+_PIECE_VALUES = 2**19
+
+
+class ViewMaker:
+    """Random views of images, normalised and ready for the network."""
+
+    def __init__(
+        self,
+        settings: AugmentSettings,
+        strength: float,
+        preprocessing: Preprocessing,
+        compiled: bool = False,
+    ) -> None:
+        self.settings, self.strength, self.preprocessing = settings, strength, preprocessing
+        height, width, _ = preprocessing.input_shape
+        self.size = (
+            max(1, round(height * settings.view_scale)),
+            max(1, round(width * settings.view_scale)),
+        )
+        # The paper's kernel is a tenth of the side; past three deviations it adds nothing.
+        side = min(self.size)
+        self.blur_radius = min(max(1, side // 20), math.ceil(3 * settings.blur_sigma[1]), side - 1)
+        self._apply = torch.compile(self.apply) if compiled else self.apply
+
+    def __call__(self, pixels: Pixels, key: Sequence[int], first_position: int = 0) -> Tensor:
+        """[B * views, C, h, w], with the views of an image next to each other."""
+        values, views = pixels.values, self.settings.views
+        parameters = draw_parameters(
+            self.settings, self.strength, pixels.sizes, values.shape[1:], key, first_position
+        ).to(values.device)
+        shape = (len(values) * views, values.shape[3], *self.size)
+        result = torch.empty(shape, device=values.device, memory_format=torch.channels_last)
+        piece = len(values)
+        if values.device.type == "cpu":
+            piece = max(1, _PIECE_VALUES // (views * math.prod(shape[1:])))
+        for start in range(0, len(values), piece):
+            stop = start + piece
+            made = self._apply(
+                values[start:stop],
+                pixels.bounds[start:stop],
+                parameters.rows(start * views, stop * views),
+            )
+            result[start * views : stop * views] = self.preprocessing.normalise_(made)
+        return result
+
+    def apply(self, values: Tensor, bounds: Tensor, chosen: ViewParameters) -> Tensor:
+        """Views in [0, 1]."""
+        settings, bands = self.settings, values.shape[3]
+        views = geometry.resample(values, chosen.box, chosen.flips, self.size)
+        views = _to_unit_(views, bounds)
+        if settings.quarter_turns:
+            for turns in (1, 2, 3):
+                turn = partial(torch.rot90, k=turns, dims=(2, 3))
+                views = _where(chosen.turns == turns, turn, views)
+        if settings.jitter_probability and self.strength:
+            weights = colour.blend_weights(chosen.factors, chosen.order)
+            for position in range(4):
+                if bands > 1 and settings.hue:
+                    due = chosen.jitter & (chosen.order[:, position] == HUE)
+                    views = _where(due, colour.shift_hue, views, chosen.hue)
+                if position < 3:
+                    views = colour.blend_(views, weights[position])
+        if settings.grey_probability and bands > 1:
+            views = _where(chosen.grey, colour.greyscale, views)
+        if resolved(settings.blur_probability):
+            blur = partial(geometry.blur, radius=self.blur_radius)
+            views = _where(chosen.sigma > 0, blur, views, chosen.sigma)
+        return views
+
+
+def center_view(pixels: Pixels, preprocessing: Preprocessing) -> Tensor:
+    """What evaluation sees, [B, C, h, w] in [0, 1] and not yet normalised."""
+    values, size = pixels.values, preprocessing.input_shape[:2]
+    stored = values.shape[1:3]
+    # Without a stored size, decoding has already cut out the centre.
+    box = torch.tensor([[0.0, 0.0, *stored]]).expand(len(values), 4)
+    if preprocessing.stored_size:
+        box = center_boxes(pixels.sizes, stored, size, preprocessing.center_crop)
+    if stored == size and np.all(box[:, 2:].numpy() == size):
+        views = values.permute(0, 3, 1, 2).to(torch.float32, copy=True)
+    else:
+        flips = torch.zeros(len(values), 2, dtype=torch.bool, device=values.device)
+        views = geometry.resample(values, box.to(values.device), flips, size)
+    return _to_unit_(views, pixels.bounds).contiguous(memory_format=torch.channels_last)
+
+
+def _to_unit_(views: Tensor, bounds: Tensor) -> Tensor:
+    low, high = bounds.repeat_interleave(len(views) // len(bounds), dim=0).T[..., None, None, None]
+    return views.sub_(low).div_(high - low)
+
+
+def _where(
+    chosen: Tensor, operation: Callable[..., Tensor], views: Tensor, *parameters: Tensor
+) -> Tensor:
+    """Applies an operation to the chosen views only."""
+    if not geometry.is_eager_cpu(views):
+        # Fixed shapes keep a GPU from waiting for the host, and compile to one kernel.
+        return torch.where(chosen[:, None, None, None], operation(views, *parameters), views)
+    rows = chosen.nonzero()[:, 0]
+    if len(rows) == 0:
+        return views
+    changed = operation(views.index_select(0, rows), *(values[rows] for values in parameters))
+    views.numpy()[rows.numpy()] = changed.numpy()  # copies whole rows, unlike index_copy_
+    return views

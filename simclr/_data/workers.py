@@ -1,0 +1,148 @@
+"""Decodes chunks of images, in worker processes or in this one."""
+
+import os
+import shutil
+import signal
+import threading
+import warnings
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+from simclr._data.decoding import DecodeSpec, decode
+from simclr._data.formats import TooLargeError
+from simclr._data.preprocessing import DEPTHS
+from simclr._data.sources.catalog import Reader, hash64
+from simclr._errors import UserError, first_line
+
+# What is known of an image once it has been decoded. `bands` is 0 if that failed.
+FACTS = np.dtype(
+    [
+        ("digest", "u8"),
+        ("size", "i4", 2),
+        ("bands", "i2"),
+        ("depth", "i1"),
+        ("low", "f4"),
+        ("high", "f4"),
+    ]
+)
+_CHUNKS_AHEAD = 4
+_CHUNK_BYTES = 4 * 2**20
+_SHARED_MEMORY = "/dev/shm"
+
+
+class Chunk(NamedTuple):
+    rows: np.ndarray
+    values: Any  # [n, H, W, C] in the deepest type among them
+    facts: np.ndarray
+    errors: dict[int, Exception]
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def chunk_rows(spec: DecodeSpec) -> int:
+    return int(np.clip(_CHUNK_BYTES // np.prod(spec.shape), 1, 256))
+
+
+@dataclass
+class _Chunks(Dataset[Chunk]):
+    reader: Reader
+    spec: DecodeSpec
+    shared: bool
+
+    def __getitem__(self, rows: np.ndarray) -> Chunk:
+        facts, errors = np.zeros(len(rows), FACTS), dict[int, Exception]()
+        images = [np.zeros(self.spec.shape, np.uint8)] * len(rows)
+        for position, row in enumerate(rows.tolist()):
+            try:
+                raw = self.reader[row]
+                images[position], *found = decode(raw, self.spec)
+                facts[position] = (_digest(raw), *found)
+            except TooLargeError as error:
+                errors[row] = error
+            except Exception as error:  # decoders raise all kinds on damaged files
+                errors[row] = ValueError(getattr(error, "strerror", None) or first_line(error))
+        values = np.stack(images, dtype=DEPTHS[facts["depth"].max(initial=0)])
+        # A tensor reaches the training process through shared memory, without a copy.
+        return Chunk(rows, torch.from_numpy(values) if self.shared else values, facts, errors)
+
+
+def _digest(raw: Any) -> int:
+    if isinstance(raw, str | os.PathLike):
+        with open(raw, "rb") as file:
+            return hash64(file.read())
+    if isinstance(raw, torch.Tensor):
+        raw = raw.float().numpy(force=True)
+    if isinstance(raw, Image.Image | np.ndarray):
+        raw = raw.tobytes()
+    return hash64(raw)
+
+
+def decode_chunks(
+    reader: Reader, spec: DecodeSpec, chunks: Iterable[np.ndarray], workers: int, shared: bool
+) -> Generator[Chunk, None, None]:
+    shared = shared and workers > 0
+    if shared:
+        _check_shared_memory(workers)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            _Chunks(reader, spec, shared),
+            batch_size=None,
+            sampler=chunks,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            prefetch_factor=_CHUNKS_AHEAD if workers else None,
+            worker_init_fn=_outlive_stop_signals,
+            generator=torch.Generator(),  # leaves the global random state alone
+        )
+        results = iter(loader)
+    try:
+        for chunk in results:
+            yield chunk._replace(values=np.asarray(chunk.values))
+    except RuntimeError as error:
+        if "shared memory" not in str(error):
+            raise
+        raise _too_little_shared_memory() from error
+    finally:
+        del results  # stops the workers now, even if a traceback keeps this frame
+
+
+def _unchanged(chunk: Any) -> Any:
+    return chunk
+
+
+def _outlive_stop_signals(_: int) -> None:
+    """A signal to the whole job must leave the training process time to finish a step and save."""
+    for name in ("SIGINT", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    timer = threading.Timer(30, os._exit, [0])
+    timer.daemon = True
+
+    def leave_later(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        timer.start()
+
+    signal.signal(signal.SIGTERM, leave_later)
+
+
+def _check_shared_memory(workers: int) -> None:
+    needed = workers * (_CHUNKS_AHEAD + 1) * _CHUNK_BYTES
+    if os.path.isdir(_SHARED_MEMORY) and shutil.disk_usage(_SHARED_MEMORY).free < needed:
+        raise _too_little_shared_memory()
+
+
+def _too_little_shared_memory() -> UserError:
+    return UserError(
+        f"there is too little shared memory in {_SHARED_MEMORY} for the workers. Give the "
+        "container more (docker run --shm-size=2g), or lower dataset.num_workers; 0 needs none."
+    )
