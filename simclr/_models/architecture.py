@@ -1,0 +1,46 @@
+"""What is needed to build a network again. This travels with the weights."""
+
+from dataclasses import dataclass
+
+SMALL = "resnet_small"
+HUB_PREFIX = "timm:"
+RESNETS = (
+    *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
+    *("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d"),
+    *("wide_resnet50_2", "wide_resnet101_2"),
+)
+DENSENETS = tuple(f"densenet{depth}" for depth in (121, 161, 169, 201))
+TORCHVISION = RESNETS + DENSENETS
+SOLO_STEM = "solo-learn"  # like `small`, but padded by 2
+
+
+@dataclass(frozen=True)
+class Architecture:
+    base_model: str
+    bands: int = 3
+    stem: str = "imagenet"
+    norm: str = "batch"
+    width: int | None = None  # of resnet_small
+    image_size: tuple[int, int] | None = None  # of a timm backbone that takes one size only
+
+    @property
+    def is_timm(self) -> bool:
+        return self.base_model not in (SMALL, *TORCHVISION)
+
+    def __str__(self) -> str:
+        if self.is_timm:
+            return f"{self.base_model} from timm"
+        width = f" of width {self.width}" if self.width else ""
+        return f"{self.base_model}{width}, {self.stem} stem, {self.norm} norm"
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    out_dim: int
+    layers: int
+    width: int
+    norm: bool
+
+    def __str__(self) -> str:
+        sizes = [self.width] * (self.layers - 1) + [self.out_dim]
+        return " to ".join(map(str, sizes)) + (" with BatchNorm" if self.norm else "")

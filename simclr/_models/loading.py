@@ -1,0 +1,125 @@
+"""Opens whatever `--ckpt` and `fine_tune_from` may name."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from simclr._config.layers import from_python
+from simclr._config.loading import load_settings
+from simclr._config.schema import CommonSettings, DatasetSettings
+from simclr._console import notice
+from simclr._data.images import PREPROCESSING_KEYS, with_settings
+from simclr._errors import UserError, first_line
+from simclr._files import read_text
+from simclr._models.architecture import HUB_PREFIX
+from simclr._models.encoder import Encoder
+from simclr._models.foreign import read_foreign
+from simclr._models.hub import read_hub
+from simclr._models.weights import Weights
+from simclr._runs.folder import RUNS, RunFolder
+from simclr._tensor_files import is_ours, load_tensors
+
+METADATA_KEY = "simclr"
+
+
+def load_encoder(ckpt: str | os.PathLike[str], **preprocessing: Any) -> Encoder:
+    """A backbone in eval mode. Keywords such as `input_shape` replace its preprocessing."""
+    if unknown := preprocessing.keys() - set(PREPROCESSING_KEYS):
+        raise UserError(f"{min(unknown)} is not one of {', '.join(PREPROCESSING_KEYS)}.")
+    settings = load_settings(CommonSettings, [from_python({"dataset": preprocessing})])
+    return Encoder(adjusted(read_weights(ckpt), settings.dataset))
+
+
+def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
+    """With the preprocessing that the settings state. Says what is left to assumption."""
+    bands = weights.architecture.bands
+    if settings.input_shape != "auto" and settings.input_shape[2] != bands:
+        raise UserError(
+            f"{weights.origin} takes {bands} bands, but dataset.input_shape has "
+            f"{settings.input_shape[2]}. End it with {bands}."
+        )
+    preprocessing = with_settings(weights.preprocessing, settings)
+    if weights.assumed:
+        notice(
+            f"{weights.origin} looks like {weights.architecture}. It does not state its "
+            f"preprocessing, so this is assumed: {preprocessing}. To change it, set "
+            "dataset.input_shape, dataset.center_crop, dataset.mean and dataset.std."
+        )
+    return replace(weights, preprocessing=preprocessing, assumed=False)
+
+
+def read_weights(ckpt: str | os.PathLike[str]) -> Weights:
+    if str(ckpt).startswith(HUB_PREFIX):
+        return read_hub(str(ckpt))
+    path = locate(ckpt)
+    if path.is_dir():
+        path, content = _read_folder(RunFolder(path))
+    elif _is_safetensors(path):
+        content = _read_safetensors(path)
+    else:
+        content = load_tensors(path)
+    if is_ours(content):
+        return Weights.from_content(content, str(path))
+    weights = read_foreign(content, path)
+    stated = _read_sidecar(path)
+    return Weights.from_content(weights.to_content() | stated, str(path)) if stated else weights
+
+
+def locate(ckpt: str | os.PathLike[str]) -> Path:
+    for path in (Path(ckpt).expanduser(), RUNS / ckpt):
+        if os.fspath(ckpt) and path.exists():
+            return path
+    raise UserError(
+        f"there are no weights at {ckpt}, nor at {RUNS / ckpt}. Give a run folder, a weights "
+        "file or timm:NAME."
+    )
+
+
+def _read_folder(run: RunFolder) -> tuple[Path, Any]:
+    for path in (run.encoder, run.model):
+        if path.is_file():
+            return path, load_tensors(path)
+    if found := run.checkpoints.newest():
+        notice(f"{run.path} is unfinished; using its checkpoint of step {found[1]['step']:,}")
+        return found
+    for path in (run.checkpoints.folder / "model.pth", run.path / "model.pth"):
+        if path.is_file():
+            return path, load_tensors(path)
+    raise UserError(
+        f"{run.path} holds no encoder.pt, model.pt or checkpoint. Give a run that has saved one, "
+        "or the weights file itself."
+    )
+
+
+def _is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix == ".safetensors" or file.read(10)[8:] == b'{"'
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+            description = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
+    except (SafetensorError, OSError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
+    return description | {"backbone": tensors, "head": {}} if is_ours(description) else tensors
+
+
+def sidecar_of(path: Path) -> Path:
+    return path.with_suffix(".json")
+
+
+def _read_sidecar(path: Path) -> dict[str, Any]:
+    """The preprocessing that an export left beside a bare state dict."""
+    try:
+        content = json.loads(read_text(sidecar_of(path))) if sidecar_of(path).is_file() else {}
+    except ValueError:
+        return {}  # some other tool's file; the assumed preprocessing is then printed
+    is_about_it = is_ours(content) and "preprocessing" in content
+    return {key: content[key] for key in ("format_version", "preprocessing")} if is_about_it else {}

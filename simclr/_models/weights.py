@@ -1,0 +1,104 @@
+"""A backbone's weights with all that is needed to use them, and our file format for that."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from simclr._console import some
+from simclr._data.preprocessing import Preprocessing
+from simclr._errors import UserError
+from simclr._models.architecture import Architecture, HeadShape
+from simclr._models.backbones import build_backbone
+from simclr._tensor_files import FORMAT, check_version
+
+State = dict[str, Tensor]
+
+
+@dataclass
+class Weights:
+    architecture: Architecture
+    preprocessing: Preprocessing
+    backbone: State
+    head_shape: HeadShape | None = None
+    head: State = field(default_factory=dict)  # the projection head
+    settings: dict[str, Any] = field(default_factory=dict)  # of the run, by dotted key
+    origin: str = ""  # for messages
+    assumed: bool = False  # the file does not state its preprocessing
+
+    def description(self) -> dict[str, Any]:
+        """All but the tensors, in plain values."""
+        return {
+            **FORMAT,
+            "architecture": asdict(self.architecture),
+            "preprocessing": asdict(self.preprocessing),
+            "head_shape": self.head_shape and asdict(self.head_shape),
+            "settings": self.settings,
+        }
+
+    def to_content(self) -> dict[str, Any]:
+        return self.description() | {"backbone": self.backbone, "head": self.head}
+
+    @classmethod
+    def from_content(cls, content: Mapping[str, Any], origin: str) -> "Weights":
+        check_version(content, origin)
+        try:
+            return cls(
+                Architecture(**_with_tuples(content["architecture"])),
+                Preprocessing(**_with_tuples(content["preprocessing"])),
+                content["backbone"],
+                content["head_shape"] and HeadShape(**content["head_shape"]),
+                content["head"],
+                content["settings"],
+                origin,
+            )
+        except (KeyError, TypeError) as error:
+            raise UserError(
+                f"{origin} holds no whole encoder ({error} is wrong or missing). Give a run "
+                "folder or its encoder.pt."
+            ) from error
+
+    def build(self) -> tuple[nn.Module, int]:
+        """The backbone with these weights, and the number of its features."""
+        with torch.random.fork_rng(devices=[]):
+            backbone, features = build_backbone(self.architecture)
+        load_exactly(backbone, self.backbone, f"{self.origin} does not fit {self.architecture}")
+        return backbone, features
+
+    def digest(self) -> str:
+        digest = hashlib.blake2b(f"{self.architecture!r}".encode(), digest_size=16)
+        for name, tensor in sorted(self.backbone.items()):
+            digest.update(name.encode() + tensor.float().contiguous().numpy(force=True).tobytes())
+        return digest.hexdigest()
+
+
+def state_of(module: nn.Module) -> State:
+    """In float32, whatever mixed precision has made of the module."""
+    state = module.state_dict()
+    return {key: value.float() if value.is_floating_point() else value for key, value in state.items()}
+
+
+def differences(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    # Older files lack BatchNorm's step counts, which no output depends on.
+    wanted, given = ({key for key in keys if not key.endswith("_tracked")} for keys in (expected, found))
+    return {
+        "missing": sorted(wanted - given),
+        "unexpected": sorted(given - wanted),
+        "of another shape": sorted(k for k in wanted & given if expected[k].shape != found[k].shape),
+    }
+
+
+def load_exactly(module: nn.Module, state: State, problem: str) -> None:
+    own = module.state_dict()
+    if faults := [f"{kind}: {some(keys)}" for kind, keys in differences(own, state).items() if keys]:
+        raise UserError(f"{problem} ({'; '.join(faults)}). Give the whole weights of one network.")
+    if broken := [key for key, tensor in state.items() if not tensor.isfinite().all()]:
+        raise UserError(f"{problem}: {some(broken)} hold NaN or infinity. Use an earlier checkpoint.")
+    module.load_state_dict({key: state.get(key, tensor) for key, tensor in own.items()})
+
+
+def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}

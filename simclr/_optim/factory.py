@@ -1,0 +1,57 @@
+"""Builds the optimizer that the settings name."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from simclr._config.fields import resolved
+from simclr._config.schema import TrainingSettings
+from simclr._optim.lars import Lars
+from simclr._optim.muon import Muon
+
+_ADAM_BESIDE_MUON = 0.15  # the rate of norms and biases, as a share of Muon's
+
+
+def scaled_rate(rate: float, settings: TrainingSettings) -> float:
+    batch = resolved(settings.batch_size)
+    factors = {"none": 1, "linear": batch / 256, "sqrt": math.sqrt(batch)}
+    return rate * factors[settings.learning_rate_scaling]
+
+
+def build_optimizer(
+    parts: Sequence[tuple[nn.Module, float]], settings: TrainingSettings
+) -> torch.optim.Optimizer:
+    """`parts` pairs each part of the model, already on its device, with its rate."""
+    groups = [group for part, rate in parts for group in _groups(part, rate, settings)]
+    # apex swaps the weights for copies and replaces `step`, which fused kernels do not expect.
+    fused = settings.amp_backend == "native" and not groups[0]["params"][0].is_mps
+    if settings.optimizer == "adam":
+        adam = torch.optim.Adam if settings.coupled_weight_decay else torch.optim.AdamW
+        return adam(groups, fused=fused)
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=settings.momentum, fused=fused)
+    if settings.optimizer == "lars":
+        return Lars(groups, settings.momentum)
+    dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
+    return Muon(groups, settings.momentum, dtype)
+
+
+def _groups(part: nn.Module, rate: float, settings: TrainingSettings) -> list[dict[str, Any]]:
+    weights = [weight for weight in part.parameters() if weight.requires_grad]
+    rate = scaled_rate(rate, settings)
+    matrices = {
+        "params": [weight for weight in weights if weight.ndim > 1],
+        "matrices": True,
+        "lr": rate,
+        "weight_decay": resolved(settings.weight_decay),
+    }
+    norms_and_biases = {
+        "params": [weight for weight in weights if weight.ndim <= 1],
+        "matrices": False,
+        "lr": rate * (_ADAM_BESIDE_MUON if settings.optimizer == "muon" else 1),
+        "weight_decay": 0.0,
+    }
+    return [group for group in (matrices, norms_and_biases) if group["params"]]
