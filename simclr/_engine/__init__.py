@@ -1,0 +1,1 @@
+"""The training step that pretraining and fine-tuning share."""

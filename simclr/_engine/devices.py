@@ -1,0 +1,127 @@
+"""Chooses the device and the precision, and sets the process up for them."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from simclr._console import warn
+from simclr._engine.world import job_size
+from simclr._errors import UserError
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def device_kind(name: str) -> str:
+    if name == "auto":
+        has_mps = torch.backends.mps.is_available() and job_size() == 1
+        return "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    kind, colon, index = name.partition(":")
+    available = {
+        "cpu": True,
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+    }
+    if kind not in available or (colon and not (kind == "cuda" and index.isdecimal())):
+        raise UserError(f"device is {name!r}, but must be auto, cpu, mps, cuda or cuda:N.")
+    if not available[kind]:
+        raise UserError(f"device is {name}, but torch finds none here. Set device=auto or cpu.")
+    return kind
+
+
+def choose_device(name: str, gpu_ids: Sequence[int] | None = None) -> torch.device:
+    kind = device_kind(name)
+    if kind != "cuda":
+        _keep_freed_memory()
+        return torch.device(kind)
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
+        raise UserError(f"several processes cannot share {name}. Set device=cuda.")
+    if gpu_ids and local_rank >= len(gpu_ids):
+        warn("gpu_ids names fewer GPUs than there are processes, so each takes its local rank's")
+    listed = gpu_ids[local_rank] if gpu_ids and local_rank < len(gpu_ids) else local_rank
+    index = int(name.partition(":")[2] or listed)
+    if index >= torch.cuda.device_count():
+        raise UserError(
+            f"GPU {index} is asked for, but torch finds {torch.cuda.device_count()}, numbered "
+            "from 0. Change device, n_gpu or gpu_ids, or start fewer processes."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else "Apple GPU"
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    if name == "auto":
+        return "bf16" if has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+    if name == "bf16" and device.type == "cuda" and not has_bf16(device):
+        raise UserError(f"{describe_device(device)} has no bf16. Set precision=fp16.")
+    if device.type == "cpu" and name != "fp32" and not (name == "bf16" and has_bf16(device)):
+        warn(f"most CPUs, and perhaps this one, only emulate {name}; precision=auto is faster")
+    return name
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, _DTYPES.get(precision), enabled=precision in _DTYPES)
+
+
+@contextmanager
+def tensor_float32(device: torch.device) -> Iterator[None]:
+    """Lets a GPU round the network's products. The loss stays outside, in full float32."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@contextmanager
+def kernel_choice(deterministic: bool) -> Iterator[None]:
+    """Repeatable kernels, or else the fastest that cuDNN can find."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = not deterministic
+    try:
+        yield
+    finally:
+        if deterministic:
+            torch.use_deterministic_algorithms(before[0])
+        torch.backends.cudnn.benchmark = before[1]
+
+
+def seed_generator(device: torch.device, seed: int) -> None:
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, so each step would fault them all in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 512 * 2**20)

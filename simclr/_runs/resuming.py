@@ -1,0 +1,56 @@
+"""Holds the settings and data of a resume against those of its checkpoint."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from simclr._config.fields import Section
+from simclr._config.layers import from_python
+from simclr._config.loading import flatten, load_settings
+from simclr._config.schema import LENGTH_KEYS
+from simclr._errors import UserError
+
+S = TypeVar("S", bound=Section)
+# These follow the machine that the run goes on with.
+_OF_THE_MACHINE = ("device", "n_gpu", "gpu_ids", "deterministic")
+# These may be changed, and `auto` is decided afresh. The data is compared by its content.
+_FREE = (
+    *("micro_batch_size", "compile", "log_every_n_steps"),
+    *("checkpoint_every_n_steps", "checkpoint_every_n_minutes"),
+    *("dataset.source", "dataset.root", "dataset.cache", "dataset.num_workers"),
+    "dataset.max_unreadable",
+)
+
+
+def resumed_settings(given: S, named: Collection[str], saved: Mapping[str, Any]) -> S:
+    """The saved settings. Of those `named` now, the free ones win and the rest must agree."""
+    now, asked, used = flatten(given), saved["requested"], saved["settings"]
+    free = {key: now[key] if key in named else asked[key] for key in _FREE}
+    free |= {key: now[key] for key in _OF_THE_MACHINE}
+    conflicts = [
+        f"{key} is {now[key]}, but was {used[key]}"
+        for key in now
+        if key in named
+        and key in used
+        and key not in free
+        and now[key] not in (asked[key], used[key], "auto")
+        and not (key in LENGTH_KEYS and now[key] is None)
+    ]
+    if conflicts:
+        raise UserError(
+            f"cannot resume with other settings: {'; '.join(conflicts)}. Leave them out, or "
+            "start a new run from these weights (fine_tune_from, or --ckpt) with another --out."
+        )
+    return load_settings(type(given), [from_python({**used, **free})])
+
+
+def check_same_data(now: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """Each maps the name of a part of the data to its count and its fingerprint."""
+    for part, (count, fingerprint) in now.items():
+        was, saved_fingerprint = saved[part]
+        if fingerprint != saved_fingerprint:
+            change = f"there are {count:,}, and there were {was:,}"
+            raise UserError(
+                f"cannot resume, since the data has changed. Of the {part}, "
+                f"{change if count != was else 'some have another content or name'}. Restore the "
+                "data, or start a new run from these weights with another --out."
+            )
