@@ -1,0 +1,51 @@
+"""Writes an export, loads it again, and keeps it only if its features are the source's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from simclr._config.layers import from_arguments
+from simclr._config.loading import load_settings
+from simclr._config.schema import CommonSettings
+from simclr._console import say
+from simclr._errors import TrainingError, UserError
+from simclr._export.formats import WRITERS
+from simclr._files import atomic, write_json
+from simclr._models.encoder import Encoder
+from simclr._models.loading import adjusted, read_weights, sidecar_of
+
+_TOLERANCE = 1e-4  # of the largest feature
+_WITH_SIDECAR = ("torchvision", "legacy")
+
+
+def export(ckpt: str, form: str, out: str, arguments: Sequence[str]) -> None:
+    settings = load_settings(CommonSettings, [from_arguments(arguments)])
+    path = Path(out).expanduser()
+    paths = [path, sidecar_of(path)] if form in _WITH_SIDECAR else [path]
+    if len(set(paths)) < len(paths):
+        raise UserError(f"{path} is where the preprocessing would go. End --out with .pth.")
+    for taken in filter(Path.exists, paths):
+        raise UserError(f"{taken} already exists. Choose another --out, or remove it first.")
+    weights = adjusted(read_weights(ckpt), settings.dataset)
+    encoder, (height, width, bands) = Encoder(weights), weights.preprocessing.input_shape
+    generator, worst = torch.Generator().manual_seed(settings.seed), 0.0
+    with atomic(path) as draft, torch.no_grad():
+        reloaded = WRITERS[form](weights, draft)
+        for count in (1, 3):
+            images = torch.rand(count, bands, height, width, generator=generator)
+            expected = encoder(weights.preprocessing.normalise_(images.clone()))
+            error = float((reloaded(images) - expected).abs().max())
+            if not error <= _TOLERANCE * max(1.0, float(expected.abs().max())):
+                raise TrainingError(
+                    f"the {form} export's features differ from the source's by {error:.2g}, so it "
+                    "was not kept. Try --format safetensors."
+                )
+            worst = max(worst, error)
+    if form in _WITH_SIDECAR:
+        description = weights.description()
+        del description["settings"], description["head_shape"]
+        write_json(sidecar_of(path), description)
+    say(f"Wrote {' and '.join(map(str, paths))}. Loaded again, it gives the source's features to within {worst:.1g}.")
+    scaling = "The normalisation is built in" if form == "onnx" else "Normalise them as stated"
+    say(f"It takes images in [0, 1]: {weights.preprocessing}. {scaling}.")

@@ -1,0 +1,1 @@
+"""Measurements that show whether an encoder is learning."""

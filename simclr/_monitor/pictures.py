@@ -1,0 +1,53 @@
+"""Turns images of any depth and band count into something to look at."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from simclr._data.images import ImageSet, in_batches, sample
+from simclr._data.views.pipeline import ViewMaker, center_view
+from simclr._engine.order import FIXED_VIEWS
+
+_SENTINEL_2_BANDS, _SENTINEL_2_RGB = (12, 13), [3, 2, 1]
+_DIM = 0.6  # pictures with no highlights above this are brightened
+_GAP = 2
+
+
+def to_rgb(views: Tensor, side: int) -> Tensor:
+    """Views [N, C, h, w] in [0, 1] as bytes [N, 3, side, side], on one common scale."""
+    bands = views.shape[1]
+    shown = _SENTINEL_2_RGB if bands in _SENTINEL_2_BANDS else [b % bands for b in range(3)]
+    rgb = views[:, shown].float().cpu()
+    height, width = (max(1, round(side * size / max(rgb.shape[2:]))) for size in rgb.shape[2:])
+    rgb = F.interpolate(rgb, (height, width), mode="bilinear", antialias=True)
+    highlight = float(np.quantile(rgb.numpy(), 0.995))
+    rgb = rgb / highlight if 0 < highlight < _DIM else rgb
+    rgb = F.pad(rgb, [0, side - width, 0, side - height], value=1)
+    return (255 * rgb.clamp(0, 1)).round().byte()
+
+
+def thumbnails(images: ImageSet, rows: np.ndarray, side: int) -> Tensor:
+    pieces = []
+    for _, pixels in images.batches(in_batches(rows, 64)):
+        views = center_view(pixels, images.preprocessing)
+        shrink = min(1.0, side / max(views.shape[2:]))  # early, to bound the memory
+        size = [max(1, round(shrink * length)) for length in views.shape[2:]]
+        pieces.append(F.interpolate(views, size, mode="bilinear", antialias=True))
+    return to_rgb(torch.cat(pieces), side)
+
+
+def grid(tiles: Tensor, columns: int) -> np.ndarray:
+    """Bytes [N, 3, s, s] as one picture [H, W, 3], row by row."""
+    framed = F.pad(tiles, [_GAP] * 4, value=255).unflatten(0, (-1, columns))
+    return framed.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).numpy()
+
+
+def view_grid(images: ImageSet, rows: np.ndarray, views: ViewMaker, seed: int) -> np.ndarray:
+    """A column for each image: the image itself, and under it up to four of its views."""
+    pixels = images.pixels(sample(rows, 12, seed))
+    made = images.preprocessing.denormalise(views(pixels, (seed, FIXED_VIEWS)))
+    whole = center_view(pixels, images.preprocessing)
+    made = F.interpolate(made, whole.shape[2:], mode="bilinear").unflatten(0, (len(whole), -1))
+    lines = torch.cat([whole[None], made.transpose(0, 1)[:4]])
+    return grid(to_rgb(lines.flatten(0, 1), 96), columns=len(whole))

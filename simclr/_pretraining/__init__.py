@@ -1,0 +1,1 @@
+"""The pretraining command: plan, then train."""

@@ -1,0 +1,97 @@
+"""The two ways into pretraining: a Python call and the command line."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from simclr._command import DATA_HELP, RESUME_HELP, new_parser, run_command
+
+Config = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def pretrain(
+    config: Config | Sequence[Config] | None = None,
+    *,
+    data: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    dry_run: bool = False,
+    **overrides: Any,
+) -> Path:
+    """Pretrains, and returns the run folder.
+
+    `config` is a YAML file, a recipe or a dict. `data` is what `--data` takes, or an array, a
+    Dataset, an (images, labels) pair, or a dict of those by split. A section of settings is
+    given as a dict, as in `model={"base_model": "resnet18"}`.
+    """
+    from simclr._config.layers import from_config, from_python
+
+    several = isinstance(config, list | tuple)
+    configs: Any = [] if config is None else config if several else [config]
+    layers = [from_python(c) if isinstance(c, Mapping) else from_config(c) for c in configs]
+    return _start({}, [*layers, from_python(overrides)], data, out, resume, dry_run, words=())
+
+
+def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
+    """With `script`, the config.yaml beside it stands in for a missing --config."""
+    program = ("python", sys.argv[0]) if script else ("python", "-m", "simclr")
+    parser = new_parser(" ".join(program), "Pretrain an image encoder with SimCLR, without labels.")
+    recipes = sorted(path.stem for path in Path(__file__).parents[1].glob("recipes/*.yaml"))
+    parser.add_argument(
+        "--config",
+        action="append",
+        metavar="FILE|RECIPE",
+        help=f"a YAML file, or one of {', '.join(recipes)}; later ones override earlier ones",
+    )
+    parser.add_argument("--data", metavar="SOURCE", help=DATA_HELP)
+    parser.add_argument("--out", metavar="DIR", help="the run folder (default: runs/DATE-TIME)")
+    parser.add_argument("--resume", action="store_true", help=RESUME_HELP)
+    parser.add_argument("--dry-run", action="store_true", help="print the plan, save views, stop")
+    words = (*program, *(sys.argv[1:] if argv is None else argv))
+    return run_command(parser, partial(_from_command_line, script=script, words=words), argv)
+
+
+def _from_command_line(given: argparse.Namespace, script: str | None, words: tuple[str, ...]) -> None:
+    from simclr._config.layers import from_arguments, from_config
+
+    base = from_config(Path(script).with_name("config.yaml")) if script and not given.config else {}
+    layers = [*map(from_config, given.config or []), from_arguments(given.settings)]
+    _start(base, layers, given.data, given.out, given.resume, given.dry_run, words)
+
+
+def _start(
+    base: dict[str, Any],
+    layers: list[dict[str, Any]],
+    data: Any,
+    out: str | os.PathLike[str] | None,
+    resume: bool,
+    dry_run: bool,
+    words: tuple[str, ...],
+) -> Path:
+    from simclr._config.layers import from_data
+    from simclr._config.loading import flatten, load_settings, named_keys
+    from simclr._config.schema import PretrainSettings
+
+    data_layer, python_data = from_data(data)
+    settings = load_settings(PretrainSettings, [base, *layers, data_layer])
+    # Only what has been edited in config.yaml counts as asked for, when a resume compares.
+    defaults = flatten(PretrainSettings())
+    edited = {key for key, value in flatten(settings).items() if value != defaults[key]}
+    named = edited | named_keys([*layers, data_layer])
+
+    # Imported last, so that a mistake in the settings is reported before torch has loaded.
+    from simclr._data.sources.opening import with_absolute_paths
+    from simclr._engine.launch import launch
+    from simclr._engine.session import Request
+    from simclr._pretraining.loop import run_pretraining
+    from simclr._runs.folder import RUNS
+
+    settings = settings.updated(dataset=with_absolute_paths(settings.dataset))
+    folder, default = Path(out).expanduser() if out else None, RUNS / time.strftime("%Y%m%d-%H%M%S")
+    request = Request(settings, named, folder, default, resume, words)
+    return launch(partial(run_pretraining, request, python_data, dry_run), settings)

@@ -1,0 +1,84 @@
+"""Chooses the network for a run, and gives it its first weights."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from simclr._config.schema import PretrainSettings
+from simclr._console import notice
+from simclr._errors import UserError
+from simclr._models.architecture import SMALL, Architecture
+from simclr._models.backbones import takes_one_size
+from simclr._models.network import ResNetSimCLR, seeded
+from simclr._models.small import DEFAULT_WIDTH
+from simclr._models.weights import Weights, load_exactly
+
+# The largest inputs for which `auto` keeps the resolution in the stem.
+_SMALL_STEM_UP_TO = {True: 40, False: 64}
+
+
+def build_network(
+    settings: PretrainSettings,
+    shape: tuple[int, int, int],
+    view_size: tuple[int, int],
+    source: Weights | None,
+    device: torch.device,
+) -> ResNetSimCLR:
+    stated = {key: value for key, value in settings.model if value != "auto"}
+    options = (_inherited(source) if source else {}) | stated
+    base = options.setdefault("base_model", SMALL if device.type == "cpu" else "resnet18")
+    if "width" in stated and base != SMALL:
+        raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
+    side = max(view_size) if base == SMALL else max(shape[:2])
+    is_small = side <= _SMALL_STEM_UP_TO[base == SMALL] and not Architecture(base).is_timm
+    options.setdefault("stem", "small" if is_small else "imagenet")
+    options.setdefault("width", DEFAULT_WIDTH)
+    options.setdefault("image_size", shape[:2] if takes_one_size(base) else None)
+    with seeded(settings.seed):
+        network = ResNetSimCLR(**options | {"bands": shape[2]})
+    if source:
+        _take_weights(network, source)
+    return network
+
+
+def with_model(settings: PretrainSettings, network: ResNetSimCLR) -> PretrainSettings:
+    architecture, head = network._architecture, network._head_shape
+    model = settings.model.updated(
+        base_model=architecture.base_model,
+        width=architecture.width or "auto",
+        stem=architecture.stem if architecture.stem in ("imagenet", "small") else "auto",
+        norm=architecture.norm,
+        out_dim=head.out_dim,
+        head_layers=head.layers,
+        head_width=head.width,
+        head_norm=head.norm,
+    )
+    return settings.updated(model=model)
+
+
+def _inherited(source: Weights) -> dict[str, Any]:
+    options = {key: value for key, value in asdict(source.architecture).items() if value}
+    if head := source.head_shape:
+        options |= {"out_dim": head.out_dim, "head_layers": head.layers}
+        options |= {"head_width": head.width, "head_norm": head.norm}
+    return options
+
+
+def _take_weights(network: ResNetSimCLR, source: Weights) -> None:
+    if network._architecture != source.architecture:
+        raise UserError(
+            f"fine_tune_from: {source.origin} is {source.architecture}, but the settings ask for "
+            f"{network._architecture}. Make the model settings agree, or leave them at auto."
+        )
+    load_exactly(network.backbone, source.backbone, f"{source.origin} does not fit its backbone")
+    if not source.head_shape:
+        notice(f"{source.origin} gives the backbone only, so the projection head starts afresh")
+    elif source.head_shape != network._head_shape:
+        raise UserError(
+            f"fine_tune_from: the head of {source.origin} is {source.head_shape}, but the settings "
+            f"ask for {network._head_shape}. Leave model.out_dim and model.head_* at auto, or, for "
+            "a new head, start from a safetensors export, which holds the backbone alone."
+        )
+    else:
+        load_exactly(network.head, source.head, f"{source.origin} does not fit its head")
