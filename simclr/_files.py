@@ -63,7 +63,7 @@ def unused_path(path: Path) -> Path:
 
 
 def refuse_existing(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists():
         raise UserError(f"{path} already exists. Choose another --out, or remove it first.")
 
 

@@ -111,6 +111,8 @@ def open_images(
     classes, labels = number_classes(catalog, readable, settings.classes)
     targets = np.full(len(labels), np.nan) if catalog.targets is None else catalog.targets
     strata = labels if classes else np.where(np.isnan(targets), -1, 0)
+    if 2 * len(classes) > (labels >= 0).sum():  # values that happen to be whole numbers
+        strata = strata.clip(max=0)
     splits = divide(catalog, readable, strata, settings, recorded_test)
     return ImageSet(catalog, store, preprocessing, classes, labels, targets, strata, splits)
 

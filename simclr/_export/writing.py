@@ -11,7 +11,7 @@ from simclr._config.schema import CommonSettings
 from simclr._console import say
 from simclr._errors import TrainingError, UserError
 from simclr._export.formats import WRITERS
-from simclr._files import atomic, write_json
+from simclr._files import atomic, refuse_existing, write_json
 from simclr._models.encoder import Encoder
 from simclr._models.loading import adjusted, read_weights, sidecar_of
 
@@ -25,8 +25,8 @@ def export(ckpt: str, form: str, out: str, arguments: Sequence[str]) -> None:
     paths = [path, sidecar_of(path)] if form in _WITH_SIDECAR else [path]
     if len(set(paths)) < len(paths):
         raise UserError(f"{path} is where the preprocessing would go. End --out with .pth.")
-    for taken in filter(Path.exists, paths):
-        raise UserError(f"{taken} already exists. Choose another --out, or remove it first.")
+    for each in paths:
+        refuse_existing(each)
     weights = adjusted(read_weights(ckpt), settings.dataset)
     encoder, (height, width, bands) = Encoder(weights), weights.preprocessing.input_shape
     generator, worst = torch.Generator().manual_seed(settings.seed), 0.0

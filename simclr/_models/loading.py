@@ -53,18 +53,19 @@ def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
 def read_weights(ckpt: str | os.PathLike[str]) -> Weights:
     if str(ckpt).startswith(HUB_PREFIX):
         return read_hub(str(ckpt))
-    path = locate(ckpt)
-    if path.is_dir():
-        path, content = _read_folder(RunFolder(path))
-    elif _is_safetensors(path):
-        content = _read_safetensors(path)
-    else:
-        content = load_tensors(path)
+    path, content = read_content(locate(ckpt))
     if is_ours(content):
         return Weights.from_content(content, str(path))
     weights = read_foreign(content, path)
     stated = _read_sidecar(path)
     return Weights.from_content(weights.to_content() | stated, str(path)) if stated else weights
+
+
+def read_content(path: Path) -> tuple[Path, Any]:
+    """The file that a path stands for, and what it holds."""
+    if path.is_dir():
+        return _read_folder(RunFolder(path))
+    return path, _read_safetensors(path) if _is_safetensors(path) else load_tensors(path)
 
 
 def locate(ckpt: str | os.PathLike[str]) -> Path:

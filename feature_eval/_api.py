@@ -1,0 +1,87 @@
+"""The commands as Python calls. Each imports its work late, so that --help need not wait.
+
+`data` is what `--data` takes, or an array, a Dataset, an (images, labels) pair, or a dict of
+those by split. Further keywords are settings, with a section given as a dict.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from feature_eval._shared.call import Call
+
+if TYPE_CHECKING:
+    import torch
+
+Location = str | os.PathLike[str]
+
+
+def extract_features(
+    ckpt: Location, data: Any = None, *, out: Location | None = None, **settings: Any
+) -> dict[str, dict[str, Any]]:
+    """Writes the feature files, and returns their contents by split."""
+    from feature_eval._extracting import extract
+
+    return extract(Call.from_python(ckpt, data, out, settings))
+
+
+def linear_probe(
+    ckpt: Location | Sequence[Location] | None = None,
+    data: Any = None,
+    *,
+    train_features: Location | None = None,
+    test_features: Location | None = None,
+    out: Location | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Fits a linear head on frozen features, and returns what results.json holds."""
+    from feature_eval._probing.command import probe
+
+    call = Call.from_python(ckpt, data, out, settings)
+    return probe("linear", call, _path(train_features), _path(test_features))
+
+
+def knn_probe(
+    ckpt: Location | Sequence[Location] | None = None,
+    data: Any = None,
+    *,
+    train_features: Location | None = None,
+    test_features: Location | None = None,
+    out: Location | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Lets the nearest training images vote, and returns what results.json holds."""
+    from feature_eval._probing.command import probe
+
+    call = Call.from_python(ckpt, data, out, settings)
+    return probe("knn", call, _path(train_features), _path(test_features))
+
+
+def fine_tune(
+    ckpt: Location | None = None,
+    data: Any = None,
+    *,
+    model: "torch.nn.Module | None" = None,
+    loss: "Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None" = None,
+    optimizer: "torch.optim.Optimizer | str | None" = None,
+    out: Location | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Trains a whole network on labels, and returns what results.json holds.
+
+    In place of `ckpt`, `model` may be any module that gives a score for each class, or one
+    value. It takes tensors as they are, is trained in place and ends with its best weights.
+    `loss` takes (outputs, targets) and gives their mean loss.
+    """
+    from feature_eval._finetuning.command import OwnParts, finetune
+
+    if isinstance(optimizer, str):
+        settings["optimizer"], optimizer = optimizer, None
+    call = Call.from_python(ckpt, data, out, settings)
+    return finetune(call, resume, OwnParts(model, loss, optimizer))
+
+
+def _path(location: Location | None) -> Path | None:
+    return None if location is None else Path(location)

@@ -1,0 +1,1 @@
+"""The finetune command: plan, then train on labels with the pretraining engine."""

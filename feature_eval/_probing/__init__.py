@@ -1,0 +1,1 @@
+"""Probes: simple models fitted on frozen features, all under one protocol."""

@@ -1,0 +1,154 @@
+"""The linear and knn commands."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from feature_eval._probing.files import open_feature_files
+from feature_eval._probing.protocol import Outcome, evaluate, label_draws
+from feature_eval._probing.subject import Subject, method_for
+from feature_eval._shared.call import Call
+from feature_eval._shared.heads import Head, read_head
+from feature_eval._shared.labels import Labels, for_task
+from feature_eval._shared.origin import Origin, Source
+from feature_eval._shared.results import RESULTS, check_out, say_scores, write_results
+from feature_eval._shared.scoring import head_classes, score_head, score_saved
+from feature_eval._shared.settings import KnnSettings, LinearSettings, ProbeSettings
+from simclr._console import command, say, some
+from simclr._data.sources.opening import source_name
+from simclr._engine.devices import choose_device
+from simclr._engine.world import World, joined
+from simclr._errors import UserError
+from simclr._files import unused_path
+from simclr._models.loading import adjusted
+from simclr._runs.folder import RUNS, RunFolder
+from simclr._tensor_files import save_tensors
+
+_TITLES = {"linear": "Linear probe", "knn": "kNN"}
+
+
+def probe(kind: str, call: Call, train_file: Path | None, test_file: Path | None) -> dict[str, Any]:
+    settings = call.settings(LinearSettings) if kind == "linear" else call.settings(KnnSettings)
+    head_name = settings.head if isinstance(settings, LinearSettings) else None
+    score_only = isinstance(settings, LinearSettings) and settings.score_only
+    has_files = bool(test_file and (train_file or score_only))
+    if bool(call.ckpts) == bool(train_file or test_file) or not (call.ckpts or has_files):
+        raise UserError("give either --ckpt, or both --train-features and --test-features.")
+    if has_files and (settings.input_sizes or "dataset.source" in call.layer):
+        raise UserError("feature files hold no images. Drop --data and input_sizes, or use --ckpt.")
+    with joined(choose_device(settings.device)) as world:
+        world.lead(lambda: check_out(call.out, [RESULTS, "model.pt", "splits.json", "confusion.png"]))
+        if test_file:
+            out = call.out or unused_path(RUNS / "eval" / kind)
+            if score_only:
+                return world.lead(lambda: _score_file(test_file, head_name, out))
+            return world.lead(lambda: _probe_files(kind, train_file, test_file, settings, out, world))
+        if score_only:
+            return score_saved(call, settings.dataset, head_name, world)
+        return _probe_encoders(kind, call, settings, world)
+
+
+def _score_file(test_file: Path, head_name: str | None, out: Path) -> dict[str, Any]:
+    if not head_name:
+        raise UserError("score_only has nothing to score. Set head to a probe's output folder.")
+    head = read_head(head_name)
+    features, labels = open_feature_files(None, test_file, head.task)
+    results = score_head(head, head_name, features(labels.test).load(head.weight.device), labels)
+    say_scores("Saved head", [(head_name, results)])
+    say(f"Results: {out}")
+    return write_results(out, results)
+
+
+def _probe_files(
+    kind: str, train: Path | None, test: Path, settings: ProbeSettings, out: Path, world: World
+) -> dict[str, Any]:
+    features, labels = open_feature_files(train, test, settings.task)
+    labels.check()
+    start = _first_head(settings, labels)
+    if start:
+        start.check_width(features(labels.test).width, "head")
+    method = method_for(settings, labels.classes, start, world.device)
+    outcome = evaluate(method, features, labels, label_draws(labels, settings), settings)
+    say_scores(_TITLES[kind], [(str(train), outcome.results)])
+    results = _save(out, outcome, {})
+    _say_choice(results)
+    return results
+
+
+def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World) -> dict[str, Any]:
+    """All encoders are judged on the data and the split of the first."""
+    origins = [Origin.open(ckpt, settings.dataset) for ckpt in call.ckpts]
+    with_data = next((o for o in origins if "dataset.source" in o.weights.settings), origins[0])
+    source = Source.choose(call, settings.dataset, with_data)
+    catalog, done = for_task(source.catalog(), settings.task), []
+    for origin in (sized for origin in origins for sized in _at_sizes(origin, settings)):
+        images = source.images(catalog, origin.weights.preprocessing)
+        labels = Labels.of(images, settings.task, source_name(source.settings))
+        labels.check()
+        source.note_seen_test(images, origin)
+        subject = Subject(origin.weights, images, labels, world)
+        outcome = subject.probe(settings, _first_head(settings, labels))
+        outcome.results |= {"ckpt": origin.name, "input_shape": [*images.preprocessing.input_shape]}
+        done.append((origin, outcome, images.names(images.splits.made_test)))
+
+    def finish() -> dict[str, Any]:
+        out, saved = call.out or unused_path(with_data.default_out(kind)), []
+        say_scores(_TITLES[kind], [(_row_name(o, settings), each.results) for o, each, _ in done])
+        for number, (origin, outcome, made_test) in enumerate(done, 1):
+            folder = out / str(number) if len(done) > 1 else out
+            check_out(folder, [RESULTS])
+            RunFolder(folder).record_splits(made_test, [])
+            saved.append(_save(folder, outcome, source.recorded_in(origin.weights).to_content()))
+        if len(saved) > 1:
+            say(f"Results: {out}")
+            return write_results(out, {"comparison": saved})
+        _say_choice(saved[0])
+        if kind == "linear":
+            words = ("--ckpt", out, "--data", "NEW_IMAGES", "--out", "predictions.csv")
+            say(f"To label images: {command('python', '-m', 'feature_eval.predict', *words)}")
+        return saved[0]
+
+    return world.lead(finish)
+
+
+def _at_sizes(origin: Origin, settings: ProbeSettings) -> list[Origin]:
+    bands = origin.weights.architecture.bands
+    sized = (settings.dataset.updated(input_shape=(s, s, bands)) for s in settings.input_sizes or [])
+    return [replace(origin, weights=adjusted(origin.weights, each)) for each in sized] or [origin]
+
+
+def _row_name(origin: Origin, settings: ProbeSettings) -> str:
+    size = f" at {origin.weights.preprocessing.input_shape[0]} px" if settings.input_sizes else ""
+    return origin.name + size
+
+
+def _first_head(settings: ProbeSettings, labels: Labels) -> Head | None:
+    """The head to start from, with its rows in the order of the data's classes."""
+    if not (isinstance(settings, LinearSettings) and settings.head):
+        return None
+    head = read_head(settings.head)
+    classes = head_classes(head, labels.classes, settings.head)
+    if sorted(classes) != sorted(labels.classes):
+        raise UserError(
+            f"the head in {settings.head} is for {some(classes) or 'regression'}, and the data is "
+            f"for {some(labels.classes) or 'regression'}. Drop head, or give one for these classes."
+        )
+    rows = [classes.index(name) for name in labels.classes] or [0]
+    return Head(head.weight[rows], head.bias[rows], labels.classes)
+
+
+def _save(folder: Path, outcome: Outcome, encoder: dict[str, Any]) -> dict[str, Any]:
+    if head := outcome.fitted.head:
+        save_tensors(encoder | head.to_content(), RunFolder(folder).model)
+    results = write_results(folder, outcome.results)
+    with SummaryWriter(str(folder)) as board:
+        for name, step, value in outcome.curves:
+            board.add_scalar(name, value, step)
+    return results
+
+
+def _say_choice(results: dict[str, Any]) -> None:
+    choice = ", ".join(f"{name} {value:g}" for name, value in results["selected"].items())
+    say(f"Used {choice} (picked on: {results['selected_on']}). Results: {results['out']}")

@@ -1,0 +1,129 @@
+"""Pick settings on held-out training data, refit, and score the test split once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import mean, stdev
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval._probing.examples import Examples
+from feature_eval._shared.heads import Head
+from feature_eval._shared.labels import Labels
+from feature_eval._shared.metrics import merit, score, wilson
+from feature_eval._shared.settings import ProbeSettings
+
+Choice = dict[str, Any]
+Curves = list[tuple[str, int, float]]  # name, step, value
+Features = Callable[[np.ndarray], Examples]  # of some rows, all from one split
+_FOLDS = 5
+_ONE_FOLD_FROM = 5000  # training labels; with fewer, every fold takes a turn
+_AVERAGED = ("top1", "top5", "loss", "balanced_accuracy", "auroc", "mae", "rmse", "r2")
+
+
+@dataclass
+class Fitted:
+    outputs: Tensor  # on the test examples
+    head: Head | None
+    extras: dict[str, Any]
+
+
+class Solver(Protocol):
+    """Made for one set of training examples."""
+
+    candidates: list[Choice]
+    patience: int | None  # stop trying after this many worse candidates in a row
+    curves: Curves
+
+    def trials(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
+        """The outputs on `held_out` of each candidate in turn."""
+
+    def fit(self, choice: Choice, test: Examples) -> Fitted: ...
+
+
+Method = Callable[[Examples], Solver]
+
+
+@dataclass
+class Outcome:
+    results: dict[str, Any]
+    fitted: Fitted  # of the first draw
+    curves: Curves
+
+
+def label_draws(labels: Labels, settings: ProbeSettings) -> list[np.ndarray]:
+    repeats = settings.repeats if settings.has_budget else 1
+    return [labels.draw(settings, (settings.seed, repeat)) for repeat in range(repeats)]
+
+
+def evaluate(
+    method: Method,
+    features: Features,
+    labels: Labels,
+    draws: Sequence[np.ndarray],
+    settings: ProbeSettings,
+) -> Outcome:
+    outcomes = [_evaluate_draw(method, features, labels, rows, settings) for rows in draws]
+    first, each = outcomes[0], [outcome.results for outcome in outcomes]
+    if len(each) > 1:
+        averaged = [key for key in _AVERAGED if key in first.results]
+        results = dict(first.results)
+        for key in averaged:
+            values = [results[key] for results in each]
+            results |= {key: mean(values), f"{key}_std": stdev(values)}
+        if labels.classes:
+            results["top1_interval"] = wilson(results["top1"] / 100, len(labels.test))
+        results["repeats"] = [{key: one[key] for key in (*averaged, "selected")} for one in each]
+        first.results = results
+    return first
+
+
+def _evaluate_draw(
+    method: Method, features: Features, labels: Labels, rows: np.ndarray, settings: ProbeSettings
+) -> Outcome:
+    train, test = features(rows), features(labels.test)
+    solver = method(train)
+    trials, how = _held_out(features, labels, rows, settings)
+    choice, curves = solver.candidates[len(solver.candidates) // 2], Curves()
+    if len(solver.candidates) == 1:
+        how = "given"
+    elif trials:
+        choice = _select(solver, trials, labels.classes, curves)
+    fitted = solver.fit(choice, test)
+    results = score(fitted.outputs, test.targets, labels.classes) | fitted.extras
+    results |= {"n_train": len(rows), "n_test": len(test), "n_test_copies": labels.copies(rows)}
+    return Outcome(results | {"selected": choice, "selected_on": how}, fitted, curves + solver.curves)
+
+
+def _held_out(
+    features: Features, labels: Labels, rows: np.ndarray, settings: ProbeSettings
+) -> tuple[list[tuple[Examples, Examples]], str]:
+    """Pairs to fit on and to judge on. A validation split would break a label budget."""
+    train = features(rows)
+    if len(labels.valid) and not settings.has_budget:
+        return [(train, features(labels.valid))], "the validation split"
+    folds = labels.folds(rows, _FOLDS, settings.seed)
+    if np.bincount(labels.strata[rows]).max() < 2 or not folds.any():
+        return [], "nothing: too few labels to hold any out"
+    used = range(1 if len(rows) >= _ONE_FOLD_FROM else folds.max() + 1)
+    pairs = [(train.subset(folds != fold), train.subset(folds == fold)) for fold in used]
+    return pairs, "cross-validation" if len(pairs) > 1 else "held-out training images"
+
+
+def _select(
+    solver: Solver, pairs: list[tuple[Examples, Examples]], classes: list[str], curves: Curves
+) -> Choice:
+    targets = np.concatenate([held_out.targets for _, held_out in pairs])
+    merits: list[tuple[float, float]] = []
+    for outputs in zip(*(solver.trials(*pair) for pair in pairs), strict=True):
+        merits.append(merit(torch.cat(outputs), targets, classes))
+        curves.append(("selection/held_out_loss", len(merits), -merits[-1][1]))
+        if classes:
+            curves.append(("selection/held_out_top1", len(merits), merits[-1][0]))
+        # The loss is watched too, since accuracy on few labels is level for long stretches.
+        last_gain = max(np.argmax(merits, axis=0))
+        if solver.patience and len(merits) - 1 - last_gain >= solver.patience:
+            break
+    return solver.candidates[merits.index(max(merits))]

@@ -1,0 +1,1 @@
+"""What the evaluation commands have in common."""

@@ -1,0 +1,128 @@
+"""Feature files: ours, and any with `features` and `targets`."""
+
+import csv
+import io
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval._shared.labels import is_labelled
+from feature_eval._shared.settings import Task
+from feature_eval._shared.spreadsheet import as_written, write_csv
+from simclr._errors import UserError, first_line
+from simclr._files import atomic, read_text
+from simclr._tensor_files import FORMAT, check_version, load_tensors, save_tensors
+
+
+class FeatureFile(NamedTuple):
+    features: Tensor  # [N, D], memory-mapped
+    targets: np.ndarray
+    classes: list[str]  # empty for regression
+    encoder: str | None  # tells apart the encoders that wrote our files
+    groups: list[str] | None
+    digests: np.ndarray | None
+
+
+def paths_for(stem: Path, form: str) -> list[Path]:
+    return [stem.with_suffix(suffix) for suffix in ((".pt",) if form == "pt" else (".npy", ".csv"))]
+
+
+def write_features(stem: Path, form: str, content: dict[str, Any], is_regression: bool) -> None:
+    paths = paths_for(stem, form)
+    if form == "pt":
+        save_tensors(FORMAT | content, paths[0])
+        return
+    with atomic(paths[0]) as draft, draft.open("wb") as file:
+        np.save(file, content["features"].numpy())
+    targets, classes = content["targets"].numpy(), content["classes"]
+    cells = (
+        "" if not known else target if is_regression else classes[target]
+        for target, known in zip(targets.tolist(), is_labelled(targets), strict=True)
+    )
+    header = ["path", "target" if is_regression else "label"]
+    write_csv(paths[1], header, zip(content["paths"], cells, strict=True))
+
+
+def read_features(path: Path, task: Task) -> FeatureFile:
+    content = _read_numpy(path) if path.suffix in (".npy", ".npz") else load_tensors(path, True)
+    if not isinstance(content, Mapping) or not {"features", "targets"} <= content.keys():
+        found = ", ".join(map(str, content)) if isinstance(content, Mapping) else "no dict"
+        raise UserError(f"{path} holds {found}. Save a dict with `features` and `targets`.")
+    check_version(content, path)
+    try:
+        features, targets = torch.as_tensor(content["features"]).detach(), _array(content["targets"])
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"{path}: {first_line(error)}. Save plain numeric arrays.") from error
+    if features.ndim != 2 or not features.numel() or targets.shape not in _columns(len(features)):
+        raise UserError(
+            f"{path} has features of shape {list(features.shape)} and targets of shape "
+            f"{list(targets.shape)}. They must be [N, D] and [N], with N at least 1."
+        )
+    if not all(piece.isfinite().all() for piece in features.split(4096)):
+        raise UserError(f"{path} has features that are NaN or infinite. Extract them again.")
+    names = [] if content.get("classes") is None else list(map(str, content["classes"]))
+    classes, targets = _read_targets(targets.ravel(), names, task, path)
+    digests = np.asarray(content["digests"]) if "digests" in content else None
+    groups = list(content["groups"]) if content.get("groups") is not None else None
+    return FeatureFile(features, targets, classes, content.get("encoder"), groups, digests)
+
+
+def _array(values: Any) -> np.ndarray:
+    return values.detach().numpy() if isinstance(values, Tensor) else np.asarray(values)
+
+
+def _columns(count: int) -> tuple[tuple[int, ...], ...]:
+    return (count,), (count, 1)
+
+
+def _read_targets(
+    targets: np.ndarray, names: list[str], task: Task, path: Path
+) -> tuple[list[str], np.ndarray]:
+    if task == "regression":
+        try:
+            values = np.where(targets == "", "nan", targets) if targets.dtype.kind == "U" else targets
+            if names:
+                values = np.array([*names, "nan"])[values]
+            return [], values.astype(np.float64)
+        except (ValueError, IndexError) as error:
+            raise UserError(f"{path} has classes, not numbers. Drop task=regression.") from error
+    if targets.dtype.kind == "U":
+        names = sorted(set(targets.tolist()) - {""})
+        return names, np.where(targets == "", -1, np.searchsorted(names, targets))
+    if (np.nan_to_num(targets) % 1).any():
+        raise UserError(f"{path} has targets that are not whole numbers. Set task=regression.")
+    labels = np.nan_to_num(targets.astype(np.float64), nan=-1).astype(np.int64)
+    if labels.min() < -1 or (names and labels.max() >= len(names)):
+        raise UserError(
+            f"{path} has targets from {labels.min()} to {labels.max()}. Each must be the "
+            "position of a class, from 0, or -1 for none."
+        )
+    if names:
+        return names, labels
+    present = np.unique(labels[labels >= 0])
+    return list(map(str, present)), np.where(labels < 0, -1, np.searchsorted(present, labels))
+
+
+def _read_numpy(path: Path) -> dict[str, Any]:
+    try:
+        content = np.load(path, mmap_mode="c", allow_pickle=False)
+        if not isinstance(content, np.ndarray):
+            return dict(content)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(f"cannot read {path}: {first_line(error)}. Check the file.") from error
+    table = path.with_suffix(".csv")
+    rows = list(csv.reader(io.StringIO(read_text(table), newline=""))) if table.is_file() else []
+    if rows[:1] not in ([["path", "label"]], [["path", "target"]]) or set(map(len, rows)) != {2}:
+        raise UserError(
+            f"{path} needs {table.name} beside it, as extract writes it: the header path,label "
+            "or path,target, then those two cells for each row of features."
+        )
+    cells = np.array([as_written(row[1]) for row in rows[1:]], str)
+    if rows[0][1] == "label":
+        return {"features": content, "targets": cells}
+    return {"features": content, "targets": _read_targets(cells, [], "regression", table)[1]}

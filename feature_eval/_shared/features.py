@@ -1,0 +1,103 @@
+"""Runs a frozen encoder over images, and keeps the result."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simclr._console import Progress
+from simclr._data.images import ImageSet, in_batches
+from simclr._data.views.pipeline import center_view
+from simclr._engine.world import World
+from simclr._errors import UserError
+from simclr._files import atomic, cache_folder
+from simclr._models.encoder import Encoder, batch_for
+from simclr._models.weights import Weights
+
+Inputs = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
+_VERSION = 1  # raise it whenever the same weights and images give other features
+
+
+def key_of(*parts: Any) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for part in (_VERSION, *parts):
+        digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+        digest.update(b"\0")
+    return digest.hexdigest()
+
+
+def data_key(images: ImageSet, rows: np.ndarray) -> str:
+    sizes = images.store.facts["size"][rows]  # an array's digest does not cover its shape
+    return key_of(images.fingerprint(rows), sizes, images.preprocessing, images.store.spec)
+
+
+def plain_inputs(images: ImageSet, device: torch.device) -> Inputs:
+    """Without augmentation."""
+
+    def inputs(batches: Iterable[np.ndarray]) -> Generator[Tensor, None, None]:
+        with closing(images.batches(batches, device)) as loaded:
+            for _, pixels in loaded:
+                yield images.preprocessing.normalise_(center_view(pixels, images.preprocessing))
+
+    return inputs
+
+
+@torch.no_grad()
+def outputs_in_order(
+    network: Callable[[Tensor], Tensor], inputs: Inputs, batches: list[np.ndarray], world: World
+) -> Iterator[Tensor]:
+    """The processes take the batches in turn. The lead gets every result, and the others none."""
+    own = batches[world.rank :: world.size]
+    with closing(inputs(own)) as loaded, Progress("embedding", len(batches)) as progress:
+        for _ in range(0, len(batches), world.size):
+            batch = next(loaded, None)
+            result = None if batch is None else network(batch).float().cpu()
+            yield from (part for part in world.collect(result) if part is not None)
+            progress.advance(world.size)
+
+
+class Extractor:
+    def __init__(self, weights: Weights, images: ImageSet, world: World, cached: bool) -> None:
+        self._encoder, self._origin = Encoder(weights).to(world.device), weights.origin
+        self._digest, self._images, self._world = weights.digest(), images, world
+        self._cached = cached
+
+    def stream(self, rows: np.ndarray) -> Iterator[Tensor]:
+        images, device = self._images, self._world.device
+        batches = in_batches(rows, batch_for(images.preprocessing.input_shape, device))
+        inputs = plain_inputs(images, device)
+        for features in outputs_in_order(self._encoder, inputs, batches, self._world):
+            if not features.isfinite().all():
+                raise UserError(
+                    f"{self._origin} gives features that are not finite. Check dataset.mean, "
+                    "dataset.std and the value ranges, or use an earlier checkpoint."
+                )
+            yield features
+
+    def __call__(self, rows: np.ndarray) -> Tensor:
+        """[N, D], memory-mapped. Every process must call this, and only the lead gets rows."""
+        shape = (len(rows), self._encoder.num_features)
+        if not len(rows):
+            return torch.empty(shape)
+        name = key_of(self._digest, data_key(self._images, rows), self._world.device.type)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            path = (cache_folder("features") if self._cached else Path(scratch)) / f"{name}.f32"
+            size = 4 * shape[0] * shape[1]
+            if not self._world.lead(lambda: path.is_file() and path.stat().st_size == size):
+                self._write(rows, path)
+            if not self._world.is_lead:
+                return torch.empty(0, shape[1])
+            return torch.from_numpy(np.memmap(path, np.float32, "c", shape=shape))
+
+    def _write(self, rows: np.ndarray, path: Path) -> None:
+        if not self._world.is_lead:
+            list(self.stream(rows))
+            return
+        with atomic(path) as draft, draft.open("wb") as file:
+            file.writelines(features.numpy().tobytes() for features in self.stream(rows))

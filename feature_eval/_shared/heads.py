@@ -1,0 +1,63 @@
+"""A linear head on an encoder's features: what a probe and a fine-tune both save."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from feature_eval._shared.settings import Task
+from simclr._errors import UserError
+from simclr._models.architecture import HUB_PREFIX
+from simclr._models.loading import locate, read_content
+from simclr._tensor_files import FORMAT, check_version, is_ours
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor  # [classes, D], or [1, D] for regression; it takes the features as they are
+    bias: Tensor
+    classes: list[str] | None  # empty for regression; None if its file does not say
+
+    @property
+    def task(self) -> Task:
+        return "classification" if len(self.weight) > 1 else "regression"
+
+    def __call__(self, features: Tensor) -> Tensor:
+        # In float64, since features with a large mean would otherwise cancel against the bias.
+        weight, bias = self.weight.double(), self.bias.double()
+        return torch.addmm(bias, features.double(), weight.T).float()
+
+    def to_content(self) -> dict[str, Any]:
+        tensors = {"weight": self.weight.contiguous(), "bias": self.bias}
+        return FORMAT | {"predictor": {"task": self.task, "classes": self.classes, **tensors}}
+
+    def check_width(self, features: int, name: str) -> None:
+        if self.weight.shape[1] != features:
+            raise UserError(
+                f"the head in {name} takes {self.weight.shape[1]} features, and there are "
+                f"{features}. Use it with the encoder that it was fitted on."
+            )
+
+
+def read_head(name: str) -> Head:
+    """From an output folder, its model.pt, or the state dict of an nn.Linear."""
+    path, content = (Path(name), {}) if name.startswith(HUB_PREFIX) else read_content(locate(name))
+    if is_ours(content):
+        check_version(content, path)
+        content = content.get("predictor")
+    found = content if isinstance(content, Mapping) else {}
+    weight, bias = found.get("weight"), found.get("bias")
+    if not (
+        isinstance(weight, Tensor)
+        and isinstance(bias, Tensor)
+        and weight.ndim == 2
+        and bias.shape == weight.shape[:1]
+    ):
+        raise UserError(
+            f"{path} holds no head that predicts labels. Give the output folder of "
+            "feature_eval.linear or feature_eval.finetune, such as runs/x/eval/linear."
+        )
+    return Head(weight.detach(), bias.detach(), found.get("classes"))

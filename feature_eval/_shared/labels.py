@@ -1,0 +1,144 @@
+"""Which images have labels, and which of those a budget allows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from feature_eval._shared.settings import LabelSettings, Task
+from simclr._console import notice, some, warn
+from simclr._data.images import ImageSet
+from simclr._data.sources.catalog import Catalog
+from simclr._errors import UserError
+
+_HOW_TO_LABEL = (
+    "Give --data a folder with a subfolder for each class, or a CSV with the columns path and "
+    "label (or target, for task=regression). A few labelled images a class are enough."
+)
+
+
+@dataclass
+class Labels:
+    """`train`, `valid` and `test` are sorted rows that have a label."""
+
+    classes: list[str]  # empty for regression
+    targets: np.ndarray
+    train: np.ndarray
+    valid: np.ndarray
+    test: np.ndarray
+    groups: np.ndarray | None = None
+    digests: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, images: ImageSet, task: Task, source: str) -> "Labels":
+        classes, targets = targets_of(images, task)
+        splits, has_label = images.splits, is_labelled(targets)
+        parts = [rows[has_label[rows]] for rows in (splits.train, splits.valid, splits.test)]
+        if not any(map(len, parts)):
+            raise UserError(_why_unlabelled(images, task, source))
+        train, valid, test = parts
+        groups = group_numbers(images.catalog.groups)
+        return cls(classes, targets, train, valid, test, groups, images.store.facts["digest"])
+
+    @property
+    def strata(self) -> np.ndarray:
+        return self.targets if self.classes else np.zeros(len(self.targets), np.int64)
+
+    def check(self, needs_test: bool = True) -> None:
+        present = np.unique(self.targets[self.train])
+        if len(present) < 2:
+            kind = "classes" if self.classes else "target values"
+            raise UserError(
+                f"the training split has {len(self.train):,} labelled images with {len(present)} "
+                f"different {kind}, and at least 2 are needed. {_HOW_TO_LABEL}"
+            )
+        if needs_test and not len(self.test):
+            raise UserError(
+                "no labelled images are left to test on. Add a test split, or more labelled "
+                "images, or set dataset.test_size above 0."
+            )
+        unseen = np.setdiff1d(self.targets[self.test], present) if self.classes else []
+        if len(unseen):
+            names = some([self.classes[label] for label in unseen])
+            warn(f"these test classes have no training images, so they count as errors: {names}")
+
+    def copies(self, train: np.ndarray) -> int | None:
+        """How many test images are byte for byte the same as one of these."""
+        if self.digests is None:
+            return None
+        return int(np.isin(self.digests[self.test], self.digests[train]).sum())
+
+    def draw(self, settings: LabelSettings, seed: tuple[int, int]) -> np.ndarray:
+        """Training rows within the budget. With one seed, a larger budget holds a smaller one."""
+        if not settings.has_budget:
+            return self.train
+        members = self._shuffled_strata(self.train, seed)
+        wanted = settings.labels_per_class
+        if wanted and seed[1] == 0 and (short := sum(len(rows) < wanted for rows in members)):
+            notice(f"{short} classes have fewer than {wanted} training images; all are used")
+        fewest = 1 if self.classes else 2
+        chosen = (
+            rows[: wanted or max(fewest, round(settings.label_fraction * len(rows)))]
+            for rows in members
+        )
+        return np.sort(np.concatenate(list(chosen)))
+
+    def at_most(self, rows: np.ndarray, count: int | None, seed: int) -> np.ndarray:
+        """A stratified sample, with one of each class before two of any."""
+        if count is None or len(rows) <= count:
+            return rows
+        members = self._shuffled_strata(rows, (seed, 0))
+        shares = np.concatenate([np.arange(len(part)) / len(part) for part in members])
+        return np.sort(np.concatenate(members)[np.argsort(shares, kind="stable")[:count]])
+
+    def folds(self, rows: np.ndarray, count: int, seed: int) -> np.ndarray:
+        """Each row's fold. Classes are spread evenly, and no group is divided."""
+        groups = rows if self.groups is None else self.groups[rows]
+        _, first, unit = np.unique(groups, return_index=True, return_inverse=True)
+        dealt = np.concatenate(self._shuffled_strata(rows[first], (seed, 0)))
+        fold_of_row = np.zeros(len(self.targets), np.int64)
+        fold_of_row[dealt] = np.arange(len(dealt)) % count
+        return np.asarray(fold_of_row[rows[first]][unit])
+
+    def _shuffled_strata(self, rows: np.ndarray, seed: tuple[int, int]) -> list[np.ndarray]:
+        shuffled = np.random.default_rng(seed).permutation(rows)
+        shuffled = shuffled[np.argsort(self.strata[shuffled], kind="stable")]
+        return np.split(shuffled, np.flatnonzero(np.diff(self.strata[shuffled])) + 1)
+
+
+def group_numbers(groups: list[str] | None) -> np.ndarray | None:
+    """An image without a group is a group of its own."""
+    if not groups:
+        return None
+    numbers: dict[str | int, int] = {}
+    return np.array([numbers.setdefault(name or row, row) for row, name in enumerate(groups)])
+
+
+def is_labelled(targets: np.ndarray) -> np.ndarray:
+    return np.isfinite(targets) if targets.dtype.kind == "f" else targets >= 0
+
+
+def targets_of(images: ImageSet, task: Task) -> tuple[list[str], np.ndarray]:
+    return ([], images.targets) if task == "regression" else (images.classes, images.labels)
+
+
+def for_task(catalog: Catalog, task: Task) -> Catalog:
+    """Whole numbers are read as classes, until the task says that they are values."""
+    if task == "regression" and catalog.targets is None and catalog.labels:
+        try:
+            catalog.targets = np.array([label or "nan" for label in catalog.labels], np.float64)
+        except ValueError as error:
+            raise UserError(
+                "task=regression needs numbers, and the labels are names. Give a CSV with a "
+                "target column, or drop task."
+            ) from error
+        catalog.labels = None
+    return catalog
+
+
+def _why_unlabelled(images: ImageSet, task: Task, source: str) -> str:
+    if task == "classification" and np.isfinite(images.targets).any():
+        return (
+            f"{source} has numeric targets and no classes. Set task=regression, or name the "
+            "column of classes as dataset.label_column."
+        )
+    return f"{source} has no labels, or dataset.labels is none. {_HOW_TO_LABEL}"

@@ -1,0 +1,92 @@
+"""An encoder as `--ckpt` names it, and the data that goes with it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from feature_eval._shared.call import Call
+from simclr._config.layers import FROM_PYTHON
+from simclr._config.schema import DatasetSettings
+from simclr._console import notice
+from simclr._data.images import ImageSet, check_ranges, open_images
+from simclr._data.preprocessing import Preprocessing
+from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.opening import open_catalog, with_absolute_paths
+from simclr._errors import UserError
+from simclr._models.architecture import HUB_PREFIX
+from simclr._models.loading import adjusted, locate, read_weights
+from simclr._models.weights import Weights
+from simclr._runs.folder import RUNS, RunFolder
+
+_SPLIT_KEYS = ("test_size", "split_seed")
+_SOURCE_KEYS = (
+    *("source", "root", "labels", "classes", "band_axis", "max_unreadable"),
+    *(f"{role}_column" for role in ("path", "label", "target", "split", "group")),
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    weights: Weights
+    run: RunFolder | None
+
+    @classmethod
+    def open(cls, ckpt: str, settings: DatasetSettings) -> "Origin":
+        weights = adjusted(read_weights(ckpt), settings)
+        run = None if ckpt.startswith(HUB_PREFIX) else RunFolder.around(locate(ckpt))
+        return cls(ckpt, weights, run)
+
+    def default_out(self, name: str) -> Path:
+        return (self.run.path if self.run else RUNS) / "eval" / name
+
+
+@dataclass(frozen=True)
+class Source:
+    settings: DatasetSettings
+    python_data: Any = None
+    is_own: bool = False  # the encoder was trained on it
+    recorded_test: list[str] | None = None
+
+    @classmethod
+    def choose(cls, call: Call, given: DatasetSettings, origin: Origin) -> "Source":
+        """The run's own source and split, but for what the call states."""
+        given, own = with_absolute_paths(given), origin.weights.settings
+        is_given = "dataset.source" in call.layer
+        if not is_given and "dataset.source" not in own:
+            raise UserError(f"{origin.name} comes with no data. Give the images as --data.")
+        is_own = "dataset.source" in own and (not is_given or given.source == own["dataset.source"])
+        keys = (f"dataset.{key}" for key in _SPLIT_KEYS + _SOURCE_KEYS * is_own)
+        taken = [key for key in keys if key in own and key not in call.layer]
+        settings = given.updated(**{key.removeprefix("dataset."): own[key] for key in taken})
+        is_own = is_own and settings.source != FROM_PYTHON  # other objects have the same names
+        is_same_split = is_own and all(
+            getattr(settings, key) == own[f"dataset.{key}"] for key in _SPLIT_KEYS
+        )
+        recorded = origin.run.recorded_test() if origin.run and is_same_split else None
+        return cls(settings, call.python_data, is_own, recorded)
+
+    def unsplit(self) -> "Source":
+        """With no test split made."""
+        return replace(self, settings=self.settings.updated(test_size=0), recorded_test=None)
+
+    def catalog(self) -> Catalog:
+        return open_catalog(self.settings, self.python_data)
+
+    def images(self, catalog: Catalog, preprocessing: Preprocessing) -> ImageSet:
+        images = open_images(catalog, preprocessing, self.settings, self.recorded_test)
+        check_ranges(images.store.facts, preprocessing)
+        return images
+
+    def note_seen_test(self, images: ImageSet, origin: Origin) -> None:
+        if self.is_own and origin.run and len(images.splits.made_test) and not self.recorded_test:
+            notice(
+                f"{origin.name} did not set this test split aside, so it may have trained on "
+                "those images. Scores may be a little high."
+            )
+
+    def recorded_in(self, weights: Weights) -> Weights:
+        """So that a saved model finds this data again."""
+        stated = self.settings.model_dump(mode="json", include={*_SPLIT_KEYS, *_SOURCE_KEYS})
+        ours = {f"dataset.{key}": value for key, value in stated.items()}
+        return replace(weights, settings=weights.settings | ours)

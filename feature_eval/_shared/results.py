@@ -1,0 +1,111 @@
+"""Writes and prints the outcome of an evaluation."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from simclr._console import say, table, warn
+from simclr._errors import UserError
+from simclr._files import atomic, refuse_existing, write_json
+from simclr._tensor_files import FORMAT
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+RESULTS = "results.json"
+BASELINE_NAMES = {"random": "untrained network", "pixels": "raw pixels"}
+_MOST_NAMED, _MOST_NUMBERED = 40, 16  # classes in the picture
+
+
+def check_out(folder: Path | None, names: Iterable[str]) -> None:
+    if folder and folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Give --out a folder.")
+    for name in names:
+        if folder:
+            refuse_existing(folder / name)
+
+
+def write_results(folder: Path, results: Mapping[str, Any]) -> dict[str, Any]:
+    if "confusion" in results:
+        with atomic(folder / "confusion.png") as draft:
+            save_figure(confusion_figure(results["confusion"], results["classes"]), draft)
+    content = {**FORMAT, **results, "out": str(folder)}
+    write_json(folder / RESULTS, content)
+    return content
+
+
+def save_figure(figure: "Figure", file: Any) -> None:
+    import warnings
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
+        figure.savefig(file, format="png", dpi=130, bbox_inches="tight")
+
+
+def short_label(name: str) -> str:
+    """A class name that fits on a chart, and that matplotlib takes as plain text."""
+    name = name.encode("utf-8", "replace").decode()
+    return (name if len(name) <= 22 else f"{name[:20]}…").replace("$", r"\$")
+
+
+def confusion_figure(confusion: list[list[int]], classes: list[str]) -> "Figure":
+    from matplotlib.figure import Figure
+
+    counts, side = np.array(confusion), min(9, 3 + 0.28 * len(classes))
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+    figure = Figure((side, side))
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set(xlabel="predicted", ylabel="true")
+    if len(classes) <= _MOST_NAMED:
+        names = list(map(short_label, classes))
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
+        axes.set_yticks(range(len(names)), names)
+    for (row, column), count in np.ndenumerate(counts) if len(classes) <= _MOST_NUMBERED else ():
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, str(count or ""), ha="center", va="center", color=colour, size=8)
+    return figure
+
+
+def say_scores(title: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
+    """A line for each named result, with its baselines under it."""
+    lines: list[tuple[str, Mapping[str, Any]]] = []
+    for name, results in rows:
+        lines.append((name, results))
+        for key, baseline in results.get("baselines", {}).items():
+            is_cut = baseline["n_train"] < results["n_train"]
+            cut = f" ({baseline['n_train']:,} labels)" if is_cut else ""
+            lines.append((f"  {BASELINE_NAMES[key]}{cut}", baseline))
+    first = lines[0][1]
+    columns = [key for key in _COLUMNS if key in first]
+    cells = [[name, *(_cell(results, key) for key in columns)] for name, results in lines]
+    trained = f"{first['n_train']:,} training and " if first["n_train"] else ""
+    draws = f"; mean ± deviation of {len(first['repeats'])} draws" if "repeats" in first else ""
+    say(f"{title}, on {trained}{first['n_test']:,} test images{draws}")
+    say(table([["", *(_COLUMNS[key] for key in columns)], *cells]))
+    if copies := first.get("n_test_copies"):
+        warn(f"{copies:,} test images are byte for byte the same as training images")
+
+
+_COLUMNS = {
+    "top1": "top-1",
+    "top1_interval": "95% interval",
+    "top5": "top-5",
+    "balanced_accuracy": "balanced",
+    "auroc": "AUROC",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R2",
+}
+
+
+def _cell(results: Mapping[str, Any], key: str) -> str:
+    if key not in results:
+        return ""
+    if key == "top1_interval":
+        return "{:.1f} to {:.1f}".format(*results[key])
+    form = ".2f" if key in ("top1", "top5", "balanced_accuracy") else ".4g"
+    spread = f" ± {results[f'{key}_std']:{form}}" if f"{key}_std" in results else ""
+    return f"{results[key]:{form}}{spread}"

@@ -1,0 +1,134 @@
+"""The settings of the evaluation commands. docs/settings.md is made from this file."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from simclr._config.fields import (
+    Auto,
+    Count,
+    Counts,
+    Fraction,
+    FractionInterval,
+    Listed,
+    NonNegative,
+    Positive,
+    Positives,
+    Probability,
+    Section,
+    SettingError,
+    Side,
+    Text,
+)
+from simclr._config.schema import AugmentSettings, CommonSettings, DatasetSettings, TrainingSettings
+
+Task = Literal["classification", "regression"]
+
+
+class TaskSettings(Section):
+    task: Task = "classification"
+    """Whether the labels are classes or numbers."""
+
+
+class LabelSettings(TaskSettings):
+    label_fraction: Fraction = 1.0
+    """Use this share of each class's training labels, and at least one."""
+    labels_per_class: Count | None = None
+    """Or use this many labels of each class."""
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.labels_per_class and self.label_fraction < 1:
+            raise SettingError("labels_per_class", "label_fraction is set too; keep one")
+        if self.labels_per_class and self.task == "regression":
+            raise SettingError("labels_per_class", "regression has no classes; use label_fraction")
+        return self
+
+    @property
+    def has_budget(self) -> bool:
+        return self.label_fraction < 1 or self.labels_per_class is not None
+
+
+class ExtractSettings(TaskSettings, CommonSettings):
+    format: Literal["pt", "npy"] = "pt"
+    """`npy` writes each split's features as an array, with a CSV of paths and labels."""
+
+
+class ProbeSettings(LabelSettings, CommonSettings):
+    repeats: Count = 3
+    """With part of the labels: how many times they are drawn, for a mean and a spread."""
+    input_sizes: Annotated[list[Side], Field(min_length=1), Listed] | None = None
+    """Compare the encoders at each of these sides, in pixels."""
+    baselines: bool = True
+    """Also score raw pixels and the same network untrained."""
+
+
+class LinearSettings(ProbeSettings):
+    solver: Literal["lbfgs", "sgd"] = "lbfgs"
+    """`sgd` trains a head for each rate and decay at once, with momentum and a cosine."""
+    weight_decays: Auto | Annotated[list[NonNegative], Field(min_length=1), Listed] = "auto"
+    """The decays to pick from. For L-BFGS, `auto` weakens it until that stops helping."""
+    learning_rates: Positives = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3]
+    """For SGD: the rates to pick from."""
+    epochs: Auto | Count = "auto"
+    """Passes over the features. `auto` is 30 or more for SGD, and up to 300 for L-BFGS."""
+    batch_size: Count = 256
+    """For SGD."""
+    head: Text | None = None
+    """Start from this head: an earlier output folder, or a file with `weight` and `bias`."""
+    score_only: bool = False
+    """Fit nothing. Score `head`, or the head that is saved with `--ckpt`."""
+
+
+class KnnSettings(ProbeSettings):
+    k: Counts = [1, 5, 10, 20, 50, 200]
+    """The numbers of neighbours to pick from."""
+    temperature: Positive = 0.07
+    """A neighbour's vote is the exponential of its similarity over this."""
+
+
+class LightAugmentSettings(AugmentSettings):
+    views: Annotated[Count, Field(le=1)] = 1
+    """Fine-tuning takes one view of each image."""
+    crop_scale: FractionInterval = (0.6, 1.0)
+    """The least and the most of the image's area that a crop covers."""
+    jitter_probability: Probability = 0.0
+    """The chance of colour jitter."""
+    grey_probability: Probability = 0.0
+    """The chance that a view loses its colour."""
+    blur_probability: Auto | Probability = 0.0
+    """The chance of a Gaussian blur."""
+
+
+class FinetuneSettings(LabelSettings, TrainingSettings):
+    from_scratch: bool = False
+    """Take the network and preprocessing of `--ckpt`, but not its weights."""
+    head_learning_rate: Auto | Positive = "auto"
+    """The new head's rate. `auto` is `learning_rate`, or ten times that for a stock encoder."""
+    balanced: bool = False
+    """Draw the classes equally often in training."""
+    max_samples: Count | None = None
+    """Use at most this many training labels, stratified."""
+    augmented: Auto | bool = "auto"
+    """`auto` is on for classification, and for regression if an `augment` key is changed."""
+    score_only: bool = False
+    """Train nothing. Score the model that is saved in `--ckpt`."""
+    dataset: DatasetSettings = DatasetSettings(valid_size=0.1)
+    augment: LightAugmentSettings = LightAugmentSettings()
+
+    @model_validator(mode="after")
+    def _has_classes_to_balance(self) -> Self:
+        if self.balanced and self.task == "regression":
+            raise SettingError("balanced", "regression has no classes; drop it")
+        return self
+
+
+class PredictSettings(CommonSettings):
+    top_k: Count = 1
+    """Give this many classes for each image, the likeliest first."""
+    all_scores: bool = False
+    """Add a column for the probability of each class."""
+
+
+class ReportSettings(TaskSettings, CommonSettings):
+    pass

@@ -1,0 +1,24 @@
+"""Write an encoder's features of each split as files."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from feature_eval._shared.call import Call, encoder_parser
+from simclr._command import run_command
+
+__all__: list[str] = []
+
+
+def _main(argv: Sequence[str] | None = None) -> int:
+    return run_command(encoder_parser("extract", __doc__), _run, argv)
+
+
+def _run(given: argparse.Namespace) -> None:
+    from feature_eval._extracting import extract
+
+    extract(Call.from_command_line(given))
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
