@@ -28,7 +28,9 @@ def extract(call: Call) -> dict[str, dict[str, Any]]:
     if not source.recorded_test and "dataset.test_size" not in call.layer:
         source = source.unsplit()
     with joined(choose_device(settings.device)) as world:
-        images = source.images(for_task(source.catalog(), settings.task), origin.weights.preprocessing)
+        images = source.images(
+            for_task(source.catalog(), settings.task), origin.weights.preprocessing
+        )
         splits = images.splits.named()
         if not images.catalog.splits and len(splits) == 1:
             splits = {"all": images.splits.train}

@@ -58,6 +58,8 @@ def _cells(outputs: Tensor, classes: list[str], settings: PredictSettings) -> It
         yield from ([float(f"{value:.7g}")] for value in outputs.flatten().tolist())
         return
     ranked = outputs.topk(min(settings.top_k, len(classes))).indices.tolist()
-    for labels, chances in zip(ranked, np.round(outputs.double().softmax(1).numpy(), 6), strict=True):
+    for labels, chances in zip(
+        ranked, np.round(outputs.double().softmax(1).numpy(), 6), strict=True
+    ):
         likeliest = [cell for label in labels for cell in (classes[label], float(chances[label]))]
         yield likeliest + (chances.tolist() if settings.all_scores else [])

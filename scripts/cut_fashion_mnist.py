@@ -11,7 +11,10 @@ import numpy as np
 
 DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
 TARGET = Path(__file__).parent.parent / "simclr/_data/bundled/fashion-mnist.npz"
-CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")
+CLASSES = [
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+]
 
 
 def read_idx(path: Path) -> np.ndarray:

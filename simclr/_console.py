@@ -100,5 +100,9 @@ class Progress:
         elif is_lead() and now - self._last_line > _SECONDS_BETWEEN_LINES and done > self._first:
             self._last_line = now
             left = (now - self._started) * (self._total - self._done) / (done - self._first)
-            parts = [f"{self._done / self._total:.0%}", f"{tqdm.format_interval(left)} left", detail]
+            parts = [
+                f"{self._done / self._total:.0%}",
+                f"{tqdm.format_interval(left)} left",
+                detail,
+            ]
             print(f"{self._title}: {', '.join(filter(None, parts))}", file=sys.stderr, flush=True)

@@ -40,7 +40,11 @@ def nt_xent(z: Tensor, temperature: float, cosine: bool, own: slice = slice(None
         siblings = z[own].sum(dim=1, keepdim=True) - z[own]
         attraction = (anchors * siblings).sum() / (views - 1)
 
-        anchors, everything, first = anchors.flatten(0, 1), z.flatten(0, 1), (own.start or 0) * views
+        anchors, everything, first = (
+            anchors.flatten(0, 1),
+            z.flatten(0, 1),
+            (own.start or 0) * views,
+        )
         tile = _CPU_TILE if z.device.type == "cpu" else _GPU_TILE
         if len(anchors) * len(everything) <= tile:
             repulsion = _logits(anchors, everything, first).logsumexp(dim=1).sum()

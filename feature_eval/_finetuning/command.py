@@ -34,7 +34,9 @@ from simclr._tensor_files import save_tensors
 _LOGGED = ("loss", "top1", "top5", "balanced_accuracy", "auroc", "mae", "rmse", "r2")
 
 
-def finetune(call: Call, resume: bool, own: OwnParts, words: tuple[str, ...] = ()) -> dict[str, Any]:
+def finetune(
+    call: Call, resume: bool, own: OwnParts, words: tuple[str, ...] = ()
+) -> dict[str, Any]:
     settings = call.settings(FinetuneSettings)
     _check_parts(call, own)
     if settings.score_only:
@@ -85,7 +87,9 @@ def _run(
         if plan.images:
             plan.images.store.keep_on(world.device)
         objective = plan.objective()
-        engine = Engine(plan.network, objective, plan.optimizer(), plan.order(), plan.settings, world)
+        engine = Engine(
+            plan.network, objective, plan.optimizer(), plan.order(), plan.settings, world
+        )
         session.start(plan.settings, engine, plan.fingerprints(), plan.weights)
         if not session.saved:
             world.lead(lambda: _record_start(plan, session))
@@ -95,11 +99,15 @@ def _run(
 
 def _record_start(plan: Plan, session: Session[FinetuneSettings]) -> None:
     names, made_test = plan.feed.catalog.names, plan.feed.splits.made_test
-    session.run.record_splits([names[row] for row in made_test], [names[row] for row in plan.labels.valid])
+    session.run.record_splits(
+        [names[row] for row in made_test], [names[row] for row in plan.labels.valid]
+    )
     session.run.record_unreadable(plan.images.unreadable() if plan.images else [])
 
 
-def _train(plan: Plan, objective: Supervised, engine: Engine, session: Session[FinetuneSettings]) -> None:
+def _train(
+    plan: Plan, objective: Supervised, engine: Engine, session: Session[FinetuneSettings]
+) -> None:
     valid = plan.labels.valid
     for values in session.steps():
         if len(valid) and session.is_evaluation_due():
@@ -146,7 +154,11 @@ def _finish(
 
 
 def _score(
-    plan: Plan, objective: Supervised, model: Callable[[Tensor], Any], rows: np.ndarray, world: World
+    plan: Plan,
+    objective: Supervised,
+    model: Callable[[Tensor], Any],
+    rows: np.ndarray,
+    world: World,
 ) -> dict[str, Any]:
     def network(inputs: Tensor) -> Tensor:
         return objective.outputs(model(inputs))

@@ -102,7 +102,11 @@ class TensorFeed:
 
 def _targets(inputs: Any, labels: Any, settings: FinetuneSettings) -> np.ndarray:
     targets = np.asarray([] if labels is None else labels)
-    if targets.size != len(inputs) or targets.dtype.kind not in "biuf" or not np.isfinite(targets).all():
+    if (
+        targets.size != len(inputs)
+        or targets.dtype.kind not in "biuf"
+        or not np.isfinite(targets).all()
+    ):
         raise UserError(
             "each input needs one finite number as its target. Give (inputs, targets), or a "
             "Dataset of such pairs."

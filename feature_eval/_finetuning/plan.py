@@ -73,7 +73,9 @@ class Plan:
         return Order(rows, resolved(self.settings.batch_size), self.settings.seed, chances)
 
     def optimizer(self) -> torch.optim.Optimizer:
-        rate, head_rate = map(resolved, (self.settings.learning_rate, self.settings.head_learning_rate))
+        rate, head_rate = map(
+            resolved, (self.settings.learning_rate, self.settings.head_learning_rate)
+        )
         if self.own.model:
             return self.own.optimizer or build_optimizer([(self.network, rate)], self.settings)
         backbone, head = self.network.children()
@@ -151,7 +153,9 @@ def make_plan(
     settings = planning.with_batch(settings, _BATCH, count, world)
     settings = _with_rates(settings, origin)
     needed = math.ceil(_FEWEST_STEPS / (count // resolved(settings.batch_size)))
-    settings = planning.with_length(settings, int(np.clip(needed, _EPOCHS, _MOST_EPOCHS)), count, world)
+    settings = planning.with_length(
+        settings, int(np.clip(needed, _EPOCHS, _MOST_EPOCHS)), count, world
+    )
     (example,) = feed.plain([labels.train[:1]])
     settings = planning.with_micro_batch(settings, network, example[0], 1, world)
     return Plan(settings, origin, own, images, feed, labels, network)
@@ -176,7 +180,9 @@ def _open_data(
 
 def _within_budget(labels: Labels, feed: Feed, settings: FinetuneSettings) -> Labels:
     """With part of the labels, validation comes out of that part."""
-    drawn = labels.at_most(labels.draw(settings, (settings.seed, 0)), settings.max_samples, settings.seed)
+    drawn = labels.at_most(
+        labels.draw(settings, (settings.seed, 0)), settings.max_samples, settings.seed
+    )
     share = settings.dataset.valid_size
     if share and len(labels.valid) and not settings.has_budget:
         valid = labels.valid

@@ -39,12 +39,16 @@ def probe(kind: str, call: Call, train_file: Path | None, test_file: Path | None
     if has_files and (settings.input_sizes or "dataset.source" in call.layer):
         raise UserError("feature files hold no images. Drop --data and input_sizes, or use --ckpt.")
     with joined(choose_device(settings.device)) as world:
-        world.lead(lambda: check_out(call.out, [RESULTS, "model.pt", "splits.json", "confusion.png"]))
+        world.lead(
+            lambda: check_out(call.out, [RESULTS, "model.pt", "splits.json", "confusion.png"])
+        )
         if test_file:
             out = call.out or unused_path(RUNS / "eval" / kind)
             if score_only:
                 return world.lead(lambda: _score_file(test_file, head_name, out))
-            return world.lead(lambda: _probe_files(kind, train_file, test_file, settings, out, world))
+            return world.lead(
+                lambda: _probe_files(kind, train_file, test_file, settings, out, world)
+            )
         if score_only:
             return score_saved(call, settings.dataset, head_name, world)
         return _probe_encoders(kind, call, settings, world)
@@ -83,7 +87,7 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
     with_data = next((o for o in origins if "dataset.source" in o.weights.settings), origins[0])
     source = Source.choose(call, settings.dataset, with_data)
     catalog, done = for_task(source.catalog(), settings.task), []
-    for origin in (sized for origin in origins for sized in _at_sizes(origin, settings)):
+    for origin in (sized for each in origins for sized in _at_sizes(each, settings)):
         images = source.images(catalog, origin.weights.preprocessing)
         labels = Labels.of(images, settings.task, source_name(source.settings))
         labels.check()
@@ -115,7 +119,9 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
 
 def _at_sizes(origin: Origin, settings: ProbeSettings) -> list[Origin]:
     bands = origin.weights.architecture.bands
-    sized = (settings.dataset.updated(input_shape=(s, s, bands)) for s in settings.input_sizes or [])
+    sized = (
+        settings.dataset.updated(input_shape=(s, s, bands)) for s in settings.input_sizes or []
+    )
     return [replace(origin, weights=adjusted(origin.weights, each)) for each in sized] or [origin]
 
 

@@ -29,10 +29,14 @@ class Examples:
 
     def load(self, device: torch.device) -> Tensor:
         """A copy, in float32."""
-        return self.features.index_select(0, torch.from_numpy(self.places)).to(device, torch.float32)
+        return self.features.index_select(0, torch.from_numpy(self.places)).to(
+            device, torch.float32
+        )
 
     def chunks(self, device: torch.device) -> Iterator["Examples"]:
-        size = max(256, (_CHUNK_VALUES if device.type == "cpu" else _GPU_CHUNK_VALUES) // self.width)
+        size = max(
+            256, (_CHUNK_VALUES if device.type == "cpu" else _GPU_CHUNK_VALUES) // self.width
+        )
         return (self.subset(slice(start, start + size)) for start in range(0, len(self), size))
 
     def through(self, head: Callable[[Tensor], Tensor]) -> Tensor:

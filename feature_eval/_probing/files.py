@@ -12,7 +12,9 @@ from feature_eval._shared.settings import Task
 from simclr._errors import UserError
 
 
-def open_feature_files(train_path: Path | None, test_path: Path, task: Task) -> tuple[Features, Labels]:
+def open_feature_files(
+    train_path: Path | None, test_path: Path, task: Task
+) -> tuple[Features, Labels]:
     """The test file's rows are numbered after the training file's."""
     test = read_features(test_path.expanduser(), task)
     none = test._replace(targets=test.targets[:0], groups=None, digests=None)

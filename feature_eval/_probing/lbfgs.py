@@ -103,7 +103,9 @@ class _Passes:
 
     def __init__(self, examples: Examples, scaling: Scaling) -> None:
         self._examples, self._scaling = examples, scaling
-        self._kept = list(self._chunks()) if len(examples) * examples.width <= _KEPT_VALUES else None
+        self._kept = (
+            list(self._chunks()) if len(examples) * examples.width <= _KEPT_VALUES else None
+        )
 
     def _chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         for chunk in self._examples.chunks(self._scaling.device):

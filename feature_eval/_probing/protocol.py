@@ -94,7 +94,9 @@ def _evaluate_draw(
     fitted = solver.fit(choice, test)
     results = score(fitted.outputs, test.targets, labels.classes) | fitted.extras
     results |= {"n_train": len(rows), "n_test": len(test), "n_test_copies": labels.copies(rows)}
-    return Outcome(results | {"selected": choice, "selected_on": how}, fitted, curves + solver.curves)
+    return Outcome(
+        results | {"selected": choice, "selected_on": how}, fitted, curves + solver.curves
+    )
 
 
 def _held_out(

@@ -129,7 +129,10 @@ class Subject:
             *(data_key(self.images, rows) for rows in splits),
             *(labels.targets[rows] for rows in splits),
         )
-        path, is_cached = cache_folder("baselines") / f"{key}.json", settings.dataset.cache is not False
+        path, is_cached = (
+            cache_folder("baselines") / f"{key}.json",
+            settings.dataset.cache is not False,
+        )
 
         def read() -> dict[str, Any]:
             with suppress(OSError, ValueError):  # absent or damaged, so it is worked out again
@@ -138,7 +141,9 @@ class Subject:
 
         if is_cached and (known := self.world.lead(read)):
             return known
-        extract = self._pixels if kind == "pixels" else self._extractor(untrained(self.weights), settings)
+        extract = (
+            self._pixels if kind == "pixels" else self._extractor(untrained(self.weights), settings)
+        )
         found = self._evaluate(extract, labels, draws, settings).results
         results = {key: value for key, value in found.items() if key not in _DETAILS}
         if is_cached:
@@ -148,5 +153,7 @@ class Subject:
     def _pixels(self, rows: np.ndarray) -> Tensor:
         device = self.world.device
         batches = in_batches(rows, batch_for(self.images.preprocessing.input_shape, device))
-        parts = outputs_in_order(pixel_features, plain_inputs(self.images, device), batches, self.world)
+        parts = outputs_in_order(
+            pixel_features, plain_inputs(self.images, device), batches, self.world
+        )
         return torch.cat([*parts] or [torch.empty(0, 0)])

@@ -55,7 +55,10 @@ def read_features(path: Path, task: Task) -> FeatureFile:
         raise UserError(f"{path} holds {found}. Save a dict with `features` and `targets`.")
     check_version(content, path)
     try:
-        features, targets = torch.as_tensor(content["features"]).detach(), _array(content["targets"])
+        features, targets = (
+            torch.as_tensor(content["features"]).detach(),
+            _array(content["targets"]),
+        )
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"{path}: {first_line(error)}. Save plain numeric arrays.") from error
     if features.ndim != 2 or not features.numel() or targets.shape not in _columns(len(features)):
@@ -85,7 +88,9 @@ def _read_targets(
 ) -> tuple[list[str], np.ndarray]:
     if task == "regression":
         try:
-            values = np.where(targets == "", "nan", targets) if targets.dtype.kind == "U" else targets
+            values = (
+                np.where(targets == "", "nan", targets) if targets.dtype.kind == "U" else targets
+            )
             if names:
                 values = np.array([*names, "nan"])[values]
             return [], values.astype(np.float64)

@@ -63,7 +63,7 @@ class Source:
         is_same_split = is_own and all(
             getattr(settings, key) == own[f"dataset.{key}"] for key in _SPLIT_KEYS
         )
-        recorded = origin.run.recorded_test() if origin.run and is_same_split else None
+        recorded = origin.run.recorded("test") if origin.run and is_same_split else None
         return cls(settings, call.python_data, is_own, recorded)
 
     def unsplit(self) -> "Source":

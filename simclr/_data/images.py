@@ -50,7 +50,9 @@ class ImageSet:
         return [self.catalog.names[row] for row in rows.tolist()]
 
     def unreadable(self) -> list[str]:
-        return [f"{self.catalog.names[row]}\t{why}" for row, why in sorted(self.store.errors.items())]
+        return [
+            f"{self.catalog.names[row]}\t{why}" for row, why in sorted(self.store.errors.items())
+        ]
 
     def settings_used(self, settings: DatasetSettings) -> DatasetSettings:
         """With what was measured or chosen in the place of each `auto`."""
@@ -164,7 +166,8 @@ def check_ranges(facts: np.ndarray, preprocessing: Preprocessing) -> None:
         if most > high + width / 2 or least < low - width / 2 or 0 < most - low < width / 10:
             warn(
                 f"these images hold values from {least:g} to {most:g}, but the scale in use takes "
-                f"{low:g} as black and {high:g} as white. Set dataset.{key}=LOW,HIGH if it is wrong."
+                f"{low:g} as black and {high:g} as white. If that is wrong, set "
+                f"dataset.{key}=LOW,HIGH."
             )
 
 

@@ -51,12 +51,20 @@ def divide(
             made = hold_out(catalog, labelled, strata, settings.test_size, f"{settings.split_seed}")
         made = with_their_groups(catalog, made, pool)
     return Splits(
-        np.setdiff1d(train, made), valid, np.union1d(test, made), np.setdiff1d(unlabeled, made), made
+        np.setdiff1d(train, made),
+        valid,
+        np.union1d(test, made),
+        np.setdiff1d(unlabeled, made),
+        made,
     )
 
 
 def training_and_validation(
-    catalog: Catalog, splits: Splits, pool: np.ndarray, strata: np.ndarray, settings: DatasetSettings
+    catalog: Catalog,
+    splits: Splits,
+    pool: np.ndarray,
+    strata: np.ndarray,
+    settings: DatasetSettings,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The source's own validation split, or else `valid_size` of the pool."""
     if not settings.valid_size:
@@ -69,7 +77,12 @@ def training_and_validation(
 
 
 def hold_out(
-    catalog: Catalog, rows: np.ndarray, strata: np.ndarray, share: float, seed: str, at_least: int = 1
+    catalog: Catalog,
+    rows: np.ndarray,
+    strata: np.ndarray,
+    share: float,
+    seed: str,
+    at_least: int = 1,
 ) -> np.ndarray:
     """About `share` of each stratum, in whole groups, and never the last of a stratum.
 

@@ -68,7 +68,9 @@ class ApexPrecision:
     def __init__(self, model: nn.Module, optimizer: Optimizer, amp: Any, opt_level: str) -> None:
         # apex accepts this option only at the levels that cast the weights.
         options = {"keep_batchnorm_fp32": True} if opt_level in ("O2", "O3") else {}
-        self.model, self.optimizer = amp.initialize(model, optimizer, opt_level=opt_level, **options)
+        self.model, self.optimizer = amp.initialize(
+            model, optimizer, opt_level=opt_level, **options
+        )
         self._amp = amp
 
     def autocast(self) -> AbstractContextManager[Any]:

@@ -121,7 +121,9 @@ class Session(Generic[S]):
             write_text(self.run.config, to_yaml(self.settings))
         sizes = self.saved["training"]["log_sizes"] if self.saved else {}
         self._logs = Logs(self.run, self._engine.step, sizes)
-        self._logs.board.add_text("settings", f"```\n{to_yaml(self.settings)}```", self._engine.step)
+        self._logs.board.add_text(
+            "settings", f"```\n{to_yaml(self.settings)}```", self._engine.step
+        )
         return self.run.path
 
     def steps(self, patience: int | None = None) -> Generator[dict[str, float], None, None]:

@@ -88,7 +88,9 @@ class _Gather(torch.autograd.Function):
         parts = [torch.empty_like(padded) for _ in range(world.size)]
         dist.all_gather(parts, padded)
         shares = (world.share(count, rank) for rank in range(world.size))
-        return torch.cat([part[: at.stop - at.start] for part, at in zip(parts, shares, strict=True)])
+        return torch.cat(
+            [part[: at.stop - at.start] for part, at in zip(parts, shares, strict=True)]
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

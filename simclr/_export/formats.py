@@ -47,13 +47,19 @@ def _safetensors(weights: Weights, draft: Path) -> Reloaded:
 
     description = replace(weights, head_shape=None).description()
     metadata = {key: json.dumps(description[key]) for key in ("architecture", "preprocessing")}
-    draft.write_bytes(save(_plain_state(weights), metadata | {METADATA_KEY: json.dumps(description)}))
+    draft.write_bytes(
+        save(_plain_state(weights), metadata | {METADATA_KEY: json.dumps(description)})
+    )
     reloaded = read_weights(draft)
     return _after_normalising(Encoder(reloaded), reloaded)
 
 
 def _legacy(weights: Weights, draft: Path) -> Reloaded:
-    architecture, preprocessing, head = weights.architecture, weights.preprocessing, weights.head_shape
+    architecture, preprocessing, head = (
+        weights.architecture,
+        weights.preprocessing,
+        weights.head_shape,
+    )
     _refuse_unless(
         "the legacy layout cannot hold this encoder",
         {
@@ -123,7 +129,9 @@ def _onnx(weights: Weights, draft: Path) -> Reloaded:
             "Use --format safetensors."
         ) from error
     assert program
-    program.model.metadata_props["preprocessing"] = json.dumps(weights.description()["preprocessing"])
+    program.model.metadata_props["preprocessing"] = json.dumps(
+        weights.description()["preprocessing"]
+    )
     draft.write_bytes(program.model_proto.SerializeToString())
     session = onnxruntime.InferenceSession(str(draft), providers=["CPUExecutionProvider"])
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
@@ -146,4 +154,9 @@ def _refuse_unless(problem: str, conditions: dict[str, bool], also: str = "") ->
         )
 
 
-WRITERS = {"torchvision": _torchvision, "safetensors": _safetensors, "legacy": _legacy, "onnx": _onnx}
+WRITERS = {
+    "torchvision": _torchvision,
+    "safetensors": _safetensors,
+    "legacy": _legacy,
+    "onnx": _onnx,
+}

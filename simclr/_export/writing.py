@@ -46,6 +46,7 @@ def export(ckpt: str, form: str, out: str, arguments: Sequence[str]) -> None:
         description = weights.description()
         del description["settings"], description["head_shape"]
         write_json(sidecar_of(path), description)
-    say(f"Wrote {' and '.join(map(str, paths))}. Loaded again, it gives the source's features to within {worst:.1g}.")
+    say(f"Wrote {' and '.join(map(str, paths))}.")
+    say(f"Loaded again, it gives the source's features to within {worst:.1g}.")
     scaling = "The normalisation is built in" if form == "onnx" else "Normalise them as stated"
     say(f"It takes images in [0, 1]: {weights.preprocessing}. {scaling}.")

@@ -41,7 +41,10 @@ class Encoder(nn.Module):
     def embed(self, images: Any) -> Tensor:
         """Features [N, D] on the CPU, for one or many paths, PIL images or arrays."""
         preprocessing, device = self.preprocessing, next(self.parameters()).device
-        spec, size = DecodeSpec.of(preprocessing, "auto"), batch_for(preprocessing.input_shape, device)
+        spec, size = (
+            DecodeSpec.of(preprocessing, "auto"),
+            batch_for(preprocessing.input_shape, device),
+        )
         items = (image_and_label(item)[0] for item in _one_by_one(images, spec.shape[2]))
         features, facts, was_training = [torch.empty(0, self.num_features)], [], self.training
         self.eval()

@@ -23,7 +23,8 @@ def contrast_measures(z: Tensor, cosine: bool) -> dict[str, float]:
     return {
         "chance_loss": chance_level(images, views),
         "contrastive_top1": 100 * (logits.argmax(dim=1) // views == owners).float().mean().item(),
-        "positive_similarity": (within - unit.square().sum()).item() / (images * views * (views - 1)),
+        "positive_similarity": (within - unit.square().sum()).item()
+        / (images * views * (views - 1)),
         "negative_similarity": (overall - within).item() / (images * (images - 1) * views**2),
     }
 
@@ -41,6 +42,6 @@ def alignment(z_a: Tensor, z_b: Tensor) -> float:
 
 
 def uniformity(z: Tensor) -> float:
-    """The log of the mean Gaussian potential between images: 0 if they coincide, near -4 at best."""
+    """The log of the mean Gaussian potential between images: 0 if all coincide, -4 at best."""
     potentials = -2 * torch.pdist(F.normalize(z)).square()
     return float(potentials.logsumexp(dim=0)) - math.log(len(potentials))

@@ -63,7 +63,10 @@ class Monitor:
         if is_enabled:
             features, bank = self._embed(predict, self._watched), self._embed(predict, self._bank)
             values["effective_rank"] = effective_rank(features[:_WATCHED].nan_to_num())
-            values["alignment"], values["uniformity"] = alignment(z[:, 0], z[:, 1]), uniformity(z[:, 0])
+            values["alignment"], values["uniformity"] = (
+                alignment(z[:, 0], z[:, 1]),
+                uniformity(z[:, 0]),
+            )
             similarities, places = nearest(features, [bank], _NEIGHBOURS)
             if self.has_labels:
                 values["knn_top1"] = self._knn_top1(similarities, self._bank[places.numpy()])
@@ -78,7 +81,10 @@ class Monitor:
         classes = [images.classes[label] if label >= 0 else "none" for label in images.labels[rows]]
         board.add_embedding(
             self._embed(predict, rows),
-            [[_one_line(text) for text in pair] for pair in zip(classes, images.names(rows), strict=True)],
+            [
+                [_one_line(text) for text in pair]
+                for pair in zip(classes, images.names(rows), strict=True)
+            ],
             thumbnails(images, rows, 32) / 255,
             step,
             tag="features",
@@ -98,7 +104,10 @@ class Monitor:
         """Over each run of one batch's length, so that it compares with the training loss."""
         size, loss = min(len(z), resolved(self._settings.batch_size)), self._settings.loss
         starts = [min(start, len(z) - size) for start in range(0, len(z), size)]
-        losses = [nt_xent(z[at : at + size], loss.temperature, loss.use_cosine_similarity) for at in starts]
+        losses = [
+            nt_xent(z[at : at + size], loss.temperature, loss.use_cosine_similarity)
+            for at in starts
+        ]
         return {
             "validation_loss": float(torch.stack(losses).mean()),
             "validation_chance_loss": chance_level(size, z.shape[1]),

@@ -31,7 +31,9 @@ class Schedule:
             return cls(steps, seconds, warmup, _LONGEST_WARMUP)
         if warmup >= steps > 1:
             notice(f"a warm-up of {warmup:,} steps would fill the run, so it takes the first half")
-        return cls(steps, seconds, warmup if warmup < steps else max(1, steps * _LONGEST_WARMUP // 1))
+        return cls(
+            steps, seconds, warmup if warmup < steps else max(1, steps * _LONGEST_WARMUP // 1)
+        )
 
     def progress(self, step: int, seconds: float) -> float:
         """How far the run is at `step`, counted from 1, which starts at `seconds`."""

@@ -56,7 +56,9 @@ def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
     return run_command(parser, partial(_from_command_line, script=script, words=words), argv)
 
 
-def _from_command_line(given: argparse.Namespace, script: str | None, words: tuple[str, ...]) -> None:
+def _from_command_line(
+    given: argparse.Namespace, script: str | None, words: tuple[str, ...]
+) -> None:
     from simclr._config.layers import from_arguments, from_config
 
     base = from_config(Path(script).with_name("config.yaml")) if script and not given.config else {}

@@ -6,9 +6,9 @@ from typing import Any
 from PIL import Image
 
 from simclr._config.fields import resolved
+from simclr._config.layers import FROM_PYTHON
 from simclr._config.schema import PretrainSettings
 from simclr._console import command, notice, say
-from simclr._config.layers import FROM_PYTHON
 from simclr._engine.engine import Engine
 from simclr._engine.order import Order
 from simclr._engine.session import Request, Session, open_session
@@ -61,7 +61,8 @@ def _train(plan: Plan, monitor: Monitor, session: Session[PretrainSettings]) -> 
         world,
     )
     session.start(settings, engine, plan.fingerprints(), plan.weights)
-    say(f"Training in {session.run.path}. Watch with: {command('tensorboard', '--logdir', session.run.path)}")
+    watching = command("tensorboard", "--logdir", session.run.path)
+    say(f"Training in {session.run.path}. Watch with: {watching}")
     if not session.saved:
         world.lead(lambda: _record_start(plan, session))
 
@@ -72,13 +73,19 @@ def _train(plan: Plan, monitor: Monitor, session: Session[PretrainSettings]) -> 
             with engine.evaluating() as predict:
                 values |= world.lead(lambda: monitor.evaluate(predict, session.board, engine.step))
             sign = -1 if watch.best_by == "validation_loss" else 1
-            session.note_evaluation(sign * values[watch.best_by] if watch.best_by in values else None)
+            session.note_evaluation(
+                sign * values[watch.best_by] if watch.best_by in values else None
+            )
         health.check(values, engine.step, engine.progress)
         latest |= values
 
-    say(f"Trained for {engine.step:,} steps in {engine.seconds / 60:.1f} minutes{_summary(latest)}.")
+    say(
+        f"Trained for {engine.step:,} steps in {engine.seconds / 60:.1f} minutes{_summary(latest)}."
+    )
     if engine.progress < 1:
-        notice(f"stopped early: {watch.best_by} was best at step {session.best.step:,}, which is kept")
+        notice(
+            f"stopped early: {watch.best_by} was best at step {session.best.step:,}, which is kept"
+        )
         session.go_back_to_best()
     if watch.enabled:
         with engine.evaluating() as predict:
@@ -101,7 +108,10 @@ def _check_watched_value(plan: Plan, monitor: Monitor) -> None:
     watch = plan.settings.monitor
     needs = {
         "validation_loss": (len(plan.valid) > 1, "dataset.valid_size above 0"),
-        "knn_top1": (watch.enabled and monitor.has_labels, "monitor.enabled and labelled validation"),
+        "knn_top1": (
+            watch.enabled and monitor.has_labels,
+            "monitor.enabled and labelled validation",
+        ),
         "effective_rank": (watch.enabled, "monitor.enabled"),
     }
     is_measured, need = needs[watch.best_by]
@@ -117,7 +127,9 @@ def _record_start(plan: Plan, session: Session[PretrainSettings]) -> None:
         picture = view_grid(images, plan.train, plan.views, plan.settings.seed)
         session.board.add_image("views", picture, 0, dataformats="HWC")
         session.board.add_custom_scalars_multilinechart(
-            ["^train_loss$", "^validation_loss$", "^chance_loss$"], "loss", "beside its chance level"
+            ["^train_loss$", "^validation_loss$", "^chance_loss$"],
+            "loss",
+            "beside its chance level",
         )
 
 
@@ -134,7 +146,9 @@ def _summary(values: dict[str, float]) -> str:
         "validation_loss": ", validation loss {:.3f}",
         "knn_top1": ", validation kNN {:.1f}%",
     }
-    return "".join(phrase.format(values[name]) for name, phrase in phrases.items() if name in values)
+    return "".join(
+        phrase.format(values[name]) for name, phrase in phrases.items() if name in values
+    )
 
 
 def _say_next_steps(plan: Plan, run: RunFolder) -> None:

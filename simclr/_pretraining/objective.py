@@ -19,10 +19,14 @@ class Contrastive:
     def __init__(self, images: ImageSet, settings: PretrainSettings, device: torch.device) -> None:
         self._images, self._device, self._settings = images, device, settings.loss
         compiled = resolved(settings.compile)
-        self._views = ViewMaker(settings.augment, settings.dataset.s, images.preprocessing, compiled)
+        self._views = ViewMaker(
+            settings.augment, settings.dataset.s, images.preprocessing, compiled
+        )
         self._nt_xent = torch.compile(nt_xent) if compiled else nt_xent
 
-    def load(self, batches: Iterable[np.ndarray]) -> Generator[tuple[np.ndarray, Pixels], None, None]:
+    def load(
+        self, batches: Iterable[np.ndarray]
+    ) -> Generator[tuple[np.ndarray, Pixels], None, None]:
         return self._images.batches(batches, self._device)
 
     def inputs(

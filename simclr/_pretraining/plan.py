@@ -58,7 +58,9 @@ class Plan:
         classes = f"{len(images.classes):,} classes" if images.classes else "no classes"
         place = "streamed" if images.store.pixels is None else "decoded once"
         made = "made from the training images, " * bool(len(images.splits.made_test))
-        test = f", {len(images.splits.test):,} test ({made}left out)" * bool(len(images.splits.test))
+        test = f", {len(images.splits.test):,} test ({made}left out)" * bool(
+            len(images.splits.test)
+        )
         weights = sum(weight.numel() for weight in network.backbone.parameters())
         start = f"; from {settings.fine_tune_from}" if settings.fine_tune_from else ""
         inherited = "as in those weights" if start else None
@@ -72,7 +74,10 @@ class Plan:
                 f"{images.preprocessing}{_scales(images)}"
                 + because(given.dataset.input_shape, inherited or "from the images and device"),
             ),
-            ("views", f"{settings.augment.views} of {size}, temperature {settings.loss.temperature}"),
+            (
+                "views",
+                f"{settings.augment.views} of {size}, temperature {settings.loss.temperature}",
+            ),
             (
                 "model",
                 f"{network._architecture}, {weights / 1e6:.1f}M weights{start}"
@@ -90,7 +95,9 @@ def make_plan(
     settings, on_cpu = planning.with_precision(settings, world), world.device.type == "cpu"
     catalog = open_catalog(settings.dataset, python_data)
     inherited = source.preprocessing if source else None
-    images = open_for_training(catalog, settings.dataset, _CPU_SIDE if on_cpu else _GPU_SIDE, inherited)
+    images = open_for_training(
+        catalog, settings.dataset, _CPU_SIDE if on_cpu else _GPU_SIDE, inherited
+    )
     train, valid = _training_and_validation(images, settings)
     settings = _with_data(settings, images)
     shape = images.preprocessing.input_shape
@@ -108,7 +115,9 @@ def make_plan(
     boost = (5 if is_small else 1) * (0.2 if settings.fine_tune_from else 1)
     settings = planning.with_rates(settings, boost)
     cpu_images = _CPU_IMAGES.get(settings.precision, _CPU_IMAGES["other"])
-    epochs = int(np.clip(round(cpu_images / len(train)), 1, _MOST_EPOCHS)) if on_cpu else _GPU_EPOCHS
+    epochs = (
+        int(np.clip(round(cpu_images / len(train)), 1, _MOST_EPOCHS)) if on_cpu else _GPU_EPOCHS
+    )
     settings = planning.with_length(settings, epochs, len(train), world)
     example = torch.zeros(shape[2], *views.size)
     settings = planning.with_micro_batch(settings, network, example, settings.augment.views, world)

@@ -104,12 +104,12 @@ class RunFolder:
         if lines:
             write_text(self.path / "unreadable.txt", "".join(f"{line}\n" for line in lines))
 
-    def recorded_test(self) -> list[str] | None:
-        """The images that the run set aside as a test split of its own making."""
+    def recorded(self, split: str) -> list[str] | None:
+        """The images that the run used for `validation`, or set aside as its own `test` split."""
         if not self._splits.is_file():
             return None
         try:
-            return list(json.loads(read_text(self._splits))["test"])
+            return list(json.loads(read_text(self._splits))[split])
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(
                 f"{self._splits} is damaged. Restore it, or remove it to have the split made again."

@@ -67,7 +67,14 @@ class _TarReader:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile, tarfile.TarError, zlib.error) as error:
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        zipfile.BadZipFile,
+        tarfile.TarError,
+        zlib.error,
+    ) as error:
         raise UserError(
             f"cannot read {path}: {first_line(error)}. It may be cut short; copy it again."
         ) from error

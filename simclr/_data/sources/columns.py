@@ -37,7 +37,9 @@ def find_columns(header: Sequence[str], settings: DatasetSettings, table: str) -
             found[role] = int(name) - 1
         else:
             choices = ", ".join(filter(None, header)) or f"1 to {len(names)}"
-            raise UserError(f"{table} has no column {name}. Set dataset.{role}_column to: {choices}.")
+            raise UserError(
+                f"{table} has no column {name}. Set dataset.{role}_column to: {choices}."
+            )
     for role, usual in USUAL_NAMES.items():
         name = next((name for name in usual if name in names), None)
         if role in found or name is None or names.index(name) in found.values():

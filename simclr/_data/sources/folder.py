@@ -53,7 +53,9 @@ def list_files(root: Path) -> list[str]:
 
 def read_folder(root: Path, images: list[str]) -> Catalog:
     layout = read_layout(images)
-    return catalog_of_files(root, [images[row] for row in layout.rows], layout.labels, layout.splits)
+    return catalog_of_files(
+        root, [images[row] for row in layout.rows], layout.labels, layout.splits
+    )
 
 
 def catalog_of_files(

@@ -26,7 +26,9 @@ def read_layout(names: Sequence[str]) -> Layout:
 
     rows = [row for row, folder in enumerate(folders) if places[folder][0] or TRAIN not in found]
     if len(rows) < len(names):
-        strays = [name for name, folder in zip(names, folders, strict=True) if not places[folder][0]]
+        strays = [
+            name for name, folder in zip(names, folders, strict=True) if not places[folder][0]
+        ]
         warn(f"left out {len(strays):,} images that lie in no split folder: {some(strays)}")
     labels = [places[folders[row]][1] for row in rows]
     splits = [places[folders[row]][0] or TRAIN for row in rows]

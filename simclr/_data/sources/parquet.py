@@ -60,13 +60,17 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
         count = file.metadata.num_rows
         names += [f"{path.relative_to(root).as_posix()}/{row}" for row in range(count)]
         splits += [split_of_shard(path, root)] * count
-        stamps.append(member_stamps(path, count) + np.uint64(schema.names.index(columns["path"]) << 40))
+        stamps.append(
+            member_stamps(path, count) + np.uint64(schema.names.index(columns["path"]) << 40)
+        )
 
     reader = _ParquetReader(files, columns["path"], np.array(places, np.int64))
     catalog = Catalog(reader, names, np.concatenate(stamps), sequential=True)
     catalog.splits = [split or TRAIN for split in splits] if any(splits) else None
     if "split" in cells:
-        catalog.splits = split_column(_texts(cells["split"]), str(files[0]), range(1, len(names) + 1))
+        catalog.splits = split_column(
+            _texts(cells["split"]), str(files[0]), range(1, len(names) + 1)
+        )
     if "group" in cells:
         catalog.groups = _texts(cells["group"])
     if "label" in cells:

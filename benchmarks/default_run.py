@@ -1,0 +1,50 @@
+"""The default run and its probe, and the share of that run that goes to monitoring."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import simclr
+from benchmarks.measuring import scratch, show, timed
+from feature_eval import linear_probe
+from simclr._monitor.monitor import Monitor
+from simclr._pretraining import loop
+from simclr._pretraining.objective import Contrastive
+from simclr._runs.logs import Logs
+
+MONITORING = [
+    (Monitor, "evaluate"),
+    (Monitor, "write_projector"),
+    (Contrastive, "measure"),
+    (Logs, "write"),
+    (loop, "_record_start"),
+]
+
+
+def main() -> None:
+    spent: list[float] = []
+
+    def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            seconds, result = timed(partial(function, *arguments))
+            spent.append(seconds)
+            return result
+
+        return call
+
+    with scratch() as folder, ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))
+        for owner, name in MONITORING:
+            stack.enter_context(patch.object(owner, name, clocked(getattr(owner, name))))
+        seconds, run = timed(lambda: simclr.pretrain(out=folder / "run"))
+        probing, results = timed(lambda: linear_probe(run))
+    scores = (f"{each['top1']:.2f}" for each in (results, *results["baselines"].values()))
+    row = [f"{seconds:.0f} s", f"{sum(spent) / seconds:.1%}", f"{probing:.0f} s", *scores]
+    show(["pretraining", "of it monitoring", "probe", "top-1", "untrained", "pixels"], [row])
+
+
+if __name__ == "__main__":
+    main()

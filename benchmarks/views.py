@@ -1,0 +1,39 @@
+"""Views a second on one core, beside lightly's SimCLRTransform with the same settings."""
+
+import numpy as np
+import torch
+
+from benchmarks.measuring import median_seconds, show
+from benchmarks.samples import photo
+from simclr._config.schema import AugmentSettings
+from simclr._data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Pixels, Preprocessing
+from simclr._data.views.pipeline import ViewMaker
+from simclr._engine.devices import choose_device
+
+BATCH = 128
+
+
+def compare(side: int, blur: float) -> list[str]:
+    from lightly.transforms import SimCLRTransform
+
+    pictures = [photo(side, side, seed) for seed in range(BATCH)]
+    transform = SimCLRTransform(
+        side, cj_strength=1, min_scale=0.08, random_gray_scale=0.2, gaussian_blur=blur
+    )
+    settings = AugmentSettings(
+        view_scale=1, crop_scale=(0.08, 1), grey_probability=0.2, blur_probability=blur
+    )
+    views = ViewMaker(settings, 1, Preprocessing((side, side, 3), IMAGENET_MEAN, IMAGENET_STD))
+    bounds = torch.tensor([[0.0, 255.0]] * BATCH)
+    pixels = Pixels(torch.from_numpy(np.stack(pictures)), bounds, np.full((BATCH, 2), side))
+    steps = iter(range(10**6))
+    ours = 2 * BATCH / median_seconds(lambda: views(pixels, (next(steps),)))
+    theirs = 2 * BATCH / median_seconds(lambda: [transform(picture) for picture in pictures])
+    return [f"{side} px", f"{blur:g}", f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}"]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    choose_device("cpu")  # sets the process up as a run does
+    cases = [(32, 0.0), (32, 0.5), (96, 0.5), (224, 0.5)]
+    show(["size", "chance of blur", "ours", "lightly", "ratio"], [compare(*case) for case in cases])

@@ -1,0 +1,1 @@
+"""The report command: measure, then put the findings into words and pictures."""

@@ -1,0 +1,120 @@
+"""The measurements that a report shows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from feature_eval._probing.protocol import Outcome
+from feature_eval._probing.subject import Subject, pixel_features, untrained
+from feature_eval._shared.features import Extractor
+from feature_eval._shared.settings import LinearSettings
+from simclr._config.schema import AugmentSettings
+from simclr._data.images import ImageSet, in_batches, sample
+from simclr._data.views.pipeline import ViewMaker
+from simclr._engine.order import FIXED_VIEWS
+from simclr._models.encoder import Encoder, batch_for
+from simclr._models.weights import Weights
+from simclr._monitor.neighbours import nearest
+
+_SURVEYED, _SURVEY_AXES, _NEIGHBOURS = 20_000, 128, 7
+_MATCHED, _MAPPED = 1000, 1500
+_LABELS_A_CLASS, _MOST_CURVE_LABELS = (1, 5, 25, 100), 2500
+_FRACTIONS = (0.01, 0.1)
+
+
+@dataclass
+class Survey:
+    """A sample of all images, with each one's nearest others."""
+
+    rows: np.ndarray
+    features: Tensor
+    similarities: np.ndarray  # [N, k]
+    neighbours: np.ndarray  # [N, k] as rows
+
+    @classmethod
+    def of(cls, images: ImageSet, extractor: Extractor) -> "Survey":
+        splits = list(images.splits.named().values())
+        share = min(1, _SURVEYED / sum(map(len, splits)))
+        parts = [sample(rows, max(1, int(share * len(rows)))) for rows in splits]
+        rows, features = np.concatenate(parts), torch.cat([extractor(part) for part in parts])
+        features = features - features.mean(dim=0)
+        axes = torch.linalg.eigh(features.T @ features).eigenvectors[:, -_SURVEY_AXES:]
+        features = F.normalize(features @ axes)
+        similarities, places = map(np.asarray, nearest(features, [features], _NEIGHBOURS + 1))
+        # An image is not always first among its own copies, so it is moved to the end.
+        order = np.argsort(places == np.arange(len(rows))[:, None], kind="stable")[:, :-1]
+        similarities, places = (np.take_along_axis(x, order, 1) for x in (similarities, places))
+        return cls(rows, features, similarities, rows[places])
+
+    def closest_pairs(self, count: int) -> list[tuple[int, int, float]]:
+        pairs: dict[tuple[int, int], float] = {}
+        for at in np.argsort(-self.similarities[:, 0], kind="stable")[: 2 * count]:
+            first, second = sorted((int(self.rows[at]), int(self.neighbours[at, 0])))
+            pairs[first, second] = float(self.similarities[at, 0])
+        return [(*pair, similarity) for pair, similarity in pairs.items()][:count]
+
+    def loneliest(self, count: int) -> np.ndarray:
+        return self.rows[np.argsort(self.similarities.mean(axis=1), kind="stable")[:count]]
+
+    def map(self) -> tuple[np.ndarray, np.ndarray]:
+        """Some rows, and where t-SNE puts them."""
+        from sklearn.manifold import TSNE
+
+        chosen = sample(np.arange(len(self.rows)), _MAPPED)
+        perplexity = min(30, max(1, (len(chosen) - 1) / 3))
+        layout = TSNE(perplexity=perplexity, init="random", max_iter=500, random_state=0)
+        return self.rows[chosen], layout.fit_transform(self.features[chosen].numpy())
+
+
+@torch.no_grad()
+def view_matching(
+    weights: Weights, images: ImageSet, rows: np.ndarray, device: torch.device
+) -> tuple[int, dict[str, float]]:
+    """How often one altered copy of an image is nearest to the other, in percent.
+
+    The alterations are fixed, so that a run with easy views gets no easy test.
+    """
+    rows, preprocessing = sample(rows, _MATCHED), images.preprocessing
+    views = ViewMaker(
+        AugmentSettings(crop_scale=(0.3, 1.0), blur_probability=0), 0.5, preprocessing
+    )
+    embedders: dict[str, Callable[[Tensor], Tensor]] = {
+        "encoder": Encoder(weights).to(device),
+        "random": Encoder(untrained(weights)).to(device),
+        "pixels": pixel_features,
+    }
+    parts: dict[str, list[Tensor]] = {name: [] for name in embedders}
+    batches = in_batches(rows, max(1, batch_for(preprocessing.input_shape, device) // 2))
+    for number, (_, pixels) in enumerate(images.batches(batches, device)):
+        made = views(pixels, (0, FIXED_VIEWS, number))
+        for name, embed in embedders.items():
+            parts[name].append(embed(made).cpu())
+    rates = {}
+    for name, pieces in parts.items():
+        features = torch.cat(pieces)
+        features = features - features.mean(dim=0)
+        found = nearest(features[0::2], [features[1::2]], 1)[1][:, 0]
+        rates[name] = 100 * float((found == torch.arange(len(rows))).float().mean())
+    return len(rows), rates
+
+
+def probe_by_labels(
+    subject: Subject, settings: LinearSettings
+) -> tuple[Outcome, list[dict[str, Any]]]:
+    """The probe with all labels, and its results with ever more of them."""
+    whole, labels = subject.probe(settings), subject.labels
+    most = min(_MOST_CURVE_LABELS, len(labels.train) / 2)
+    budgets: list[dict[str, Any]]
+    if labels.classes:
+        counts = (count for count in _LABELS_A_CLASS if count * len(labels.classes) <= most)
+        budgets = [{"labels_per_class": count} for count in counts]
+    else:
+        shares = (share for share in _FRACTIONS if 10 <= share * len(labels.train) <= most)
+        budgets = [{"label_fraction": share} for share in shares]
+    curve = [subject.probe(settings.updated(**budget)).results for budget in budgets]
+    return whole, [*curve, whole.results]

@@ -1,0 +1,213 @@
+"""Each section of the report: a title, a plain explanation, and the evidence."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from feature_eval._probing.protocol import Outcome
+from feature_eval._report import charts
+from feature_eval._report.findings import Survey
+from feature_eval._report.markup import Html, chart, picture, section, table, tag, tiles
+from feature_eval._report.verdict import Verdict
+from feature_eval._shared.labels import Labels
+from feature_eval._shared.origin import Origin
+from feature_eval._shared.results import BASELINE_NAMES, confusion_figure
+from simclr._config.layers import from_python
+from simclr._config.loading import load_settings
+from simclr._config.schema import PretrainSettings
+from simclr._console import command
+from simclr._data.images import ImageSet, sample
+from simclr._data.views.pipeline import ViewMaker
+from simclr._files import read_text, unused_path
+from simclr._monitor.pictures import view_grid
+from simclr._runs.logs import read_metrics
+
+_QUERIES, _PAIRS, _TILES = 6, 8, 18
+NOTHING = Html()
+
+
+def verdict(found: Verdict) -> Html:
+    paragraphs = (tag("p", sentence) for sentence in found.sentences)
+    return tag("section", tag("h2", found.title), *paragraphs, id="verdict", class_=found.tone)
+
+
+def label_curve(curve: Sequence[Mapping[str, Any]]) -> Html:
+    metric, form = ("top1", "{:.1f}%") if "top1" in curve[0] else ("r2", "{:.3f}")
+    rows = (
+        [
+            f"{results['n_train']:,}",
+            *(form.format(each[metric]) for each in (results, *results["baselines"].values())),
+        ]
+        for results in curve
+    )
+    return section(
+        "labels",
+        "How many labels do you need?",
+        "The score on the test images, as the linear model gets more labels. Pretraining pays "
+        "where the blue line is above the others. Bars show the spread over draws of the labels.",
+        chart(charts.by_labels(curve), "The test score against the number of labels"),
+        table(["labels", "this encoder", *BASELINE_NAMES.values()], rows),
+    )
+
+
+def curves(origin: Origin) -> Html:
+    figure = origin.run and charts.curves(read_metrics(origin.run))
+    if not figure:
+        return NOTHING
+    return section(
+        "curves",
+        "How training went",
+        "The loss should fall well below chance, and the other curves should end higher than "
+        "they began. If they are still moving at the end, a longer run will likely do better.",
+        chart(figure, "Curves of the run"),
+    )
+
+
+def views(origin: Origin, images: ImageSet, rows: np.ndarray) -> Html:
+    stated = origin.weights.settings
+    if "augment.views" not in stated:
+        return NOTHING
+    settings = load_settings(PretrainSettings, [from_python(stated)])
+    maker = ViewMaker(settings.augment, settings.dataset.s, images.preprocessing)
+    bands = images.preprocessing.input_shape[2]
+    return section(
+        "views",
+        "What it trained on",
+        "Each column is an image, above altered views of it. The encoder learns to ignore what "
+        "differs within a column, so the views must keep whatever you care about."
+        + f" Pictures here show up to three of the {bands} bands."
+        * (bands not in (1, 3)),
+        picture(view_grid(images, rows, maker, settings.seed), "Images and their views"),
+    )
+
+
+def neighbours(images: ImageSet, survey: Survey) -> Html:
+    lines = []
+    for at in sample(np.arange(len(survey.rows)), _QUERIES, seed=1):
+        rows = [survey.rows[at], *survey.neighbours[at]]
+        captions = [_class_of(images, row) for row in rows]
+        lines.append(tag("div", *tiles(images, rows, captions), class_="tiles query"))
+    return section(
+        "neighbours",
+        "What it finds alike",
+        "On the left is a random image, and beside it are the nearest others. They should share "
+        "its subject, and not just its colour or background.",
+        *lines,
+    )
+
+
+def image_map(images: ImageSet, survey: Survey) -> Html:
+    rows, places = survey.map()
+    return section(
+        "map",
+        "A map of the images",
+        f"{len(rows):,} images, laid out by t-SNE so that those with similar features lie close. "
+        "Clusters mean something; their sizes and the gaps between them do not.",
+        chart(charts.image_map(images, rows, places), "A two-dimensional map of the images"),
+    )
+
+
+def mistakes(images: ImageSet, labels: Labels, outcome: Outcome) -> Html:
+    outputs, truth = outcome.fitted.outputs, torch.from_numpy(labels.targets[labels.test])
+    if classes := labels.classes:
+        chances, guesses = outputs.softmax(dim=1).max(dim=1)
+        badness = outputs.amax(dim=1) - outputs.gather(1, truth[:, None])[:, 0]
+    else:
+        badness = (outputs[:, 0] - truth).abs()
+    worst = [at for at in badness.argsort(descending=True)[:_TILES].tolist() if badness[at] > 0]
+    captions = [
+        f"is {classes[truth[at]]}\nsaid {classes[guesses[at]]} ({chances[at]:.0%})"
+        if classes
+        else f"is {truth[at]:.4g}\nsaid {outputs[at, 0]:.4g}"
+        for at in worst
+    ]
+    shown = tiles(images, labels.test[worst], captions) if worst else []
+    matrix = (
+        [chart(confusion_figure(outcome.results["confusion"], classes), "Confusion matrix")]
+        if classes
+        else []
+    )
+    return section(
+        "mistakes",
+        "Where it goes wrong",
+        "Each row of the matrix is a true class, and shows what its test images were called. "
+        * bool(classes)
+        + (
+            "The pictures are the worst mistakes. Some may be wrong labels."
+            if worst
+            else "It made no mistakes."
+        ),
+        *matrix,
+        tag("div", *shown, class_="tiles"),
+    )
+
+
+def oddities(images: ImageSet, survey: Survey) -> Html:
+    splits, digests = images.splits.named(), images.store.facts["digest"]
+    everything = np.concatenate(list(splits.values()))
+    copies = len(everything) - len(np.unique(digests[everything]))
+
+    def caption(row: int) -> str:
+        split = next(name for name, rows in splits.items() if row in rows)
+        name = images.catalog.names[row]
+        return name if name.lower().startswith(split) or len(splits) == 1 else f"{name} ({split})"
+
+    pairs = []
+    for first, second, similarity in survey.closest_pairs(_PAIRS):
+        likeness = "same file" if digests[first] == digests[second] else f"{similarity:.1%} alike"
+        captions = [f"{caption(first)}\n{likeness}", caption(second)]
+        pairs.append(tag("div", *tiles(images, [first, second], captions), class_="pair"))
+    lonely = survey.loneliest(min(_TILES, max(1, len(survey.rows) // 4)))
+    searched = (
+        "all of them"
+        if len(survey.rows) == len(everything)
+        else f"a sample of {len(survey.rows):,}"
+    )
+    return Html(
+        section(
+            "duplicates",
+            "Near-duplicates",
+            f"Of the {len(everything):,} images, {copies:,} are exact copies of another. Below are "
+            f"the most alike pairs in {searched}. Copies on both sides of a test split make scores "
+            "look better than they are.",
+            tag("div", *pairs, class_="tiles"),
+        )
+        + section(
+            "outliers",
+            "Outliers",
+            "These are the least like any others. Look for blank, broken or misplaced files.",
+            tag("div", *tiles(images, lonely, list(map(caption, lonely))), class_="tiles"),
+        )
+    )
+
+
+def settings(origin: Origin, images: ImageSet) -> Html:
+    weights, run, content = origin.weights, origin.run, []
+    counts = ", ".join(f"{len(rows):,} {name}" for name, rows in images.splits.named().items())
+    facts = f"{weights.architecture}. Input: {weights.preprocessing}. Images: {counts}."
+    if run and run.config.is_file() and "augment.views" in weights.settings:
+        config = run.config.resolve()
+        words = ("--config", config, "--out", unused_path(config.parent))
+        content += [
+            tag("p", "This repeats the run:"),
+            tag("pre", command("python", "-m", "simclr", *words)),
+        ]
+    if weights.settings:
+        rows = (
+            [key, value if isinstance(value, str) else json.dumps(value)]
+            for key, value in weights.settings.items()
+        )
+        content.append(
+            tag("details", tag("summary", "All settings"), table(["setting", "value"], rows))
+        )
+    if run and run.environment.is_file():
+        machine = tag("pre", read_text(run.environment))
+        content.append(tag("details", tag("summary", "The machine and the first command"), machine))
+    return section("settings", "Settings", facts, *content)
+
+
+def _class_of(images: ImageSet, row: int) -> str:
+    return images.classes[images.labels[row]] if images.labels[row] >= 0 else ""

@@ -1,0 +1,137 @@
+"""Each form of image against its clean twin."""
+
+import struct
+import zlib
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+from support import class_names, open_source, patterns, save_image, unit_pixels, write_classes
+
+from simclr._errors import UserError
+
+CLEAN = patterns([0], noise=0)[0]
+
+
+@pytest.fixture(autouse=True)
+def _folder(_in_an_empty_folder):
+    Path("data").mkdir()
+
+
+def seen(**settings):
+    return unit_pixels(open_source("data", **settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "options", "tolerance"),
+    [
+        ("a.PNG", "RGB", {}, 0),
+        ("a.Bmp", "RGB", {}, 0),
+        ("a.TIFF", "RGB", {"compression": "tiff_lzw"}, 0),
+        ("a.webp", "RGB", {"lossless": True}, 0),
+        ("a.JPEG", "RGB", {"quality": 100, "subsampling": 0}, 4),
+        ("a.jpg", "CMYK", {"quality": 100, "subsampling": 0}, 4),
+        ("a.tif", "CMYK", {}, 0),
+        ("a.gif", "P", {}, 0),
+        ("a.png", "P", {}, 0),
+        ("a.tif", "P", {}, 0),
+    ],
+)
+def test_formats_and_modes(name, mode, options, tolerance):
+    image = Image.fromarray(CLEAN).convert(mode, palette=Image.Palette.ADAPTIVE)
+    save_image(f"data/{name}", image, **options)
+    np.testing.assert_allclose(seen()[0] * 255, CLEAN, atol=tolerance + 1e-3)
+
+
+def test_mixed_modes_and_sizes():
+    grey = CLEAN[:, :, 0]
+    save_image("data/a.png", CLEAN)
+    save_image("data/b.png", grey)
+    save_image("data/c.png", np.full((40, 90, 3), (10, 20, 30), np.uint8))
+    expected = [CLEAN, np.dstack([grey] * 3), np.full_like(CLEAN, (10, 20, 30))]
+    np.testing.assert_allclose(seen() * 255, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.webp"])
+@pytest.mark.parametrize(
+    ("settings", "behind"), [({}, 255), ({"background": (0, 90, 200)}, (0, 90, 200))]
+)
+def test_transparency_is_laid_over_the_background(name, settings, behind):
+    alpha = np.tile(np.arange(16, dtype=np.uint8) * 17, (16, 1))[:, :, None]
+    save_image(f"data/{name}", np.dstack([CLEAN, alpha]), lossless=True)
+    expected = CLEAN * (alpha / 255) + np.array(behind) * (1 - alpha / 255)
+    np.testing.assert_allclose(seen(**settings)[0] * 255, expected, atol=0.51)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.jpg"])
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [
+        (2, CLEAN[:, ::-1]),
+        (3, np.rot90(CLEAN, 2)),
+        (5, CLEAN.swapaxes(0, 1)),
+        (6, np.rot90(CLEAN)),
+        (8, np.rot90(CLEAN, 3)),
+    ],
+)
+def test_exif_orientation(name, orientation, stored):
+    exif = Image.Exif()
+    exif[274] = orientation
+    options = {"quality": 100, "subsampling": 0} if "jpg" in name else {}
+    save_image(f"data/{name}", stored, exif=exif, **options)
+    np.testing.assert_allclose(seen()[0] * 255, CLEAN, atol=4)
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_twelve_bits_in_sixteen_share_one_scale(bands, suffix):
+    bright = np.random.default_rng(0).integers(4096, size=(16, 16, bands)).astype(np.uint16)
+    for name, pixels in {"a": bright, "b": bright // 8}.items():
+        imagecodecs.imwrite(f"data/{name}.{suffix}", pixels.squeeze())
+    np.testing.assert_allclose(seen() * 4095, [bright, bright // 8], atol=1e-2)
+
+
+def test_each_depth_has_its_own_scale():
+    grey = CLEAN[:, :, 0]
+    save_image("data/a.png", grey)
+    save_image("data/b.png", grey.astype(np.uint16) * 257)
+    tifffile.imwrite("data/c.tif", (grey / 255).astype(np.float32))
+    np.testing.assert_allclose(seen()[..., 0], [grey / 255] * 3, atol=1e-6)
+
+
+@pytest.mark.parametrize("layout", ["contig", "separate", "pages"])
+def test_thirteen_bands(layout):
+    tile = np.random.default_rng(0).integers(16384, size=(16, 16, 13)).astype(np.uint16)
+    options = {} if layout == "pages" else {"planarconfig": layout}
+    stored = tile if layout == "contig" else tile.transpose(2, 0, 1)
+    tifffile.imwrite("data/a.tif", stored, photometric="minisblack", **options)
+    np.testing.assert_allclose(seen()[0] * 16383, tile, atol=1e-2)
+
+
+def test_unreadable_images_are_named_and_labels_stay_aligned(capsys):
+    clean = open_source(write_classes("data", 25), test_size=0)
+    expected = dict(zip(clean.catalog.names, unit_pixels(clean), strict=True))
+    whole = save_image("data/bars/cut.jpg", patterns([0], side=64)[0]).read_bytes()
+    Path("data/bars/cut.jpg").write_bytes(whole[: len(whole) // 2])
+    Path("data/bars/000a.png").touch()
+    Path("data/checks/text.png").write_text("not an image")
+    images = open_source("data", test_size=0)
+    rows, warning = images.splits.train, capsys.readouterr().err
+    assert all(name in warning for name in ("cut.jpg", "000a.png", "text.png"))
+    assert images.names(rows) == list(expected)
+    np.testing.assert_array_equal(unit_pixels(images, rows), list(expected.values()))
+    assert [class_names(images)[row] for row in rows] == class_names(clean)
+    with pytest.raises(UserError, match="cannot be read.*max_unreadable"):
+        open_source("data", max_unreadable=0.02)
+
+
+def test_an_enormous_image_is_refused_from_its_header():
+    content = bytearray(save_image("data/a.png", CLEAN).read_bytes())
+    content[16:24] = struct.pack(">2I", 40_000, 40_000)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    Path("data/a.png").write_bytes(content)
+    with pytest.raises(UserError, match="a.png.*40000 x 40000.*tiles"):
+        open_source("data")

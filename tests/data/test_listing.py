@@ -1,0 +1,122 @@
+import csv
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from simclr._config.schema import DatasetSettings
+from simclr._data.sources.delimited import parse_numbers
+from simclr._data.sources.listing import read_listing
+from simclr._errors import UserError
+
+PATHS, LABELS = ["im/a 1.png", "im/b.png", "im/é.png"], ["cat", "dog", "bär"]
+CLEAN = "path,label\nim/a 1.png,cat\nim/b.png,dog\nim/é.png,bär\n"
+BODY = CLEAN.partition("\n")[2]
+
+
+@pytest.fixture(autouse=True)
+def _files(_in_an_empty_folder):
+    Path("im").mkdir()
+    for path in PATHS:
+        Path(path).touch()
+
+
+def read(text, encoding="utf-8", name="list.csv", **settings):
+    Path(name).write_bytes(text.encode(encoding))
+    return read_listing(Path(name), DatasetSettings(**settings))
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+)
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.replace(",", ";").replace("\n", "\r\n"),
+        CLEAN.replace(",", "\t").replace("/", "\\"),
+        CLEAN.replace("\n", "\n\n,\n"),
+        "My images, 2nd try\n\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "File Name, CLASS\n" + BODY,
+        "Image,Category\n" + BODY,
+        ",path,label\n" + "".join(f"{n},{line}\n" for n, line in enumerate(BODY.splitlines())),
+        "label,filename\ncat,im/a 1.png\ndog,./im/b.png\nbär,im/é.png",
+        BODY,
+    ],
+)
+def test_spreadsheet_forms_give_the_same_rows(text, encoding):
+    catalog = read(text, encoding)
+    assert (catalog.names, catalog.labels) == (PATHS, LABELS)
+
+
+@pytest.mark.parametrize("header", ["", "0\n", "path\n"])
+def test_plain_lists(header):
+    catalog = read(header + "\n".join(PATHS))
+    assert (catalog.names, catalog.labels) == (PATHS, None)
+
+
+def test_a_plain_list_keeps_commas_in_names():
+    Path("im/x,y.png").touch()
+    assert read("im/b.png\nim/x,y.png\n", name="list.txt").names == ["im/b.png", "im/x,y.png"]
+
+
+def test_named_columns_and_a_root():
+    text = "scan;kind;age;part;who\na 1.png;cat;1,5;Train;p1\nb.png;dog;;validation;p2\n"
+    columns = {"path": "scan", "label": "KIND", "target": "age", "split": "part", "group": "5"}
+    catalog = read(text, root="im", **{f"{role}_column": name for role, name in columns.items()})
+    assert catalog.reader.path(1) == "im/b.png"
+    assert (catalog.labels, catalog.splits, catalog.groups) == (
+        ["cat", "dog"],
+        ["train", "val"],
+        ["p1", "p2"],
+    )
+    np.testing.assert_array_equal(catalog.targets, [1.5, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        (CLEAN, {"label_column": "kind"}, "no column kind"),
+        (CLEAN + "im/b.png,cat\n", {}, "lines 3 and 5 disagree"),
+        ("path,split\nim/b.png,tran\n", {}, "line 2: 'tran' is not a split"),
+        ("path,target\nim/b.png,1.5\nim/é.png,2x\n", {}, "line 3: the target '2x'"),
+        ('path,target\nim/b.png,"1,234"\n', {}, "may be a fraction or thousands"),
+        ("im/b.png,cat,x\nim/é.png,dog,y\n", {}, "no header"),
+        ("path,label\n", {}, "lists no images"),
+    ],
+)
+def test_unclear_lists_are_refused(text, settings, message):
+    with pytest.raises(UserError, match=message):
+        read(text, **settings)
+
+
+@given(
+    st.lists(
+        st.text("abé ,;\"'猫", min_size=1, max_size=6).map("x{}x".format), min_size=2, max_size=5
+    ),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_whatever_the_csv_module_writes_reads_back(tmp_path_factory, labels, delimiter, quoting):
+    folder, text = tmp_path_factory.mktemp("list"), io.StringIO()
+    names = [f"{label}{number}.png" for number, label in enumerate(labels)]
+    for name in names:
+        (folder / name).touch()
+    writer = csv.writer(text, delimiter=delimiter, quoting=quoting)
+    writer.writerows([("path", "label"), *zip(names, labels, strict=True)])
+    catalog = read(text.getvalue(), name=folder / "list.csv")
+    assert (catalog.names, catalog.labels) == (names, labels)
+
+
+@given(st.lists(st.floats(-1e7, 1e7), min_size=1, max_size=5), st.booleans(), st.booleans())
+def test_numbers_in_either_convention(values, decimal_comma, grouped):
+    cells = [f"{value:{',' * grouped}.2f}" for value in values]
+    written = (
+        [cell.translate(str.maketrans(",.", ".,")) for cell in cells] if decimal_comma else cells
+    )
+    found = parse_numbers(written, ";", "list", range(len(cells)))
+    assert found.tolist() == [float(cell.replace(",", "")) for cell in cells]

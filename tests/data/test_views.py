@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+import torch
+from scipy.stats import ks_2samp
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional as tv
+
+from simclr._config.schema import AugmentSettings
+from simclr._data.preprocessing import Pixels, Preprocessing
+from simclr._data.views import geometry
+from simclr._data.views.parameters import draw_parameters
+from simclr._data.views.pipeline import ViewMaker, center_view
+
+OFF = {"flip_probability": 0, "jitter_probability": 0, "grey_probability": 0, "blur_probability": 0}
+ALONE = {
+    "crop": {},
+    "flips": {"flip_probability": 0.5, "vertical_flip_probability": 0.5},
+    "turns": {"quarter_turns": True},
+    "jitter": {"jitter_probability": 0.8},
+    "grey": {"grey_probability": 0.5},
+    "blur": {"blur_probability": 0.5},
+}
+ALL = {key: value for options in ALONE.values() for key, value in options.items()}
+
+
+def batch(count, height, width, bands=3):
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randint(256, (count, height, width, bands), generator=generator).byte()
+    bounds = torch.tensor([[0.0, 255.0]]).expand(count, 2)
+    return Pixels(values, bounds, np.tile([height, width], (count, 1)))
+
+
+def maker(side, bands=3, strength=1.0, **settings):
+    preprocessing = Preprocessing((side, side, bands), (0.0,) * bands, (1.0,) * bands)
+    return ViewMaker(AugmentSettings(**OFF | {"view_scale": 1} | settings), strength, preprocessing)
+
+
+def by_torchvision(image, chosen, row, views):
+    view = tv.resized_crop(
+        image.permute(2, 0, 1) / 255, *chosen.box[row].long().tolist(), views.size
+    )
+    view = tv.vertical_flip(view) if chosen.flips[row, 0] else view
+    view = tv.horizontal_flip(view) if chosen.flips[row, 1] else view
+    view = view.rot90(int(chosen.turns[row]), (1, 2))
+    operations = tv.adjust_brightness, tv.adjust_contrast, tv.adjust_saturation, tv.adjust_hue
+    amounts = [*chosen.factors[row].tolist(), float(chosen.hue[row, 0])]
+    for which in chosen.order[row].tolist() if chosen.jitter[row] else ():
+        view = operations[which](view, amounts[which])
+    view = tv.rgb_to_grayscale(view, len(view)) if chosen.grey[row] else view
+    if sigma := float(chosen.sigma[row]):
+        view = tv.gaussian_blur(view, 2 * views.blur_radius + 1, sigma)
+    return view
+
+
+@pytest.mark.parametrize("operations", [*ALONE.values(), ALL], ids=[*ALONE, "all"])
+@pytest.mark.parametrize(
+    ("shape", "side", "scale"),
+    [((20, 20, 3), 24, 1), ((50, 70, 3), 48, 0.5), ((150, 170, 3), 44, 1), ((28, 28, 1), 28, 1)],
+)
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_each_operation_matches_torchvision(
+    operations, shape, side, scale, as_on_a_gpu, monkeypatch
+):
+    if as_on_a_gpu:
+        monkeypatch.setattr(geometry, "is_eager_cpu", lambda _: False)
+    pixels, views = batch(6, *shape), maker(side, shape[2], views=3, view_scale=scale, **operations)
+    chosen = draw_parameters(views.settings, 1.0, pixels.sizes, shape, (5,))
+    expected = [by_torchvision(pixels.values[row // 3], chosen, row, views) for row in range(18)]
+    assert expected[0].shape[1] == side * scale
+    torch.testing.assert_close(views(pixels, (5,)), torch.stack(expected), atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("size", [(64, 64), (40, 200)])
+def test_parameters_have_torchvisions_distributions(size):
+    torch.manual_seed(0)
+    count, image = 2000, torch.empty(3, *size)
+    settings = AugmentSettings(crop_scale=(0.08, 1), jitter_probability=1, blur_probability=1)
+    ours = draw_parameters(settings, 0.5, np.tile(size, (count // 2, 1)), (*size, 3), (0,))
+    crop, jitter = v2.RandomResizedCrop(8), v2.ColorJitter(0.4, 0.4, 0.4, 0.1)
+    blur = v2.GaussianBlur(3, (0.1, 2))
+    theirs = [
+        crop.make_params([image]) | jitter.make_params([]) | blur.make_params([])
+        for _ in range(count)
+    ]
+    factors = [f"{name}_factor" for name in ("brightness", "contrast", "saturation", "hue")]
+    columns = torch.cat([ours.box, ours.factors, ours.hue], dim=1).T
+    for name, column in zip(["top", "left", "height", "width", *factors], columns, strict=True):
+        assert ks_2samp(column, [drawn[name] for drawn in theirs]).pvalue > 1e-3, name
+    assert ks_2samp(ours.sigma, [drawn["sigma"][0] for drawn in theirs]).pvalue > 1e-3
+    assert len(ours.order.unique(dim=0)) == 24
+
+
+def test_chances_are_as_set_and_views_are_independent():
+    settings = AugmentSettings(flip_probability=0.3, grey_probability=0.2, blur_probability=0.6)
+    drawn = draw_parameters(settings, 1, np.full((4000, 2), 32), (32, 32, 3), (0,))
+    happened = torch.stack([drawn.flips[:, 1], drawn.grey, drawn.sigma > 0, drawn.jitter]).float()
+    assert happened.mean(dim=1).tolist() == pytest.approx([0.3, 0.2, 0.6, 0.8], abs=0.02)
+    columns = torch.cat([happened, drawn.box.T[2:3]])
+    both_views = torch.cat([columns[:, 0::2], columns[:, 1::2]])
+    assert (both_views.corrcoef() - torch.eye(10)).abs().max() < 0.06
+
+
+def test_crops_follow_the_true_aspect_of_a_squeezed_image():
+    settings = AugmentSettings(crop_scale=(0.05, 0.2), crop_ratio=(1, 1), blur_probability=0)
+    box = draw_parameters(settings, 1, np.tile([100, 400], (500, 1)), (200, 200, 3), (0,)).box
+    assert (box[:, 2] / box[:, 3]).mean().item() == pytest.approx(4, rel=0.02)
+    assert box[:, 1].min() < 3 and (box[:, 1] + box[:, 3]).max() > 197
+
+
+@pytest.mark.parametrize("side", [128, 256])
+def test_shrinking_does_not_alias(side):
+    lines = (torch.arange(side) % 2 * 255).byte().view(1, side, 1, 1).expand(4, side, side, 3)
+    pixels = batch(4, side, side)._replace(values=lines)
+    assert (maker(16)(pixels, (0,)) - 0.5).abs().max() < 0.05
+
+
+def test_views_depend_only_on_the_place_in_the_global_batch():
+    pixels, views = batch(6, 16, 16), maker(16, **ALL)
+    whole = views(pixels, (1, 2))
+    torch.testing.assert_close(views(pixels.rows(4, 6), (1, 2), 4), whole[8:])
+    assert not torch.allclose(views(pixels, (1, 3)), whole)
+
+
+def test_many_bands_get_a_gain_each_and_keep_their_order():
+    ramp = torch.linspace(40, 120, 13).byte().expand(8, 8, 8, 13)
+    only_gain = {"brightness": 0, "contrast": 0, "saturation": 0, "hue": 0.1}
+    views = maker(8, 13, jitter_probability=1, **only_gain)
+    gains = views(batch(8, 8, 8, 13)._replace(values=ramp), (0,))[:, :, 0, 0] * 255 / ramp[0, 0, 0]
+    assert ((gains - 1).abs() <= 0.1001).all() and (gains.std(dim=1) > 0.02).all()
+
+
+def test_evaluation_takes_the_centre():
+    pixels = batch(2, 20, 40)
+    preprocessing = Preprocessing((20, 20, 3), (0.0,) * 3, (1.0,) * 3, stored_size=(20, 40))
+    expected = tv.center_crop(pixels.values.permute(0, 3, 1, 2), 20) / 255
+    torch.testing.assert_close(center_view(pixels, preprocessing), expected)

@@ -1,0 +1,89 @@
+"""Each CUDA path against the CPU, or against an uninterrupted run."""
+
+import numpy as np
+import pytest
+import torch
+from support import TINY, assert_same_weights, metrics, open_source, patterns, stop_after
+
+import feature_eval
+import simclr
+from simclr._config.schema import AugmentSettings
+from simclr._data import store
+from simclr._data.views.pipeline import ViewMaker
+from simclr._errors import StoppedError
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda", 0)
+STEADY = TINY | {"max_steps": 4, "log_every_n_steps": 1, "optimizer": "sgd", "learning_rate": 0.01}
+
+
+@pytest.mark.parametrize("place", ["resident", "pinned", "streamed"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_views(place, dtype):
+    images = open_source(patterns(range(12), side=40).astype(dtype), cache=place != "streamed")
+    if place == "resident":
+        images.store.keep_on(CUDA)
+    settings = AugmentSettings(quarter_turns=True, blur_probability=0.5, view_scale=1)
+    views, rows = ViewMaker(settings, 1, images.preprocessing), np.array([5, 1, 9, 3])
+    found, expected = views(images.pixels(rows, CUDA), (0,)), views(images.pixels(rows), (0,))
+    torch.testing.assert_close(found.cpu(), expected, atol=2e-3, rtol=0)
+
+
+def test_the_tiled_loss():
+    z = torch.randn(2, 5000, 16, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    found, expected = (simclr.NTXentLoss(0.1)(*z.to(device)).cpu() for device in (CUDA, "cpu"))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, z) for loss in (found, expected)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"precision": "auto"},
+        {"precision": "fp16", "micro_batch_size": 6, "model.norm": "group"},
+        {"optimizer": "muon", "precision": "auto", "augment.views": 4},
+        {"optimizer": "lars"},
+        {"optimizer": "adam", "learning_rate": 1e-4, "compile": True},
+    ],
+    ids=str,
+)
+def test_training_follows_the_cpu(settings, shapes, monkeypatch):
+    monkeypatch.setattr(store, "_DEVICE_SHARE", 0.25 * ("optimizer" in settings))
+    found = simclr.pretrain(STEADY | settings, data=shapes, device="cuda")
+    expected = simclr.pretrain(STEADY | settings, data=shapes, precision="fp32", compile=False)
+    assert metrics(found, "train_loss") == pytest.approx(metrics(expected, "train_loss"), abs=0.15)
+
+
+def test_a_deterministic_run_resumes_exactly(monkeypatch):
+    settings = {"device": "cuda", "deterministic": True, "max_steps": 6, "batch_size": 64}
+    whole = simclr.pretrain(settings)
+    stop_after(monkeypatch, 3)
+    with pytest.raises(StoppedError):
+        simclr.pretrain(settings, out="run")
+    assert_same_weights(
+        simclr.pretrain(settings, out="run", resume=True) / "encoder.pt", whole / "encoder.pt"
+    )
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_with_synchronised_batch_norm(shapes):
+    one, two = (simclr.pretrain(STEADY, data=shapes, device="cuda", n_gpu=n) for n in (1, 2))
+    assert metrics(two, "train_loss") == pytest.approx(metrics(one, "train_loss"), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("evaluate", "settings"),
+    [
+        ("linear_probe", {}),
+        ("linear_probe", {"solver": "sgd"}),
+        ("knn_probe", {}),
+        ("fine_tune", {"epochs": 20}),
+    ],
+)
+def test_evaluation_follows_the_cpu(evaluate, settings, run):
+    scores = (
+        getattr(feature_eval, evaluate)(run, out=name, device=name, **settings)
+        for name in ("cuda", "cpu")
+    )
+    assert next(scores)["top1"] == pytest.approx(next(scores)["top1"], abs=7)

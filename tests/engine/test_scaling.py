@@ -1,0 +1,134 @@
+"""Many processes and many passes, against one of each."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from support import (
+    INTERRUPTED,
+    TINY,
+    assert_same_weights,
+    finish,
+    free_port,
+    metrics,
+    saved,
+    stop_after,
+    torchrun,
+    weights_of,
+    words,
+)
+from torch import nn
+
+import simclr
+from simclr._engine import memory
+from simclr._engine.passes import Passes, split_evenly
+from simclr._engine.precision import NativePrecision
+from simclr._engine.world import World
+from simclr._errors import StoppedError, UserError
+
+# After a step of plain SGD, the weights differ exactly as the gradients do.
+PLAIN = TINY | {"batch_size": 15, "model.norm": "group", "optimizer": "sgd", "momentum": 0}
+PLAIN |= {"learning_rate": 0.1, "max_steps": 3, "log_every_n_steps": 1}
+FAST = {"optimizer": "muon", "learning_rate": 0.002, "augment.views": 3, "augment.view_scale": 0.75}
+CPU = torch.device("cpu")
+
+
+def assert_same_training(found, expected):
+    for name in ("train_loss", "gradient_norm", "validation_loss"):
+        assert metrics(found, name) == pytest.approx(metrics(expected, name), rel=1e-3)
+    torch.testing.assert_close(
+        *(weights_of(Path(run, "encoder.pt")) for run in (found, expected)), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "extra", [{}, FAST, {"clip_grad_norm": 0.1}], ids=["plain", "fast", "clipped"]
+)
+def test_micro_batches_give_one_passs_gradients(extra, shapes):
+    runs = (simclr.pretrain(PLAIN | extra, data=shapes, micro_batch_size=size) for size in (4, 15))
+    assert_same_training(*runs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "extra", [{}, FAST | {"micro_batch_size": 3}], ids=["plain", "fast-in-passes"]
+)
+def test_two_ranks_give_one_processs_gradients(extra, shapes):
+    output = finish(
+        torchrun(2, "-m", "simclr", "--data", shapes, "--out", "two", *words(PLAIN | extra))
+    )
+    assert output.count("Plan") == 1 and len(list(Path("two").glob("events*"))) == 1
+    assert_same_training("two", simclr.pretrain(PLAIN | extra, data=shapes, micro_batch_size=15))
+
+
+@pytest.mark.slow
+def test_two_nodes_on_loopback(shapes):
+    command, port = ["-m", "simclr", "--data", shapes, "--out", "two", *words(PLAIN)], free_port()
+    nodes = [
+        torchrun(1, *command, port=port, options=["--nnodes=2", f"--node-rank={n}"]) for n in (0, 1)
+    ]
+    assert [finish(node).count("x 2 processes") for node in nodes] == [1, 0]
+    assert_same_training("two", simclr.pretrain(PLAIN, data=shapes))
+
+
+@pytest.mark.slow
+def test_a_run_resumes_with_more_processes_that_it_launches_itself(shapes, monkeypatch):
+    stop_after(monkeypatch, 1)
+    with pytest.raises(StoppedError):
+        simclr.pretrain(PLAIN, data=shapes, out="run")
+    simclr.pretrain(out="run", resume=True, device="cpu", n_gpu=2)
+    assert "x 2 processes" in Path("run/train.log").read_text()
+    assert_same_training("run", simclr.pretrain(PLAIN, data=shapes))
+
+
+@pytest.mark.slow
+def test_a_dead_rank_ends_the_job_and_the_resume_is_exact(shapes):
+    settings = words(TINY | FAST | {"max_steps": 8, "checkpoint_every_n_steps": 3})
+    command = ["simclr", "--data", shapes, *settings, "--resume", "--out"]
+    finish(torchrun(2, INTERRUPTED, "SIGKILL", "step", 5, *command, "run"), status=1)
+    assert saved("run/checkpoints/last.pt")["step"] == 3
+    for out in ("run", "whole"):
+        finish(torchrun(2, "-m", *command, out))
+    assert_same_weights("run/encoder.pt", "whole/encoder.pt")
+
+
+def test_a_replay_repeats_dropout_and_updates_batch_norm_once():
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.5), nn.Linear(3, 2))
+    twin, inputs, pieces = copy.deepcopy(model), torch.randn(10, 3) + 4, split_evenly(10, 3)
+
+    def forward(piece, network=model):
+        torch.manual_seed(piece.start)
+        return network(inputs[piece])
+
+    def loss_of(outputs):
+        return (outputs @ outputs.T).logsumexp(1).mean()
+
+    precision = NativePrecision(model, torch.optim.SGD(model.parameters()), CPU, "fp32")
+    Passes(precision, World(CPU), compiled=False).backpropagate(pieces, forward, loss_of)
+    loss_of(torch.cat([forward(piece, twin) for piece in pieces])).backward()
+    torch.testing.assert_close(*([w.grad for w in each.parameters()] for each in (model, twin)))
+    torch.testing.assert_close(model[0].running_mean, 0.1 * inputs.mean(dim=0))
+    assert model[0].num_batches_tracked == 1
+
+
+def test_clipping_bounds_the_step(shapes):
+    def after(rate):
+        settings = PLAIN | {"max_steps": 1, "weight_decay": 0, "learning_rate": rate}
+        run = simclr.pretrain(settings, data=shapes, clip_grad_norm=0.01)
+        return torch.cat([w.flatten() for w in weights_of(run / "encoder.pt").values()])
+
+    assert (after(2) - after(1)).norm().item() == pytest.approx(0.01, rel=1e-2)
+
+
+def test_auto_splits_a_batch_that_would_not_fit(shapes, monkeypatch, capsys):
+    monkeypatch.setattr(memory, "_memory_for_activations", lambda _: 2e6)
+    run = simclr.pretrain(PLAIN, data=shapes)
+    assert "would not fit in memory" in capsys.readouterr().err
+    assert 1 < saved(run / "encoder.pt")["settings"]["micro_batch_size"] < 15
+
+
+def test_running_out_of_memory_names_the_key(shapes, monkeypatch):
+    monkeypatch.setattr(Passes, "backpropagate", lambda *_: torch.empty(2**50))
+    with pytest.raises(UserError, match="out of memory.*micro_batch_size=7"):
+        simclr.pretrain(PLAIN, data=shapes)

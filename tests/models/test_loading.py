@@ -1,0 +1,151 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from support import TINY, patterns, saved
+from torch import nn
+
+import simclr
+from simclr._errors import UserError
+
+
+def reference(norm=nn.BatchNorm2d, solo=False):
+    torch.manual_seed(0)
+    model = torchvision.models.resnet18(norm_layer=norm)
+    model.fc = nn.Identity()
+    if solo:
+        model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, 1, 2, bias=False), nn.Identity()
+    with torch.no_grad():
+        model(torch.rand(4, 3, 40, 40))  # moves the running statistics off their defaults
+    return model.eval()
+
+
+def state(**parts):
+    return nn.ModuleDict(parts).state_dict()
+
+
+def sequence(model):
+    return nn.Sequential(*list(model.children())[:-1])
+
+
+def legacy(model):
+    return state(features=sequence(model), l1=nn.Linear(512, 512), l2=nn.Linear(512, 256))
+
+
+def head():
+    return nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 128))
+
+
+def of_2021(model):
+    weights = state(backbone=model) | head().state_dict(prefix="backbone.fc.")
+    return {"epoch": 3, "arch": "resnet18", "state_dict": weights, "optimizer": {}}
+
+
+LAYOUTS = {
+    "legacy": ({}, legacy),
+    "dsmil": (
+        {"norm": nn.InstanceNorm2d},
+        lambda m: {f"module.{k}": v for k, v in legacy(m).items()},
+    ),
+    "sthalles-2021": ({}, of_2021),
+    "lightly": (
+        {},
+        lambda m: {
+            "state_dict": state(backbone=m, projection_head=nn.ModuleDict({"layers": head()}))
+        },
+    ),
+    "lightly-sequential": ({}, lambda m: {"state_dict": state(backbone=sequence(m))}),
+    "solo-learn": ({"solo": True}, lambda m: {"state_dict": state(backbone=m, projector=head())}),
+    "torchvision": ({}, lambda m: m.state_dict() | state(fc=nn.Linear(512, 1000))),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_foreign_layouts_give_the_reference_features(name, capsys):
+    options, layout = LAYOUTS[name]
+    model = reference(**options)
+    torch.save(layout(model), "model.pth")
+    images = torch.rand(2, 3, 64, 64)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            simclr.load_encoder("model.pth")(images), model(images), atol=1e-3, rtol=1e-3
+        )
+    assert "this is assumed" in capsys.readouterr().err
+
+
+def test_a_legacy_run_takes_its_size_from_the_config_beside_it():
+    Path("runs/old/checkpoints").mkdir(parents=True)
+    torch.save(legacy(reference()), "runs/old/checkpoints/model.pth")
+    Path("runs/old/checkpoints/config.yaml").write_text("dataset:\n  input_shape: (96,96,3)\n")
+    preprocessing = simclr.load_encoder("old").preprocessing
+    assert (preprocessing.input_shape, preprocessing.mean, preprocessing.std) == (
+        (96, 96, 3),
+        (0,) * 3,
+        (1,) * 3,
+    )
+    assert simclr.load_encoder("old", mean=0.5).preprocessing.mean == (0.5,) * 3
+
+
+def test_a_missing_backbone_key_is_an_error():
+    weights = reference().state_dict()
+    del weights["layer3.1.conv2.weight"]
+    torch.save(weights, "model.pth")
+    with pytest.raises(UserError, match="missing: layer3.1.conv2.weight"):
+        simclr.load_encoder("model.pth")
+
+
+def test_pickled_code_never_runs():
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    torch.save({"state_dict": Payload()}, "model.pth")
+    with pytest.raises(UserError, match="could run code|damaged"):
+        simclr.load_encoder("model.pth")
+    assert not Path("ran").exists()
+
+
+def test_a_later_format_asks_for_an_upgrade(run):
+    torch.save(saved(run / "encoder.pt") | {"format_version": 2}, "later.pt")
+    with pytest.raises(UserError, match="Upgrade"):
+        simclr.load_encoder("later.pt")
+
+
+def test_embed_takes_paths_pictures_and_arrays(run, shapes):
+    encoder, paths = simclr.load_encoder(run), sorted(shapes.rglob("*.png"))[:3]
+    pictures = [Image.open(path) for path in paths]
+    array, stated = np.stack(pictures), encoder.preprocessing
+    batch = torch.from_numpy(array).permute(0, 3, 1, 2) / 255
+    assert not encoder.training
+    with torch.no_grad():
+        expected = encoder(torchvision.transforms.Normalize(stated.mean, stated.std)(batch))
+    for images in (paths, pictures, array, batch):
+        torch.testing.assert_close(encoder.embed(images), expected)
+        torch.testing.assert_close(encoder.embed(images[0]), expected[:1])
+    with pytest.raises(UserError, match="absent.png"):
+        encoder.embed(["absent.png"])
+
+
+def test_the_scale_of_deep_images_travels_with_the_weights():
+    deep = patterns(range(20), bands=13).astype(np.uint16) * 16
+    encoder = simclr.load_encoder(simclr.pretrain(TINY, data=deep, max_steps=1))
+    assert encoder.preprocessing.uint16_range == (0, 4095)
+    torch.testing.assert_close(encoder.embed(deep), encoder.embed((deep / 4095).astype(np.float32)))
+
+
+@pytest.mark.slow
+def test_a_hub_model_gives_timms_features():
+    timm = pytest.importorskip("timm")
+    try:
+        stock = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    except Exception as error:
+        pytest.skip(f"the hub is out of reach: {error}")
+    images = torch.rand(2, 3, 224, 224)
+    encoder = simclr.load_encoder("timm:resnet18.a1_in1k@main")
+    with torch.no_grad():
+        torch.testing.assert_close(encoder(images), stock(images), atol=1e-4, rtol=1e-4)
+    assert encoder.preprocessing.mean == stock.pretrained_cfg["mean"]

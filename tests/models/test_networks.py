@@ -1,0 +1,73 @@
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+from simclr import ResNetSimCLR
+from simclr._models.shortcuts import add_shortcuts
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet18",
+        "resnet50",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (
+                "resnet34",
+                "resnet101",
+                "resnet152",
+                "resnext50_32x4d",
+                "wide_resnet50_2",
+                "densenet121",
+            )
+        ),
+    ],
+)
+def test_backbones_are_torchvisions(name):
+    network, stock = ResNetSimCLR(name, 24).eval(), torchvision.models.get_model(name).eval()
+    setattr(stock, "classifier" if "dense" in name else "fc", nn.Identity())
+    stock.load_state_dict(network.backbone.state_dict())
+    images = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        (features, projections), expected = network(images), stock(images)
+    assert (features - expected).abs().max() <= 1e-4 * expected.abs().max()
+    assert projections.shape == (2, 24)
+
+
+@pytest.mark.parametrize("base", ["resnet_small", "resnet18"])
+@pytest.mark.parametrize(
+    ("norm", "kind"),
+    [("batch", nn.BatchNorm2d), ("group", nn.GroupNorm), ("instance", nn.InstanceNorm2d)],
+)
+def test_norms_stem_bands_and_head(base, norm, kind):
+    network = ResNetSimCLR(base, 5, stem="small", norm=norm, bands=4, head_layers=3, head_width=7)
+    norms = {type(part) for part in network.modules() if "Norm" in type(part).__name__}
+    assert norms == ({kind, nn.BatchNorm1d} if norm == "batch" else {kind})
+    assert [part.out_features for part in network.head if isinstance(part, nn.Linear)] == [7, 7, 5]
+    assert next(network.parameters()).shape[1:] == (4, 3, 3)
+    assert network(torch.randn(2, 4, 16, 16))[1].shape == (2, 5)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 2), (2, 2), (3, 3)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_shortcut_has_the_outputs_and_gradients_of_the_convolution(size, stride):
+    conv = nn.Conv2d(4, 5, 3, stride, 1, bias=False).double()
+    keys = list(conv.state_dict())
+    add_shortcuts(conv)
+    assert type(conv) is not nn.Conv2d and list(conv.state_dict()) == keys
+    maps = torch.randn(3, 4, *size, dtype=torch.float64, requires_grad=True)
+    found, expected = conv(maps), nn.functional.conv2d(maps, conv.weight, None, stride, 1)
+    torch.testing.assert_close(found, expected)
+    gradients = (
+        torch.autograd.grad(out.sin().sum(), [maps, conv.weight]) for out in (found, expected)
+    )
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_timm_backbone_and_an_unknown_name():
+    pytest.importorskip("timm")
+    assert ResNetSimCLR("mobilenetv3_small_050", 6)(torch.randn(2, 3, 32, 32))[1].shape == (2, 6)
+    with pytest.raises(ValueError, match="Did you mean resnet18"):
+        ResNetSimCLR("resnett18")

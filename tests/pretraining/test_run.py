@@ -1,0 +1,176 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+from support import (
+    TINY,
+    assert_same_weights,
+    call,
+    metrics,
+    patterns,
+    refusal,
+    saved,
+    weights_of,
+    words,
+    write_classes,
+)
+
+import simclr
+from simclr._data.images import ImageSet
+from simclr._errors import UserError
+from simclr._pretraining.objective import Contrastive
+
+
+def test_the_run_folder_is_whole_and_its_config_repeats_it(run):
+    names = {path.name for path in run.rglob("*")}
+    assert {"encoder.pt", "last.pt", "previous.pt", "best.pt", "train.log"} - {
+        "previous.pt"
+    } <= names
+    assert json.loads((run / "environment.json").read_text())["torch"].startswith(
+        torch.__version__[:4]
+    )
+    assert "Plan" in (run / "train.log").read_text()
+    assert yaml.safe_load((run / "config.yaml").read_text())["dataset"]["input_shape"] == [
+        16,
+        16,
+        3,
+    ]
+    again = simclr.pretrain(run / "config.yaml")
+    assert_same_weights(run / "encoder.pt", again / "encoder.pt")
+
+
+def test_it_learns(run):
+    losses, chance = list(metrics(run, "train_loss").values()), metrics(run, "chance_loss")[1]
+    assert chance == pytest.approx(np.log(31)) and np.mean(losses[-3:]) < losses[0] - 0.3
+    assert metrics(run, "cosine_lr_decay")[20] == pytest.approx(0, abs=1e-12)
+
+
+def test_it_says_its_plan_and_what_comes_next(shapes, capsys):
+    assert (
+        call(
+            "simclr",
+            "--data",
+            shapes,
+            "--out",
+            "my run",
+            *words(TINY | {"batch_size": 500}),
+            "epochs=1",
+        )
+        == 0
+    )
+    out, err = capsys.readouterr()
+    assert "84 training, 6 validation, 33 test (left out)" in out and "(auto:" in out
+    assert "python -m feature_eval.linear --ckpt 'my run'" in out
+    assert "reduced from 500 to 84" in err and "\r" not in err
+
+
+def test_a_dry_run_only_saves_views(shapes):
+    assert call("simclr", "--data", shapes, "--out", "run", "--dry-run") == 0
+    assert [path.name for path in Path("run").iterdir()] == ["views.png"]
+    assert np.asarray(Image.open("run/views.png")).std() > 10
+
+
+def test_a_run_is_never_overwritten(run, shapes, capsys):
+    shutil.copytree(run, "run")
+    assert "already holds a run" in refusal(capsys, "simclr", "--data", shapes, "--out", "run")
+    assert Path("run/encoder.pt").read_bytes() == (run / "encoder.pt").read_bytes()
+
+
+def test_held_out_images_are_never_trained_on(monkeypatch):
+    trained, load = set(), Contrastive.load
+
+    def recording(self, batches):
+        for rows, pixels in load(self, batches):
+            trained.update(self._images.names(rows))
+            yield rows, pixels
+
+    monkeypatch.setattr(Contrastive, "load", recording)
+    Path(write_classes("data", 15), "bars/broken.png").touch()
+    run = simclr.pretrain(TINY, data="data", epochs=8, dataset={"valid_size": 0.1})
+    splits = json.loads((run / "splits.json").read_text())
+    assert (len(trained), len(splits["validation"]), len(splits["test"])) == (33, 3, 9)
+    assert not trained & {*splits["validation"], *splits["test"]}
+    assert (run / "unreadable.txt").read_text().startswith("bars/broken.png")
+
+
+def test_the_test_split_is_not_even_looked_at(shapes, monkeypatch):
+    seen, batches = set(), ImageSet.batches
+
+    def recording(self, *arguments):
+        for rows, pixels in batches(self, *arguments):
+            seen.update(name.split("/")[0] for name in self.names(rows))
+            yield rows, pixels
+
+    monkeypatch.setattr(ImageSet, "batches", recording)
+    simclr.pretrain(TINY, data=shapes, max_steps=2)
+    assert seen == {"train"}
+
+
+def test_validation_views_are_fixed(shapes):
+    frozen = {"learning_rate": 1e-30, "model.norm": "group", "eval_every_n_epochs": 0.2}
+    losses = metrics(simclr.pretrain(TINY | frozen, data=shapes, max_steps=3), "validation_loss")
+    assert len(losses) == 3 and len(set(losses.values())) == 1
+
+
+def test_streaming_and_workers_do_not_change_the_weights(run, shapes):
+    streamed = simclr.pretrain(
+        TINY, data=shapes, max_steps=20, dataset={"cache": False, "num_workers": 2}
+    )
+    assert_same_weights(run / "encoder.pt", streamed / "encoder.pt")
+
+
+@pytest.mark.parametrize("form", ["tiny", "runs/tiny", "runs/tiny/checkpoints/last.pt"])
+def test_fine_tune_from(form, run, shapes):
+    shutil.copytree(run, "runs/tiny")
+    new = simclr.pretrain(
+        data=shapes, fine_tune_from=form, max_steps=1, learning_rate=1e-30, seed=5
+    )
+    found, expected = weights_of(new / "encoder.pt"), weights_of(run / "encoder.pt")
+    assert all(torch.equal(found[key], expected[key]) for key in expected if "weight" in key)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"fine_tune_from": "absent"}, "no weights at absent"),
+        ({"model.base_model": "resnet18"}, "but the settings ask for resnet18"),
+        ({"model.out_dim": 7}, "the head of"),
+    ],
+)
+def test_unfit_weights_are_an_error(settings, message, run, shapes):
+    with pytest.raises(UserError, match=message):
+        simclr.pretrain({"fine_tune_from": run} | settings, data=shapes, out="new")
+    assert not Path("new").exists()
+
+
+def test_too_few_images():
+    with pytest.raises(UserError, match="too few images"):
+        simclr.pretrain(data=patterns(range(3)))
+
+
+def test_a_time_budget_is_kept(shapes):
+    run = simclr.pretrain(TINY, data=shapes, max_minutes=0.01)
+    content = saved(run / "encoder.pt")
+    assert content["seconds"] >= 0.6
+    assert metrics(run, "cosine_lr_decay")[content["step"]] == pytest.approx(0, abs=1e-12)
+
+
+def test_steps_that_log_nothing_read_no_value_from_the_device(shapes, monkeypatch):
+    reads = []
+    for name in ("item", "__float__", "__int__", "__bool__"):
+        stock = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda self, f=stock: reads.append(1) or f(self))
+
+    def count(steps):
+        reads.clear()
+        simclr.pretrain(
+            TINY, data=shapes, max_steps=steps, log_every_n_steps=100, eval_every_n_epochs=100
+        )
+        return len(reads)
+
+    assert count(3) == count(9)

@@ -1,0 +1,170 @@
+"""Small data sets, and ways to run the commands."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from simclr._config.schema import DatasetSettings
+from simclr._data.images import open_for_training
+from simclr._data.sources.opening import open_catalog, with_absolute_paths
+from simclr._data.views.pipeline import center_view
+from simclr._engine.engine import Engine
+
+ROOT = Path(__file__).parent.parent
+CLASSES = ["bars", "checks", "stripes"]
+TINY = {"model.width": 8, "batch_size": 16, "precision": "fp32", "device": "cpu"}
+
+
+def words(settings):
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def patterns(labels, seed=0, side=16, bands=3, noise=0.15):
+    """Bytes [N, side, side, bands], with a pattern for each class in a random colour and phase."""
+    generator = np.random.default_rng(seed)
+    y, x = np.mgrid[:side, :side] * 16 / side
+    images = []
+    for label in labels:
+        across, down = (
+            np.sin(at * generator.uniform(0.7, 1.3) + generator.uniform(0, 6)) for at in (x, y)
+        )
+        wave = (across, across * down, down)[label % 3][:, :, None]
+        image = generator.uniform(0.3, 0.7, bands) + wave * generator.uniform(0.15, 0.3, bands)
+        images.append(image + noise * generator.normal(size=image.shape))
+    return (255 * np.clip(images, 0, 1)).astype(np.uint8)
+
+
+def save_image(path, pixels, **options):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
+    return path
+
+
+def write_classes(root, count, seed=0, classes=CLASSES):
+    for label, name in enumerate(classes):
+        for number, image in enumerate(patterns([label] * count, seed=10 * seed + label)):
+            save_image(Path(root) / name / f"{number:03}.png", image)
+    return Path(root)
+
+
+def open_source(source, **dataset):
+    is_path = isinstance(source, str | Path)
+    settings = with_absolute_paths(
+        DatasetSettings(source=source if is_path else None, **{"num_workers": 0} | dataset)
+    )
+    return open_for_training(
+        open_catalog(settings, None if is_path else source), settings, 64, None
+    )
+
+
+def unit_pixels(images, rows=None):
+    """[N, H, W, C] in [0, 1], as the encoder sees them before normalisation."""
+    rows = np.arange(len(images.catalog.names)) if rows is None else np.asarray(rows)
+    return center_view(images.pixels(rows), images.preprocessing).permute(0, 2, 3, 1).numpy()
+
+
+def class_names(images):
+    return [images.classes[label] if label >= 0 else None for label in images.labels]
+
+
+def call(name, *arguments):
+    """Runs a command in this process, and gives its exit status."""
+    module = import_module("simclr._pretraining.api" if name == "simclr" else name)
+    return (module.main if name == "simclr" else module._main)(list(map(str, arguments)))
+
+
+def refusal(capsys, name, *arguments):
+    """The one message with which a command turns down its input."""
+    capsys.readouterr()
+    assert call(name, *arguments) == 2
+    error = capsys.readouterr().err
+    assert error.count("error: ") == 1
+    return error[error.index("error: ") :]
+
+
+def start(*arguments, **options):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)], env=environment, text=True, **streams | options
+    )
+
+
+def finish(process, status=0):
+    try:
+        output = process.communicate(timeout=300)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(processes, *arguments, port=None, options=()):
+    address = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
+    return start(
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={processes}",
+        *address,
+        *options,
+        *arguments,
+    )
+
+
+def saved(path):
+    return torch.load(path, weights_only=True)
+
+
+def weights_of(path):
+    content = saved(path)
+    return content["backbone"] | content["head"]
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(weights_of(first), weights_of(second), rtol=0, atol=0)
+
+
+def metrics(run, name=None):
+    lines = list(map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines()))
+    return {line["step"]: line[name] for line in lines if name in line} if name else lines
+
+
+def results(folder):
+    return json.loads((Path(folder) / "results.json").read_text())
+
+
+def events(run):
+    return EventAccumulator(str(run), {"images": 0}, purge_orphaned_data=False).Reload()
+
+
+INTERRUPTED = ROOT / "tests" / "engine" / "interrupted.py"
+
+
+def stop_after(monkeypatch, step, number=signal.SIGTERM):
+    """Makes the next run in this process get a signal during `step`."""
+    train = Engine._train
+
+    def signalling(engine, *arguments):
+        if engine.step == step:
+            monkeypatch.setattr(Engine, "_train", train)
+            signal.raise_signal(number)
+        return train(engine, *arguments)
+
+    monkeypatch.setattr(Engine, "_train", signalling)
