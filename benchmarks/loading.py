@@ -11,7 +11,7 @@ from simclr._config.schema import AugmentSettings, DatasetSettings
 from simclr._data.images import in_batches, open_for_training
 from simclr._data.sources.opening import open_catalog
 from simclr._data.views.pipeline import ViewMaker
-from simclr._engine.devices import choose_device
+from simclr._engine.heap import reusing_freed_memory
 
 COUNT, BATCH, SIDE, PHOTO = 256, 32, 224, (2048, 1536)
 
@@ -37,9 +37,9 @@ def our_rates(folder: Path, cache: bool) -> tuple[float, float, float]:
     return COUNT / opening, COUNT / handing, COUNT / viewing
 
 
+@reusing_freed_memory()  # as in a run, and for both sides
 def main() -> None:
     torch.set_num_threads(1)
-    choose_device("cpu")  # sets the process up as a run does
     with scratch() as root:
         folder = write_photos(root / "photos", COUNT, *PHOTO)
         size = (folder / "0/0.jpg").stat().st_size

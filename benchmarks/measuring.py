@@ -55,7 +55,7 @@ def median_seconds(action: Callable[[], object], budget: float = 3) -> float:
 
 
 def memory(field: str) -> float:
-    """In GB, on Linux. VmHWM is the peak, VmRSS the present, and RssAnon leaves out mapped files."""
+    """In GB, on Linux. VmHWM is the peak, VmRSS is now, and RssAnon leaves out mapped files."""
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) * 1024 / 1e9

@@ -8,11 +8,12 @@ from benchmarks.samples import photo
 from simclr._config.schema import AugmentSettings
 from simclr._data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Pixels, Preprocessing
 from simclr._data.views.pipeline import ViewMaker
-from simclr._engine.devices import choose_device
+from simclr._engine.heap import reusing_freed_memory
 
 BATCH = 128
 
 
+@reusing_freed_memory()  # as in a run, and for both sides
 def compare(side: int, blur: float) -> list[str]:
     from lightly.transforms import SimCLRTransform
 
@@ -34,6 +35,5 @@ def compare(side: int, blur: float) -> list[str]:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    choose_device("cpu")  # sets the process up as a run does
     cases = [(32, 0.0), (32, 0.5), (96, 0.5), (224, 0.5)]
     show(["size", "chance of blur", "ours", "lightly", "ratio"], [compare(*case) for case in cases])

@@ -31,7 +31,7 @@ A config may have up to 256 KiB and 8 levels of nesting.
 | recipe for `--config` | what it is |
 | --- | --- |
 | `fast` | the most accuracy for a time budget; see [speed](speed.md) |
-| `pathology`, `satellite` | views for tissue and for overhead tiles. They stack: `--config fast --config satellite` |
+| `pathology`, `satellite` | views to suit them. They stack: `--config fast --config satellite` |
 | `classic`, `dsmil` | the models and preprocessing of sthalles/SimCLR and of dsmil-wsi |
 | `cifar10`, `stl10`, `imagenet` | published GPU recipes; see [scaling](scaling.md) |
 
@@ -87,7 +87,8 @@ def page_lines() -> Iterator[str]:
         defaults, inherited = flatten(schema()), flatten(base())
         for key, field in fields_of(schema):
             if key not in inherited or inherited[key] != defaults[key]:
-                yield f"| `{key}` | `{_as_yaml(defaults[key])}` | {field.description} | {describe(field)} |"
+                default = _as_yaml(defaults[key])
+                yield f"| `{key}` | `{default}` | {field.description} | {describe(field)} |"
 
 
 def contents() -> dict[Path, str]:

@@ -28,7 +28,9 @@ class NTXentLoss(nn.Module):
         if z_a.ndim != 2 or not len(z_a) or any(z.shape != z_a.shape for z in views):
             shapes = " and ".join(str(list(z.shape)) for z in views)
             raise UserError(f"the views have the shapes {shapes}. Give each as [N, D].")
-        return nt_xent(torch.stack(views, dim=1), self.temperature, self.use_cosine_similarity)
+        with torch.autocast(z_a.device.type, enabled=False):
+            z = torch.stack(views, dim=1)
+        return nt_xent(z, self.temperature, self.use_cosine_similarity)
 
 
 def nt_xent(z: Tensor, temperature: float, cosine: bool, own: slice = slice(None)) -> Tensor:

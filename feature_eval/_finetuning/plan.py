@@ -138,7 +138,8 @@ def make_plan(
     settings = settings.updated(
         augmented=or_else(settings.augmented, is_wanted),
         augment=settings.augment.updated(
-            blur_probability=or_else(settings.augment.blur_probability, 0.0)
+            view_scale=or_else(settings.augment.view_scale, 1.0),
+            blur_probability=or_else(settings.augment.blur_probability, 0.0),
         ),
     )
     images, feed, labels = _open_data(settings, origin, source, world)

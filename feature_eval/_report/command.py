@@ -15,7 +15,7 @@ from simclr._console import say
 from simclr._data.images import ImageSet
 from simclr._data.sources.opening import source_name
 from simclr._engine.devices import choose_device
-from simclr._engine.world import World, job_size
+from simclr._engine.world import World, job_size, joined
 from simclr._errors import UserError
 from simclr._files import refuse_existing, unused_path, write_text
 
@@ -28,10 +28,12 @@ def report(call: Call) -> None:
         raise UserError("the report is made by one process. Run it with python, not torchrun.")
     if call.out:
         refuse_existing(call.out)
-    world, origin = (
-        World(choose_device(settings.device)),
-        Origin.open(call.ckpts[0], settings.dataset),
-    )
+    with joined(choose_device(settings.device)) as world:
+        _write_report(call, settings, world)
+
+
+def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
+    origin = Origin.open(call.ckpts[0], settings.dataset)
     source, weights = Source.choose(call, settings.dataset, origin), origin.weights
     images = source.images(for_task(source.catalog(), settings.task), weights.preprocessing)
     everything = np.sort(np.concatenate(list(images.splits.named().values())))

@@ -81,7 +81,7 @@ def view_matching(
     """
     rows, preprocessing = sample(rows, _MATCHED), images.preprocessing
     views = ViewMaker(
-        AugmentSettings(crop_scale=(0.3, 1.0), blur_probability=0), 0.5, preprocessing
+        AugmentSettings(view_scale=1, crop_scale=(0.3, 1.0), blur_probability=0), 0.5, preprocessing
     )
     embedders: dict[str, Callable[[Tensor], Tensor]] = {
         "encoder": Encoder(weights).to(device),

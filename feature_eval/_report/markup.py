@@ -21,7 +21,7 @@ class Html(str):
     """Text that is already safe."""
 
 
-def tag(name: str, *children: str, **attributes: str) -> Html:
+def tag(name: str, /, *children: str, **attributes: str) -> Html:
     pairs = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
     inside = "".join(child if isinstance(child, Html) else escape(child) for child in children)
     return Html(f"<{name}{pairs}>" + ("" if name in ("img", "meta") else f"{inside}</{name}>\n"))

@@ -68,7 +68,7 @@ class LinearSettings(ProbeSettings):
     """`sgd` trains a head for each rate and decay at once, with momentum and a cosine."""
     weight_decays: Auto | Annotated[list[NonNegative], Field(min_length=1), Listed] = "auto"
     """The decays to pick from. For L-BFGS, `auto` weakens it until that stops helping."""
-    learning_rates: Positives = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3]
+    learning_rates: Positives = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0]
     """For SGD: the rates to pick from."""
     epochs: Auto | Count = "auto"
     """Passes over the features. `auto` is 30 or more for SGD, and up to 300 for L-BFGS."""
@@ -90,6 +90,8 @@ class KnnSettings(ProbeSettings):
 class LightAugmentSettings(AugmentSettings):
     views: Annotated[Count, Field(le=1)] = 1
     """Fine-tuning takes one view of each image."""
+    view_scale: Auto | Fraction = 1.0
+    """A view's side, as a share of the input's."""
     crop_scale: FractionInterval = (0.6, 1.0)
     """The least and the most of the image's area that a crop covers."""
     jitter_probability: Probability = 0.0

@@ -98,8 +98,8 @@ class DatasetSettings(Section):
 class AugmentSettings(Section):
     views: Annotated[Plural, Field(le=64)] = 2
     """Views of each image, all positives of each other."""
-    view_scale: Fraction = 1.0
-    """The side of a training view, as a share of `dataset.input_shape`."""
+    view_scale: Auto | Fraction = "auto"
+    """A view's side, as a share of the input's. `auto` is 1, or less for `resnet_small`."""
     crop_scale: FractionInterval = (0.3, 1.0)
     """The least and the most of the image's area that a crop covers."""
     crop_ratio: PositiveInterval = (0.75, 1.3333)
@@ -134,7 +134,7 @@ class ModelSettings(Section):
     base_model: Text = "auto"
     """`resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm backbone."""
     width: Auto | Annotated[Count, Field(multiple_of=8)] = "auto"
-    """The channels in the first layer of `resnet_small`."""
+    """The channels in the first layer of `resnet_small`. `auto` grows with a time budget."""
     stem: Auto | Stem = "auto"
     """`imagenet` is the stock stem; `small` keeps the resolution of small images."""
     norm: Auto | Norm = "auto"
@@ -150,7 +150,7 @@ class ModelSettings(Section):
 
 
 class LossSettings(Section):
-    temperature: Positive = 0.2
+    temperature: Positive = 0.15
     """Similarities are divided by this."""
     use_cosine_similarity: bool = True
     """`false` takes the dot product of the projections as they are."""

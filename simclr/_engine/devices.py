@@ -1,8 +1,6 @@
 """Chooses the device and the precision, and sets the process up for them."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -35,7 +33,6 @@ def device_kind(name: str) -> str:
 def choose_device(name: str, gpu_ids: Sequence[int] | None = None) -> torch.device:
     kind = device_kind(name)
     if kind != "cuda":
-        _keep_freed_memory()
         return torch.device(kind)
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
     if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
@@ -116,12 +113,3 @@ def seed_generator(device: torch.device, seed: int) -> None:
     elif device.type == "mps":
         torch.mps.manual_seed(seed)
     torch.default_generator.manual_seed(seed)
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns large blocks to the system, so each step would fault them all in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 * 2**20)
-        libc.mallopt(trim_threshold, 512 * 2**20)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.nn import functional as F
 
+from simclr._engine.heap import reusing_freed_memory
 from simclr._errors import ReportedError, TrainingError, first_line
 
 T = TypeVar("T")
@@ -106,9 +107,13 @@ def job_size() -> int:
 @contextmanager
 def joined(device: torch.device) -> Iterator[World]:
     """Joins the job that torchrun or the launcher described in the environment, if any."""
-    if job_size() == 1:
-        yield World(device)
-        return
+    alone = nullcontext(World(device))
+    with reusing_freed_memory(), alone if job_size() == 1 else _among_others(device) as world:
+        yield world
+
+
+@contextmanager
+def _among_others(device: torch.device) -> Iterator[World]:
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_LONGEST_STEP)

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
-DEFAULT_WIDTH = 32
+DEFAULT_WIDTH = 64
 _FEATURES = 1024
 
 
 class SmallResNet(nn.Module):
-    """Few layers on maps that stay fairly large, then a wide 1x1 layer and the mean.
+    """Three wide layers, the last with a shortcut, then a 1x1 layer and the mean.
 
-    Pooling comes before the norm, which then has a quarter of the work.
+    In minutes of training, width pays better than depth. Pooling comes before the norm, which
+    then has a quarter of the work.
     """
 
     def __init__(self, bands: int, width: int, stem: str, norm: Callable[[int], nn.Module]) -> None:
@@ -30,11 +32,11 @@ class SmallResNet(nn.Module):
         self.stem = layer(bands, width, size, stride, pool=True)
         self.layer1 = layer(width, 2 * width, 3, 1, pool=True)
         self.layer2 = layer(2 * width, 4 * width, 3, 1, pool=False)
-        self.residual = layer(4 * width, 4 * width, 3, 1, pool=False)
         self.expansion = layer(4 * width, self.num_features, 1, 1, pool=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = self.layer2(self.layer1(self.stem(images)))
-        maps = self.expansion(maps + self.residual(maps))
-        features: Tensor = nn.functional.adaptive_avg_pool2d(maps, 1).flatten(1)
-        return features
+        maps = self.layer1(self.stem(images))
+        maps = self.expansion(self.layer2(maps) + torch.cat([maps, maps], dim=1))
+        # A mean over the channels-last layout, whose gradient then needs no copy.
+        features: Tensor = maps.permute(0, 2, 3, 1).sum(dim=(1, 2))
+        return features / (maps.shape[2] * maps.shape[3])

@@ -49,7 +49,7 @@ class Monitor:
 
     def fewest_steps_between(self) -> float:
         augment, batch = self._settings.augment, resolved(self._settings.batch_size)
-        per_image = augment.views * augment.view_scale**2
+        per_image = augment.views * resolved(augment.view_scale) ** 2
         looked_at = len(self._watched) * (per_image + 1) + len(self._bank)
         return looked_at / (3 * batch * per_image) / _BUDGET  # training is three passes' work
 

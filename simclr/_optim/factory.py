@@ -32,7 +32,11 @@ def build_optimizer(
         adam = torch.optim.Adam if settings.coupled_weight_decay else torch.optim.AdamW
         return adam(groups, fused=fused)
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=settings.momentum, fused=fused)
+        sgd = torch.optim.SGD(groups, momentum=settings.momentum, fused=fused)
+        # If fp16 overflows in the first step, the fused kernel leaves its new buffers unset.
+        for weight in (w for group in groups for w in group["params"] if fused):
+            sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return sgd
     if settings.optimizer == "lars":
         return Lars(groups, settings.momentum)
     dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32

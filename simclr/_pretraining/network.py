@@ -5,41 +5,52 @@ from typing import Any
 
 import torch
 
+from simclr._config.fields import or_else
 from simclr._config.schema import PretrainSettings
 from simclr._console import notice
 from simclr._errors import UserError
 from simclr._models.architecture import SMALL, Architecture
 from simclr._models.backbones import takes_one_size
 from simclr._models.network import ResNetSimCLR, seeded
-from simclr._models.small import DEFAULT_WIDTH
 from simclr._models.weights import Weights, load_exactly
+from simclr._pretraining import sizing
 
-# The largest inputs for which `auto` keeps the resolution in the stem.
-_SMALL_STEM_UP_TO = {True: 40, False: 64}
+_STOCK_SMALL_STEM_UP_TO = 64
 
 
 def build_network(
     settings: PretrainSettings,
     shape: tuple[int, int, int],
-    view_size: tuple[int, int],
     source: Weights | None,
     device: torch.device,
 ) -> ResNetSimCLR:
     stated = {key: value for key, value in settings.model if value != "auto"}
-    options = (_inherited(source) if source else {}) | stated
+    options, side = (_inherited(source) if source else {}) | stated, max(shape[:2])
     base = options.setdefault("base_model", SMALL if device.type == "cpu" else "resnet18")
-    if "width" in stated and base != SMALL:
+    if base == SMALL:
+        stem = options.setdefault("stem", sizing.small_stem_for(side))
+        options.setdefault(
+            "width", sizing.width_for(sizing.budget_of(settings, side, stem, device))
+        )
+    elif "width" in stated:
         raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
-    side = max(view_size) if base == SMALL else max(shape[:2])
-    is_small = side <= _SMALL_STEM_UP_TO[base == SMALL] and not Architecture(base).is_timm
+    is_small = side <= _STOCK_SMALL_STEM_UP_TO and not Architecture(base).is_timm
     options.setdefault("stem", "small" if is_small else "imagenet")
-    options.setdefault("width", DEFAULT_WIDTH)
     options.setdefault("image_size", shape[:2] if takes_one_size(base) else None)
     with seeded(settings.seed):
         network = ResNetSimCLR(**options | {"bands": shape[2]})
     if source:
         _take_weights(network, source)
     return network
+
+
+def with_view_scale(
+    settings: PretrainSettings, architecture: Architecture, side: int, device: torch.device
+) -> PretrainSettings:
+    budget = sizing.budget_of(settings, side, architecture.stem, device)
+    usual = sizing.view_scale_for(budget, side) if architecture.base_model == SMALL else 1.0
+    scale = or_else(settings.augment.view_scale, usual)
+    return settings.updated(augment=settings.augment.updated(view_scale=scale))
 
 
 def with_model(settings: PretrainSettings, network: ResNetSimCLR) -> PretrainSettings:

@@ -20,7 +20,7 @@ from simclr._errors import UserError
 from simclr._models.architecture import SMALL
 from simclr._models.network import ResNetSimCLR, check_input
 from simclr._models.weights import Weights, state_of
-from simclr._pretraining.network import build_network, with_model
+from simclr._pretraining.network import build_network, with_model, with_view_scale
 
 _FEWEST_IMAGES = 4
 _CPU_SIDE, _GPU_SIDE = 64, 224
@@ -76,7 +76,8 @@ class Plan:
             ),
             (
                 "views",
-                f"{settings.augment.views} of {size}, temperature {settings.loss.temperature}",
+                f"{settings.augment.views} of {size}, temperature {settings.loss.temperature}"
+                + because(given.augment.view_scale, "suits this backbone and length"),
             ),
             (
                 "model",
@@ -102,8 +103,9 @@ def make_plan(
     settings = _with_data(settings, images)
     shape = images.preprocessing.input_shape
 
+    network = build_network(settings, shape, source, world.device)
+    settings = with_view_scale(settings, network._architecture, max(shape[:2]), world.device)
     views = ViewMaker(settings.augment, settings.dataset.s, images.preprocessing)
-    network = build_network(settings, shape, views.size, source, world.device)
     for size in {views.size, shape[:2]}:
         check_input(network.backbone, network._architecture, size)
     network.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]

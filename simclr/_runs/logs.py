@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -20,6 +21,9 @@ class Logs:
                 path.unlink()
             elif path.stat().st_size > sizes[path.name]:
                 os.truncate(path, sizes[path.name])
+        # TensorBoard reads files in the order of their names, which begin with the second.
+        if any(f".{int(time.time())}." in name for name in sizes):
+            time.sleep(1 - time.time() % 1)
         # The purge also clears the lost steps from a TensorBoard that has already read them.
         purge = steps_done + 1 if steps_done else None
         self.board = SummaryWriter(str(run.path), purge_step=purge, max_queue=100, flush_secs=5)

@@ -17,6 +17,7 @@ dataset:
   input_shape: [32, 32, 3]
   s: 0.5
 augment:
+  view_scale: 1
   crop_scale: [0.2, 1]
   grey_probability: 0.1
   blur_probability: 0

@@ -18,6 +18,7 @@ dataset:
   std: 1
   s: 1
 augment:
+  view_scale: 1
   crop_scale: [0.08, 1]
   grey_probability: 0.2
   blur_probability: 0.5

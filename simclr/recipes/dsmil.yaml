@@ -19,6 +19,7 @@ dataset:
   s: 1
   valid_size: 0.1
 augment:
+  view_scale: 1
   crop_scale: [0.08, 1]
   grey_probability: 0.2
   blur_probability: 0.5

@@ -16,6 +16,7 @@ dataset:
   center_crop: 0.875
   s: 1
 augment:
+  view_scale: 1
   crop_scale: [0.08, 1]
   grey_probability: 0.2
   blur_probability: 0.5

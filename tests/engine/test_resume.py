@@ -141,8 +141,8 @@ def test_changes_are_named(stopped, shapes):
     with pytest.raises(UserError, match="batch_size is 8, but was 16"):
         simclr.pretrain(out=stopped, resume=True, batch_size=8)
     shutil.copytree(shapes, "moved")
-    Path("moved/train/bars/000.png").unlink()
-    with pytest.raises(UserError, match="data has changed.*there are 8., and there were 84"):
+    shutil.rmtree("moved/train/bars")
+    with pytest.raises(UserError, match="data has changed.*there are 56, and there were 84"):
         simclr.pretrain(data="moved", out=stopped, resume=True)
 
 

@@ -239,7 +239,7 @@ def test_a_saved_model_is_scored_on_other_data_by_class_name(run):
 
 
 def test_thirteen_bands_from_pretraining_to_the_probe():
-    labels = np.arange(60) % 3
+    labels = np.arange(240) % 3
     np.savez(
         "tiles.npz",
         images=patterns(labels, bands=13).astype(np.uint16).transpose(0, 3, 1, 2) * 40,

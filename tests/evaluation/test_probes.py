@@ -3,8 +3,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 from sklearn import metrics as sk
-from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -15,7 +17,6 @@ from feature_eval._probing import lbfgs
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.metrics import score
 from feature_eval._shared.settings import LabelSettings
-from scipy.stats import binomtest
 from simclr._errors import UserError
 
 
@@ -43,13 +44,19 @@ def head_outputs(results, features):
     return features.astype(np.float64) @ head["weight"].double().numpy().T + head["bias"].numpy()
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("solver", ["lbfgs", "sgd"])
-def test_the_probe_is_as_good_as_tuned_scikit_learn(solver):
-    tuned = LogisticRegressionCV(Cs=np.logspace(-2, 2, 5), cv=3, max_iter=1000)
-    expected = 100 * make_pipeline(StandardScaler(), tuned).fit(*TRAIN).score(*TEST)
-    results = linear_probe(**files(TRAIN, TEST), solver=solver)
-    assert results["top1"] == pytest.approx(expected, abs=0.5)
+@pytest.fixture(scope="module")
+def tuned_top1():
+    model = LogisticRegression(solver="newton-cholesky")
+    tuned = GridSearchCV(model, {"C": np.logspace(-2, 3, 6)}, cv=3)
+    return 100 * make_pipeline(StandardScaler(), tuned).fit(*TRAIN).score(*TEST)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, pytest.param({"solver": "sgd", "epochs": 150}, marks=pytest.mark.slow)]
+)
+def test_the_probe_is_as_good_as_tuned_scikit_learn(settings, tuned_top1):
+    results = linear_probe(**files(TRAIN, TEST), **settings)
+    assert results["top1"] == pytest.approx(tuned_top1, abs=0.5)
     assert 100 * (head_outputs(results, TEST[0]).argmax(1) == TEST[1]).mean() == pytest.approx(
         results["top1"]
     )

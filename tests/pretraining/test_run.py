@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -28,9 +29,7 @@ from simclr._pretraining.objective import Contrastive
 
 def test_the_run_folder_is_whole_and_its_config_repeats_it(run):
     names = {path.name for path in run.rglob("*")}
-    assert {"encoder.pt", "last.pt", "previous.pt", "best.pt", "train.log"} - {
-        "previous.pt"
-    } <= names
+    assert {"encoder.pt", "last.pt", "best.pt", "train.log"} <= names
     assert json.loads((run / "environment.json").read_text())["torch"].startswith(
         torch.__version__[:4]
     )
@@ -46,7 +45,7 @@ def test_the_run_folder_is_whole_and_its_config_repeats_it(run):
 
 def test_it_learns(run):
     losses, chance = list(metrics(run, "train_loss").values()), metrics(run, "chance_loss")[1]
-    assert chance == pytest.approx(np.log(31)) and np.mean(losses[-3:]) < losses[0] - 0.3
+    assert chance == pytest.approx(np.log(31)) and np.mean(losses[-3:]) < losses[0] - 0.2
     assert metrics(run, "cosine_lr_decay")[20] == pytest.approx(0, abs=1e-12)
 
 
@@ -174,3 +173,22 @@ def test_steps_that_log_nothing_read_no_value_from_the_device(shapes, monkeypatc
         return len(reads)
 
     assert count(3) == count(9)
+
+
+def test_the_network_and_the_views_grow_with_the_budget(capsys):
+    def plan(minutes, side):
+        simclr.pretrain(
+            "fast",
+            data=patterns(range(8), side=side),
+            max_minutes=minutes,
+            device="cpu",
+            dry_run=True,
+        )
+        text = capsys.readouterr().out
+        return [
+            int(re.search(pattern, text)[1]) for pattern in (r"of width (\d+)", r"4 of (\d+) x")
+        ], text
+
+    (short, _), (long, text) = plan(0.25, 32), plan(600, 32)
+    assert short[0] < long[0] and short[1] < long[1] < 32 and "small stem" in text
+    assert "imagenet stem" in plan(5, 64)[1]

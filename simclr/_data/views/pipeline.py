@@ -30,10 +30,8 @@ class ViewMaker:
     ) -> None:
         self.settings, self.strength, self.preprocessing = settings, strength, preprocessing
         height, width, _ = preprocessing.input_shape
-        self.size = (
-            max(1, round(height * settings.view_scale)),
-            max(1, round(width * settings.view_scale)),
-        )
+        scale = resolved(settings.view_scale)
+        self.size = max(1, round(height * scale)), max(1, round(width * scale))
         # The paper's kernel is a tenth of the side; past three deviations it adds nothing.
         side = min(self.size)
         self.blur_radius = min(max(1, side // 20), math.ceil(3 * settings.blur_sigma[1]), side - 1)
