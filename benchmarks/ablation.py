@@ -17,7 +17,7 @@ CHANGES = {
     "two views": ["augment.views=2"],
     "views at full size": ["augment.view_scale=1"],
     "temperature 0.5": ["loss.temperature=0.5"],
-    "ResNet-18, small stem": ["model.base_model=resnet18"],
+    "stock ResNet-18": ["model.base_model=resnet18", "model.stem=imagenet"],
     "fp32": ["precision=fp32"],
 }
 
@@ -34,7 +34,7 @@ def link_split(data: Path, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="with class folders in train/")
-    parser.add_argument("--minutes", type=float, default=0.5)
+    parser.add_argument("--minutes", type=float, default=0.4)
     parser.add_argument("--side", type=int, default=32)
     given, rows = parser.parse_args(), []
     shape = f"dataset.input_shape={given.side},{given.side},3"

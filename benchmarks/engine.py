@@ -47,7 +47,7 @@ def matrix_rate(precision: str, device: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=30, help="of each run")
+    parser.add_argument("--seconds", type=float, default=20, help="of each run")
     seconds, device = parser.parse_args().seconds, default_device()
     precisions = ["fp32"] + ["bf16"] * has_bf16(torch.device(device))
     with scratch() as folder:

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from benchmarks.measuring import scratch, show
 from feature_eval import fine_tune, linear_probe
 
-STEPS = {0.01: 200, 0.1: 500, 1.0: 1500}
+STEPS = {0.01: 100, 0.1: 300, 1.0: 800}
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def our_rates(folder: Path, cache: bool) -> tuple[float, float, float]:
     views = ViewMaker(augment, 1, images.preprocessing)
     batches = in_batches(np.random.default_rng(0).permutation(COUNT), BATCH)
     handing = timed(lambda: sum(1 for _ in images.batches(batches)))[0]
-    viewing = timed(lambda: sum(len(views(p, rows[:1])) for rows, p in images.batches(batches)))[0]
+    viewing = timed(lambda: [views(p, r.tolist()).shape for r, p in images.batches(batches)])[0]
     return COUNT / opening, COUNT / handing, COUNT / viewing
 
 

@@ -53,7 +53,7 @@ class Peer:
         backbone, features = self.backbone()
         model = nn.Sequential(backbone, SimCLRProjectionHead(features, features, 128)).to(device)
         if self.bf16:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
         optimizer: torch.optim.Optimizer = torch.optim.AdamW(
             model.parameters(), 5e-3, weight_decay=0.05
         )

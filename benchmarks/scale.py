@@ -25,7 +25,7 @@ def start_up(folder: Path) -> float:
 
 
 def memory_by_epoch(folder: Path) -> list[float]:
-    peaks, train = [0.0] * 3, Engine._train
+    peaks, train = [0.0] * 2, Engine._train
 
     def watched(engine: Engine, *arguments: Any) -> dict[str, float]:
         epoch = (engine.step - 1) // engine.order.steps_per_epoch

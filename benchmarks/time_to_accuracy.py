@@ -77,7 +77,7 @@ def report(results: list[Result], out: Path) -> None:
     for result in results:
         groups[result.name, result.minutes].append(result)
     for (name, minutes), group in groups.items():
-        seconds, rate, top1 = (mean(result[at] for result in group) for at in (2, 3, 4))
+        seconds, rate, top1 = (mean(column) for column in list(zip(*group, strict=True))[2:])
         each = f" ({', '.join(f'{result.top1:.1f}' for result in group)})" * (len(group) > 1)
         rows.append([name, f"{minutes:g}", f"{seconds:.0f}", f"{rate:,.0f}", f"{top1:.1f}{each}"])
         points[name].append((seconds, top1))

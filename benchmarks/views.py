@@ -26,7 +26,7 @@ def compare(side: int, blur: float) -> list[str]:
     )
     views = ViewMaker(settings, 1, Preprocessing((side, side, 3), IMAGENET_MEAN, IMAGENET_STD))
     bounds = torch.tensor([[0.0, 255.0]] * BATCH)
-    pixels = Pixels(torch.from_numpy(np.stack(pictures)), bounds, np.full((BATCH, 2), side))
+    pixels = Pixels(torch.from_numpy(np.array(pictures)), bounds, np.full((BATCH, 2), side))
     steps = iter(range(10**6))
     ours = 2 * BATCH / median_seconds(lambda: views(pixels, (next(steps),)))
     theirs = 2 * BATCH / median_seconds(lambda: [transform(picture) for picture in pictures])

@@ -208,7 +208,7 @@ def _new_network(settings: FinetuneSettings, origin: Origin | None, labels: Labe
         head = nn.Linear(features, len(labels.classes) or 1)
     check_input(backbone, weights.architecture, weights.preprocessing.input_shape)
     network = nn.Sequential(OrderedDict(backbone=backbone, head=head))
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return network.to(memory_format=torch.channels_last)
 
 
 def _with_rates(settings: FinetuneSettings, origin: Origin | None) -> FinetuneSettings:

@@ -56,8 +56,7 @@ class Labels:
                 "no labelled images are left to test on. Add a test split, or more labelled "
                 "images, or set dataset.test_size above 0."
             )
-        unseen = np.setdiff1d(self.targets[self.test], present) if self.classes else []
-        if len(unseen):
+        if self.classes and len(unseen := np.setdiff1d(self.targets[self.test], present)):
             names = some([self.classes[label] for label in unseen])
             warn(f"these test classes have no training images, so they count as errors: {names}")
 

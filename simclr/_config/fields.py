@@ -30,7 +30,7 @@ class SettingError(ValueError):
 def resolved(value: T | Auto) -> T:
     """Narrows the type of a setting that planning has already filled in."""
     assert value != "auto"
-    return value  # type: ignore[return-value]
+    return value
 
 
 def or_else(value: T | Auto, choice: T) -> T:

@@ -27,7 +27,7 @@ def fields_of(schema: type[Section], prefix: str = "") -> Iterator[tuple[str, Fi
 
 def flatten(settings: Section) -> dict[str, Any]:
     """Plain values by dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.model_dump(mode="json").items():
         section = value if isinstance(value, dict) else None
         flat |= {f"{name}.{key}": section[key] for key in section} if section else {name: value}

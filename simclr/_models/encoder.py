@@ -31,7 +31,7 @@ class Encoder(nn.Module):
         self.backbone, self.num_features = weights.build()
         self.preprocessing = weights.preprocessing
         check_input(self.backbone, weights.architecture, self.preprocessing.input_shape)
-        self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last).eval()
 
     def forward(self, images: Tensor) -> Tensor:
         features: Tensor = self.backbone(images)
@@ -46,7 +46,8 @@ class Encoder(nn.Module):
             batch_for(preprocessing.input_shape, device),
         )
         items = (image_and_label(item)[0] for item in _one_by_one(images, spec.shape[2]))
-        features, facts, was_training = [torch.empty(0, self.num_features)], [], self.training
+        features, facts = [torch.empty(0, self.num_features)], list[np.ndarray]()
+        was_training = self.training
         self.eval()
         try:
             while batch := list(islice(items, size)):

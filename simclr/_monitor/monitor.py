@@ -54,7 +54,7 @@ class Monitor:
         return looked_at / (3 * batch * per_image) / _BUDGET  # training is three passes' work
 
     def evaluate(self, predict: Predict, board: SummaryWriter, step: int) -> dict[str, float]:
-        values, is_enabled = {}, self._settings.monitor.enabled
+        values, is_enabled = dict[str, float](), self._settings.monitor.enabled
         if not (is_enabled or self._has_validation):
             return values
         z = self._project_fixed_views(predict)

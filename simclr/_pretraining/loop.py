@@ -66,7 +66,7 @@ def _train(plan: Plan, monitor: Monitor, session: Session[PretrainSettings]) -> 
     if not session.saved:
         world.lead(lambda: _record_start(plan, session))
 
-    health, latest = Health(settings.loss.temperature), {}
+    health, latest = Health(settings.loss.temperature), dict[str, float]()
     fewest_steps = 0 if watch.patience else monitor.fewest_steps_between()
     for values in session.steps(watch.patience):
         if session.is_evaluation_due(fewest_steps):

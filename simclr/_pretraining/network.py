@@ -37,8 +37,9 @@ def build_network(
     is_small = side <= _STOCK_SMALL_STEM_UP_TO and not Architecture(base).is_timm
     options.setdefault("stem", "small" if is_small else "imagenet")
     options.setdefault("image_size", shape[:2] if takes_one_size(base) else None)
+    options["bands"] = shape[2]
     with seeded(settings.seed):
-        network = ResNetSimCLR(**options | {"bands": shape[2]})
+        network = ResNetSimCLR(**options)
     if source:
         _take_weights(network, source)
     return network

@@ -52,7 +52,7 @@ def tuned_top1():
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, pytest.param({"solver": "sgd", "epochs": 150}, marks=pytest.mark.slow)]
+    "settings", [{}, pytest.param({"solver": "sgd", "epochs": 500}, marks=pytest.mark.slow)]
 )
 def test_the_probe_is_as_good_as_tuned_scikit_learn(settings, tuned_top1):
     results = linear_probe(**files(TRAIN, TEST), **settings)

@@ -137,7 +137,7 @@ def _sample_key(name: str) -> tuple[str, str]:
 
 
 def _index_shard(shard: Path) -> tuple[dict[str, tuple[int, int]], dict[str, Any]]:
-    images, labels = {}, {}
+    images, labels = {}, dict[str, Any]()
     with tarfile.open(shard) as archive:
         for member in archive:
             name = member.name.removeprefix("./")
