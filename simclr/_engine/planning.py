@@ -19,7 +19,7 @@ from simclr._optim.factory import scaled_rate
 from simclr._optim.schedule import AUTO_WARMUP, total_steps
 
 S = TypeVar("S", bound=TrainingSettings)
-_RATES = {"adam": 1e-3, "sgd": 0.06, "lars": 0.6, "muon": 0.01}
+_RATES = {"adam": 1e-3, "sgd": 0.06, "lars": 0.6, "muon": 0.02}
 _DECAYS = {"adam": 0.05, "sgd": 5e-4, "lars": 1e-6, "muon": 0.01}
 _COUPLED_DECAY = 1e-6
 _COMPILE_STEPS, _COMPILE_MINUTES = 20_000, 20  # shorter runs do not earn the wait back

@@ -32,11 +32,14 @@ class SmallResNet(nn.Module):
         self.stem = layer(bands, width, size, stride, pool=True)
         self.layer1 = layer(width, 2 * width, 3, 1, pool=True)
         self.layer2 = layer(2 * width, 4 * width, 3, 1, pool=False)
+        # The shortcut starts closed: open from the start, it slows early learning.
+        self.gate = nn.Parameter(torch.zeros(4 * width))
         self.expansion = layer(4 * width, self.num_features, 1, 1, pool=False)
 
     def forward(self, images: Tensor) -> Tensor:
         maps = self.layer1(self.stem(images))
-        maps = self.expansion(self.layer2(maps) + torch.cat([maps, maps], dim=1))
+        shortcut = torch.cat([maps, maps], dim=1) * self.gate.to(maps.dtype)[:, None, None]
+        maps = self.expansion(self.layer2(maps) + shortcut)
         # A mean over the channels-last layout, whose gradient then needs no copy.
         features: Tensor = maps.permute(0, 2, 3, 1).sum(dim=(1, 2))
         return features / (maps.shape[2] * maps.shape[3])

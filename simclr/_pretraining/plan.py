@@ -26,7 +26,7 @@ _FEWEST_IMAGES = 4
 _CPU_SIDE, _GPU_SIDE = 64, 224
 _BLUR_FROM = 96
 # Images that `epochs: auto` trains on with a CPU: about three minutes of the default run.
-_CPU_IMAGES = {"bf16": 150_000, "other": 100_000}
+_CPU_IMAGES = {"bf16": 160_000, "other": 70_000}
 _GPU_EPOCHS, _MOST_EPOCHS = 100, 200
 
 
