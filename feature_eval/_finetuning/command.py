@@ -48,9 +48,15 @@ def finetune(
         source = Source.choose(call, settings.dataset, origin)
     settings = settings.updated(dataset=source.settings)
     default = origin.default_out("finetune") if origin else RUNS / "eval" / "finetune"
-    named = {*call.layer, "dataset.source"}
-    request = Request(settings, named, call.out, default, resume, words)
-    return launch(partial(_run, request, origin, source, own), settings)
+    request = Request(settings, set(call.layer), call.out, default, resume, words)
+    groups = own.optimizer.param_groups if own.optimizer else []
+    rates = [group["lr"] for group in groups]
+    try:
+        return launch(partial(_run, request, origin, source, own), settings)
+    finally:
+        if own.optimizer:  # the schedule has brought its rates down
+            for group, rate in zip(own.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
 
 
 def _check_parts(call: Call, own: OwnParts) -> None:
@@ -79,9 +85,15 @@ def _run(
         session.claim(final=lambda run: run.model)
         if session.is_finished:
             say(f"{session.run.path} is finished; there is nothing to do.")
-            if own.model and session.saved:
+            if own.model is not None and session.saved:
                 own.model.load_state_dict(session.saved["state_dict"])
             return world.lead(lambda: dict(json.loads(read_text(session.run.path / RESULTS))))
+        if session.saved:
+            source = Source(
+                session.settings.dataset,
+                source.python_data,
+                recorded_test=session.run.recorded("test"),
+            )
         plan = make_plan(session.settings, origin, source, own, world)
         say(plan.describe(request.settings, world))
         if plan.images:

@@ -1,7 +1,7 @@
 """Where a fine-tune's inputs come from: decoded images, or the caller's own tensors."""
 
 import hashlib
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -13,8 +13,8 @@ from feature_eval._shared.features import plain_inputs
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.settings import FinetuneSettings
 from simclr._data.images import ImageSet
-from simclr._data.sources.arrays import JoinedReader, images_and_labels
-from simclr._data.sources.catalog import SPLIT_NAMES, Catalog
+from simclr._data.sources.arrays import JoinedReader, python_parts
+from simclr._data.sources.catalog import TRAIN, Catalog
 from simclr._data.splits import Splits, divide
 from simclr._data.views.pipeline import ViewMaker, center_view
 from simclr._errors import UserError, first_line
@@ -62,17 +62,15 @@ class TensorFeed:
     """Inputs of any shape reach the caller's model as they are."""
 
     def __init__(self, data: Any, settings: FinetuneSettings, device: torch.device) -> None:
-        by_split = data if isinstance(data, Mapping) else {"train": data}
-        if unknown := [name for name in by_split if name.lower() not in SPLIT_NAMES]:
-            raise UserError(f"{unknown[0]!r} is not a split. Use train, val or test.")
-        parts = {SPLIT_NAMES[name.lower()]: images_and_labels(d) for name, d in by_split.items()}
-        targets = np.concatenate([_targets(*part, settings) for part in parts.values()])
-        splits = [split for split, (inputs, _) in parts.items() for _ in range(len(inputs))]
-        names = [f"{split}/{row}" for split, (x, _) in parts.items() for row in range(len(x))]
-        reader = JoinedReader([inputs for inputs, _ in parts.values()])
+        parts, named = python_parts(data)
+        targets = np.concatenate([_targets(part.images, part.labels, settings) for part in parts])
+        splits = [part.split or TRAIN for part in parts for _ in range(len(part.images))]
+        names = [f"{part.split}/{row}" for part in parts for row in range(len(part.images))]
+        reader, rows = JoinedReader([part.images for part in parts]), np.arange(len(targets))
         self.catalog, self._device = Catalog(reader, names, None, splits=splits), device
-        is_classes, rows = settings.task == "classification", np.arange(len(targets))
-        classes = [str(label) for label in range(int(targets.max()) + 1)] if is_classes else []
+        classes = []
+        if settings.task == "classification":
+            classes = named + [str(label) for label in range(len(named), int(targets.max()) + 1)]
         labels = Labels(classes, targets, rows, rows, rows)
         self.splits = found = divide(self.catalog, rows, labels.strata, settings.dataset, None)
         self.labels = replace(labels, train=found.train, valid=found.valid, test=found.test)

@@ -45,7 +45,7 @@ class Supervised:
         return result
 
     def loss(self, outputs: Tensor, rows: np.ndarray, own: slice) -> Tensor:
-        targets = self._targets[rows[own]].to(outputs.device, non_blocking=True)
+        targets = self._targets[rows[own]].to(outputs.device, non_blocking=outputs.is_cuda)
         return self._loss(outputs[own] if self._classes else outputs[own, 0], targets)
 
     def measure(self, outputs: Tensor, rows: np.ndarray) -> dict[str, float]:

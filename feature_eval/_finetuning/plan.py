@@ -57,7 +57,7 @@ class Plan:
     @property
     def target_scale(self) -> tuple[float, float]:
         """The caller's own model or loss sees the targets as they are."""
-        if self.labels.classes or self.own.model or self.own.loss:
+        if self.labels.classes or self.own.model is not None or self.own.loss is not None:
             return 0.0, 1.0
         targets = self.labels.targets[self.labels.train]
         return float(targets.mean()), float(targets.std()) or 1.0
@@ -76,7 +76,7 @@ class Plan:
         rate, head_rate = map(
             resolved, (self.settings.learning_rate, self.settings.head_learning_rate)
         )
-        if self.own.model:
+        if self.own.model is not None:
             return self.own.optimizer or build_optimizer([(self.network, rate)], self.settings)
         backbone, head = self.network.children()
         return build_optimizer([(backbone, rate), (head, head_rate)], self.settings)
@@ -86,7 +86,8 @@ class Plan:
             return FORMAT | {"state_dict": state_of(self.network), "classes": self.labels.classes}
         backbone, last = map(state_of, self.network.children())
         shift, unit = self.target_scale
-        head = Head(last["weight"] * unit, last["bias"] * unit + shift, self.labels.classes)
+        seen = self.labels.digests_of(np.union1d(self.labels.train, self.labels.valid))
+        head = Head(last["weight"] * unit, last["bias"] * unit + shift, self.labels.classes, seen)
         encoder = replace(
             self.origin.weights,
             backbone=backbone,
@@ -147,7 +148,7 @@ def make_plan(
     labels = _within_budget(labels, feed, settings)
     if images:
         settings = settings.updated(dataset=images.settings_used(settings.dataset))
-    network = own.model or _new_network(settings, origin, labels)
+    network = _new_network(settings, origin, labels) if own.model is None else own.model
     network.to(world.device)
 
     count = len(labels.train)
@@ -168,7 +169,7 @@ def _open_data(
     if not origin and source.python_data is not None:
         tensors = TensorFeed(source.python_data, settings, world.device)
         return None, tensors, tensors.labels
-    catalog = for_task(replace(source, settings=settings.dataset).catalog(), settings.task)
+    catalog = for_task(source.catalog(), settings.task)
     inherited = origin.weights.preprocessing if origin else None
     images = open_for_training(
         catalog, settings.dataset, _LARGEST_SIDE, inherited, source.recorded_test

@@ -17,7 +17,8 @@ def open_feature_files(
 ) -> tuple[Features, Labels]:
     """The test file's rows are numbered after the training file's."""
     test = read_features(test_path.expanduser(), task)
-    none = test._replace(targets=test.targets[:0], groups=None, digests=None)
+    digests = None if test.digests is None else test.digests[:0]
+    none = test._replace(targets=test.targets[:0], groups=None, digests=digests)
     train = read_features(train_path.expanduser(), task) if train_path else none
     if train.features.shape[1] != test.features.shape[1]:
         raise UserError(

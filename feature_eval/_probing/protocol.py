@@ -1,7 +1,7 @@
 """Pick settings on held-out training data, refit, and score the test split once."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mean, stdev
 from typing import Any, Protocol
 
@@ -92,6 +92,7 @@ def _evaluate_draw(
     elif trials:
         choice = _select(solver, trials, labels.classes, curves)
     fitted = solver.fit(choice, test)
+    fitted.head = fitted.head and replace(fitted.head, fitted_on=labels.digests_of(rows))
     results = score(fitted.outputs, test.targets, labels.classes) | fitted.extras
     results |= {"n_train": len(rows), "n_test": len(test), "n_test_copies": labels.copies(rows)}
     return Outcome(

@@ -26,6 +26,7 @@ from simclr._monitor.pictures import view_grid
 from simclr._runs.logs import read_metrics
 
 _QUERIES, _PAIRS, _TILES = 6, 8, 18
+_PRETRAINING_KEY = "loss.temperature"
 NOTHING = Html()
 
 
@@ -68,7 +69,7 @@ def curves(origin: Origin) -> Html:
 
 def views(origin: Origin, images: ImageSet, rows: np.ndarray) -> Html:
     stated = origin.weights.settings
-    if "augment.views" not in stated:
+    if _PRETRAINING_KEY not in stated:
         return NOTHING
     settings = load_settings(PretrainSettings, [from_python(stated)])
     maker = ViewMaker(settings.augment, settings.dataset.s, images.preprocessing)
@@ -188,7 +189,7 @@ def settings(origin: Origin, images: ImageSet) -> Html:
     weights, run, content = origin.weights, origin.run, []
     counts = ", ".join(f"{len(rows):,} {name}" for name, rows in images.splits.named().items())
     facts = f"{weights.architecture}. Input: {weights.preprocessing}. Images: {counts}."
-    if run and run.config.is_file() and "augment.views" in weights.settings:
+    if run and run.config.is_file() and _PRETRAINING_KEY in weights.settings:
         config = run.config.resolve()
         words = ("--config", config, "--out", unused_path(config.parent))
         content += [

@@ -14,6 +14,7 @@ from torch import Tensor
 from feature_eval._shared.labels import is_labelled
 from feature_eval._shared.settings import Task
 from feature_eval._shared.spreadsheet import as_written, write_csv
+from simclr._data.classes import in_class_order
 from simclr._errors import UserError, first_line
 from simclr._files import atomic, read_text
 from simclr._tensor_files import FORMAT, check_version, load_tensors, save_tensors
@@ -51,8 +52,7 @@ def write_features(stem: Path, form: str, content: dict[str, Any], is_regression
 def read_features(path: Path, task: Task) -> FeatureFile:
     content = _read_numpy(path) if path.suffix in (".npy", ".npz") else load_tensors(path, True)
     if not isinstance(content, Mapping) or not {"features", "targets"} <= content.keys():
-        found = ", ".join(map(str, content)) if isinstance(content, Mapping) else "no dict"
-        raise UserError(f"{path} holds {found}. Save a dict with `features` and `targets`.")
+        raise UserError(f"{path} lacks `features` or `targets`. Save both, under those names.")
     check_version(content, path)
     try:
         features, targets = (
@@ -76,7 +76,10 @@ def read_features(path: Path, task: Task) -> FeatureFile:
 
 
 def _array(values: Any) -> np.ndarray:
-    return values.detach().numpy() if isinstance(values, Tensor) else np.asarray(values)
+    array = values.detach().numpy() if isinstance(values, Tensor) else np.asarray(values)
+    if array.dtype.kind not in "biufSU":
+        raise TypeError("the targets are not all numbers or all names")
+    return array.astype(str) if array.dtype.kind == "S" else array
 
 
 def _columns(count: int) -> tuple[tuple[int, ...], ...]:
@@ -97,8 +100,9 @@ def _read_targets(
         except (ValueError, IndexError) as error:
             raise UserError(f"{path} has classes, not numbers. Drop task=regression.") from error
     if targets.dtype.kind == "U":
-        names = sorted(set(targets.tolist()) - {""})
-        return names, np.where(targets == "", -1, np.searchsorted(names, targets))
+        names = in_class_order(set(targets.tolist()) - {""})
+        positions = {name: position for position, name in enumerate(names)}
+        return names, np.array([positions.get(name, -1) for name in targets.tolist()])
     if (np.nan_to_num(targets) % 1).any():
         raise UserError(f"{path} has targets that are not whole numbers. Set task=regression.")
     labels = np.nan_to_num(targets.astype(np.float64), nan=-1).astype(np.int64)
@@ -117,7 +121,9 @@ def _read_numpy(path: Path) -> dict[str, Any]:
     try:
         content = np.load(path, mmap_mode="c", allow_pickle=False)
         if not isinstance(content, np.ndarray):
-            return dict(content)
+            return {
+                key: content[key] for key in ("features", "targets", "classes") if key in content
+            }
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(f"cannot read {path}: {first_line(error)}. Check the file.") from error
     table = path.with_suffix(".csv")

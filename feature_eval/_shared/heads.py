@@ -20,6 +20,7 @@ class Head:
     weight: Tensor  # [classes, D], or [1, D] for regression; it takes the features as they are
     bias: Tensor
     classes: list[str] | None  # empty for regression; None if its file does not say
+    fitted_on: Tensor | None = None  # the digests of those images
 
     @property
     def task(self) -> Task:
@@ -31,7 +32,11 @@ class Head:
         return torch.addmm(bias, features.double(), weight.T).float()
 
     def to_content(self) -> dict[str, Any]:
-        tensors = {"weight": self.weight.contiguous(), "bias": self.bias}
+        tensors = {
+            "weight": self.weight.contiguous(),
+            "bias": self.bias,
+            "fitted_on": self.fitted_on,
+        }
         return FORMAT | {"predictor": {"task": self.task, "classes": self.classes, **tensors}}
 
     def check_width(self, features: int, name: str) -> None:
@@ -60,4 +65,4 @@ def read_head(name: str) -> Head:
             f"{path} holds no head that predicts labels. Give the output folder of "
             "feature_eval.linear or feature_eval.finetune, such as runs/x/eval/linear."
         )
-    return Head(weight.detach(), bias.detach(), found.get("classes"))
+    return Head(weight.detach(), bias.detach(), found.get("classes"), found.get("fitted_on"))

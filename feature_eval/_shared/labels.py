@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from feature_eval._shared.settings import LabelSettings, Task
 from simclr._console import notice, some, warn
@@ -59,6 +61,11 @@ class Labels:
         if self.classes and len(unseen := np.setdiff1d(self.targets[self.test], present)):
             names = some([self.classes[label] for label in unseen])
             warn(f"these test classes have no training images, so they count as errors: {names}")
+
+    def digests_of(self, rows: np.ndarray) -> Tensor | None:
+        return (
+            None if self.digests is None else torch.from_numpy(self.digests[rows].astype(np.int64))
+        )
 
     def copies(self, train: np.ndarray) -> int | None:
         """How many test images are byte for byte the same as one of these."""

@@ -56,7 +56,9 @@ class Source:
         if not is_given and "dataset.source" not in own:
             raise UserError(f"{origin.name} comes with no data. Give the images as --data.")
         is_own = "dataset.source" in own and (not is_given or given.source == own["dataset.source"])
-        keys = (f"dataset.{key}" for key in _SPLIT_KEYS + _SOURCE_KEYS * is_own)
+        # Other data may be a moved copy, which the run's way of splitting divides alike.
+        splits_alike = is_own or bool(own.get("dataset.test_size"))
+        keys = (f"dataset.{key}" for key in _SPLIT_KEYS * splits_alike + _SOURCE_KEYS * is_own)
         taken = [key for key in keys if key in own and key not in call.layer]
         settings = given.updated(**{key.removeprefix("dataset."): own[key] for key in taken})
         is_own = is_own and settings.source != FROM_PYTHON  # other objects have the same names
@@ -79,7 +81,10 @@ class Source:
         return images
 
     def note_seen_test(self, images: ImageSet, origin: Origin) -> None:
-        if self.is_own and origin.run and len(images.splits.made_test) and not self.recorded_test:
+        source = self.settings.source
+        is_its_source = origin.weights.settings.get("dataset.source", "") == source != FROM_PYTHON
+        made = set(images.names(images.splits.made_test))
+        if is_its_source and origin.run and not made <= set(origin.run.recorded("test") or ()):
             notice(
                 f"{origin.name} did not set this test split aside, so it may have trained on "
                 "those images. Scores may be a little high."

@@ -14,7 +14,7 @@ from feature_eval._shared.metrics import score
 from feature_eval._shared.origin import Origin, Source
 from feature_eval._shared.results import say_scores, write_results
 from simclr._config.schema import DatasetSettings
-from simclr._console import say, some
+from simclr._console import notice, say, some
 from simclr._data.sources.opening import source_name
 from simclr._engine.world import World
 from simclr._errors import UserError
@@ -24,7 +24,7 @@ from simclr._files import unused_path
 def score_saved(
     call: Call, dataset: DatasetSettings, head_name: str | None, world: World
 ) -> dict[str, Any]:
-    """On the test split. Data that is new to the model and has none is scored whole."""
+    """On the test split. Without one, on all images that the head was not fitted on."""
     if len(call.ckpts) != 1:
         raise UserError("score_only takes one --ckpt. Run it once for each.")
     origin, head = Origin.open(call.ckpts[0], dataset), read_head(head_name or call.ckpts[0])
@@ -32,16 +32,19 @@ def score_saved(
     source = source if source.is_own else source.unsplit()
     images = source.images(for_task(source.catalog(), head.task), origin.weights.preprocessing)
     labels = Labels.of(images, head.task, source_name(source.settings))
-    seen = labels.train
-    if not len(labels.test) and source.is_own:
-        raise UserError(f"{origin.name} kept no test split. Give other images as --data.")
     if not len(labels.test):
-        labels.test, seen = np.union1d(labels.train, labels.valid), seen[:0]
+        rows = np.union1d(labels.train, labels.valid)
+        labels.test = rows[~_was_fitted_on(head, labels, rows)]
+        if not len(labels.test):
+            raise UserError(
+                f"{origin.name} was trained on all these images. Give others as --data."
+            )
+        if len(labels.test) < len(rows):
+            notice(f"left out {len(rows) - len(labels.test):,} images that the head was trained on")
     features = Extractor(origin.weights, images, world, dataset.cache is not False)(labels.test)
 
     def finish() -> dict[str, Any]:
         results = score_head(head, head_name or origin.name, features, labels)
-        results["n_test_copies"] = labels.copies(seen) if len(seen) else None
         say_scores("Saved model", [(origin.name, results)])
         results = write_results(call.out or unused_path(origin.default_out("score")), results)
         say(f"Results: {results['out']}")
@@ -64,7 +67,17 @@ def score_head(head: Head, name: str, features: Tensor, labels: Labels) -> dict[
             )
         targets = np.array([positions.get(label, -1) for label in labels.classes])[targets]
     outputs = torch.cat([head(piece) for piece in features.split(4096)])
-    return score(outputs, targets, classes) | {"n_train": 0, "n_test": len(targets), "selected": {}}
+    is_known = head.fitted_on is not None and labels.digests is not None
+    copies = int(_was_fitted_on(head, labels, labels.test).sum()) if is_known else None
+    counts = {"n_train": 0, "n_test": len(targets), "n_test_copies": copies}
+    return score(outputs, targets, classes) | counts | {"selected": {}}
+
+
+def _was_fitted_on(head: Head, labels: Labels, rows: np.ndarray) -> np.ndarray:
+    digests = labels.digests_of(rows)
+    if head.fitted_on is None or digests is None:
+        return np.zeros(len(rows), bool)
+    return torch.isin(digests, head.fitted_on).numpy()
 
 
 def head_classes(head: Head, data_classes: list[str], name: str) -> list[str]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from simclr._console import some
+from simclr._console import notice, some
 from simclr._data.sources.catalog import Catalog
 from simclr._errors import UserError
 from simclr._files import read_text
@@ -16,10 +16,14 @@ def number_classes(
     """The class names, and each row's position among them or -1."""
     labels = catalog.labels or [""] * len(catalog.names)
     present = {labels[row] for row in readable.tolist()} - {""}
+    others = present - {"-1"}
+    if "-1" in present and others != {"1"} and all(name.isdecimal() for name in others):
+        notice(f"{labels.count('-1'):,} images have the label -1, which counts as none")
+        present = others
     if not present:
         return [], np.full(len(labels), -1)
     numeric = all(name.isdecimal() for name in present)
-    classes = catalog.class_order or sorted(present, key=int if numeric else str)
+    classes = catalog.class_order or in_class_order(present)
     positions = {name: position for position, name in enumerate(classes)}
     if class_file:
         classes = _read_class_list(Path(class_file))
@@ -29,6 +33,10 @@ def number_classes(
         if missing := sorted(present - positions.keys()):
             raise UserError(f"{class_file} lacks the classes {some(missing)}. Add a line for each.")
     return classes, np.fromiter((positions.get(label, -1) for label in labels), np.int64)
+
+
+def in_class_order(names: set[str]) -> list[str]:
+    return sorted(names, key=int if all(name.isdecimal() for name in names) else str)
 
 
 def _read_class_list(path: Path) -> list[str]:

@@ -35,11 +35,13 @@ def choose_device(name: str, gpu_ids: Sequence[int] | None = None) -> torch.devi
     if kind != "cuda":
         return torch.device(kind)
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-    if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if ":" in name and processes > 1:
         raise UserError(f"several processes cannot share {name}. Set device=cuda.")
-    if gpu_ids and local_rank >= len(gpu_ids):
+    if gpu_ids and len(gpu_ids) < processes:
         warn("gpu_ids names fewer GPUs than there are processes, so each takes its local rank's")
-    listed = gpu_ids[local_rank] if gpu_ids and local_rank < len(gpu_ids) else local_rank
+        gpu_ids = None
+    listed = gpu_ids[local_rank] if gpu_ids else local_rank
     index = int(name.partition(":")[2] or listed)
     if index >= torch.cuda.device_count():
         raise UserError(

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import tee
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +16,7 @@ from simclr._config.schema import TrainingSettings
 from simclr._engine.devices import seed_generator, tensor_float32
 from simclr._engine.memory import explaining_batch_errors
 from simclr._engine.order import NETWORK, VIEWS, Order
-from simclr._engine.passes import Passes, split_evenly
+from simclr._engine.passes import Passes, split_evenly, with_shared_batch_norm
 from simclr._engine.precision import ApexPrecision, NativePrecision, Precision, find_apex_amp
 from simclr._engine.world import World
 from simclr._errors import TrainingError
@@ -56,7 +55,7 @@ class Engine:
         self.step, self.seconds, self.progress = 0, 0.0, 0.0
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         if world.size > 1 and world.device.type == "cuda":
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+            model = with_shared_batch_norm(model)
         self._precision: Precision
         if settings.amp_backend == "apex":
             amp = find_apex_amp(world.device)
@@ -70,7 +69,7 @@ class Engine:
     def steps(self) -> Generator[dict[str, float], None, None]:
         """Trains to the end of the schedule. Yields after each step, with what to log, if any."""
         own = self.world.share(self.order.batch_size)
-        batches, ahead = tee(self.order.batches(self.step))
+        batches, ahead = self.order.batches(self.step), self.order.batches(self.step)
         origin, window = time.monotonic() - self.seconds, _Window(self.step)
         self.model.train()
         with closing(self.objective.load(rows[own] for rows in ahead)) as loaded:
@@ -188,6 +187,7 @@ class Engine:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
+        self.optimizer.zero_grad()  # apex makes its float32 weights here, and the state needs them
         self.optimizer.load_state_dict(state["optimizer"])
         self._precision.load_state_dict(state["scaler"])
         self.step, self.seconds, self.progress, self.schedule.peak_at = state["clock"]

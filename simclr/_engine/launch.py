@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar, cast
@@ -15,7 +16,7 @@ from simclr._console import warn
 from simclr._engine.devices import choose_device, device_kind, kernel_choice
 from simclr._engine.signals import handling_stop_signals
 from simclr._engine.world import World, joined
-from simclr._errors import ReportedError, TrainingError
+from simclr._errors import ReportedError, StoppedError, TrainingError
 
 T = TypeVar("T")
 
@@ -97,10 +98,21 @@ def _child(
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)))
     torch.set_num_threads(max(1, torch.get_num_threads() // count))
+    threading.Thread(target=_end_with_the_launcher, daemon=True).start()
     try:
         sender.send(_run(job, settings))
+    except KeyboardInterrupt:
+        sender.send(StoppedError("interrupted", signal.SIGINT))
     except ReportedError as error:
         sender.send(error)
+
+
+def _end_with_the_launcher() -> None:
+    """An orphan would keep its GPU and the run's lock."""
+    launcher = multiprocessing.parent_process()
+    assert launcher
+    launcher.join()
+    os._exit(1)
 
 
 def _free_port() -> int:

@@ -75,6 +75,15 @@ class Passes:
             buffer.copy_(total)
 
 
+def with_shared_batch_norm(model: nn.Module) -> nn.Module:
+    """timm's BatchNorm holds an activation, which torch's conversion would drop."""
+    if any(type(part).__module__.startswith("timm.") for part in model.modules()):
+        from timm.layers import convert_sync_batchnorm
+
+        return convert_sync_batchnorm(model)
+    return nn.SyncBatchNorm.convert_sync_batchnorm(model)
+
+
 def split_evenly(count: int, parts: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(count * part // parts for part in range(parts + 1))]
 

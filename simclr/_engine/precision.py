@@ -1,7 +1,7 @@
 """Mixed precision behind one interface: torch.amp, or NVIDIA apex."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -61,7 +61,8 @@ class NativePrecision:
         return self._scaler.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scaler.load_state_dict(state)
+        if state:  # empty if the run began in another precision
+            self._scaler.load_state_dict(state)
 
 
 class ApexPrecision:
@@ -71,10 +72,21 @@ class ApexPrecision:
         self.model, self.optimizer = amp.initialize(
             model, optimizer, opt_level=opt_level, **options
         )
-        self._amp = amp
+        self._amp, self._patches_torch, self._uncast = amp, opt_level == "O1", ExitStack()
+        self._stop_casting()
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+    def _stop_casting(self) -> None:
+        """O1 casts every product in the process, and only the network's should be."""
+        if self._patches_torch:
+            self._uncast.enter_context(self._amp.disable_casts())
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        self._uncast.close()
+        try:
+            yield
+        finally:
+            self._stop_casting()
 
     def backward(self, loss: Tensor, last: bool) -> None:
         with self._amp.scale_loss(loss, self.optimizer, delay_unscale=not last) as scaled:

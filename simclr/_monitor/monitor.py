@@ -62,7 +62,9 @@ class Monitor:
             values |= self._validation_loss(z)
         if is_enabled:
             features, bank = self._embed(predict, self._watched), self._embed(predict, self._bank)
-            values["effective_rank"] = effective_rank(features[:_WATCHED].nan_to_num())
+            values["effective_rank"] = effective_rank(
+                torch.cat([features, bank])[:_WATCHED].nan_to_num()
+            )
             values["alignment"], values["uniformity"] = (
                 alignment(z[:, 0], z[:, 1]),
                 uniformity(z[:, 0]),

@@ -31,6 +31,9 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._lock = FileLock(path / ".lock")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunFolder, (self.path,)  # a lock cannot go to another process
+
     @classmethod
     def around(cls, path: Path) -> "RunFolder | None":
         """The run that a folder is, or that a weights file lies in."""

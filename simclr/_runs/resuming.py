@@ -14,7 +14,7 @@ S = TypeVar("S", bound=Section)
 _OF_THE_MACHINE = ("device", "n_gpu", "gpu_ids", "deterministic")
 # These may be changed, and `auto` is decided afresh. The data is compared by its content.
 _FREE = (
-    *("micro_batch_size", "compile", "log_every_n_steps"),
+    *("micro_batch_size", "precision", "compile", "log_every_n_steps"),
     *("checkpoint_every_n_steps", "checkpoint_every_n_minutes"),
     *("dataset.source", "dataset.root", "dataset.cache", "dataset.num_workers"),
     "dataset.max_unreadable",

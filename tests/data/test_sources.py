@@ -244,3 +244,35 @@ def test_empty_and_missing_sources():
         open_source("empty")
     with pytest.raises(UserError, match="does not exist"):
         open_source("absent")
+
+
+@pytest.mark.parametrize(
+    ("folders", "names", "splits"),
+    [
+        (["bus", "train"], ["bus", "train"], ["train", "train"]),
+        (["invalid", "valid"], ["invalid", "valid"], ["train", "train"]),
+        (["train/bus", "train/train"], ["bus", "train"], ["train", "train"]),
+        (["train/train/cat", "test/test/dog"], ["cat", "dog"], ["train", "test"]),
+    ],
+)
+def test_a_class_may_have_a_splits_name(folders, names, splits):
+    source = write(f"{folders[label]}/{n}.png" for n, label in enumerate(LABELS))
+    check(source, *([values[label] for label in LABELS] for values in (names, splits)))
+
+
+def test_datasets_by_split_match_classes_by_name():
+    write(f"{'test' if n == 5 else 'train'}/{name}/{n}.png" for n, name in enumerate(NAMES))
+    parts = {
+        split: torchvision.datasets.ImageFolder(f"data/{split}") for split in ("train", "test")
+    }
+    parts["train"].classes = np.array(parts["train"].classes)
+    check(parts, NAMES, ["train"] * 5 + ["test"])
+
+
+def test_a_dataset_with_masks_is_unlabelled():
+    check([(pixels, np.zeros((n + 1, 4))) for n, pixels in enumerate(PIXELS)])
+
+
+def test_minus_one_is_no_label_unless_it_is_one_of_two():
+    check((PIXELS, [0, 0, -1, 1, 1, -1]), ["0", "0", None, "1", "1", None])
+    check((PIXELS, [-1, -1, -1, 1, 1, 1]), ["-1"] * 3 + ["1"] * 3)

@@ -36,10 +36,23 @@ class StrictAmp:
         optimizer.step, optimizer.zero_grad = checked_step, lambda: zero_grad()
         self.state, self.weights = "ready", list(model.parameters())
         self.calls.append(opt_level)
+        self.is_casting = self.patches_torch = opt_level == "O1"
+        model.register_forward_pre_hook(lambda *_: self.expect_casting(self.patches_torch))
         return model, optimizer
+
+    def expect_casting(self, expected):
+        assert self.is_casting == expected
+
+    @contextmanager
+    def disable_casts(self):
+        assert self.patches_torch
+        self.is_casting = False
+        yield
+        self.is_casting = True
 
     @contextmanager
     def scale_loss(self, loss, optimizer, delay_unscale=False):
+        self.expect_casting(False)
         assert self.state in ("ready", "scaled") and not torch.is_autocast_enabled("cpu")
         yield loss * SCALE
         self.state = "scaled" if delay_unscale else "unscaled"

@@ -162,3 +162,8 @@ def test_a_loss_that_is_not_finite_stops_the_run(shapes, monkeypatch):
     with pytest.raises(TrainingError, match="not finite at step 5.*learning_rate"):
         simclr.pretrain(SETTINGS, data=shapes, out="run", log_every_n_steps=50)
     assert saved("run/checkpoints/last.pt")["step"] == 3
+
+
+def test_a_run_goes_on_in_another_precision(stopped):
+    run = simclr.pretrain(out=stopped, resume=True, precision="fp16")
+    assert "scale" in saved(run / "checkpoints/last.pt")["training"]["engine"]["scaler"]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from support import (
     INTERRUPTED,
     TINY,
@@ -13,6 +14,7 @@ from support import (
     free_port,
     metrics,
     saved,
+    start,
     stop_after,
     torchrun,
     weights_of,
@@ -22,7 +24,7 @@ from torch import nn
 
 import simclr
 from simclr._engine import memory
-from simclr._engine.passes import Passes, split_evenly
+from simclr._engine.passes import Passes, split_evenly, with_shared_batch_norm
 from simclr._engine.precision import NativePrecision
 from simclr._engine.world import World
 from simclr._errors import StoppedError, UserError
@@ -132,3 +134,23 @@ def test_running_out_of_memory_names_the_key(shapes, monkeypatch):
     monkeypatch.setattr(Passes, "backpropagate", lambda *_: torch.empty(2**50))
     with pytest.raises(UserError, match="out of memory.*micro_batch_size=7"):
         simclr.pretrain(PLAIN, data=shapes)
+
+
+def test_shared_batch_norm_keeps_timms_activations():
+    model = pytest.importorskip("timm").create_model("mobilenetv3_small_050").eval()
+    for norm in (part for part in model.modules() if isinstance(part, nn.BatchNorm2d)):
+        nn.init.normal_(norm.bias)
+    images = torch.randn(2, 3, 32, 32)
+    expected, shared = model(images), with_shared_batch_norm(model).eval()
+    assert any(isinstance(part, nn.SyncBatchNorm) for part in shared.modules())
+    torch.testing.assert_close(shared(images), expected)
+
+
+@pytest.mark.slow
+def test_processes_end_with_their_killed_launcher(shapes):
+    settings = words(TINY | {"n_gpu": 2, "max_minutes": 4})
+    launcher = start("-m", "simclr", "--data", shapes, "--out", "run", *settings)
+    assert any("Training in" in line for line in launcher.stdout)
+    launcher.kill()
+    with FileLock("run/.lock", timeout=30):
+        finish(launcher, status=-9)

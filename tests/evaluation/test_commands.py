@@ -262,3 +262,34 @@ def test_two_ranks_give_one_processs_features_and_metrics(run, own_cache):
         one, two = (saved(f"{folder}/extract/{split}.pt") for folder in ("one", "two"))
         assert one["paths"] == two["paths"] and torch.equal(one["features"], two["features"])
     assert results("one/linear") | {"out": ""} == results("two/linear") | {"out": ""}
+
+
+def test_a_head_is_never_scored_on_its_training_images_unnoticed(run, capsys):
+    first = linear_probe(run, write_classes("data", 10), out="probe", baselines=False)
+    again = linear_probe(run, "data", out="again", head="probe", score_only=True)
+    assert (again["n_test"], again["loss"]) == (6, pytest.approx(first["loss"], abs=1e-5))
+    assert linear_probe("probe", score_only=True, dataset={"split_seed": 1})["n_test_copies"] > 0
+    assert "byte for byte" in capsys.readouterr().err
+
+
+def test_regression_keeps_targets_of_minus_one(run):
+    found = knn_probe(
+        run, (patterns(range(40)), np.arange(40) % 4 - 1), out="out", task="regression"
+    )
+    assert found["n_train"] + found["n_test"] == 40
+
+
+def test_a_later_encoder_that_saw_the_test_split_is_named(capsys):
+    data = write_classes("data", 10)
+    runs = [
+        simclr.pretrain(TINY, data=data, out=f"seed{n}", max_steps=1, dataset={"split_seed": n})
+        for n in (0, 1)
+    ]
+    knn_probe(runs, baselines=False)
+    notes = capsys.readouterr().err
+    assert "seed1 did not set" in notes and "seed0 did not set" not in notes
+
+
+def test_a_run_without_a_test_split_is_probed_on_other_data(shapes):
+    run = simclr.pretrain(TINY, data=shapes / "train", max_steps=1, dataset={"test_size": 0})
+    assert knn_probe(run, shapes / "test", baselines=False)["n_test"] == 6

@@ -113,7 +113,7 @@ def test_own_model_loss_and_optimizer_follow_a_plain_loop():
         data=torch.utils.data.TensorDataset(inputs, targets),
         model=model,
         loss=nn.L1Loss(),
-        optimizer=torch.optim.SGD(model.parameters(), 0.1),
+        optimizer=(optimizer := torch.optim.SGD(model.parameters(), 0.1)),
         task="regression",
         dataset={"valid_size": 0, "test_size": 0},
         **QUICK | {"batch_size": 20, "max_steps": 5, "warmup_epochs": 0},
@@ -124,6 +124,7 @@ def test_own_model_loss_and_optimizer_follow_a_plain_loop():
         torch.optim.SGD(twin.parameters(), 0.05 * (1 + np.cos(np.pi * step / 4))).step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     assert (found["n_validation"], found["n_test"]) == (0, 0)
+    assert optimizer.param_groups[0]["lr"] == 0.1
 
 
 def test_an_own_model_on_tensors_and_on_a_folder(shapes):
@@ -153,3 +154,16 @@ def test_two_ranks_give_one_processs_metrics(shapes):
     assert results("two")["confusion"] == results("one")["confusion"]
     assert results("two")["loss"] == pytest.approx(results("one")["loss"], rel=1e-4)
     assert len(list(Path("two").glob("events*"))) == 1
+
+
+def test_a_resume_remembers_its_data(run, shapes, monkeypatch):
+    stop_after(monkeypatch, 2)
+    with pytest.raises(StoppedError):
+        fine_tune(run, shapes / "test", out="out", **QUICK | {"max_steps": 4})
+    assert fine_tune(run, out="out", resume=True)["n_test"] == 6
+
+
+@pytest.mark.slow
+def test_it_launches_processes_itself_and_can_be_reported_on(run):
+    assert fine_tune(run, out="out", n_gpu=2, **QUICK)["top1"] > 85
+    assert call("feature_eval.report", "--ckpt", "out") == 0

@@ -219,3 +219,12 @@ def test_metrics_match_scikit_learn(count):
     assert found.get("auroc") == (
         pytest.approx(sk.roc_auc_score(targets, logits.softmax(1)[:, 1])) if count == 2 else None
     )
+
+
+def test_text_targets_in_another_tools_npz():
+    names = np.arange(5, 12).astype("S")
+    for name, (features, targets) in {"train": TRAIN, "test": TEST}.items():
+        np.savez(name, features=features, targets=names[targets], paths=np.array([None], object))
+    found = linear_probe(train_features="train.npz", test_features="test.npz", weight_decays=0.01)
+    assert found["classes"] == names.astype(str).tolist()
+    assert found["confusion"] == linear_probe(**files(TRAIN, TEST), weight_decays=0.01)["confusion"]

@@ -108,3 +108,8 @@ def test_early_stopping_keeps_the_best_weights():
     losses = metrics(run, "validation_loss")
     assert min(losses, key=losses.get) == list(losses)[-3] == saved(run / "encoder.pt")["step"]
     assert_same_weights(run / "encoder.pt", run / "checkpoints/best.pt")
+
+
+def test_two_validation_images_are_no_collapse(capsys):
+    run = simclr.pretrain(TINY, data=patterns(range(40)), max_steps=40)
+    assert metrics(run, "effective_rank")[40] > 3 and "collapsed" not in capsys.readouterr().err

@@ -149,7 +149,7 @@ def _index_shard(shard: Path) -> tuple[dict[str, tuple[int, int]], dict[str, Any
             elif suffix in _LABEL_SUFFIXES and (file := archive.extractfile(member)):
                 text = file.read().decode("utf-8").strip()
                 if suffix != "json":
-                    labels[key] = -1 if text == "-1" else text
+                    labels[key] = text
                 elif isinstance(record := json.loads(text), dict):
                     labels.setdefault(key, record.get("label", record.get("class")))
         # tarfile takes a file that is cut inside a header for one that has ended.

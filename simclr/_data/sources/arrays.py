@@ -117,20 +117,38 @@ def _npz_parts(content: Mapping[str, np.ndarray]) -> list[Part]:
 
 
 def read_python_data(data: Any) -> Catalog:
-    """An array, a Dataset or an (images, labels) pair; or a dict of those, by split."""
+    parts, classes = python_parts(data)
+    return with_class_names(catalog_of_parts(parts, "the data"), classes)
+
+
+def python_parts(data: Any) -> tuple[list[Part], list[str]]:
+    """From an array, a Dataset or an (images, labels) pair; or a dict of those, by split.
+
+    Where Datasets name their classes, the labels become positions in one list of all the names.
+    """
     by_split = data if isinstance(data, Mapping) else {"": data}
     if unknown := [name for name in by_split if name and name.lower() not in SPLIT_NAMES]:
         raise UserError(f"{unknown[0]!r} is not a split. Use train, val, test or unlabeled.")
-    parts = [
-        Part(SPLIT_NAMES.get(name.lower(), ""), *images_and_labels(part))
-        for name, part in by_split.items()
-    ]
-    catalog = catalog_of_parts(parts, "the data")
-    classes = getattr(next(iter(by_split.values()), None), "classes", None)
-    return with_class_names(catalog, classes) if classes else catalog
+    parts, positions = [], dict[str, int]()
+    for name, part in by_split.items():
+        images, labels = _images_and_labels(part)
+        own = [positions.setdefault(each, len(positions)) for each in _classes_of(part)]
+        if own and labels is not None and np.isin(labels, range(-1, len(own))).all():
+            labels = np.array([*own, -1])[np.asarray(labels).astype(np.int64)]
+        parts.append(Part(SPLIT_NAMES.get(name.lower(), ""), images, labels))
+    return parts, list(positions)
 
 
-def images_and_labels(data: Any) -> tuple[Any, Any]:
+def _classes_of(data: Any) -> list[str]:
+    while isinstance(data, torch.utils.data.Subset):
+        data = data.dataset
+    classes = getattr(data, "classes", None)
+    if not isinstance(classes, Sequence | np.ndarray) or getattr(data, "target_transform", None):
+        return []
+    return list(map(str, classes))
+
+
+def _images_and_labels(data: Any) -> tuple[Any, Any]:
     if isinstance(data, tuple) and len(data) == 2:
         return data
     if isinstance(data, torch.utils.data.IterableDataset):
@@ -139,7 +157,10 @@ def images_and_labels(data: Any) -> tuple[Any, Any]:
         raise UserError(
             f"cannot take images from a {type(data).__name__}. Give a path, an array or a Dataset."
         )
-    if len(data) == 0 or image_and_label(data[0])[1] is None:
+    if len(data) == 0 or (first := image_and_label(data[0])[1]) is None:
+        return data, None
+    if not np.isscalar(first) and getattr(first, "shape", None) not in ((), (1,)):
+        notice("the Dataset's items hold no single class or number, so it counts as unlabelled")
         return data, None
     labels = getattr(data, "targets", None)  # spares loading each image for its label
     if labels is None or len(labels) != len(data) or getattr(data, "target_transform", None):
@@ -150,7 +171,7 @@ def images_and_labels(data: Any) -> tuple[Any, Any]:
 def with_class_names(catalog: Catalog, classes: Sequence[Any]) -> Catalog:
     """Replaces labels that are positions in `classes` by the names there."""
     names = {str(position): str(name) for position, name in enumerate(classes)}
-    if catalog.labels and set(catalog.labels) <= {"", *names}:
+    if names and catalog.labels and set(catalog.labels) <= {"", "-1", *names}:
         catalog.labels = [names.get(label, "") for label in catalog.labels]
         catalog.class_order = list(names.values())
     return catalog

@@ -78,4 +78,4 @@ def labels_or_targets(values: list[Any]) -> tuple[list[str] | None, np.ndarray |
     if any(isinstance(value, float) and not value.is_integer() for value in values):
         return None, np.array(values, dtype=np.float64)
     whole = (int(value) if isinstance(value, float) else value for value in values)
-    return ["" if value is None or value == -1 else str(value) for value in whole], None
+    return ["" if value is None else str(value) for value in whole], None

@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from simclr._console import some, warn
-from simclr._data.sources.catalog import SPLIT_NAMES, TRAIN, UNLABELED
+from simclr._console import notice, some, warn
+from simclr._data.sources.catalog import SPLIT_NAMES, TRAIN, UNLABELED, VALID
 
 
 class Layout(NamedTuple):
@@ -21,8 +22,20 @@ def read_layout(names: Sequence[str]) -> Layout:
     parts = {folder: folder.split("/") if folder else [] for folder in folders}
     # A folder that wraps everything, as in most archives, is not a class.
     wrappers = len(os.path.commonprefix([path for path in parts.values() if path]))
-    places = {folder: _split_and_label(path, wrappers) for folder, path in parts.items()}
+    undoubled = _without_doubled_splits(parts)
+    places = {folder: _split_and_label(path, wrappers) for folder, path in undoubled.items()}
     found = {split for split, _ in places.values()} - {""}
+    in_splits = [path for folder, path in parts.items() if places[folder][0]]
+    has_other_classes = any(label and not split for split, label in places.values())
+    if (
+        found in ({TRAIN}, {VALID})
+        and has_other_classes
+        and len(in_splits) == 1
+        and len(in_splits[0]) == wrappers + 1
+    ):
+        notice(f"the folder {in_splits[0][-1]} lies among class folders, so it counts as a class")
+        places = {folder: ("", "".join(path[wrappers:][:1])) for folder, path in parts.items()}
+        found = set()
 
     rows = [row for row, folder in enumerate(folders) if places[folder][0] or TRAIN not in found]
     if len(rows) < len(names):
@@ -36,12 +49,27 @@ def read_layout(names: Sequence[str]) -> Layout:
     return Layout(rows, labels if has_classes else None, splits if found else None)
 
 
+def _without_doubled_splits(parts: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Some data sets unpack to train/train/cat. Beside other folders, the inner one is a class."""
+    children = defaultdict(set)
+    for path in parts.values():
+        for depth, part in enumerate(path):
+            children[tuple(path[:depth])].add(part.lower())
+
+    def is_double(path: list[str], depth: int) -> bool:
+        outer = path[depth - 1].lower() if depth else ""
+        return outer in SPLIT_NAMES and children[tuple(path[:depth])] == {outer}
+
+    return {
+        folder: [part for depth, part in enumerate(path) if not is_double(path, depth)]
+        for folder, path in parts.items()
+    }
+
+
 def _split_and_label(path: list[str], wrappers: int) -> tuple[str, str]:
     for depth, part in enumerate(path):
         if split := SPLIT_NAMES.get(part.lower()):
             below = path[depth + 1 :]
-            # Some data sets unpack to train/train/cat.
-            below = below[1:] if below and below[0].lower() == part.lower() else below
             label = next(iter(below or path[wrappers:depth][-1:]), "")
             return split, "" if split == UNLABELED else label
     return "", next(iter(path[wrappers:]), "")

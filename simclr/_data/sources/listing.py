@@ -146,11 +146,11 @@ def _has_fractions(cells: list[str]) -> bool:
 
 
 def _class_names(cells: list[str]) -> list[str]:
-    """Among numbers, 1.0 is class 1, and -1 or NaN is no label. Words stay as they are."""
+    """Among numbers, 1.0 is class 1, and NaN is no label. Words stay as they are."""
     distinct = set(cells)
     numbers = {cell: _WHOLE_NUMBER.fullmatch(cell) for cell in distinct}
     if all(match or cell.lower() in MISSING for cell, match in numbers.items()):
-        names = {cell: m[1] if m and m[1] != "-1" else "" for cell, m in numbers.items()}
+        names = {cell: m[1] if m else "" for cell, m in numbers.items()}
     else:
         names = {cell: unicodedata.normalize("NFC", cell) for cell in distinct}
         if len({name.casefold() for name in names.values()}) < len(set(names.values())):

@@ -31,7 +31,8 @@ class ViewParameters(NamedTuple):
         return ViewParameters(*(values[start:stop] for values in self))
 
     def to(self, device: torch.device) -> "ViewParameters":
-        return ViewParameters(*(values.to(device, non_blocking=True) for values in self))
+        early = device.type == "cuda"  # MPS would read the source after it is freed
+        return ViewParameters(*(values.to(device, non_blocking=early) for values in self))
 
 
 def draw_parameters(

@@ -1,0 +1,33 @@
+"""Files that a release stored must open in every later one. Never write format-1 again."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import metrics, results, saved
+
+import simclr
+from feature_eval import linear_probe
+
+STORED = Path(__file__).with_name("format-1")
+
+
+def test_a_model_gives_the_features_that_were_stored():
+    content = saved(STORED / "test.pt")
+    found = simclr.load_encoder(STORED / "probe").embed(np.load(STORED / "data.npz")["test_images"])
+    torch.testing.assert_close(found, content["features"], atol=1e-4, rtol=1e-4)
+
+
+def test_a_head_gives_the_score_that_was_stored():
+    found = linear_probe(test_features=STORED / "test.pt", head=STORED / "probe", score_only=True)
+    assert found["loss"] == pytest.approx(results(STORED / "probe")["loss"], abs=1e-5)
+
+
+def test_a_stopped_run_goes_on_to_the_weights_that_were_stored():
+    shutil.copytree(STORED / "run", "run")
+    run = simclr.pretrain(data=STORED / "data.npz", out="run", resume=True, device="cpu")
+    assert list(metrics(run, "train_loss")) == [1, 4]
+    found, expected = saved(run / "encoder.pt"), saved(STORED / "probe/model.pt")
+    torch.testing.assert_close(found["backbone"], expected["backbone"], atol=1e-3, rtol=1e-3)
