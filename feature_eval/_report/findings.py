@@ -35,6 +35,7 @@ class Survey:
     features: Tensor
     similarities: np.ndarray  # [N, k]
     neighbours: np.ndarray  # [N, k] as rows
+    isolation: np.ndarray  # the mean distance to them
 
     @classmethod
     def of(cls, images: ImageSet, extractor: Extractor) -> "Survey":
@@ -44,12 +45,13 @@ class Survey:
         rows, features = np.concatenate(parts), torch.cat([extractor(part) for part in parts])
         features = features - features.mean(dim=0)
         axes = torch.linalg.eigh(features.T @ features).eigenvectors[:, -_SURVEY_AXES:]
-        features = F.normalize(features @ axes)
+        features = features @ axes
         similarities, places = map(np.asarray, nearest(features, [features], _NEIGHBOURS + 1))
         # An image is not always first among its own copies, so it is moved to the end.
         order = np.argsort(places == np.arange(len(rows))[:, None], kind="stable")[:, :-1]
         similarities, places = (np.take_along_axis(x, order, 1) for x in (similarities, places))
-        return cls(rows, features, similarities, rows[places])
+        isolation = (features[places] - features[:, None]).norm(dim=2).mean(dim=1).numpy()
+        return cls(rows, F.normalize(features), similarities, rows[places], isolation)
 
     def closest_pairs(self, count: int) -> list[tuple[int, int, float]]:
         pairs: dict[tuple[int, int], float] = {}
@@ -59,7 +61,7 @@ class Survey:
         return [(*pair, similarity) for pair, similarity in pairs.items()][:count]
 
     def loneliest(self, count: int) -> np.ndarray:
-        return self.rows[np.argsort(self.similarities.mean(axis=1), kind="stable")[:count]]
+        return self.rows[np.argsort(-self.isolation, kind="stable")[:count]]
 
     def map(self) -> tuple[np.ndarray, np.ndarray]:
         """Some rows, and where t-SNE puts them."""

@@ -44,17 +44,15 @@ def head_outputs(results, features):
     return features.astype(np.float64) @ head["weight"].double().numpy().T + head["bias"].numpy()
 
 
-@pytest.fixture(scope="module")
-def tuned_top1():
-    model = LogisticRegression(solver="newton-cholesky")
-    tuned = GridSearchCV(model, {"C": np.logspace(-2, 3, 6)}, cv=3)
-    return 100 * make_pipeline(StandardScaler(), tuned).fit(*TRAIN).score(*TEST)
-
-
 @pytest.mark.parametrize(
-    "settings", [{}, pytest.param({"solver": "sgd", "epochs": 500}, marks=pytest.mark.slow)]
+    ("settings", "decays"),
+    [({}, np.logspace(-1, -6, 6)), ({"solver": "sgd", "weight_decays": 1e-3}, np.array([1e-3]))],
+    ids=["lbfgs", "sgd"],
 )
-def test_the_probe_is_as_good_as_tuned_scikit_learn(settings, tuned_top1):
+def test_the_probe_is_as_good_as_tuned_scikit_learn(settings, decays):
+    model = LogisticRegression(solver="newton-cholesky")
+    tuned = GridSearchCV(model, {"C": 1 / (decays * 3000)}, cv=3)
+    tuned_top1 = 100 * make_pipeline(StandardScaler(), tuned).fit(*TRAIN).score(*TEST)
     results = linear_probe(**files(TRAIN, TEST), **settings)
     assert results["top1"] == pytest.approx(tuned_top1, abs=0.5)
     assert 100 * (head_outputs(results, TEST[0]).argmax(1) == TEST[1]).mean() == pytest.approx(

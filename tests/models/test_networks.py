@@ -46,7 +46,7 @@ def test_norms_stem_bands_and_head(base, norm, kind):
     norms = {type(part) for part in network.modules() if "Norm" in type(part).__name__}
     assert norms == ({kind, nn.BatchNorm1d} if norm == "batch" else {kind})
     assert [part.out_features for part in network.head if isinstance(part, nn.Linear)] == [7, 7, 5]
-    assert next(network.parameters()).shape[1:] == (4, 3, 3)
+    assert next(w for w in network.parameters() if w.ndim == 4).shape[1:] == (4, 3, 3)
     assert network(torch.randn(2, 4, 16, 16))[1].shape == (2, 5)
 
 
