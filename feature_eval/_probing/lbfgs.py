@@ -52,7 +52,7 @@ class Lbfgs:
     def fit(self, choice: Choice, test: Examples) -> Fitted:
         decay, data = choice["weight_decay"], _Passes(self._train, self._scaling)
         linear, losses = self._solve(data, decay, self._solved.get(decay, self._start))
-        self.curves = [("train_loss", step, loss) for step, loss in enumerate(losses, 1)]
+        self.curves = [("fit/loss", step, loss) for step, loss in enumerate(losses, 1)]
         head = self._scaling.to_head(linear)
         return Fitted(test.through(head), head, {})
 

@@ -82,5 +82,5 @@ class Sgd:
                 weights.addcmul_(rates, weight_speed, value=-factor)
                 biases.addcmul_(rates, bias_speed, value=-factor)
                 step, total = step + 1, total + loss
-            self.curves.append(("train_loss", step, float(total.min()) / len(examples)))
+            self.curves.append(("fit/loss", step, float(total.min()) / len(examples)))
         return weights, biases[:, :, 0]
