@@ -1,6 +1,7 @@
 """Many processes and many passes, against one of each."""
 
 import copy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -154,3 +155,9 @@ def test_processes_end_with_their_killed_launcher(shapes):
     launcher.kill()
     with FileLock("run/.lock", timeout=30):
         finish(launcher, status=-9)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="compiling needs a C++ compiler")
+def test_compiled_views_model_and_loss_train_alike(shapes):
+    assert_same_training(*(simclr.pretrain(PLAIN, data=shapes, compile=on) for on in (True, False)))
