@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
@@ -88,8 +88,10 @@ def report(results: list[Result], out: Path) -> None:
     for name, line in reversed(points.items()):
         axes.plot(*zip(*sorted(line), strict=True), "s" if name in PEERS else "o-", label=name)
     axes.set(xscale="log", xlabel="seconds on the wall clock", ylabel="linear top-1, %")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.grid(alpha=0.25, which="both")
+    axes.grid(alpha=0.25)
     axes.legend(frameon=False)
     figure.savefig(out / "time_to_accuracy.png", dpi=110, bbox_inches="tight")
 
