@@ -1,7 +1,6 @@
 """Opens the labelled data, builds the network and settles every `auto`."""
 
 import math
-from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from feature_eval._finetuning.feeds import Feed, ImageFeed, TensorFeed
+from feature_eval._finetuning.network import Classifier
 from feature_eval._finetuning.objective import Loss, Supervised
 from feature_eval._shared.features import key_of
 from feature_eval._shared.heads import Head
@@ -26,8 +26,6 @@ from simclr._engine.order import Order
 from simclr._engine.world import World
 from simclr._errors import UserError
 from simclr._models.architecture import SMALL
-from simclr._models.backbones import build_backbone
-from simclr._models.network import check_input, seeded
 from simclr._models.weights import state_of
 from simclr._optim.factory import build_optimizer
 from simclr._tensor_files import FORMAT
@@ -76,21 +74,20 @@ class Plan:
         rate, head_rate = map(
             resolved, (self.settings.learning_rate, self.settings.head_learning_rate)
         )
-        if self.own.model is not None:
-            return self.own.optimizer or build_optimizer([(self.network, rate)], self.settings)
-        backbone, head = self.network.children()
-        return build_optimizer([(backbone, rate), (head, head_rate)], self.settings)
+        if not isinstance(network := self.network, Classifier):
+            return self.own.optimizer or build_optimizer([(network, rate)], self.settings)
+        return build_optimizer([(network.backbone, rate), (network.head, head_rate)], self.settings)
 
     def weights(self) -> dict[str, Any]:
-        if not (self.origin and self.images):
+        if not (self.origin and self.images and isinstance(self.network, Classifier)):
             return FORMAT | {"state_dict": state_of(self.network), "classes": self.labels.classes}
-        backbone, last = map(state_of, self.network.children())
+        weight, bias = self.network.plain_head()
         shift, unit = self.target_scale
         seen = self.labels.digests_of(np.union1d(self.labels.train, self.labels.valid))
-        head = Head(last["weight"] * unit, last["bias"] * unit + shift, self.labels.classes, seen)
+        head = Head(weight * unit, bias * unit + shift, self.labels.classes, seen)
         encoder = replace(
             self.origin.weights,
-            backbone=backbone,
+            backbone=state_of(self.network.backbone),
             preprocessing=self.images.preprocessing,
             head_shape=None,
             head={},
@@ -202,20 +199,16 @@ def _within_budget(labels: Labels, feed: Feed, settings: FinetuneSettings) -> La
 
 def _new_network(settings: FinetuneSettings, origin: Origin | None, labels: Labels) -> nn.Module:
     assert origin
-    weights = origin.weights
-    with seeded(settings.seed):
-        is_new = settings.from_scratch
-        backbone, features = build_backbone(weights.architecture) if is_new else weights.build()
-        head = nn.Linear(features, len(labels.classes) or 1)
-    check_input(backbone, weights.architecture, weights.preprocessing.input_shape)
-    network = nn.Sequential(OrderedDict(backbone=backbone, head=head))
+    outputs = len(labels.classes) or 1
+    network = Classifier(origin.weights, outputs, settings.from_scratch, settings.seed)
     return network.to(memory_format=torch.channels_last)
 
 
 def _with_rates(settings: FinetuneSettings, origin: Origin | None) -> FinetuneSettings:
-    """A stock network's trained weights are small, and so easily moved too far."""
+    """Trained weights move at a fifth of the rate of new ones, and their new head faster."""
     is_small = origin is not None and origin.weights.architecture.base_model == SMALL
-    is_delicate = origin is not None and not is_small and not settings.from_scratch
-    settings = planning.with_rates(settings, 5 if is_small else 0.2 if is_delicate else 1)
-    head_rate = resolved(settings.learning_rate) * (10 if is_delicate else 1)
+    is_trained = origin is not None and not settings.from_scratch
+    settings = planning.with_rates(settings, (5 if is_small else 1) * (0.2 if is_trained else 1))
+    head_boost = 1 if not is_trained else 3 if is_small else 10
+    head_rate = resolved(settings.learning_rate) * head_boost
     return settings.updated(head_learning_rate=or_else(settings.head_learning_rate, head_rate))

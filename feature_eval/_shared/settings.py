@@ -106,7 +106,7 @@ class FinetuneSettings(LabelSettings, TrainingSettings):
     from_scratch: bool = False
     """Take the network and preprocessing of `--ckpt`, but not its weights."""
     head_learning_rate: Auto | Positive = "auto"
-    """The new head's rate. `auto` is `learning_rate`, or ten times that for a stock encoder."""
+    """The new head's rate. `auto` is 3 to 10 times `learning_rate`, or the same from scratch."""
     balanced: bool = False
     """Draw the classes equally often in training."""
     max_samples: Count | None = None

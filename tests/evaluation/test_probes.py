@@ -58,9 +58,7 @@ def test_the_probe_is_as_good_as_tuned_scikit_learn(settings, decays):
     assert 100 * (head_outputs(results, TEST[0]).argmax(1) == TEST[1]).mean() == pytest.approx(
         results["top1"]
     )
-    assert {"fit/loss", "selection/held_out_top1"} <= set(
-        events(results["out"]).Tags()["scalars"]
-    )
+    assert {"fit/loss", "selection/held_out_top1"} <= set(events(results["out"]).Tags()["scalars"])
     assert "baselines" not in results
 
 
