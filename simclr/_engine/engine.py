@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from simclr._engine.memory import explaining_batch_errors
 from simclr._engine.order import NETWORK, VIEWS, Order
 from simclr._engine.passes import Passes, split_evenly, with_shared_batch_norm
 from simclr._engine.precision import ApexPrecision, NativePrecision, Precision, find_apex_amp
+from simclr._engine.shortcuts import Shortcuts
 from simclr._engine.world import World
 from simclr._errors import TrainingError
 from simclr._optim.schedule import Schedule
@@ -106,7 +107,7 @@ class Engine:
             # Seeded here, so that dropout repeats in a replay and after a resume.
             entropy = np.random.SeedSequence([seed, NETWORK, self.step, position])
             seed_generator(self.world.device, int(entropy.generate_state(1)[0]))
-            with tensor_float32(self.world.device), self._precision.autocast():
+            with tensor_float32(self.world.device), self._running_network():
                 return self.objective.outputs(self._passes.model(inputs))
 
         def loss_of(outputs: Tensor) -> Tensor:
@@ -131,6 +132,12 @@ class Engine:
                 values["cosine_lr_decay"] = self._peak_rates[0] * factor
         self._precision.step()
         return values
+
+    @contextmanager
+    def _running_network(self) -> Iterator[None]:
+        is_eager_cpu = self.world.device.type == "cpu" and not self.settings.compile
+        with self._precision.autocast(), Shortcuts() if is_eager_cpu else nullcontext():
+            yield
 
     def _pieces(self, own: slice) -> list[slice]:
         """As many on every process, since synchronised BatchNorm meets in each."""
@@ -170,7 +177,7 @@ class Engine:
 
         @torch.no_grad()
         def predict(inputs: Tensor) -> Any:
-            with self._precision.autocast():
+            with self._running_network():
                 return self.model(inputs)
 
         self.model.eval()

@@ -16,7 +16,6 @@ from simclr._models.architecture import (
     TORCHVISION,
     Architecture,
 )
-from simclr._models.shortcuts import add_shortcuts
 from simclr._models.small import SmallResNet
 
 NORMS: dict[str, Callable[[int], nn.Module]] = {
@@ -67,7 +66,6 @@ def _from_torchvision(architecture: Architecture) -> tuple[nn.Module, int]:
     for name, part in list(model.named_modules()):
         if isinstance(part, nn.BatchNorm2d):
             model.set_submodule(name, NORMS[architecture.norm](part.num_features))
-    add_shortcuts(model)
     return model, features
 
 

@@ -4,7 +4,6 @@ import torchvision
 from torch import nn
 
 from simclr import ResNetSimCLR
-from simclr._models.shortcuts import add_shortcuts
 
 
 @pytest.mark.parametrize(
@@ -48,22 +47,6 @@ def test_norms_stem_bands_and_head(base, norm, kind):
     assert [part.out_features for part in network.head if isinstance(part, nn.Linear)] == [7, 7, 5]
     assert next(w for w in network.parameters() if w.ndim == 4).shape[1:] == (4, 3, 3)
     assert network(torch.randn(2, 4, 16, 16))[1].shape == (2, 5)
-
-
-@pytest.mark.parametrize("size", [(1, 1), (1, 2), (2, 2), (3, 3)])
-@pytest.mark.parametrize("stride", [1, 2])
-def test_the_shortcut_has_the_outputs_and_gradients_of_the_convolution(size, stride):
-    conv = nn.Conv2d(4, 5, 3, stride, 1, bias=False).double()
-    keys = list(conv.state_dict())
-    add_shortcuts(conv)
-    assert type(conv) is not nn.Conv2d and list(conv.state_dict()) == keys
-    maps = torch.randn(3, 4, *size, dtype=torch.float64, requires_grad=True)
-    found, expected = conv(maps), nn.functional.conv2d(maps, conv.weight, None, stride, 1)
-    torch.testing.assert_close(found, expected)
-    gradients = (
-        torch.autograd.grad(out.sin().sum(), [maps, conv.weight]) for out in (found, expected)
-    )
-    torch.testing.assert_close(*gradients)
 
 
 def test_a_timm_backbone_and_an_unknown_name():

@@ -1,0 +1,96 @@
+from contextlib import nullcontext
+from unittest.mock import Mock
+
+import pytest
+import torch
+import torchvision
+from support import TINY, metrics
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import simclr
+from simclr._engine import engine, winograd
+from simclr._engine.shortcuts import Shortcuts
+
+
+def run(network, maps):
+    """The outputs and the gradients, and the operations that they took."""
+    with FlopCounterMode(display=False) as counter:
+        outputs = network(maps)
+    gradients = torch.autograd.grad(outputs.sin().sum(), [maps, *network.parameters()])
+    return [outputs, *gradients], counter.get_flop_counts()["Global"]
+
+
+def both_ways(network, *shape, dtype=torch.float64):
+    maps = torch.randn(*shape, dtype=dtype, requires_grad=True)
+    expected, _ = run(network.to(dtype), maps)
+    with Shortcuts():
+        found, operations = run(network, maps)
+    return found, expected, torch.ops.aten.convolution in operations
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "size"),
+    [
+        *((3, stride, size) for stride in (1, 2) for size in ((1, 1), (1, 2), (2, 2))),
+        *((3, 1, (side, side)) for side in range(3, 15)),
+        *((1, stride, size) for stride in (1, 2, (1, 3)) for size in ((1, 1), (5, 4))),
+    ],
+)
+def test_a_shortcut_has_the_outputs_and_gradients_of_the_convolution(kernel, stride, size):
+    torch.manual_seed(0)
+    conv = nn.Conv2d(16, 5, kernel, stride, kernel // 2, bias=False)
+    found, expected, convolved = both_ways(conv, 32, 16, *size)
+    assert not convolved
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+
+    found, expected, _ = both_ways(conv, 32, 16, *size, dtype=torch.float32)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ({"bias": True}, (32, 16, 4, 4)),
+        ({"groups": 2}, (32, 16, 4, 4)),
+        ({"dilation": 2}, (32, 16, 4, 4)),
+        ({"stride": 2}, (32, 16, 4, 4)),
+        ({"padding": 0}, (32, 16, 4, 4)),
+        ({"padding": "same"}, (32, 16, 4, 4)),
+        ({"padding_mode": "reflect"}, (32, 16, 2, 2)),
+        ({}, (32, 16, 4, 5)),
+        ({}, (16, 2, 2)),
+    ],
+)
+def test_other_convolutions_are_left_alone(options, shape):
+    conv = nn.Conv2d(16, 6, 3, **{"padding": 1, "bias": False} | options)
+    found, expected, convolved = both_ways(conv, *shape)
+    assert convolved
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_bf16_keeps_the_direct_convolution():
+    conv, maps = nn.Conv2d(16, 5, 3, padding=1, bias=False), torch.randn(32, 16, 8, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = conv(maps)
+        with Shortcuts():
+            assert torch.equal(conv(maps), expected)
+
+
+def test_a_stock_resnet_trains_alike():
+    torch.manual_seed(0)
+    found, expected, _ = both_ways(torchvision.models.resnet18(), 32, 3, 32, 32)
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_run_takes_them_and_follows_the_same_path(shapes, monkeypatch):
+    settings = TINY | {"max_steps": 3, "log_every_n_steps": 1}
+    settings |= {"optimizer": "sgd", "learning_rate": 0.01}
+    monkeypatch.setattr(winograd, "convolve", Mock(wraps=winograd.convolve))
+    found = simclr.pretrain(settings, data=shapes, out="with")
+    assert winograd.convolve.call_count >= 3
+    monkeypatch.setattr(engine, "Shortcuts", nullcontext)
+    expected = simclr.pretrain(settings, data=shapes, out="without")
+    for name in ("train_loss", "gradient_norm"):
+        assert metrics(found, name) == pytest.approx(metrics(expected, name), rel=1e-3)
