@@ -38,7 +38,7 @@ def extract(call: Call) -> dict[str, dict[str, Any]]:
         world.lead(lambda: check_out(call.out, names))
         has_only_numbers = not images.classes and np.isfinite(images.targets).any()
         task: Task = "regression" if has_only_numbers else settings.task
-        extractor = Extractor(origin.weights, images, world, settings.dataset.cache is not False)
+        extractor = Extractor(origin.weights, images, world, settings.dataset.may_cache)
         encoder = key_of(origin.weights.digest(), origin.weights.preprocessing)
         contents = {
             split: {"features": extractor(rows), **_columns(images, rows, task), "encoder": encoder}

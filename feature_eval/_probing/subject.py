@@ -99,7 +99,7 @@ class Subject:
         return outcome
 
     def _extractor(self, weights: Weights, settings: ProbeSettings) -> Extractor:
-        return Extractor(weights, self.images, self.world, settings.dataset.cache is not False)
+        return Extractor(weights, self.images, self.world, settings.dataset.may_cache)
 
     def _evaluate(
         self,
@@ -129,10 +129,7 @@ class Subject:
             *(data_key(self.images, rows) for rows in splits),
             *(labels.targets[rows] for rows in splits),
         )
-        path, is_cached = (
-            cache_folder("baselines") / f"{key}.json",
-            settings.dataset.cache is not False,
-        )
+        path, is_cached = cache_folder("baselines") / f"{key}.json", settings.dataset.may_cache
 
         def read() -> dict[str, Any]:
             with suppress(OSError, ValueError):  # absent or damaged, so it is worked out again

@@ -56,9 +56,7 @@ def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
         found, label_curve = verdict.with_labels(curve), sections.label_curve(curve)
         mistakes = sections.mistakes(images, labels, outcome)
 
-    survey = Survey.of(
-        images, Extractor(weights, images, world, settings.dataset.cache is not False)
-    )
+    survey = Survey.of(images, Extractor(weights, images, world, settings.dataset.may_cache))
     title = f"SimCLR report: {origin.name}"
     text = page(
         title,

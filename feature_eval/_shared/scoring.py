@@ -41,7 +41,7 @@ def score_saved(
             )
         if len(labels.test) < len(rows):
             notice(f"left out {len(rows) - len(labels.test):,} images that the head was trained on")
-    features = Extractor(origin.weights, images, world, dataset.cache is not False)(labels.test)
+    features = Extractor(origin.weights, images, world, dataset.may_cache)(labels.test)
 
     def finish() -> dict[str, Any]:
         results = score_head(head, head_name or origin.name, features, labels)

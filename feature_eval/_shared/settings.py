@@ -20,7 +20,13 @@ from simclr._config.fields import (
     Side,
     Text,
 )
-from simclr._config.schema import AugmentSettings, CommonSettings, DatasetSettings, TrainingSettings
+from simclr._config.schema import (
+    VOTE_TEMPERATURE,
+    AugmentSettings,
+    CommonSettings,
+    DatasetSettings,
+    TrainingSettings,
+)
 
 Task = Literal["classification", "regression"]
 
@@ -83,7 +89,7 @@ class LinearSettings(ProbeSettings):
 class KnnSettings(ProbeSettings):
     k: Counts = [1, 5, 10, 20, 50, 200]
     """The numbers of neighbours to pick from."""
-    temperature: Positive = 0.07
+    temperature: Positive = VOTE_TEMPERATURE
     """A neighbour's vote is the exponential of its similarity over this."""
 
 

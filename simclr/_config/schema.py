@@ -30,6 +30,7 @@ from simclr._config.fields import (
 )
 
 LENGTH_KEYS = ("epochs", "max_steps", "max_minutes")
+VOTE_TEMPERATURE = 0.07  # of kNN, in the monitor and by default in evaluation
 Norm = Literal["batch", "group", "instance"]
 Stem = Literal["imagenet", "small"]
 
@@ -85,6 +86,10 @@ class DatasetSettings(Section):
     """Keep decoded images on disk. `auto` does if they fit, and otherwise streams."""
     num_workers: Auto | Natural = "auto"
     """Processes that decode images. 0 decodes in the training process."""
+
+    @property
+    def may_cache(self) -> bool:
+        return self.cache is not False
 
     @model_validator(mode="after")
     def _ranges_have_width(self) -> Self:

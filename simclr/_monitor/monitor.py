@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from simclr._config.fields import resolved
-from simclr._config.schema import PretrainSettings
+from simclr._config.schema import VOTE_TEMPERATURE, PretrainSettings
 from simclr._data.images import ImageSet, in_batches, sample
 from simclr._data.views.pipeline import ViewMaker, center_view
 from simclr._engine.order import FIXED_VIEWS
 from simclr._loss import chance_level, nt_xent
 from simclr._models.encoder import batch_for
 from simclr._monitor.measures import alignment, effective_rank, uniformity
-from simclr._monitor.neighbours import VOTE_TEMPERATURE, nearest, votes
+from simclr._monitor.neighbours import nearest, votes
 from simclr._monitor.pictures import grid, thumbnails
 
 Predict = Callable[[Tensor], tuple[Tensor, Tensor]]

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _QUERIES, _CANDIDATES = 1024, 8192  # one tile of similarities
-VOTE_TEMPERATURE = 0.07
 
 
 def nearest(queries: Tensor, bank: Iterable[Tensor], k: int) -> tuple[Tensor, Tensor]:
