@@ -30,7 +30,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 test-gpu:
 	$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA here')"
 	$(GPU_PYTHON) -m pytest -m gpu tests/engine
-	$(GPU_PYTHON) -m benchmarks.engine --seconds 8
+	$(GPU_PYTHON) -m benchmarks.engine --seconds 8 --rounds 1
 	$(GPU_PYTHON) -m benchmarks.time_to_accuracy --minutes 0.25 --rows default fast
 
 $(BIN)/python:

@@ -16,9 +16,10 @@ CHANGES = {
     "Adam for Muon": ["optimizer=adam", "learning_rate=auto"],
     "two views": ["augment.views=2"],
     "views at full size": ["augment.view_scale=1"],
+    "the default's crops and jitter": ["augment.crop_scale=0.3,1", "dataset.s=0.5"],
     "temperature 0.5": ["loss.temperature=0.5"],
     "stock ResNet-18": ["model.base_model=resnet18", "model.stem=imagenet"],
-    "fp32": ["precision=fp32"],
+    "no learning": ["learning_rate=1e-9"],  # BatchNorm still gathers its statistics
 }
 
 
@@ -34,7 +35,7 @@ def link_split(data: Path, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="with class folders in train/")
-    parser.add_argument("--minutes", type=float, default=0.4)
+    parser.add_argument("--minutes", type=float, default=1)
     parser.add_argument("--side", type=int, default=32)
     given, rows = parser.parse_args(), []
     shape = f"dataset.input_shape={given.side},{given.side},3"

@@ -28,7 +28,7 @@ class Judge:
                 torch.cat(
                     [
                         backbone((b.to(self._device) / 255 - centre) / spread)
-                        for b in pixels.split(128)
+                        for b in pixels.split(32)
                     ]
                 )
                 for pixels, _ in self._splits
