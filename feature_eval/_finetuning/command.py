@@ -100,7 +100,13 @@ def _run(
             plan.images.store.keep_on(world.device)
         objective = plan.objective()
         engine = Engine(
-            plan.network, objective, plan.optimizer(), plan.order(), plan.settings, world
+            plan.network,
+            objective,
+            plan.optimizer(),
+            plan.order(),
+            plan.settings,
+            world,
+            is_callers_model=plan.own.model is not None,
         )
         session.start(plan.settings, engine, plan.fingerprints(), plan.weights)
         if not session.saved:

@@ -50,6 +50,7 @@ class Engine:
         order: Order,
         settings: TrainingSettings,
         world: World,
+        is_callers_model: bool = False,
     ) -> None:
         self.objective, self.order, self.settings, self.world = objective, order, settings, world
         self.schedule = Schedule.of(settings, order.steps_per_epoch)
@@ -65,6 +66,10 @@ class Engine:
             self._precision = NativePrecision(model, optimizer, world.device, settings.precision)
         self.model, self.optimizer = self._precision.model, self._precision.optimizer
         self._passes = Passes(self._precision, world, resolved(settings.compile))
+        # A caller's module may rely on a memory layout, or recompute outside our context.
+        self._has_shortcuts = world.device.type == "cpu" and not (
+            settings.compile or is_callers_model
+        )
         self._first_bad_step = torch.zeros((), dtype=torch.int64, device=world.device)
 
     def steps(self) -> Generator[dict[str, float], None, None]:
@@ -135,8 +140,7 @@ class Engine:
 
     @contextmanager
     def _running_network(self) -> Iterator[None]:
-        is_eager_cpu = self.world.device.type == "cpu" and not self.settings.compile
-        with self._precision.autocast(), Shortcuts() if is_eager_cpu else nullcontext():
+        with self._precision.autocast(), Shortcuts() if self._has_shortcuts else nullcontext():
             yield
 
     def _pieces(self, own: slice) -> list[slice]:

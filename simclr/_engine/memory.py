@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from simclr._engine.devices import autocast
 from simclr._errors import UserError, first_line
 
-# The share of memory for saved activations. Backward passes and the data need the rest, and on
-# a CPU so do Winograd's transformed maps, which so few inputs as are tried here do not make.
+# The share of memory for saved activations. Backward passes, the data and a CPU's shortcuts need
+# the rest.
 _GPU_SHARE, _CPU_SHARE = 0.5, 0.25
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ASSUMED_MEMORY = 8 * 2**30  # where the system does not say

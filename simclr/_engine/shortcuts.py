@@ -15,7 +15,7 @@ _LARGEST_SIDE, _FEWEST_MAPS, _FEWEST_CHANNELS = 14, 32, 16
 
 
 class Shortcuts(TorchFunctionMode):
-    """Inside this context, any network's convolutions take them. The network is not changed."""
+    """Inside this context, convolutions take them where they can, and give channels-last maps."""
 
     def __torch_function__(
         self,
@@ -35,19 +35,27 @@ def _convolve(maps: Tensor, kernel: Tensor, stride: tuple[int, int], padding: An
     is_3x3 = (kernel.shape[2:], padding) == ((3, 3), (1, 1))
     is_1x1 = (kernel.shape[2:], padding) == ((1, 1), (0, 0))
     products_pay = (
-        not torch.is_autocast_enabled("cpu")  # Winograd's method would magnify bf16's rounding
+        _products_are_precise()
         and max(height, width) <= _LARGEST_SIDE
         and count >= _FEWEST_MAPS
         and channels >= _FEWEST_CHANNELS
     )
+    # The transformed kernel then takes at most twice the memory of the transformed maps.
+    winograd_pays = products_pay and len(kernel) <= 2 * count
     if is_3x3 and max(height, width) <= 2:
         return _without_padding_taps(maps, kernel, stride)
-    if is_3x3 and products_pay and height == width and stride == (1, 1):
+    if is_3x3 and winograd_pays and height == width and stride == (1, 1):
         return winograd.convolve(maps, kernel)
     if is_1x1 and products_pay:
         pixels = maps.permute(0, 2, 3, 1)[:, :: stride[0], :: stride[1]]
         return F.linear(pixels.contiguous(), kernel.flatten(1)).permute(0, 3, 1, 2)
     return F.conv2d(maps, kernel, None, stride, padding)
+
+
+def _products_are_precise() -> bool:
+    """Winograd's method would magnify the rounding of bf16 until nothing was left."""
+    allowed = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    return allowed in ("none", "ieee") and not torch.is_autocast_enabled("cpu")
 
 
 def _without_padding_taps(maps: Tensor, kernel: Tensor, stride: tuple[int, int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""A padded 3x3 convolution in a quarter to a third of the multiplications (Winograd's method).
+"""A padded 3x3 convolution in a third of the multiplications or fewer (Winograd's method).
 
 A convolution multiplies polynomials. Evaluated at a few points, they multiply point by point,
 which over the channels is one matrix product for each point.

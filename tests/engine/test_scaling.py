@@ -55,7 +55,9 @@ def test_micro_batches_give_one_passs_gradients(extra, shapes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "extra", [{}, FAST | {"micro_batch_size": 3}], ids=["plain", "fast-in-passes"]
+    "extra",
+    [{}, FAST | {"micro_batch_size": 3}, {"augment.views": 5}],
+    ids=["plain", "fast-in-passes", "enough-views-for-winograd"],
 )
 def test_two_ranks_give_one_processs_gradients(extra, shapes):
     output = finish(

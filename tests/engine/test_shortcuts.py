@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -59,12 +60,15 @@ def test_a_shortcut_has_the_outputs_and_gradients_of_the_convolution(kernel, str
         ({"padding": 0}, (32, 16, 4, 4)),
         ({"padding": "same"}, (32, 16, 4, 4)),
         ({"padding_mode": "reflect"}, (32, 16, 2, 2)),
+        *(({"kernel_size": size}, (32, 16, 4, 4)) for size in (1, (1, 3), (3, 1), 5)),
+        ({"out_channels": 65}, (32, 16, 4, 4)),
         ({}, (32, 16, 4, 5)),
         ({}, (16, 2, 2)),
     ],
 )
 def test_other_convolutions_are_left_alone(options, shape):
-    conv = nn.Conv2d(16, 6, 3, **{"padding": 1, "bias": False} | options)
+    usual = {"out_channels": 6, "kernel_size": 3, "padding": 1, "bias": False}
+    conv = nn.Conv2d(16, **usual | options)
     found, expected, convolved = both_ways(conv, *shape)
     assert convolved
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
@@ -78,9 +82,20 @@ def test_bf16_keeps_the_direct_convolution():
             assert torch.equal(conv(maps), expected)
 
 
-def test_a_stock_resnet_trains_alike():
+def test_products_that_may_round_keep_the_direct_convolution(request):
+    products = torch.backends.mkldnn.matmul
+    request.addfinalizer(partial(setattr, products, "fp32_precision", products.fp32_precision))
+    products.fp32_precision = "bf16"
+    conv = nn.Conv2d(16, 5, 3, padding=1, bias=False)
+    _, _, convolved = both_ways(conv, 32, 16, 8, 8, dtype=torch.float32)
+    assert convolved
+
+
+def test_a_stock_resnet_trains_alike(monkeypatch):
     torch.manual_seed(0)
-    found, expected, _ = both_ways(torchvision.models.resnet18(), 32, 3, 32, 32)
+    monkeypatch.setattr(winograd, "convolve", Mock(wraps=winograd.convolve))
+    found, expected, _ = both_ways(torchvision.models.resnet18(), 64, 3, 32, 32)
+    assert winograd.convolve.call_count == 7  # those of stride 1 in the first two stages
     torch.testing.assert_close(found, expected)
 
 

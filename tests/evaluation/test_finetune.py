@@ -19,6 +19,7 @@ from support import (
     words,
 )
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import simclr
 from feature_eval import fine_tune
@@ -136,6 +137,23 @@ def test_an_own_model_on_tensors_and_on_a_folder(shapes):
     assert fine_tune(data=shapes, model=flat, **QUICK)["classes"] == CLASSES
     with pytest.raises(UserError, match=r"needs a tensor \[N, 2\]"):
         fine_tune(data=data, model=nn.Linear(4, 3), **QUICK)
+
+
+def test_an_own_model_may_flatten_by_view_and_recompute():
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.head = nn.Conv2d(16, 4, 3, padding=1, bias=False), nn.Linear(64, 2)
+
+        def forward(self, maps):
+            maps = checkpoint(self.conv, maps, use_reentrant=False)
+            return self.head(maps.view(len(maps), -1))
+
+    torch.manual_seed(0)
+    labels = torch.arange(200) % 2
+    data = (torch.randn(200, 16, 4, 4) + 2 * labels.view(-1, 1, 1, 1) - 1, labels)
+    settings = QUICK | {"batch_size": 32, "learning_rate": 0.01}
+    assert fine_tune(data=data, model=Network(), **settings)["top1"] > 85
 
 
 @pytest.mark.slow
