@@ -52,6 +52,7 @@ def main() -> None:
                 length,
                 shape,
                 "dataset.labels=none",
+                "monitor.enabled=false",
                 *change,
             )
             encoder = simclr.load_encoder(run)
