@@ -92,7 +92,7 @@ def report(results: list[Result], out: Path) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
+    axes.legend(loc="lower right")
     figure.savefig(out / "time_to_accuracy.png", dpi=110, bbox_inches="tight")
 
 
