@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import metrics, results, saved
+from support import metrics, results, saved, weights_of
 
 import simclr
-from feature_eval import linear_probe
+from feature_eval import fine_tune, linear_probe
 
 STORED = Path(__file__).with_name("format-1")
 
@@ -31,3 +31,24 @@ def test_a_stopped_run_goes_on_to_the_weights_that_were_stored():
     assert list(metrics(run, "train_loss")) == [1, 4]
     found, expected = saved(run / "encoder.pt"), saved(STORED / "probe/model.pt")
     torch.testing.assert_close(found["backbone"], expected["backbone"], atol=1e-3, rtol=1e-3)
+
+
+def test_a_stopped_muon_run_goes_on_to_the_weights_that_were_stored():
+    shutil.copytree(STORED / "muon", "run")
+    run = simclr.pretrain(data=STORED / "data.npz", out="run", resume=True, device="cpu")
+    assert list(metrics(run, "train_loss")) == [1, 2, 3, 4]
+    assert_same_end(run / "encoder.pt", STORED / "muon-end.pt")
+
+
+def test_a_stopped_fine_tune_goes_on_to_the_weights_that_were_stored():
+    shutil.copytree(STORED / "finetune", "run")
+    fine_tune(STORED / "probe", STORED / "data.npz", out="run", resume=True, device="cpu")
+    assert list(metrics("run", "train_loss")) == [1, 2, 3, 4]
+    assert_same_end("run/model.pt", STORED / "finetune-end.pt")
+
+
+def assert_same_end(found, expected):
+    """Adam makes a step of full size from rounding alone, so a few weights may differ."""
+    found, expected = (weights_of(path) for path in (found, expected))
+    close = [torch.isclose(found[key], expected[key], 1e-3, 1e-4).ravel() for key in expected]
+    assert found.keys() == expected.keys() and torch.cat(close).float().mean() > 0.99
