@@ -97,6 +97,8 @@ dataset:
   uint16_range: auto
   # Likewise, for float, signed and 32-bit images.
   float_range: auto
+  # The value of pixels that hold no data. `auto` is each file's own tag, or the encoder's.
+  nodata: auto
   # The RGB colour behind transparent pixels. `auto` is white, or the encoder's own.
   background: auto
   # Where arrays keep their bands. `auto` takes the shorter of the two axes.
@@ -107,6 +109,8 @@ dataset:
   max_unreadable: 0.05
   # Keep decoded images on disk. `auto` does if they fit, and otherwise streams.
   cache: auto
+  # The size that the cache keeps under, by dropping what was used longest ago.
+  cache_gb: 20.0
   # Processes that decode images. 0 decodes in the training process.
   num_workers: auto
 

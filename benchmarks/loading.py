@@ -7,8 +7,10 @@ import torch
 
 from benchmarks.measuring import scratch, show, timed
 from benchmarks.samples import write_photos
-from simclr._config.schema import AugmentSettings, DatasetSettings
-from simclr._data.images import in_batches, open_for_training
+from simclr._config.dataset import DatasetSettings
+from simclr._config.schema import AugmentSettings
+from simclr._data.choosing import open_for_training
+from simclr._data.images import in_batches
 from simclr._data.sources.opening import open_catalog
 from simclr._data.views.pipeline import ViewMaker
 from simclr._engine.heap import reusing_freed_memory

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import simclr
 from benchmarks.measuring import in_new_process, memory, scratch, show, timed
 from benchmarks.samples import write_photos
-from simclr._config.schema import DatasetSettings
+from simclr._config.dataset import DatasetSettings
 from simclr._data.sources.opening import open_catalog
 from simclr._engine.engine import Engine
 

@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from simclr._config.schema import DatasetSettings
-from simclr._data.images import open_for_training
+from simclr._config.dataset import DatasetSettings
+from simclr._data.choosing import open_for_training
 from simclr._data.sources.opening import open_catalog, with_absolute_paths
 from simclr._data.views.pipeline import center_view
 from simclr._engine.engine import Engine

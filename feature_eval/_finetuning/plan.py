@@ -18,7 +18,8 @@ from feature_eval._shared.origin import Origin, Source
 from feature_eval._shared.settings import FinetuneSettings, LightAugmentSettings
 from simclr._config.fields import or_else, resolved
 from simclr._console import notice, table
-from simclr._data.images import ImageSet, open_for_training
+from simclr._data.choosing import open_for_training
+from simclr._data.images import ImageSet
 from simclr._data.sources.opening import source_name
 from simclr._data.splits import hold_out
 from simclr._engine import planning

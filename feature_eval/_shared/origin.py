@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from feature_eval._shared.call import Call
+from simclr._config.dataset import DatasetSettings
 from simclr._config.layers import FROM_PYTHON
-from simclr._config.schema import DatasetSettings
 from simclr._console import notice
-from simclr._data.images import ImageSet, check_ranges, open_images
+from simclr._data.choosing import check_ranges
+from simclr._data.images import ImageSet, open_images
 from simclr._data.preprocessing import Preprocessing
 from simclr._data.sources.catalog import Catalog
 from simclr._data.sources.opening import open_catalog, with_absolute_paths

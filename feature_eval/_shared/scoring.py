@@ -13,7 +13,7 @@ from feature_eval._shared.labels import Labels, for_task
 from feature_eval._shared.metrics import score
 from feature_eval._shared.origin import Origin, Source
 from feature_eval._shared.results import say_scores, write_results
-from simclr._config.schema import DatasetSettings
+from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, say, some
 from simclr._data.sources.opening import source_name
 from simclr._engine.world import World

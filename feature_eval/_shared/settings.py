@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from simclr._config.dataset import DatasetSettings
 from simclr._config.fields import (
     Auto,
     Count,
@@ -24,7 +25,6 @@ from simclr._config.schema import (
     VOTE_TEMPERATURE,
     AugmentSettings,
     CommonSettings,
-    DatasetSettings,
     TrainingSettings,
 )
 

@@ -56,6 +56,10 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _nan_as_a_word(value: Any) -> Any:
+    return "nan" if str(value).lower() in ("nan", ".nan") else value
+
+
 def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
     if pair[0] > pair[1]:
         raise ValueError("the lower bound comes first")
@@ -80,6 +84,9 @@ NonNegative = Annotated[float, Field(ge=0), Number]
 Probability = Annotated[float, Field(ge=0, le=1), Number]
 Fraction = Annotated[float, Field(gt=0, le=1), Number]
 Share = Annotated[float, Field(ge=0, lt=1), Number]
+
+# NaN is kept as a word, since it equals nothing and JSON cannot hold it.
+NoData = Annotated[Literal["nan"] | Real, BeforeValidator(_nan_as_a_word)]
 
 Counts = Annotated[list[Count], Field(min_length=1), Listed]
 Reals = Annotated[list[Real], Field(min_length=1), Listed]

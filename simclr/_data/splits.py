@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simclr._config.schema import DatasetSettings
+from simclr._config.dataset import DatasetSettings
 from simclr._console import some
 from simclr._data.sources.catalog import TEST, TRAIN, UNLABELED, VALID, Catalog, hash64
 from simclr._errors import UserError

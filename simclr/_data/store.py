@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simclr._config.dataset import DatasetSettings
 from simclr._config.fields import or_else
-from simclr._config.schema import DatasetSettings
 from simclr._console import notice, warn
 from simclr._data.cache import Decoder, NoRoomError
 from simclr._data.decoding import DecodeSpec

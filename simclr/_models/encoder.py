@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from simclr._data.choosing import check_ranges
 from simclr._data.decoding import DecodeSpec
-from simclr._data.images import check_ranges
 from simclr._data.preprocessing import Pixels
 from simclr._data.sources.arrays import image_and_label
 from simclr._data.views.pipeline import center_view

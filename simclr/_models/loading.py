@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from simclr._config.dataset import DatasetSettings
 from simclr._config.layers import from_python
 from simclr._config.loading import load_settings
-from simclr._config.schema import CommonSettings, DatasetSettings
+from simclr._config.schema import CommonSettings
 from simclr._console import notice
-from simclr._data.images import PREPROCESSING_KEYS, with_settings
+from simclr._data.choosing import PREPROCESSING_KEYS, with_settings
 from simclr._errors import UserError, first_line
 from simclr._files import read_text
 from simclr._models.architecture import HUB_PREFIX

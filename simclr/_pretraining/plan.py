@@ -9,7 +9,8 @@ import torch
 from simclr._config.fields import or_else
 from simclr._config.schema import PretrainSettings
 from simclr._console import table
-from simclr._data.images import ImageSet, open_for_training
+from simclr._data.choosing import open_for_training
+from simclr._data.images import ImageSet
 from simclr._data.sources.opening import open_catalog, source_name
 from simclr._data.splits import training_and_validation
 from simclr._data.views.pipeline import ViewMaker

@@ -17,14 +17,14 @@ _FREE = (
     *("micro_batch_size", "precision", "compile", "log_every_n_steps"),
     *("checkpoint_every_n_steps", "checkpoint_every_n_minutes"),
     *("dataset.source", "dataset.root", "dataset.cache", "dataset.num_workers"),
-    "dataset.max_unreadable",
+    *("dataset.cache_gb", "dataset.max_unreadable"),
 )
 
 
 def resumed_settings(given: S, named: Collection[str], saved: Mapping[str, Any]) -> S:
     """The saved settings. Of those `named` now, the free ones win and the rest must agree."""
     now, asked, used = flatten(given), saved["requested"], saved["settings"]
-    free = {key: now[key] if key in named else asked[key] for key in _FREE}
+    free = {key: now[key] if key in named else asked.get(key, now[key]) for key in _FREE}
     free |= {key: now[key] for key in _OF_THE_MACHINE}
     conflicts = [
         f"{key} is {now[key]}, but was {used[key]}"

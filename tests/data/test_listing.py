@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simclr._config.schema import DatasetSettings
+from simclr._config.dataset import DatasetSettings
 from simclr._data.sources.delimited import parse_numbers
 from simclr._data.sources.listing import read_listing
 from simclr._errors import UserError

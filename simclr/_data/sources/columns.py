@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from simclr._config.schema import DatasetSettings
+from simclr._config.dataset import DatasetSettings
 from simclr._data.sources.catalog import SPLIT_NAMES, TRAIN
 from simclr._errors import UserError
 

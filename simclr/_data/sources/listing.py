@@ -5,7 +5,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from simclr._config.schema import DatasetSettings
+from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, warn
 from simclr._data.sources.catalog import IMAGE_SUFFIXES, SPLIT_NAMES, Catalog
 from simclr._data.sources.columns import USUAL_NAMES, chosen_name, find_columns, plain, split_column

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from simclr._config.dataset import DatasetSettings
 from simclr._config.layers import FROM_PYTHON
-from simclr._config.schema import DatasetSettings
 from simclr._console import some
 from simclr._data.sources.archives import TAR_SUFFIXES, read_tars, read_zip
 from simclr._data.sources.arrays import read_array_file, read_python_data

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from simclr._config.schema import DatasetSettings
+from simclr._config.dataset import DatasetSettings
 from simclr._data.sources.archives import LastOpened
 from simclr._data.sources.arrays import with_class_names
 from simclr._data.sources.catalog import TRAIN, Catalog, labels_or_targets, member_stamps
