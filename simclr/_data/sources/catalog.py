@@ -36,6 +36,7 @@ class Catalog:
     splits: list[str] | None = None
     groups: list[str] | None = None
     class_order: list[str] | None = None
+    label_hint: str | None = None  # a sentence on where labels may be, if none were found
     in_memory: bool = False  # workers would gain nothing
     sequential: bool = False  # reading out of order is slow
 
