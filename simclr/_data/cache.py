@@ -27,7 +27,7 @@ from simclr._data.workers import FACTS, chunk_rows, decode_chunks
 from simclr._errors import UserError
 from simclr._files import atomic, cache_folder, remove_drafts
 
-_VERSION = 1  # raise it whenever decoding gives other pixels
+_VERSION = 2  # raise it whenever decoding gives other pixels
 _DISK_SHARE = 0.8
 _FEW_IMAGES = 64  # not worth starting workers for
 

@@ -1,5 +1,6 @@
 """The one decode function behind the cache, streaming and `Encoder.embed`."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class Decoded(NamedTuple):
     depth: int
     low: float
     high: float
+    pixels: int
 
 
 def decode(raw: Any, spec: DecodeSpec) -> Decoded:
@@ -56,7 +58,15 @@ def decode(raw: Any, spec: DecodeSpec) -> Decoded:
         values = _rounded(values @ np.array([[0.299], [0.587], [0.114]]), values.dtype)
     elif values.shape[2] < bands:
         values = values.repeat(bands, axis=2)
-    return Decoded(values, opened.size, own_bands, depth, low, high)
+    return Decoded(values, opened.size, own_bands, depth, low, high, _pixel_digest(opened))
+
+
+def _pixel_digest(opened: Opened) -> int:
+    array = np.atleast_3d(np.asarray(opened.pixels))
+    array = array if opened.alpha is None else np.dstack([array, opened.alpha])
+    digest = hashlib.sha1(repr(array.shape).encode(), usedforsecurity=False)
+    digest.update(np.ascontiguousarray(array).data)
+    return int.from_bytes(digest.digest()[:8], "little")
 
 
 def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -23,12 +23,15 @@ from simclr._errors import UserError, first_line
 # What is known of an image once it has been decoded. `bands` is 0 if that failed.
 FACTS = np.dtype(
     [
-        ("digest", "u8"),
+        ("digest", "u8"),  # of the file or array as it is; stored runs hold these
         ("size", "i4", 2),
         ("bands", "i2"),
         ("depth", "i1"),
         ("low", "f4"),
         ("high", "f4"),
+        # A digest of the opened pixels, which is the same in any lossless format. A JPEG that was
+        # reduced as it was opened may get another for each size that it is decoded to.
+        ("pixels", "u8"),
     ]
 )
 _CHUNKS_AHEAD = 4

@@ -11,6 +11,8 @@ import tifffile
 from PIL import Image
 from support import class_names, open_source, patterns, save_image, unit_pixels, write_classes
 
+from simclr._data.decoding import DecodeSpec
+from simclr._data.workers import decode_chunks
 from simclr._errors import UserError
 
 CLEAN = patterns([0], noise=0)[0]
@@ -135,3 +137,16 @@ def test_an_enormous_image_is_refused_from_its_header():
     Path("data/a.png").write_bytes(content)
     with pytest.raises(UserError, match="a.png.*40000 x 40000.*tiles"):
         open_source("data")
+
+
+@pytest.mark.parametrize("bands", [1, 3, 4])
+def test_one_picture_has_one_pixel_digest_in_any_form(bands):
+    picture = patterns([0], bands=bands)[0].squeeze()
+    other = picture.copy()
+    other[5, 7] ^= 1
+    files = [save_image(f"a.{kind}", picture).read_bytes() for kind in ("png", "tif")]
+    forms = [*files, Image.fromarray(picture), picture, other, picture.reshape(8, 32, -1)]
+    spec = DecodeSpec((8, 8, bands), (255, 255, 255), "auto")
+    (chunk,) = decode_chunks(forms, spec, [np.arange(6)], 0, False)
+    assert not chunk.errors
+    assert len(set(chunk.facts["pixels"][:4])) == 1 and len(set(chunk.facts["pixels"])) == 3
