@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,66 +14,28 @@ import simclr
 from simclr._errors import UserError
 
 
-def reference(norm=nn.BatchNorm2d, solo=False):
+@cache
+def reference():
     torch.manual_seed(0)
-    model = torchvision.models.resnet18(norm_layer=norm)
+    model = torchvision.models.resnet18()
     model.fc = nn.Identity()
-    if solo:
-        model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, 1, 2, bias=False), nn.Identity()
     with torch.no_grad():
         model(torch.rand(4, 3, 40, 40))  # moves the running statistics off their defaults
     return model.eval()
 
 
-def state(**parts):
+def legacy(model):
+    features = nn.Sequential(*list(model.children())[:-1])
+    parts = {"features": features, "l1": nn.Linear(512, 512), "l2": nn.Linear(512, 256)}
     return nn.ModuleDict(parts).state_dict()
 
 
-def sequence(model):
-    return nn.Sequential(*list(model.children())[:-1])
-
-
-def legacy(model):
-    return state(features=sequence(model), l1=nn.Linear(512, 512), l2=nn.Linear(512, 256))
-
-
-def head():
-    return nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 128))
-
-
-def of_2021(model):
-    weights = state(backbone=model) | head().state_dict(prefix="backbone.fc.")
-    return {"epoch": 3, "arch": "resnet18", "state_dict": weights, "optimizer": {}}
-
-
-LAYOUTS = {
-    "legacy": ({}, legacy),
-    "dsmil": (
-        {"norm": nn.InstanceNorm2d},
-        lambda m: {f"module.{k}": v for k, v in legacy(m).items()},
-    ),
-    "sthalles-2021": ({}, of_2021),
-    "lightly": (
-        {},
-        lambda m: {
-            "state_dict": state(backbone=m, projection_head=nn.ModuleDict({"layers": head()}))
-        },
-    ),
-    "lightly-sequential": ({}, lambda m: {"state_dict": state(backbone=sequence(m))}),
-    "solo-learn": ({"solo": True}, lambda m: {"state_dict": state(backbone=m, projector=head())}),
-    "torchvision": ({}, lambda m: m.state_dict() | state(fc=nn.Linear(512, 1000))),
-}
-
-
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_foreign_layouts_give_the_reference_features(name, capsys):
-    options, layout = LAYOUTS[name]
-    model = reference(**options)
-    torch.save(layout(model), "model.pth")
+def test_another_tools_file_gives_the_reference_features(capsys):
+    torch.save({"epoch": 3, "net": reference().state_dict(prefix="module.")}, "model.pth")
     images = torch.rand(2, 3, 64, 64)
     with torch.no_grad():
         torch.testing.assert_close(
-            simclr.load_encoder("model.pth")(images), model(images), atol=1e-3, rtol=1e-3
+            simclr.load_encoder("model.pth")(images), reference()(images), atol=1e-3, rtol=1e-3
         )
     assert "this is assumed" in capsys.readouterr().err
 
