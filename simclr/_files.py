@@ -1,12 +1,16 @@
 """Files that are whole or absent, whenever the process dies."""
 
+import codecs
+import errno
 import json
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from simclr._console import notice
 from simclr._errors import UserError, first_line
 
 
@@ -67,22 +71,47 @@ def refuse_existing(path: Path) -> None:
         raise UserError(f"{path} already exists. Choose another --out, or remove it first.")
 
 
-def decode_text(content: bytes) -> str:
-    """Text as editors and spreadsheets save it: UTF-8, UTF-16 or Western Windows."""
-    head = content[:2048]
-    if head[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return content.decode("utf-16", "replace")
-    if head.count(0) > len(head) // 8:
-        big_endian = head[0::2].count(0) > head[1::2].count(0)
-        return content.decode("utf-16-be" if big_endian else "utf-16-le", "replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
+def decode_text(
+    content: bytes, name: str, encoding: str | None = None, usual: str = "windows-1252"
+) -> str:
+    """Unicode text, or else text in `encoding`. Without one, `usual` is taken with a notice."""
+    from bs4.dammit import UnicodeDammit
+
+    if not content:
+        return ""
+    # JSON's way of telling UTF-8 from UTF-16 needs no byte-order mark.
+    decoded = UnicodeDammit(
+        content, user_encodings=[json.detect_encoding(content), encoding or usual]
+    )
+    text, taken = (
+        decoded.unicode_markup or "",
+        codecs.lookup(decoded.original_encoding or usual).name,
+    )
+    is_unicode = taken.startswith("utf")
+    is_expected = is_unicode or taken == codecs.lookup(encoding or usual).name
+    if text and (decoded.contains_replacement_characters or not is_expected):
+        raise UserError(
+            f"{name} is neither Unicode nor {encoding or usual}. Save it as UTF-8, or set "
+            "dataset.encoding to the encoding of the data, such as cp1251 or shift_jis."
+        )
+    if not is_unicode and not encoding:
+        notice(
+            f"{name} is not Unicode, so it is read as {usual}. If names look wrong, save it as "
+            "UTF-8, or set dataset.encoding to the encoding of the data, such as cp1251"
+        )
+    return text
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: str | Path) -> bytes:
+    """Raises OSError for a pipe or a device, which might never end."""
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise OSError(errno.EINVAL, "not a regular file")
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
     try:
-        return decode_text(path.read_bytes())
+        return decode_text(read_bytes(path), str(path), encoding)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error

@@ -1,8 +1,9 @@
 """The `dataset` section of the settings: where the images are, and how they are read."""
 
+import math
 from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from simclr._config.fields import (
     Auto,
@@ -10,11 +11,9 @@ from simclr._config.fields import (
     Fraction,
     Interval,
     Listed,
-    Natural,
     NoData,
     NoneIsAWord,
-    NonNegative,
-    Positive,
+    Number,
     Positives,
     Probability,
     Reals,
@@ -26,14 +25,22 @@ from simclr._config.fields import (
     Text,
 )
 
+_FLOAT32_MAX = 3.41e38
+_MAX_BANDS = 1024
+_MAX_INPUT_VALUES = 2**28
+
 
 class DatasetSettings(Section):
     source: Text | None = None
     """The images; the same as `--data`. `null` is the bundled Fashion-MNIST sample."""
     root: Text | None = None
     """The folder that a list's paths start from, or that a named data set is kept in."""
-    labels: Annotated[Literal["auto", "none"], NoneIsAWord] = "auto"
-    """`none` where folders are slides or dates, not classes."""
+    labels: Annotated[Literal["auto", "folders", "none"], NoneIsAWord] = "auto"
+    """`none` where folders are slides or dates, not classes. `folders` passes over metadata."""
+    layout: Literal["auto", "splits", "classes"] = "auto"
+    """Whether top folders such as `test` are splits or classes. `auto` stops if it is unclear."""
+    encoding: Text | None = None
+    """That of lists and zip names that are not Unicode, such as `cp1251`."""
     classes: Text | None = None
     """A text file with one class name a line, which fixes their order."""
     path_column: Text | None = None
@@ -72,15 +79,15 @@ class DatasetSettings(Section):
     """The RGB colour behind transparent pixels. `auto` is white, or the encoder's own."""
     band_axis: Literal["auto", "first", "last"] = "auto"
     """Where arrays keep their bands. `auto` takes the shorter of the two axes."""
-    s: NonNegative = 0.5
+    s: Annotated[float, Field(ge=0, le=10), Number] = 0.5
     """The strength of the colour jitter."""
     max_unreadable: Probability = 0.05
     """Stop if more than this share of the images cannot be read."""
     cache: Auto | bool = "auto"
     """Keep decoded images on disk. `auto` does if they fit, and otherwise streams."""
-    cache_gb: Positive = 20.0
+    cache_gb: Annotated[float, Field(gt=0, le=1e6), Number] = 20.0
     """The size that the cache keeps under, by dropping what was used longest ago."""
-    num_workers: Auto | Natural = "auto"
+    num_workers: Auto | Annotated[int, Field(ge=0, le=512), Number] = "auto"
     """Processes that decode images. 0 decodes in the training process."""
 
     @property
@@ -88,9 +95,39 @@ class DatasetSettings(Section):
         return self.cache is not False
 
     @model_validator(mode="after")
-    def _ranges_have_width(self) -> Self:
+    def _texts_can_be_used(self) -> Self:
+        for key in ("source", "root", "classes"):
+            if "\0" in (getattr(self, key) or ""):
+                raise SettingError(key, "a path cannot hold a null character")
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise SettingError(
+                "encoding", "name a text encoding, such as cp1251, latin-1 or shift_jis"
+            ) from None
+        return self
+
+    @model_validator(mode="after")
+    def _numbers_can_be_used(self) -> Self:
         for key in ("uint16_range", "float_range"):
-            bounds = getattr(self, key)
-            if bounds != "auto" and bounds[0] == bounds[1]:
+            if (bounds := getattr(self, key)) == "auto":
+                continue
+            if bounds[1] - bounds[0] < 1e-37:
                 raise SettingError(key, "its two ends are equal; make the second larger")
+            if max(map(abs, bounds)) > _FLOAT32_MAX:
+                raise SettingError(key, "its ends must fit a 32-bit float")
+        if self.uint16_range != "auto" and (
+            self.uint16_range[0] >= 65535 or self.uint16_range[1] <= 0
+        ):
+            raise SettingError("uint16_range", "16-bit values lie between 0 and 65535")
+        if self.mean != "auto" and max(map(abs, self.mean)) > 1e6:
+            raise SettingError("mean", "it is in units of [0, 1]")
+        if self.std != "auto" and not 1e-12 <= min(self.std) <= max(self.std) <= 1e6:
+            raise SettingError("std", "it is in units of [0, 1], and is divided by")
+        if self.center_crop != "auto" and self.center_crop < 0.01:
+            raise SettingError("center_crop", "keep at least 0.01 of the side")
+        if self.input_shape != "auto" and self.input_shape[2] > _MAX_BANDS:
+            raise SettingError("input_shape", f"the limit is {_MAX_BANDS:,} bands, which come last")
+        if self.input_shape != "auto" and math.prod(self.input_shape) > _MAX_INPUT_VALUES:
+            raise SettingError("input_shape", "one input would take over 1 GB")
         return self

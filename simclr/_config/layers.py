@@ -30,10 +30,10 @@ Layer = dict[str, Entry]
 def from_config(config: str | Path) -> Layer:
     """A YAML file, or a recipe by name."""
     recipes = sorted(path.stem for path in RECIPES.glob("*.yaml"))
-    path = Path(config).expanduser()
-    if not path.is_file() and str(config) in recipes:
+    path = Path(os.path.expanduser(config))
+    if not os.path.isfile(path) and str(config) in recipes:
         path = RECIPES / f"{config}.yaml"
-    if not path.is_file():
+    if not os.path.isfile(path):
         close = difflib.get_close_matches(str(config), recipes, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise UserError(

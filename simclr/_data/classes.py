@@ -6,12 +6,12 @@ import numpy as np
 
 from simclr._console import notice, some
 from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.cells import identity, read_class_list
 from simclr._errors import UserError
-from simclr._files import read_text
 
 
 def number_classes(
-    catalog: Catalog, readable: np.ndarray, class_file: str | None
+    catalog: Catalog, readable: np.ndarray, class_file: str | None, encoding: str | None = None
 ) -> tuple[list[str], np.ndarray]:
     """The class names, and each row's position among them or -1."""
     labels = catalog.labels or [""] * len(catalog.names)
@@ -26,9 +26,9 @@ def number_classes(
     classes = catalog.class_order or in_class_order(present)
     positions = {name: position for position, name in enumerate(classes)}
     if class_file:
-        classes = _read_class_list(Path(class_file))
-        positions = {name: position for position, name in enumerate(classes)}
-        if numeric and not present & positions.keys():  # the labels count lines of the file
+        classes = read_class_list(Path(class_file), encoding)
+        positions = _positions_in(classes, present)
+        if numeric and not positions:  # the labels count lines of the file
             positions = {name: int(name) for name in present if int(name) < len(classes)}
         if missing := sorted(present - positions.keys()):
             raise UserError(f"{class_file} lacks the classes {some(missing)}. Add a line for each.")
@@ -39,9 +39,12 @@ def in_class_order(names: set[str]) -> list[str]:
     return sorted(names, key=int if all(name.isdecimal() for name in names) else str)
 
 
-def _read_class_list(path: Path) -> list[str]:
-    classes = [line.strip() for line in read_text(path).splitlines() if line.strip()]
-    if len(set(classes)) < len(classes):
-        repeated = next(name for name in classes if classes.count(name) > 1)
-        raise UserError(f"{path} lists the class {repeated} twice. Keep one.")
-    return classes
+def _positions_in(classes: list[str], names: set[str]) -> dict[str, int]:
+    """By the very name, or else by a spelling of it that no other name claims."""
+    exact = {name: position for position, name in enumerate(classes)}
+    spelt = {identity(name): position for name, position in exact.items() if name not in names}
+    positions = {name: exact[name] for name in names & exact.keys()}
+    for name in sorted(names - exact.keys()):
+        if identity(name) in spelt:
+            positions[name] = spelt.pop(identity(name))
+    return positions

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -115,6 +116,27 @@ def test_a_bad_file_gets_its_key_and_line(text, message):
     with pytest.raises(UserError, match=message):
         load(text)
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("encoding=klingon", "encoding=hex", "layout=both", "num_workers=100000", "s=1e30"),
+        *("std=1e-60", "mean=1e60", "float_range=0,1e300", "uint16_range=70000,80000"),
+        *("input_shape=32,32,5000", "input_shape=8192,8192,100", "center_crop=1e-9"),
+        *("cache_gb=1e308", "root=a\0b"),
+    ],
+)
+def test_absurd_dataset_settings_are_refused(setting):
+    with pytest.raises(UserError, match=f"dataset.{setting.partition('=')[0]} "):
+        load("", f"dataset.{setting}")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_no_config():
+    os.mkfifo("pipe.yaml")
+    with pytest.raises(UserError, match="neither a file nor"):
+        from_config("pipe.yaml")
 
 
 def test_the_last_layer_to_name_a_length_decides():

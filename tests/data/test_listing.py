@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,12 @@ def read(text, encoding="utf-8", name="list.csv", **settings):
         ",path,label\n" + "".join(f"{n},{line}\n" for n, line in enumerate(BODY.splitlines())),
         "label,filename\ncat,im/a 1.png\ndog,./im/b.png\nbär,im/é.png",
         BODY,
+        CLEAN + "Total,3\n",
+        CLEAN + "3 images in all,,,\nExported by me, at 12.30, from here\n",
+        CLEAN.replace("cat\n", "cat\nSubtotal,1\n"),
+        CLEAN.replace("label", "label,note").replace("dog", 'dog,"two\nlines"'),
+        CLEAN.replace(".png", "").replace("path", "image_id") + "Total,3\n",
+        CLEAN.replace("1.png", "1"),
     ],
 )
 def test_spreadsheet_forms_give_the_same_rows(text, encoding):
@@ -62,6 +69,31 @@ def test_plain_lists(header):
 def test_a_plain_list_keeps_commas_in_names():
     Path("im/x,y.png").touch()
     assert read("im/b.png\nim/x,y.png\n", name="list.txt").names == ["im/b.png", "im/x,y.png"]
+
+
+def test_ids_are_told_from_row_numbers_and_labels():
+    for number in range(3):
+        Path(f"im/{number}.jpg").touch()
+    catalog = read(",label,id\n0,1,9\n1,0,2\n2,1,0\n3,2,1\n", root="im")
+    assert (catalog.names, catalog.labels) == (["9", "2.jpg", "0.jpg", "1.jpg"], list("1012"))
+    Path("im/2.png").touch()
+    with pytest.raises(UserError, match="2.jpg or 2.png"):
+        read("id,label\n2,cat\n", root="im")
+
+
+def test_split_cells_with_longer_names():
+    text = "path,split\nim/a 1.png,Training Set\nim/b.png,dev\nim/é.png,PrivateTest\n"
+    assert read(text).splits == ["train", "val", "test"]
+
+
+def test_text_that_is_not_unicode(capsys):
+    text = "path,label\nim/b.png,берёза\n"
+    read(text, "cp1251")
+    assert re.search("windows-1252.*dataset.encoding", capsys.readouterr().err)
+    assert read_listing(Path("list.csv"), DatasetSettings(encoding="cp1251")).labels == ["берёза"]
+    assert read(text).labels == ["берёза"] and not capsys.readouterr().err
+    with pytest.raises(UserError, match="neither Unicode nor windows-1252"):
+        read("path,label\nim/b.png,猫、犬\n", "shift_jis")
 
 
 def test_named_columns_and_a_root():
@@ -87,7 +119,12 @@ def test_named_columns_and_a_root():
         ('path,target\nim/b.png,"1,234"\n', {}, "may be a fraction or thousands"),
         ("im/b.png,cat,x\nim/é.png,dog,y\n", {}, "no header"),
         ("path,label\n", {}, "lists no images"),
+        (CLEAN.replace("dog", '"dog'), {}, "line 3: a quote"),
+        (CLEAN.replace("bär\n", '"bär'), {}, "line 4: a quote"),
+        (CLEAN.replace("cat", '"cat').replace("dog", 'dog"'), {}, "line 2: a quote"),
+        (CLEAN + '"' + "x" * 200_000, {}, "line 5: a quote"),
     ],
+    ids=lambda value: str(value)[-30:],
 )
 def test_unclear_lists_are_refused(text, settings, message):
     with pytest.raises(UserError, match=message):

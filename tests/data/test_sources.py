@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from listed import catalog_of, touch
 from PIL import Image
 from support import class_names, open_source, patterns, save_image, unit_pixels
 
@@ -118,6 +119,46 @@ def test_zip():
             archive.writestr(f"set/{name}/é{number}.png", png(pixels))
         archive.writestr("__MACOSX/set/cat/._0.png", b"x")
     check("set.zip", NAMES)
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "setting"),
+    [("bär", "utf-8", None), ("bär", "cp437", None), ("кот", "cp866", "cp866")],
+)
+def test_zip_names_without_the_unicode_flag(name, written, setting):
+    stand_in = "X" * len(name.encode(written))
+    with zipfile.ZipFile("set.zip", "w") as archive:
+        archive.writestr(f"{stand_in}/1.png", b"one")
+    content = Path("set.zip").read_bytes()
+    Path("set.zip").write_bytes(content.replace(stand_in.encode(), name.encode(written)))
+    catalog = catalog_of("set.zip", encoding=setting)
+    assert (catalog.names, catalog.reader[0]) == ([f"{name}/1.png"], b"one")
+
+
+def test_images_of_other_types_are_named(capsys):
+    touch("d/a.png", "d/slide.SVS", "d/1.dcm", "d/2.dcm", "d/notes.pdf")
+    assert catalog_of("d").names == ["a.png"]
+    assert "(2 .dcm, 1 .svs): 1.dcm, 2.dcm, slide.SVS." in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_pipes_are_never_opened():
+    touch("d/a.png")
+    for name in ("d/pipe.png", "d/metadata.csv", "pipe.csv", "pipe.zip", "pipe.npy", "pipe.tar"):
+        os.mkfifo(name)
+    os.symlink("pipe.png", "d/link.png")
+    assert catalog_of("d").names == ["a.png"]
+    Path("list.txt").write_text("d/a.png\nd/pipe.png\n")
+    with pytest.raises(OSError, match="not a regular file"):
+        catalog_of("list.txt").reader[1]
+    for source in ("pipe.csv", "pipe.zip", "pipe.npy", "pipe.tar", "*.tar"):
+        with pytest.raises(UserError, match="not a regular file"):
+            catalog_of(source)
+
+
+def test_npz_with_dev_and_eval():
+    np.savez("set.npz", x_train=PIXELS[:4], x_dev=PIXELS[4:5], x_eval=PIXELS[5:])
+    check("set.npz", splits=["train"] * 4 + ["val", "test"])
 
 
 def write_shards(suffix):

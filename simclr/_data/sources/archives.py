@@ -1,30 +1,23 @@
-"""Zip files, and tar shards in the WebDataset layout."""
+"""Zip files, and what the readers of all archives share."""
 
-import json
 import os
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from simclr._data.sources.catalog import (
-    TRAIN,
-    Catalog,
-    is_clutter,
-    is_image_path,
-    labels_or_targets,
-    member_stamps,
-)
-from simclr._data.sources.layout import read_layout, split_of_shard
+from simclr._config.dataset import DatasetSettings
+from simclr._data.sources.catalog import Catalog, file_stamp, hash64, is_clutter
+from simclr._data.sources.tree import name_other_images, read_tree
 from simclr._errors import UserError, first_line
+from simclr._files import decode_text
 
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-_LABEL_SUFFIXES = ("cls", "class", "label", "json")
+_NAME_IS_UTF8 = 0x800
 
 
 class LastOpened:
@@ -52,25 +45,17 @@ class _ZipReader:
         return self._open(self._path).read(self._members[row])
 
 
-class _TarReader:
-    def __init__(self, shards: Sequence[Path], places: np.ndarray) -> None:
-        self._shards, self._places, self._open = shards, places, LastOpened(tarfile.open)
-
-    def __getitem__(self, row: int) -> Any:
-        shard, offset, size = self._places[row].tolist()
-        stream = self._open(self._shards[shard]).fileobj
-        stream.seek(offset)
-        return stream.read(size)
-
-
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
     except (
         OSError,
         EOFError,
         ValueError,
+        RuntimeError,  # a password, or an unknown compression
         zipfile.BadZipFile,
         tarfile.TarError,
         zlib.error,
@@ -80,81 +65,34 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def read_zip(path: Path) -> Catalog:
-    with _reading(path), zipfile.ZipFile(path) as archive:
-        members = {_zip_name(member): member.filename for member in archive.infolist()}
-    images = sorted(filter(is_image_path, members))
-    layout = read_layout(images)
-    names = [images[row] for row in layout.rows]
-    reader = _ZipReader(path, [members[name] for name in names])
-    stamps = member_stamps(path, len(names))
-    return Catalog(reader, names, stamps, labels=layout.labels, splits=layout.splits)
+def read_zip(path: Path, settings: DatasetSettings) -> Catalog:
+    with reading(path), zipfile.ZipFile(path) as archive:
+        members = _members_by_name(archive, settings.encoding)
+        files = sorted(name for name in members if not any(map(is_clutter, name.split("/"))))
+        name_other_images(files)
+        stamp = file_stamp(path)
+
+        def catalog_of(names: list[str]) -> Catalog:
+            # By name, since a row stands for another member when the layout is read otherwise.
+            stamps = np.fromiter((hash64(f"{stamp} {name}") for name in names), np.uint64)
+            return Catalog(_ZipReader(path, [members[name] for name in names]), names, stamps)
+
+        def text_of(name: str) -> str:
+            return decode_text(archive.read(members[name]), f"{name} in {path}", settings.encoding)
+
+        return read_tree(files, catalog_of, text_of, settings)
 
 
-def _zip_name(member: zipfile.ZipInfo) -> str:
-    name = member.filename.replace("\\", "/").removeprefix("./")
-    try:  # macOS writes UTF-8 without setting the flag that says so
-        return name if member.flag_bits & 0x800 else name.encode("cp437").decode("utf-8")
-    except UnicodeError:
-        return name
-
-
-def read_tars(shards: Sequence[Path], root: Path) -> Catalog:
-    members, places, values, stamps = [], [], [], []
-    for number, shard in enumerate(shards):
-        with _reading(shard):
-            images, labels = _index_shard(shard)
-        members += list(images)
-        places += [(number, *place) for place in images.values()]
-        values += [labels.get(_sample_key(name)[0]) for name in images]
-        stamps.append(member_stamps(shard, len(images)))
-
-    layout = read_layout(members)
-    rows = layout.rows
-    shard_splits = [split_of_shard(shard, root) for shard in shards]
-    splits = layout.splits
-    if splits is None and any(shard_splits):
-        splits = [shard_splits[places[row][0]] or TRAIN for row in rows]
-    prefixes = [f"{shard.relative_to(root).as_posix()}/" * (len(shards) > 1) for shard in shards]
-    catalog = Catalog(
-        _TarReader(shards, np.array(places, np.int64)[rows]),
-        [prefixes[places[row][0]] + members[row] for row in rows],
-        np.concatenate(stamps)[rows],
-        labels=layout.labels,
-        splits=splits,
-        sequential=any(shard.suffix.lower() != ".tar" for shard in shards),
-    )
-    if any(value is not None for value in values):
-        catalog.labels, catalog.targets = labels_or_targets([values[row] for row in rows])
-    return catalog
-
-
-def _sample_key(name: str) -> tuple[str, str]:
-    """WebDataset pairs files whose names agree up to the first dot."""
-    folder, _, file = name.rpartition("/")
-    stem, _, suffix = file.partition(".")
-    return f"{folder}/{stem}", suffix.lower()
-
-
-def _index_shard(shard: Path) -> tuple[dict[str, tuple[int, int]], dict[str, Any]]:
-    images, labels = {}, dict[str, Any]()
-    with tarfile.open(shard) as archive:
-        for member in archive:
-            name = member.name.removeprefix("./")
-            key, suffix = _sample_key(name)
-            if not member.isfile() or any(map(is_clutter, name.split("/"))):
-                continue
-            if is_image_path(name):
-                images[name] = (member.offset_data, member.size)
-            elif suffix in _LABEL_SUFFIXES and (file := archive.extractfile(member)):
-                text = file.read().decode("utf-8").strip()
-                if suffix != "json":
-                    labels[key] = text
-                elif isinstance(record := json.loads(text), dict):
-                    labels.setdefault(key, record.get("label", record.get("class")))
-        # tarfile takes a file that is cut inside a header for one that has ended.
-        assert archive.fileobj
-        archive.fileobj.seek(archive.offset)
-        if archive.fileobj.read(512) != bytes(512):
-            raise EOFError("its end marker is missing")
-    return images, labels
+def _members_by_name(archive: zipfile.ZipFile, encoding: str | None) -> dict[str, str]:
+    """zipfile takes unflagged names for code page 437, though macOS writes them in UTF-8."""
+    names = {member.filename: member.filename for member in archive.infolist()}
+    unflagged = [
+        member.filename
+        for member in archive.infolist()
+        if not member.flag_bits & _NAME_IS_UTF8 and member.filename == member.orig_filename
+    ]
+    if unflagged:
+        what = f"the list of names in {archive.filename}"
+        text = decode_text("\x1f".join(unflagged).encode("cp437"), what, encoding, usual="cp437")
+        names |= zip(unflagged, text.split("\x1f"), strict=True)
+    return {name.replace("\\", "/").removeprefix("./"): member for member, name in names.items()}

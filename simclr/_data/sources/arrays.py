@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from simclr._console import notice
-from simclr._data.sources.catalog import SPLIT_NAMES, Catalog, labels_or_targets, member_stamps
+from simclr._console import notice, some
+from simclr._data.sources.catalog import Catalog, labels_or_targets, member_stamps
+from simclr._data.sources.words import SPLIT_WORDS, splits_of_names, splits_of_words
 from simclr._errors import UserError, first_line
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+_NPZ_SPLITS = [word for word in SPLIT_WORDS if word != "pred"]  # y_pred holds no images
 
 
 class Part(NamedTuple):
@@ -44,7 +46,7 @@ def image_and_label(item: Any) -> tuple[Any, Any]:
 
 
 def catalog_of_parts(parts: Sequence[Part], origin: str, file: Path | None = None) -> Catalog:
-    names, splits, values = [], [], []
+    names, splits, values = [], list[str](), []
     for part in parts:
         shape = getattr(part.images, "shape", None)
         if isinstance(part.images, np.ndarray | torch.Tensor) and len(shape or ()) not in (3, 4):
@@ -53,7 +55,8 @@ def catalog_of_parts(parts: Sequence[Part], origin: str, file: Path | None = Non
                 "or [N, C, H, W]."
             )
         count = len(part.images)
-        names += [f"{part.split}/{row}".lstrip("/") for row in range(count)]
+        first = splits.count(part.split)  # two parts may make up one split
+        names += [f"{part.split}/{first + row}".lstrip("/") for row in range(count)]
         splits += [part.split] * count
         values += _label_values(part.labels, count, origin)
     labels, targets = labels_or_targets(values)
@@ -95,12 +98,18 @@ def read_array_file(path: Path) -> Catalog:
             f"{path} holds {', '.join(content)}. Name the arrays images and labels, "
             "or train_images, train_labels, test_images and so on."
         )
-    return catalog_of_parts(parts, str(path), path)
+    catalog = catalog_of_parts(parts, str(path), path)
+    if not isinstance(content, np.ndarray) and all(part.labels is None for part in parts):
+        catalog.label_hint = (
+            f"{path} holds {some(list(content), 8)}; name its labels `labels`, or "
+            "`train_labels` and so on."
+        )
+    return catalog
 
 
 def _npz_parts(content: Mapping[str, np.ndarray]) -> list[Part]:
     keys = {key.lower(): key for key in content}
-    if len(keys) == 1 and not SPLIT_NAMES.keys() & set(next(iter(keys)).split("_")):
+    if len(keys) == 1 and not SPLIT_WORDS.keys() & set(next(iter(keys)).split("_")):
         return [Part("", *content.values())]
 
     def find(split: str, words: Sequence[str]) -> np.ndarray | None:
@@ -111,9 +120,11 @@ def _npz_parts(content: Mapping[str, np.ndarray]) -> list[Part]:
     def part(name: str) -> list[Part]:
         images = find(name, (*_IMAGE_KEYS, ""))
         labels = find(name, (*_LABEL_KEYS, "arr_1"))
-        return [] if images is None else [Part(SPLIT_NAMES.get(name, ""), images, labels)]
+        return [] if images is None else [Part(name, images, labels)]
 
-    return [found for name in SPLIT_NAMES for found in part(name)] or part("")
+    parts = [found for word in _NPZ_SPLITS for found in part(word)]
+    splits = splits_of_words(found.split for found in parts)
+    return [found._replace(split=splits[found.split]) for found in parts] or part("")
 
 
 def read_python_data(data: Any) -> Catalog:
@@ -127,7 +138,8 @@ def python_parts(data: Any) -> tuple[list[Part], list[str]]:
     Where Datasets name their classes, the labels become positions in one list of all the names.
     """
     by_split = data if isinstance(data, Mapping) else {"": data}
-    if unknown := [name for name in by_split if name and name.lower() not in SPLIT_NAMES]:
+    splits = splits_of_names(by_split)
+    if unknown := [name for name in by_split if name and name not in splits]:
         raise UserError(f"{unknown[0]!r} is not a split. Use train, val, test or unlabeled.")
     parts, positions = [], dict[str, int]()
     for name, part in by_split.items():
@@ -135,7 +147,7 @@ def python_parts(data: Any) -> tuple[list[Part], list[str]]:
         own = [positions.setdefault(each, len(positions)) for each in _classes_of(part)]
         if own and labels is not None and np.isin(labels, range(-1, len(own))).all():
             labels = np.array([*own, -1])[np.asarray(labels).astype(np.int64)]
-        parts.append(Part(SPLIT_NAMES.get(name.lower(), ""), images, labels))
+        parts.append(Part(splits.get(name, ""), images, labels))
     return parts, list(positions)
 
 

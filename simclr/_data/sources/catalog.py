@@ -10,12 +10,6 @@ import numpy as np
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
 TRAIN, VALID, TEST, UNLABELED = "train", "val", "test", "unlabeled"
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation"), VALID),
-    **dict.fromkeys(("test", "testing"), TEST),
-    **dict.fromkeys(("unlabeled", "unlabelled"), UNLABELED),
-}
 
 
 class Reader(Protocol):

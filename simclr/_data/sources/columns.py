@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.catalog import SPLIT_NAMES, TRAIN
+from simclr._data.sources.catalog import TRAIN
+from simclr._data.sources.words import splits_of_names
 from simclr._errors import UserError
 
 USUAL_NAMES = {
@@ -33,7 +34,7 @@ def find_columns(header: Sequence[str], settings: DatasetSettings, table: str) -
             continue
         if plain(name) in names:
             found[role] = names.index(plain(name))
-        elif name.isdigit() and 1 <= int(name) <= len(names):
+        elif name.isdecimal() and len(name) < 9 and 1 <= int(name) <= len(names):
             found[role] = int(name) - 1
         else:
             choices = ", ".join(filter(None, header)) or f"1 to {len(names)}"
@@ -55,7 +56,8 @@ def find_columns(header: Sequence[str], settings: DatasetSettings, table: str) -
 
 def split_column(cells: Sequence[str], table: str, lines: Sequence[int]) -> list[str]:
     """A blank cell means training. Any other unknown word is refused."""
-    splits = [SPLIT_NAMES.get(cell.lower(), "") if cell else TRAIN for cell in cells]
+    known = splits_of_names(set(cells)) | {"": TRAIN}
+    splits = [known.get(cell, "") for cell in cells]
     if "" in splits:
         row = splits.index("")
         raise UserError(

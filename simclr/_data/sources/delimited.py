@@ -4,63 +4,82 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
-from pathlib import Path
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from simclr._data.sources.cells import is_no_number
 from simclr._errors import UserError
-from simclr._files import read_text
 
 _WHOLE_LINE = "\x1f"  # a delimiter that no line holds
 _DELIMITERS = (",", ";", "\t", "|", " ", _WHOLE_LINE)
-_SAMPLE_ROWS = 200
-MISSING = {"", "na", "n/a", "nan", "null", "#n/a"}
+SAMPLE_ROWS = 200
 
 
 class Table(NamedTuple):
-    above: list[list[str]]  # rows before the first image: titles, and perhaps a header
+    above: list[tuple[int, list[str]]]  # by line, before the first image: titles and a header
     rows: list[list[str]]
     lines: list[int]
     delimiter: str
 
 
-def read_table(path: Path, path_score: Callable[[str], int]) -> Table:
+def read_table(text: str, name: str, path_score: Callable[[str], int]) -> Table:
     """`path_score` is 2 for a cell that names a file, 1 if it only looks so, and else 0."""
-    text = read_text(path)
-    delimiter = max(_DELIMITERS, key=lambda candidate: _fitness(text, candidate, path_score))
+    sample = [line for line in text[:200_000].splitlines() if line.strip()][:SAMPLE_ROWS]
+    delimiter = max(_DELIMITERS, key=lambda candidate: _fitness(sample, candidate, path_score))
     table = Table([], [], [], delimiter)
-    try:
-        for line, cells in _rows(text, delimiter):
-            if table.rows or _starts_data(cells, path_score):
-                table.rows.append(cells)
-                table.lines.append(line)
-            else:
-                table.above.append(cells)
-    except csv.Error as error:
-        raise UserError(f"{path} is not a readable table: {error}. Check its quotes.") from error
+    for line, cells in _rows(text, name, delimiter, path_score):
+        if table.rows or (not cells[0].startswith("# ") and any(map(path_score, cells))):
+            table.rows.append(cells)
+            table.lines.append(line)
+        else:
+            table.above.append((line, cells))
     return table
 
 
-def _starts_data(cells: list[str], path_score: Callable[[str], int]) -> bool:
-    return not cells[0].startswith("# ") and any(map(path_score, cells))
-
-
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        cells = [cell.strip().strip("\ufeff\u200b\x1a") for cell in row]
-        if any(cells):
-            yield reader.line_num, cells
-
-
-def _fitness(text: str, delimiter: str, path_score: Callable[[str], int]) -> tuple[int, bool]:
-    """The right delimiter cuts out the most real paths. A list with none is read line by line."""
+def _rows(
+    text: str, name: str, delimiter: str, path_score: Callable[[str], int]
+) -> Iterator[tuple[int, list[str]]]:
+    # The added line comes out as a row of its own, unless a quote is still open.
+    lines = chain(io.StringIO(text, newline=None), ["\n"])
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line, start, row = 1, 1, list[str]()
     try:
-        rows = [cells for _, cells in islice(_rows(text[:200_000], delimiter), _SAMPLE_ROWS)]
-    except csv.Error:
-        return -1, False
+        for row in reader:
+            line, start = start, reader.line_num + 1
+            if start > line + 1 and _swallows_rows(row, delimiter, path_score):
+                raise _open_quote(name, line)
+            if any(cells := _stripped(row)):
+                yield line, cells
+    except csv.Error as error:  # a cell of over 128 KiB
+        raise _open_quote(name, start) from error
+    if row:
+        raise _open_quote(name, line)
+
+
+def _swallows_rows(row: list[str], delimiter: str, path_score: Callable[[str], int]) -> bool:
+    """A second stray quote closes the first. A note of several lines holds no rows of images."""
+    later = (line.split(delimiter) for cell in row for line in cell.split("\n")[1:])
+    return any(path_score(cell) for cells in later for cell in _stripped(cells))
+
+
+def _open_quote(name: str, line: int) -> UserError:
+    return UserError(f'{name}, line {line}: a quote (") is not closed. Close it or remove it.')
+
+
+def _stripped(row: list[str]) -> list[str]:
+    return [cell.strip().strip("\ufeff\u200b\x1a") for cell in row]
+
+
+def _fitness(
+    lines: list[str], delimiter: str, path_score: Callable[[str], int]
+) -> tuple[int, bool]:
+    """The right delimiter cuts out the most real paths. A list with none is read line by line."""
+    readers = (
+        csv.reader([line[:20_000]], delimiter=delimiter, skipinitialspace=True) for line in lines
+    )
+    rows = [_stripped(next(reader)) for reader in readers]
     scores = [max(map(path_score, cells)) for cells in rows]
     widths = {len(cells) for cells, score in zip(rows, scores, strict=True) if score}
     return sum(scores), widths == {1} if delimiter == _WHOLE_LINE else min(widths, default=1) > 1
@@ -87,7 +106,7 @@ def parse_numbers(
     pattern = re.compile(rf"[+-]?(?=.?\d){whole}({decimal}\d*)?([eE][+-]?\d{{1,2}})?")
     numbers = np.full(len(cells), np.nan)
     for row, cell in enumerate(cells):
-        if cell.lower() in MISSING:
+        if is_no_number(cell):
             continue
         if not pattern.fullmatch(cell):
             raise UserError(

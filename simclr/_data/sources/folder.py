@@ -7,8 +7,8 @@ from pathlib import Path
 
 from simclr._console import warn
 from simclr._data.sources.catalog import Catalog, file_stamps, is_clutter
-from simclr._data.sources.layout import read_layout
 from simclr._errors import UserError
+from simclr._files import read_bytes
 
 
 @dataclass
@@ -20,8 +20,7 @@ class FileReader:
         return os.path.join(self.root, self.names[row])
 
     def __getitem__(self, row: int) -> bytes:
-        with open(self.path(row), "rb") as file:
-            return file.read()
+        return read_bytes(self.path(row))
 
 
 def list_files(root: Path) -> list[str]:
@@ -46,21 +45,14 @@ def list_files(root: Path) -> list[str]:
             linked = entry.is_symlink()
             if os.path.isdir(entry) if linked else entry.is_dir():
                 (links if linked else queue).append(f"{prefix}{entry.name}/")
-            elif linked or entry.is_file():
+            # A broken link is kept, to be named as unreadable.
+            elif (linked and not os.path.exists(entry)) or entry.is_file():
                 names.append(prefix + entry.name)
+            else:
+                warn(f"passed over {entry.path}, which is not a regular file")
     return sorted(names)
 
 
-def read_folder(root: Path, images: list[str]) -> Catalog:
-    layout = read_layout(images)
-    return catalog_of_files(
-        root, [images[row] for row in layout.rows], layout.labels, layout.splits
-    )
-
-
-def catalog_of_files(
-    root: Path, names: list[str], labels: list[str] | None, splits: list[str] | None
-) -> Catalog:
+def catalog_of_files(root: Path, names: list[str]) -> Catalog:
     reader = FileReader(str(root), names)
-    stamps = file_stamps(map(reader.path, range(len(names))))
-    return Catalog(reader, names, stamps, labels=labels, splits=splits)
+    return Catalog(reader, names, file_stamps(map(reader.path, range(len(names)))))

@@ -1,14 +1,26 @@
 """Reads splits and classes from relative paths."""
 
 import os
-import re
-from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
-from simclr._data.sources.catalog import SPLIT_NAMES, TRAIN, UNLABELED, VALID
+from simclr._data.sources.catalog import TRAIN, UNLABELED, VALID
+from simclr._data.sources.words import (
+    COMPANION_WORDS,
+    IMAGE_WORDS,
+    PLAIN_SPLITS,
+    SPLIT_WORDS,
+    is_container,
+    parse_name,
+    splits_of_names,
+)
+from simclr._errors import UserError
+
+Folder = tuple[str, ...]
 
 
 class Layout(NamedTuple):
@@ -17,65 +29,248 @@ class Layout(NamedTuple):
     splits: list[str] | None
 
 
-def read_layout(names: Sequence[str]) -> Layout:
-    folders = [name.rpartition("/")[0] for name in names]
-    parts = {folder: folder.split("/") if folder else [] for folder in folders}
-    # A folder that wraps everything, as in most archives, is not a class.
-    wrappers = len(os.path.commonprefix([path for path in parts.values() if path]))
-    undoubled = _without_doubled_splits(parts)
-    places = {folder: _split_and_label(path, wrappers) for folder, path in undoubled.items()}
+def read_layout(names: Sequence[str], settings: DatasetSettings) -> Layout:
+    paths = [name.rpartition("/")[0] for name in names]
+    parts = {path: tuple(path.split("/")) if path else () for path in set(paths)}
+    folders = [parts[path] for path in paths]
+    companions = _companions(names, folders, settings)
+    kept = [
+        folder
+        for folder in sorted(parts.values())
+        if not any(folder[: depth + 1] in companions for depth in range(len(folder)))
+    ]
+    places = _Reading(_Tree(kept), settings).places(kept)
     found = {split for split, _ in places.values()} - {""}
-    in_splits = [path for folder, path in parts.items() if places[folder][0]]
-    has_other_classes = any(label and not split for split, label in places.values())
-    if (
-        found in ({TRAIN}, {VALID})
-        and has_other_classes
-        and len(in_splits) == 1
-        and len(in_splits[0]) == wrappers + 1
-    ):
-        notice(f"the folder {in_splits[0][-1]} lies among class folders, so it counts as a class")
-        places = {folder: ("", "".join(path[wrappers:][:1])) for folder, path in parts.items()}
-        found = set()
 
-    rows = [row for row, folder in enumerate(folders) if places[folder][0] or TRAIN not in found]
-    if len(rows) < len(names):
-        strays = [
-            name for name, folder in zip(names, folders, strict=True) if not places[folder][0]
-        ]
-        warn(f"left out {len(strays):,} images that lie in no split folder: {some(strays)}")
+    rows = [row for row, folder in enumerate(folders) if folder in places]
+    if TRAIN in found and (strays := [names[row] for row in rows if not places[folders[row]][0]]):
+        warn(
+            f"left out {len(strays):,} images that lie in no split folder: {some(strays)}. "
+            "If the top folders are all classes, set dataset.layout=classes"
+        )
+        rows = [row for row in rows if places[folders[row]][0]]
     labels = [places[folders[row]][1] for row in rows]
     splits = [places[folders[row]][0] or TRAIN for row in rows]
     has_classes = len(set(labels) - {""}) > 1
     return Layout(rows, labels if has_classes else None, splits if found else None)
 
 
-def _without_doubled_splits(parts: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Some data sets unpack to train/train/cat. Beside other folders, the inner one is a class."""
-    children = defaultdict(set)
-    for path in parts.values():
-        for depth, part in enumerate(path):
-            children[tuple(path[:depth])].add(part.lower())
+class _Tree:
+    def __init__(self, folders: Iterable[Folder]) -> None:
+        folders = [folder for folder in folders if folder]
+        # A folder that wraps everything, as in most archives, is not a class.
+        self.top: Folder = tuple(os.path.commonprefix(folders))
+        self.children: dict[Folder, set[str]] = defaultdict(set)
+        for folder in folders:
+            for depth, name in enumerate(folder):
+                self.children[folder[:depth]].add(name)
 
-    def is_double(path: list[str], depth: int) -> bool:
-        outer = path[depth - 1].lower() if depth else ""
-        return outer in SPLIT_NAMES and children[tuple(path[:depth])] == {outer}
+    def inside(self, folder: Folder) -> Folder:
+        """Steps through a lone `images`, and through train/train as some data sets unpack."""
+        own = SPLIT_WORDS.get(parse_name(folder[-1]).split_word)
+        while len(names := self.children.get(folder, set())) == 1:
+            (name,) = names
+            parsed = parse_name(name)
+            repeats = own and own == SPLIT_WORDS.get(parsed.split_word) and not parsed.core
+            wraps = (*folder, name) in self.children and set(parsed.words) <= IMAGE_WORDS
+            if not (is_container(name) or repeats or wraps or name.lower() == folder[-1].lower()):
+                break
+            folder = (*folder, name)
+        return folder
 
-    return {
-        folder: [part for depth, part in enumerate(path) if not is_double(path, depth)]
-        for folder, path in parts.items()
-    }
-
-
-def _split_and_label(path: list[str], wrappers: int) -> tuple[str, str]:
-    for depth, part in enumerate(path):
-        if split := SPLIT_NAMES.get(part.lower()):
-            below = path[depth + 1 :]
-            label = next(iter(below or path[wrappers:depth][-1:]), "")
-            return split, "" if split == UNLABELED else label
-    return "", next(iter(path[wrappers:]), "")
+    def classes_in(self, folder: Folder) -> set[str]:
+        return self.children.get(self.inside(folder), set())
 
 
-def split_of_shard(path: Path, root: Path) -> str:
-    """The split that a name such as `train-0001.tar` or `test/0.parquet` gives, or ""."""
-    words = re.split(r"[^a-z]+", path.relative_to(root).as_posix().lower())
-    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), "")
+def _companions(
+    names: Sequence[str], folders: Sequence[Folder], settings: DatasetSettings
+) -> set[Folder]:
+    """Folders of masks and the like. The name alone is not enough: `mask` may be a class."""
+    tree, found = _Tree(set(folders)), set[Folder]()
+    stems: dict[Folder, Counter[str]] = defaultdict(Counter)
+
+    def mirrors(parent: Folder, name: str) -> bool:
+        """It has a file for each other image of its parent, whose stems are all different."""
+        if not stems:
+            for path, folder in zip(names, folders, strict=True):
+                for depth in range(len(folder) + 1):
+                    stems[folder[:depth]][PurePosixPath(path).stem] += 1
+        return stems[parent] == Counter(dict.fromkeys(stems[(*parent, name)], 2))
+
+    for parent, children in tree.children.items():
+        if settings.layout == "classes" and parent == tree.top:
+            continue
+        for name in children:
+            core = parse_name(name).core
+            if not COMPANION_WORDS.intersection(core):
+                continue
+            others = children - {name}
+            # Two classes may well number their files alike.
+            if any(_accompanies(name, other) for other in others) or (
+                len(others) != 1 and set(core) <= COMPANION_WORDS and mirrors(parent, name)
+            ):
+                found.add((*parent, name))
+    if found:
+        listed = some(sorted(map("/".join, found)))
+        notice(f"passed over {listed}: masks or annotations of the images beside them")
+    return found
+
+
+def _accompanies(name: str, other: str) -> bool:
+    """As `masks` does `images`, and `train_masks` does `train`, but not `seg_test` `test`."""
+    own, its = parse_name(name), parse_name(other)
+    added = [word for word in own.core if word not in its.core]
+    return (
+        bool(its.split_word or IMAGE_WORDS.intersection(its.words))
+        and own.split_word == its.split_word
+        and set(its.core) < set(own.core)
+        and set(added) <= COMPANION_WORDS
+    )
+
+
+class _Reading:
+    """Decides which folders of a tree are splits, and which are classes."""
+
+    def __init__(self, tree: _Tree, settings: DatasetSettings) -> None:
+        self._tree, self._settings = tree, settings
+        self._splits: dict[Folder, str] = {}
+        self._named_classes: dict[Folder, str] = {}  # cat_train beside dog_train
+        self._containers: set[Folder] = set()
+
+    def places(self, folders: Sequence[Folder]) -> dict[Folder, tuple[str, str]]:
+        """Each folder's split and class."""
+        if self._settings.layout == "classes":
+            top = len(self._tree.top)
+            return {folder: ("", "".join(folder[top:][:1])) for folder in folders}
+        self._find_splits(())
+        places = {folder: self._place(folder) for folder in folders}
+        if self._containers and self._settings.labels != "none":
+            listed = some(sorted(map("/".join, self._containers)))
+            notice(f"{listed} is not taken for a class, so its images have none")
+        return places
+
+    def _find_splits(self, parent: Folder) -> None:
+        names = self._tree.children.get(parent, set())
+        splits = self._splits_among(parent)
+        if len(names) == 1 and splits and self._holds_only_splits((*parent, *names)):
+            splits = {}
+        if parent == self._tree.top and self._settings.layout == "auto":
+            splits = self._unless_classes(splits)
+        cores = {name: parse_name(name).core for name in splits}
+        shared = Counter(cores.values())
+        if len(shared) > 1 and () not in shared and min(shared.values()) > 1:
+            common = set.intersection(*map(set, shared))
+            for name, core in cores.items():
+                own = (word for word in core if word not in common)
+                self._named_classes[(*parent, name)] = "_".join(own)
+        for name in names:
+            if name in splits:
+                self._splits[(*parent, name)] = splits[name]
+            else:
+                self._find_splits((*parent, name))
+
+    def _holds_only_splits(self, folder: Folder) -> bool:
+        splits = self._splits_among(folder)
+        return len(set(splits.values())) > 1 and splits.keys() == self._tree.children[folder]
+
+    def _splits_among(self, parent: Folder) -> dict[str, str]:
+        """A name that merely holds a split word, as `test_tube` does, needs more to go by."""
+        names = self._tree.children.get(parent, set())
+        worded = splits_of_names(names)
+        plain = {name: split for name, split in worded.items() if name.lower() in PLAIN_SPLITS}
+        worded = {name: split for name, split in worded.items() if split not in plain.values()}
+        worded |= plain
+        is_top = parent == self._tree.top
+        cores = {name: parse_name(name).core for name in worded}
+        classes = {name: self._tree.classes_in((*parent, name)) for name in worded}
+
+        def is_split(name: str) -> bool:
+            others = [other for other in worded if worded[other] != worded[name]]
+            if parse_name(name).split_word == "pred":
+                return bool(cores[name]) and any(cores[other] == cores[name] for other in others)
+            if name in plain or any(cores[other] == cores[name] for other in others):
+                return True
+            if others and (len(worded) == len(names) or TRAIN in plain.values()):
+                if any(classes[name] & classes[other] for other in others):
+                    return True
+                if any(len(classes[other]) > 1 and not cores[other] for other in others):
+                    return True
+            if not is_top or list(worded.values()).count(worded[name]) > 1:
+                return False
+            says_only_split = not cores[name] and name.lower() not in SPLIT_WORDS
+            return says_only_split or len(classes[name] & names) > 1
+
+        told = is_top and self._settings.layout == "splits"
+        return {name: split for name, split in worded.items() if told or is_split(name)}
+
+    def _unless_classes(self, splits: dict[str, str]) -> dict[str, str]:
+        """Beside folders that are no splits, `train` or `test` may be one more class."""
+        tree, top = self._tree, self._tree.top
+        names = tree.children.get(top, set())
+        others = sorted(name for name in names - splits.keys() if not is_container(name))
+        doubtful = sorted(name for name in splits if splits[name] != UNLABELED)
+        if not splits and len(set(splits_of_names(names).values())) > 1:
+            notice(
+                f"{some(sorted(splits_of_names(names)))} count as classes. If they are splits, "
+                "set dataset.layout=splits"
+            )
+        if not doubtful or not others:
+            return splits
+        inner = set().union(*(tree.classes_in((*top, name)) for name in doubtful))
+        first, is_alone = doubtful[0], len(doubtful) == 1
+        if is_alone and not inner and PLAIN_SPLITS.get(first.lower()) in (TRAIN, VALID):
+            notice(
+                f"the folder {first} lies among class folders, so it counts as a class. "
+                "If it is a split, set dataset.layout=splits"
+            )
+            return {name: split for name, split in splits.items() if name != first}
+        if TRAIN in splits.values():
+            one_stray = len(others) == 1 and not tree.classes_in((*top, others[0]))
+            is_clear = bool(inner) and (not is_alone or one_stray)
+        else:
+            is_clear = bool(inner.intersection(others))
+        if not is_clear:
+            raise UserError(
+                f"beside {some(others)}, a folder called {' or '.join(doubtful)} may be a class "
+                "or a split. Set dataset.layout=classes or dataset.layout=splits."
+            )
+        return splits
+
+    def _place(self, folder: Folder) -> tuple[str, str]:
+        top = len(self._tree.top)
+        for depth in range(1, len(folder) + 1):
+            if split := self._splits.get(folder[:depth]):
+                if split == UNLABELED:
+                    return split, ""
+                above = [name for name in folder[top : depth - 1] if not is_container(name)]
+                return split, (
+                    self._class_below(self._tree.inside(folder[:depth]), folder)
+                    or self._named_classes.get(folder[:depth])
+                    or "".join(above[-1:])
+                )
+        return "", self._class_below(self._tree.top, folder)
+
+    def _class_below(self, parent: Folder, folder: Folder) -> str:
+        if len(folder) <= len(parent):
+            return ""
+        name = folder[len(parent)]
+        if not is_container(name):
+            return name
+        own = (*parent, name)
+        others = sorted(
+            other
+            for other in self._tree.children[parent]
+            if not is_container(other) and (*parent, other) not in self._splits
+        )
+        is_asked = self._settings.layout == "auto" and self._settings.labels != "none"
+        if is_asked and others and (len(others) == 1 or own in self._tree.children):
+            raise UserError(
+                f"beside {some(others)}, the folder {'/'.join(own)} may be a class or just hold "
+                "the images. Set dataset.layout=classes if the top folders are classes, and "
+                "otherwise dataset.layout=splits, or give --data the right folder."
+            )
+        if len(folder) > len(own):
+            return self._class_below(own, folder)
+        if others:
+            self._containers.add(own)
+        return ""

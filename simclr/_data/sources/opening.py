@@ -3,22 +3,26 @@
 import glob
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from simclr._config.dataset import DatasetSettings
 from simclr._config.layers import FROM_PYTHON
 from simclr._console import some
-from simclr._data.sources.archives import TAR_SUFFIXES, read_tars, read_zip
+from simclr._data.sources.archives import read_zip
 from simclr._data.sources.arrays import read_array_file, read_python_data
 from simclr._data.sources.catalog import IMAGE_SUFFIXES, Catalog, is_image_path
-from simclr._data.sources.folder import catalog_of_files, list_files, read_folder
+from simclr._data.sources.folder import catalog_of_files, list_files
 from simclr._data.sources.listing import read_listing
 from simclr._data.sources.named import NAMED, read_bundled, read_named
 from simclr._data.sources.parquet import read_parquet
+from simclr._data.sources.shards import TAR_SUFFIXES, read_tars
+from simclr._data.sources.tree import hint_at_tables, name_other_images, read_tree
 from simclr._errors import UserError
+from simclr._files import read_text
 
-_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab")
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
 _SHARD_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
 
 
@@ -52,7 +56,7 @@ def open_catalog(settings: DatasetSettings, python_data: Any = None) -> Catalog:
     if not catalog.names:
         raise UserError(f"{source_name(settings)} holds no images. Check --data.")
     if settings.labels == "none":
-        catalog.labels = catalog.targets = None
+        catalog.labels = catalog.targets = catalog.label_hint = None
     return catalog
 
 
@@ -61,34 +65,41 @@ def _is_named(source: str | None) -> bool:
 
 
 def _read_path(path: Path, settings: DatasetSettings) -> Catalog:
-    if path.is_dir():
+    if os.path.isdir(path):
         return _read_directory(path, settings)
-    if not path.exists():
+    if not os.path.exists(path):
         if shards := _matching_shards(str(path)):
             root = Path(os.path.commonpath([shard.parent for shard in shards]))
             return _read_shards(shards, root, settings)
         raise UserError(
             f"{path} does not exist. Give --data a folder, a file, or one of: {', '.join(NAMED)}."
         )
+    _refuse_special(path)
     name = path.name.lower()
     if name.endswith(_SHARD_SUFFIXES):
         return _read_shards([path], path.parent, settings)
     if name.endswith(".zip"):
-        return read_zip(path)
+        return read_zip(path, settings)
     if name.endswith((".npy", ".npz")):
         return read_array_file(path)
     if name.endswith(IMAGE_SUFFIXES):
-        return catalog_of_files(path.parent, [path.name], None, None)
+        return catalog_of_files(path.parent, [path.name])
     if name.endswith(_LIST_SUFFIXES) or not path.suffix:
         return read_listing(path, settings)
     raise UserError(
         f"cannot take images from a {path.suffix} file such as {path}. Give a folder, or a "
-        ".csv, .tsv, .txt, .npy, .npz, .zip, .tar or .parquet file."
+        ".csv, .tsv, .txt, .jsonl, .npy, .npz, .zip, .tar or .parquet file."
     )
+
+
+def _refuse_special(path: Path) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UserError(f"{path} is not a regular file. If it is a pipe, save its content first.")
 
 
 def _read_directory(root: Path, settings: DatasetSettings) -> Catalog:
     files = list_files(root)
+    name_other_images(files)
     images = list(filter(is_image_path, files))
     shards = [root / name for name in files if name.lower().endswith(_SHARD_SUFFIXES)]
     if shards and len(images) <= len(shards):  # a picture or two may illustrate a data set
@@ -99,14 +110,26 @@ def _read_directory(root: Path, settings: DatasetSettings) -> Catalog:
             f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}); it has {held}. "
             "Give --data the folder of images, or the list, array or archive itself."
         )
-    return read_folder(root, images)
+    catalog = read_tree(
+        files,
+        partial(catalog_of_files, root),
+        lambda name: read_text(root / name, settings.encoding),
+        settings,
+    )
+    if not catalog.labels and not catalog.label_hint:  # as train.csv lies beside train/
+        catalog.label_hint = hint_at_tables(
+            sorted(glob.glob(f"{glob.escape(str(root.parent))}/*.*"))
+        )
+    return catalog
 
 
 def _read_shards(shards: list[Path], root: Path, settings: DatasetSettings) -> Catalog:
+    for shard in shards:
+        _refuse_special(shard)
     tables = [shard for shard in shards if shard.suffix.lower() == ".parquet"]
-    tars = [shard for shard in shards if shard not in tables]
+    tars = [shard for shard in shards if shard.suffix.lower() != ".parquet"]
     # Beside tar shards, Parquet files hold only their metadata.
-    return read_tars(tars, root) if tars else read_parquet(tables, root, settings)
+    return read_tars(tars, root, settings) if tars else read_parquet(tables, root, settings)
 
 
 def _matching_shards(pattern: str) -> list[Path]:

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from simclr._config.dataset import DatasetSettings
+from simclr._console import warn
+from simclr._data.sources.annotating import labels_among
 from simclr._data.sources.archives import LastOpened
 from simclr._data.sources.arrays import with_class_names
-from simclr._data.sources.catalog import TRAIN, Catalog, labels_or_targets, member_stamps
+from simclr._data.sources.catalog import Catalog, labels_or_targets, member_stamps
+from simclr._data.sources.cells import clean_labels, clean_names
 from simclr._data.sources.columns import find_columns, split_column
-from simclr._data.sources.layout import split_of_shard
+from simclr._data.sources.shards import splits_of_shards
 from simclr._errors import UserError, first_line, needs_extra
+from simclr._files import read_bytes
 
 
 def _read_group(path: Path, group: int, column: str) -> Any:
@@ -32,7 +36,7 @@ class _ParquetReader:
         cell = self._group(self._files[file], group, self._column)[position].as_py()
         if not isinstance(cell, dict):
             return cell
-        return cell["bytes"] or (self._files[file].parent / cell["path"]).read_bytes()
+        return cell["bytes"] or read_bytes(self._files[file].parent / cell["path"])
 
 
 def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -> Catalog:
@@ -40,8 +44,9 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
         from pyarrow import ArrowException
         from pyarrow.parquet import ParquetFile
 
-    names, places, stamps, splits = [], [], [], []
+    names, places, stamps = [], [], []
     cells: dict[str, list[Any]] = {}
+    spare: dict[str, list[str]] = {}
     columns: dict[str, str] = {}
     for number, path in enumerate(files):
         try:
@@ -51,6 +56,9 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
             for role in columns.keys() - {"path"}:
                 column = file.read([columns[role]]).column(columns[role])
                 cells.setdefault(role, []).extend(column.to_pylist())
+            if not {"label", "target"} & columns.keys():
+                for name in _flag_columns(schema, columns):
+                    spare.setdefault(name, []).extend(_texts(file.read([name])[name].to_pylist()))
         except (OSError, KeyError, ArrowException) as error:
             raise UserError(
                 f"cannot read {path}: {first_line(error)}. Give whole files with equal columns."
@@ -59,22 +67,34 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
             places += [(number, group, at) for at in range(file.metadata.row_group(group).num_rows)]
         count = file.metadata.num_rows
         names += [f"{path.relative_to(root).as_posix()}/{row}" for row in range(count)]
-        splits += [split_of_shard(path, root)] * count
         stamps.append(
             member_stamps(path, count) + np.uint64(schema.names.index(columns["path"]) << 40)
         )
 
     reader = _ParquetReader(files, columns["path"], np.array(places, np.int64))
     catalog = Catalog(reader, names, np.concatenate(stamps), sequential=True)
-    catalog.splits = [split or TRAIN for split in splits] if any(splits) else None
     if "split" in cells:
         catalog.splits = split_column(
             _texts(cells["split"]), str(files[0]), range(1, len(names) + 1)
         )
+    elif splits := splits_of_shards(files, root, settings):
+        catalog.splits = [splits[place[0]] for place in places]
     if "group" in cells:
-        catalog.groups = _texts(cells["group"])
-    if "label" in cells:
-        catalog.labels, catalog.targets = labels_or_targets(cells["label"])
+        catalog.groups = clean_names(_texts(cells["group"]), f"the groups of {files[0]}")
+    if any(isinstance(value, list | dict) for value in cells.get("label", ())):
+        catalog.label_hint = (
+            f"{files[0]} has several values in {columns['label']}, and an image can have only one "
+            "class, so set dataset.label_column to another column."
+        )
+        warn(f"no labels are used: {catalog.label_hint}")
+    elif "label" in cells:
+        labels, catalog.targets = labels_or_targets(cells["label"])
+        catalog.labels = labels and clean_labels(labels, str(files[0]), settings)
+    elif "target" not in cells:
+        # Other columns may be large, so they are only named.
+        unused = [name for name in schema.names if name not in columns.values()]
+        whole = {name: column for name, column in spare.items() if len(column) == len(names)}
+        catalog.labels, catalog.label_hint = labels_among(whole, str(files[0]), unused)
     if "target" in cells:
         try:
             catalog.targets = np.array(cells["target"], np.float64)
@@ -87,8 +107,14 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
     return with_class_names(catalog, classes) if classes else catalog
 
 
+def _flag_columns(schema: Any, columns: dict[str, str]) -> list[str]:
+    kinds = ("bool", "int", "uint", "float", "double")
+    numeric = (field.name for field in schema if str(field.type).startswith(kinds))
+    return [name for name in numeric if name not in columns.values()]
+
+
 def _texts(values: list[Any]) -> list[str]:
-    return ["" if value is None else str(value) for value in values]
+    return ["" if value is None else str(value).strip() for value in values]
 
 
 def _columns(schema: Any, settings: DatasetSettings, path: Path) -> dict[str, str]:

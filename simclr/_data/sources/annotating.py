@@ -1,0 +1,106 @@
+"""Turns the columns of a table into labels, targets, splits and groups."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from simclr._config.dataset import DatasetSettings
+from simclr._console import notice, some, warn
+from simclr._data.sources.catalog import UNLABELED, Catalog
+from simclr._data.sources.cells import clean_labels, clean_names, is_no_number
+from simclr._data.sources.columns import split_column
+from simclr._data.sources.delimited import parse_numbers
+from simclr._data.sources.rows import Rows
+from simclr._data.sources.words import PLAIN_SPLITS
+from simclr._errors import UserError
+
+_NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
+_ZERO_DECIMALS = re.compile(r"[+-]?\d+[.,]0+")
+_FLAG = re.compile(r"(?P<on>1([.,]0+)?|true)|0([.,]0+)?|false|", re.IGNORECASE)
+
+
+def annotate(catalog: Catalog, rows: Rows, settings: DatasetSettings) -> Catalog:
+    """Sets what the table has, for a catalog with the same rows."""
+    cells = rows.by_role
+    if "split" in cells:
+        catalog.splits = split_column(cells["split"], rows.table, rows.lines)
+    if "group" in cells:
+        catalog.groups = clean_names(cells["group"], f"the groups of {rows.table}")
+    if settings.labels == "none":
+        return catalog
+    labels, targets = cells.get("label"), cells.get("target")
+    if labels is None and targets and not settings.target_column and not _mostly_numbers(targets):
+        labels, targets = targets, None
+    elif labels:
+        may_be_targets = targets is None and not settings.label_column
+        labels, fractions = _classes_or_fractions(labels, rows, may_be_targets)
+        targets = targets or fractions
+    if labels:
+        catalog.labels = clean_labels(labels, rows.table, settings)
+    if targets:
+        catalog.targets = parse_numbers(targets, rows.delimiter, rows.table, rows.lines)
+    if not labels and not targets:
+        catalog.labels, catalog.label_hint = labels_among(rows.spare, rows.table)
+    return catalog
+
+
+def labels_among(
+    columns: Mapping[str, Sequence[str]], table: str, unread: Sequence[str] = ()
+) -> tuple[list[str] | None, str | None]:
+    """The labels that a 0/1 column for each class gives, or else a hint at where they may be."""
+    values = {name: set(cells) for name, cells in columns.items() if any(cells)}
+    flags = [name for name in values if all(map(_FLAG.fullmatch, values[name]))]
+    if len(flags) > 1:
+        matches = (_FLAG.fullmatch(value) for name in flags for value in values[name])
+        ones = {match[0] for match in matches if match and match["on"]}
+        marked = np.array([[cell in ones for cell in columns[name]] for name in flags])
+        counts = marked.sum(axis=0)
+        if several := int((counts > 1).sum()):
+            hint = (
+                f"{table} has several ones among {some(flags)} in {several:,} rows, and an image "
+                "can have only one class, so set dataset.label_column to one of those columns."
+            )
+            warn(f"no labels are used: {hint}")
+            return None, hint
+        if 2 * counts.sum() > len(counts):  # rare ones are remarks, such as `blurred`
+            notice(f"{table} has a column for each class: {some(flags)}")
+            names = ["" if PLAIN_SPLITS.get(name.lower()) == UNLABELED else name for name in flags]
+            firsts = zip(marked.argmax(axis=0).tolist(), counts.tolist(), strict=True)
+            return [names[first] if count else "" for first, count in firsts], None
+    likely = sorted(values, key=lambda name: (len(values[name]) < 2, len(values[name])))
+    if not (likely := likely + [name for name in unread if name not in values]):
+        return None, None
+    return None, f"If {table} has them in a column ({some(likely, 8)}), set dataset.label_column."
+
+
+def _mostly_numbers(cells: list[str]) -> bool:
+    filled = [cell for cell in cells if not is_no_number(cell)]
+    return 2 * sum(bool(re.search(r"^\W*\d", cell)) for cell in filled) > len(filled)
+
+
+def _classes_or_fractions(
+    cells: list[str], rows: Rows, may_be_targets: bool
+) -> tuple[list[str] | None, list[str] | None]:
+    """Numbers with fractions are targets. Whether 1,000 has one is for `parse_numbers` to say."""
+    filled = {cell for cell in set(cells) if not is_no_number(cell)}
+    marked = {cell for cell in filled if not cell.lstrip("+-").isdecimal()}
+    if not marked or not all(map(_NUMBER.fullmatch, filled)):
+        return cells, None
+    if all(map(_ZERO_DECIMALS.fullmatch, marked)):
+        doubtful = {cell for cell in marked if re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]000", cell)}
+        if not doubtful:
+            return [re.sub(r"[.,]0+$", "", cell) for cell in cells], None
+        if doubtful == marked != filled:
+            row = next(row for row, cell in enumerate(cells) if cell in doubtful)
+            raise UserError(
+                f"{rows.table}, line {rows.lines[row]}: the label {cells[row]} may be a fraction "
+                "or thousands. Save the column without thousands separators and decimals."
+            )
+    elif not may_be_targets:
+        return cells, None
+    numbers = parse_numbers(cells, rows.delimiter, rows.table, rows.lines)
+    if np.nan_to_num(numbers % 1).any():
+        return None, cells
+    whole = zip(cells, numbers.tolist(), strict=True)
+    return [str(int(number)) if cell in marked else cell for cell, number in whole], None

@@ -1,0 +1,257 @@
+"""Finds the header, the columns and the rows of images in a list or a metadata file."""
+
+import json
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from simclr._config.dataset import DatasetSettings
+from simclr._console import some, warn
+from simclr._data.sources.catalog import IMAGE_SUFFIXES
+from simclr._data.sources.columns import USUAL_NAMES, chosen_name, find_columns, plain
+from simclr._data.sources.delimited import SAMPLE_ROWS, Table, read_table
+from simclr._data.sources.words import parse_name
+from simclr._errors import UserError
+
+_TOTAL = re.compile(r"\b((sub)?totals?|sum|count|average|mean)\b[^./\\]*$", re.IGNORECASE)
+
+
+class Rows(NamedTuple):
+    table: str
+    names: list[str]
+    by_role: dict[str, list[str]]
+    spare: dict[str, list[str]]  # the other columns, by name
+    lines: list[int]
+    delimiter: str
+
+
+class Finder:
+    """Finds the file that a cell names."""
+
+    def __init__(
+        self, is_file: Callable[[str], bool], list_folder: Callable[[str], Iterable[str]]
+    ) -> None:
+        self._is_file, self._list_folder = is_file, list_folder
+        self._stems: dict[str, dict[str, list[str]]] = {}
+
+    def path_score(self, cell: str) -> int:
+        if self._is_file(self._path(cell)):
+            return 2
+        return int(cell.lower().endswith(IMAGE_SUFFIXES))
+
+    def id_score(self, cell: str) -> int:
+        return 2 * bool(self._with_extension(self._path(cell)))
+
+    def name(self, cell: str) -> str:
+        path = self._path(cell)
+        if path.lower().endswith(IMAGE_SUFFIXES) or self._is_file(path):
+            return path
+        found = self._with_extension(path)
+        if len(found) > 1:
+            raise UserError(f"the id {cell} may mean {' or '.join(found)}. Add its extension.")
+        return found[0] if found else path
+
+    def _path(self, cell: str) -> str:
+        path = cell.replace("\\", "/").removeprefix("./")
+        if path.isascii():
+            return path
+        # macOS and other systems compose accents differently.
+        spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+        return next(filter(self._is_file, spellings), path)
+
+    def _with_extension(self, path: str) -> list[str]:
+        folder, slash, stem = path.rpartition("/")
+        if (prefix := folder + slash) not in self._stems:
+            stems = self._stems[prefix] = defaultdict(list)
+            for file in sorted(self._list_folder(prefix)):
+                if file.lower().endswith(IMAGE_SUFFIXES):
+                    own = unicodedata.normalize("NFC", os.path.splitext(file)[0])
+                    stems[own].append(prefix + file)
+        return self._stems[prefix].get(unicodedata.normalize("NFC", stem), [])
+
+
+def read_rows(text: str, name: str, finder: Finder, settings: DatasetSettings) -> Rows | None:
+    """None if no row names an image."""
+    if name.lower().endswith(".jsonl"):
+        table = _json_lines(text, name)
+        cells = [cell for row in table.rows[:SAMPLE_ROWS] for cell in row]
+        has_ids = not any(map(finder.path_score, cells))
+        if has_ids and not any(map(finder.id_score, cells)):
+            return None
+        header = table.above.pop()[1]
+    else:
+        table = read_table(text, name, finder.path_score)
+        # Ids come second, since a label such as 1 passes for the id of 1.png.
+        if has_ids := not table.rows:
+            table = read_table(text, name, finder.id_score)
+        if not table.rows:
+            return None
+        header = _header(table, settings)
+
+    found = find_columns(header, settings, name)
+    if "path" not in found:
+        found["path"] = _id_column(table, header, finder, name) if has_ids else _best(table, finder)
+    if not any(header):
+        found = _guess_columns(table, found, name) | found
+    table, names = _image_rows(table, header, found, finder, has_ids, name)
+    spare = {
+        title: _column(table, position)
+        for position, title in enumerate(header)
+        if title and position not in found.values()
+    }
+    by_role = {role: _column(table, at) for role, at in found.items() if role != "path"}
+    return Rows(name, names, by_role, spare, table.lines, table.delimiter)
+
+
+def _json_lines(text: str, name: str) -> Table:
+    records, lines = [], []
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if not (line := line.strip().strip("\ufeff\x1a")):
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise UserError(f"{name}, line {number} is not a JSON object. Write one on each line.")
+        records.append(record)
+        lines.append(number)
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    nested = {key for row in records for key in row if isinstance(row[key], list | dict)}
+    if unused := [key for key in keys if key in nested and plain(key) in USUAL_NAMES["label"]]:
+        warn(f"{name} has several values in {unused[0]}, and an image can have only one class")
+    keys = [key for key in keys if key not in nested]
+    rows = [
+        ["" if record.get(key) is None else str(record[key]).strip() for key in keys]
+        for record in records
+    ]
+    return Table([(0, keys)], rows, lines, ",")
+
+
+def _column(table: Table, position: int) -> list[str]:
+    return [row[position] if position < len(row) else "" for row in table.rows]
+
+
+def _header(table: Table, settings: DatasetSettings) -> list[str]:
+    """The last row above the data that names a column, or else one as wide as the data.
+
+    Only the rows between it and the data stay in `table.above`.
+    """
+    width, above = max(map(len, table.rows)), table.above[:]
+    known = {name for names in USUAL_NAMES.values() for name in names}
+    known |= {plain(name) for role in USUAL_NAMES if (name := chosen_name(settings, role))}
+    for position, (_, row) in reversed(list(enumerate(above))):
+        row = [row[0].lstrip("# "), *row[1:]]
+        if known.intersection(map(plain, row)):
+            del table.above[: position + 1]
+            return row
+    table.above.clear()
+    last = above[-1][1] if above else []
+    while last and not last[-1]:
+        last = last[:-1]
+    filled = max(position for row in table.rows for position, cell in enumerate(row) if cell) + 1
+    # pandas numbers the columns of a table that has no names.
+    if len(last) >= filled > 1 and all(last[1:]) and not "".join(last).isdigit():
+        return last
+    return [""] * width
+
+
+def _best(table: Table, finder: Finder) -> int:
+    scores = [finder.path_score(cell) for cell in table.rows[0]]
+    return scores.index(max(scores))
+
+
+def _id_column(table: Table, header: list[str], finder: Finder, name: str) -> int:
+    """The column that names the most files. Row numbers may do so too."""
+    sample = table._replace(rows=table.rows[:SAMPLE_ROWS])
+    width = max(map(len, sample.rows))
+    counts = [sum(map(finder.id_score, set(_column(sample, at)))) for at in range(width)]
+    likely = [at for at, count in enumerate(counts[: len(header)]) if 2 * count > max(counts)]
+    titled = [at for at in likely if {"id", "name"} & set(parse_name(header[at]).words)]
+    if len(chosen := titled or likely) != 1:
+        choices = some([header[at] or at + 1 for at in chosen])
+        raise UserError(f"{name} has no clear column of ids. Set dataset.path_column: {choices}.")
+    return chosen[0]
+
+
+def _guess_columns(table: Table, found: dict[str, int], name: str) -> dict[str, int]:
+    """Without a header: split names are the split, and one further column is the label."""
+    guesses, spare = {}, []
+    for position in range(max(map(len, table.rows))):
+        cells = _column(table, position)
+        is_index = position < found["path"] and all(map(str.isdigit, cells))
+        if position in found.values() or not any(cells):
+            continue
+        if all(word and not core for _, word, core in map(parse_name, set(cells))):
+            guesses["split"] = position
+        elif not (is_index and len(set(cells)) == len(cells)):
+            spare.append(position)
+    if spare and not {"label", "target"} & found.keys():
+        if len(spare) > 1:
+            raise UserError(
+                f"{name} has no header, so its label column is not clear. Add a header such as "
+                f"path,label, or set dataset.label_column={spare[0] + 1}."
+            )
+        guesses["label"] = spare[0]
+    return guesses
+
+
+def _image_rows(
+    table: Table, header: list[str], found: dict[str, int], finder: Finder, has_ids: bool, name: str
+) -> tuple[Table, list[str]]:
+    """Drops totals, remarks, and repeats of the header or of a row. Refuses conflicts."""
+    at = found["path"]
+    early = [
+        (line, row)
+        for line, row in table.above
+        if len(row) > at and (has_ids or finder.id_score(row[at]))
+    ]
+    table = table._replace(
+        rows=[row for _, row in early] + table.rows, lines=[line for line, _ in early] + table.lines
+    )
+    paths = [finder.name(cell) for cell in _column(table, at)]
+    last_image = next(
+        (row for row in reversed(range(len(paths))) if finder.path_score(paths[row])), -1
+    )
+
+    def is_remark(row: int) -> bool:
+        path = paths[row]
+        if path.lower().endswith(IMAGE_SUFFIXES):
+            return path.startswith("# ")
+        is_footer = row > last_image >= 0 and not has_ids and not re.search(r"\.[A-Za-z]\w*$", path)
+        is_total = any(map(_TOTAL.search, table.rows[row][: at + 1]))
+        return path.startswith("# ") or ((is_footer or is_total) and not finder.path_score(path))
+
+    kept, first_rows, dropped = Table([], [], [], table.delimiter), dict[str, int](), []
+    for position, (row, line, path) in enumerate(zip(table.rows, table.lines, paths, strict=True)):
+        if not path or row == header or is_remark(position):
+            dropped.append(line)
+        elif any(row[len(header) :]):
+            raise UserError(
+                f"{name}, line {line} has more cells than the header. "
+                f"Put quotes around values that hold {table.delimiter!r}."
+            )
+        elif (first := first_rows.setdefault(path, len(kept.rows))) == len(kept.rows):
+            kept.rows.append(row)
+            kept.lines.append(line)
+        elif _agree(row, kept.rows[first], header, found):
+            dropped.append(line)
+        else:
+            raise UserError(
+                f"{name}, lines {kept.lines[first]} and {line} disagree about {path}. Keep one."
+            )
+    if dropped:
+        warn(f"{name}: passed over {len(dropped):,} rows with no new image, from line {dropped[0]}")
+    return kept, list(first_rows)
+
+
+def _agree(row: list[str], other: list[str], header: list[str], found: dict[str, int]) -> bool:
+    """In the columns that are used. Without a label, those of 0 and 1 may be."""
+    used = {at for role, at in found.items() if role != "path"}
+    if not {"label", "target"} & found.keys():
+        pairs = enumerate(zip(header, row, other, strict=False))
+        used |= {at for at, (title, one, two) in pairs if title and {one, two} == {"0", "1"}}
+    return all(row[at : at + 1] == other[at : at + 1] for at in used)
