@@ -2,12 +2,14 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
+from simclr._console import warn
 from simclr._errors import UserError
 from simclr._files import read_text
 
@@ -44,7 +46,11 @@ def from_config(config: str | Path) -> Layer:
             f"{path} is too large for a config (the limit is {MAX_BYTES // 1024} KiB). "
             "If it is data, give it as --data."
         )
-    root = _compose(read_text(path), str(path))
+    text = read_text(path)
+    if space := re.search("^[^#\n]*[\u00a0\u202f]", text, re.MULTILINE):
+        line = text.count("\n", 0, space.end()) + 1
+        warn(f"{path}, line {line} has a no-break space, which YAML does not take for a space")
+    root = _compose(text, str(path))
     if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):

@@ -139,6 +139,11 @@ def test_a_pipe_is_no_config():
         from_config("pipe.yaml")
 
 
+def test_a_no_break_space_is_named(capsys):
+    assert load("# a\u00a0b\ndataset:\n  source: my\u00a0data").dataset.source == "my\u00a0data"
+    assert "line 3 has a no-break space" in capsys.readouterr().err
+
+
 def test_the_last_layer_to_name_a_length_decides():
     settings = load("epochs: 7\nseed: 3", "max_minutes=2")
     assert (settings.epochs, settings.max_minutes, settings.seed) == (None, 2, 3)

@@ -120,6 +120,15 @@ def test_a_column_for_each_class(table):
     assert read([1, 0, 0], [0, 0, 0]).labels is None
 
 
+def test_odd_cells_in_the_columns_of_classes():
+    rows = [["1e0", "0", "#N/A"], ["0", "TRUE", "0"], ["", "0", "1.0"], ["0", "0", "1"]]
+    assert listing("abc", rows).labels == list("abcc")
+    rows[1][1] = "yes"
+    rows[3] = ["0", "1", "0"]
+    spoilt = listing("abc", rows)
+    assert spoilt.labels is None and "column b " in spoilt.label_hint
+
+
 @pytest.mark.parametrize("zipped", [False, True])
 def test_metadata_files(zipped):
     touch("d/train/x/1.png", "d/train/2.png", "d/train/3.png", "d/test/1.png")

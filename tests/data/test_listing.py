@@ -51,7 +51,7 @@ def read(text, encoding="utf-8", name="list.csv", **settings):
         CLEAN + "3 images in all,,,\nExported by me, at 12.30, from here\n",
         CLEAN.replace("cat\n", "cat\nSubtotal,1\n"),
         CLEAN.replace("label", "label,note").replace("dog", 'dog,"two\nlines"'),
-        CLEAN.replace(".png", "").replace("path", "image_id") + "Total,3\n",
+        CLEAN.replace(".png", "").replace("path", "image_id") + "Total,3\nThe end\n",
         CLEAN.replace("1.png", "1"),
     ],
 )

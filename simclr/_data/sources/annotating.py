@@ -1,6 +1,7 @@
 """Turns the columns of a table into labels, targets, splits and groups."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
 from simclr._data.sources.catalog import UNLABELED, Catalog
-from simclr._data.sources.cells import clean_labels, clean_names, is_no_number
+from simclr._data.sources.cells import clean_labels, clean_names, is_no_number, tidy
 from simclr._data.sources.columns import split_column
 from simclr._data.sources.delimited import parse_numbers
 from simclr._data.sources.rows import Rows
@@ -17,7 +18,6 @@ from simclr._errors import UserError
 
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 _ZERO_DECIMALS = re.compile(r"[+-]?\d+[.,]0+")
-_FLAG = re.compile(r"(?P<on>1([.,]0+)?|true)|0([.,]0+)?|false|", re.IGNORECASE)
 
 
 def annotate(catalog: Catalog, rows: Rows, settings: DatasetSettings) -> Catalog:
@@ -49,29 +49,59 @@ def labels_among(
     columns: Mapping[str, Sequence[str]], table: str, unread: Sequence[str] = ()
 ) -> tuple[list[str] | None, str | None]:
     """The labels that a 0/1 column for each class gives, or else a hint at where they may be."""
-    values = {name: set(cells) for name, cells in columns.items() if any(cells)}
-    flags = [name for name in values if all(map(_FLAG.fullmatch, values[name]))]
-    if len(flags) > 1:
-        matches = (_FLAG.fullmatch(value) for name in flags for value in values[name])
-        ones = {match[0] for match in matches if match and match["on"]}
-        marked = np.array([[cell in ones for cell in columns[name]] for name in flags])
-        counts = marked.sum(axis=0)
-        if several := int((counts > 1).sum()):
-            hint = (
-                f"{table} has several ones among {some(flags)} in {several:,} rows, and an image "
-                "can have only one class, so set dataset.label_column to one of those columns."
-            )
-            warn(f"no labels are used: {hint}")
-            return None, hint
-        if 2 * counts.sum() > len(counts):  # rare ones are remarks, such as `blurred`
-            notice(f"{table} has a column for each class: {some(flags)}")
-            names = ["" if PLAIN_SPLITS.get(name.lower()) == UNLABELED else name for name in flags]
-            firsts = zip(marked.argmax(axis=0).tolist(), counts.tolist(), strict=True)
-            return [names[first] if count else "" for first, count in firsts], None
-    likely = sorted(values, key=lambda name: (len(values[name]) < 2, len(values[name])))
-    if not (likely := likely + [name for name in unread if name not in values]):
+    counts = {name: Counter(cells) for name, cells in columns.items() if any(cells)}
+    flags = {name: _flags(columns[name], counts[name]) for name in counts}
+    labels, problem = _one_hot({name: found for name, found in flags.items() if found.size}, table)
+    if labels:
+        return labels, None
+    if problem:
+        warn(f"no labels are used: {problem}")
+        return None, problem
+    likely = sorted(counts, key=lambda name: (len(counts[name]) < 2, len(counts[name])))
+    if not (likely := likely + [name for name in unread if name not in counts]):
         return None, None
     return None, f"If {table} has them in a column ({some(likely, 8)}), set dataset.label_column."
+
+
+def _flags(cells: Sequence[str], counts: Counter[str]) -> np.ndarray:
+    """0, 1, or -1 for anything else. Empty unless most cells are 0 or 1."""
+
+    def flag(cell: str) -> int:
+        if is_no_number(cell) or cell.lower() in ("true", "false"):
+            return int(cell.lower() == "true")
+        try:
+            return {0.0: 0, 1.0: 1}.get(float(cell.replace(",", ".")), -1)
+        except ValueError:
+            return -1
+
+    known = {cell: flag(cell) for cell in counts}
+    filled = [(known[cell], count) for cell, count in counts.items() if not is_no_number(cell)]
+    if sum(count if value >= 0 else -count for value, count in filled) <= 0:
+        return np.empty(0, np.int8)
+    return np.array([known[cell] for cell in cells], np.int8)
+
+
+def _one_hot(flags: dict[str, np.ndarray], table: str) -> tuple[list[str] | None, str | None]:
+    """The labels, or what is wrong with columns that look as if they held them."""
+    names = [name for name, column in flags.items() if column.min() >= 0]
+    if not names or len(flags) < 2:
+        return None, None
+    marked = np.stack([flags[name] for name in names])
+    ones = marked.sum(axis=0)
+    if several := int((ones > 1).sum()):
+        return None, (
+            f"{table} has several ones among {some(names)} in {several:,} rows, and an image "
+            "can have only one class, so set dataset.label_column to one of those columns."
+        )
+    for name in flags.keys() - names:
+        if not ones[flags[name] == 1].any():  # so it is one of the classes
+            return None, f"The column {name} of {table} has cells other than 0 and 1; correct them."
+    if len(names) < 2 or 2 * ones.sum() <= len(ones):  # rare ones are remarks, such as `blurred`
+        return None, None
+    notice(f"{table} has a column for each class: {some(names)}")
+    names = ["" if PLAIN_SPLITS.get(name.lower()) == UNLABELED else tidy(name) for name in names]
+    firsts = zip(marked.argmax(axis=0).tolist(), ones.tolist(), strict=True)
+    return [names[first] if count else "" for first, count in firsts], None
 
 
 def _mostly_numbers(cells: list[str]) -> bool:

@@ -53,7 +53,7 @@ def clean_names(cells: Sequence[str], what: str, literal: Collection[str] = ()) 
     chosen, merged = dict.fromkeys(absent, ""), []
     for key, found in spellings.items():
         commonest = max(sorted(found), key=found.__getitem__)
-        usual = key if key in found and _WHOLE.fullmatch(key) else commonest
+        usual = key if _WHOLE.fullmatch(key) and (key in found or " " in commonest) else commonest
         is_told_apart = len(found.keys() & literal) > 1
         chosen |= {name: name if is_told_apart else usual for name in found}
         if len(found) > 1 and not is_told_apart:

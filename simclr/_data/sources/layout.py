@@ -3,7 +3,6 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from simclr._config.dataset import DatasetSettings
@@ -14,6 +13,7 @@ from simclr._data.sources.words import (
     IMAGE_WORDS,
     PLAIN_SPLITS,
     SPLIT_WORDS,
+    Name,
     is_container,
     parse_name,
     splits_of_names,
@@ -21,6 +21,7 @@ from simclr._data.sources.words import (
 from simclr._errors import UserError
 
 Folder = tuple[str, ...]
+_DECIDE = "Set dataset.layout=classes or dataset.layout=splits."
 
 
 class Layout(NamedTuple):
@@ -93,36 +94,42 @@ def _companions(
         """It has a file for each other image of its parent, whose stems are all different."""
         if not stems:
             for path, folder in zip(names, folders, strict=True):
+                stem = path.rpartition("/")[2].rpartition(".")[0]
                 for depth in range(len(folder) + 1):
-                    stems[folder[:depth]][PurePosixPath(path).stem] += 1
+                    stems[folder[:depth]][stem] += 1
         return stems[parent] == Counter(dict.fromkeys(stems[(*parent, name)], 2))
 
     for parent, children in tree.children.items():
         if settings.layout == "classes" and parent == tree.top:
             continue
+        of_images = [
+            parsed
+            for parsed in map(parse_name, children)
+            if parsed.split_word or IMAGE_WORDS.intersection(parsed.words)
+        ]
         for name in children:
             core = parse_name(name).core
             if not COMPANION_WORDS.intersection(core):
                 continue
-            others = children - {name}
             # Two classes may well number their files alike.
-            if any(_accompanies(name, other) for other in others) or (
-                len(others) != 1 and set(core) <= COMPANION_WORDS and mirrors(parent, name)
+            if any(_accompanies(parse_name(name), other) for other in of_images) or (
+                len(children) != 2 and set(core) <= COMPANION_WORDS and mirrors(parent, name)
             ):
                 found.add((*parent, name))
     if found:
         listed = some(sorted(map("/".join, found)))
-        notice(f"passed over {listed}: masks or annotations of the images beside them")
+        notice(
+            f"passed over {listed}, as masks or annotations of other images. If the top folders "
+            "are all classes, set dataset.layout=classes"
+        )
     return found
 
 
-def _accompanies(name: str, other: str) -> bool:
+def _accompanies(own: Name, its: Name) -> bool:
     """As `masks` does `images`, and `train_masks` does `train`, but not `seg_test` `test`."""
-    own, its = parse_name(name), parse_name(other)
     added = [word for word in own.core if word not in its.core]
     return (
-        bool(its.split_word or IMAGE_WORDS.intersection(its.words))
-        and own.split_word == its.split_word
+        own.split_word == its.split_word
         and set(its.core) < set(own.core)
         and set(added) <= COMPANION_WORDS
     )
@@ -191,7 +198,8 @@ class _Reading:
             if name in plain or any(cores[other] == cores[name] for other in others):
                 return True
             if others and (len(worded) == len(names) or TRAIN in plain.values()):
-                if any(classes[name] & classes[other] for other in others):
+                bare = (other for other in others if not (cores[other] and cores[name]))
+                if any(classes[name] & classes[other] for other in bare):
                     return True
                 if any(len(classes[other]) > 1 and not cores[other] for other in others):
                     return True
@@ -209,11 +217,12 @@ class _Reading:
         names = tree.children.get(top, set())
         others = sorted(name for name in names - splits.keys() if not is_container(name))
         doubtful = sorted(name for name in splits if splits[name] != UNLABELED)
-        if not splits and len(set(splits_of_names(names).values())) > 1:
-            notice(
-                f"{some(sorted(splits_of_names(names)))} count as classes. If they are splits, "
-                "set dataset.layout=splits"
-            )
+        if not splits and len(set((worded := splits_of_names(names)).values())) > 1:
+            listed = some(sorted(worded))
+            shared = set.intersection(*(tree.classes_in((*top, name)) for name in worded))
+            if shared and worded.keys() == names:
+                raise UserError(f"the folders {listed} may be classes or splits. {_DECIDE}")
+            notice(f"{listed} count as classes. If they are splits, set dataset.layout=splits")
         if not doubtful or not others:
             return splits
         inner = set().union(*(tree.classes_in((*top, name)) for name in doubtful))
@@ -226,13 +235,13 @@ class _Reading:
             return {name: split for name, split in splits.items() if name != first}
         if TRAIN in splits.values():
             one_stray = len(others) == 1 and not tree.classes_in((*top, others[0]))
-            is_clear = bool(inner) and (not is_alone or one_stray)
+            is_clear = VALID in splits.values() or (bool(inner) and (not is_alone or one_stray))
         else:
             is_clear = bool(inner.intersection(others))
         if not is_clear:
             raise UserError(
                 f"beside {some(others)}, a folder called {' or '.join(doubtful)} may be a class "
-                "or a split. Set dataset.layout=classes or dataset.layout=splits."
+                f"or a split. {_DECIDE}"
             )
         return splits
 

@@ -221,7 +221,10 @@ def _image_rows(
         path = paths[row]
         if path.lower().endswith(IMAGE_SUFFIXES):
             return path.startswith("# ")
-        is_footer = row > last_image >= 0 and not has_ids and not re.search(r"\.[A-Za-z]\w*$", path)
+        # An id may be any word, but stands with the other cells of its row.
+        is_alone = len(header) > 1 == sum(map(bool, table.rows[row]))
+        is_no_path = is_alone if has_ids else not re.search(r"\.[A-Za-z]\w*$", path)
+        is_footer = row > last_image >= 0 and is_no_path
         is_total = any(map(_TOTAL.search, table.rows[row][: at + 1]))
         return path.startswith("# ") or ((is_footer or is_total) and not finder.path_score(path))
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from simclr._data.sources.catalog import TEST, TRAIN, UNLABELED, VALID
@@ -33,6 +34,7 @@ _FILLERS = {
     *("set", "dataset", "split", "folder", "dir", "files", "all", "v", "part", "shard", "of"),
     *("jpg", "jpeg", "png", "tif", "tiff", "ground", "class", "object"),
 }
+_CONTAINERS = {"images", "imgs", "img", "labeled", "labelled"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
 _JOINED = re.compile(rf"({'|'.join(SPLIT_WORDS)})(set|data|dataset|images|imgs|annot)")
 
@@ -50,6 +52,9 @@ def parse_name(name: str) -> Name:
     words: list[str] = []
     for word in map(str.lower, [name] if name.lower() in SPLIT_WORDS else _WORD.findall(name)):
         words += joined.groups() if (joined := _JOINED.fullmatch(word)) else [word]
+    if ("train", "val") in pairwise(words):
+        words[words.index("train")] = "trainval"
+        words.remove("val")
     found = [word for word in words if word in SPLIT_WORDS]
     split_word = found[0] if len(found) == 1 and not {"no", "not", "non"} & set(words) else ""
     core = (word for word in words if word != split_word and word not in _FILLERS)
@@ -73,6 +78,6 @@ def splits_of_names(names: Collection[str]) -> dict[str, str]:
 
 
 def is_container(folder: str) -> bool:
-    """A name such as `images` or `JPEGImages`, which says only what is inside."""
+    """A name such as `images`, `JPEGImages` or `labelled`, which says only what is inside."""
     words = set(parse_name(folder).words)
-    return words <= _FILLERS and bool(words & {"images", "imgs", "img"})
+    return words <= _FILLERS | _CONTAINERS and bool(words & _CONTAINERS)
