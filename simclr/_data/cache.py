@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import uuid
 import zipfile
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -19,21 +19,21 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from simclr._console import Progress, notice, some
-from simclr._data.decoding import DecodeSpec
-from simclr._data.formats import TooLargeError
+from simclr._data.cache_entries import CacheEntry, unusable
+from simclr._data.opened import TooLargeError
 from simclr._data.preprocessing import DEPTHS
 from simclr._data.sources.catalog import Catalog, hash64
-from simclr._data.workers import FACTS, chunk_rows, decode_chunks
+from simclr._data.spec import DecodeSpec
+from simclr._data.workers import FACTS, chunk_rows, decode_chunks, workers_for
 from simclr._errors import UserError
-from simclr._files import atomic, cache_folder, remove_drafts
+from simclr._files import atomic, remove_drafts
 
-_VERSION = 2  # raise it whenever decoding gives other pixels
+_VERSION = 3  # raise it whenever decoding gives other pixels
 _DISK_SHARE = 0.8
-_FEW_IMAGES = 64  # not worth starting workers for
 
 
 class Decoding(NamedTuple):
-    pixels: np.ndarray  # [N, H, W, C]
+    pixels: np.memmap  # [N, H, W, C]
     facts: np.ndarray
     errors: dict[int, str]
 
@@ -47,7 +47,7 @@ class _DeeperImageError(Exception):
 
 
 class _Stored(NamedTuple):
-    pixels: np.ndarray
+    pixels: np.memmap
     facts: np.ndarray
     stamps: np.ndarray
 
@@ -62,28 +62,33 @@ class Decoder:
     def unstored(self) -> Decoding:
         """For a source whose changes cannot be noticed, or when nothing may be kept."""
         with tempfile.TemporaryFile() as file:
-            return self._write(file, Path(tempfile.gettempdir()), None)
+            return self._write(file, None, None)
 
-    def cached(self, source: str) -> Decoding:
-        folder = cache_folder("images") / f"{hash64(f'{_VERSION} {source} {self.spec}'):016x}"
+    def cached(self, source: str, limit_gb: float) -> Decoding:
+        name = f"{hash64(f'{_VERSION} {source} {self.spec}'):016x}"
+        with CacheEntry("images", name, limit_gb) as entry:
+            try:
+                decoding = self._current(entry)
+            except OSError as error:
+                raise unusable(entry.path, error) from error
+            entry.hold_for(decoding.pixels)
+        return decoding
+
+    def _current(self, entry: CacheEntry) -> Decoding:
+        entry.path.mkdir(exist_ok=True)
+        lock = FileLock(entry.path / "lock")
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(folder / "lock")
-            try:
-                lock.acquire(timeout=1)
-            except Timeout:
-                notice("waiting for another process that is decoding the same images")
-                lock.acquire()
-            try:
-                stored = self._load(folder)
-                return (stored and self._if_current(stored)) or self._build(folder, stored)
-            finally:
-                lock.release()
-        except OSError as error:
-            raise UserError(
-                f"cannot keep the image cache in {folder}: {error.strerror}. Point XDG_CACHE_HOME "
-                "at a writable disk with room, or set dataset.cache=false."
-            ) from error
+            lock.acquire(timeout=1)
+        except Timeout:
+            notice("waiting for another process that is decoding the same images")
+            lock.acquire()
+        try:
+            stored = self._load(entry.path)
+            remove_drafts(entry.path)
+            _remove_pixels_but(entry.path, stored.pixels.filename if stored else None)
+            return (stored and self._if_current(stored)) or self._build(entry, stored)
+        finally:
+            lock.release()
 
     def _load(self, folder: Path) -> _Stored | None:
         try:
@@ -105,14 +110,13 @@ class Decoder:
             self._note_errors(chunk.errors, errors)
         return Decoding(stored.pixels, stored.facts, errors) if len(errors) == len(failed) else None
 
-    def _build(self, folder: Path, stored: _Stored | None) -> Decoding:
-        kept = getattr(stored.pixels, "filename", None) if stored else None
-        remove_drafts(folder)
-        _remove_pixels_but(folder, kept)
+    def _build(self, entry: CacheEntry, stored: _Stored | None) -> Decoding:
+        folder = entry.path
+        kept: str | Path | None = stored.pixels.filename if stored else None
         path = folder / f"{uuid.uuid4().hex}.pixels"
         try:
             with path.open("wb+") as file:
-                decoding = self._write(file, folder, stored)
+                decoding = self._write(file, entry, stored)
                 os.fsync(file.fileno())
             depth = DEPTHS.index(decoding.pixels.dtype.type)
             assert self.catalog.stamps is not None
@@ -124,12 +128,15 @@ class Decoder:
             _remove_pixels_but(folder, kept)
         return decoding
 
-    def _write(self, file: IO[bytes], folder: Path, stored: _Stored | None) -> Decoding:
+    def _write(self, file: IO[bytes], entry: CacheEntry | None, stored: _Stored | None) -> Decoding:
         shape, depth = (len(self.catalog.names), *self.spec.shape), 0
+        folder = entry.path if entry else tempfile.gettempdir()
         while True:
             file.seek(0)
             file.truncate()
             needed = math.prod(shape) * np.dtype(DEPTHS[depth]).itemsize
+            if entry:  # the old pixels, which are counted, are about to go
+                entry.make_room(needed, replacing=stored.pixels.nbytes if stored else 0)
             if needed > _DISK_SHARE * (free := shutil.disk_usage(folder).free):
                 raise NoRoomError(
                     f"the decoded images need {needed / 1e9:.1f} GB, and {folder} has "
@@ -141,6 +148,12 @@ class Decoder:
                 depth = deeper.args[0]
                 continue
             file.flush()
+            if entry and needed > entry.limit:
+                notice(
+                    f"the decoded images take {needed / 1e9:.3g} GB, more than dataset.cache_gb="
+                    f"{entry.limit / 1e9:g}, so they are kept only until this ends. Raise it to "
+                    "decode them just once, or set dataset.cache=false to stream them."
+                )
             return Decoding(np.memmap(file, DEPTHS[depth], "r", shape=shape), facts, errors)
 
     def _write_rows(
@@ -161,7 +174,7 @@ class Decoder:
 
         old_rows = self._unchanged_rows(stored)
         reused, fresh = np.flatnonzero(old_rows >= 0), np.flatnonzero(old_rows < 0)
-        workers = self.workers if len(fresh) > _FEW_IMAGES else 0
+        workers = workers_for(len(fresh), self.workers)
         step = min(step, max(1, len(fresh) // (4 * workers))) if workers else step
         pieces = [fresh[start : start + step] for start in range(0, len(fresh), step)]
         chunks = decode_chunks(self.catalog.reader, self.spec, pieces, workers, shared=False)
@@ -205,4 +218,6 @@ class Decoder:
 def _remove_pixels_but(folder: Path, kept: str | Path | None) -> None:
     for path in folder.glob("*.pixels"):
         if kept is None or path.name != Path(kept).name:
-            path.unlink()
+            # Windows keeps a file that any process has mapped. The next use removes it.
+            with suppress(PermissionError):
+                path.unlink()

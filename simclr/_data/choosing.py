@@ -5,23 +5,25 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from simclr._config.dataset import DatasetSettings
 from simclr._config.fields import or_else
-from simclr._console import warn
-from simclr._data.decoding import DecodeSpec
-from simclr._data.images import ImageSet, in_batches, open_images, sample
-from simclr._data.measuring import stored_size_for, typical_image, value_range
-from simclr._data.preprocessing import WHITE, Preprocessing
+from simclr._console import notice, warn
+from simclr._data.images import ImageSet, open_images
+from simclr._data.measuring import likely_nodata, stored_size_for, typical_image, value_range
+from simclr._data.preprocessing import Preprocessing
 from simclr._data.sources.catalog import Catalog
+from simclr._data.spec import DecodeSpec
+from simclr._data.statistics import band_statistics
 from simclr._data.store import open_store
-from simclr._data.views.pipeline import center_view
 from simclr._errors import UserError
 
-PREPROCESSING_KEYS = tuple(Preprocessing.__dataclass_fields__)
+# The fields that settings can state.
+PREPROCESSING_KEYS = tuple(
+    key for key in Preprocessing.__dataclass_fields__ if key in DatasetSettings.model_fields
+)
 _RANGES = {1: "uint16_range", 2: "float_range"}
-_VALUES_FOR_STATISTICS = 2**23
+_MOST_SHRINKING = 8
 
 
 def with_settings(base: Preprocessing, settings: DatasetSettings) -> Preprocessing:
@@ -51,59 +53,92 @@ def open_for_training(
     recorded_test: Collection[str] | None = None,
 ) -> ImageSet:
     """Opens the images, and fills in whatever neither the settings nor `inherited` state."""
-    typical = typical_image(catalog, settings.band_axis)
+    band_axis = or_else(settings.band_axis, inherited.band_axis if inherited else "auto")
+    typical = typical_image(catalog, band_axis)
     side = min(*typical.size, largest_side)
-    base = inherited or Preprocessing((side, side, typical.bands), (0.0,), (1.0,), background=WHITE)
+    base = inherited or Preprocessing(
+        (side, side, typical.bands), (0.0,), (1.0,), nodata=typical.nodata
+    )
     chosen = with_settings(base, settings)
     stored = or_else(settings.stored_size, stored_size_for(typical, chosen.input_shape[:2]))
-    chosen = replace(chosen, stored_size=stored)
-    store = open_store(catalog, DecodeSpec.of(chosen, settings.band_axis), settings)
+    chosen = replace(chosen, stored_size=stored, center_crop=min(1.0, chosen.center_crop))
+    store = open_store(catalog, DecodeSpec.of(chosen), settings)
     bands_are_free = settings.input_shape == "auto" and not inherited
     if bands_are_free and typical.bands == 1 and (store.facts["bands"] == 3).any():
         typical = typical._replace(bands=3)  # the sample missed the colour images
         chosen = with_settings(replace(chosen, input_shape=(side, side, 3)), settings)
-        store = open_store(catalog, DecodeSpec.of(chosen, settings.band_axis), settings)
+        store = open_store(catalog, DecodeSpec.of(chosen), settings)
 
     for depth, key in _RANGES.items():
         is_default = getattr(chosen, key) == getattr(Preprocessing, key)
         measured = value_range(store.facts, depth)
         if measured and is_default and getattr(settings, key) == "auto":
+            _refuse_likely_nodata(store.facts[store.facts["depth"] == depth], key)
             change: dict[str, Any] = {key: measured}
             chosen = replace(chosen, **change)
     images = open_images(catalog, chosen, settings, recorded_test, store)
     check_ranges(store.facts, chosen)
     rows = np.union1d(images.splits.train, images.splits.unlabeled)
     if not inherited and len(rows) and "auto" in (settings.mean, settings.std):
-        mean, std = _band_statistics(images, rows)
+        mean, std = band_statistics(images, rows)
         images.preprocessing = with_settings(replace(chosen, mean=mean, std=std), settings)
     return images
 
 
+def _refuse_likely_nodata(facts: np.ndarray, key: str) -> None:
+    """It would set the scale, and leave all the data one shade."""
+    marker = likely_nodata(facts)
+    if marker is None:
+        return
+    if not 0 < marker <= np.iinfo(np.uint16).max:
+        raise UserError(
+            f"{_holding(marker)} If it is data, state the scale as dataset.{key}=LOW,HIGH."
+        )
+    warn(f"{_holding(marker)} If it is a sensor's limit, all is well.")
+
+
+def _holding(marker: float) -> str:
+    return (
+        f"these images hold {marker:g}, far from their other values. If it means no data, set "
+        f"dataset.nodata={marker:g}."
+    )
+
+
 def check_ranges(facts: np.ndarray, preprocessing: Preprocessing) -> None:
-    """Warns where the scale in use would leave these images black or far out of range."""
+    """Says where the preprocessing loses much of these images: by its scale, size or bands."""
     for depth, key in _RANGES.items():
         found = facts[facts["depth"] == depth]
         if not len(found):
             continue
         low, high = getattr(preprocessing, key)
-        least, most, width = found["low"].min(), found["high"].max(), high - low
-        if most > high + width / 2 or least < low - width / 2 or 0 < most - low < width / 10:
+        least, most, width = float(found["low"].min()), float(found["high"].max()), high - low
+        if (marker := likely_nodata(found)) and not low <= marker <= high:
+            warn(_holding(marker))
+        elif most > high + width / 2 or least < low - width / 2 or 0 < most - low < width / 10:
             warn(
                 f"these images hold values from {least:g} to {most:g}, but the scale in use takes "
                 f"{low:g} as black and {high:g} as white. If that is wrong, set "
                 f"dataset.{key}=LOW,HIGH."
             )
+    _note_shrinking(facts, preprocessing)
+    if count := facts["doubtful_alpha"].sum():
+        height, width, bands = preprocessing.input_shape
+        notice(
+            f"the last band of {count:,} TIFF images is marked as alpha, and was taken as "
+            "transparency. If it is data, such as near infrared, pretrain with "
+            f"dataset.input_shape={height},{width},{bands + 1}."
+        )
 
 
-def _band_statistics(
-    images: ImageSet, rows: np.ndarray
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    most = max(64, _VALUES_FOR_STATISTICS // int(np.prod(images.store.spec.shape)))
-    chosen = sample(rows, most)
-    moments = torch.zeros(2, images.preprocessing.input_shape[2], dtype=torch.float64)
-    for _, pixels in images.batches(in_batches(chosen, 64)):
-        views = center_view(pixels, images.preprocessing).double()
-        moments += torch.stack([views, views**2]).mean(dim=(3, 4)).sum(dim=1) / len(chosen)
-    mean, std = moments[0], (moments[1] - moments[0] ** 2).clamp(min=0).sqrt()
-    std[std < 1e-6] = 1  # a constant band stays constant
-    return tuple(float(f"{x:.5g}") for x in mean), tuple(float(f"{x:.5g}") for x in std)
+def _note_shrinking(facts: np.ndarray, preprocessing: Preprocessing) -> None:
+    sizes, (height, width, _) = facts["size"], preprocessing.input_shape
+    factors = (sizes / (height, width)).min(axis=1) * preprocessing.center_crop
+    if preprocessing.stored_size:  # which squeezes a long image
+        factors = np.maximum(factors, (sizes / preprocessing.stored_size).max(axis=1))
+    if count := (factors > _MOST_SHRINKING).sum():
+        largest = sizes[factors.argmax()]
+        notice(
+            f"{count:,} of {len(facts):,} images are shrunk more than {_MOST_SHRINKING} times, "
+            f"such as from {largest[0]} x {largest[1]} to {height} x {width}. If fine detail "
+            "matters, cut them into tiles or raise dataset.input_shape."
+        )

@@ -1,105 +1,185 @@
 """The one decode function behind the cache, streaming and `Encoder.embed`."""
 
 import hashlib
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from functools import reduce
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from simclr._data.formats import BandAxis, Opened, open_image
-from simclr._data.preprocessing import DEPTHS, Preprocessing
+from simclr._data import nodata
+from simclr._data.formats import open_image
+from simclr._data.geotiff import is_mask, opaque
+from simclr._data.opened import Block, Opened, plane, planes
+from simclr._data.preprocessing import DEPTHS
+from simclr._data.resizing import (
+    keeps_size,
+    padded,
+    resized,
+    resized_around,
+    resized_plane,
+    rounded,
+)
+from simclr._data.spec import DecodeSpec
 
-
-@dataclass(frozen=True)
-class DecodeSpec:
-    shape: tuple[int, int, int]  # height, width, bands
-    background: tuple[int, int, int]
-    band_axis: BandAxis
-    center_crop: float | None = None  # None keeps the whole image, whatever its aspect
-
-    @classmethod
-    def of(cls, preprocessing: Preprocessing, band_axis: BandAxis) -> "DecodeSpec":
-        stored, shape = preprocessing.stored_size, preprocessing.input_shape
-        if stored:
-            return cls((*stored, shape[2]), preprocessing.background, band_axis)
-        return cls(shape, preprocessing.background, band_axis, preprocessing.center_crop)
+_STRIP_VALUES = 2**20
 
 
 class Decoded(NamedTuple):
+    """The values, and then the fields of `workers.FACTS` that follow `digest`."""
+
     values: np.ndarray  # [H, W, C], in the image's own depth and units
     size: tuple[int, int]
-    bands: int  # before any conversion
+    bands: int
     depth: int
     low: float
     high: float
     pixels: int
+    has_holes: bool
+    likely_nodata: float
+    doubtful_alpha: bool
 
 
 def decode(raw: Any, spec: DecodeSpec) -> Decoded:
-    height, width, bands = spec.shape
-    opened = open_image(raw, spec.band_axis, round(max(height, width) / (spec.center_crop or 1)))
-    pixels, own_bands = opened.pixels, opened.bands
-    if opened.alpha is not None:
-        assert isinstance(pixels, np.ndarray)
-        if own_bands + 1 == bands and bands != 3:  # the caller counts the last band as data
-            pixels, own_bands = np.dstack([pixels, opened.alpha]), bands
-        else:
-            pixels = _over_background(opened, spec.background)
-    if own_bands != bands and {own_bands, bands} != {1, 3}:
-        raise ValueError(f"it has {own_bands} bands where {bands} are expected")
-
-    depth, low, high = 0, 0.0, 255.0
-    if isinstance(pixels, np.ndarray) and pixels.dtype != np.uint8:
-        depth = DEPTHS.index(pixels.dtype.type)
-        low, high = float(pixels.min()), float(pixels.max())
-    values = _resized(pixels, spec)
+    bands = spec.shape[2]
+    with open_image(raw, spec.band_axis, _least_side(spec)) as opened:
+        if opened.has_alpha and opened.bands + 1 == bands != 3:  # the caller counts it as data
+            opened = opened._replace(bands=bands, has_alpha=False)
+        if opened.bands != bands and {opened.bands, bands} != {1, 3}:
+            raise ValueError(f"it has {opened.bands} bands where {bands} are expected")
+        reading = _Reading(opened, spec)
+        values = np.dstack([part for block in opened.blocks for part in reading.resized(block)])
     if values.shape[2] > bands:
-        values = _rounded(values @ np.array([[0.299], [0.587], [0.114]]), values.dtype)
+        values = rounded(values @ np.array([[0.299], [0.587], [0.114]]), values.dtype)
     elif values.shape[2] < bands:
         values = values.repeat(bands, axis=2)
-    return Decoded(values, opened.size, own_bands, depth, low, high, _pixel_digest(opened))
+    depth = DEPTHS.index(values.dtype.type)
+    return Decoded(
+        padded(values, spec, depth),
+        opened.size,
+        opened.bands,
+        depth,
+        *((reading.low, reading.high) if depth else (0.0, 255.0)),
+        int.from_bytes(reading.digest.digest()[:8], "little"),
+        reading.has_holes,
+        reading.likely_nodata,
+        reading.doubtful_alpha,
+    )
 
 
-def _pixel_digest(opened: Opened) -> int:
-    array = np.atleast_3d(np.asarray(opened.pixels))
-    array = array if opened.alpha is None else np.dstack([array, opened.alpha])
-    digest = hashlib.sha1(repr(array.shape).encode(), usedforsecurity=False)
-    digest.update(np.ascontiguousarray(array).data)
-    return int.from_bytes(digest.digest()[:8], "little")
+def _least_side(spec: DecodeSpec) -> int | None:
+    """No library reduces a JPEG as it opens it, and that would blur the edge of a hole."""
+    if spec.resize or (not isinstance(spec.nodata, str) and 0 <= spec.nodata <= 255):
+        return None
+    return round(max(spec.shape[:2]) / (spec.center_crop or 1))
 
 
-def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return (values if dtype.kind == "f" else values.round()).astype(dtype)
+class _Reading:
+    """Resizes an image band by band, and notes what each held at full size."""
+
+    def __init__(self, opened: Opened, spec: DecodeSpec) -> None:
+        self._opened, self._spec = opened, spec
+        self._markers = [float(x) for x in (opened.nodata, spec.nodata) if x not in (None, "auto")]
+        self.digest = hashlib.sha1(repr(opened.size).encode(), usedforsecurity=False)
+        self.low, self.high, self.likely_nodata = math.inf, -math.inf, 0.0
+        self.has_holes = self.doubtful_alpha = False
+
+    def resized(self, block: Block) -> Iterator[np.ndarray]:
+        is_bytes = isinstance(block, Image.Image) or block.dtype == np.uint8
+        # In 8 bits the marker is also a colour's darkest or brightest, so all bands must hold it.
+        shared = self._holes_in_all_bands(block) if is_bytes and self._markers else None
+        if is_bytes and shared is None and not (self._opened.has_alpha or self._spec.presence):
+            yield from self._resized_bytes(block)
+            return
+        alpha = self._alpha_of(block) if self._opened.has_alpha else None
+        for band, own in enumerate(planes(block)):
+            values = _in_a_depth(own)
+            if self._spec.digest_pixels:
+                self.digest.update(values.data)
+            if alpha is not None and band == self._opened.bands:
+                return
+            holes = shared if is_bytes else self._holes(own)
+            if values.dtype.kind == "f":
+                _check_finite(own, values, holes)
+            if alpha is None:
+                yield self._resized_band(values, holes)
+                continue
+            background = self._spec.background
+            for behind in background if self._opened.bands == 1 else background[band : band + 1]:
+                yield self._resized_band(_laid_over(values, alpha, behind), holes)
+
+    def _resized_bytes(self, block: Block) -> Iterator[np.ndarray]:
+        """The usual picture, which Pillow resizes faster with its bands together."""
+        for values in planes(block) if self._spec.digest_pixels else ():
+            self.digest.update(values.data)
+        if isinstance(block, np.ndarray) and keeps_size(block, self._spec):
+            yield block
+        elif isinstance(block, np.ndarray) and block.shape[2] == 3:
+            yield np.asarray(resized(Image.fromarray(block), self._spec))
+        elif isinstance(block, Image.Image) and block.mode in ("L", "RGB"):
+            yield np.asarray(resized(block, self._spec))
+        else:
+            yield from (resized_plane(values, self._spec) for values in planes(block))
+
+    def _resized_band(self, values: np.ndarray, holes: np.ndarray | None) -> np.ndarray:
+        data = values if holes is None else values[~holes]
+        if data.size and values.dtype != np.uint8:
+            low, high = float(data.min()), float(data.max())
+            self.low, self.high = min(self.low, low), max(self.high, high)
+            self.likely_nodata = self.likely_nodata or nodata.likely_marker(data, low, high)
+        if holes is None:
+            result = resized_plane(values, self._spec)
+            return np.ones_like(result) if self._spec.presence else result
+        self.has_holes = True
+        blank = self._spec.blank[DEPTHS.index(values.dtype.type)]
+        fill = float(data.mean(dtype=np.float64)) if data.size else blank
+        del data
+        return resized_around(values, holes, fill, self._spec)
+
+    def _holes(self, values: np.ndarray) -> np.ndarray | None:
+        found = nodata.holes(values, self._markers) if self._markers else None
+        return found if found is not None and found.any() else None
+
+    def _holes_in_all_bands(self, block: Block) -> np.ndarray | None:
+        bands = islice(planes(block), self._opened.bands)
+        found = reduce(np.logical_and, (nodata.holes(band, self._markers) for band in bands))
+        return found if found.any() else None
+
+    def _alpha_of(self, block: Block) -> np.ndarray:
+        own = plane(block, self._opened.bands)
+        alpha = _in_a_depth(own)
+        if alpha.dtype.kind == "f":
+            _check_finite(own, alpha, None)
+        self.doubtful_alpha = self._opened.is_tiff and not is_mask(alpha)
+        return alpha
 
 
-def _over_background(opened: Opened, background: tuple[int, int, int]) -> np.ndarray:
-    pixels = np.asarray(opened.pixels)
-    assert opened.alpha is not None
-    full = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
-    opacity = opened.alpha / np.float32(full)
-    behind = np.array(background, np.float32) * (full / 255)
-    return _rounded(pixels * opacity + behind * (1 - opacity), pixels.dtype)
+def _in_a_depth(values: np.ndarray) -> np.ndarray:
+    if values.dtype in DEPTHS:
+        return values
+    if values.dtype.kind == "b":
+        return values * np.uint8(255)
+    if values.dtype.kind == "u" and values.dtype.itemsize == 2:  # in the other byte order
+        return values.astype(np.uint16)
+    with np.errstate(over="ignore"):  # what overflows is a hole, or else is refused
+        return values.astype(np.float32)
 
 
-def _resized(pixels: Image.Image | np.ndarray, spec: DecodeSpec) -> np.ndarray:
-    if isinstance(pixels, Image.Image):
-        return np.atleast_3d(np.asarray(_resized_plane(pixels, spec)))
-    if pixels.shape[:2] == spec.shape[:2] and spec.center_crop in (None, 1):
-        return pixels
-    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
-        return _resized(Image.fromarray(pixels), spec)
-    planes = np.moveaxis(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), 2, 0)
-    resized = [np.asarray(_resized_plane(Image.fromarray(plane), spec)) for plane in planes]
-    return _rounded(np.dstack(resized), pixels.dtype)
+def _check_finite(own: np.ndarray, values: np.ndarray, holes: np.ndarray | None) -> None:
+    fine = np.isfinite(values) if holes is None else np.isfinite(values) | holes
+    if not fine.all():
+        raise nodata.not_finite(float(own.flat[fine.argmin()]))
 
 
-def _resized_plane(image: Image.Image, spec: DecodeSpec) -> Image.Image:
-    height, width, _ = spec.shape
-    box = None
-    if spec.center_crop:
-        scale = min(image.height / height, image.width / width) * spec.center_crop
-        left = max(0.0, (image.width - width * scale) / 2)
-        top = max(0.0, (image.height - height * scale) / 2)
-        box = (left, top, image.width - left, image.height - top)
-    return image.resize((width, height), Image.Resampling.BILINEAR, box)
+def _laid_over(values: np.ndarray, alpha: np.ndarray, background: int) -> np.ndarray:
+    full, result = opaque(values.dtype), np.empty_like(values)
+    behind = np.float32(background) * np.float32(full / 255)
+    step = max(1, _STRIP_VALUES // values.shape[1])
+    for start in range(0, len(values), step):
+        rows = slice(start, start + step)
+        opacity = alpha[rows] / np.float32(full)
+        result[rows] = rounded(values[rows] * opacity + behind * (1 - opacity), values.dtype)
+    return result

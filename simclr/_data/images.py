@@ -49,7 +49,7 @@ class ImageSet:
     def settings_used(self, settings: DatasetSettings) -> DatasetSettings:
         """With what was measured or chosen in the place of each `auto`."""
         return settings.updated(
-            **asdict(self.preprocessing),
+            **{k: v for k, v in asdict(self.preprocessing).items() if k in dict(settings)},
             cache=self.store.pixels is not None,
             num_workers=self.store.workers,
         )

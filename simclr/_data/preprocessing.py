@@ -2,16 +2,22 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from simclr._data.opened import BandAxis
+
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 WHITE = (255, 255, 255)
 # An image's depth is an index into this.
 DEPTHS = (np.uint8, np.uint16, np.float32)
+NoData = float | Literal["auto", "nan"]  # NaN is a word, as in the settings
+Library = Literal["timm", "transformers"]
+CropMode = Literal["center", "squash", "border"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"]
 
 
 @dataclass(frozen=True)
@@ -24,11 +30,22 @@ class Preprocessing:
     uint16_range: tuple[float, float] = (0.0, 65535.0)
     float_range: tuple[float, float] = (0.0, 1.0)
     background: tuple[int, int, int] = WHITE
+    # Stored files may lack what follows, so each default must keep its meaning.
+    band_axis: BandAxis = "auto"
+    nodata: NoData = "auto"  # a file's own tag counts as well
+    # Without a stored size, resize to input_shape / center_crop and then crop, as this one does.
+    resize_like: Library | None = None
+    crop_mode: CropMode = "center"  # that size is the short side's, both sides', or the long side's
+    interpolation: Interpolation = "bilinear"
 
     def __str__(self) -> str:
         mean, std = (", ".join(f"{x:.3g}" for x in values) for values in (self.mean, self.std))
         crop = f", from the central {self.center_crop:.1%}" if self.center_crop < 1 else ""
-        return f"{' x '.join(map(str, self.input_shape))}{crop}; mean {mean}; std {std}"
+        resize = f", {self.interpolation} ({self.crop_mode})"
+        resize = resize if self.resize_like and not self.stored_size else ""
+        nodata = "" if self.nodata == "auto" else f"; no data is {float(self.nodata):g}"
+        shape = " x ".join(map(str, self.input_shape))
+        return f"{shape}{crop}{resize}; mean {mean}; std {std}{nodata}"
 
     def bounds(self, depths: np.ndarray) -> np.ndarray:
         """The values that become 0 and 1, [N, 2], for images of these depths."""

@@ -14,9 +14,9 @@ from simclr._config.dataset import DatasetSettings
 from simclr._config.fields import or_else
 from simclr._console import notice, warn
 from simclr._data.cache import Decoder, NoRoomError
-from simclr._data.decoding import DecodeSpec
 from simclr._data.preprocessing import Pixels, Preprocessing
 from simclr._data.sources.catalog import Catalog
+from simclr._data.spec import DecodeSpec
 from simclr._data.workers import chunk_rows, decode_chunks, usable_cores
 from simclr._errors import UserError
 
@@ -85,7 +85,8 @@ class Store:
                 yield from (rows[start : start + step] for start in range(0, len(rows), step))
 
         parts: list[np.ndarray] = []
-        chunks = decode_chunks(self.catalog.reader, self.spec, pieces(), self.workers, shared=True)
+        spec = replace(self.spec, digest_pixels=False)  # the first pass has done that
+        chunks = decode_chunks(self.catalog.reader, spec, pieces(), self.workers, shared=True)
         with closing(chunks):
             for chunk in chunks:
                 changed = chunk.rows[chunk.facts["digest"] != self.facts["digest"][chunk.rows]]
@@ -106,7 +107,9 @@ def open_store(catalog: Catalog, spec: DecodeSpec, settings: DatasetSettings) ->
 
     def decoded(spec: DecodeSpec) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
         decoder = Decoder(catalog, spec, workers, settings.max_unreadable)
-        return decoder.cached(source) if can_keep and settings.cache else decoder.unstored()
+        if can_keep and settings.cache:
+            return decoder.cached(source, settings.cache_gb)
+        return decoder.unstored()
 
     # A central crop serves one pass of one encoder, so it is rarely worth keeping.
     if settings.cache and (not spec.center_crop or catalog.sequential or not can_keep):
@@ -121,7 +124,8 @@ def open_store(catalog: Catalog, spec: DecodeSpec, settings: DatasetSettings) ->
     if catalog.sequential:
         warn("streaming from Parquet or compressed tar files is slow; keep the cache on if you can")
     # Decoding to one pixel finds the same unreadable files and value ranges as the cache would.
-    _, facts, errors = decoded(replace(spec, shape=(1, 1, spec.shape[2]), center_crop=None))
+    smallest = replace(spec, shape=(1, 1, spec.shape[2]), center_crop=None, resize=None)
+    _, facts, errors = decoded(smallest)
     return Store(catalog, spec, workers, facts, errors, None)
 
 

@@ -1,22 +1,25 @@
 """Decodes chunks of images, in worker processes or in this one."""
 
+import hashlib
 import os
 import shutil
-import signal
-import threading
 import warnings
 from collections.abc import Generator, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from simclr._data.decoding import DecodeSpec, decode
-from simclr._data.formats import TooLargeError
+from simclr._data.formats import raw_image
+from simclr._data.opened import TooLargeError
 from simclr._data.preprocessing import DEPTHS
+from simclr._data.processes import main_hidden, prepare_worker
 from simclr._data.sources.catalog import Reader, hash64
 from simclr._errors import UserError, first_line
 
@@ -25,15 +28,19 @@ FACTS = np.dtype(
     [
         ("digest", "u8"),  # of the file or array as it is; stored runs hold these
         ("size", "i4", 2),
-        ("bands", "i2"),
+        ("bands", "i2"),  # before any conversion
         ("depth", "i1"),
-        ("low", "f4"),
+        ("low", "f4"),  # of the data alone; above `high` if there is none
         ("high", "f4"),
         # A digest of the opened pixels, which is the same in any lossless format. A JPEG that was
         # reduced as it was opened may get another for each size that it is decoded to.
         ("pixels", "u8"),
+        ("has_holes", "?"),  # no-data pixels were filled
+        ("likely_nodata", "f4"),  # what looks like a no-data value that nothing declares, or 0
+        ("doubtful_alpha", "?"),  # a TIFF's last band was taken as alpha, but looks like data
     ]
 )
+_FEW_IMAGES = 64  # not worth starting workers for
 _CHUNKS_AHEAD = 4
 _CHUNK_BYTES = 4 * 2**20
 _SHARED_MEMORY = "/dev/shm"
@@ -44,6 +51,10 @@ class Chunk(NamedTuple):
     values: Any  # [n, H, W, C] in the deepest type among them
     facts: np.ndarray
     errors: dict[int, Exception]
+
+
+def workers_for(count: int, most: int) -> int:
+    return most if count > _FEW_IMAGES else 0
 
 
 def usable_cores() -> int:
@@ -61,12 +72,22 @@ class _Chunks(Dataset[Chunk]):
     spec: DecodeSpec
     shared: bool
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By value, since a spawned worker does not run the script that may define a Dataset."""
+        try:
+            return _unpickled, (cloudpickle.dumps((self.reader, self.spec, self.shared)),)
+        except Exception as error:  # each object raises its own kind
+            raise UserError(
+                f"the data cannot be sent to the processes that decode it: {first_line(error)}. "
+                "Set dataset.num_workers=0."
+            ) from error
+
     def __getitem__(self, rows: np.ndarray) -> Chunk:
         facts, errors = np.zeros(len(rows), FACTS), dict[int, Exception]()
         images = [np.zeros(self.spec.shape, np.uint8)] * len(rows)
         for position, row in enumerate(rows.tolist()):
             try:
-                raw = self.reader[row]
+                raw = raw_image(self.reader, row)
                 images[position], *found = decode(raw, self.spec)
                 facts[position] = (_digest(raw), *found)
             except TooLargeError as error:
@@ -78,10 +99,15 @@ class _Chunks(Dataset[Chunk]):
         return Chunk(rows, torch.from_numpy(values) if self.shared else values, facts, errors)
 
 
+def _unpickled(content: bytes) -> _Chunks:
+    return _Chunks(*cloudpickle.loads(content))
+
+
 def _digest(raw: Any) -> int:
     if isinstance(raw, str | os.PathLike):
         with open(raw, "rb") as file:
-            return hash64(file.read())
+            digest = hashlib.file_digest(file, lambda: hashlib.blake2b(digest_size=8))
+        return int.from_bytes(digest.digest(), "little")  # hash64 of its bytes
     if isinstance(raw, torch.Tensor):
         raw = raw.float().numpy(force=True)
     if isinstance(raw, Image.Image | np.ndarray):
@@ -104,10 +130,11 @@ def decode_chunks(
             collate_fn=_unchanged,
             num_workers=workers,
             prefetch_factor=_CHUNKS_AHEAD if workers else None,
-            worker_init_fn=_outlive_stop_signals,
+            worker_init_fn=prepare_worker,
             generator=torch.Generator(),  # leaves the global random state alone
         )
-        results = iter(loader)
+        with main_hidden() if workers else nullcontext():
+            results = iter(loader)
     try:
         for chunk in results:
             yield chunk._replace(values=np.asarray(chunk.values))
@@ -121,21 +148,6 @@ def decode_chunks(
 
 def _unchanged(chunk: Any) -> Any:
     return chunk
-
-
-def _outlive_stop_signals(_: int) -> None:
-    """A signal to the whole job must leave the training process time to finish a step and save."""
-    for name in ("SIGINT", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    timer = threading.Timer(30, os._exit, [0])
-    timer.daemon = True
-
-    def leave_later(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        timer.start()
-
-    signal.signal(signal.SIGTERM, leave_later)
 
 
 def _check_shared_memory(workers: int) -> None:

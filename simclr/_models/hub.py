@@ -1,5 +1,7 @@
 """Pretrained timm models, named as `timm:NAME` or `timm:NAME@REVISION`."""
 
+from torch import nn
+
 from simclr._data.preprocessing import Preprocessing
 from simclr._errors import UserError, first_line
 from simclr._models.architecture import HUB_PREFIX, RESNETS, Architecture
@@ -20,16 +22,26 @@ def read_hub(ckpt: str) -> Weights:
             f"cannot fetch {ckpt}: {first_line(error)}. Check the name, the revision and the "
             "network; HF_HOME may point at an earlier download."
         ) from error
-    config, family = model.pretrained_cfg, name.partition(".")[0]
-    bands, height, width = config["input_size"]
+    preprocessing, family = timm_preprocessing(model), name.partition(".")[0]
+    height, width, bands = preprocessing.input_shape
     # timm's plain ResNets are torchvision's, key for key.
     base_model = family if family in RESNETS else HUB_PREFIX + name
     image_size = (height, width) if takes_one_size(base_model) else None
-    preprocessing = Preprocessing(
+    architecture = Architecture(base_model, bands, image_size=image_size)
+    return Weights(architecture, preprocessing, state_of(model), origin=ckpt)
+
+
+def timm_preprocessing(model: nn.Module) -> Preprocessing:
+    from timm.data import resolve_data_config
+
+    config = resolve_data_config(model=model)
+    bands, height, width = config["input_size"]
+    return Preprocessing(
         (height, width, bands),
         tuple(config["mean"]),
         tuple(config["std"]),
-        center_crop=min(1.0, config["crop_pct"]),
+        center_crop=config["crop_pct"],  # above 1, the picture is padded
+        resize_like="timm",
+        crop_mode=config["crop_mode"],
+        interpolation=config["interpolation"],
     )
-    architecture = Architecture(base_model, bands, image_size=image_size)
-    return Weights(architecture, preprocessing, state_of(model), origin=ckpt)

@@ -1,14 +1,18 @@
 import os
 import shutil
+import subprocess
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from support import finish, open_source, patterns, save_image, start, unit_pixels, write_classes
 
 from simclr._data import workers
+from simclr._data.cache_entries import CacheEntry, cache_folder
 from simclr._errors import UserError
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -81,14 +85,113 @@ def test_killed_and_simultaneous_builds_leave_a_right_cache():
 
 
 @pytest.mark.slow
-def test_workers_under_spawn():
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_script_needs_no_main_guard(method):
     shutil.make_archive("data", "zip", write_classes("data", 4))
-    Path("spawning.py").write_text(
-        "import multiprocessing, numpy, support\n"
-        "if __name__ == '__main__':\n"
-        "    multiprocessing.set_start_method('spawn')\n"
-        "    images = support.open_source('data.zip', cache=False, num_workers=1, mean=0, std=1)\n"
-        "    numpy.save('pixels.npy', support.unit_pixels(images))\n"
+    Path("script.py").write_text(
+        "import multiprocessing, numpy, support, torch\n"
+        f"multiprocessing.set_start_method({method!r}, force=True)\n"
+        "images = support.open_source('data.zip', cache=False, num_workers=1, mean=0, std=1)\n"
+        "numpy.save('pixels.npy', support.unit_pixels(images))\n"
+        "class Own(torch.utils.data.Dataset):\n"
+        "    def __len__(self): return 70\n"
+        "    def __getitem__(self, row): return numpy.full((4, 4), range(70)[row], 'u1')\n"
+        "numpy.save('own.npy', support.open_source(Own(), num_workers=1).store.pixels)\n"
     )
-    finish(start("spawning.py"))
+    finish(start("script.py"))
     np.testing.assert_array_equal(np.load("pixels.npy"), unit_pixels(open_source("data")))
+    np.testing.assert_array_equal(np.load("own.npy")[:, 0, 0, 0], range(70))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_decoders_end_when_their_parent_is_killed(method):
+    Path("script.py").write_text(
+        "import multiprocessing, numpy, os\n"
+        "from simclr._data.workers import DecodeSpec, decode_chunks\n"
+        f"multiprocessing.set_start_method({method!r})\n"
+        "images, spec = [numpy.zeros((8, 8))], DecodeSpec((512, 512, 1), (0, 0, 0), 'auto')\n"
+        "chunks = decode_chunks(images, spec, [numpy.array([0])] * 99, 2, shared=False)\n"
+        "next(chunks), next(chunks), os.kill(os.getpid(), 9)\n"
+    )
+    process = start("script.py", start_new_session=True)
+    try:
+        assert process.wait(120) == -9
+        process.communicate(timeout=10)  # the output ends once no decoder has it open
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, 9)
+        raise
+
+
+def keep(name, kind="features", limit=3500):
+    """Uses an entry of 1,000 bytes."""
+    time.sleep(0.02)  # a file system's clock is coarse
+    with CacheEntry(kind, name, limit / 1e9) as entry:
+        if not entry.path.exists():
+            entry.make_room(1000)
+            entry.path.write_bytes(bytes(1000))
+
+
+def kept():
+    return {
+        path.name for kind in ("features", "baselines") for path in cache_folder(kind).glob("*")
+    }
+
+
+def test_what_was_used_longest_ago_is_dropped_and_downloads_stay():
+    download = save_image(cache_folder("datasets") / "a.bmp", patterns([0], side=64)[0])
+    keep("a"), keep("b", "baselines"), keep("c"), keep("a"), keep("d")
+    assert kept() == {"a", "c", "d"} and download.exists()
+
+
+def test_an_entry_stays_while_a_tensor_maps_it():
+    keep("a")
+    with CacheEntry("features", "a", 1) as entry:
+        mapped = np.memmap(entry.path, np.uint8, "c")
+        entry.hold_for(mapped)
+    view = torch.from_numpy(mapped)[5:]
+    del mapped
+    keep("b"), keep("c", limit=2500)
+    assert kept() == {"a", "c"}
+    del view
+    keep("c", limit=1500)
+    assert kept() == {"c"}
+
+
+@pytest.mark.slow
+def test_an_entry_stays_while_another_process_has_it_open(own_cache):
+    write_classes("data", 4)
+    code = "import support; x = support.open_source('data'); print('open', flush=True); input()"
+    process = start("-c", code, stdin=subprocess.PIPE)
+    try:
+        assert process.stdout.readline() == "open\n"
+        keep("a")
+        assert list(own_cache.rglob("*.pixels"))
+    finally:
+        process.kill()
+        process.communicate()
+    keep("a")
+    assert not list(own_cache.rglob("*.pixels"))
+
+
+def test_a_source_over_the_limit_is_kept_while_open_and_displaces_nothing(own_cache, capsys):
+    keep("a")
+    images = open_source(write_classes("data", 4), cache_gb=5e-6)
+    assert "dataset.cache_gb" in capsys.readouterr().err and list(own_cache.rglob("*.pixels"))
+    assert_current(images)
+    del images
+    assert kept() == {"a"} and not list(own_cache.rglob("*.pixels"))
+
+
+def test_old_pixels_that_cannot_be_removed_yet_go_later(monkeypatch, own_cache):
+    def unlink_as_on_windows(path, missing_ok=False, unlink=Path.unlink):
+        if path.suffix == ".pixels":
+            raise PermissionError(13, "in use")
+        unlink(path, missing_ok)
+
+    open_source(write_classes("data", 4))
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", unlink_as_on_windows)
+        assert_current(open_source(write_classes("data", 5)))
+    assert_current(open_source("data"))
+    assert len(list(own_cache.rglob("*.pixels"))) == 1

@@ -150,3 +150,10 @@ def test_one_picture_has_one_pixel_digest_in_any_form(bands):
     (chunk,) = decode_chunks(forms, spec, [np.arange(6)], 0, False)
     assert not chunk.errors
     assert len(set(chunk.facts["pixels"][:4])) == 1 and len(set(chunk.facts["pixels"])) == 3
+
+
+@pytest.mark.parametrize(("side", "is_noted"), [(64, False), (65, True)])
+def test_shrinking_more_than_eight_times_gets_a_notice(side, is_noted, capsys):
+    save_image("data/a.png", patterns([0], side=side)[0])
+    open_source("data", input_shape=(8, 8, 3))
+    assert (f"from {side} x {side} to 8 x 8" in capsys.readouterr().err) == is_noted

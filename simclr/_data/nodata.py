@@ -1,0 +1,46 @@
+"""Finds the values that stand for no data, whether or not anything says so."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+# Values beyond this are the ends of a float type, which people and programs round in many ways.
+_HUGE = 1e19
+_LARGEST = float(np.finfo(np.float32).max)
+_USUAL = {-999999, -99999, -32768, -32767, -9999, -999, 9999, 32767, 65535}
+
+
+def holes(plane: np.ndarray, markers: Collection[float]) -> np.ndarray:
+    """Where a band holds one of the markers. It must still be in its file's own type."""
+    found = np.zeros(plane.shape, bool)
+    for marker in markers:
+        if np.isnan(marker):
+            found |= np.isnan(plane)
+        elif abs(marker) > _HUGE:
+            edge = np.float64(0.9 * np.clip(marker, -_LARGEST, _LARGEST))
+            found |= plane <= edge if marker < 0 else plane >= edge
+        elif plane.dtype == np.float64:  # which may once have been float32
+            found |= (plane == marker) | (plane == float(np.float32(marker)))
+        else:
+            found |= plane == (np.float32(marker) if plane.dtype.kind == "f" else marker)
+    return found
+
+
+def likely_marker(values: np.ndarray, low: float, high: float) -> float:
+    """The lowest or highest value, if it is a usual marker that lies far from the rest. Else 0."""
+    for end in (low, high):
+        if abs(end) > _HUGE:
+            return end
+        if int(end) in _USUAL:  # also -999.9 and its kin
+            rest = np.abs(values[values != end] - np.float32(end))
+            if not rest.size or rest.min() > (0.2 if end < 0 else 0.75) * rest.max():
+                return end
+    return 0.0
+
+
+def not_finite(value: float) -> ValueError:
+    marker = np.clip(value, -_LARGEST, _LARGEST)
+    return ValueError(
+        f"it holds {'NaN' if np.isnan(value) else format(value, 'g')}; if that means no data, set "
+        f"dataset.nodata={marker:g}"
+    )
