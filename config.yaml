@@ -57,14 +57,20 @@ checkpoint_every_n_steps: null
 checkpoint_every_n_minutes: 5.0
 # Start from these weights: a name under runs/, a run folder, a file or `timm:NAME`.
 fine_tune_from: null
+# A record of the parts that came from Python, so that the run cannot go on without them.
+own_parts: []
 
 dataset:
   # The images; the same as `--data`. `null` is the bundled Fashion-MNIST sample.
   source: null
   # The folder that a list's paths start from, or that a named data set is kept in.
   root: null
-  # `none` where folders are slides or dates, not classes.
+  # `none` where folders are slides or dates, not classes. `folders` passes over metadata.
   labels: auto
+  # Whether top folders such as `test` are splits or classes. `auto` stops if it is unclear.
+  layout: auto
+  # That of lists and zip names that are not Unicode, such as `cp1251`.
+  encoding: null
   # A text file with one class name a line, which fixes their order.
   classes: null
   # The column of paths or images, by name or by number from 1, if it has no usual name.

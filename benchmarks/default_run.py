@@ -10,17 +10,16 @@ from unittest.mock import patch
 import simclr
 from benchmarks.measuring import scratch, show, timed
 from feature_eval import linear_probe
+from simclr._method import SimCLR
 from simclr._monitor.monitor import Monitor
-from simclr._pretraining import loop
-from simclr._pretraining.objective import Contrastive
 from simclr._runs.logs import Logs
 
 MONITORING = [
     (Monitor, "evaluate"),
     (Monitor, "write_projector"),
-    (Contrastive, "measure"),
+    (SimCLR, "measure"),
     (Logs, "write"),
-    (loop, "_record_start"),
+    (Monitor, "write_start"),
 ]
 
 

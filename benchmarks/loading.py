@@ -8,7 +8,7 @@ import torch
 from benchmarks.measuring import scratch, show, timed
 from benchmarks.samples import write_photos
 from simclr._config.dataset import DatasetSettings
-from simclr._config.schema import AugmentSettings
+from simclr._config.settled import SettledAugment
 from simclr._data.choosing import open_for_training
 from simclr._data.images import in_batches
 from simclr._data.sources.opening import open_catalog
@@ -31,7 +31,7 @@ def our_rates(folder: Path, cache: bool) -> tuple[float, float, float]:
     """Of the first pass, of handing batches over, and of that with views made on this core."""
     settings = DatasetSettings(source=str(folder), cache=cache, num_workers=0)
     opening, images = timed(lambda: open_for_training(open_catalog(settings), settings, SIDE, None))
-    augment = AugmentSettings(view_scale=1, crop_scale=(0.08, 1), blur_probability=0.5)
+    augment = SettledAugment(view_scale=1, crop_scale=(0.08, 1), blur_probability=0.5)
     views = ViewMaker(augment, 1, images.preprocessing)
     batches = in_batches(np.random.default_rng(0).permutation(COUNT), BATCH)
     handing = timed(lambda: sum(1 for _ in images.batches(batches)))[0]

@@ -11,7 +11,7 @@ from benchmarks.measuring import in_new_process, memory, scratch, show, timed
 from benchmarks.samples import write_photos
 from simclr._config.dataset import DatasetSettings
 from simclr._data.sources.opening import open_catalog
-from simclr._engine.engine import Engine
+from simclr._engine.run import Run
 
 # The smallest network and views, so that the epochs are mostly data.
 LIGHT = {"model.width": 8, "augment.view_scale": 0.125, "model.head_layers": 1, "batch_size": 1024}
@@ -25,14 +25,14 @@ def start_up(folder: Path) -> float:
 
 
 def memory_by_epoch(folder: Path) -> list[float]:
-    peaks, train = [0.0] * 2, Engine._train
+    peaks, train = [0.0] * 2, Run._train
 
-    def watched(engine: Engine, *arguments: Any) -> dict[str, float]:
-        epoch = (engine.step - 1) // engine.order.steps_per_epoch
+    def watched(run: Run[Any], *arguments: Any) -> dict[str, float]:
+        epoch = int(len(peaks) * run.clock.progress)
         peaks[epoch] = max(peaks[epoch], memory("RssAnon"))
-        return train(engine, *arguments)
+        return train(run, *arguments)
 
-    with patch.object(Engine, "_train", watched), redirect_stdout(sys.stderr):
+    with patch.object(Run, "_train", watched), redirect_stdout(sys.stderr):
         simclr.pretrain(LIGHT, data=folder, out=folder.parent / "run", epochs=len(peaks))
     return peaks
 

@@ -1,13 +1,14 @@
 """The commands as Python calls. Each imports its work late, so that --help need not wait.
 
 `data` is what `--data` takes, or an array, a Dataset, an (images, labels) pair, or a dict of
-those by split. Further keywords are settings, with a section given as a dict.
+those by split. Further keywords are settings, with a section given as a dict. The probes and
+`extract_features` also take a module in place of `ckpt`.
 """
 
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from feature_eval._shared.call import Call
 
@@ -15,10 +16,11 @@ if TYPE_CHECKING:
     import torch
 
 Location = str | os.PathLike[str]
+Encoder: TypeAlias = "Location | torch.nn.Module"
 
 
 def extract_features(
-    ckpt: Location, data: Any = None, *, out: Location | None = None, **settings: Any
+    ckpt: Encoder, data: Any = None, *, out: Location | None = None, **settings: Any
 ) -> dict[str, dict[str, Any]]:
     """Writes the feature files, and returns their contents by split."""
     from feature_eval._extracting import extract
@@ -27,7 +29,7 @@ def extract_features(
 
 
 def linear_probe(
-    ckpt: Location | Sequence[Location] | None = None,
+    ckpt: "Encoder | Sequence[Encoder] | None" = None,
     data: Any = None,
     *,
     train_features: Location | None = None,
@@ -43,7 +45,7 @@ def linear_probe(
 
 
 def knn_probe(
-    ckpt: Location | Sequence[Location] | None = None,
+    ckpt: "Encoder | Sequence[Encoder] | None" = None,
     data: Any = None,
     *,
     train_features: Location | None = None,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from feature_eval._shared.call import Call, encoder_parser
-from simclr._command import RESUME_HELP, run_command
+from simclr._interface.commands import RESUME_HELP, run_command
 
 __all__: list[str] = []
 

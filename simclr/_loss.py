@@ -29,31 +29,25 @@ class NTXentLoss(nn.Module):
             shapes = " and ".join(str(list(z.shape)) for z in views)
             raise UserError(f"the views have the shapes {shapes}. Give each as [N, D].")
         with torch.autocast(z_a.device.type, enabled=False):
-            z = torch.stack(views, dim=1)
-        return nt_xent(z, self.temperature, self.use_cosine_similarity)
+            return nt_xent(torch.stack(views, dim=1), self.temperature, self.use_cosine_similarity)
 
 
 def nt_xent(z: Tensor, temperature: float, cosine: bool, own: slice = slice(None)) -> Tensor:
     """The mean loss of the images `own` among all projections [N, V, D]."""
-    with torch.autocast(z.device.type, enabled=False):
-        z = z.to(torch.promote_types(z.dtype, torch.float32))
-        z = F.normalize(z, dim=2) if cosine else z
-        views, anchors = z.shape[1], z[own] / temperature  # [n, V, D]
-        siblings = z[own].sum(dim=1, keepdim=True) - z[own]
-        attraction = (anchors * siblings).sum() / (views - 1)
+    z = z.to(torch.promote_types(z.dtype, torch.float32))
+    z = F.normalize(z, dim=2) if cosine else z
+    views, anchors = z.shape[1], z[own] / temperature  # [n, V, D]
+    siblings = z[own].sum(dim=1, keepdim=True) - z[own]
+    attraction = (anchors * siblings).sum() / (views - 1)
 
-        anchors, everything, first = (
-            anchors.flatten(0, 1),
-            z.flatten(0, 1),
-            (own.start or 0) * views,
-        )
-        tile = _CPU_TILE if z.device.type == "cpu" else _GPU_TILE
-        if len(anchors) * len(everything) <= tile:
-            repulsion = _logits(anchors, everything, first).logsumexp(dim=1).sum()
-        else:
-            rows = max(1, tile // len(everything))
-            repulsion = _TiledRepulsion.apply(anchors, everything, first, rows)
-        return (repulsion - attraction) / len(anchors)
+    anchors, everything, first = anchors.flatten(0, 1), z.flatten(0, 1), (own.start or 0) * views
+    tile = _CPU_TILE if z.device.type == "cpu" else _GPU_TILE
+    if len(anchors) * len(everything) <= tile:
+        repulsion = _logits(anchors, everything, first).logsumexp(dim=1).sum()
+    else:
+        rows = max(1, tile // len(everything))
+        repulsion = _TiledRepulsion.apply(anchors, everything, first, rows)
+    return (repulsion - attraction) / len(anchors)
 
 
 def chance_level(images: int, views: int) -> float:

@@ -1,12 +1,30 @@
 """Write an encoder in a form that other tools load, and check it against the source."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from simclr._command import CKPT_HELP, new_parser, run_command
 
-__all__: list[str] = []
+if TYPE_CHECKING:
+    from simclr._models.encoder import Encoder
+
+__all__ = ["export_encoder"]
+
+
+def export_encoder(
+    ckpt: "str | os.PathLike[str] | Encoder",
+    format: str,
+    out: str | os.PathLike[str],
+    **settings: Any,
+) -> None:
+    """What the command does. `ckpt` may also be what `simclr.load_encoder` gave."""
+    from simclr._config.layers import from_python
+    from simclr._export.writing import export
+
+    export(ckpt, format, out, from_python(settings))
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
@@ -19,9 +37,10 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _export(given: argparse.Namespace) -> None:
+    from simclr._config.layers import from_arguments
     from simclr._export.writing import export
 
-    export(given.ckpt, given.format, given.out, given.settings)
+    export(given.ckpt, given.format, given.out, from_arguments(given.settings))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from simclr._config.dataset import DatasetSettings
 from simclr._data.choosing import open_for_training
 from simclr._data.sources.opening import open_catalog, with_absolute_paths
 from simclr._data.views.pipeline import center_view
-from simclr._engine.engine import Engine
+from simclr._engine.step import Step
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ["bars", "checks", "stripes"]
@@ -141,6 +141,14 @@ def assert_same_weights(first, second):
     torch.testing.assert_close(weights_of(first), weights_of(second), rtol=0, atol=0)
 
 
+def assert_similar_change(start, found, expected, tolerance):
+    """Two runs have moved the weights of `start` alike. One that stood still is off by 1."""
+    before, *after = (weights_of(run / "encoder.pt") for run in (start, found, expected))
+    keys = [key for key in before if before[key].ndim > 1]
+    ours, theirs = (torch.cat([(w[key] - before[key]).ravel() for key in keys]) for w in after)
+    assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
 def metrics(run, name=None):
     lines = list(map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines()))
     return {line["step"]: line[name] for line in lines if name in line} if name else lines
@@ -159,12 +167,12 @@ INTERRUPTED = ROOT / "tests" / "engine" / "interrupted.py"
 
 def stop_after(monkeypatch, step, number=signal.SIGTERM):
     """Makes the next run in this process get a signal during `step`."""
-    train = Engine._train
+    train = Step.__call__
 
-    def signalling(engine, *arguments):
-        if engine.step == step:
-            monkeypatch.setattr(Engine, "_train", train)
+    def signalling(self, batch, *arguments):
+        if batch.step == step:
+            monkeypatch.setattr(Step, "__call__", train)
             signal.raise_signal(number)
-        return train(engine, *arguments)
+        return train(self, batch, *arguments)
 
-    monkeypatch.setattr(Engine, "_train", signalling)
+    monkeypatch.setattr(Step, "__call__", signalling)

@@ -9,27 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feature_eval._finetuning.objective import Supervised
-from feature_eval._finetuning.plan import OwnParts, Plan, make_plan
+from feature_eval._finetuning.plan import OwnParts, Plan, fingerprint_of, make_plan
 from feature_eval._shared.call import Call
 from feature_eval._shared.features import outputs_in_order
-from feature_eval._shared.metrics import score
-from feature_eval._shared.origin import Origin, Source
-from feature_eval._shared.results import RESULTS, check_out, say_scores, write_results
+from feature_eval._shared.opening import choose_source, open_origin
+from feature_eval._shared.results import (
+    RESULTS,
+    check_out,
+    say_how_to_predict,
+    say_scores,
+    write_results,
+)
 from feature_eval._shared.scoring import score_saved
 from feature_eval._shared.settings import FinetuneSettings
-from simclr._config.fields import resolved
-from simclr._console import command, say
-from simclr._data.images import in_batches
-from simclr._data.sources.opening import with_absolute_paths
-from simclr._engine.engine import Engine
-from simclr._engine.launch import launch
-from simclr._engine.session import Request, Session, open_session
-from simclr._engine.world import World
-from simclr._errors import UserError
-from simclr._files import read_text
-from simclr._runs.folder import RUNS
-from simclr._tensor_files import save_tensors
+from simclr._interface.commands import UserError, read_text, say
+from simclr._interface.data import in_batches, with_absolute_paths
+from simclr._interface.encoders import MODEL, RUNS, Origin, Source
+from simclr._interface.training import Claim, Request, Run, World, claimed, launch
 
 _LOGGED = ("loss", "top1", "top5", "balanced_accuracy", "auroc", "mae", "rmse", "r2")
 
@@ -42,10 +38,10 @@ def finetune(
     if settings.score_only:
         check_out(call.out, [RESULTS])
         return launch(partial(score_saved, call, settings.dataset, None), settings)
-    origin = Origin.open(call.ckpts[0], settings.dataset) if call.ckpts else None
+    origin = open_origin(call, call.ckpts[0], settings.dataset) if call.ckpts else None
     source = Source(with_absolute_paths(settings.dataset), call.python_data)
     if origin:
-        source = Source.choose(call, settings.dataset, origin)
+        source = choose_source(call, settings.dataset, origin)
     settings = settings.updated(dataset=source.settings)
     default = origin.default_out("finetune") if origin else RUNS / "eval" / "finetune"
     request = Request(settings, set(call.layer), call.out, default, resume, words)
@@ -62,6 +58,8 @@ def finetune(
 def _check_parts(call: Call, own: OwnParts) -> None:
     if bool(call.ckpts) == (own.model is not None):
         raise UserError("give either ckpt or model, and not both.")
+    if not all(isinstance(ckpt, str) for ckpt in call.ckpts):
+        raise UserError("ckpt is a module. Add a last layer for your labels, and give it as model.")
     if own.model is None and own.optimizer:
         raise UserError("your own optimizer needs your own model. Give that as model.")
     if own.model is None:
@@ -81,107 +79,81 @@ def _run(
     own: OwnParts,
     world: World,
 ) -> dict[str, Any]:
-    with open_session(request, world) as session:
-        session.claim(final=lambda run: run.model)
-        if session.is_finished:
-            say(f"{session.run.path} is finished; there is nothing to do.")
-            if own.model is not None and session.saved:
-                own.model.load_state_dict(session.saved["state_dict"])
-            return world.lead(lambda: dict(json.loads(read_text(session.run.path / RESULTS))))
-        if session.saved:
-            source = Source(
-                session.settings.dataset,
-                source.python_data,
-                recorded_test=session.run.recorded("test"),
-            )
-        plan = make_plan(session.settings, origin, source, own, world)
+    with claimed(request, MODEL, world) as claim:
+        if claim.saved:
+            recorded = claim.folder.recorded("test")
+            source = Source(claim.settings.dataset, source.python_data, recorded_test=recorded)
+        if claim.is_finished:
+            return _earlier_results(claim, origin, source, own, world)
+        plan = make_plan(claim.settings, origin, source, own, world)
         say(plan.describe(request.settings, world))
-        if plan.images:
-            plan.images.store.keep_on(world.device)
-        objective = plan.objective()
-        engine = Engine(
-            plan.network,
-            objective,
-            plan.optimizer(),
-            plan.order(),
-            plan.settings,
-            world,
-            is_callers_model=plan.own.model is not None,
-        )
-        session.start(plan.settings, engine, plan.fingerprints(), plan.weights)
-        if not session.saved:
-            world.lead(lambda: _record_start(plan, session))
-        _train(plan, objective, engine, session)
-        return _finish(plan, objective, engine, session)
+        with Run(plan.training(world), claim, world) as run:
+            _train(run, plan, world)
+            return _finish(run, plan, world)
 
 
-def _record_start(plan: Plan, session: Session[FinetuneSettings]) -> None:
-    names, made_test = plan.feed.catalog.names, plan.feed.splits.made_test
-    session.run.record_splits(
-        [names[row] for row in made_test], [names[row] for row in plan.labels.valid]
-    )
-    session.run.record_unreadable(plan.images.unreadable() if plan.images else [])
+def _earlier_results(
+    claim: Claim[FinetuneSettings],
+    origin: Origin | None,
+    source: Source,
+    own: OwnParts,
+    world: World,
+) -> dict[str, Any]:
+    if "dataset.source" in claim.request.named:
+        claim.check_inputs(make_plan(claim.settings, origin, source, own, world).fingerprints())
+    else:
+        claim.check_inputs(fingerprint_of(origin))
+    say(f"{claim.folder.path} is finished; there is nothing to do.")
+    if own.model is not None and claim.saved:
+        own.model.load_state_dict(claim.saved["state_dict"])
+    return world.lead(lambda: dict(json.loads(read_text(claim.folder.path / RESULTS))))
 
 
-def _train(
-    plan: Plan, objective: Supervised, engine: Engine, session: Session[FinetuneSettings]
-) -> None:
+def _train(run: Run[Any], plan: Plan, world: World) -> None:
     valid = plan.labels.valid
-    for values in session.steps():
-        if len(valid) and session.is_evaluation_due():
-            with engine.evaluating() as predict:
-                scores = _score(plan, objective, predict, valid, session.world)
+    for values in run.steps():
+        if len(valid) and run.is_evaluation_due():
+            with run.evaluating() as step:
+                scores = _score(plan, partial(step.through, plan.method), valid, world)
             values |= {f"validation_{name}": scores[name] for name in _LOGGED if name in scores}
             # The loss only breaks ties in accuracy.
-            session.note_evaluation(scores.get("top1", 0) - scores["loss"] * 1e-6)
-    if 0 < session.best.step < engine.step:
-        session.go_back_to_best()
+            run.note_evaluation(scores.get("top1", 0) - scores["loss"] * 1e-6)
+    if 0 < run.best.step < run.clock.step:
+        run.go_back_to_best()
 
 
-def _finish(
-    plan: Plan, objective: Supervised, engine: Engine, session: Session[FinetuneSettings]
-) -> dict[str, Any]:
-    labels, results = plan.labels, {}
+def _finish(run: Run[Any], plan: Plan, world: World) -> dict[str, Any]:
+    labels, results, folder = plan.labels, {}, run.folder
     if len(labels.test):
-        with engine.evaluating():  # without autocast, as the saved model will be used
-            results = _score(plan, objective, engine.model, labels.test, session.world)
-    engine.model.eval()
+        with run.evaluating() as step:  # without autocast, as the saved model will be used
+            results = _score(plan, lambda x: plan.method(step.laid_out(x)), labels.test, world)
+    plan.method.eval()
     results |= {
         "n_train": len(labels.train),
         "n_validation": len(labels.valid),
         "n_test": len(labels.test),
         "n_test_copies": labels.copies(np.union1d(labels.train, labels.valid)),
-        "selected": {"step": engine.step},
+        "selected": {"step": run.clock.step},
         "selected_on": "validation images" if len(labels.valid) else "nothing: the last step",
     }
-
-    def save() -> dict[str, Any]:
-        written = write_results(session.run.path, results)
-        save_tensors(session.snapshot(), session.run.model)  # last, since it marks the end
-        return written
-
-    written = session.world.lead(save)
+    written = world.lead(lambda: write_results(folder.path, results))
+    run.save_final(folder.model)
     if len(labels.test):
         name = "from scratch" if plan.settings.from_scratch else plan.origin and plan.origin.name
         say_scores("Fine-tune", [(name or "your model", results)])
-    say(f"Kept the weights of step {engine.step:,}. Results: {session.run.path}")
+    say(f"Kept the weights of step {run.clock.step:,}. Results: {folder.path}")
     if plan.origin:
-        words = ("--ckpt", session.run.path, "--data", "NEW_IMAGES", "--out", "predictions.csv")
-        say(f"To label images: {command('python', '-m', 'feature_eval.predict', *words)}")
+        say_how_to_predict(folder.path)
     return written
 
 
 def _score(
-    plan: Plan,
-    objective: Supervised,
-    model: Callable[[Tensor], Any],
-    rows: np.ndarray,
-    world: World,
+    plan: Plan, network: Callable[[Tensor], Tensor], rows: np.ndarray, world: World
 ) -> dict[str, Any]:
-    def network(inputs: Tensor) -> Tensor:
-        return objective.outputs(model(inputs))
-
-    batches = in_batches(rows, resolved(plan.settings.micro_batch_size))
+    batches, labels = in_batches(rows, plan.settings.micro_batch_size), plan.labels
     parts = list(outputs_in_order(network, plan.feed.plain, batches, world))
-    targets, classes = plan.labels.targets[rows], plan.labels.classes
-    return world.lead(lambda: score(objective.in_target_units(torch.cat(parts)), targets, classes))
+    return world.lead(
+        lambda: labels.task.score(
+            plan.method.units.restored(torch.cat(parts)), labels.targets[rows]
+        )
+    )

@@ -2,10 +2,8 @@
 
 from torch import Tensor, nn
 
-from simclr._models.architecture import SMALL
-from simclr._models.backbones import build_backbone
-from simclr._models.network import check_input, seeded
-from simclr._models.weights import Weights, state_of
+from simclr._interface.encoders import SMALL, Weights, build_backbone, count_features, state_of
+from simclr._interface.training import seeded
 
 
 class Classifier(nn.Module):
@@ -15,7 +13,7 @@ class Classifier(nn.Module):
         with seeded(seed):
             self.backbone, width = build_backbone(architecture) if from_scratch else weights.build()
             self.head = nn.Linear(width, outputs)
-        check_input(self.backbone, architecture, weights.preprocessing.input_shape)
+        count_features(self.backbone, architecture, weights.preprocessing.input_shape)
         # The small network's features vary little around a large mean, which slows a plain head.
         is_centred = (architecture.base_model, architecture.norm) == (SMALL, "batch")
         self.centring = nn.BatchNorm1d(width, affine=False) if is_centred else nn.Identity()
@@ -26,7 +24,7 @@ class Classifier(nn.Module):
     def plain_head(self) -> tuple[Tensor, Tensor]:
         """The weight and bias that give the eval-mode outputs from the backbone's features."""
         head, statistics = state_of(self.head), state_of(self.centring)
-        if not statistics:
+        if isinstance(self.centring, nn.Identity):
             return head["weight"], head["bias"]
-        weight = head["weight"] / (statistics["running_var"] + 1e-5).sqrt()
+        weight = head["weight"] / (statistics["running_var"] + self.centring.eps).sqrt()
         return weight, head["bias"] - weight @ statistics["running_mean"]

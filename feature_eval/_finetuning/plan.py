@@ -9,30 +9,32 @@ import torch
 from torch import nn
 
 from feature_eval._finetuning.feeds import Feed, ImageFeed, TensorFeed
+from feature_eval._finetuning.method import Loss, Supervised
 from feature_eval._finetuning.network import Classifier
-from feature_eval._finetuning.objective import Loss, Supervised
-from feature_eval._shared.features import key_of
 from feature_eval._shared.heads import Head
-from feature_eval._shared.labels import Labels, for_task
-from feature_eval._shared.origin import Origin, Source
-from feature_eval._shared.settings import FinetuneSettings, LightAugmentSettings
-from simclr._config.fields import or_else, resolved
-from simclr._console import notice, table
-from simclr._data.choosing import open_for_training
-from simclr._data.images import ImageSet
-from simclr._data.sources.opening import source_name
-from simclr._data.splits import hold_out
-from simclr._engine import planning
-from simclr._engine.order import Order
-from simclr._engine.world import World
-from simclr._errors import UserError
-from simclr._models.architecture import SMALL
-from simclr._models.weights import state_of
-from simclr._optim.factory import build_optimizer
-from simclr._tensor_files import FORMAT
+from feature_eval._shared.labels import Labels
+from feature_eval._shared.opening import LARGEST_SIDE
+from feature_eval._shared.settings import FinetuneSettings, LightAugmentSettings, SettledFinetune
+from feature_eval._tasks import TASKS, Units
+from simclr._interface.commands import UserError, notice, table
+from simclr._interface.data import ImageSet, hold_out, open_for_training, source_name
+from simclr._interface.encoders import FORMAT, SMALL, Origin, Source, fingerprint, state_of
+from simclr._interface.settings import SettledAugment, or_else
+from simclr._interface.training import (
+    Batches,
+    Fingerprints,
+    LeftOut,
+    Order,
+    Step,
+    Training,
+    World,
+    build_optimizer,
+    layout_for,
+    planning,
+)
 
 _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 10, 300, 200
-_BATCH, _LARGEST_SIDE = 64, 224
+_BATCH = 64
 
 
 class OwnParts(NamedTuple):
@@ -43,73 +45,78 @@ class OwnParts(NamedTuple):
     optimizer: torch.optim.Optimizer | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    settings: FinetuneSettings
+    settings: SettledFinetune
     origin: Origin | None
     own: OwnParts
     images: ImageSet | None
-    feed: Feed
+    feed: Feed[Any]
     labels: Labels  # with `train` and `valid` as this run uses them
-    network: nn.Module
+    method: Supervised
 
-    @property
-    def target_scale(self) -> tuple[float, float]:
-        """The caller's own model or loss sees the targets as they are."""
-        if self.labels.classes or self.own.model is not None or self.own.loss is not None:
-            return 0.0, 1.0
-        targets = self.labels.targets[self.labels.train]
-        return float(targets.mean()), float(targets.std()) or 1.0
+    def training(self, world: World) -> Training[Any]:
+        settings, feed, labels, order = self.settings, self.feed, self.labels, self._order()
+        if self.images:
+            self.images.store.keep_on(world.device)
+        made_test, valid = (
+            [feed.catalog.names[row] for row in rows]
+            for rows in (feed.splits.made_test, labels.valid)
+        )
+        return Training(
+            settings,
+            Batches(order, feed.load, labels.task.as_tensor(labels.targets, self.method.units)),
+            Step(self.method, feed.views, self._optimizer(), settings, world),
+            *planning.timing(settings, order.steps_per_epoch),
+            self.fingerprints(),
+            LeftOut(made_test, valid, self.images.unreadable() if self.images else []),
+            self._weights,
+        )
 
-    def objective(self) -> Supervised:
-        return Supervised(self.feed, self.labels, self.own.loss, *self.target_scale)
-
-    def order(self) -> Order:
+    def _order(self) -> Order:
         rows, chances = self.labels.train, None
         if self.settings.balanced:
-            targets = self.labels.targets[rows]
-            chances = 1 / (np.bincount(targets)[targets] * len(np.unique(targets)))
-        return Order(rows, resolved(self.settings.batch_size), self.settings.seed, chances)
+            strata = self.labels.strata[rows]
+            chances = 1 / (np.bincount(strata)[strata] * len(np.unique(strata)))
+        return Order(rows, self.settings.batch_size, self.settings.seed, chances)
 
-    def optimizer(self) -> torch.optim.Optimizer:
-        rate, head_rate = map(
-            resolved, (self.settings.learning_rate, self.settings.head_learning_rate)
-        )
-        if not isinstance(network := self.network, Classifier):
-            return self.own.optimizer or build_optimizer([(network, rate)], self.settings)
-        return build_optimizer([(network.backbone, rate), (network.head, head_rate)], self.settings)
+    def _optimizer(self) -> torch.optim.Optimizer:
+        settings, network, rate = self.settings, self.method.network, self.settings.learning_rate
+        if not isinstance(network, Classifier):
+            return self.own.optimizer or build_optimizer([(network, rate)], settings)
+        parts = [(network.backbone, rate), (network.head, settings.head_learning_rate)]
+        return build_optimizer(parts, settings)
 
-    def weights(self) -> dict[str, Any]:
-        if not (self.origin and self.images and isinstance(self.network, Classifier)):
-            return FORMAT | {"state_dict": state_of(self.network), "classes": self.labels.classes}
-        weight, bias = self.network.plain_head()
-        shift, unit = self.target_scale
+    def _weights(self) -> dict[str, Any]:
+        network, classes = self.method.network, self.labels.task.classes
+        if not (self.origin and self.images and isinstance(network, Classifier)):
+            return FORMAT | {"state_dict": state_of(network), "classes": classes}
+        (weight, bias), (shift, unit) = network.plain_head(), self.method.units
         seen = self.labels.digests_of(np.union1d(self.labels.train, self.labels.valid))
-        head = Head(weight * unit, bias * unit + shift, self.labels.classes, seen)
+        head = Head(weight * unit, bias * unit + shift, classes, seen)
         encoder = replace(
             self.origin.weights,
-            backbone=state_of(self.network.backbone),
+            backbone=state_of(network.backbone),
             preprocessing=self.images.preprocessing,
             head_shape=None,
             head={},
         )
         return encoder.to_content() | head.to_content()
 
-    def fingerprints(self) -> dict[str, tuple[int, str]]:
+    def fingerprints(self) -> Fingerprints:
         labels = self.labels
         parts = {"training": labels.train, "validation": labels.valid, "test": labels.test}
         found = {
-            f"{name} images": (len(rows), key_of(self.feed.fingerprint(rows), labels.targets[rows]))
+            f"{name} images": (
+                len(rows),
+                fingerprint(self.feed.fingerprint(rows), labels.targets[rows]),
+            )
             for name, rows in parts.items()
         }
-        if self.origin:
-            weights = self.origin.weights
-            found["tensors in --ckpt"] = len(weights.backbone), weights.digest()
-        return found
+        return {**found, **fingerprint_of(self.origin)}
 
     def describe(self, given: FinetuneSettings, world: World) -> str:
         settings, labels = self.settings, self.labels
-        task = f"{len(labels.classes):,} classes" if labels.classes else "regression"
         made = " (made from the training images)" * bool(len(self.feed.splits.made_test))
         counts = f"{len(labels.train):,} training, {len(labels.valid):,} validation"
         model = "your own module"
@@ -118,7 +125,7 @@ class Plan:
             model = f"{self.origin.weights.architecture}, from {start}"
             model += f"; a new head at rate {settings.head_learning_rate:.3g}"
         rows = [
-            ("data", f"{source_name(settings.dataset)}: {task}"),
+            ("data", f"{source_name(settings.dataset)}: {labels.task}"),
             ("splits", f"{counts}, {len(labels.test):,} test{made}"),
             *([("input", str(self.images.preprocessing))] if self.images else []),
             ("model", model),
@@ -129,56 +136,57 @@ class Plan:
         return f"Plan\n{table(rows)}"
 
 
+def fingerprint_of(origin: Origin | None) -> Fingerprints:
+    if not origin:
+        return {}
+    return {"tensors in --ckpt": (len(origin.weights.backbone), origin.weights.digest())}
+
+
 def make_plan(
     settings: FinetuneSettings, origin: Origin | None, source: Source, own: OwnParts, world: World
 ) -> Plan:
     settings = planning.with_precision(settings, world)
-    is_wanted = settings.task == "classification" or settings.augment != LightAugmentSettings()
+    is_wanted = TASKS[settings.task].is_augmented or settings.augment != LightAugmentSettings()
     settings = settings.updated(
         augmented=or_else(settings.augmented, is_wanted),
-        augment=settings.augment.updated(
-            view_scale=or_else(settings.augment.view_scale, 1.0),
-            blur_probability=or_else(settings.augment.blur_probability, 0.0),
-        ),
+        augment=dict(SettledAugment.of(settings.augment, view_scale=1.0, blur_probability=0.0)),
     )
     images, feed, labels = _open_data(settings, origin, source, world)
     labels.check(needs_test=False)
     labels = _within_budget(labels, feed, settings)
     if images:
         settings = settings.updated(dataset=images.settings_used(settings.dataset))
-    network = _new_network(settings, origin, labels) if own.model is None else own.model
-    network.to(world.device)
+    method = _method(settings, origin, own, labels, world.device)
 
-    count = len(labels.train)
-    settings = planning.with_batch(settings, _BATCH, count, world)
-    settings = _with_rates(settings, origin)
-    needed = math.ceil(_FEWEST_STEPS / (count // resolved(settings.batch_size)))
-    settings = planning.with_length(
-        settings, int(np.clip(needed, _EPOCHS, _MOST_EPOCHS)), count, world
-    )
+    rate, head_boost = _usual_rates(settings, origin)
+    head_rate = or_else(settings.learning_rate, rate) * head_boost
+    settings = settings.updated(head_learning_rate=or_else(settings.head_learning_rate, head_rate))
     (example,) = feed.plain([labels.train[:1]])
-    settings = planning.with_micro_batch(settings, network, example[0], 1, world)
-    return Plan(settings, origin, own, images, feed, labels, network)
+    count = len(labels.train)
+    work = planning.Workload(method.network, example, count, _BATCH, rate, _usual_epochs)
+    settled = planning.settle(SettledFinetune, settings, work, world)
+    return Plan(settled, origin, own, images, feed, labels, method)
 
 
 def _open_data(
     settings: FinetuneSettings, origin: Origin | None, source: Source, world: World
-) -> tuple[ImageSet | None, Feed, Labels]:
+) -> tuple[ImageSet | None, Feed[Any], Labels]:
     if not origin and source.python_data is not None:
         tensors = TensorFeed(source.python_data, settings, world.device)
         return None, tensors, tensors.labels
-    catalog = for_task(source.catalog(), settings.task)
+    kind = TASKS[settings.task]
+    catalog = kind.prepared(source.catalog())
     inherited = origin.weights.preprocessing if origin else None
     images = open_for_training(
-        catalog, settings.dataset, _LARGEST_SIDE, inherited, source.recorded_test
+        catalog, settings.dataset, LARGEST_SIDE, inherited, source.recorded_test
     )
     if origin:
         source.note_seen_test(images, origin)
-    labels = Labels.of(images, settings.task, source_name(settings.dataset))
+    labels = Labels.of(images, kind, source_name(settings.dataset))
     return images, ImageFeed(images, settings, world.device), labels
 
 
-def _within_budget(labels: Labels, feed: Feed, settings: FinetuneSettings) -> Labels:
+def _within_budget(labels: Labels, feed: Feed[Any], settings: FinetuneSettings) -> Labels:
     """With part of the labels, validation comes out of that part."""
     drawn = labels.at_most(
         labels.draw(settings, (settings.seed, 0)), settings.max_samples, settings.seed
@@ -198,18 +206,31 @@ def _within_budget(labels: Labels, feed: Feed, settings: FinetuneSettings) -> La
     return replace(labels, train=train, valid=valid)
 
 
-def _new_network(settings: FinetuneSettings, origin: Origin | None, labels: Labels) -> nn.Module:
-    assert origin
-    outputs = len(labels.classes) or 1
-    network = Classifier(origin.weights, outputs, settings.from_scratch, settings.seed)
-    return network.to(memory_format=torch.channels_last)
+def _method(
+    settings: FinetuneSettings,
+    origin: Origin | None,
+    own: OwnParts,
+    labels: Labels,
+    device: torch.device,
+) -> Supervised:
+    task, network = labels.task, own.model
+    if network is None:
+        assert origin
+        network = Classifier(origin.weights, task.width, settings.from_scratch, settings.seed)
+        network.to(memory_format=layout_for(device, is_callers=False))
+    # The caller's own model or loss sees the targets as they are.
+    is_ours = own.model is None and own.loss is None
+    units = task.units(labels.targets[labels.train]) if is_ours else Units()
+    return Supervised(network, own.model is not None, task, units, own.loss).to(device)
 
 
-def _with_rates(settings: FinetuneSettings, origin: Origin | None) -> FinetuneSettings:
-    """Trained weights move at a fifth of the rate of new ones, and their new head faster."""
+def _usual_rates(settings: FinetuneSettings, origin: Origin | None) -> tuple[float, float]:
+    """The backbone's rate, a fifth if it is trained already, and how much faster the head goes."""
     is_small = origin is not None and origin.weights.architecture.base_model == SMALL
     is_trained = origin is not None and not settings.from_scratch
-    settings = planning.with_rates(settings, (5 if is_small else 1) * (0.2 if is_trained else 1))
-    head_boost = 1 if not is_trained else 3 if is_small else 10
-    head_rate = resolved(settings.learning_rate) * head_boost
-    return settings.updated(head_learning_rate=or_else(settings.head_learning_rate, head_rate))
+    rate = planning.usual_rate(settings, (5 if is_small else 1) * (0.2 if is_trained else 1))
+    return rate, 1 if not is_trained else 3 if is_small else 10
+
+
+def _usual_epochs(steps_per_epoch: int) -> int:
+    return int(np.clip(math.ceil(_FEWEST_STEPS / steps_per_epoch), _EPOCHS, _MOST_EPOCHS))

@@ -11,20 +11,22 @@ from feature_eval._probing.protocol import Outcome, evaluate, label_draws
 from feature_eval._probing.subject import Subject, method_for
 from feature_eval._shared.call import Call
 from feature_eval._shared.heads import Head, read_head
-from feature_eval._shared.labels import Labels, for_task
-from feature_eval._shared.origin import Origin, Source
-from feature_eval._shared.results import RESULTS, check_out, say_scores, write_results
-from feature_eval._shared.scoring import head_classes, score_head, score_saved
+from feature_eval._shared.labels import Labels
+from feature_eval._shared.opening import borrowing, choose_source, open_origin
+from feature_eval._shared.results import (
+    RESULTS,
+    check_out,
+    say_how_to_predict,
+    say_scores,
+    write_results,
+)
+from feature_eval._shared.scoring import score_head, score_saved
 from feature_eval._shared.settings import KnnSettings, LinearSettings, ProbeSettings
-from simclr._console import command, say, some
-from simclr._data.sources.opening import source_name
-from simclr._engine.devices import choose_device
-from simclr._engine.world import World, joined
-from simclr._errors import UserError
-from simclr._files import unused_path
-from simclr._models.loading import adjusted
-from simclr._runs.folder import RUNS, RunFolder
-from simclr._tensor_files import save_tensors
+from feature_eval._tasks import TASKS
+from simclr._interface.commands import UserError, say, some, unused_path
+from simclr._interface.data import source_name
+from simclr._interface.encoders import RUNS, Origin, RunFolder, adjusted, save_tensors
+from simclr._interface.training import World, choose_device, joined
 
 _TITLES = {"linear": "Linear probe", "knn": "kNN"}
 
@@ -38,7 +40,7 @@ def probe(kind: str, call: Call, train_file: Path | None, test_file: Path | None
         raise UserError("give either --ckpt, or both --train-features and --test-features.")
     if has_files and (settings.input_sizes or "dataset.source" in call.layer):
         raise UserError("feature files hold no images. Drop --data and input_sizes, or use --ckpt.")
-    with joined(choose_device(settings.device)) as world:
+    with borrowing(call.ckpts), joined(choose_device(settings.device)) as world:
         world.lead(
             lambda: check_out(call.out, [RESULTS, "model.pt", "splits.json", "confusion.png"])
         )
@@ -58,7 +60,7 @@ def _score_file(test_file: Path, head_name: str | None, out: Path) -> dict[str, 
     if not head_name:
         raise UserError("score_only has nothing to score. Set head to a probe's output folder.")
     head = read_head(head_name)
-    features, labels = open_feature_files(None, test_file, head.task)
+    features, labels = open_feature_files(None, test_file, type(head.task))
     results = score_head(head, head_name, features(labels.test).load(head.weight.device), labels)
     say_scores("Saved head", [(head_name, results)])
     say(f"Results: {out}")
@@ -68,12 +70,12 @@ def _score_file(test_file: Path, head_name: str | None, out: Path) -> dict[str, 
 def _probe_files(
     kind: str, train: Path | None, test: Path, settings: ProbeSettings, out: Path, world: World
 ) -> dict[str, Any]:
-    features, labels = open_feature_files(train, test, settings.task)
+    features, labels = open_feature_files(train, test, TASKS[settings.task])
     labels.check()
     start = _first_head(settings, labels)
     if start:
         start.check_width(features(labels.test).width, "head")
-    method = method_for(settings, labels.classes, start, world.device)
+    method = method_for(settings, labels.task, start, world.device)
     outcome = evaluate(method, features, labels, label_draws(labels, settings), settings)
     say_scores(_TITLES[kind], [(str(train), outcome.results)])
     results = _save(out, outcome, {})
@@ -83,13 +85,13 @@ def _probe_files(
 
 def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World) -> dict[str, Any]:
     """All encoders are judged on the data and the split of the first."""
-    origins = [Origin.open(ckpt, settings.dataset) for ckpt in call.ckpts]
+    origins = [open_origin(call, ckpt, settings.dataset) for ckpt in call.ckpts]
     with_data = next((o for o in origins if "dataset.source" in o.weights.settings), origins[0])
-    source = Source.choose(call, settings.dataset, with_data)
-    catalog, done = for_task(source.catalog(), settings.task), []
+    source = choose_source(call, settings.dataset, with_data)
+    catalog, done = TASKS[settings.task].prepared(source.catalog()), []
     for origin in (sized for each in origins for sized in _at_sizes(each, settings)):
         images = source.images(catalog, origin.weights.preprocessing)
-        labels = Labels.of(images, settings.task, source_name(source.settings))
+        labels = Labels.of(images, TASKS[settings.task], source_name(source.settings))
         labels.check()
         source.note_seen_test(images, origin)
         subject = Subject(origin.weights, images, labels, world)
@@ -109,9 +111,8 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
             say(f"Results: {out}")
             return write_results(out, {"comparison": saved})
         _say_choice(saved[0])
-        if kind == "linear":
-            words = ("--ckpt", out, "--data", "NEW_IMAGES", "--out", "predictions.csv")
-            say(f"To label images: {command('python', '-m', 'feature_eval.predict', *words)}")
+        if kind == "linear" and origins[0].weights.module is None:
+            say_how_to_predict(out)
         return saved[0]
 
     return world.lead(finish)
@@ -134,15 +135,15 @@ def _first_head(settings: ProbeSettings, labels: Labels) -> Head | None:
     """The head to start from, with its rows in the order of the data's classes."""
     if not (isinstance(settings, LinearSettings) and settings.head):
         return None
-    head = read_head(settings.head)
-    classes = head_classes(head, labels.classes, settings.head)
-    if sorted(classes) != sorted(labels.classes):
+    head = read_head(settings.head).named_like(labels.task, settings.head)
+    theirs, ours = head.task.classes, labels.task.classes
+    if sorted(theirs) != sorted(ours):
         raise UserError(
-            f"the head in {settings.head} is for {some(classes) or 'regression'}, and the data is "
-            f"for {some(labels.classes) or 'regression'}. Drop head, or give one for these classes."
+            f"the head in {settings.head} is for {some(theirs) or head.task}, and the data is "
+            f"for {some(ours) or labels.task}. Drop head, or give one for these classes."
         )
-    rows = [classes.index(name) for name in labels.classes] or [0]
-    return Head(head.weight[rows], head.bias[rows], labels.classes)
+    rows = [theirs.index(name) for name in ours] or [0]
+    return Head(head.weight[rows], head.bias[rows], ours)
 
 
 def _save(folder: Path, outcome: Outcome, encoder: dict[str, Any]) -> dict[str, Any]:

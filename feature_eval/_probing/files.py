@@ -6,20 +6,20 @@ import numpy as np
 
 from feature_eval._probing.examples import Examples
 from feature_eval._probing.protocol import Features
-from feature_eval._shared.feature_files import FeatureFile, read_features
-from feature_eval._shared.labels import Labels, group_numbers, is_labelled
-from feature_eval._shared.settings import Task
-from simclr._errors import UserError
+from feature_eval._shared.feature_files import read_features
+from feature_eval._shared.labels import Labels, group_numbers
+from feature_eval._tasks import Task
+from simclr._interface.commands import UserError
 
 
 def open_feature_files(
-    train_path: Path | None, test_path: Path, task: Task
+    train_path: Path | None, test_path: Path, kind: type[Task]
 ) -> tuple[Features, Labels]:
     """The test file's rows are numbered after the training file's."""
-    test = read_features(test_path.expanduser(), task)
+    test = read_features(test_path.expanduser(), kind)
     digests = None if test.digests is None else test.digests[:0]
     none = test._replace(targets=test.targets[:0], groups=None, digests=digests)
-    train = read_features(train_path.expanduser(), task) if train_path else none
+    train = read_features(train_path.expanduser(), kind) if train_path else none
     if train.features.shape[1] != test.features.shape[1]:
         raise UserError(
             f"{train_path} has {train.features.shape[1]} features a row, and {test_path} has "
@@ -30,15 +30,19 @@ def open_feature_files(
             f"{train_path} and {test_path} come from different weights or preprocessing. "
             "Extract both with one encoder."
         )
-    if train.classes and test.classes and not set(train.classes) & set(test.classes):
+    if (
+        train.task.classes
+        and test.task.classes
+        and not set(train.task.classes) & set(test.task.classes)
+    ):
         raise UserError(
             f"{train_path} and {test_path} have no class in common. Give both the same "
             "`classes`, or neither."
         )
-    classes, count = list(dict.fromkeys(train.classes + test.classes)), len(train.targets)
-    targets = np.concatenate([_renumbered(file, classes) for file in (train, test)])
-    rows = np.flatnonzero(is_labelled(targets))
-    labels = Labels(classes, targets, rows[rows < count], rows[:0], rows[rows >= count])
+    task = kind(list(dict.fromkeys(train.task.classes + test.task.classes)))
+    targets = np.concatenate([task.translated(file.targets, file.task) for file in (train, test)])
+    rows, count = np.flatnonzero(task.is_labelled(targets)), len(train.targets)
+    labels = Labels(task, targets, rows[rows < count], rows[:0], rows[rows >= count])
     if not len(labels.test):
         raise UserError(f"{test_path} has no labels. Extract the features of labelled images.")
     labels.groups = group_numbers(train.groups)
@@ -51,10 +55,3 @@ def open_feature_files(
         return Examples(test.features, rows - count, targets[rows])
 
     return features, labels
-
-
-def _renumbered(file: FeatureFile, classes: list[str]) -> np.ndarray:
-    if not classes:
-        return file.targets
-    positions = {name: position for position, name in enumerate(classes)}
-    return np.asarray(np.array([*(positions[name] for name in file.classes), -1])[file.targets])

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from feature_eval._probing.examples import Examples
 from feature_eval._probing.protocol import Choice, Curves, Fitted
-from feature_eval._probing.scaling import Linear, Scaling, loss_and_residuals
+from feature_eval._probing.scaling import Linear, Scaling
 from feature_eval._shared.heads import Head
 from feature_eval._shared.settings import LinearSettings
-from simclr._config.fields import or_else
+from feature_eval._tasks import Task
+from simclr._interface.settings import or_else
 
 _DECAYS = [10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6]
 _MOST_PASSES = 300
 _ROWS_FOR_AXES = 8192
 _KEPT_VALUES = 2**28  # standardised features up to this many stay in memory between passes
-_TOLERANCE = 1e-5  # the change in the objective at which a fit ends
 
 
 class Lbfgs:
@@ -26,7 +26,7 @@ class Lbfgs:
     def __init__(
         self,
         train: Examples,
-        classes: list[str],
+        task: Task,
         settings: LinearSettings,
         start: Head | None,
         device: torch.device,
@@ -36,10 +36,10 @@ class Lbfgs:
         self.patience = 2 if settings.weight_decays == "auto" else None
         self.curves = Curves()
         self._train, self._passes = train, or_else(settings.epochs, _MOST_PASSES)
-        self._scaling = Scaling(train, classes, device)
+        self._scaling = Scaling(train, task, device)
         self._start = self._scaling.start_from(start)
         self._axes, self._variances = self._principal_axes()
-        self._curvature = 0.5 / len(classes) if classes else 1.0
+        self._curvature = task.curvature
         self._solved: dict[float, Linear] = {}
 
     def trials(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
@@ -90,7 +90,7 @@ class Lbfgs:
             [point],
             max_iter=self._passes,
             max_eval=self._passes,
-            tolerance_change=_TOLERANCE if self._scaling.classes else _TOLERANCE**2,
+            tolerance_change=self._scaling.task.tolerance,
             history_size=20,
             line_search_fn="strong_wolfe",
         )
@@ -116,7 +116,7 @@ class _Passes:
         to_weight, to_bias = torch.zeros_like(weight), torch.zeros_like(linear.bias)
         for features, targets in self._kept or self._chunks():
             outputs = torch.addmm(linear.bias[:, None], weight, features.T)  # [C, n]
-            loss, residuals = loss_and_residuals(outputs, targets)
+            loss, residuals = self._scaling.task.loss_and_residuals(outputs, targets)
             losses.append(loss)
             to_weight.addmm_(residuals, features)
             to_bias += residuals.sum(dim=1)

@@ -1,5 +1,6 @@
 """Pick settings on held-out training data, refit, and score the test split once."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import mean, stdev
@@ -12,8 +13,8 @@ from torch import Tensor
 from feature_eval._probing.examples import Examples
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
-from feature_eval._shared.metrics import merit, score, wilson
 from feature_eval._shared.settings import ProbeSettings
+from feature_eval._tasks import Task
 
 Choice = dict[str, Any]
 Curves = list[tuple[str, int, float]]  # name, step, value
@@ -73,8 +74,7 @@ def evaluate(
         for key in averaged:
             values = [results[key] for results in each]
             results |= {key: mean(values), f"{key}_std": stdev(values)}
-        if labels.classes:
-            results["top1_interval"] = wilson(results["top1"] / 100, len(labels.test))
+        results |= labels.task.intervals(results)
         results["repeats"] = [{key: one[key] for key in (*averaged, "selected")} for one in each]
         first.results = results
     return first
@@ -90,10 +90,10 @@ def _evaluate_draw(
     if len(solver.candidates) == 1:
         how = "given"
     elif trials:
-        choice = _select(solver, trials, labels.classes, curves)
+        choice = _select(solver, trials, labels.task, curves)
     fitted = solver.fit(choice, test)
     fitted.head = fitted.head and replace(fitted.head, fitted_on=labels.digests_of(rows))
-    results = score(fitted.outputs, test.targets, labels.classes) | fitted.extras
+    results = labels.task.score(fitted.outputs, test.targets) | fitted.extras
     results |= {"n_train": len(rows), "n_test": len(test), "n_test_copies": labels.copies(rows)}
     return Outcome(
         results | {"selected": choice, "selected_on": how}, fitted, curves + solver.curves
@@ -116,15 +116,15 @@ def _held_out(
 
 
 def _select(
-    solver: Solver, pairs: list[tuple[Examples, Examples]], classes: list[str], curves: Curves
+    solver: Solver, pairs: list[tuple[Examples, Examples]], task: Task, curves: Curves
 ) -> Choice:
     targets = np.concatenate([held_out.targets for _, held_out in pairs])
     merits: list[tuple[float, float]] = []
     for outputs in zip(*(solver.trials(*pair) for pair in pairs), strict=True):
-        merits.append(merit(torch.cat(outputs), targets, classes))
-        curves.append(("selection/held_out_loss", len(merits), -merits[-1][1]))
-        if classes:
-            curves.append(("selection/held_out_top1", len(merits), merits[-1][0]))
+        found = task.merit(torch.cat(outputs), targets)
+        gain = -found["loss"] if math.isfinite(found["loss"]) else -math.inf
+        merits.append((found.get(task.headline, gain) if gain > -math.inf else gain, gain))
+        curves += [(f"selection/held_out_{name}", len(merits), found[name]) for name in found]
         # The loss is watched too, since accuracy on few labels is level for long stretches.
         last_gain = max(np.argmax(merits, axis=0))
         if solver.patience and len(merits) - 1 - last_gain >= solver.patience:

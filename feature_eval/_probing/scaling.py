@@ -7,6 +7,7 @@ from torch import Tensor
 
 from feature_eval._probing.examples import Examples
 from feature_eval._shared.heads import Head
+from feature_eval._tasks import Task
 
 _LEAST_SCALE = 1e-3  # of the typical one, so that a nearly constant feature is not blown up
 
@@ -19,8 +20,8 @@ class Linear(NamedTuple):
 
 
 class Scaling:
-    def __init__(self, train: Examples, classes: list[str], device: torch.device) -> None:
-        self.classes, self.device, self.outputs = classes, device, max(1, len(classes))
+    def __init__(self, train: Examples, task: Task, device: torch.device) -> None:
+        self.task, self.device, self._units = task, device, task.units(train.targets)
         # Moments about the first row, which keeps their sums well-conditioned in float32.
         origin = train.subset(slice(1)).load(device)[0]
         moments = torch.zeros(2, train.width, dtype=torch.float64)
@@ -32,46 +33,34 @@ class Scaling:
         floor = _LEAST_SCALE * float(variance.mean().sqrt()) or 1.0
         self._mean = origin + first.float().to(device)
         self._scale = variance.sqrt().clamp(min=floor).float().to(device)
-        self._shift = 0.0 if classes else float(train.targets.mean())
-        self._unit = 1.0 if classes else float(train.targets.std()) or 1.0
 
     def features(self, examples: Examples) -> Tensor:
         return examples.load(self.device).sub_(self._mean).div_(self._scale)
 
     def targets(self, examples: Examples) -> Tensor:
-        if self.classes:
-            return torch.from_numpy(examples.targets).to(self.device)
-        values = (examples.targets - self._shift) / self._unit
-        return torch.from_numpy(values).float().to(self.device)
+        return self.task.as_tensor(examples.targets, self._units).to(self.device)
 
     def outputs_of(self, linear: Linear, examples: Examples) -> Tensor:
         """Logits, or values in the targets' own units."""
         chunks = map(self.features, examples.chunks(self.device))
         outputs = torch.cat([torch.addmm(linear.bias, x, linear.weight).cpu() for x in chunks])
-        return outputs if self.classes else outputs.double() * self._unit + self._shift
+        return self._units.restored(outputs)
 
     def to_head(self, linear: Linear) -> Head:
-        weight = (linear.weight / self._scale[:, None]).T.cpu() * self._unit
-        bias = linear.bias.cpu().double() * self._unit + self._shift
-        return Head(weight, bias - weight.double() @ self._mean.cpu().double(), self.classes)
+        weight = (linear.weight / self._scale[:, None]).T.cpu() * self._units.unit
+        bias = linear.bias.cpu().double() * self._units.unit + self._units.shift
+        return Head(weight, bias - weight.double() @ self._mean.cpu().double(), self.task.classes)
 
     def start_from(self, head: Head | None) -> Linear:
         if head is None:
-            zeros = torch.zeros(len(self._mean), self.outputs, device=self.device)
+            zeros = torch.zeros(len(self._mean), self.task.width, device=self.device)
             return Linear(zeros, zeros[0].clone())
-        bias = head.bias.double() + head.weight.double() @ self._mean.cpu().double() - self._shift
-        weight = head.weight.T.to(self.device, torch.float32) * self._scale[:, None] / self._unit
-        return Linear(weight, (bias / self._unit).float().to(self.device))
-
-
-def loss_and_residuals(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """For outputs [..., C, N]: the loss summed over N, and its gradient."""
-    if targets.is_floating_point():
-        residuals = outputs - targets
-        return residuals.square().sum(dim=(-2, -1)) / 2, residuals
-    logs = outputs.log_softmax(dim=-2)
-    truth = targets.expand(*outputs.shape[:-2], 1, -1)
-    loss = -logs.gather(-2, truth).sum(dim=(-2, -1))
-    # Clamped, since a CPU is slow on denormals.
-    chances = logs.clamp_(min=-40).exp_()
-    return loss, chances.scatter_add_(-2, truth, chances.new_full(truth.shape, -1))
+        bias = (
+            head.bias.double()
+            + head.weight.double() @ self._mean.cpu().double()
+            - self._units.shift
+        )
+        weight = (
+            head.weight.T.to(self.device, torch.float32) * self._scale[:, None] / self._units.unit
+        )
+        return Linear(weight, (bias / self._units.unit).float().to(self.device))

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from feature_eval._probing.examples import Examples
 from feature_eval._probing.protocol import Choice, Curves, Fitted
-from feature_eval._probing.scaling import Linear, Scaling, loss_and_residuals
+from feature_eval._probing.scaling import Linear, Scaling
 from feature_eval._shared.heads import Head
 from feature_eval._shared.settings import LinearSettings
-from simclr._config.fields import or_else
-from simclr._data.images import in_batches
-from simclr._errors import UserError
+from feature_eval._tasks import Task
+from simclr._interface.commands import UserError
+from simclr._interface.data import in_batches
+from simclr._interface.settings import or_else
 
 _DECAYS = [1e-1, 1e-2, 1e-3, 1e-4, 0.0]
 _MOMENTUM = 0.9
@@ -25,7 +26,7 @@ class Sgd:
     def __init__(
         self,
         train: Examples,
-        classes: list[str],
+        task: Task,
         settings: LinearSettings,
         start: Head | None,
         device: torch.device,
@@ -38,7 +39,7 @@ class Sgd:
         self.patience: int | None = None
         self.curves = Curves()
         self._train, self._settings = train, settings
-        self._scaling = Scaling(train, classes, device)
+        self._scaling = Scaling(train, task, device)
         self._start = self._scaling.start_from(start)
         per_epoch = math.ceil(len(train) / settings.batch_size)
         self._epochs = or_else(settings.epochs, max(_EPOCHS, math.ceil(_FEWEST_STEPS / per_epoch)))
@@ -74,7 +75,8 @@ class Sgd:
                 batch = examples.subset(np.sort(chosen))
                 features = scaling.features(batch)
                 outputs = (weights.flatten(0, 1) @ features.T).view(len(choices), -1, len(batch))
-                loss, residuals = loss_and_residuals(outputs + biases, scaling.targets(batch))
+                targets = scaling.targets(batch)
+                loss, residuals = scaling.task.loss_and_residuals(outputs + biases, targets)
                 residuals /= min(size, len(examples))  # a short last batch takes a short step
                 weight_speed.mul_(_MOMENTUM).add_(residuals @ features).addcmul_(decays, weights)
                 bias_speed.mul_(_MOMENTUM).add_(residuals.sum(dim=2, keepdim=True))

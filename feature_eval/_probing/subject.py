@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,23 +17,16 @@ from feature_eval._probing.lbfgs import Lbfgs
 from feature_eval._probing.protocol import Features, Method, Outcome, evaluate, label_draws
 from feature_eval._probing.sgd import Sgd
 from feature_eval._probing.voting import Voting
-from feature_eval._shared.features import (
-    Extractor,
-    data_key,
-    key_of,
-    outputs_in_order,
-    plain_inputs,
-)
+from feature_eval._shared.features import Extractor, cache_key, data_key, outputs_in_order
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
+from feature_eval._shared.opening import untrained
 from feature_eval._shared.settings import KnnSettings, LinearSettings, ProbeSettings
-from simclr._data.images import ImageSet, in_batches
-from simclr._engine.world import World
-from simclr._files import cache_folder, write_json
-from simclr._models.backbones import build_backbone
-from simclr._models.encoder import batch_for
-from simclr._models.network import seeded
-from simclr._models.weights import Weights, state_of
+from feature_eval._tasks import Task
+from simclr._interface.commands import cache_folder, write_json
+from simclr._interface.data import ImageSet, in_batches
+from simclr._interface.encoders import Weights, batch_for
+from simclr._interface.training import World
 
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072
 _BASELINE_TRAIN, _BASELINE_TEST = 50_000, 20_000
@@ -41,13 +35,13 @@ _BESIDE_THE_POINT = {"dataset", "device", "head", "input_sizes"}  # for a baseli
 
 
 def method_for(
-    settings: ProbeSettings, classes: list[str], start: Head | None, device: torch.device
+    settings: ProbeSettings, task: Task, start: Head | None, device: torch.device
 ) -> Method:
     if isinstance(settings, KnnSettings):
-        return lambda train: Voting(train, classes, settings, device)
+        return lambda train: Voting(train, task, settings, device)
     assert isinstance(settings, LinearSettings)
     solver = Lbfgs if settings.solver == "lbfgs" else Sgd
-    return lambda train: solver(train, classes, settings, start, device)
+    return lambda train: solver(train, task, settings, start, device)
 
 
 def features_by_row(parts: Sequence[tuple[np.ndarray, Tensor]], labels: Labels) -> Features:
@@ -58,11 +52,6 @@ def features_by_row(parts: Sequence[tuple[np.ndarray, Tensor]], labels: Labels) 
         return Examples(values, np.searchsorted(known, rows), labels.targets[rows])
 
     return features
-
-
-def untrained(weights: Weights) -> Weights:
-    with seeded(0):
-        return replace(weights, backbone=state_of(build_backbone(weights.architecture)[0]))
 
 
 def pixel_features(inputs: Tensor) -> Tensor:
@@ -113,7 +102,7 @@ class Subject:
         parts = [(rows, extract(rows)) for rows in splits if len(rows)]
         if start:
             start.check_width(parts[0][1].shape[1], "head")
-        method = method_for(settings, labels.classes, start, self.world.device)
+        method = method_for(settings, labels.task, start, self.world.device)
         features = features_by_row(parts, labels)
         return self.world.lead(lambda: evaluate(method, features, labels, draws, settings))
 
@@ -121,15 +110,16 @@ class Subject:
         self, kind: str, labels: Labels, draws: list[np.ndarray], settings: ProbeSettings
     ) -> dict[str, Any]:
         splits = (*draws, labels.valid, labels.test)
-        key = key_of(
+        key = cache_key(
             self.weights.architecture if kind == "random" else kind,
             settings.model_dump(exclude=_BESIDE_THE_POINT),
-            labels.classes,
+            labels.task,
             labels.groups,
             *(data_key(self.images, rows) for rows in splits),
             *(labels.targets[rows] for rows in splits),
         )
-        path, is_cached = cache_folder("baselines") / f"{key}.json", settings.dataset.may_cache
+        path = cache_folder("baselines") / f"{key}.json"
+        is_cached = settings.dataset.may_cache and self.weights.module is None
 
         def read() -> dict[str, Any]:
             with suppress(OSError, ValueError):  # absent or damaged, so it is worked out again
@@ -151,6 +141,6 @@ class Subject:
         device = self.world.device
         batches = in_batches(rows, batch_for(self.images.preprocessing.input_shape, device))
         parts = outputs_in_order(
-            pixel_features, plain_inputs(self.images, device), batches, self.world
+            pixel_features, partial(self.images.plain, device=device), batches, self.world
         )
         return torch.cat([*parts] or [torch.empty(0, 0)])

@@ -8,34 +8,36 @@ from torch import Tensor
 
 from feature_eval._probing.examples import Examples
 from feature_eval._probing.protocol import Choice, Curves, Fitted
-from feature_eval._shared.metrics import headline, score
 from feature_eval._shared.settings import KnnSettings
-from simclr._data.images import in_batches
-from simclr._monitor.neighbours import nearest, votes
+from feature_eval._tasks import Task
+from simclr._interface.data import in_batches
+from simclr._interface.encoders import nearest
 
 _QUERIES, _BANK_PIECE = 8192, 8192
-_LEAST_SHARE = 1e-9  # keeps the loss of a class without votes finite
 
 
 class Voting:
     def __init__(
-        self, train: Examples, classes: list[str], settings: KnnSettings, device: torch.device
+        self, train: Examples, task: Task, settings: KnnSettings, device: torch.device
     ) -> None:
         self._ks = sorted({min(k, len(train)) for k in settings.k})
         self.candidates: list[Choice] = [{"k": k} for k in self._ks]
         self.patience: int | None = None
         self.curves = Curves()
-        self._train, self._classes = train, classes
+        self._train, self._task = train, task
         self._temperature, self._device = settings.temperature, device
 
     def trials(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
         similarities, targets = self._search(fitting, held_out)
-        return (self._vote(similarities[:, :k], targets[:, :k]) for k in self._ks)
+        return (
+            self._task.vote(similarities[:, :k], targets[:, :k], self._temperature)
+            for k in self._ks
+        )
 
     def fit(self, choice: Choice, test: Examples) -> Fitted:
-        name, by_k, outputs = headline(self._classes), {}, torch.empty(0)
+        name, by_k, outputs = self._task.headline, {}, torch.empty(0)
         for k, trial in zip(self._ks, self.trials(self._train, test), strict=True):
-            by_k[str(k)] = score(trial, test.targets, self._classes)[name]
+            by_k[str(k)] = self._task.score(trial, test.targets)[name]
             outputs = trial if k == choice["k"] else outputs
         return Fitted(outputs, None, {f"{name}_by_k": by_k})
 
@@ -50,10 +52,3 @@ class Voting:
         ]
         similarities, places = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
         return similarities, torch.from_numpy(bank.targets)[places]
-
-    def _vote(self, similarities: Tensor, targets: Tensor) -> Tensor:
-        if not self._classes:
-            weights = (similarities.double() / self._temperature).softmax(dim=1)
-            return (weights * targets).sum(dim=1, keepdim=True)
-        shares = votes(similarities, targets, len(self._classes), self._temperature)
-        return shares.clamp(min=_LEAST_SHARE).log()

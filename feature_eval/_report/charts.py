@@ -11,8 +11,8 @@ from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from matplotlib.ticker import StrMethodFormatter
 
 from feature_eval._shared.results import BASELINE_NAMES, short_label
-from simclr._data.images import ImageSet
-from simclr._monitor.pictures import thumbnails
+from feature_eval._tasks import Task
+from simclr._interface.data import ImageSet, thumbnails
 
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#6b7280"
 _PANELS = {
@@ -52,8 +52,8 @@ def curves(metrics: Sequence[Mapping[str, float]]) -> Figure | None:
     return figure
 
 
-def by_labels(curve: Sequence[Mapping[str, Any]]) -> Figure:
-    metric = "top1" if "top1" in curve[0] else "r2"
+def by_labels(curve: Sequence[Mapping[str, Any]], task: Task) -> Figure:
+    metric = task.headline
     lines = {"this encoder": (list(curve), _BLUE)}
     for (key, name), colour in zip(BASELINE_NAMES.items(), (_ORANGE, _GREY), strict=True):
         lines[name] = [results["baselines"][key] for results in curve], colour
@@ -64,7 +64,7 @@ def by_labels(curve: Sequence[Mapping[str, Any]]) -> Figure:
         spreads = [point.get(f"{metric}_std", 0) for point in points]
         axes.errorbar(counts, values, spreads, fmt="o-", color=colour, label=name, capsize=3)
     axes.set(xscale="log", xlabel="labelled training images")
-    axes.set_ylabel("test accuracy, %" if metric == "top1" else "test R²")
+    axes.set_ylabel(task.headline_title)
     axes.set_xticks([results["n_train"] for results in curve])
     axes.minorticks_off()
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))

@@ -8,16 +8,14 @@ from feature_eval._report.findings import Survey, probe_by_labels, view_matching
 from feature_eval._report.markup import page, tag
 from feature_eval._shared.call import Call
 from feature_eval._shared.features import Extractor
-from feature_eval._shared.labels import Labels, for_task
-from feature_eval._shared.origin import Origin, Source
+from feature_eval._shared.labels import Labels
+from feature_eval._shared.opening import choose_source, open_origin
 from feature_eval._shared.settings import LinearSettings, ReportSettings
-from simclr._console import say
-from simclr._data.images import ImageSet
-from simclr._data.sources.opening import source_name
-from simclr._engine.devices import choose_device
-from simclr._engine.world import World, job_size, joined
-from simclr._errors import UserError
-from simclr._files import refuse_existing, unused_path, write_text
+from feature_eval._tasks import TASKS
+from simclr._interface.commands import UserError, refuse_existing, say, unused_path, write_text
+from simclr._interface.data import ImageSet, source_name
+from simclr._interface.encoders import Origin, Source
+from simclr._interface.training import World, choose_device, job_size, joined
 
 _FEWEST_IMAGES, _FEWEST_HELD_OUT = 4, 50
 
@@ -33,15 +31,16 @@ def report(call: Call) -> None:
 
 
 def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
-    origin = Origin.open(call.ckpts[0], settings.dataset)
-    source, weights = Source.choose(call, settings.dataset, origin), origin.weights
-    images = source.images(for_task(source.catalog(), settings.task), weights.preprocessing)
+    origin = open_origin(call, call.ckpts[0], settings.dataset)
+    source, weights = choose_source(call, settings.dataset, origin), origin.weights
+    kind = TASKS[settings.task]
+    images = source.images(kind.prepared(source.catalog()), weights.preprocessing)
     everything = np.sort(np.concatenate(list(images.splits.named().values())))
     if len(everything) < _FEWEST_IMAGES:
         raise UserError(f"a report needs at least {_FEWEST_IMAGES} images. Give more as --data.")
 
     try:
-        labels = Labels.of(images, settings.task, source_name(source.settings))
+        labels = Labels.of(images, kind, source_name(source.settings))
         labels.check()
     except UserError as why:
         held_out = _held_out(images, origin, source)
@@ -53,7 +52,7 @@ def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
         source.note_seen_test(images, origin)
         subject = Subject(weights, images, labels, world)
         outcome, curve = probe_by_labels(subject, LinearSettings(**dict(settings)))
-        found, label_curve = verdict.with_labels(curve), sections.label_curve(curve)
+        found, label_curve = verdict.with_labels(curve), sections.label_curve(curve, labels.task)
         mistakes = sections.mistakes(images, labels, outcome)
 
     survey = Survey.of(images, Extractor(weights, images, world, settings.dataset.may_cache))

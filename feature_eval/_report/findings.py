@@ -10,21 +10,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from feature_eval._probing.protocol import Outcome
-from feature_eval._probing.subject import Subject, pixel_features, untrained
+from feature_eval._probing.subject import Subject, pixel_features
 from feature_eval._shared.features import Extractor
+from feature_eval._shared.opening import untrained
 from feature_eval._shared.settings import LinearSettings
-from simclr._config.schema import AugmentSettings
-from simclr._data.images import ImageSet, in_batches, sample
-from simclr._data.views.pipeline import ViewMaker
-from simclr._engine.order import FIXED_VIEWS
-from simclr._models.encoder import Encoder, batch_for
-from simclr._models.weights import Weights
-from simclr._monitor.neighbours import nearest
+from simclr._interface.data import ImageSet, ViewMaker, in_batches, sample
+from simclr._interface.encoders import Encoder, Weights, batch_for, nearest
+from simclr._interface.settings import SettledAugment
+from simclr._interface.training import FIXED_VIEWS
 
 _SURVEYED, _SURVEY_AXES, _NEIGHBOURS = 20_000, 128, 7
 _MATCHED, _MAPPED = 1000, 1500
-_LABELS_A_CLASS, _MOST_CURVE_LABELS = (1, 5, 25, 100), 2500
-_FRACTIONS = (0.01, 0.1)
+_MOST_CURVE_LABELS = 2500
 
 
 @dataclass
@@ -83,7 +80,7 @@ def view_matching(
     """
     rows, preprocessing = sample(rows, _MATCHED), images.preprocessing
     views = ViewMaker(
-        AugmentSettings(view_scale=1, crop_scale=(0.3, 1.0), blur_probability=0), 0.5, preprocessing
+        SettledAugment(view_scale=1, crop_scale=(0.3, 1.0), blur_probability=0), 0.5, preprocessing
     )
     embedders: dict[str, Callable[[Tensor], Tensor]] = {
         "encoder": Encoder(weights).to(device),
@@ -92,7 +89,7 @@ def view_matching(
     }
     parts: dict[str, list[Tensor]] = {name: [] for name in embedders}
     batches = in_batches(rows, max(1, batch_for(preprocessing.input_shape, device) // 2))
-    for number, (_, pixels) in enumerate(images.batches(batches, device)):
+    for number, pixels in enumerate(images.load(batches, device)):
         made = views(pixels, (0, FIXED_VIEWS, number))
         for name, embed in embedders.items():
             parts[name].append(embed(made).cpu())
@@ -111,12 +108,6 @@ def probe_by_labels(
     """The probe with all labels, and its results with ever more of them."""
     whole, labels = subject.probe(settings), subject.labels
     most = min(_MOST_CURVE_LABELS, len(labels.train) / 2)
-    budgets: list[dict[str, Any]]
-    if labels.classes:
-        counts = (count for count in _LABELS_A_CLASS if count * len(labels.classes) <= most)
-        budgets = [{"labels_per_class": count} for count in counts]
-    else:
-        shares = (share for share in _FRACTIONS if 10 <= share * len(labels.train) <= most)
-        budgets = [{"label_fraction": share} for share in shares]
+    budgets = labels.task.budgets(len(labels.train), most)
     curve = [subject.probe(settings.updated(**budget)).results for budget in budgets]
     return whole, [*curve, whole.results]

@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from feature_eval._shared.results import save_figure
-from simclr._data.images import ImageSet
-from simclr._monitor.pictures import thumbnails
+from simclr._interface.data import ImageSet, thumbnails
 
 _TILE = 96
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from feature_eval._probing.protocol import Outcome
 from feature_eval._report import charts
@@ -13,17 +12,12 @@ from feature_eval._report.findings import Survey
 from feature_eval._report.markup import Html, chart, picture, section, table, tag, tiles
 from feature_eval._report.verdict import Verdict
 from feature_eval._shared.labels import Labels
-from feature_eval._shared.origin import Origin
 from feature_eval._shared.results import BASELINE_NAMES, confusion_figure
-from simclr._config.layers import from_python
-from simclr._config.loading import load_settings
-from simclr._config.schema import PretrainSettings
-from simclr._console import command
-from simclr._data.images import ImageSet, sample
-from simclr._data.views.pipeline import ViewMaker
-from simclr._files import read_text, unused_path
-from simclr._monitor.pictures import view_grid
-from simclr._runs.logs import read_metrics
+from feature_eval._tasks import Task
+from simclr._interface.commands import command, read_text, unused_path
+from simclr._interface.data import ImageSet, ViewMaker, sample, view_grid
+from simclr._interface.encoders import Origin, read_metrics
+from simclr._interface.settings import PretrainSettings, SettledAugment, from_python, load_settings
 
 _QUERIES, _PAIRS, _TILES = 6, 8, 18
 _PRETRAINING_KEY = "loss.temperature"
@@ -35,8 +29,8 @@ def verdict(found: Verdict) -> Html:
     return tag("section", tag("h2", found.title), *paragraphs, id="verdict", class_=found.tone)
 
 
-def label_curve(curve: Sequence[Mapping[str, Any]]) -> Html:
-    metric, form = ("top1", "{:.1f}%") if "top1" in curve[0] else ("r2", "{:.3f}")
+def label_curve(curve: Sequence[Mapping[str, Any]], task: Task) -> Html:
+    metric, form = task.headline, task.headline_format
     rows = (
         [
             f"{results['n_train']:,}",
@@ -49,7 +43,7 @@ def label_curve(curve: Sequence[Mapping[str, Any]]) -> Html:
         "How many labels do you need?",
         "The score on the test images, as the linear model gets more labels. Pretraining pays "
         "where the blue line is above the others. Bars show the spread over draws of the labels.",
-        chart(charts.by_labels(curve), "The test score against the number of labels"),
+        chart(charts.by_labels(curve, task), "The test score against the number of labels"),
         table(["labels", "this encoder", *BASELINE_NAMES.values()], rows),
     )
 
@@ -69,10 +63,12 @@ def curves(origin: Origin) -> Html:
 
 def views(origin: Origin, images: ImageSet, rows: np.ndarray) -> Html:
     stated = origin.weights.settings
-    if _PRETRAINING_KEY not in stated:
+    if _PRETRAINING_KEY not in stated or "augment" in stated.get("own_parts", ()):
         return NOTHING
     settings = load_settings(PretrainSettings, [from_python(stated)])
-    maker = ViewMaker(settings.augment, settings.dataset.s, images.preprocessing)
+    maker = ViewMaker(
+        SettledAugment(**dict(settings.augment)), settings.dataset.s, images.preprocessing
+    )
     bands = images.preprocessing.input_shape[2]
     return section(
         "views",
@@ -112,30 +108,19 @@ def image_map(images: ImageSet, survey: Survey) -> Html:
 
 
 def mistakes(images: ImageSet, labels: Labels, outcome: Outcome) -> Html:
-    outputs, truth = outcome.fitted.outputs, torch.from_numpy(labels.targets[labels.test])
-    if classes := labels.classes:
-        chances, guesses = outputs.softmax(dim=1).max(dim=1)
-        badness = outputs.amax(dim=1) - outputs.gather(1, truth[:, None])[:, 0]
-    else:
-        badness = (outputs[:, 0] - truth).abs()
+    results, truth = outcome.results, labels.targets[labels.test]
+    badness, captions = labels.task.mistakes(outcome.fitted.outputs, truth)
     worst = [at for at in badness.argsort(descending=True)[:_TILES].tolist() if badness[at] > 0]
-    captions = [
-        f"is {classes[truth[at]]}\nsaid {classes[guesses[at]]} ({chances[at]:.0%})"
-        if classes
-        else f"is {truth[at]:.4g}\nsaid {outputs[at, 0]:.4g}"
-        for at in worst
-    ]
-    shown = tiles(images, labels.test[worst], captions) if worst else []
-    matrix = (
-        [chart(confusion_figure(outcome.results["confusion"], classes), "Confusion matrix")]
-        if classes
-        else []
-    )
+    shown = tiles(images, labels.test[worst], [captions[at] for at in worst]) if worst else []
+    matrix = []
+    if "confusion" in results:
+        figure = confusion_figure(results["confusion"], results["classes"])
+        matrix.append(chart(figure, "Confusion matrix"))
     return section(
         "mistakes",
         "Where it goes wrong",
         "Each row of the matrix is a true class, and shows what its test images were called. "
-        * bool(classes)
+        * len(matrix)
         + (
             "The pictures are the worst mistakes. Some may be wrong labels."
             if worst
@@ -189,7 +174,7 @@ def settings(origin: Origin, images: ImageSet) -> Html:
     weights, run, content = origin.weights, origin.run, []
     counts = ", ".join(f"{len(rows):,} {name}" for name, rows in images.splits.named().items())
     facts = f"{weights.architecture}. Input: {weights.preprocessing}. Images: {counts}."
-    if run and run.config.is_file() and _PRETRAINING_KEY in weights.settings:
+    if run and run.config.is_file() and _is_repeatable(weights.settings):
         config = run.config.resolve()
         words = ("--config", config, "--out", unused_path(config.parent))
         content += [
@@ -208,6 +193,10 @@ def settings(origin: Origin, images: ImageSet) -> Html:
         machine = tag("pre", read_text(run.environment))
         content.append(tag("details", tag("summary", "The machine and the first command"), machine))
     return section("settings", "Settings", facts, *content)
+
+
+def _is_repeatable(stated: Mapping[str, Any]) -> bool:
+    return _PRETRAINING_KEY in stated and not stated.get("own_parts")
 
 
 def _class_of(images: ImageSet, row: int) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from feature_eval._shared.metrics import wilson
+from feature_eval._tasks.rates import wilson
 
 _CLEAR_R2_GAIN = 0.02
 

@@ -5,52 +5,61 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from simclr._command import CKPT_HELP, DATA_HELP, new_parser
-from simclr._errors import UserError
+from simclr._interface.commands import CKPT_HELP, DATA_HELP, UserError, new_parser
 
 if TYPE_CHECKING:
-    from simclr._config.fields import Section
-    from simclr._config.layers import Layer
+    from torch import nn
+
+    from simclr._interface.settings import Layer, Section
 
 S = TypeVar("S", bound="Section")
+Ckpt: TypeAlias = "str | nn.Module"
 
 
 @dataclass(frozen=True)
 class Call:
-    ckpts: list[str]
+    ckpts: list[Ckpt]
     layer: "Layer"
     python_data: Any
     out: Path | None
 
     @classmethod
     def from_python(cls, ckpt: Any, data: Any, out: Any, settings: Mapping[str, Any]) -> "Call":
-        from simclr._config.layers import from_python
+        from simclr._interface.settings import from_python
 
         return cls._of(ckpt, data, out, from_python(settings))
 
     @classmethod
     def from_command_line(cls, given: argparse.Namespace) -> "Call":
-        from simclr._config.layers import from_arguments
+        from simclr._interface.settings import from_arguments
 
         return cls._of(given.ckpt, given.data, given.out, from_arguments(given.settings))
 
     @classmethod
     def _of(cls, ckpt: Any, data: Any, out: Any, layer: "Layer") -> "Call":
-        from simclr._config.layers import from_data
+        from simclr._interface.settings import from_data
 
         data_layer, python_data = from_data(data)
         ckpts = [] if ckpt is None else ckpt if isinstance(ckpt, list | tuple) else [ckpt]
-        if not all(isinstance(each, str | os.PathLike) for each in ckpts):
-            raise UserError(f"ckpt is a {type(ckpt).__name__}, but must be {CKPT_HELP}.")
         folder = Path(out).expanduser() if out else None
-        return cls(list(map(os.fspath, ckpts)), layer | data_layer, python_data, folder)
+        return cls(list(map(_as_ckpt, ckpts)), layer | data_layer, python_data, folder)
 
     def settings(self, schema: type[S]) -> S:
-        from simclr._config.loading import load_settings
+        from simclr._interface.settings import load_settings
 
         return load_settings(schema, [self.layer])
+
+
+def _as_ckpt(given: Any) -> Ckpt:
+    if isinstance(given, str | os.PathLike):
+        return str(os.fspath(given))
+    from torch import nn
+
+    if not isinstance(given, nn.Module):
+        raise UserError(f"ckpt is a {type(given).__name__}, but must be a module, {CKPT_HELP}.")
+    return given
 
 
 def encoder_parser(name: str, description: str | None) -> argparse.ArgumentParser:

@@ -11,19 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feature_eval._shared.labels import is_labelled
-from feature_eval._shared.settings import Task
 from feature_eval._shared.spreadsheet import as_written, write_csv
-from simclr._data.classes import in_class_order
-from simclr._errors import UserError, first_line
-from simclr._files import atomic, read_text
-from simclr._tensor_files import FORMAT, check_version, load_tensors, save_tensors
+from feature_eval._tasks import Numbers, Task
+from simclr._interface.commands import UserError, atomic, first_line, read_text
+from simclr._interface.encoders import FORMAT, check_version, load_tensors, save_tensors
 
 
 class FeatureFile(NamedTuple):
     features: Tensor  # [N, D], memory-mapped
     targets: np.ndarray
-    classes: list[str]  # empty for regression
+    task: Task
     encoder: str | None  # tells apart the encoders that wrote our files
     groups: list[str] | None
     digests: np.ndarray | None
@@ -33,23 +30,18 @@ def paths_for(stem: Path, form: str) -> list[Path]:
     return [stem.with_suffix(suffix) for suffix in ((".pt",) if form == "pt" else (".npy", ".csv"))]
 
 
-def write_features(stem: Path, form: str, content: dict[str, Any], is_regression: bool) -> None:
+def write_features(stem: Path, form: str, content: dict[str, Any], task: Task) -> None:
     paths = paths_for(stem, form)
     if form == "pt":
         save_tensors(FORMAT | content, paths[0])
         return
     with atomic(paths[0]) as draft, draft.open("wb") as file:
         np.save(file, content["features"].numpy())
-    targets, classes = content["targets"].numpy(), content["classes"]
-    cells = (
-        "" if not known else target if is_regression else classes[target]
-        for target, known in zip(targets.tolist(), is_labelled(targets), strict=True)
-    )
-    header = ["path", "target" if is_regression else "label"]
-    write_csv(paths[1], header, zip(content["paths"], cells, strict=True))
+    cells = task.cells(content["targets"].numpy())
+    write_csv(paths[1], ["path", task.column], zip(content["paths"], cells, strict=True))
 
 
-def read_features(path: Path, task: Task) -> FeatureFile:
+def read_features(path: Path, kind: type[Task]) -> FeatureFile:
     content = _read_numpy(path) if path.suffix in (".npy", ".npz") else load_tensors(path, True)
     if not isinstance(content, Mapping) or not {"features", "targets"} <= content.keys():
         raise UserError(f"{path} lacks `features` or `targets`. Save both, under those names.")
@@ -69,10 +61,10 @@ def read_features(path: Path, task: Task) -> FeatureFile:
     if not all(piece.isfinite().all() for piece in features.split(4096)):
         raise UserError(f"{path} has features that are NaN or infinite. Extract them again.")
     names = [] if content.get("classes") is None else list(map(str, content["classes"]))
-    classes, targets = _read_targets(targets.ravel(), names, task, path)
+    task, targets = kind.of_values(targets.ravel(), names, str(path))
     digests = np.asarray(content["digests"]) if "digests" in content else None
     groups = list(content["groups"]) if content.get("groups") is not None else None
-    return FeatureFile(features, targets, classes, content.get("encoder"), groups, digests)
+    return FeatureFile(features, targets, task, content.get("encoder"), groups, digests)
 
 
 def _array(values: Any) -> np.ndarray:
@@ -84,37 +76,6 @@ def _array(values: Any) -> np.ndarray:
 
 def _columns(count: int) -> tuple[tuple[int, ...], ...]:
     return (count,), (count, 1)
-
-
-def _read_targets(
-    targets: np.ndarray, names: list[str], task: Task, path: Path
-) -> tuple[list[str], np.ndarray]:
-    if task == "regression":
-        try:
-            values = (
-                np.where(targets == "", "nan", targets) if targets.dtype.kind == "U" else targets
-            )
-            if names:
-                values = np.array([*names, "nan"])[values]
-            return [], values.astype(np.float64)
-        except (ValueError, IndexError) as error:
-            raise UserError(f"{path} has classes, not numbers. Drop task=regression.") from error
-    if targets.dtype.kind == "U":
-        names = in_class_order(set(targets.tolist()) - {""})
-        positions = {name: position for position, name in enumerate(names)}
-        return names, np.array([positions.get(name, -1) for name in targets.tolist()])
-    if (np.nan_to_num(targets) % 1).any():
-        raise UserError(f"{path} has targets that are not whole numbers. Set task=regression.")
-    labels = np.nan_to_num(targets.astype(np.float64), nan=-1).astype(np.int64)
-    if labels.min() < -1 or (names and labels.max() >= len(names)):
-        raise UserError(
-            f"{path} has targets from {labels.min()} to {labels.max()}. Each must be the "
-            "position of a class, from 0, or -1 for none."
-        )
-    if names:
-        return names, labels
-    present = np.unique(labels[labels >= 0])
-    return list(map(str, present)), np.where(labels < 0, -1, np.searchsorted(present, labels))
 
 
 def _read_numpy(path: Path) -> dict[str, Any]:
@@ -136,4 +97,4 @@ def _read_numpy(path: Path) -> dict[str, Any]:
     cells = np.array([as_written(row[1]) for row in rows[1:]], str)
     if rows[0][1] == "label":
         return {"features": content, "targets": cells}
-    return {"features": content, "targets": _read_targets(cells, [], "regression", table)[1]}
+    return {"features": content, "targets": Numbers.of_values(cells, [], str(table))[1]}

@@ -1,9 +1,9 @@
 """Runs a frozen encoder over images, and keeps the result."""
 
-import hashlib
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,41 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simclr._console import Progress
-from simclr._data.images import ImageSet, in_batches
-from simclr._data.views.pipeline import center_view
-from simclr._engine.world import World
-from simclr._errors import UserError
-from simclr._files import atomic, cache_folder
-from simclr._models.encoder import Encoder, batch_for
-from simclr._models.weights import Weights
+from simclr._interface.commands import Progress, UserError, atomic, cache_folder
+from simclr._interface.data import ImageSet, in_batches
+from simclr._interface.encoders import Encoder, Weights, batch_for, fingerprint
+from simclr._interface.training import World
 
 Inputs = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
 _VERSION = 1  # raise it whenever the same weights and images give other features
 
 
-def key_of(*parts: Any) -> str:
-    digest = hashlib.blake2b(digest_size=16)
-    for part in (_VERSION, *parts):
-        digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
-        digest.update(b"\0")
-    return digest.hexdigest()
+def cache_key(*parts: Any) -> str:
+    """Unlike a fingerprint, it may change from release to release."""
+    arrays = (part if isinstance(part, np.ndarray) else repr(part) for part in parts)
+    return fingerprint(_VERSION, *arrays)
 
 
 def data_key(images: ImageSet, rows: np.ndarray) -> str:
     sizes = images.store.facts["size"][rows]  # an array's digest does not cover its shape
-    return key_of(images.fingerprint(rows), sizes, images.preprocessing, images.store.spec)
-
-
-def plain_inputs(images: ImageSet, device: torch.device) -> Inputs:
-    """Without augmentation."""
-
-    def inputs(batches: Iterable[np.ndarray]) -> Generator[Tensor, None, None]:
-        with closing(images.batches(batches, device)) as loaded:
-            for _, pixels in loaded:
-                yield images.preprocessing.normalise_(center_view(pixels, images.preprocessing))
-
-    return inputs
+    return cache_key(images.fingerprint(rows), sizes, images.preprocessing, images.store.spec)
 
 
 @torch.no_grad()
@@ -66,12 +49,12 @@ class Extractor:
     def __init__(self, weights: Weights, images: ImageSet, world: World, cached: bool) -> None:
         self._encoder, self._origin = Encoder(weights).to(world.device), weights.origin
         self._digest, self._images, self._world = weights.digest(), images, world
-        self._cached = cached
+        self._cached = cached and weights.module is None  # no digest covers a caller's code
 
     def stream(self, rows: np.ndarray) -> Iterator[Tensor]:
         images, device = self._images, self._world.device
         batches = in_batches(rows, batch_for(images.preprocessing.input_shape, device))
-        inputs = plain_inputs(images, device)
+        inputs = partial(images.plain, device=device)
         for features in outputs_in_order(self._encoder, inputs, batches, self._world):
             if not features.isfinite().all():
                 raise UserError(
@@ -85,7 +68,7 @@ class Extractor:
         shape = (len(rows), self._encoder.num_features)
         if not len(rows):
             return torch.empty(shape)
-        name = key_of(self._digest, data_key(self._images, rows), self._world.device.type)
+        name = cache_key(self._digest, data_key(self._images, rows), self._world.device.type)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             path = (cache_folder("features") if self._cached else Path(scratch)) / f"{name}.f32"
             size = 4 * shape[0] * shape[1]

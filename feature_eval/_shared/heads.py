@@ -1,18 +1,23 @@
 """A linear head on an encoder's features: what a probe and a fine-tune both save."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from feature_eval._shared.settings import Task
-from simclr._errors import UserError
-from simclr._models.architecture import HUB_PREFIX
-from simclr._models.loading import locate, read_content
-from simclr._tensor_files import FORMAT, check_version, is_ours
+from feature_eval._tasks import Classes, Numbers, Task
+from simclr._interface.commands import UserError
+from simclr._interface.encoders import (
+    FORMAT,
+    HUB_PREFIX,
+    check_version,
+    is_ours,
+    locate,
+    read_content,
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Head:
 
     @property
     def task(self) -> Task:
-        return "classification" if len(self.weight) > 1 else "regression"
+        return Classes(self.classes or []) if len(self.weight) > 1 else Numbers()
 
     def __call__(self, features: Tensor) -> Tensor:
         # In float64, since features with a large mean would otherwise cancel against the bias.
@@ -37,7 +42,16 @@ class Head:
             "bias": self.bias,
             "fitted_on": self.fitted_on,
         }
-        return FORMAT | {"predictor": {"task": self.task, "classes": self.classes, **tensors}}
+        return FORMAT | {"predictor": {"task": self.task.name, "classes": self.classes, **tensors}}
+
+    def named_like(self, task: Task, name: str) -> "Head":
+        """A head whose file names no classes must have one row for each, in the data's order."""
+        if self.classes is None and len(self.weight) != task.width:
+            raise UserError(
+                f"the head in {name} has {len(self.weight)} outputs, and the data needs "
+                f"{task.width}. Give the head that was fitted for this task."
+            )
+        return replace(self, classes=task.classes) if self.classes is None else self
 
     def check_width(self, features: int, name: str) -> None:
         if self.weight.shape[1] != features:

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feature_eval._shared.settings import LabelSettings, Task
-from simclr._console import notice, some, warn
-from simclr._data.images import ImageSet
-from simclr._data.sources.catalog import Catalog
-from simclr._errors import UserError
+from feature_eval._shared.settings import LabelSettings
+from feature_eval._tasks import Task
+from simclr._interface.commands import UserError, notice
+from simclr._interface.data import ImageSet
 
 _HOW_TO_LABEL = (
     "Give --data a folder with a subfolder for each class, or a CSV with the columns path and "
@@ -22,7 +21,7 @@ _HOW_TO_LABEL = (
 class Labels:
     """`train`, `valid` and `test` are sorted rows that have a label."""
 
-    classes: list[str]  # empty for regression
+    task: Task
     targets: np.ndarray
     train: np.ndarray
     valid: np.ndarray
@@ -31,36 +30,33 @@ class Labels:
     digests: np.ndarray | None = None
 
     @classmethod
-    def of(cls, images: ImageSet, task: Task, source: str) -> "Labels":
-        classes, targets = targets_of(images, task)
-        splits, has_label = images.splits, is_labelled(targets)
+    def of(cls, images: ImageSet, kind: type[Task], source: str) -> "Labels":
+        task, targets = kind.of_images(images)
+        splits, has_label = images.splits, task.is_labelled(targets)
         parts = [rows[has_label[rows]] for rows in (splits.train, splits.valid, splits.test)]
         if not any(map(len, parts)):
-            raise UserError(_why_unlabelled(images, task, source))
+            raise UserError(_why_unlabelled(images, source))
         train, valid, test = parts
         groups = group_numbers(images.catalog.groups)
-        return cls(classes, targets, train, valid, test, groups, images.store.facts["digest"])
+        return cls(task, targets, train, valid, test, groups, images.store.facts["digest"])
 
     @property
     def strata(self) -> np.ndarray:
-        return self.targets if self.classes else np.zeros(len(self.targets), np.int64)
+        return self.task.strata(self.targets)
 
     def check(self, needs_test: bool = True) -> None:
         present = np.unique(self.targets[self.train])
         if len(present) < 2:
-            kind = "classes" if self.classes else "target values"
             raise UserError(
                 f"the training split has {len(self.train):,} labelled images with {len(present)} "
-                f"different {kind}, and at least 2 are needed. {_HOW_TO_LABEL}"
+                f"different labels, and at least 2 are needed. {_HOW_TO_LABEL}"
             )
         if needs_test and not len(self.test):
             raise UserError(
                 "no labelled images are left to test on. Add a test split, or more labelled "
                 "images, or set dataset.test_size above 0."
             )
-        if self.classes and len(unseen := np.setdiff1d(self.targets[self.test], present)):
-            names = some([self.classes[label] for label in unseen])
-            warn(f"these test classes have no training images, so they count as errors: {names}")
+        self.task.check_splits(self.targets[self.train], self.targets[self.test])
 
     def digests_of(self, rows: np.ndarray) -> Tensor | None:
         return (
@@ -81,7 +77,7 @@ class Labels:
         wanted = settings.labels_per_class
         if wanted and seed[1] == 0 and (short := sum(len(rows) < wanted for rows in members)):
             notice(f"{short} classes have fewer than {wanted} training images; all are used")
-        fewest = 1 if self.classes else 2
+        fewest = 1 if len(members) > 1 else 2
         chosen = (
             rows[: wanted or max(fewest, round(settings.label_fraction * len(rows)))]
             for rows in members
@@ -119,32 +115,11 @@ def group_numbers(groups: list[str] | None) -> np.ndarray | None:
     return np.array([numbers.setdefault(name or row, row) for row, name in enumerate(groups)])
 
 
-def is_labelled(targets: np.ndarray) -> np.ndarray:
-    return np.isfinite(targets) if targets.dtype.kind == "f" else targets >= 0
-
-
-def targets_of(images: ImageSet, task: Task) -> tuple[list[str], np.ndarray]:
-    return ([], images.targets) if task == "regression" else (images.classes, images.labels)
-
-
-def for_task(catalog: Catalog, task: Task) -> Catalog:
-    """Whole numbers are read as classes, until the task says that they are values."""
-    if task == "regression" and catalog.targets is None and catalog.labels:
-        try:
-            catalog.targets = np.array([label or "nan" for label in catalog.labels], np.float64)
-        except ValueError as error:
-            raise UserError(
-                "task=regression needs numbers, and the labels are names. Give a CSV with a "
-                "target column, or drop task."
-            ) from error
-        catalog.labels = None
-    return catalog
-
-
-def _why_unlabelled(images: ImageSet, task: Task, source: str) -> str:
-    if task == "classification" and np.isfinite(images.targets).any():
+def _why_unlabelled(images: ImageSet, source: str) -> str:
+    if np.isfinite(images.targets).any():
         return (
             f"{source} has numeric targets and no classes. Set task=regression, or name the "
             "column of classes as dataset.label_column."
         )
-    return f"{source} has no labels, or dataset.labels is none. {_HOW_TO_LABEL}"
+    remedy = images.catalog.label_hint or _HOW_TO_LABEL
+    return f"{source} has no labels, or dataset.labels is none. {remedy}"

@@ -6,10 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from simclr._console import say, table, warn
-from simclr._errors import UserError
-from simclr._files import atomic, refuse_existing, write_json
-from simclr._tensor_files import FORMAT
+from simclr._interface.commands import (
+    UserError,
+    atomic,
+    command,
+    refuse_existing,
+    say,
+    table,
+    warn,
+    write_json,
+)
+from simclr._interface.encoders import FORMAT
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -87,6 +94,11 @@ def say_scores(title: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> Non
     say(table([["", *(_COLUMNS[key] for key in columns)], *cells]))
     if copies := first.get("n_test_copies"):
         warn(f"{copies:,} test images are byte for byte the same as training images")
+
+
+def say_how_to_predict(folder: Path) -> None:
+    words = ("--ckpt", folder, "--data", "NEW_IMAGES", "--out", "predictions.csv")
+    say(f"To label images: {command('python', '-m', 'feature_eval.predict', *words)}")
 
 
 _COLUMNS = {

@@ -9,16 +9,13 @@ from torch import Tensor
 from feature_eval._shared.call import Call
 from feature_eval._shared.features import Extractor
 from feature_eval._shared.heads import Head, read_head
-from feature_eval._shared.labels import Labels, for_task
-from feature_eval._shared.metrics import score
-from feature_eval._shared.origin import Origin, Source
+from feature_eval._shared.labels import Labels
+from feature_eval._shared.opening import choose_source, open_origin
 from feature_eval._shared.results import say_scores, write_results
-from simclr._config.dataset import DatasetSettings
-from simclr._console import notice, say, some
-from simclr._data.sources.opening import source_name
-from simclr._engine.world import World
-from simclr._errors import UserError
-from simclr._files import unused_path
+from simclr._interface.commands import UserError, notice, say, some, unused_path
+from simclr._interface.data import source_name
+from simclr._interface.settings import DatasetSettings
+from simclr._interface.training import World
 
 
 def score_saved(
@@ -27,11 +24,12 @@ def score_saved(
     """On the test split. Without one, on all images that the head was not fitted on."""
     if len(call.ckpts) != 1:
         raise UserError("score_only takes one --ckpt. Run it once for each.")
-    origin, head = Origin.open(call.ckpts[0], dataset), read_head(head_name or call.ckpts[0])
-    source = Source.choose(call, dataset, origin)
+    origin = open_origin(call, call.ckpts[0], dataset)
+    head = read_head(head_name or origin.name)
+    source, kind = choose_source(call, dataset, origin), type(head.task)
     source = source if source.is_own else source.unsplit()
-    images = source.images(for_task(source.catalog(), head.task), origin.weights.preprocessing)
-    labels = Labels.of(images, head.task, source_name(source.settings))
+    images = source.images(kind.prepared(source.catalog()), origin.weights.preprocessing)
+    labels = Labels.of(images, kind, source_name(source.settings))
     if not len(labels.test):
         rows = np.union1d(labels.train, labels.valid)
         labels.test = rows[~_was_fitted_on(head, labels, rows)]
@@ -56,21 +54,18 @@ def score_saved(
 def score_head(head: Head, name: str, features: Tensor, labels: Labels) -> dict[str, Any]:
     """`features` are those of `labels.test`."""
     head.check_width(features.shape[1], name)
-    classes, targets = head_classes(head, labels.classes, name), labels.targets[labels.test]
-    if classes:
-        positions = {label: position for position, label in enumerate(classes)}
-        present = [labels.classes[target] for target in np.unique(targets)]
-        if unknown := [label for label in present if label not in positions]:
-            raise UserError(
-                f"{name} does not know the classes {some(unknown)}; it has {some(classes)}. "
-                "Rename them to match, or leave them out."
-            )
-        targets = np.array([positions.get(label, -1) for label in labels.classes])[targets]
+    task, theirs = head.named_like(labels.task, name).task, labels.targets[labels.test]
+    targets = task.translated(theirs, labels.task)
+    if unknown := sorted(set(labels.task.cells(theirs[~task.is_labelled(targets)]))):
+        raise UserError(
+            f"{name} does not know the classes {some(unknown)}; it has {some(task.classes)}. "
+            "Rename them to match, or leave them out."
+        )
     outputs = torch.cat([head(piece) for piece in features.split(4096)])
     is_known = head.fitted_on is not None and labels.digests is not None
     copies = int(_was_fitted_on(head, labels, labels.test).sum()) if is_known else None
     counts = {"n_train": 0, "n_test": len(targets), "n_test_copies": copies}
-    return score(outputs, targets, classes) | counts | {"selected": {}}
+    return task.score(outputs, targets) | counts | {"selected": {}}
 
 
 def _was_fitted_on(head: Head, labels: Labels, rows: np.ndarray) -> np.ndarray:
@@ -78,13 +73,3 @@ def _was_fitted_on(head: Head, labels: Labels, rows: np.ndarray) -> np.ndarray:
     if head.fitted_on is None or digests is None:
         return np.zeros(len(rows), bool)
     return torch.isin(digests, head.fitted_on).numpy()
-
-
-def head_classes(head: Head, data_classes: list[str], name: str) -> list[str]:
-    """A head whose file names no classes must have one row for each, in the data's order."""
-    if head.classes is None and len(head.weight) != max(1, len(data_classes)):
-        raise UserError(
-            f"the head in {name} has {len(head.weight)} outputs, and the data needs "
-            f"{max(1, len(data_classes))}. Give the head that was fitted for this task."
-        )
-    return data_classes if head.classes is None else head.classes

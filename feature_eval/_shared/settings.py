@@ -4,11 +4,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from simclr._config.dataset import DatasetSettings
-from simclr._config.fields import (
+from simclr._interface.settings import (
+    VOTE_TEMPERATURE,
+    AugmentSettings,
     Auto,
+    CommonSettings,
     Count,
     Counts,
+    DatasetSettings,
     Fraction,
     FractionInterval,
     Listed,
@@ -18,21 +21,15 @@ from simclr._config.fields import (
     Probability,
     Section,
     SettingError,
+    SettledTraining,
     Side,
     Text,
-)
-from simclr._config.schema import (
-    VOTE_TEMPERATURE,
-    AugmentSettings,
-    CommonSettings,
     TrainingSettings,
 )
 
-Task = Literal["classification", "regression"]
-
 
 class TaskSettings(Section):
-    task: Task = "classification"
+    task: Literal["classification", "regression"] = "classification"
     """Whether the labels are classes or numbers."""
 
 
@@ -129,6 +126,11 @@ class FinetuneSettings(LabelSettings, TrainingSettings):
         if self.balanced and self.task == "regression":
             raise SettingError("balanced", "regression has no classes; drop it")
         return self
+
+
+class SettledFinetune(SettledTraining, FinetuneSettings):
+    head_learning_rate: float
+    augmented: bool
 
 
 class PredictSettings(CommonSettings):

@@ -27,14 +27,8 @@ class SettingError(ValueError):
         self.key = key
 
 
-def resolved(value: T | Auto) -> T:
-    """Narrows the type of a setting that planning has already filled in."""
-    assert value != "auto"
-    return value
-
-
 def or_else(value: T | Auto, choice: T) -> T:
-    return choice if value == "auto" else resolved(value)
+    return choice if value == "auto" else value
 
 
 def _not_a_switch(value: Any) -> Any:

@@ -183,6 +183,8 @@ class TrainingSettings(CommonSettings):
 class PretrainSettings(TrainingSettings):
     fine_tune_from: Text | None = None
     """Start from these weights: a name under runs/, a run folder, a file or `timm:NAME`."""
+    own_parts: Annotated[list[Literal["model", "augment", "loss"]], Listed] = []
+    """A record of the parts that came from Python, so that the run cannot go on without them."""
     model: ModelSettings = ModelSettings()
     augment: AugmentSettings = AugmentSettings()
     loss: LossSettings = LossSettings()

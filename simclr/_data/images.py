@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Collection, Generator, Iterable
+from contextlib import closing
 from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
@@ -15,6 +17,7 @@ from simclr._data.preprocessing import Pixels, Preprocessing
 from simclr._data.sources.catalog import Catalog
 from simclr._data.splits import Splits, divide
 from simclr._data.store import Store, open_store
+from simclr._data.views.pipeline import plain_view
 
 CPU = torch.device("cpu")
 
@@ -30,13 +33,28 @@ class ImageSet:
     strata: np.ndarray  # -1 with neither
     splits: Splits
 
+    def load(
+        self, batches: Iterable[np.ndarray], device: torch.device = CPU
+    ) -> Generator[Pixels, None, None]:
+        """The pixels of each batch of rows."""
+        with closing(self.batches(batches, device)) as loaded:
+            yield from (pixels for _, pixels in loaded)
+
+    def plain(
+        self, batches: Iterable[np.ndarray], device: torch.device = CPU
+    ) -> Generator[Tensor, None, None]:
+        """Likewise, an encoder's inputs without augmentation."""
+        with closing(self.load(batches, device)) as loaded:
+            yield from (plain_view(pixels, self.preprocessing) for pixels in loaded)
+
     def batches(
         self, batches: Iterable[np.ndarray], device: torch.device = CPU
     ) -> Generator[tuple[np.ndarray, Pixels], None, None]:
         return self.store.batches(batches, self.preprocessing, device)
 
     def pixels(self, rows: np.ndarray, device: torch.device = CPU) -> Pixels:
-        return [pixels for _, pixels in self.batches([rows], device)][0]
+        (pixels,) = self.load([rows], device)
+        return pixels
 
     def names(self, rows: np.ndarray) -> list[str]:
         return [self.catalog.names[row] for row in rows.tolist()]
@@ -83,7 +101,7 @@ def open_images(
     if preprocessing.input_shape[2] == 1 and (store.facts["bands"] == 3).any():
         notice("the encoder takes one band, so colour images are turned grey")
     readable = np.flatnonzero(store.facts["bands"] > 0)
-    classes, labels = number_classes(catalog, readable, settings.classes)
+    classes, labels = number_classes(catalog, readable, settings.classes, settings.encoding)
     targets = np.full(len(labels), np.nan) if catalog.targets is None else catalog.targets
     strata = labels if classes else np.where(np.isnan(targets), -1, 0)
     if 2 * len(classes) > (labels >= 0).sum():  # values that happen to be whole numbers

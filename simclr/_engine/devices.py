@@ -58,6 +58,11 @@ def describe_device(device: torch.device) -> str:
     return f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else "Apple GPU"
 
 
+def layout_for(device: torch.device, is_callers: bool) -> torch.memory_format:
+    """Channels-last is faster, but BatchNorm's gradients in it are wrong on MPS in some torches."""
+    return torch.contiguous_format if is_callers or device.type == "mps" else torch.channels_last
+
+
 def has_bf16(device: torch.device) -> bool:
     """In hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
@@ -82,15 +87,17 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 @contextmanager
 def tensor_float32(device: torch.device) -> Iterator[None]:
     """Lets a GPU round the network's products. The loss stays outside, in full float32."""
-    if device.type != "cuda":
+    products = torch.backends.cuda.matmul
+    # Of torch's two interfaces, only the newer can always be read, and only the older sets both.
+    if device.type != "cuda" or (before := products.fp32_precision) == "tf32":
         yield
         return
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
+    products.allow_tf32 = True
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        products.allow_tf32 = False
+        products.fp32_precision = before
 
 
 @contextmanager
@@ -107,11 +114,3 @@ def kernel_choice(deterministic: bool) -> Iterator[None]:
         if deterministic:
             torch.use_deterministic_algorithms(before[0])
         torch.backends.cudnn.benchmark = before[1]
-
-
-def seed_generator(device: torch.device, seed: int) -> None:
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
-    elif device.type == "mps":
-        torch.mps.manual_seed(seed)
-    torch.default_generator.manual_seed(seed)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import threading
@@ -16,7 +17,7 @@ from simclr._console import warn
 from simclr._engine.devices import choose_device, device_kind, kernel_choice
 from simclr._engine.signals import handling_stop_signals
 from simclr._engine.world import World, joined
-from simclr._errors import ReportedError, StoppedError, TrainingError
+from simclr._errors import ReportedError, StoppedError, TrainingError, UserError, first_line
 
 T = TypeVar("T")
 
@@ -42,12 +43,22 @@ def _run(job: Callable[[World], T], settings: TrainingSettings) -> T:
 
 
 def _supervise(job: Callable[[World], Any], settings: TrainingSettings, count: int) -> Any:
+    import cloudpickle
+
+    # By value, so that a lambda arrives, and each process gets a model of its own to update.
+    try:
+        pickled = cloudpickle.dumps(job)
+    except (TypeError, pickle.PicklingError) as error:
+        raise UserError(
+            f"what you gave cannot be sent to other processes ({first_line(error)}). Start the "
+            "script with torchrun in place of n_gpu."
+        ) from error
     context, port = multiprocessing.get_context("spawn"), _free_port()
     ranks, processes = {}, []
     for rank in range(count):
         receiver, sender = context.Pipe(duplex=False)
         ranks[receiver] = rank
-        arguments = (job, settings, rank, count, port, sender)
+        arguments = (pickled, settings, rank, count, port, sender)
         processes.append(context.Process(target=_child, args=arguments))
         processes[-1].start()
         sender.close()
@@ -87,7 +98,7 @@ def _outcome(receiver: Connection, rank: int) -> Any:
 
 
 def _child(
-    job: Callable[[World], Any],
+    job: bytes,
     settings: TrainingSettings,
     rank: int,
     count: int,
@@ -100,7 +111,7 @@ def _child(
     torch.set_num_threads(max(1, torch.get_num_threads() // count))
     threading.Thread(target=_end_with_the_launcher, daemon=True).start()
     try:
-        sender.send(_run(job, settings))
+        sender.send(_run(pickle.loads(job), settings))
     except KeyboardInterrupt:
         sender.send(StoppedError("interrupted", signal.SIGINT))
     except ReportedError as error:

@@ -19,13 +19,15 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 _ASSUMED_MEMORY = 8 * 2**30  # where the system does not say
 
 
-def inputs_that_fit(model: nn.Module, example: Tensor, device: torch.device, precision: str) -> int:
-    """How many inputs like `example` one training pass can hold."""
+def images_that_fit(model: nn.Module, example: Tensor, device: torch.device, precision: str) -> int:
+    """How many images one training pass can hold, if each gives the inputs `example`."""
     twin = copy.deepcopy(model).to(device).train()  # keeps BatchNorm's statistics as they are
     two, four = (
-        _saved_bytes(twin, torch.stack([example] * count).to(device), precision) for count in (2, 4)
+        _saved_bytes(twin, torch.cat([example[:1]] * count).to(device), precision)
+        for count in (2, 4)
     )
-    return max(1, int(_memory_for_activations(device) / max(1, (four - two) / 2)))
+    inputs = int(_memory_for_activations(device) / max(1, (four - two) / 2))
+    return max(1, inputs // len(example))
 
 
 def _saved_bytes(model: nn.Module, inputs: Tensor, precision: str) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from inspect import signature
 from itertools import pairwise
 from typing import Any
 
@@ -12,19 +13,20 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from simclr._engine.devices import tensor_float32
+from simclr._engine.method import Method
 from simclr._engine.precision import Precision
 from simclr._engine.world import World
 
 
 class Passes:
-    def __init__(self, precision: Precision, world: World, compiled: bool) -> None:
+    def __init__(self, method: Method, precision: Precision, world: World, compiled: bool) -> None:
         self._precision, self._device, self._parallel = precision, world.device, None
-        self.model: Callable[[Tensor], Any] = precision.model
+        self.method: Callable[[Tensor], Tensor] = method
         if world.size > 1:
-            self.model = self._parallel = _replicated(precision.model, world)
+            self.method = self._parallel = _replicated(method, world)
         if compiled:
-            self.model = torch.compile(self.model)
-        norms = (part for part in precision.model.modules() if isinstance(part, _BatchNorm))
+            self.method = torch.compile(self.method)
+        norms = (part for part in method.modules() if isinstance(part, _BatchNorm))
         self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
 
     def backpropagate(
@@ -98,11 +100,14 @@ def _loss_and_gradient(
     return loss.detach(), leaf.grad
 
 
-def _replicated(model: nn.Module, world: World) -> DistributedDataParallel:
+def _replicated(method: Method, world: World) -> DistributedDataParallel:
     on_gpu = world.device.type == "cuda"
-    parallel = DistributedDataParallel(
-        model, device_ids=[world.device] if on_gpu else None, broadcast_buffers=False
+    options: dict[str, Any] = {"find_unused_parameters": method.is_callers}
+    known = signature(DistributedDataParallel).parameters  # newer torches have renamed this
+    options["forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"] = (
+        False
     )
+    parallel = DistributedDataParallel(method, [world.device] if on_gpu else None, **options)
     if not on_gpu:
         parallel.register_comm_hook(None, _mean_in_rank_order)
     return parallel

@@ -1,28 +1,42 @@
 """Fills in the `auto` settings that pretraining and fine-tuning share."""
 
 import math
-import shutil
-from importlib.util import find_spec
-from typing import TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from simclr._config.fields import or_else, resolved
+from simclr._config.fields import or_else
 from simclr._config.schema import TrainingSettings
+from simclr._config.settled import SettledTraining
 from simclr._console import notice
+from simclr._engine.clock import Cadence
 from simclr._engine.devices import choose_precision, describe_device
-from simclr._engine.memory import inputs_that_fit
+from simclr._engine.memory import images_that_fit
 from simclr._engine.precision import find_apex_amp
 from simclr._engine.world import World
-from simclr._errors import UserError
+from simclr._errors import UserError, first_line
 from simclr._optim.factory import scaled_rate
-from simclr._optim.schedule import AUTO_WARMUP, total_steps
+from simclr._optim.schedule import AUTO_WARMUP, Schedule, total_steps
 
 S = TypeVar("S", bound=TrainingSettings)
+Settled = TypeVar("Settled", bound=SettledTraining)
 _RATES = {"adam": 1e-3, "sgd": 0.06, "lars": 0.6, "muon": 0.02}
 _DECAYS = {"adam": 0.05, "sgd": 5e-4, "lars": 1e-6, "muon": 0.01}
 _COUPLED_DECAY = 1e-6
 _COMPILE_STEPS, _COMPILE_MINUTES = 20_000, 20  # shorter runs do not earn the wait back
+
+
+class Workload(NamedTuple):
+    """What a recipe knows of its training, and what it would choose."""
+
+    network: nn.Module
+    example: Tensor  # what the network takes for one image: [views, ...]
+    images: int
+    usual_batch: int
+    usual_rate: float
+    usual_epochs: Callable[[int], int]  # given the steps in an epoch
 
 
 def with_precision(settings: S, world: World) -> S:
@@ -39,8 +53,45 @@ def with_precision(settings: S, world: World) -> S:
     return settings.updated(precision=choose_precision(name, world.device))
 
 
-def with_batch(settings: S, usual: int, images: int, world: World) -> S:
-    batch = or_else(settings.batch_size, min(max(usual, 2 * world.size), images))
+def usual_rate(settings: TrainingSettings, boost: float) -> float:
+    """`boost` is how much faster or slower than a stock ResNet this network should be moved."""
+    at_256 = 1 / 16 if settings.learning_rate_scaling == "sqrt" else 1
+    return float(f"{_RATES[settings.optimizer] * boost * at_256:.3g}")
+
+
+def settle(
+    schema: type[Settled], settings: TrainingSettings, work: Workload, world: World
+) -> Settled:
+    world.wait_for_all()  # another node may have been decoding for hours
+    batch = _batch_size(settings, work, world)
+    per_epoch = work.images // batch
+    settings = settings.updated(epochs=or_else(settings.epochs, work.usual_epochs(per_epoch)))
+    if steps := total_steps(settings, per_epoch):
+        warmup = float(f"{AUTO_WARMUP * steps / per_epoch:.3g}")
+        settings = settings.updated(warmup_epochs=or_else(settings.warmup_epochs, warmup))
+    decay = _COUPLED_DECAY if settings.coupled_weight_decay else _DECAYS[settings.optimizer]
+    chosen = {
+        "batch_size": batch,
+        "micro_batch_size": _micro_batch_size(settings, batch, work, world),
+        "learning_rate": or_else(settings.learning_rate, work.usual_rate),
+        "weight_decay": or_else(settings.weight_decay, decay),
+        "compile": _is_compiled(settings, steps, world),
+    }
+    return schema.model_validate(settings.model_dump() | chosen)
+
+
+def timing(
+    settings: SettledTraining, steps_per_epoch: int, fewest_steps_between: float = 0
+) -> tuple[Schedule, Cadence]:
+    """Under a time budget, `auto` is a share of the run, which no number of epochs can state."""
+    epochs = settings.eval_every_n_epochs
+    every = None if epochs == "auto" else max(1, round(epochs * steps_per_epoch))
+    return Schedule.of(settings, steps_per_epoch), Cadence(every, fewest_steps_between)
+
+
+def _batch_size(settings: TrainingSettings, work: Workload, world: World) -> int:
+    images = work.images
+    batch = or_else(settings.batch_size, min(max(work.usual_batch, 2 * world.size), images))
     if batch > images:
         notice(f"batch_size is reduced from {batch:,} to {images:,}, the number of training images")
     if min(batch, images) < world.size:
@@ -48,61 +99,61 @@ def with_batch(settings: S, usual: int, images: int, world: World) -> S:
             f"a batch of {min(batch, images)} cannot be shared by {world.size} processes. "
             "Raise batch_size, or use fewer processes."
         )
-    return settings.updated(batch_size=min(batch, images))
+    return min(batch, images)
 
 
-def with_rates(settings: S, boost: float) -> S:
-    """`boost` is how much faster or slower than a stock ResNet this network should be moved."""
-    at_256 = 1 / 16 if settings.learning_rate_scaling == "sqrt" else 1
-    decay = _COUPLED_DECAY if settings.coupled_weight_decay else _DECAYS[settings.optimizer]
-    rate = float(f"{_RATES[settings.optimizer] * boost * at_256:.3g}")
-    return settings.updated(
-        learning_rate=or_else(settings.learning_rate, rate),
-        weight_decay=or_else(settings.weight_decay, decay),
-    )
-
-
-def with_length(settings: S, usual_epochs: int, images: int, world: World) -> S:
-    if settings.epochs == "auto":
-        settings = settings.updated(epochs=usual_epochs)
-    per_epoch = images // resolved(settings.batch_size)
-    if steps := total_steps(settings, per_epoch):
-        warmup = float(f"{AUTO_WARMUP * steps / per_epoch:.3g}")
-        settings = settings.updated(warmup_epochs=or_else(settings.warmup_epochs, warmup))
-    is_long = (steps or 0) >= _COMPILE_STEPS or (settings.max_minutes or 0) >= _COMPILE_MINUTES
-    pays = is_long and world.device.type == "cuda" and settings.amp_backend == "native"
-    return settings.updated(compile=or_else(settings.compile, pays and _can_compile()))
-
-
-def _can_compile() -> bool:
-    return find_spec("triton") is not None and any(map(shutil.which, ("cc", "gcc", "clang")))
-
-
-def with_micro_batch(settings: S, model: nn.Module, example: Tensor, views: int, world: World) -> S:
-    own = math.ceil(resolved(settings.batch_size) / world.size)
+def _micro_batch_size(settings: TrainingSettings, batch: int, work: Workload, world: World) -> int:
+    own = math.ceil(batch / world.size)
     if settings.micro_batch_size != "auto":
-        return settings.updated(micro_batch_size=min(own, settings.micro_batch_size))
-    fit = max(1, inputs_that_fit(model, example, world.device, settings.precision) // views)
+        return min(own, settings.micro_batch_size)
+    fit = images_that_fit(work.network, work.example, world.device, settings.precision)
     passes = int(world.largest([math.ceil(own / fit)])[0])
     if passes > 1:
         notice(
             f"{own:,} images would not fit in memory at once, so each step takes {passes} passes "
             "(micro_batch_size); the loss still covers the whole batch"
         )
-    return settings.updated(micro_batch_size=math.ceil(own / passes))
+    return math.ceil(own / passes)
 
 
-def training_rows(settings: S, given: S, images: int, world: World) -> list[tuple[str, str]]:
+def _is_compiled(settings: TrainingSettings, steps: int | None, world: World) -> bool:
+    is_long = (steps or 0) >= _COMPILE_STEPS or (settings.max_minutes or 0) >= _COMPILE_MINUTES
+    pays = is_long and world.device.type == "cuda" and settings.amp_backend == "native"
+    if not or_else(settings.compile, pays):
+        return False
+    obstacle = _obstacle_to_compiling(world.device)
+    if not world.largest([bool(obstacle)])[0]:
+        return True
+    problem = f"torch cannot compile here ({obstacle or 'on another node'})"
+    needs = "It needs a C++ compiler, Python's headers and, on CUDA, a card that Triton supports"
+    if settings.compile is True:
+        raise UserError(f"{problem}. {needs}. Install them, or set compile=false.")
+    notice(f"{problem}, so the run goes without. {needs}.")
+    return False
+
+
+def _obstacle_to_compiling(device: torch.device) -> str | None:
+    """Only trying tells, since it depends on the compiler, the headers and the card."""
+    try:
+        torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.zeros(4, device=device))
+    except Exception as error:  # each missing tool has an error of its own
+        return first_line(error)
+    return None
+
+
+def training_rows(
+    settings: SettledTraining, given: TrainingSettings, images: int, world: World
+) -> list[tuple[str, str]]:
     """The lines of the plan about training. `given` shows which values `auto` chose."""
-    batch, micro = resolved(settings.batch_size), resolved(settings.micro_batch_size)
+    batch, micro = settings.batch_size, settings.micro_batch_size
     steps = total_steps(settings, images // batch)
     length = f"{settings.max_minutes} minutes"
     if steps:
         length = f"{steps:,} steps, {steps / (images // batch):.4g} epochs"
     split = f", in passes of {micro}" if micro * world.size < batch else ""
-    rate = scaled_rate(resolved(settings.learning_rate), settings)
+    rate = scaled_rate(settings.learning_rate, settings)
     processes = f" x {world.size} processes" if world.size > 1 else ""
-    extras = ", apex" * (settings.amp_backend == "apex") + ", compiled" * (settings.compile is True)
+    extras = ", apex" * (settings.amp_backend == "apex") + ", compiled" * settings.compile
     return [
         ("length", length + because(given.epochs, "suits this device and data")),
         ("batch", f"{batch:,} images{split}" + because(given.batch_size, "suits this device")),

@@ -11,14 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from simclr._config.settled import SettledTraining
 from simclr._engine.devices import autocast
 from simclr._errors import UserError, first_line
 
 
 class Precision(Protocol):
-    model: nn.Module
-    optimizer: Optimizer
-
     def autocast(self) -> AbstractContextManager[Any]: ...
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -34,12 +32,17 @@ class Precision(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
+def precision_for(
+    network: nn.Module, optimizer: Optimizer, settings: SettledTraining, device: torch.device
+) -> Precision:
+    if settings.amp_backend == "apex":
+        return ApexPrecision(network, optimizer, find_apex_amp(device), settings.apex_opt_level)
+    return NativePrecision(optimizer, device, settings.precision)
+
+
 class NativePrecision:
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer, device: torch.device, precision: str
-    ) -> None:
-        self.model, self.optimizer = model, optimizer
-        self._device, self._precision = device, precision
+    def __init__(self, optimizer: Optimizer, device: torch.device, precision: str) -> None:
+        self._optimizer, self._device, self._precision = optimizer, device, precision
         self._scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -48,13 +51,13 @@ class NativePrecision:
     def backward(self, loss: Tensor, last: bool) -> None:
         self._scaler.scale(loss).backward()
         if last:
-            self._scaler.unscale_(self.optimizer)
+            self._scaler.unscale_(self._optimizer)
 
     def weights(self) -> Iterable[Tensor]:
-        return (weight for group in self.optimizer.param_groups for weight in group["params"])
+        return (weight for group in self._optimizer.param_groups for weight in group["params"])
 
     def step(self) -> None:
-        self._scaler.step(self.optimizer)
+        self._scaler.step(self._optimizer)
         self._scaler.update()
 
     def state_dict(self) -> dict[str, Any]:
@@ -69,9 +72,7 @@ class ApexPrecision:
     def __init__(self, model: nn.Module, optimizer: Optimizer, amp: Any, opt_level: str) -> None:
         # apex accepts this option only at the levels that cast the weights.
         options = {"keep_batchnorm_fp32": True} if opt_level in ("O2", "O3") else {}
-        self.model, self.optimizer = amp.initialize(
-            model, optimizer, opt_level=opt_level, **options
-        )
+        _, self._optimizer = amp.initialize(model, optimizer, opt_level=opt_level, **options)
         self._amp, self._patches_torch, self._uncast = amp, opt_level == "O1", ExitStack()
         self._stop_casting()
 
@@ -89,14 +90,15 @@ class ApexPrecision:
             self._stop_casting()
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        with self._amp.scale_loss(loss, self.optimizer, delay_unscale=not last) as scaled:
+        with self._amp.scale_loss(loss, self._optimizer, delay_unscale=not last) as scaled:
             scaled.backward()
 
     def weights(self) -> Iterable[Tensor]:
-        return iter(self._amp.master_params(self.optimizer))
+        return iter(self._amp.master_params(self._optimizer))
 
     def step(self) -> None:
-        self.optimizer.step()
+        with self.autocast():  # O1's step turns the casts off, and then on whatever they were
+            self._optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._amp.state_dict())

@@ -1,5 +1,6 @@
 """Turns Ctrl-C, SIGTERM and SIGUSR1 into a request to stop after the current step."""
 
+import os
 import signal
 import threading
 import time
@@ -29,3 +30,17 @@ def handling_stop_signals(on_signal: Callable[[int], object]) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def listening_for_a_stop() -> Iterator[Callable[[], int]]:
+    """Yields a function that gives the number of the signal that has come, or 0."""
+    numbers, launcher = [0], os.getppid()
+
+    def stop_signal() -> int:
+        # SIGUSR1 kills torchrun, which leaves its workers running and tells them nothing.
+        is_orphan = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != launcher
+        return max(numbers) or signal.SIGTERM * is_orphan
+
+    with handling_stop_signals(numbers.append):
+        yield stop_signal

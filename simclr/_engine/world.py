@@ -54,6 +54,11 @@ class World:
         dist.all_reduce(tensor, operation, self._hosts, async_op=True).wait(_LONGEST_STEP)
         return tensor.tolist()
 
+    def wait_for_all(self) -> None:
+        """Unlike a step, this may take as long as decoding a data set does."""
+        if self.size > 1:
+            dist.barrier(self._hosts)
+
     def collect(self, own: T) -> list[T]:
         """Each process's object on the lead, and an empty list elsewhere."""
         if self.size == 1:

@@ -50,7 +50,7 @@ def _safetensors(weights: Weights, draft: Path) -> Reloaded:
     draft.write_bytes(
         save(_plain_state(weights), metadata | {METADATA_KEY: json.dumps(description)})
     )
-    reloaded = read_weights(draft)
+    reloaded = replace(read_weights(draft), module=weights.module)
     return _after_normalising(Encoder(reloaded), reloaded)
 
 
@@ -139,7 +139,8 @@ def _onnx(weights: Weights, draft: Path) -> Reloaded:
 
 def _plain_state(weights: Weights) -> State:
     """Contiguous, and in the order in which the network defines them."""
-    return state_of(weights.build()[0])
+    state = state_of(weights.build()[0])
+    return {key: value.clone(memory_format=torch.contiguous_format) for key, value in state.items()}
 
 
 def _after_normalising(model: nn.Module, weights: Weights) -> Reloaded:

@@ -1,11 +1,11 @@
 """Writes an export, loads it again, and keeps it only if its features are the source's."""
 
-from collections.abc import Sequence
+import os
 from pathlib import Path
 
 import torch
 
-from simclr._config.layers import from_arguments
+from simclr._config.layers import Layer
 from simclr._config.loading import load_settings
 from simclr._config.schema import CommonSettings
 from simclr._console import say
@@ -19,8 +19,12 @@ _TOLERANCE = 1e-4  # of the largest feature
 _WITH_SIDECAR = ("torchvision", "legacy")
 
 
-def export(ckpt: str, form: str, out: str, arguments: Sequence[str]) -> None:
-    settings = load_settings(CommonSettings, [from_arguments(arguments)])
+def export(
+    ckpt: str | os.PathLike[str] | Encoder, form: str, out: str | os.PathLike[str], layer: Layer
+) -> None:
+    settings = load_settings(CommonSettings, [layer])
+    if form not in WRITERS:
+        raise UserError(f"there is no format called {form}. Use {', '.join(WRITERS)}.")
     path = Path(out).expanduser()
     paths = [path, sidecar_of(path)] if form in _WITH_SIDECAR else [path]
     if len(set(paths)) < len(paths):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 SMALL = "resnet_small"
+OWN = "<python>"  # a module of the caller's, which only the caller can build
 HUB_PREFIX = "timm:"
 RESNETS = (
     *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
@@ -25,9 +26,15 @@ class Architecture:
 
     @property
     def is_timm(self) -> bool:
-        return self.base_model not in (SMALL, *TORCHVISION)
+        return self.base_model not in (SMALL, OWN, *TORCHVISION)
+
+    @property
+    def is_own(self) -> bool:
+        return self.base_model == OWN
 
     def __str__(self) -> str:
+        if self.is_own:
+            return "your own module"
         if self.is_timm:
             return f"{self.base_model} from timm"
         width = f" of width {self.width}" if self.width else ""

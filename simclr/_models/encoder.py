@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,13 @@ from simclr._data.choosing import check_ranges
 from simclr._data.decoding import DecodeSpec
 from simclr._data.preprocessing import Pixels
 from simclr._data.sources.arrays import image_and_label
-from simclr._data.views.pipeline import center_view
+from simclr._data.sources.catalog import is_image_path
+from simclr._data.sources.folder import list_files
+from simclr._data.views.pipeline import plain_view
 from simclr._data.workers import decode_chunks
 from simclr._errors import UserError
-from simclr._models.network import check_input
-from simclr._models.weights import Weights
+from simclr._models.network import count_features, device_of, in_eval_mode
+from simclr._models.weights import Weights, state_of
 
 _PIXELS_A_BATCH = {"cpu": 2**17, "cuda": 2**23, "mps": 2**21}
 
@@ -30,26 +34,33 @@ class Encoder(nn.Module):
         super().__init__()
         self.backbone, self.num_features = weights.build()
         self.preprocessing = weights.preprocessing
-        check_input(self.backbone, weights.architecture, self.preprocessing.input_shape)
-        self.to(memory_format=torch.channels_last).eval()
+        self._source = replace(weights, backbone={})
+        count_features(self.backbone, weights.architecture, self.preprocessing.input_shape)
+        if weights.module is None:
+            self.to(memory_format=torch.channels_last)
+        self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        features: Tensor = self.backbone(images)
+        # A caller's module may rely on the usual memory layout.
+        is_ours = self._source.module is None
+        features: Tensor = self.backbone(images if is_ours else images.contiguous())
         return features
+
+    def _weights(self) -> Weights:
+        """As they are now, since the caller may have trained them."""
+        return replace(self._source, backbone=state_of(self.backbone))
 
     @torch.no_grad()
     def embed(self, images: Any) -> Tensor:
-        """Features [N, D] on the CPU, for one or many paths, PIL images or arrays."""
-        preprocessing, device = self.preprocessing, next(self.parameters()).device
+        """Features [N, D] on the CPU, for a folder, or one or many paths, PIL images or arrays."""
+        preprocessing, device = self.preprocessing, device_of(self)
         spec, size = (
             DecodeSpec.of(preprocessing, "auto"),
             batch_for(preprocessing.input_shape, device),
         )
         items = (image_and_label(item)[0] for item in _one_by_one(images, spec.shape[2]))
         features, facts = [torch.empty(0, self.num_features)], list[np.ndarray]()
-        was_training = self.training
-        self.eval()
-        try:
+        with in_eval_mode(self):
             while batch := list(islice(items, size)):
                 (chunk,) = decode_chunks(batch, spec, [np.arange(len(batch))], 0, shared=False)
                 for row, error in chunk.errors.items():
@@ -58,11 +69,8 @@ class Encoder(nn.Module):
                     raise UserError(f"cannot embed {name}: {error}. Mend it or leave it out.")
                 bounds = torch.from_numpy(preprocessing.bounds(chunk.facts["depth"]))
                 pixels = Pixels(torch.from_numpy(chunk.values), bounds, chunk.facts["size"])
-                views = preprocessing.normalise_(center_view(pixels, preprocessing))
-                features.append(self(views.to(device)).float().cpu())
+                features.append(self(plain_view(pixels, preprocessing).to(device)).float().cpu())
                 facts.append(chunk.facts)
-        finally:
-            self.train(was_training)
         if facts:
             check_ranges(np.concatenate(facts), preprocessing)
         return torch.cat(features)
@@ -73,7 +81,16 @@ def batch_for(shape: Sequence[int], device: torch.device) -> int:
     return int(np.clip(_PIXELS_A_BATCH[device.type] // (shape[0] * shape[1]), 4, 1024))
 
 
+def _images_in(folder: Path) -> list[Path]:
+    """At any depth, sorted by their relative paths."""
+    if not (names := list(filter(is_image_path, list_files(folder)))):
+        raise UserError(f"{folder} holds no images. Check the path.")
+    return [folder / name for name in names]
+
+
 def _one_by_one(images: Any, bands: int) -> Iterable[Any]:
+    if isinstance(images, str | os.PathLike) and (folder := Path(images).expanduser()).is_dir():
+        return _images_in(folder)
     if isinstance(images, np.ndarray | Tensor) and images.ndim == 3:
         # [H, W, C], [C, H, W], or else a stack of grey images.
         first, last = images.shape[0], images.shape[2]

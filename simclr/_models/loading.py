@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from simclr._config.dataset import DatasetSettings
 from simclr._config.layers import from_python
 from simclr._config.loading import load_settings
@@ -25,12 +27,17 @@ from simclr._tensor_files import is_ours, load_tensors
 METADATA_KEY = "simclr"
 
 
-def load_encoder(ckpt: str | os.PathLike[str], **preprocessing: Any) -> Encoder:
-    """A backbone in eval mode. Keywords such as `input_shape` replace its preprocessing."""
+def load_encoder(
+    ckpt: str | os.PathLike[str], *, model: nn.Module | None = None, **preprocessing: Any
+) -> Encoder:
+    """A backbone in eval mode. Keywords such as `input_shape` replace its preprocessing.
+
+    `model` is a module of your own, which is filled with the weights.
+    """
     if unknown := preprocessing.keys() - set(PREPROCESSING_KEYS):
         raise UserError(f"{min(unknown)} is not one of {', '.join(PREPROCESSING_KEYS)}.")
     settings = load_settings(CommonSettings, [from_python({"dataset": preprocessing})])
-    return Encoder(adjusted(read_weights(ckpt), settings.dataset))
+    return Encoder(replace(adjusted(read_weights(ckpt), settings.dataset), module=model))
 
 
 def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
@@ -51,7 +58,9 @@ def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
     return replace(weights, preprocessing=preprocessing, assumed=False)
 
 
-def read_weights(ckpt: str | os.PathLike[str]) -> Weights:
+def read_weights(ckpt: str | os.PathLike[str] | Encoder) -> Weights:
+    if isinstance(ckpt, Encoder):
+        return ckpt._weights()
     if str(ckpt).startswith(HUB_PREFIX):
         return read_hub(str(ckpt))
     path, content = read_content(locate(ckpt))

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from simclr._errors import UserError, first_line
-from simclr._models.architecture import SMALL, Architecture, HeadShape
+from simclr._models.architecture import OWN, SMALL, Architecture, HeadShape
 from simclr._models.backbones import build_backbone
 from simclr._models.small import DEFAULT_WIDTH
 
@@ -16,11 +16,15 @@ _WIDEST_AUTO_HEAD = 512
 
 
 class ResNetSimCLR(nn.Module):
-    """Gives (representation, projection). The options mean what the `model.*` settings do."""
+    """Gives (representation, projection). The options mean what the `model.*` settings do.
+
+    `base_model` may be a module that maps [N, C, H, W] to [N, D]. Without `image_size`, the head
+    then takes its size from the first batch.
+    """
 
     def __init__(
         self,
-        base_model: str = "resnet18",
+        base_model: str | nn.Module = "resnet18",
         out_dim: int = 128,
         *,
         stem: str = "imagenet",
@@ -33,10 +37,19 @@ class ResNetSimCLR(nn.Module):
         head_norm: bool = True,
     ) -> None:
         super().__init__()
-        own_width = width if base_model == SMALL else None
-        self._architecture = Architecture(base_model, bands, stem, norm, own_width, image_size)
-        self.backbone, features = build_backbone(self._architecture)
-        named_widths = {"auto": min(features, _WIDEST_AUTO_HEAD), "features": features}
+        if isinstance(base_model, nn.Module):
+            self._architecture, self.backbone = Architecture(OWN, bands, norm=norm), base_model
+            features = (
+                count_features(base_model, self._architecture, image_size) if image_size else 0
+            )
+        else:
+            own_width = width if base_model == SMALL else None
+            self._architecture = Architecture(base_model, bands, stem, norm, own_width, image_size)
+            self.backbone, features = build_backbone(self._architecture)
+        if head_width == "features" and not features:
+            raise UserError("head_width='features' needs their number. Give image_size too.")
+        widest = features or _WIDEST_AUTO_HEAD
+        named_widths = {"auto": min(widest, _WIDEST_AUTO_HEAD), "features": widest}
         hidden = named_widths[head_width] if isinstance(head_width, str) else head_width
         self._head_shape = HeadShape(out_dim, head_layers, hidden, head_norm and norm == "batch")
         self.head = _projection_head(features, self._head_shape)
@@ -47,32 +60,51 @@ class ResNetSimCLR(nn.Module):
 
 
 def _projection_head(features: int, shape: HeadShape) -> nn.Sequential:
+    def linear(inputs: int, outputs: int, bias: bool) -> nn.Module:
+        return nn.Linear(inputs, outputs, bias) if inputs else nn.LazyLinear(outputs, bias)
+
     sizes, head = [features] + [shape.width] * (shape.layers - 1), nn.Sequential()
     for inputs, outputs in pairwise(sizes):
-        head.append(nn.Linear(inputs, outputs, bias=not shape.norm))
+        head.append(linear(inputs, outputs, bias=not shape.norm))
         if shape.norm:
             head.append(nn.BatchNorm1d(outputs))
         head.append(nn.ReLU(inplace=True))
-    return head.append(nn.Linear(sizes[-1], shape.out_dim))
+    return head.append(linear(sizes[-1], shape.out_dim, bias=True))
+
+
+def count_features(backbone: nn.Module, architecture: Architecture, size: tuple[int, ...]) -> int:
+    """Refuses a size that the backbone cannot take, and a backbone that gives no [N, D]."""
+    images = torch.zeros(2, architecture.bands, size[0], size[1], device=device_of(backbone))
+    try:
+        with torch.no_grad(), in_eval_mode(backbone):
+            features = backbone(images)
+    except (RuntimeError, ValueError, AssertionError) as error:
+        remedy = ", or try model.stem=small" * (not architecture.is_own)
+        raise UserError(
+            f"{architecture} cannot take images of {size[0]} x {size[1]} x {architecture.bands} "
+            f"({first_line(error)}). Change dataset.input_shape or augment.view_scale{remedy}."
+        ) from error
+    if not isinstance(features, Tensor) or features.shape[:-1] != (len(images),):
+        given = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise UserError(
+            f"{architecture} gives {given} for {len(images)} images, but must give a tensor "
+            "[N, D]. End it with a pooling and nn.Flatten()."
+        )
+    return features.shape[1]
+
+
+def device_of(module: nn.Module) -> torch.device:
+    tensors = chain(module.parameters(), module.buffers())
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Networks built inside get the same weights each time."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
-
-
-def check_input(backbone: nn.Module, architecture: Architecture, size: tuple[int, ...]) -> None:
-    """Refuses a size that the backbone, still on the CPU, cannot take."""
-    was_training = backbone.training
+def in_eval_mode(module: nn.Module) -> Iterator[None]:
+    """Afterwards, each part has its own mode again."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
     try:
-        with torch.no_grad():
-            backbone.eval()(torch.zeros(1, architecture.bands, size[0], size[1]))
-    except (RuntimeError, ValueError, AssertionError) as error:
-        raise UserError(
-            f"{architecture} cannot take images of {size[0]} x {size[1]} ({first_line(error)}). "
-            "Change dataset.input_shape or augment.view_scale, or try model.stem=small."
-        ) from error
-    backbone.train(was_training)
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode

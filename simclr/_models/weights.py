@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from simclr._console import some
 from simclr._data.preprocessing import Preprocessing
 from simclr._errors import UserError
+from simclr._fingerprints import spelled
 from simclr._models.architecture import Architecture, HeadShape
 from simclr._models.backbones import build_backbone
+from simclr._models.network import count_features
 from simclr._tensor_files import FORMAT, check_version
 
 State = dict[str, Tensor]
@@ -28,6 +30,7 @@ class Weights:
     settings: dict[str, Any] = field(default_factory=dict)  # of the run, by dotted key
     origin: str = ""  # for messages
     assumed: bool = False  # the file does not state its preprocessing
+    module: nn.Module | None = None  # the caller's own backbone, which `build` fills
 
     def description(self) -> dict[str, Any]:
         """All but the tensors, in plain values."""
@@ -63,13 +66,23 @@ class Weights:
 
     def build(self) -> tuple[nn.Module, int]:
         """The backbone with these weights, and the number of its features."""
-        with torch.random.fork_rng(devices=[]):
-            backbone, features = build_backbone(self.architecture)
+        if self.module is not None:
+            size = self.preprocessing.input_shape
+            backbone, features = self.module, count_features(self.module, self.architecture, size)
+        elif self.architecture.is_own:
+            raise UserError(
+                f"{self.origin} holds the weights of a module of your own, and no file holds code. "
+                "In Python, simclr.load_encoder(run, model=module) gives an encoder that the "
+                "probes and simclr.export.export_encoder take."
+            )
+        else:
+            with torch.random.fork_rng(devices=[]):
+                backbone, features = build_backbone(self.architecture)
         load_exactly(backbone, self.backbone, f"{self.origin} does not fit {self.architecture}")
         return backbone, features
 
     def digest(self) -> str:
-        digest = hashlib.blake2b(f"{self.architecture!r}".encode(), digest_size=16)
+        digest = hashlib.blake2b(spelled(self.architecture), digest_size=16)
         for name, tensor in sorted(self.backbone.items()):
             digest.update(name.encode() + tensor.float().contiguous().numpy(force=True).tobytes())
         return digest.hexdigest()

@@ -51,13 +51,16 @@ class Health:
         def recent(name: str) -> float:
             return mean(values[name] for values in self._recent)
 
-        chance = recent("chance_loss")
-        # Similarities are bounded, so a high temperature leaves the loss little room to fall.
-        room = min(chance, 1 / self._temperature)
         is_early = step <= _EARLY_STEPS and (progress <= _EARLY_SHARE or step <= _EARLY_STEPS / 4)
+        is_stuck = False
+        if "chance_loss" in self._recent[-1]:  # that of a caller's own loss is not known
+            chance = recent("chance_loss")
+            # Similarities are bounded, so a high temperature leaves the loss little room to fall.
+            room = min(chance, 1 / self._temperature)
+            is_stuck = chance - recent("train_loss") < _LEAST_GAIN * room and progress > 0.1
         return {
             "collapse": has_low_rank or recent("negative_similarity") > _ALIKE,
-            "stuck": chance - recent("train_loss") < _LEAST_GAIN * room and progress > 0.1,
+            "stuck": is_stuck,
             "easy": recent("contrastive_top1") > _SOLVED_TOP1 and is_early,
             "starved": min(values["data_wait_share"] for values in self._recent) > _LONGEST_WAIT,
         }

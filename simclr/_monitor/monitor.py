@@ -1,7 +1,7 @@
 """Looks at a network between steps. It works on fixed samples, so its cost is bounded."""
 
+import math
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +9,21 @@ import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from simclr._config.fields import resolved
-from simclr._config.schema import VOTE_TEMPERATURE, PretrainSettings
+from simclr._config.schema import VOTE_TEMPERATURE
+from simclr._config.settled import SettledPretraining
 from simclr._data.images import ImageSet, in_batches, sample
-from simclr._data.views.pipeline import ViewMaker, center_view
-from simclr._engine.order import FIXED_VIEWS
-from simclr._loss import chance_level, nt_xent
+from simclr._data.preprocessing import Pixels
+from simclr._data.views.pipeline import RandomViews
+from simclr._engine.step import Step
+from simclr._errors import UserError
+from simclr._measures import alignment, effective_rank, uniformity
+from simclr._method import SimCLR
 from simclr._models.encoder import batch_for
-from simclr._monitor.measures import alignment, effective_rank, uniformity
+from simclr._models.network import device_of
 from simclr._monitor.neighbours import nearest, votes
-from simclr._monitor.pictures import grid, thumbnails
+from simclr._monitor.pictures import grid, thumbnails, view_grid
+from simclr._randomness import FIXED_VIEWS
 
-Predict = Callable[[Tensor], tuple[Tensor, Tensor]]
 _WATCHED, _BANK, _NEIGHBOURS = 1024, 2048, 20
 _BUDGET = 0.025  # the share of training that `auto` spends on looking
 
@@ -28,98 +31,124 @@ _BUDGET = 0.025  # the share of training that `auto` spends on looking
 class Monitor:
     def __init__(
         self,
+        method: SimCLR,
+        views: RandomViews,
         images: ImageSet,
         train: np.ndarray,
         valid: np.ndarray,
-        settings: PretrainSettings,
-        device: torch.device,
+        settings: SettledPretraining,
     ) -> None:
-        self._images, self._settings, self._device = images, settings, device
-        self._views = ViewMaker(settings.augment, settings.dataset.s, images.preprocessing)
+        self._method, self._views, self._images, self._train = method, views, images, train
+        self._settings, self._device = settings, device_of(method)
         self._has_validation = len(valid) > 1
         # Shuffled, so that no batch is all of one class.
         shuffled = np.random.default_rng(0).permutation(valid if self._has_validation else train)
-        self._watched = shuffled[: max(_WATCHED, resolved(settings.batch_size))]
+        self._watched = shuffled[: max(_WATCHED, settings.batch_size)]
         labelled = train[images.labels[train] >= 0]
-        self.has_labels = bool(
+        self._has_labels = bool(
             self._has_validation and len(labelled) and (images.labels[self._watched] >= 0).any()
         )
-        self._bank = sample(labelled if self.has_labels else train, _BANK)
-        self._pass = batch_for(images.preprocessing.input_shape, device)
+        self._bank = sample(labelled if self._has_labels else train, _BANK)
+        self._pass = batch_for(images.preprocessing.input_shape, self._device)
+        self._check_watched_value()
+
+    def _check_watched_value(self) -> None:
+        watch = self._settings.monitor
+        is_measured, need = {
+            "validation_loss": (self._has_validation, "dataset.valid_size above 0"),
+            "knn_top1": (
+                watch.enabled and self._has_labels,
+                "monitor.enabled and labelled validation",
+            ),
+            "effective_rank": (watch.enabled, "monitor.enabled"),
+        }[watch.best_by]
+        if not is_measured and (watch.patience or watch.best_by != "validation_loss"):
+            raise UserError(f"watching {watch.best_by} needs {need}. Or change monitor.best_by.")
+
+    def score(self, values: dict[str, float]) -> float | None:
+        """The watched value, turned so that higher is better."""
+        name = self._settings.monitor.best_by
+        return values[name] * (-1 if name == "validation_loss" else 1) if name in values else None
 
     def fewest_steps_between(self) -> float:
-        augment, batch = self._settings.augment, resolved(self._settings.batch_size)
-        per_image = augment.views * resolved(augment.view_scale) ** 2
+        if self._settings.monitor.patience:
+            return 0
+        area = math.prod(self._views.size) / math.prod(self._images.preprocessing.input_shape[:2])
+        per_image, batch = self._views.count * area, self._settings.batch_size
         looked_at = len(self._watched) * (per_image + 1) + len(self._bank)
         return looked_at / (3 * batch * per_image) / _BUDGET  # training is three passes' work
 
-    def evaluate(self, predict: Predict, board: SummaryWriter, step: int) -> dict[str, float]:
+    def write_start(self, board: SummaryWriter) -> None:
+        picture = view_grid(self._images, self._train, self._views, self._settings.seed)
+        board.add_image("views", picture, 0, dataformats="HWC")
+        losses = ["^train_loss$", "^validation_loss$", "^chance_loss$"]
+        board.add_custom_scalars_multilinechart(losses, "loss", "beside its chance level")
+
+    def evaluate(self, step: Step[Pixels], board: SummaryWriter, number: int) -> dict[str, float]:
         values, is_enabled = dict[str, float](), self._settings.monitor.enabled
         if not (is_enabled or self._has_validation):
             return values
-        z = self._project_fixed_views(predict)
+        z = self._project_fixed_views(step)
         if self._has_validation:
             values |= self._validation_loss(z)
         if is_enabled:
-            features, bank = self._embed(predict, self._watched), self._embed(predict, self._bank)
+            features, bank = self._embed(step, self._watched), self._embed(step, self._bank)
             values["effective_rank"] = effective_rank(
                 torch.cat([features, bank])[:_WATCHED].nan_to_num()
             )
             values["alignment"], values["uniformity"] = (
                 alignment(z[:, 0], z[:, 1]),
-                uniformity(z[:, 0]),
+                uniformity(z[:, 0].cpu()),
             )
             similarities, places = nearest(features, [bank], _NEIGHBOURS)
-            if self.has_labels:
+            if self._has_labels:
                 values["knn_top1"] = self._knn_top1(similarities, self._bank[places.numpy()])
             lines = np.column_stack([self._watched[:8], self._bank[places[:8, :8].numpy()]])
             picture = grid(thumbnails(self._images, lines.ravel(), 48), lines.shape[1])
-            board.add_image("nearest_neighbours", picture, step, dataformats="HWC")
+            board.add_image("nearest_neighbours", picture, number, dataformats="HWC")
         return values
 
-    def write_projector(self, predict: Predict, board: SummaryWriter, step: int) -> None:
+    def write_projector(self, step: Step[Pixels], board: SummaryWriter, number: int) -> None:
         images, rows, folder = self._images, self._watched[:_WATCHED], Path(board.get_logdir())
-        shutil.rmtree(folder / f"{step:05d}", ignore_errors=True)  # left by a kill at the very end
+        shutil.rmtree(
+            folder / f"{number:05d}", ignore_errors=True
+        )  # left by a kill at the very end
         classes = [images.classes[label] if label >= 0 else "none" for label in images.labels[rows]]
         board.add_embedding(
-            self._embed(predict, rows),
+            self._embed(step, rows),
             [
                 [_one_line(text) for text in pair]
                 for pair in zip(classes, images.names(rows), strict=True)
             ],
             thumbnails(images, rows, 32) / 255,
-            step,
+            number,
             tag="features",
             metadata_header=["label", "image"],
         )
 
-    def _project_fixed_views(self, predict: Predict) -> Tensor:
-        views, projections, position = self._settings.augment.views, [], 0
-        batches = in_batches(self._watched, max(1, self._pass // views))
-        for rows, pixels in self._images.batches(batches, self._device):
-            made = self._views(pixels, (self._settings.seed, FIXED_VIEWS), position)
-            projections.append(predict(made)[1].float().unflatten(0, (len(rows), views)))
-            position += len(rows)
-        return torch.cat(projections).cpu()
+    def _project_fixed_views(self, step: Step[Pixels]) -> Tensor:
+        size = max(1, self._pass // self._views.count)
+        key, projections = (self._settings.seed, FIXED_VIEWS), []
+        loaded = self._images.load(in_batches(self._watched, size), self._device)
+        for number, pixels in enumerate(loaded):
+            projections.append(step.through(self._method, self._views(pixels, key, number * size)))
+        return torch.cat(projections).float()
 
     def _validation_loss(self, z: Tensor) -> dict[str, float]:
         """Over each run of one batch's length, so that it compares with the training loss."""
-        size, loss = min(len(z), resolved(self._settings.batch_size)), self._settings.loss
+        size = min(len(z), self._settings.batch_size)
+        labels = torch.from_numpy(self._images.labels[self._watched]).to(z.device)
         starts = [min(start, len(z) - size) for start in range(0, len(z), size)]
-        losses = [
-            nt_xent(z[at : at + size], loss.temperature, loss.use_cosine_similarity)
-            for at in starts
-        ]
-        return {
-            "validation_loss": float(torch.stack(losses).mean()),
-            "validation_chance_loss": chance_level(size, z.shape[1]),
-        }
+        batches = [(z[at : at + size], labels[at : at + size]) for at in starts]
+        losses = [self._method.loss(*batch, slice(0, size)) for batch in batches]
+        values = {"validation_loss": float(torch.stack(losses).mean())}
+        if chance := self._method.measure(*batches[0]).get("chance_loss"):
+            values["validation_chance_loss"] = float(chance)
+        return values
 
-    def _embed(self, predict: Predict, rows: np.ndarray) -> Tensor:
-        preprocessing = self._images.preprocessing
-        batches = self._images.batches(in_batches(rows, self._pass), self._device)
-        inputs = (preprocessing.normalise_(center_view(p, preprocessing)) for _, p in batches)
-        return torch.cat([predict(batch)[0].float() for batch in inputs]).cpu()
+    def _embed(self, step: Step[Pixels], rows: np.ndarray) -> Tensor:
+        inputs = self._images.plain(in_batches(rows, self._pass), self._device)
+        return torch.cat([step.through(self._method.features, x) for x in inputs]).float().cpu()
 
     def _knn_top1(self, similarities: Tensor, neighbours: np.ndarray) -> float:
         labels, classes = torch.from_numpy(self._images.labels), len(self._images.classes)

@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from simclr._data.images import ImageSet, in_batches, sample
-from simclr._data.views.pipeline import ViewMaker, center_view
-from simclr._engine.order import FIXED_VIEWS
+from simclr._data.views.pipeline import RandomViews, center_view
+from simclr._randomness import FIXED_VIEWS
 
 _SENTINEL_2_BANDS, _SENTINEL_2_RGB = (12, 13), [3, 2, 1]
 _DIM = 0.6  # pictures with no highlights above this are brightened
@@ -29,7 +29,7 @@ def to_rgb(views: Tensor, side: int) -> Tensor:
 
 def thumbnails(images: ImageSet, rows: np.ndarray, side: int) -> Tensor:
     pieces = []
-    for _, pixels in images.batches(in_batches(rows, 64)):
+    for pixels in images.load(in_batches(rows, 64)):
         views = center_view(pixels, images.preprocessing)
         shrink = min(1.0, side / max(views.shape[2:]))  # early, to bound the memory
         size = [max(1, round(shrink * length)) for length in views.shape[2:]]
@@ -43,7 +43,7 @@ def grid(tiles: Tensor, columns: int) -> np.ndarray:
     return framed.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).numpy()
 
 
-def view_grid(images: ImageSet, rows: np.ndarray, views: ViewMaker, seed: int) -> np.ndarray:
+def view_grid(images: ImageSet, rows: np.ndarray, views: RandomViews, seed: int) -> np.ndarray:
     """A column for each image: the image itself, and under it up to four of its views."""
     pixels = images.pixels(sample(rows, 12, seed))
     made = images.preprocessing.denormalise(views(pixels, (seed, FIXED_VIEWS)))

@@ -7,27 +7,42 @@ from typing import Any
 import torch
 from torch import nn
 
-from simclr._config.fields import resolved
-from simclr._config.schema import TrainingSettings
+from simclr._config.settled import SettledTraining
 from simclr._optim.lars import Lars
 from simclr._optim.muon import Muon
 
 _ADAM_BESIDE_MUON = 0.15  # the rate of norms and biases, as a share of Muon's
+_FUSING = ("cpu", "cuda")
 
 
-def scaled_rate(rate: float, settings: TrainingSettings) -> float:
-    batch = resolved(settings.batch_size)
+def scaled_rate(rate: float, settings: SettledTraining) -> float:
+    batch = settings.batch_size
     factors = {"none": 1, "linear": batch / 256, "sqrt": math.sqrt(batch)}
     return rate * factors[settings.learning_rate_scaling]
 
 
 def build_optimizer(
-    parts: Sequence[tuple[nn.Module, float]], settings: TrainingSettings
+    parts: Sequence[tuple[nn.Module, float]], settings: SettledTraining
 ) -> torch.optim.Optimizer:
     """`parts` pairs each part of the model, already on its device, with its rate."""
     groups = [group for part, rate in parts for group in _groups(part, rate, settings)]
     # apex swaps the weights for copies and replaces `step`, which fused kernels do not expect.
-    fused = settings.amp_backend == "native" and not groups[0]["params"][0].is_mps
+    fused = settings.amp_backend == "native" and groups[0]["params"][0].device.type in _FUSING
+    # Muon leaves Adam little to do, and fuses it only so that an overflow needs no read.
+    fused = fused and (settings.optimizer != "muon" or settings.precision == "fp16")
+    optimizer = _optimizer(groups, settings, fused)
+
+    def keep_fused(_: object, state: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint may come from a device or a release that chose otherwise."""
+        return state | {"param_groups": [each | {"fused": fused} for each in state["param_groups"]]}
+
+    optimizer.register_load_state_dict_pre_hook(keep_fused)
+    return optimizer
+
+
+def _optimizer(
+    groups: list[dict[str, Any]], settings: SettledTraining, fused: bool
+) -> torch.optim.Optimizer:
     if settings.optimizer == "adam":
         adam = torch.optim.Adam if settings.coupled_weight_decay else torch.optim.AdamW
         return adam(groups, fused=fused)
@@ -40,17 +55,17 @@ def build_optimizer(
     if settings.optimizer == "lars":
         return Lars(groups, settings.momentum)
     dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
-    return Muon(groups, settings.momentum, dtype)
+    return Muon(groups, settings.momentum, dtype, fused)
 
 
-def _groups(part: nn.Module, rate: float, settings: TrainingSettings) -> list[dict[str, Any]]:
+def _groups(part: nn.Module, rate: float, settings: SettledTraining) -> list[dict[str, Any]]:
     weights = [weight for weight in part.parameters() if weight.requires_grad]
     rate = scaled_rate(rate, settings)
     matrices = {
         "params": [weight for weight in weights if weight.ndim > 1],
         "matrices": True,
         "lr": rate,
-        "weight_decay": resolved(settings.weight_decay),
+        "weight_decay": settings.weight_decay,
     }
     norms_and_biases = {
         "params": [weight for weight in weights if weight.ndim <= 1],

@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 
+from simclr._optim.overflow import undone_on_overflow
+
 _TRUST = 0.001
 
 
 class Lars(torch.optim.Optimizer):
     """Norms and biases, in the groups not marked `matrices`, take plain momentum steps."""
+
+    _step_supports_amp_scaling = True
 
     def __init__(self, groups: Iterable[dict[str, Any]], momentum: float) -> None:
         super().__init__(groups, {"momentum": momentum})
@@ -27,5 +31,5 @@ class Lars(torch.optim.Optimizer):
                 state = self.state[weight]
                 if not state:
                     state["momentum_buffer"] = torch.zeros_like(weight)
-                buffer = state["momentum_buffer"].mul_(group["momentum"])
-                weight.sub_(buffer.add_(update, alpha=group["lr"]))
+                with undone_on_overflow(self, weight, buffer := state["momentum_buffer"]):
+                    weight.sub_(buffer.mul_(group["momentum"]).add_(update, alpha=group["lr"]))

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from simclr._optim.overflow import undone_on_overflow
+
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 
@@ -30,27 +32,28 @@ class Muon(torch.optim.AdamW):
     """
 
     def __init__(
-        self, groups: Iterable[dict[str, Any]], momentum: float, dtype: torch.dtype
+        self, groups: Iterable[dict[str, Any]], momentum: float, dtype: torch.dtype, fused: bool
     ) -> None:
-        super().__init__(groups)
+        super().__init__(groups, fused=fused)
         self._momentum, self._dtype = momentum, dtype
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"] if group["matrices"] else ():
-                if weight.grad is not None:
-                    self._update(weight, group["lr"], group["weight_decay"])
-                    weight.grad = None  # which leaves it out of Adam's step
+                if weight.grad is None:
+                    continue
+                if not (state := self.state[weight]):
+                    # Adam expects a step count in every state that it loads.
+                    state.update(momentum_buffer=torch.zeros_like(weight), step=torch.zeros(()))
+                with undone_on_overflow(self, weight, buffer := state["momentum_buffer"]):
+                    self._update(weight, buffer, group["lr"], group["weight_decay"])
+                weight.grad = None  # which leaves it out of Adam's step
         super().step()
 
-    def _update(self, weight: Tensor, rate: float, decay: float) -> None:
+    def _update(self, weight: Tensor, buffer: Tensor, rate: float, decay: float) -> None:
         assert weight.grad is not None
-        state = self.state[weight]
-        if not state:
-            # Adam expects a step count in every state that it loads.
-            state.update(momentum_buffer=torch.zeros_like(weight), step=torch.zeros(()))
-        buffer = state["momentum_buffer"].lerp_(weight.grad, 1 - self._momentum)
+        buffer.lerp_(weight.grad, 1 - self._momentum)
         nesterov = weight.grad.lerp(buffer, self._momentum)
         matrix = nesterov.movedim(1, -1)  # channels-last kernels then flatten without a copy
         update = orthogonalise(matrix.flatten(1).to(self._dtype))

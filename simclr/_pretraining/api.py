@@ -5,11 +5,13 @@ import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from simclr._command import DATA_HELP, RESUME_HELP, new_parser, run_command
+from simclr._pretraining.own import OwnParts
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -28,13 +30,24 @@ def pretrain(
     `config` is a YAML file, a recipe or a dict. `data` is what `--data` takes, or an array, a
     Dataset, an (images, labels) pair, or a dict of those by split. A section of settings is
     given as a dict, as in `model={"base_model": "resnet18"}`.
+
+    Three of those keywords also take a part of your own. `model` is a module from normalised
+    [N, C, H, W] to [N, D], and is trained in place. `augment` makes one view of one float image
+    [C, H, W] in [0, 1]. `loss` takes the projections of two views, and gives a scalar.
     """
     from simclr._config.layers import from_config, from_python
 
     several = isinstance(config, list | tuple)
     configs: Any = [] if config is None else config if several else [config]
     layers = [from_python(c) if isinstance(c, Mapping) else from_config(c) for c in configs]
-    return _start({}, [*layers, from_python(overrides)], data, out, resume, dry_run, words=())
+    own = OwnParts.take_from(overrides)
+    layers.append(from_python(overrides | ({"own_parts": own.names} if own.names else {})))
+    run = _start({}, layers, data, own, out, resume, dry_run, words=())
+    if own.model is not None and not dry_run:  # other processes may have done the training
+        from simclr._models.loading import read_weights
+
+        replace(read_weights(run), module=own.model).build()
+    return run
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
@@ -63,13 +76,14 @@ def _from_command_line(
 
     base = from_config(Path(script).with_name("config.yaml")) if script and not given.config else {}
     layers = [*map(from_config, given.config or []), from_arguments(given.settings)]
-    _start(base, layers, given.data, given.out, given.resume, given.dry_run, words)
+    _start(base, layers, given.data, OwnParts(), given.out, given.resume, given.dry_run, words)
 
 
 def _start(
     base: dict[str, Any],
     layers: list[dict[str, Any]],
     data: Any,
+    own: OwnParts,
     out: str | os.PathLike[str] | None,
     resume: bool,
     dry_run: bool,
@@ -85,15 +99,16 @@ def _start(
     defaults = flatten(PretrainSettings())
     edited = {key for key, value in flatten(settings).items() if value != defaults[key]}
     named = edited | named_keys([*layers, data_layer])
+    own.note_replaced(edited)
 
     # Imported last, so that a mistake in the settings is reported before torch has loaded.
     from simclr._data.sources.opening import with_absolute_paths
+    from simclr._engine.claim import Request
     from simclr._engine.launch import launch
-    from simclr._engine.session import Request
     from simclr._pretraining.loop import run_pretraining
     from simclr._runs.folder import RUNS
 
     settings = settings.updated(dataset=with_absolute_paths(settings.dataset))
     folder, default = Path(out).expanduser() if out else None, RUNS / time.strftime("%Y%m%d-%H%M%S")
     request = Request(settings, named, folder, default, resume, words)
-    return launch(partial(run_pretraining, request, python_data, dry_run), settings)
+    return launch(partial(run_pretraining, request, python_data, own, dry_run), settings)

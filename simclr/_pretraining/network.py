@@ -4,16 +4,17 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch import nn
 
-from simclr._config.fields import or_else
 from simclr._config.schema import PretrainSettings
 from simclr._console import notice
 from simclr._errors import UserError
-from simclr._models.architecture import SMALL, Architecture
+from simclr._models.architecture import OWN, SMALL, Architecture
 from simclr._models.backbones import takes_one_size
-from simclr._models.network import ResNetSimCLR, seeded
+from simclr._models.network import ResNetSimCLR
 from simclr._models.weights import Weights, load_exactly
 from simclr._pretraining import sizing
+from simclr._randomness import seeded
 
 _STOCK_SMALL_STEM_UP_TO = 64
 
@@ -22,21 +23,15 @@ def build_network(
     settings: PretrainSettings,
     shape: tuple[int, int, int],
     source: Weights | None,
+    module: nn.Module | None,
     device: torch.device,
 ) -> ResNetSimCLR:
     stated = {key: value for key, value in settings.model if value != "auto"}
-    options, side = (_inherited(source) if source else {}) | stated, max(shape[:2])
-    base = options.setdefault("base_model", SMALL if device.type == "cpu" else "resnet18")
-    if base == SMALL:
-        stem = options.setdefault("stem", sizing.small_stem_for(side))
-        options.setdefault(
-            "width", sizing.width_for(sizing.budget_of(settings, side, stem, device))
-        )
-    elif "width" in stated:
-        raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
-    is_small = side <= _STOCK_SMALL_STEM_UP_TO and not Architecture(base).is_timm
-    options.setdefault("stem", "small" if is_small else "imagenet")
-    options.setdefault("image_size", shape[:2] if takes_one_size(base) else None)
+    options = (_inherited(source) if source else {}) | stated
+    if module is None:
+        options = _with_backbone(options, settings, shape[:2], device)
+    else:
+        options |= {"base_model": module, "image_size": shape[:2]}
     options["bands"] = shape[2]
     with seeded(settings.seed):
         network = ResNetSimCLR(**options)
@@ -45,13 +40,25 @@ def build_network(
     return network
 
 
-def with_view_scale(
-    settings: PretrainSettings, architecture: Architecture, side: int, device: torch.device
-) -> PretrainSettings:
-    budget = sizing.budget_of(settings, side, architecture.stem, device)
-    usual = sizing.view_scale_for(budget, side) if architecture.base_model == SMALL else 1.0
-    scale = or_else(settings.augment.view_scale, usual)
-    return settings.updated(augment=settings.augment.updated(view_scale=scale))
+def _with_backbone(
+    options: dict[str, Any], settings: PretrainSettings, size: tuple[int, int], device: torch.device
+) -> dict[str, Any]:
+    base = options.setdefault("base_model", SMALL if device.type == "cpu" else "resnet18")
+    if base == OWN:
+        raise UserError(
+            "these weights are of a module of your own, and no file holds code. Give it again, as "
+            "simclr.pretrain(model=module)."
+        )
+    if base == SMALL:
+        stem = options.setdefault("stem", sizing.small_stem_for(max(size)))
+        budget = sizing.budget_of(settings, max(size), stem, device)
+        options.setdefault("width", sizing.width_for(budget))
+    elif settings.model.width != "auto":
+        raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
+    is_small = max(size) <= _STOCK_SMALL_STEM_UP_TO and not Architecture(base).is_timm
+    options.setdefault("stem", "small" if is_small else "imagenet")
+    options.setdefault("image_size", size if takes_one_size(base) else None)
+    return options
 
 
 def with_model(settings: PretrainSettings, network: ResNetSimCLR) -> PretrainSettings:
@@ -78,7 +85,7 @@ def _inherited(source: Weights) -> dict[str, Any]:
 
 
 def _take_weights(network: ResNetSimCLR, source: Weights) -> None:
-    if network._architecture != source.architecture:
+    if not network._architecture.is_own and network._architecture != source.architecture:
         raise UserError(
             f"fine_tune_from: {source.origin} is {source.architecture}, but the settings ask for "
             f"{network._architecture}. Make the model settings agree, or leave them at auto."

@@ -1,61 +1,88 @@
-"""Opens the data, settles every `auto`, and says what the run will do."""
+"""Settles every `auto`, builds the parts of a run, and says what it will do."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from simclr._config.fields import or_else
 from simclr._config.schema import PretrainSettings
-from simclr._console import table
-from simclr._data.choosing import open_for_training
+from simclr._config.settled import SettledAugment, SettledPretraining
+from simclr._console import table, warn
 from simclr._data.images import ImageSet
-from simclr._data.sources.opening import open_catalog, source_name
-from simclr._data.splits import training_and_validation
-from simclr._data.views.pipeline import ViewMaker
+from simclr._data.preprocessing import Pixels
+from simclr._data.sources.opening import source_name
+from simclr._data.views.own import OwnViews
+from simclr._data.views.pipeline import RandomViews, ViewMaker
 from simclr._engine import planning
-from simclr._engine.planning import because
+from simclr._engine.batches import Batches, Order
+from simclr._engine.devices import layout_for
+from simclr._engine.planning import Workload, because
+from simclr._engine.recorder import LeftOut
+from simclr._engine.run import Training
+from simclr._engine.step import Step
 from simclr._engine.world import World
 from simclr._errors import UserError
-from simclr._models.architecture import SMALL
-from simclr._models.network import ResNetSimCLR, check_input
+from simclr._method import SimCLR
+from simclr._models.architecture import SMALL, Architecture
+from simclr._models.network import ResNetSimCLR, count_features
 from simclr._models.weights import Weights, state_of
-from simclr._pretraining.network import build_network, with_model, with_view_scale
+from simclr._optim.factory import build_optimizer
+from simclr._origin import Source
+from simclr._pretraining import sizing
+from simclr._pretraining.data import CPU_SIDE, Data, open_data
+from simclr._pretraining.network import build_network, with_model
+from simclr._pretraining.own import OwnParts
+from simclr._runs.resuming import Fingerprints
 
-_FEWEST_IMAGES = 4
-_CPU_SIDE, _GPU_SIDE = 64, 224
 _BLUR_FROM = 96
 # Images that `epochs: auto` trains on with a CPU: about three minutes of the default run.
 _CPU_IMAGES = {"bf16": 160_000, "other": 70_000}
 _GPU_EPOCHS, _MOST_EPOCHS = 100, 200
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    settings: PretrainSettings
-    images: ImageSet
-    train: np.ndarray
-    valid: np.ndarray
+    settings: SettledPretraining
+    data: Data
     network: ResNetSimCLR
-    views: ViewMaker
+    method: SimCLR
+    views: RandomViews
 
-    def weights(self) -> dict[str, Any]:
+    def training(self, world: World, fewest_steps_between: float) -> Training[Pixels]:
+        settings, images = self.settings, self.data.images
+        images.store.keep_on(world.device)
+        order = Order(self.data.train, settings.batch_size, settings.seed)
+        optimizer = build_optimizer([(self.network, settings.learning_rate)], settings)
+        made_test, valid = images.names(images.splits.made_test), images.names(self.data.valid)
+        return Training(
+            settings,
+            Batches(order, partial(images.load, device=world.device), torch.tensor(images.labels)),
+            Step(self.method, self.views, optimizer, settings, world),
+            *planning.timing(settings, order.steps_per_epoch, fewest_steps_between),
+            self.fingerprints(),
+            LeftOut(made_test, valid, images.unreadable()),
+            self._weights,
+        )
+
+    def _weights(self) -> dict[str, Any]:
         network = self.network
         return Weights(
             network._architecture,
-            self.images.preprocessing,
+            self.data.images.preprocessing,
             state_of(network.backbone),
             network._head_shape,
             state_of(network.head),
         ).to_content()
 
-    def fingerprints(self) -> dict[str, tuple[int, str]]:
-        parts = {"training images": self.train, "validation images": self.valid}
-        return {name: (len(rows), self.images.fingerprint(rows)) for name, rows in parts.items()}
+    def fingerprints(self) -> Fingerprints:
+        data = self.data
+        parts = {"training images": data.train, "validation images": data.valid}
+        return {name: (len(rows), data.images.fingerprint(rows)) for name, rows in parts.items()}
 
     def describe(self, given: PretrainSettings, world: World) -> str:
-        settings, images, network = self.settings, self.images, self.network
+        settings, data, images, network = self.settings, self.data, self.data.images, self.network
         classes = f"{len(images.classes):,} classes" if images.classes else "no classes"
         place = "streamed" if images.store.pixels is None else "decoded once"
         made = "made from the training images, " * bool(len(images.splits.made_test))
@@ -66,10 +93,15 @@ class Plan:
         start = f"; from {settings.fine_tune_from}" if settings.fine_tune_from else ""
         inherited = "as in those weights" if start else None
         on_cpu = "sized for a CPU" if world.device.type == "cpu" else "a stock ResNet for a GPU"
-        size = " x ".join(map(str, self.views.size))
+        own = settings.own_parts
+        views = f"{self.views.count} of {' x '.join(map(str, self.views.size))}"
+        views += " by your own augment" * ("augment" in own)
+        views += (
+            ", your own loss" if "loss" in own else f", temperature {settings.loss.temperature}"
+        )
         rows = [
             ("data", f"{source_name(settings.dataset)}: {classes}, {place}"),
-            ("splits", f"{len(self.train):,} training, {len(self.valid):,} validation{test}"),
+            ("splits", f"{len(data.train):,} training, {len(data.valid):,} validation{test}"),
             (
                 "input",
                 f"{images.preprocessing}{_scales(images)}"
@@ -77,86 +109,102 @@ class Plan:
             ),
             (
                 "views",
-                f"{settings.augment.views} of {size}, temperature {settings.loss.temperature}"
-                + because(given.augment.view_scale, "suits this backbone and length"),
+                views
+                + because(
+                    "augment" in own or given.augment.view_scale, "suits this backbone and length"
+                ),
             ),
             (
                 "model",
                 f"{network._architecture}, {weights / 1e6:.1f}M weights{start}"
-                + because(given.model.base_model, inherited or on_cpu),
+                + because("model" in own or given.model.base_model, inherited or on_cpu),
             ),
             ("head", str(network._head_shape)),
-            *planning.training_rows(settings, given, len(self.train), world),
+            *planning.training_rows(settings, given, len(data.train), world),
         ]
         return f"Plan\n{table(rows)}"
 
 
 def make_plan(
-    settings: PretrainSettings, source: Weights | None, python_data: Any, world: World
+    given: PretrainSettings, start: Weights | None, source: Source, own: OwnParts, world: World
 ) -> Plan:
-    settings, on_cpu = planning.with_precision(settings, world), world.device.type == "cpu"
-    catalog = open_catalog(settings.dataset, python_data)
-    inherited = source.preprocessing if source else None
-    images = open_for_training(
-        catalog, settings.dataset, _CPU_SIDE if on_cpu else _GPU_SIDE, inherited
-    )
-    train, valid = _training_and_validation(images, settings)
-    settings = _with_data(settings, images)
-    shape = images.preprocessing.input_shape
+    device, given = world.device, planning.with_precision(given, world)
+    data = open_data(source, start.preprocessing if start else None, own.augment, device)
+    preprocessing = data.images.preprocessing
+    shape = preprocessing.input_shape
 
-    network = build_network(settings, shape, source, world.device)
-    settings = with_view_scale(settings, network._architecture, max(shape[:2]), world.device)
-    views = ViewMaker(settings.augment, settings.dataset.s, images.preprocessing)
+    network = build_network(given, shape, start, own.model, device)
+    architecture = network._architecture
+    augment = _settled_augment(given, architecture, shape, device)
+    views: RandomViews = ViewMaker(augment, given.dataset.s, preprocessing)
+    if own.augment is not None:
+        views = OwnViews(own.augment, augment.views, preprocessing)
     for size in {views.size, shape[:2]}:
-        check_input(network.backbone, network._architecture, size)
-    network.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    settings = with_model(settings, network)
+        count_features(network.backbone, architecture, size)
+    method = SimCLR(network, augment.views, given.loss, own.loss).to(device)
+    network.to(memory_format=layout_for(device, method.is_callers))
 
-    usual_batch = 128 if on_cpu else 512 if max(shape[:2]) <= _CPU_SIDE else 256
-    settings = planning.with_batch(settings, usual_batch, len(train), world)
-    is_small = network._architecture.base_model == SMALL
-    boost = (5 if is_small else 1) * (0.2 if settings.fine_tune_from else 1)
-    settings = planning.with_rates(settings, boost)
-    cpu_images = _CPU_IMAGES.get(settings.precision, _CPU_IMAGES["other"])
-    epochs = (
-        int(np.clip(round(cpu_images / len(train)), 1, _MOST_EPOCHS)) if on_cpu else _GPU_EPOCHS
-    )
-    settings = planning.with_length(settings, epochs, len(train), world)
-    example = torch.zeros(shape[2], *views.size)
-    settings = planning.with_micro_batch(settings, network, example, settings.augment.views, world)
-    return Plan(settings, images, train, valid, network, views)
+    given = with_model(given, network).updated(dataset=data.settings, augment=augment)
+    example = torch.zeros(views.count, shape[2], *views.size)
+    work = _workload(given, network, example, len(data.train), max(shape[:2]), device)
+    settings = planning.settle(SettledPretraining, given, work, world)
+    own.check_loss(settings.batch_size, network._head_shape.out_dim, device)
+    if isinstance(views, OwnViews):
+        _check_repeatable(views, data, settings, world)
+    elif settings.compile:
+        views = ViewMaker(augment, given.dataset.s, preprocessing, compiled=True)
+    return Plan(settings, data, network, method, views)
 
 
-def _training_and_validation(
-    images: ImageSet, settings: PretrainSettings
-) -> tuple[np.ndarray, np.ndarray]:
-    pool = np.union1d(images.splits.train, images.splits.unlabeled)
-    train, valid = training_and_validation(
-        images.catalog, images.splits, pool, images.strata, settings.dataset
-    )
-    if len(pool) < _FEWEST_IMAGES or len(train) < 2:
-        raise UserError(
-            f"too few images: {source_name(settings.dataset)} leaves {len(train)} to train on, "
-            f"outside its validation and test splits. At least {_FEWEST_IMAGES} are needed, and "
-            "hundreds to learn much. Add images."
-        )
-    return train, valid
-
-
-def _with_data(settings: PretrainSettings, images: ImageSet) -> PretrainSettings:
-    height, width, _ = images.preprocessing.input_shape
-    if settings.augment.quarter_turns and height != width:
+def _settled_augment(
+    settings: PretrainSettings,
+    architecture: Architecture,
+    shape: tuple[int, int, int],
+    device: torch.device,
+) -> SettledAugment:
+    augment, (height, width, _) = settings.augment, shape
+    if augment.quarter_turns and height != width:
         raise UserError(
             f"augment.quarter_turns needs a square input, and dataset.input_shape is {height} x "
             f"{width}. Change one of the two."
         )
-    blur = 0.5 if min(height, width) >= _BLUR_FROM else 0.0
-    return settings.updated(
-        dataset=images.settings_used(settings.dataset),
-        augment=settings.augment.updated(
-            blur_probability=or_else(settings.augment.blur_probability, blur)
-        ),
-    )
+    side, scale = max(height, width), 1.0
+    if architecture.base_model == SMALL:
+        budget = sizing.budget_of(settings, side, architecture.stem, device)
+        scale = sizing.view_scale_for(budget, side)
+    return SettledAugment.of(augment, scale, 0.5 if min(height, width) >= _BLUR_FROM else 0.0)
+
+
+def _workload(
+    settings: PretrainSettings,
+    network: ResNetSimCLR,
+    example: torch.Tensor,
+    images: int,
+    side: int,
+    device: torch.device,
+) -> Workload:
+    is_small = network._architecture.base_model == SMALL
+    boost = (5 if is_small else 1) * (0.2 if settings.fine_tune_from else 1)
+    batch, epochs = 512 if side <= CPU_SIDE else 256, _GPU_EPOCHS
+    if device.type == "cpu":
+        affordable = _CPU_IMAGES.get(settings.precision, _CPU_IMAGES["other"])
+        batch, epochs = 128, int(np.clip(round(affordable / images), 1, _MOST_EPOCHS))
+    rate = planning.usual_rate(settings, boost)
+    return Workload(network, example, images, batch, rate, lambda _: epochs)
+
+
+def _check_repeatable(
+    views: OwnViews, data: Data, settings: SettledPretraining, world: World
+) -> None:
+    if views.is_repeatable(data.images.pixels(data.train[:4])):
+        return
+    problem = "augment draws from a generator other than torch's, Python's or NumPy's global one"
+    if settings.micro_batch_size * world.size < settings.batch_size:
+        raise UserError(
+            f"{problem}, and micro-batches must make each view twice. Use one of those, or raise "
+            "micro_batch_size to the batch size."
+        )
+    warn(f"{problem}, so this run cannot be repeated or resumed exactly")
 
 
 def _scales(images: ImageSet) -> str:

@@ -19,13 +19,14 @@ from simclr._runs.checkpoints import Checkpoints
 from simclr._tensor_files import FORMAT
 
 RUNS = Path("runs")
+ENCODER, MODEL = "encoder.pt", "model.pt"
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config, self.environment = path / "config.yaml", path / "environment.json"
-        self.encoder, self.model = path / "encoder.pt", path / "model.pt"
+        self.encoder, self.model = path / ENCODER, path / MODEL
         self.metrics, self.log = path / "metrics.jsonl", path / "train.log"
         self.views, self._splits = path / "views.png", path / "splits.json"
         self.checkpoints = Checkpoints(path / "checkpoints")

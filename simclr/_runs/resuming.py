@@ -1,15 +1,19 @@
 """Holds the settings and data of a resume against those of its checkpoint."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from simclr._config.fields import Section
-from simclr._config.layers import from_python
+from simclr._config.layers import from_config, from_python
 from simclr._config.loading import flatten, load_settings
 from simclr._config.schema import LENGTH_KEYS
+from simclr._console import notice
 from simclr._errors import UserError
+from simclr._runs.folder import RunFolder
 
 S = TypeVar("S", bound=Section)
+Fingerprints = Mapping[str, tuple[int, str]]  # the count and the digest of each part of the inputs
 # These follow the machine that the run goes on with.
 _OF_THE_MACHINE = ("device", "n_gpu", "gpu_ids", "deterministic")
 # These may be changed, and `auto` is decided afresh. The data is compared by its content.
@@ -17,20 +21,22 @@ _FREE = (
     *("micro_batch_size", "precision", "compile", "log_every_n_steps"),
     *("checkpoint_every_n_steps", "checkpoint_every_n_minutes"),
     *("dataset.source", "dataset.root", "dataset.cache", "dataset.num_workers"),
-    *("dataset.cache_gb", "dataset.max_unreadable"),
+    *("dataset.cache_gb", "dataset.max_unreadable", "dataset.layout", "dataset.encoding"),
+    "dataset.labels",
 )
 
 
 def resumed_settings(given: S, named: Collection[str], saved: Mapping[str, Any]) -> S:
     """The saved settings. Of those `named` now, the free ones win and the rest must agree."""
-    now, asked, used = flatten(given), saved["requested"], saved["settings"]
-    free = {key: now[key] if key in named else asked.get(key, now[key]) for key in _FREE}
+    # A key that is newer than the checkpoint had its default, in effect.
+    now, defaults = flatten(given), flatten(type(given)())
+    asked, used = defaults | saved["requested"], defaults | saved["settings"]
+    free = {key: now[key] if key in named else asked[key] for key in _FREE}
     free |= {key: now[key] for key in _OF_THE_MACHINE}
     conflicts = [
         f"{key} is {now[key]}, but was {used[key]}"
         for key in now
         if key in named
-        and key in used
         and key not in free
         and now[key] not in (asked[key], used[key], "auto")
         and not (key in LENGTH_KEYS and now[key] is None)
@@ -43,14 +49,24 @@ def resumed_settings(given: S, named: Collection[str], saved: Mapping[str, Any])
     return load_settings(type(given), [from_python({**used, **free})])
 
 
-def check_same_data(now: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    """Each maps the name of a part of the data to its count and its fingerprint."""
-    for part, (count, fingerprint) in now.items():
-        was, saved_fingerprint = saved[part]
+def check_same_kind(given: Section, folder: RunFolder) -> None:
+    """Pretraining and fine-tuning each have keys that the other lacks."""
+    if folder.config.is_file() and not from_config(folder.config).keys() <= flatten(given).keys():
+        raise UserError(
+            f"{folder.path} holds another kind of run, which this command cannot continue. "
+            "Choose another --out."
+        )
+
+
+def check_same_inputs(now: Fingerprints, saved: Fingerprints, folder: Path) -> None:
+    if not saved:
+        notice(f"{folder} has no checkpoint left to tell whether these are the same inputs")
+    for part in (part for part in now if part in saved):
+        (count, fingerprint), (was, saved_fingerprint) = now[part], saved[part]
         if fingerprint != saved_fingerprint:
             change = f"there are {count:,}, and there were {was:,}"
             raise UserError(
-                f"cannot resume, since the data has changed. Of the {part}, "
+                f"cannot resume {folder}, since the data has changed. Of the {part}, "
                 f"{change if count != was else 'some have another content or name'}. Restore the "
                 "data, or start a new run from these weights with another --out."
             )

@@ -5,7 +5,7 @@ from scipy.stats import ks_2samp
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as tv
 
-from simclr._config.schema import AugmentSettings
+from simclr._config.settled import SettledAugment
 from simclr._data.preprocessing import Pixels, Preprocessing
 from simclr._data.views import geometry
 from simclr._data.views.parameters import draw_parameters
@@ -32,7 +32,7 @@ def batch(count, height, width, bands=3):
 
 def maker(side, bands=3, strength=1.0, **settings):
     preprocessing = Preprocessing((side, side, bands), (0.0,) * bands, (1.0,) * bands)
-    return ViewMaker(AugmentSettings(**OFF | {"view_scale": 1} | settings), strength, preprocessing)
+    return ViewMaker(SettledAugment(**OFF | {"view_scale": 1} | settings), strength, preprocessing)
 
 
 def by_torchvision(image, chosen, row, views):
@@ -74,7 +74,9 @@ def test_each_operation_matches_torchvision(
 def test_parameters_have_torchvisions_distributions(size):
     torch.manual_seed(0)
     count, image = 2000, torch.empty(3, *size)
-    settings = AugmentSettings(crop_scale=(0.08, 1), jitter_probability=1, blur_probability=1)
+    settings = SettledAugment(
+        view_scale=1, crop_scale=(0.08, 1), jitter_probability=1, blur_probability=1
+    )
     ours = draw_parameters(settings, 0.5, np.tile(size, (count // 2, 1)), (*size, 3), (0,))
     crop, jitter = v2.RandomResizedCrop(8), v2.ColorJitter(0.4, 0.4, 0.4, 0.1)
     blur = v2.GaussianBlur(3, (0.1, 2))
@@ -91,7 +93,9 @@ def test_parameters_have_torchvisions_distributions(size):
 
 
 def test_chances_are_as_set_and_views_are_independent():
-    settings = AugmentSettings(flip_probability=0.3, grey_probability=0.2, blur_probability=0.6)
+    settings = SettledAugment(
+        view_scale=1, flip_probability=0.3, grey_probability=0.2, blur_probability=0.6
+    )
     drawn = draw_parameters(settings, 1, np.full((4000, 2), 32), (32, 32, 3), (0,))
     happened = torch.stack([drawn.flips[:, 1], drawn.grey, drawn.sigma > 0, drawn.jitter]).float()
     assert happened.mean(dim=1).tolist() == pytest.approx([0.3, 0.2, 0.6, 0.8], abs=0.02)
@@ -101,7 +105,9 @@ def test_chances_are_as_set_and_views_are_independent():
 
 
 def test_crops_follow_the_true_aspect_of_a_squeezed_image():
-    settings = AugmentSettings(crop_scale=(0.05, 0.2), crop_ratio=(1, 1), blur_probability=0)
+    settings = SettledAugment(
+        view_scale=1, crop_scale=(0.05, 0.2), crop_ratio=(1, 1), blur_probability=0
+    )
     box = draw_parameters(settings, 1, np.tile([100, 400], (500, 1)), (200, 200, 3), (0,)).box
     assert (box[:, 2] / box[:, 3]).mean().item() == pytest.approx(4, rel=0.02)
     assert box[:, 1].min() < 3 and (box[:, 1] + box[:, 3]).max() > 197

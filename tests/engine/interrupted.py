@@ -9,11 +9,11 @@ from pathlib import Path
 import support
 import torch
 
-from simclr._engine.engine import Engine
+from simclr._engine.step import Step
 
 name, where, count, *command = sys.argv[1:]
 owner, attribute = {
-    "step": (Engine, "_train"),
+    "step": (Step, "__call__"),
     "write": (torch, "save"),
     "rename": (Path, "replace"),
 }[where]

@@ -7,7 +7,8 @@ import torch
 from support import TINY, assert_same_weights, saved, stop_after
 
 import simclr
-from simclr._engine import engine, planning
+from simclr._data.views.pipeline import ViewMaker
+from simclr._engine import planning, precision
 from simclr._errors import StoppedError, UserError
 
 SCALE = 1024
@@ -20,6 +21,7 @@ class StrictAmp:
 
     def __init__(self):
         self.calls, self.state, self.steps = [], "new", 0
+        self.is_casting = False
 
     def initialize(self, model, optimizer, opt_level, keep_batchnorm_fp32=None):
         assert self.state == "new" and not optimizer.state
@@ -31,7 +33,9 @@ class StrictAmp:
         def checked_step():
             assert self.state == "unscaled"
             self.state, self.steps = "ready", self.steps + 1
+            self.is_casting = False
             step()
+            self.is_casting = self.patches_torch  # whatever it was before
 
         optimizer.step, optimizer.zero_grad = checked_step, lambda: zero_grad()
         self.state, self.weights = "ready", list(model.parameters())
@@ -75,14 +79,17 @@ class StrictAmp:
 
 def install(monkeypatch):
     amp = StrictAmp()
-    for module in (engine, planning):
+    for module in (precision, planning):
         monkeypatch.setattr(module, "find_apex_amp", lambda _: amp)
     return amp
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_the_calling_order_through_a_resume(level, shapes, monkeypatch):
-    amp = install(monkeypatch)
+    amp, make_views = install(monkeypatch), ViewMaker.apply
+    monkeypatch.setattr(
+        ViewMaker, "apply", lambda *given: amp.expect_casting(False) or make_views(*given)
+    )
     stop_after(monkeypatch, 2)
     with pytest.raises(StoppedError):
         simclr.pretrain(SETTINGS | APEX, data=shapes, out="run", apex_opt_level=level)

@@ -1,15 +1,25 @@
 """Each CUDA path against the CPU, or against an uninterrupted run."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from support import TINY, assert_same_weights, metrics, open_source, patterns, stop_after
+from support import (
+    TINY,
+    assert_same_weights,
+    assert_similar_change,
+    open_source,
+    patterns,
+    stop_after,
+)
 
 import feature_eval
 import simclr
-from simclr._config.schema import AugmentSettings
+from simclr._config.settled import SettledAugment
 from simclr._data import store
 from simclr._data.views.pipeline import ViewMaker
+from simclr._engine.step import Step
 from simclr._errors import StoppedError
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +33,7 @@ def test_views(place, dtype):
     images = open_source(patterns(range(12), side=40).astype(dtype), cache=place != "streamed")
     if place == "resident":
         images.store.keep_on(CUDA)
-    settings = AugmentSettings(quarter_turns=True, blur_probability=0.5, view_scale=1)
+    settings = SettledAugment(quarter_turns=True, blur_probability=0.5, view_scale=1)
     views, rows = ViewMaker(settings, 1, images.preprocessing), np.array([5, 1, 9, 3])
     found, expected = views(images.pixels(rows, CUDA), (0,)), views(images.pixels(rows), (0,))
     torch.testing.assert_close(found.cpu(), expected, atol=2e-3, rtol=0)
@@ -37,22 +47,43 @@ def test_the_tiled_loss():
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "tolerance"),
     [
-        {},
-        {"precision": "auto"},
-        {"precision": "fp16", "micro_batch_size": 6, "model.norm": "group"},
-        {"optimizer": "muon", "precision": "auto", "augment.views": 4},
-        {"optimizer": "lars"},
-        {"optimizer": "adam", "learning_rate": 1e-4, "compile": True},
+        ({}, 0.1),
+        ({"precision": "auto"}, 0.5),
+        ({"precision": "fp16", "micro_batch_size": 6, "model.norm": "group"}, 0.5),
+        ({"optimizer": "muon", "precision": "auto", "augment.views": 4}, 0.7),
+        ({"optimizer": "lars"}, 0.1),
+        ({"optimizer": "adam", "learning_rate": 1e-4, "compile": True}, 0.3),
     ],
     ids=str,
 )
-def test_training_follows_the_cpu(settings, shapes, monkeypatch):
+def test_training_follows_the_cpu(settings, tolerance, shapes, monkeypatch):
     monkeypatch.setattr(store, "_DEVICE_SHARE", 0.25 * ("optimizer" in settings))
+    # At its usual first scale, fp16 would skip these few steps.
+    monkeypatch.setattr(torch.amp, "GradScaler", partial(torch.amp.GradScaler, init_scale=64))
     found = simclr.pretrain(STEADY | settings, data=shapes, device="cuda")
-    expected = simclr.pretrain(STEADY | settings, data=shapes, precision="fp32", compile=False)
-    assert metrics(found, "train_loss") == pytest.approx(metrics(expected, "train_loss"), abs=0.15)
+    on_cpu = STEADY | settings | {"precision": "fp32", "compile": False}
+    start = simclr.pretrain(on_cpu, data=shapes, learning_rate=1e-30)
+    assert_similar_change(start, found, simclr.pretrain(on_cpu, data=shapes), tolerance)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_steps_that_log_nothing_never_wait_for_the_device(optimizer, shapes, monkeypatch):
+    train, watched = Step.__call__, []
+
+    def strictly(self, batch, factor, measured):
+        watched.append(not measured)
+        torch.cuda.set_sync_debug_mode("default" if measured else "error")
+        try:
+            return train(self, batch, factor, measured)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Step, "__call__", strictly)
+    settings = {"optimizer": optimizer, "precision": "fp16", "log_every_n_steps": 100}
+    simclr.pretrain(STEADY | settings, data=shapes, device="cuda")
+    assert sum(watched) == 2
 
 
 def test_a_deterministic_run_resumes_exactly(monkeypatch):
@@ -69,7 +100,8 @@ def test_a_deterministic_run_resumes_exactly(monkeypatch):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_with_synchronised_batch_norm(shapes):
     one, two = (simclr.pretrain(STEADY, data=shapes, device="cuda", n_gpu=n) for n in (1, 2))
-    assert metrics(two, "train_loss") == pytest.approx(metrics(one, "train_loss"), abs=0.02)
+    start = simclr.pretrain(STEADY, data=shapes, learning_rate=1e-30)
+    assert_similar_change(start, two, one, 0.1)
 
 
 @pytest.mark.parametrize(

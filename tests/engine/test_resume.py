@@ -23,7 +23,7 @@ from support import (
 
 import simclr
 from simclr._errors import StoppedError, TrainingError, UserError
-from simclr._pretraining.objective import Contrastive
+from simclr._method import SimCLR
 
 SETTINGS = TINY | {"max_steps": 20, "log_every_n_steps": 2, "checkpoint_every_n_steps": 3}
 
@@ -157,8 +157,8 @@ def test_an_unfinished_run_is_evaluated_with_a_notice(stopped, capsys):
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(shapes, monkeypatch):
-    loss, factors = Contrastive.loss, iter([1] * 4 + [float("nan")] * 20)
-    monkeypatch.setattr(Contrastive, "loss", lambda *given: loss(*given) * next(factors))
+    loss, factors = SimCLR.loss, iter([1] * 4 + [float("nan")] * 20)
+    monkeypatch.setattr(SimCLR, "loss", lambda *given: loss(*given) * next(factors))
     with pytest.raises(TrainingError, match="not finite at step 5.*learning_rate"):
         simclr.pretrain(SETTINGS, data=shapes, out="run", log_every_n_steps=50)
     assert saved("run/checkpoints/last.pt")["step"] == 3

@@ -2,6 +2,8 @@
 
 import copy
 import shutil
+import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -109,8 +111,8 @@ def test_a_replay_repeats_dropout_and_updates_batch_norm_once():
     def loss_of(outputs):
         return (outputs @ outputs.T).logsumexp(1).mean()
 
-    precision = NativePrecision(model, torch.optim.SGD(model.parameters()), CPU, "fp32")
-    Passes(precision, World(CPU), compiled=False).backpropagate(pieces, forward, loss_of)
+    precision = NativePrecision(torch.optim.SGD(model.parameters()), CPU, "fp32")
+    Passes(model, precision, World(CPU), compiled=False).backpropagate(pieces, forward, loss_of)
     loss_of(torch.cat([forward(piece, twin) for piece in pieces])).backward()
     torch.testing.assert_close(*([w.grad for w in each.parameters()] for each in (model, twin)))
     torch.testing.assert_close(model[0].running_mean, 0.1 * inputs.mean(dim=0))
@@ -147,6 +149,20 @@ def test_shared_batch_norm_keeps_timms_activations():
     expected, shared = model(images), with_shared_batch_norm(model).eval()
     assert any(isinstance(part, nn.SyncBatchNorm) for part in shared.modules())
     torch.testing.assert_close(shared(images), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--signals-to-handle=SIGTERM,SIGUSR1"]])
+def test_sigusr1_to_torchrun_saves(options, shapes):
+    settings = words(TINY | {"max_minutes": 4, "monitor.enabled": False})
+    job = torchrun(2, "-m", "simclr", "--data", shapes, "--out", "run", *settings, options=options)
+    assert any("Training in" in line for line in job.stdout)
+    while not Path("run/metrics.jsonl").exists():
+        time.sleep(0.1)
+    job.send_signal(signal.SIGUSR1)
+    output = job.communicate(timeout=100)[0]
+    assert f"saved at step {saved('run/checkpoints/last.pt')['step']:,}" in output
+    assert "FutureWarning" not in output
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import simclr
-from simclr._engine import engine, winograd
+from simclr._engine import step, winograd
 from simclr._engine.shortcuts import Shortcuts
 
 
@@ -105,7 +105,7 @@ def test_a_run_takes_them_and_follows_the_same_path(shapes, monkeypatch):
     monkeypatch.setattr(winograd, "convolve", Mock(wraps=winograd.convolve))
     found = simclr.pretrain(settings, data=shapes, out="with")
     assert winograd.convolve.call_count >= 3
-    monkeypatch.setattr(engine, "Shortcuts", nullcontext)
+    monkeypatch.setattr(step, "Shortcuts", nullcontext)
     expected = simclr.pretrain(settings, data=shapes, out="without")
     for name in ("train_loss", "gradient_norm"):
         assert metrics(found, name) == pytest.approx(metrics(expected, name), rel=1e-3)

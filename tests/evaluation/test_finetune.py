@@ -1,4 +1,5 @@
 import copy
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -34,9 +35,10 @@ def trained_on(monkeypatch):
     names, load = [], ImageFeed.load
 
     def recording(self, batches):
-        for rows, pixels in load(self, batches):
+        batches, copies = itertools.tee(batches)
+        for pixels, rows in zip(load(self, batches), copies, strict=True):
             names.extend(self.catalog.names[row] for row in rows)
-            yield rows, pixels
+            yield pixels
 
     monkeypatch.setattr(ImageFeed, "load", recording)
     return names

@@ -15,8 +15,8 @@ from support import events, saved
 from feature_eval import knn_probe, linear_probe
 from feature_eval._probing import lbfgs
 from feature_eval._shared.labels import Labels
-from feature_eval._shared.metrics import score
 from feature_eval._shared.settings import LabelSettings
+from feature_eval._tasks import Classes
 from simclr._errors import UserError
 
 
@@ -136,7 +136,7 @@ def test_a_label_budget_is_stratified_repeated_and_kept():
     )
 
     rows = np.arange(3000)
-    labels = Labels(list("0123456"), TRAIN[1], rows, rows[:0], rows[:0])
+    labels = Labels(Classes(list("0123456")), TRAIN[1], rows, rows[:0], rows[:0])
     drawn = labels.draw(LabelSettings(label_fraction=0.1), (0, 0))
     np.testing.assert_allclose(np.bincount(TRAIN[1][drawn]), np.bincount(TRAIN[1]) / 10, atol=0.5)
     outside = TRAIN[0].copy()
@@ -155,7 +155,7 @@ def test_one_label_a_class_is_enough():
 
 def test_folds_keep_groups_whole():
     rows = np.arange(100)
-    labels = Labels(["a", "b"], rows % 2, rows, rows[:0], rows[:0], groups=rows % 17)
+    labels = Labels(Classes(["a", "b"]), rows % 2, rows, rows[:0], rows[:0], groups=rows % 17)
     folds = labels.folds(rows, 5, seed=0)
     assert set(folds) == set(range(5)) and (folds == folds[rows % 17]).all()
 
@@ -197,7 +197,8 @@ def test_metrics_match_scikit_learn(count):
     generator = np.random.default_rng(count)
     targets = generator.choice(count, 300, p=generator.dirichlet([5] * count))
     logits = torch.tensor(generator.normal(size=(300, count)) + np.eye(count)[targets])
-    found, guesses = score(logits, targets, list(map(str, range(count)))), logits.argmax(1).numpy()
+    found = Classes(list(map(str, range(count)))).score(logits, targets)
+    guesses = logits.argmax(1).numpy()
     assert found["top1"] == pytest.approx(100 * sk.accuracy_score(targets, guesses))
     assert found["loss"] == pytest.approx(sk.log_loss(targets, logits.softmax(1)))
     assert found["balanced_accuracy"] == pytest.approx(

@@ -105,7 +105,7 @@ def test_a_hub_model_gives_timms_features():
     timm = pytest.importorskip("timm")
     try:
         stock = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    except Exception as error:
+    except pytest.importorskip("huggingface_hub.errors").LocalEntryNotFoundError as error:
         pytest.skip(f"the hub is out of reach: {error}")
     images = torch.rand(2, 3, 224, 224)
     encoder = simclr.load_encoder("timm:resnet18.a1_in1k@main")

@@ -1,5 +1,4 @@
 import itertools
-import math
 
 import numpy as np
 import pytest
@@ -7,7 +6,7 @@ import torch
 from support import TINY, assert_same_weights, events, metrics, patterns, saved
 
 import simclr
-from simclr._monitor import measures
+from simclr import _measures as measures
 from simclr._monitor.health import Health
 
 SCALARS = {
@@ -43,9 +42,9 @@ def test_measures_match_their_definitions():
         for i, j in itertools.permutations(range(15), 2)
     ]
     nearest = [max(set(range(15)) - {i}, key=lambda j, i=i: unit[i] @ unit[j]) for i in range(15)]
-    assert measures.contrast_measures(z, cosine=True) == pytest.approx(
+    found = measures.contrast_measures(z, cosine=True)
+    assert {name: value.item() for name, value in found.items()} == pytest.approx(
         {
-            "chance_loss": math.log(14),
             "contrastive_top1": 100 * np.mean([i // 3 == j // 3 for i, j in enumerate(nearest)]),
             "positive_similarity": np.mean([value for same, value in pairs if same]),
             "negative_similarity": np.mean([value for same, value in pairs if not same]),

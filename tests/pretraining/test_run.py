@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,8 +24,8 @@ from support import (
 
 import simclr
 from simclr._data.images import ImageSet
+from simclr._engine.step import Step
 from simclr._errors import UserError
-from simclr._pretraining.objective import Contrastive
 
 
 def test_the_run_folder_is_whole_and_its_config_repeats_it(run):
@@ -81,15 +82,18 @@ def test_a_run_is_never_overwritten(run, shapes, capsys):
 
 
 def test_held_out_images_are_never_trained_on(monkeypatch):
-    trained, load = set(), Contrastive.load
+    trained, train = set(), Step.__call__
 
-    def recording(self, batches):
-        for rows, pixels in load(self, batches):
-            trained.update(self._images.names(rows))
-            yield rows, pixels
+    def recording(self, batch, *arguments):
+        trained.update(name_of[image.numpy().tobytes()] for image in batch.images.values)
+        return train(self, batch, *arguments)
 
-    monkeypatch.setattr(Contrastive, "load", recording)
-    Path(write_classes("data", 15), "bars/broken.png").touch()
+    monkeypatch.setattr(Step, "__call__", recording)
+    name_of = {
+        Image.open(path).tobytes(): f"{path.parent.name}/{path.name}"
+        for path in write_classes("data", 15).rglob("*.png")
+    }
+    Path("data/bars/broken.png").touch()
     run = simclr.pretrain(TINY, data="data", epochs=8, dataset={"valid_size": 0.1})
     splits = json.loads((run / "splits.json").read_text())
     assert (len(trained), len(splits["validation"]), len(splits["test"])) == (33, 3, 9)
@@ -152,27 +156,34 @@ def test_too_few_images():
         simclr.pretrain(data=patterns(range(3)))
 
 
-def test_a_time_budget_is_kept(shapes):
-    run = simclr.pretrain(TINY, data=shapes, max_minutes=0.01)
+def test_a_time_budget_is_kept(shapes, monkeypatch):
+    now, train = [0.0], Step.__call__
+
+    def taking_seven_seconds(*arguments):
+        now[0] += 7
+        return train(*arguments)
+
+    monkeypatch.setattr(Step, "__call__", taking_seven_seconds)
+    monkeypatch.setattr("simclr._engine.run.time", SimpleNamespace(monotonic=lambda: now[0]))
+    run = simclr.pretrain(TINY, data=shapes, max_minutes=1)
     content = saved(run / "encoder.pt")
-    assert content["seconds"] >= 0.6
-    assert metrics(run, "cosine_lr_decay")[content["step"]] == pytest.approx(0, abs=1e-12)
+    assert (content["step"], content["seconds"]) == (10, 63)  # the first to start after the minute
+    assert metrics(run, "cosine_lr_decay")[10] == pytest.approx(0, abs=1e-12)
 
 
-def test_steps_that_log_nothing_read_no_value_from_the_device(shapes, monkeypatch):
-    reads = []
-    for name in ("item", "__float__", "__int__", "__bool__"):
-        stock = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda self, f=stock: reads.append(1) or f(self))
+def test_going_on_from_a_run_keeps_its_data_and_its_split(capsys):
+    dataset = {"split_seed": 3, "test_size": 0.3, "valid_size": 0.2}
+    first = simclr.pretrain(TINY, data=write_classes("data", 10), max_steps=1, dataset=dataset)
+    second = simclr.pretrain(TINY, fine_tune_from=first, max_steps=1, out="second")
+    assert saved(second / "encoder.pt")["settings"]["dataset.source"] == str(Path("data").resolve())
+    assert (second / "splits.json").read_text() == (first / "splits.json").read_text()
+    from_python = simclr.pretrain(TINY, data=patterns(range(20)), max_steps=1, out="third")
+    with pytest.raises(UserError, match="from Python.*--data"):
+        simclr.pretrain(TINY, fine_tune_from=from_python, max_steps=1)
 
-    def count(steps):
-        reads.clear()
-        simclr.pretrain(
-            TINY, data=shapes, max_steps=steps, log_every_n_steps=100, eval_every_n_epochs=100
-        )
-        return len(reads)
 
-    assert count(3) == count(9)
+def test_dir_lists_the_api():
+    assert set(simclr.__all__) <= set(dir(simclr)) and "import_module" not in dir(simclr)
 
 
 def test_the_network_and_the_views_grow_with_the_budget(capsys):

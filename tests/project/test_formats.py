@@ -1,5 +1,6 @@
 """Files that a release stored must open in every later one. Never write format-1 again."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,11 @@ import torch
 from support import metrics, results, saved, weights_of
 
 import simclr
-from feature_eval import fine_tune, linear_probe
+from feature_eval import extract_features, fine_tune, linear_probe
+from feature_eval._shared import features
+from simclr._fingerprints import fingerprint
+from simclr._models import weights
+from simclr._models.architecture import Architecture
 
 STORED = Path(__file__).with_name("format-1")
 
@@ -45,6 +50,19 @@ def test_a_stopped_fine_tune_goes_on_to_the_weights_that_were_stored():
     fine_tune(STORED / "probe", STORED / "data.npz", out="run", resume=True, device="cpu")
     assert list(metrics("run", "train_loss")) == [1, 2, 3, 4]
     assert_same_end("run/model.pt", STORED / "finetune-end.pt")
+
+
+def test_a_new_cache_or_a_new_field_changes_no_stored_fingerprint(monkeypatch):
+    field = [("depth", int, dataclasses.field(default=1))]
+    grown = dataclasses.make_dataclass("Architecture", field, bases=(Architecture,), frozen=True)
+    monkeypatch.setattr(weights, "Architecture", grown)
+    monkeypatch.setattr(features, "_VERSION", 99)
+    shutil.copytree(STORED / "finetune", "run")
+    data = STORED / "data.npz"
+    assert fine_tune(STORED / "probe", data, out="run", resume=True, device="cpu")["n_test"] == 3
+    found = extract_features(STORED / "probe", data, out="features")["test"]
+    assert found["encoder"] == saved(STORED / "test.pt")["encoder"]
+    assert fingerprint(grown("resnet18", depth=2)) != fingerprint(grown("resnet18"))
 
 
 def assert_same_end(found, expected):

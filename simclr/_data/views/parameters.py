@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simclr._config.fields import resolved
-from simclr._config.schema import AugmentSettings
+from simclr._config.settled import SettledAugment
 
 _CROP_ATTEMPTS = 10
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
@@ -36,7 +35,7 @@ class ViewParameters(NamedTuple):
 
 
 def draw_parameters(
-    settings: AugmentSettings,
+    settings: SettledAugment,
     strength: float,
     sizes: np.ndarray,
     stored_shape: Sequence[int],
@@ -60,7 +59,7 @@ def draw_parameters(
     jittered = jitter < settings.jitter_probability
     reach = strength * np.array([settings.brightness, settings.contrast, settings.saturation])
     hue_reach = min(0.5, strength * settings.hue) if bands > 1 else 0.0
-    blurred = blur[:, 0] < resolved(settings.blur_probability)
+    blurred = blur[:, 0] < settings.blur_probability
     columns = (
         _to_stored(_crop_boxes(settings, sizes, crop), sizes, stored_shape),
         flips < [settings.vertical_flip_probability, settings.flip_probability],
@@ -92,7 +91,7 @@ def _tensor(values: np.ndarray) -> Tensor:
     return torch.from_numpy(values.astype(np.float32) if values.dtype.kind == "f" else values)
 
 
-def _crop_boxes(settings: AugmentSettings, sizes: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+def _crop_boxes(settings: SettledAugment, sizes: np.ndarray, uniform: np.ndarray) -> np.ndarray:
     """The first of ten attempts that fits the image, or else a central crop."""
     scale, shape, corner = np.split(uniform, [_CROP_ATTEMPTS, 2 * _CROP_ATTEMPTS], axis=1)
     height, width = sizes.astype(np.float64).T[:, :, None]  # [M, 1] each

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simclr._config.fields import resolved
-from simclr._config.schema import AugmentSettings
+from simclr._config.settled import SettledAugment
 from simclr._data.preprocessing import Pixels, Preprocessing
 from simclr._data.views import colour, geometry
 from simclr._data.views.parameters import HUE, ViewParameters, center_boxes, draw_parameters
@@ -18,19 +18,27 @@ from simclr._data.views.parameters import HUE, ViewParameters, center_boxes, dra
 _PIECE_VALUES = 2**19
 
 
+class RandomViews(Protocol):
+    count: int  # of each image
+    size: tuple[int, int]
+
+    def __call__(self, pixels: Pixels, key: Sequence[int], first_position: int = 0) -> Tensor:
+        """Normalised views [B * count, C, h, w], with those of an image next to each other."""
+
+
 class ViewMaker:
-    """Random views of images, normalised and ready for the network."""
+    """The views that the `augment` settings describe."""
 
     def __init__(
         self,
-        settings: AugmentSettings,
+        settings: SettledAugment,
         strength: float,
         preprocessing: Preprocessing,
         compiled: bool = False,
     ) -> None:
         self.settings, self.strength, self.preprocessing = settings, strength, preprocessing
         height, width, _ = preprocessing.input_shape
-        scale = resolved(settings.view_scale)
+        self.count, scale = settings.views, settings.view_scale
         self.size = max(1, round(height * scale)), max(1, round(width * scale))
         # The paper's kernel is a tenth of the side; past three deviations it adds nothing.
         side = min(self.size)
@@ -38,7 +46,6 @@ class ViewMaker:
         self._apply = torch.compile(self.apply) if compiled else self.apply
 
     def __call__(self, pixels: Pixels, key: Sequence[int], first_position: int = 0) -> Tensor:
-        """[B * views, C, h, w], with the views of an image next to each other."""
         values, views = pixels.values, self.settings.views
         parameters = draw_parameters(
             self.settings, self.strength, pixels.sizes, values.shape[1:], key, first_position
@@ -62,7 +69,7 @@ class ViewMaker:
         """Views in [0, 1]."""
         settings, bands = self.settings, values.shape[3]
         views = geometry.resample(values, chosen.box, chosen.flips, self.size)
-        views = _to_unit_(views, bounds)
+        views = to_unit_(views, bounds)
         if settings.quarter_turns:
             for turns in (1, 2, 3):
                 turn = partial(torch.rot90, k=turns, dims=(2, 3))
@@ -77,10 +84,15 @@ class ViewMaker:
                     views = colour.blend_(views, weights[position])
         if settings.grey_probability and bands > 1:
             views = _where(chosen.grey, colour.greyscale, views)
-        if resolved(settings.blur_probability):
+        if settings.blur_probability:
             blur = partial(geometry.blur, radius=self.blur_radius)
             views = _where(chosen.sigma > 0, blur, views, chosen.sigma)
         return views
+
+
+def plain_view(pixels: Pixels, preprocessing: Preprocessing) -> Tensor:
+    """An encoder's input, without augmentation."""
+    return preprocessing.normalise_(center_view(pixels, preprocessing))
 
 
 def center_view(pixels: Pixels, preprocessing: Preprocessing) -> Tensor:
@@ -96,10 +108,10 @@ def center_view(pixels: Pixels, preprocessing: Preprocessing) -> Tensor:
     else:
         flips = torch.zeros(len(values), 2, dtype=torch.bool, device=values.device)
         views = geometry.resample(values, box.to(values.device), flips, size)
-    return _to_unit_(views, pixels.bounds).contiguous(memory_format=torch.channels_last)
+    return to_unit_(views, pixels.bounds).contiguous(memory_format=torch.channels_last)
 
 
-def _to_unit_(views: Tensor, bounds: Tensor) -> Tensor:
+def to_unit_(views: Tensor, bounds: Tensor) -> Tensor:
     low, high = bounds.repeat_interleave(len(views) // len(bounds), dim=0).T[..., None, None, None]
     return views.sub_(low).div_(high - low)
 

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from simclr._loss import chance_level
-
 _MOST_ANCHORS = 512
 
 
-def contrast_measures(z: Tensor, cosine: bool) -> dict[str, float]:
+def contrast_measures(z: Tensor, cosine: bool) -> dict[str, Tensor]:
     """For projections [N, V, D]. A large batch is judged by its first images."""
     images, views, _ = z.shape
     unit = F.normalize(z.float(), dim=2)
@@ -21,11 +19,9 @@ def contrast_measures(z: Tensor, cosine: bool) -> dict[str, float]:
     # The squared length of a sum of unit vectors is the sum of all their similarities.
     within, overall = unit.sum(dim=1).square().sum(), unit.sum(dim=(0, 1)).square().sum()
     return {
-        "chance_loss": chance_level(images, views),
-        "contrastive_top1": 100 * (logits.argmax(dim=1) // views == owners).float().mean().item(),
-        "positive_similarity": (within - unit.square().sum()).item()
-        / (images * views * (views - 1)),
-        "negative_similarity": (overall - within).item() / (images * (images - 1) * views**2),
+        "contrastive_top1": 100 * (logits.argmax(dim=1) // views == owners).float().mean(),
+        "positive_similarity": (within - unit.square().sum()) / (images * views * (views - 1)),
+        "negative_similarity": (overall - within) / (images * (images - 1) * views**2),
     }
 
 

@@ -1,10 +1,10 @@
 """An encoder as `--ckpt` names it, and the data that goes with it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from feature_eval._shared.call import Call
 from simclr._config.dataset import DatasetSettings
 from simclr._config.layers import FROM_PYTHON
 from simclr._console import notice
@@ -14,14 +14,14 @@ from simclr._data.preprocessing import Preprocessing
 from simclr._data.sources.catalog import Catalog
 from simclr._data.sources.opening import open_catalog, with_absolute_paths
 from simclr._errors import UserError
-from simclr._models.architecture import HUB_PREFIX
-from simclr._models.loading import adjusted, locate, read_weights
+from simclr._models.encoder import Encoder
+from simclr._models.loading import adjusted, read_weights
 from simclr._models.weights import Weights
 from simclr._runs.folder import RUNS, RunFolder
 
 _SPLIT_KEYS = ("test_size", "split_seed")
 _SOURCE_KEYS = (
-    *("source", "root", "labels", "classes", "band_axis", "max_unreadable"),
+    *("source", "root", "labels", "classes", "band_axis", "max_unreadable", "layout", "encoding"),
     *(f"{role}_column" for role in ("path", "label", "target", "split", "group")),
 )
 
@@ -33,10 +33,11 @@ class Origin:
     run: RunFolder | None
 
     @classmethod
-    def open(cls, ckpt: str, settings: DatasetSettings) -> "Origin":
+    def open(cls, ckpt: str | Encoder, settings: DatasetSettings) -> "Origin":
         weights = adjusted(read_weights(ckpt), settings)
-        run = None if ckpt.startswith(HUB_PREFIX) else RunFolder.around(locate(ckpt))
-        return cls(ckpt, weights, run)
+        file = Path(weights.origin)
+        run = RunFolder.around(file) if file.exists() else None
+        return cls(ckpt if isinstance(ckpt, str) else weights.origin, weights, run)
 
     def default_out(self, name: str) -> Path:
         return (self.run.path if self.run else RUNS) / "eval" / name
@@ -50,24 +51,26 @@ class Source:
     recorded_test: list[str] | None = None
 
     @classmethod
-    def choose(cls, call: Call, given: DatasetSettings, origin: Origin) -> "Source":
-        """The run's own source and split, but for what the call states."""
+    def choose(
+        cls, given: DatasetSettings, named: Collection[str], python_data: Any, origin: Origin
+    ) -> "Source":
+        """The run's own source and split, but for the keys that the user `named`."""
         given, own = with_absolute_paths(given), origin.weights.settings
-        is_given = "dataset.source" in call.layer
+        is_given = "dataset.source" in named
         if not is_given and "dataset.source" not in own:
             raise UserError(f"{origin.name} comes with no data. Give the images as --data.")
         is_own = "dataset.source" in own and (not is_given or given.source == own["dataset.source"])
         # Other data may be a moved copy, which the run's way of splitting divides alike.
         splits_alike = is_own or bool(own.get("dataset.test_size"))
         keys = (f"dataset.{key}" for key in _SPLIT_KEYS * splits_alike + _SOURCE_KEYS * is_own)
-        taken = [key for key in keys if key in own and key not in call.layer]
+        taken = [key for key in keys if key in own and key not in named]
         settings = given.updated(**{key.removeprefix("dataset."): own[key] for key in taken})
         is_own = is_own and settings.source != FROM_PYTHON  # other objects have the same names
         is_same_split = is_own and all(
             getattr(settings, key) == own[f"dataset.{key}"] for key in _SPLIT_KEYS
         )
         recorded = origin.run.recorded("test") if origin.run and is_same_split else None
-        return cls(settings, call.python_data, is_own, recorded)
+        return cls(settings, python_data, is_own, recorded)
 
     def unsplit(self) -> "Source":
         """With no test split made."""

@@ -1,0 +1,84 @@
+"""Opens the encoders and the data that a call names."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from feature_eval._shared.call import Call, Ckpt
+from simclr._interface.commands import UserError, notice
+from simclr._interface.data import open_for_training, with_absolute_paths
+from simclr._interface.encoders import (
+    OWN,
+    Architecture,
+    Encoder,
+    Origin,
+    Source,
+    Weights,
+    build_backbone,
+    device_of,
+    in_eval_mode,
+    state_of,
+)
+from simclr._interface.settings import DatasetSettings, or_else
+from simclr._interface.training import seeded
+
+LARGEST_SIDE = 224  # of images for a module that states no size
+
+
+def open_origin(call: Call, ckpt: Ckpt, dataset: DatasetSettings) -> Origin:
+    if isinstance(ckpt, str | Encoder):
+        return Origin.open(ckpt, dataset)
+    name = type(ckpt).__name__
+    if "dataset.source" not in call.layer:
+        raise UserError(f"your {name} comes with no data. Give the images as data.")
+    stated = dataset.updated(mean=or_else(dataset.mean, [0.0]), std=or_else(dataset.std, [1.0]))
+    source = Source(with_absolute_paths(stated), call.python_data)
+    preprocessing = open_for_training(
+        source.catalog(), source.settings, LARGEST_SIDE, None
+    ).preprocessing
+    notice(
+        f"your {name} gets images of {preprocessing}. To change that, set dataset.input_shape, "
+        "dataset.mean and dataset.std. For a module that simclr.pretrain trained, give "
+        "simclr.load_encoder(run, model=module) instead."
+    )
+    architecture = Architecture(OWN, preprocessing.input_shape[2])
+    weights = Weights(architecture, preprocessing, state_of(ckpt), origin=name, module=ckpt)
+    return Origin(name, weights, None)
+
+
+def choose_source(call: Call, dataset: DatasetSettings, origin: Origin) -> Source:
+    return Source.choose(dataset, call.layer, call.python_data, origin)
+
+
+@contextmanager
+def borrowing(ckpts: Sequence[Ckpt]) -> Iterator[None]:
+    """A caller's modules end in the mode and on the device that they came in."""
+    with ExitStack() as stack:
+        for module in (ckpt for ckpt in ckpts if isinstance(ckpt, nn.Module)):
+            stack.enter_context(in_eval_mode(module))
+            stack.callback(module.to, device_of(module))
+        yield
+
+
+def untrained(weights: Weights) -> Weights:
+    with seeded(0):
+        if weights.module is None:
+            return replace(weights, backbone=state_of(build_backbone(weights.architecture)[0]))
+        twin = copy.deepcopy(weights.module).cpu()
+        for part in twin.modules():
+            _forget(part)
+    return replace(weights, backbone=state_of(twin), module=twin)
+
+
+@torch.no_grad()
+def _forget(part: nn.Module) -> None:
+    """A part that cannot start afresh keeps the scale of its weights, but not their order."""
+    if callable(reset := getattr(part, "reset_parameters", None)):
+        reset()
+        return
+    for weight in part.parameters(recurse=False):
+        weight.copy_(weight.flatten()[torch.randperm(weight.numel())].view(weight.shape))

@@ -1,0 +1,38 @@
+"""The rates of a classifier, in percent."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+
+def rates_of(logits: Tensor, targets: np.ndarray, classes: list[str]) -> dict[str, Any]:
+    from sklearn.metrics import precision_recall_fscore_support, roc_auc_score
+
+    count, guesses, scores = len(classes), logits.argmax(dim=1).numpy(), dict[str, Any]()
+    if count > 5:
+        is_among = logits.topk(5).indices.numpy() == targets[:, None]
+        scores["top5"] = 100 * float(is_among.any(axis=1).mean())
+    confusion = np.bincount(targets * count + guesses, minlength=count**2).reshape(count, count)
+    *rates, support = precision_recall_fscore_support(
+        targets, guesses, labels=range(count), zero_division=0
+    )
+    named = dict(zip(("precision", "recall", "f1"), 100 * np.array(rates), strict=True))
+    occurs = (support + confusion.sum(axis=0)) > 0
+    scores["balanced_accuracy"] = float(named["recall"][support > 0].mean())
+    if count == 2 and support.all():
+        scores["auroc"] = float(roc_auc_score(targets, (logits[:, 1] - logits[:, 0]).numpy()))
+    scores["macro"] = {name: float(rate[occurs].mean()) for name, rate in named.items()}
+    scores["per_class"] = {
+        label: {name: float(rate[at]) for name, rate in named.items()} | {"n": int(support[at])}
+        for at, label in enumerate(classes)
+    }
+    return scores | {"classes": classes, "confusion": confusion.tolist()}
+
+
+def wilson(share: float, count: int) -> list[float]:
+    """The 95% interval. It covers the choice of test images, not of seeds."""
+    from scipy.stats import binomtest
+
+    interval = binomtest(round(share * count), count).proportion_ci(method="wilson")
+    return [100 * float(end) for end in interval]

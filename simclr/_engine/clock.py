@@ -1,0 +1,57 @@
+"""How far a run has come, how fast it goes, and when it is looked at."""
+
+import time
+from dataclasses import dataclass
+
+from simclr._optim.schedule import Schedule
+
+
+@dataclass
+class Clock:
+    schedule: Schedule
+    step: int = 0
+    seconds: float = 0.0
+    progress: float = 0.0
+
+    def tick(self, seconds: float) -> float:
+        """Begins the next step, and gives its share of the peak learning rate."""
+        self.step, self.seconds = self.step + 1, seconds
+        self.progress = self.schedule.progress(self.step, seconds)
+        return self.schedule.factor(self.step, self.progress)
+
+    def state(self) -> list[float | None]:
+        return [self.step, self.seconds, self.progress, self.schedule.peak_at]
+
+    def restore(self, state: tuple[int, float, float, float | None]) -> None:
+        self.step, self.seconds, self.progress, self.schedule.peak_at = state
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """Evaluation comes `every` so many steps, or else at each tenth of the run, and at its end."""
+
+    every: int | None
+    fewest_steps_between: float = 0  # keeps the tenths cheap
+
+    def is_due(self, clock: Clock, last_step: float, last_progress: float) -> bool:
+        if self.every:
+            return clock.step % self.every == 0 or clock.progress == 1
+        is_next_tenth = int(10 * clock.progress + 1e-9) > int(10 * last_progress + 1e-9)
+        is_cheap = clock.step - last_step >= self.fewest_steps_between
+        return (is_next_tenth and is_cheap) or clock.progress == 1
+
+
+class Speedometer:
+    """The speed since it was last read."""
+
+    def __init__(self) -> None:
+        self._opened, self.images, self.waited = time.monotonic(), 0, 0.0
+
+    def read(self) -> dict[str, float]:
+        seconds = max(time.monotonic() - self._opened, 1e-9)
+        speed = {
+            "images_per_second": self.images / seconds,
+            "data_wait_share": self.waited / seconds,
+        }
+        self._opened, self.images, self.waited = time.monotonic(), 0, 0.0
+        return speed

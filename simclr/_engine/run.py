@@ -1,0 +1,198 @@
+"""A training run: it keeps the clock, logs, saves and stops, and yields after each step."""
+
+import math
+import signal
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Generic, Self
+
+from torch.utils.tensorboard import SummaryWriter
+
+from simclr._config.loading import flatten
+from simclr._config.schema import TrainingSettings
+from simclr._config.settled import SettledTraining
+from simclr._console import Progress, notice
+from simclr._engine.batches import Batch, Batches, T
+from simclr._engine.claim import Claim
+from simclr._engine.clock import Cadence, Clock, Speedometer
+from simclr._engine.memory import explaining_batch_errors
+from simclr._engine.recorder import LeftOut, Recorder
+from simclr._engine.signals import listening_for_a_stop
+from simclr._engine.step import Step
+from simclr._engine.world import World
+from simclr._errors import ReportedError, StoppedError
+from simclr._optim.schedule import Schedule
+from simclr._runs.folder import RunFolder
+from simclr._runs.resuming import Fingerprints
+from simclr._tensor_files import load_tensors, save_tensors
+
+
+@dataclass(frozen=True)
+class Training(Generic[T]):
+    """All that a plan hands to a run."""
+
+    settings: SettledTraining
+    batches: Batches[T]
+    step: Step[T]
+    schedule: Schedule
+    cadence: Cadence
+    fingerprints: Fingerprints  # what a resume must find again
+    left_out: LeftOut
+    weights: Callable[[], dict[str, Any]]  # the model as it is to be saved
+
+
+@dataclass
+class Best:
+    score: float = -math.inf
+    step: int = 0
+    evaluations_since: int = 0
+
+
+class Run(Generic[T]):
+    """Every process has one, and only the lead's touches the disk."""
+
+    def __init__(self, training: Training[T], claim: Claim[TrainingSettings], world: World) -> None:
+        self._training, self._claim, self._world = training, claim, world
+        self._settings, self._step = training.settings, training.step
+        self.clock, self.best, self._last_evaluation = Clock(training.schedule), Best(), [0, 0.0]
+        claim.check_inputs(training.fingerprints)
+        if claim.saved:
+            state = claim.saved["training"]
+            self._restore(state["engine"])
+            self.best, self._last_evaluation = Best(**state["best"]), state["last_evaluation"]
+            notice(f"resuming after step {self.clock.step:,}")
+        self._saved_at = self.clock.step, self.clock.seconds
+        self.folder = RunFolder(world.lead(self._start_recording))
+
+    def _start_recording(self) -> Path:
+        self._recorder = Recorder(self._claim, self._settings, self._training.left_out, self._world)
+        return self._recorder.folder.path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, ReportedError):
+            self._claim.said.append(str(error))
+        if self._world.is_lead:
+            self._recorder.close()
+
+    @property
+    def board(self) -> SummaryWriter:
+        """For the lead."""
+        return self._recorder.board
+
+    def steps(self, patience: int | None = None) -> Generator[dict[str, float], None, None]:
+        """Trains. What the caller adds to each step's values is logged with them."""
+        clock, world, speed, detail = self.clock, self._world, Speedometer(), ""
+        origin = time.monotonic() - clock.seconds
+        with (
+            listening_for_a_stop() as stop_signal,
+            closing(self._training.batches.after(clock.step, world)) as batches,
+            Progress("training", 1, clock.progress) as progress,
+        ):
+            while clock.progress < 1 and self.best.evaluations_since < (patience or math.inf):
+                if number := int(world.largest([stop_signal()])[0]):
+                    raise self._stopped(number)
+                asked = time.monotonic()
+                batch = next(batches)
+                speed.waited += time.monotonic() - asked
+                speed.images += len(batch.labels)
+                (seconds,) = world.largest([time.monotonic() - origin if world.is_lead else 0.0])
+                if values := self._train(batch, seconds):
+                    values |= speed.read()
+                    detail = "loss {train_loss:.3f}, {images_per_second:,.0f} images/s"
+                    detail = detail.format_map(values)
+                yield values
+                if values and world.is_lead:
+                    self._recorder.log(clock.step, values)
+                progress.move_to(clock.progress, detail)
+                if self._is_save_due():
+                    self._save()
+            self._save()
+
+    def _train(self, batch: Batch[T], seconds: float) -> dict[str, float]:
+        """Only a step that is logged waits for the device."""
+        clock, settings = self.clock, self._settings
+        rate_factor = clock.tick(seconds)
+        is_first_or_last = clock.step == 1 or clock.progress == 1
+        is_logged = is_first_or_last or clock.step % settings.log_every_n_steps == 0
+        with explaining_batch_errors("micro_batch_size", settings.micro_batch_size):
+            measures = self._step(batch, rate_factor, is_logged)
+        if not is_logged:
+            return {}
+        self._step.check_loss()
+        values = {name: float(value) for name, value in measures.items()}
+        return values | {"train_loss": self._world.mean([values["train_loss"]])[0]}
+
+    def _stopped(self, number: int) -> StoppedError:
+        self._save()
+        name, how = signal.Signals(number).name, self._claim.request.how_to_resume(self.folder.path)
+        message = f"{name}; saved at step {self.clock.step:,}. To go on, run:\n  {how}"
+        stop = StoppedError(message, number)
+        stop.on_every_rank = True
+        return stop
+
+    def is_evaluation_due(self) -> bool:
+        return self._training.cadence.is_due(self.clock, *self._last_evaluation)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Step[T]]:
+        """Every process must enter this."""
+        self._step.check_weights(self.clock.step)
+        with self._step.evaluating():
+            yield self._step
+
+    def note_evaluation(self, score: float | None) -> None:
+        """A higher score is better."""
+        self._last_evaluation = [self.clock.step, self.clock.progress]
+        if score is not None and score > self.best.score:
+            self.best = Best(score, self.clock.step)
+        elif score is not None:
+            self.best.evaluations_since += 1
+
+    def go_back_to_best(self) -> None:
+        best = self.folder.checkpoints.best
+        self._restore(self._world.lead(lambda: load_tensors(best)["training"]["engine"]))
+
+    def save_final(self, path: Path) -> None:
+        """The model without what only a resume needs. It marks the end of the run."""
+        self._world.lead(lambda: save_tensors(self._snapshot({}), path))
+
+    def _is_save_due(self) -> bool:
+        clock, every = self.clock, self._settings.checkpoint_every_n_steps
+        return (
+            self.best.step == clock.step
+            or (every is not None and clock.step % every == 0)
+            or clock.seconds - self._saved_at[1] >= 60 * self._settings.checkpoint_every_n_minutes
+        )
+
+    def _save(self) -> None:
+        if self._saved_at[0] != self.clock.step:
+            self._step.check_weights(self.clock.step)
+            self._world.lead(self._write_checkpoint)
+            self._saved_at = self.clock.step, self.clock.seconds
+
+    def _write_checkpoint(self) -> None:
+        state = {
+            "engine": self._step.state_dict() | {"clock": self.clock.state()},
+            "best": asdict(self.best),
+            "last_evaluation": self._last_evaluation,
+        }
+        self._recorder.save_checkpoint(self._snapshot(state), self.best.step == self.clock.step)
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._step.load_state_dict(state)
+        self.clock.restore(state["clock"])
+
+    def _snapshot(self, state: dict[str, Any]) -> dict[str, Any]:
+        return self._training.weights() | {
+            "settings": flatten(self._settings),
+            "requested": self._claim.requested,
+            "step": self.clock.step,
+            "seconds": self.clock.seconds,
+            "training": state | {"data": dict(self._training.fingerprints)},
+        }

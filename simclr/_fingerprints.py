@@ -1,0 +1,40 @@
+"""Digests that checkpoints and feature files store, so their values must never change."""
+
+import hashlib
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+_PREFACE = b"1\0"
+# Fields beyond these count only where they differ from their default.
+_FIRST_FIELDS = {
+    *("base_model", "bands", "stem", "norm", "width", "image_size"),
+    *("input_shape", "mean", "std", "stored_size", "center_crop"),
+    *("uint16_range", "float_range", "background"),
+}
+
+
+def fingerprint(*parts: Any) -> str:
+    """Of arrays, other digests, and records such as a Preprocessing."""
+    digest = hashlib.blake2b(_PREFACE, digest_size=16)
+    for part in parts:
+        digest.update((part.tobytes() if isinstance(part, np.ndarray) else spelled(part)) + b"\0")
+    return digest.hexdigest()
+
+
+def spelled(part: Any) -> bytes:
+    return _text(part).encode()
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return f"'{value}'"
+    if value is None or isinstance(value, int | float | tuple):
+        return str(value)
+    pairs = (
+        f"{field.name}={_text(getattr(value, field.name))}"
+        for field in fields(value)
+        if field.name in _FIRST_FIELDS or getattr(value, field.name) != field.default
+    )
+    return f"{type(value).__name__}({', '.join(pairs)})"

@@ -1,0 +1,14 @@
+"""Encoders, the runs that they come from, and the files that hold them."""
+
+from simclr._fingerprints import fingerprint
+from simclr._models.architecture import HUB_PREFIX, OWN, SMALL, Architecture
+from simclr._models.backbones import build_backbone
+from simclr._models.encoder import Encoder, batch_for
+from simclr._models.loading import adjusted, locate, read_content
+from simclr._models.network import count_features, device_of, in_eval_mode
+from simclr._models.weights import Weights, state_of
+from simclr._monitor.neighbours import nearest, votes
+from simclr._origin import Origin, Source
+from simclr._runs.folder import MODEL, RUNS, RunFolder
+from simclr._runs.logs import read_metrics
+from simclr._tensor_files import FORMAT, check_version, is_ours, load_tensors, save_tensors

@@ -1,0 +1,47 @@
+"""SimCLR (Chen et al., 2020): views of one image should agree, and those of others should not.
+
+N images, V views of each, D features, and P dimensions in a projection.
+"""
+
+from collections.abc import Callable
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from simclr._config.schema import LossSettings
+from simclr._engine.method import Measures, Method
+from simclr._loss import chance_level, nt_xent
+from simclr._measures import contrast_measures
+from simclr._models.network import ResNetSimCLR
+
+PairLoss = Callable[[Tensor, Tensor], Tensor]
+
+
+class SimCLR(Method):
+    def __init__(
+        self, network: ResNetSimCLR, views: int, settings: LossSettings, pair_loss: PairLoss | None
+    ) -> None:
+        """`pair_loss` is the caller's own, in the place of NT-Xent."""
+        super().__init__(network, is_callers=network._architecture.is_own)
+        self.views, self.settings, self.pair_loss = views, settings, pair_loss
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Views [N * V, C, H, W], those of an image next to each other."""
+        _, z = self.network(x)  # h = f(x) is [N * V, D], and z = g(h) is [N * V, P]
+        return z.unflatten(0, (-1, self.views))  # [N, V, P]
+
+    def features(self, x: Tensor) -> Tensor:
+        """What is kept after pretraining: h, without the projection head."""
+        h, _ = self.network(x)
+        return h  # [N, D]
+
+    def loss(self, z: Tensor, labels: Tensor, own: slice) -> Tensor:
+        if self.pair_loss is not None:  # it cannot take a share, so each process takes them all
+            pairs = combinations(z.unbind(dim=1), 2)  # of [N, P]
+            return torch.stack([self.pair_loss(z_a, z_b) for z_a, z_b in pairs]).mean()
+        return nt_xent(z, self.settings.temperature, self.settings.use_cosine_similarity, own)
+
+    def measure(self, z: Tensor, labels: Tensor) -> Measures:
+        chance = {"chance_loss": chance_level(len(z), self.views)} if self.pair_loss is None else {}
+        return {**chance, **contrast_measures(z, self.settings.use_cosine_similarity)}

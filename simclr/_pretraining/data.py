@@ -1,0 +1,83 @@
+"""The images of a pretraining run, and the views that are made of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from simclr._config.dataset import DatasetSettings
+from simclr._config.schema import PretrainSettings
+from simclr._console import notice
+from simclr._data.choosing import open_for_training
+from simclr._data.images import ImageSet
+from simclr._data.measuring import typical_image
+from simclr._data.preprocessing import Preprocessing
+from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.opening import source_name
+from simclr._data.splits import training_and_validation
+from simclr._data.views.own import Augment, size_of_views
+from simclr._engine.claim import Claim
+from simclr._errors import UserError
+from simclr._origin import Origin, Source
+
+_FEWEST_IMAGES = 4
+CPU_SIDE, _GPU_SIDE = 64, 224
+
+
+@dataclass(frozen=True)
+class Data:
+    settings: DatasetSettings  # with what was measured or chosen in the place of each `auto`
+    images: ImageSet
+    train: np.ndarray
+    valid: np.ndarray
+
+
+def choose_source(
+    claim: Claim[PretrainSettings], origin: Origin | None, python_data: Any
+) -> Source:
+    """A run that starts from another goes on with its data and its split, unless told otherwise."""
+    given, named = claim.settings.dataset, claim.request.named
+    if claim.saved:
+        return Source(given, python_data, recorded_test=claim.folder.recorded("test"))
+    stated = origin.weights.settings if origin else {}
+    is_named = "dataset.source" in named
+    if not origin or (is_named and stated.get("dataset.source", "") != given.source):
+        return Source(given, python_data)
+    if "dataset.source" not in stated:
+        notice(f"{origin.name} comes with no data, and --data names none, so the sample is used")
+        return Source(given)
+    if "dataset.valid_size" not in named:
+        given = given.updated(valid_size=stated.get("dataset.valid_size", given.valid_size))
+    return Source.choose(given, named, python_data, origin)
+
+
+def open_data(
+    source: Source, inherited: Preprocessing | None, augment: Augment | None, device: torch.device
+) -> Data:
+    catalog, settings = source.catalog(), source.settings
+    largest_side = CPU_SIDE if device.type == "cpu" else _GPU_SIDE
+    if augment is not None and settings.input_shape == "auto" and not inherited:
+        settings = _sized_for(augment, catalog, settings, largest_side)
+    images = open_for_training(catalog, settings, largest_side, inherited, source.recorded_test)
+    pool = np.union1d(images.splits.train, images.splits.unlabeled)
+    train, valid = training_and_validation(catalog, images.splits, pool, images.strata, settings)
+    if len(pool) < _FEWEST_IMAGES or len(train) < 2:
+        raise UserError(
+            f"too few images: {source_name(settings)} leaves {len(train)} to train on, "
+            f"outside its validation and test splits. At least {_FEWEST_IMAGES} are needed, and "
+            "hundreds to learn much. Add images."
+        )
+    return Data(images.settings_used(settings), images, train, valid)
+
+
+def _sized_for(
+    augment: Augment, catalog: Catalog, settings: DatasetSettings, largest_side: int
+) -> DatasetSettings:
+    """An encoder is used at the size of the views that it was trained on."""
+    typical = typical_image(catalog, settings.band_axis)
+    side = min(*typical.size, largest_side)
+    size = size_of_views(augment, (typical.bands, side, side))
+    return (
+        settings if size == (side, side) else settings.updated(input_shape=(*size, typical.bands))
+    )

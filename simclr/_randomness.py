@@ -1,0 +1,30 @@
+"""Randomness is a function of the seed, the step and the place in the global batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+# Keeps apart the random streams that start from one seed.
+ORDER, VIEWS, FIXED_VIEWS, NETWORK = range(4)
+
+
+def seed_of(*key: int) -> int:
+    return int(np.random.SeedSequence(key).generate_state(1)[0])
+
+
+def seed_generator(device: torch.device, seed: int) -> None:
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Networks built inside get the same weights each time."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
