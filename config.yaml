@@ -173,6 +173,8 @@ augment:
 loss:
   # Similarities are divided by this.
   temperature: 0.15
+  # `labels` also draws the images of one class together (SupCon). Unlabelled ones stay alone.
+  positives: views
   # `false` takes the dot product of the projections as they are.
   use_cosine_similarity: true
 

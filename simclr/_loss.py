@@ -32,13 +32,25 @@ class NTXentLoss(nn.Module):
             return nt_xent(torch.stack(views, dim=1), self.temperature, self.use_cosine_similarity)
 
 
-def nt_xent(z: Tensor, temperature: float, cosine: bool, own: slice = slice(None)) -> Tensor:
-    """The mean loss of the images `own` among all projections [N, V, D]."""
+def nt_xent(
+    z: Tensor,
+    temperature: float,
+    cosine: bool,
+    own: slice = slice(None),
+    labels: Tensor | None = None,
+) -> Tensor:
+    """The mean loss of the images `own` among all projections [N, V, D].
+
+    With `labels` [N], the views of a whole class are positives, and -1 is no class.
+    """
     z = z.to(torch.promote_types(z.dtype, torch.float32))
     z = F.normalize(z, dim=2) if cosine else z
     views, anchors = z.shape[1], z[own] / temperature  # [n, V, D]
-    siblings = z[own].sum(dim=1, keepdim=True) - z[own]
-    attraction = (anchors * siblings).sum() / (views - 1)
+    if labels is None:
+        siblings = z[own].sum(dim=1, keepdim=True) - z[own]
+        attraction = (anchors * siblings).sum() / (views - 1)
+    else:
+        attraction = (anchors * _mean_of_classmates(z, labels)[own]).sum()
 
     anchors, everything, first = anchors.flatten(0, 1), z.flatten(0, 1), (own.start or 0) * views
     tile = _CPU_TILE if z.device.type == "cpu" else _GPU_TILE
@@ -53,6 +65,15 @@ def nt_xent(z: Tensor, temperature: float, cosine: bool, own: slice = slice(None
 def chance_level(images: int, views: int) -> float:
     """The loss of a network that cannot tell images apart."""
     return math.log(images * views - 1)
+
+
+def _mean_of_classmates(z: Tensor, labels: Tensor) -> Tensor:
+    """For each view, the mean of the other views of its class: [N, V, D], in linear memory."""
+    classes = torch.where(labels >= 0, labels, -1 - torch.arange(len(z), device=z.device))
+    slots = torch.searchsorted(classes.sort().values, classes)  # unlike unique, of a fixed shape
+    sums = torch.zeros_like(z[:, 0]).index_add(0, slots, z.sum(dim=1))
+    counts = z.new_zeros(len(z)).index_add(0, slots, z.new_full((len(z),), z.shape[1]))
+    return (sums[slots, None] - z) / (counts[slots, None, None] - 1)
 
 
 def _logits(anchors: Tensor, everything: Tensor, first: int) -> Tensor:

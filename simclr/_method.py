@@ -25,6 +25,7 @@ class SimCLR(Method):
         """`pair_loss` is the caller's own, in the place of NT-Xent."""
         super().__init__(network, is_callers=network._architecture.is_own)
         self.views, self.settings, self.pair_loss = views, settings, pair_loss
+        self.uses_labels = settings.positives == "labels"  # SupCon (Khosla et al., 2020)
 
     def forward(self, x: Tensor) -> Tensor:
         """Views [N * V, C, H, W], those of an image next to each other."""
@@ -40,7 +41,8 @@ class SimCLR(Method):
         if self.pair_loss is not None:  # it cannot take a share, so each process takes them all
             pairs = combinations(z.unbind(dim=1), 2)  # of [N, P]
             return torch.stack([self.pair_loss(z_a, z_b) for z_a, z_b in pairs]).mean()
-        return nt_xent(z, self.settings.temperature, self.settings.use_cosine_similarity, own)
+        temperature, cosine = self.settings.temperature, self.settings.use_cosine_similarity
+        return nt_xent(z, temperature, cosine, own, labels if self.uses_labels else None)
 
     def measure(self, z: Tensor, labels: Tensor) -> Measures:
         chance = {"chance_loss": chance_level(len(z), self.views)} if self.pair_loss is None else {}

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from simclr import NTXentLoss, _loss
 
 
-def naive(views, temperature, cosine):
+def naive(views, temperature, cosine, labels=None):
     """Equation 1 of the paper, one ordered pair of views at a time."""
-    points = [(image, z) for batch in views for image, z in enumerate(batch)]
+    owners = [f"class {x}" if x >= 0 else at for at, x in enumerate(labels or [-1] * len(views[0]))]
+    points = [(owner, z) for batch in views for owner, z in zip(owners, batch, strict=True)]
 
     def logit(a, b):
         return a @ b / (a.norm() * b.norm() if cosine else 1) / temperature
@@ -19,7 +20,7 @@ def naive(views, temperature, cosine):
     for i, (image, anchor) in enumerate(points):
         others = [(owner, logit(anchor, z)) for j, (owner, z) in enumerate(points) if j != i]
         total = torch.stack([value for _, value in others]).logsumexp(0)
-        terms += [total - value for owner, value in others if owner == image]
+        terms.append(total - torch.stack([x for owner, x in others if owner == image]).mean())
     return torch.stack(terms).mean()
 
 
@@ -61,6 +62,26 @@ def test_shares_of_the_batch_add_up_to_the_whole(tile, monkeypatch):
     z = torch.randn(5, 3, 4, generator=torch.Generator().manual_seed(0))
     first, second = (_loss.nt_xent(z, 0.3, True, own) for own in (slice(0, 2), slice(2, 5)))
     torch.testing.assert_close((2 * first + 3 * second) / 5, naive(z.transpose(0, 1), 0.3, True))
+
+
+@given(
+    st.lists(st.sampled_from([-1, 0, 1, 900]), min_size=2, max_size=6),
+    st.integers(2, 3),
+    st.booleans(),
+    st.booleans(),
+)
+def test_with_labels_it_is_supcon_in_any_shares(labels, views, cosine, tiled):
+    count, generator = len(labels), torch.Generator().manual_seed(0)
+    z = torch.randn(count, views, 5, generator=generator, dtype=torch.float64).requires_grad_()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_loss, "_CPU_TILE", 7 if tiled else 2**22)
+        first, rest = (
+            _loss.nt_xent(z, 0.2, cosine, own, torch.tensor(labels))
+            for own in (slice(0, 1), slice(1, count))
+        )
+    ours, expected = (first + (count - 1) * rest) / count, naive(z.unbind(1), 0.2, cosine, labels)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, z) for loss in (ours, expected)))
 
 
 def test_identical_projections_give_the_chance_level():

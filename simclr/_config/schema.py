@@ -88,6 +88,8 @@ class ModelSettings(Section):
 class LossSettings(Section):
     temperature: Positive = 0.15
     """Similarities are divided by this."""
+    positives: Literal["views", "labels"] = "views"
+    """`labels` also draws the images of one class together (SupCon). Unlabelled ones stay alone."""
     use_cosine_similarity: bool = True
     """`false` takes the dot product of the projections as they are."""
 

@@ -36,6 +36,7 @@ from simclr._errors import StoppedError, UserError
 PLAIN = TINY | {"batch_size": 15, "model.norm": "group", "optimizer": "sgd", "momentum": 0}
 PLAIN |= {"learning_rate": 0.1, "max_steps": 3, "log_every_n_steps": 1}
 FAST = {"optimizer": "muon", "learning_rate": 0.002, "augment.views": 3, "augment.view_scale": 0.75}
+SUPERVISED = {"loss.positives": "labels"}
 CPU = torch.device("cpu")
 
 
@@ -48,7 +49,9 @@ def assert_same_training(found, expected):
 
 
 @pytest.mark.parametrize(
-    "extra", [{}, FAST, {"clip_grad_norm": 0.1}], ids=["plain", "fast", "clipped"]
+    "extra",
+    [{}, FAST, {"clip_grad_norm": 0.1}, SUPERVISED],
+    ids=["plain", "fast", "clipped", "supervised"],
 )
 def test_micro_batches_give_one_passs_gradients(extra, shapes):
     runs = (simclr.pretrain(PLAIN | extra, data=shapes, micro_batch_size=size) for size in (4, 15))
@@ -58,8 +61,8 @@ def test_micro_batches_give_one_passs_gradients(extra, shapes):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "extra",
-    [{}, FAST | {"micro_batch_size": 3}, {"augment.views": 5}],
-    ids=["plain", "fast-in-passes", "enough-views-for-winograd"],
+    [{}, FAST | {"micro_batch_size": 3}, {"augment.views": 5}, SUPERVISED],
+    ids=["plain", "fast-in-passes", "enough-views-for-winograd", "supervised"],
 )
 def test_two_ranks_give_one_processs_gradients(extra, shapes):
     output = finish(

@@ -66,7 +66,7 @@ def test_a_step_reads_no_value_and_has_fixed_shapes(settings, step_on_meta):
 
 def test_nor_does_the_tiled_loss_or_a_fine_tune(step_on_meta, monkeypatch):
     monkeypatch.setattr("simclr._loss._GPU_TILE", 30)
-    assert step_on_meta(contrastive())["train_loss"].is_meta
+    assert step_on_meta(contrastive(positives="labels"))["train_loss"].is_meta
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(432, 2))
     method = Supervised(network, True, Classes(["a", "b"]), Units(), None)
     assert step_on_meta(method, views=1)["train_loss"].is_meta

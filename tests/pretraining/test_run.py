@@ -182,6 +182,21 @@ def test_going_on_from_a_run_keeps_its_data_and_its_split(capsys):
         simclr.pretrain(TINY, fine_tune_from=from_python, max_steps=1)
 
 
+def test_labels_as_positives_draw_a_class_together():
+    labels = np.arange(48) % 2
+    images = patterns(range(48), noise=0.05)  # whose patterns have nothing to do with the labels
+    settings = TINY | {"max_steps": 60, "dataset.test_size": 0, "dataset.valid_size": 0}
+    settings |= {"augment.crop_scale": (0.9, 1), "dataset.s": 0, "augment.grey_probability": 0}
+
+    def gap(positives):
+        run = simclr.pretrain(settings, data=(images, labels), loss={"positives": positives})
+        features = simclr.load_encoder(run).embed(images)
+        alike = torch.corrcoef(features - features.mean(dim=0)).fill_diagonal_(0).numpy()
+        return alike[labels[:, None] == labels].mean() - alike[labels[:, None] != labels].mean()
+
+    assert gap("labels") > gap("views") + 0.05
+
+
 def test_dir_lists_the_api():
     assert set(simclr.__all__) <= set(dir(simclr)) and "import_module" not in dir(simclr)
 
