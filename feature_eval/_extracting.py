@@ -1,5 +1,8 @@
 """The extract command."""
 
+import filecmp
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,9 @@ from feature_eval._shared.opening import borrowing, choose_source, open_origin
 from feature_eval._shared.results import check_out
 from feature_eval._shared.settings import ExtractSettings
 from feature_eval._tasks import TASKS, Numbers, Task
-from simclr._interface.commands import say, unused_path
-from simclr._interface.data import ImageSet
-from simclr._interface.encoders import fingerprint
+from simclr._interface.commands import refuse_existing, say, unused_path, warn
+from simclr._interface.data import ImageSet, is_among
+from simclr._interface.encoders import Origin, fingerprint
 from simclr._interface.training import choose_device, joined
 
 
@@ -24,46 +27,70 @@ def extract(call: Call) -> dict[str, dict[str, Any]]:
     origin = open_origin(call, call.ckpts[0], settings.dataset)
     source = choose_source(call, settings.dataset, origin)
     # A source without splits stays whole, unless the run itself set a part of it aside.
-    if not source.recorded_test and "dataset.test_size" not in call.layer:
+    if not source.past.recorded_test and "dataset.test_size" not in call.layer:
         source = source.unsplit()
     kind = TASKS[settings.task]
     with borrowing(call.ckpts), joined(choose_device(settings.device)) as world:
         images = source.images(kind.prepared(source.catalog()), origin.weights.preprocessing)
+        source.show(images)
         splits = images.splits.named()
         if not images.catalog.splits and len(splits) == 1:
             splits = {"all": images.splits.train}
-        names = [path.name for split in splits for path in paths_for(Path(split), settings.format)]
-        world.lead(lambda: check_out(call.out, names))
+        folder = call.out or unused_path(origin.default_out("extract"))
+        files = {split: paths_for(folder / split, settings.format) for split in splits}
+        world.lead(lambda: _check_out(folder, [path for paths in files.values() for path in paths]))
         has_only_numbers = not images.classes and np.isfinite(images.targets).any()
         task, targets = (Numbers if has_only_numbers else kind).of_images(images)
-        extractor = Extractor(origin.weights, images, world, settings.dataset.may_cache)
-        encoder = fingerprint(origin.weights.digest(), origin.weights.preprocessing)
+        extractor = Extractor(origin.weights, images, world, settings.dataset)
+        # Where a file keeps its bands is no part of what the encoder does with them.
+        preprocessing = replace(origin.weights.preprocessing, band_axis="auto")
+        about = {
+            "classes": task.classes,
+            "encoder": fingerprint(origin.weights.digest(), preprocessing),
+        }
         contents = {
-            split: {
-                "features": extractor(rows),
-                **_columns(images, rows, task, targets),
-                "encoder": encoder,
-            }
+            split: {"features": extractor(rows), **_columns(images, rows, targets, origin), **about}
             for split, rows in splits.items()
         }
-
-        def write() -> None:
-            folder = call.out or unused_path(origin.default_out("extract"))
-            for split, content in contents.items():
-                write_features(folder / split, settings.format, content, task)
-                count, width = content["features"].shape
-                say(f"{paths_for(folder / split, settings.format)[0]}: {count:,} x {width:,}")
-
-        world.lead(write)
+        if "test" in contents and (fitted := int(contents["test"]["fitted"].sum())):
+            warn(f"{origin.name} was trained on the labels of {fitted:,} of these test images")
+        world.lead(lambda: _write(files, contents, task))
     return contents
 
 
-def _columns(images: ImageSet, rows: np.ndarray, task: Task, targets: np.ndarray) -> dict[str, Any]:
-    groups = images.catalog.groups
+def _columns(
+    images: ImageSet, rows: np.ndarray, targets: np.ndarray, origin: Origin
+) -> dict[str, Any]:
+    groups, contents, is_seen = (
+        images.catalog.groups,
+        images.contents(rows),
+        origin.pretrained_on(images),
+    )
     return {
         "targets": torch.from_numpy(targets[rows]),
         "paths": images.names(rows),
-        "classes": task.classes,
         "groups": [groups[row] for row in rows] if groups else None,
-        "digests": torch.from_numpy(images.store.facts["digest"][rows].astype(np.int64)),
+        "digests": torch.tensor(contents[:, 0]),
+        "pixel_digests": torch.tensor(contents[:, 1]),
+        "fitted": torch.from_numpy(is_among(contents, origin.weights.history.fitted_on)),
+        "pretrained": None if is_seen is None else torch.from_numpy(is_seen[rows]),
     }
+
+
+def _check_out(folder: Path, paths: list[Path]) -> None:
+    """Some of the files may be there from a run of this command that was killed."""
+    check_out(folder, [path.name for path in paths] if all(map(Path.exists, paths)) else [])
+
+
+def _write(files: dict[str, list[Path]], contents: dict[str, dict[str, Any]], task: Task) -> None:
+    for split, paths in files.items():
+        if found := [path for path in paths if path.exists()]:
+            with tempfile.TemporaryDirectory() as scratch:
+                write_features([Path(scratch, path.name) for path in paths], contents[split], task)
+                for path in found:
+                    if not filecmp.cmp(path, Path(scratch, path.name), shallow=False):
+                        refuse_existing(path)
+    for split, paths in files.items():
+        write_features(paths, contents[split], task)
+        count, width = contents[split]["features"].shape
+        say(f"{paths[0]}: {count:,} x {width:,}")

@@ -24,8 +24,9 @@ def predict(call: Call) -> None:
     with joined(choose_device(settings.device)) as world:
         catalog = replace(source.catalog(), labels=None, targets=None, splits=None, groups=None)
         images = source.images(catalog, origin.weights.preprocessing)
+        source.show(images)
         rows = images.splits.train
-        features = Extractor(origin.weights, images, world, cached=False).stream(rows)
+        features = Extractor(origin.weights, images, world, settings.dataset).stream(rows)
         cells = (
             line for batch in features for line in head.task.predictions(head(batch), *columns)
         )

@@ -4,18 +4,18 @@ import codecs
 import errno
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 from simclr._console import notice
 from simclr._errors import UserError, first_line
 
-
-def cache_folder(name: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "simclr" / name
+_NUMBERS = re.compile(r"\[\n[-+\d.,e\s]+\]")
 
 
 @contextmanager
@@ -54,7 +54,9 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2) + "\n")
+    """Indented, but with each list of numbers on one line."""
+    text = json.dumps(content, indent=2)
+    write_text(path, _NUMBERS.sub(lambda numbers: "".join(numbers[0].split()), text) + "\n")
 
 
 def unused_path(path: Path) -> Path:
@@ -102,11 +104,15 @@ def decode_text(
     return text
 
 
-def read_bytes(path: str | Path) -> bytes:
+def open_regular(path: str | os.PathLike[str]) -> BufferedReader:
     """Raises OSError for a pipe or a device, which might never end."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise OSError(errno.EINVAL, "not a regular file")
-    with open(path, "rb") as file:
+    return open(path, "rb")
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    with open_regular(path) as file:
         return file.read()
 
 

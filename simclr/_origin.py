@@ -5,14 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from simclr._config.dataset import DatasetSettings
 from simclr._config.layers import FROM_PYTHON
 from simclr._console import notice
 from simclr._data.choosing import check_ranges
+from simclr._data.history import is_among
 from simclr._data.images import ImageSet, open_images
+from simclr._data.overview import show_overview
 from simclr._data.preprocessing import Preprocessing
 from simclr._data.sources.catalog import Catalog
-from simclr._data.sources.opening import open_catalog, with_absolute_paths
+from simclr._data.sources.opening import open_catalog, source_name, with_absolute_paths
+from simclr._data.splits import NO_PAST, Past
 from simclr._errors import UserError
 from simclr._models.encoder import Encoder
 from simclr._models.loading import adjusted, read_weights
@@ -21,7 +26,7 @@ from simclr._runs.folder import RUNS, RunFolder
 
 _SPLIT_KEYS = ("test_size", "split_seed")
 _SOURCE_KEYS = (
-    *("source", "root", "labels", "classes", "band_axis", "max_unreadable", "layout", "encoding"),
+    *("source", "root", "labels", "classes", "max_unreadable", "layout", "encoding"),
     *(f"{role}_column" for role in ("path", "label", "target", "split", "group")),
 )
 
@@ -39,6 +44,12 @@ class Origin:
         run = RunFolder.around(file) if file.exists() else None
         return cls(ckpt if isinstance(ckpt, str) else weights.origin, weights, run)
 
+    def pretrained_on(self, images: ImageSet) -> np.ndarray | None:
+        """Whether pretraining saw each image. None for weights that do not say."""
+        if len(digests := self.weights.history.pretrained_on):
+            return is_among(images.contents(), digests)
+        return None
+
     def default_out(self, name: str) -> Path:
         return (self.run.path if self.run else RUNS) / "eval" / name
 
@@ -48,7 +59,7 @@ class Source:
     settings: DatasetSettings
     python_data: Any = None
     is_own: bool = False  # the encoder was trained on it
-    recorded_test: list[str] | None = None
+    past: Past = NO_PAST
 
     @classmethod
     def choose(
@@ -70,29 +81,34 @@ class Source:
             getattr(settings, key) == own[f"dataset.{key}"] for key in _SPLIT_KEYS
         )
         recorded = origin.run.recorded("test") if origin.run and is_same_split else None
-        return cls(settings, python_data, is_own, recorded)
+        return cls(settings, python_data, is_own, Past(recorded, origin.weights.history))
 
     def unsplit(self) -> "Source":
         """With no test split made."""
-        return replace(self, settings=self.settings.updated(test_size=0), recorded_test=None)
+        return replace(self, settings=self.settings.updated(test_size=0), past=NO_PAST)
 
     def catalog(self) -> Catalog:
         return open_catalog(self.settings, self.python_data)
 
     def images(self, catalog: Catalog, preprocessing: Preprocessing) -> ImageSet:
-        images = open_images(catalog, preprocessing, self.settings, self.recorded_test)
+        images = open_images(catalog, preprocessing, self.settings, self.past)
         check_ranges(images.store.facts, preprocessing)
         return images
 
-    def note_seen_test(self, images: ImageSet, origin: Origin) -> None:
-        source = self.settings.source
+    def note_other_split(self, images: ImageSet, origin: Origin) -> None:
+        source, made = self.settings.source, images.splits.made_test
         is_its_source = origin.weights.settings.get("dataset.source", "") == source != FROM_PYTHON
-        made = set(images.names(images.splits.made_test))
-        if is_its_source and origin.run and not made <= set(origin.run.recorded("test") or ()):
+        is_seen = origin.pretrained_on(images)
+        if not (is_its_source and origin.run) or (is_seen is not None and not is_seen[made].any()):
+            return
+        if not set(images.names(made)) <= set(origin.run.recorded("test") or ()):
             notice(
                 f"{origin.name} did not set this test split aside, so it may have trained on "
                 "those images. Scores may be a little high."
             )
+
+    def show(self, images: ImageSet) -> None:
+        show_overview(images, source_name(self.settings))
 
     def recorded_in(self, weights: Weights) -> Weights:
         """So that a saved model finds this data again."""

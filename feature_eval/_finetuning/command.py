@@ -23,7 +23,7 @@ from feature_eval._shared.results import (
 from feature_eval._shared.scoring import score_saved
 from feature_eval._shared.settings import FinetuneSettings
 from simclr._interface.commands import UserError, read_text, say
-from simclr._interface.data import in_batches, with_absolute_paths
+from simclr._interface.data import Past, in_batches, with_absolute_paths
 from simclr._interface.encoders import MODEL, RUNS, Origin, Source
 from simclr._interface.training import Claim, Request, Run, World, claimed, launch
 
@@ -82,7 +82,7 @@ def _run(
     with claimed(request, MODEL, world) as claim:
         if claim.saved:
             recorded = claim.folder.recorded("test")
-            source = Source(claim.settings.dataset, source.python_data, recorded_test=recorded)
+            source = Source(claim.settings.dataset, source.python_data, past=Past(recorded))
         if claim.is_finished:
             return _earlier_results(claim, origin, source, own, world)
         plan = make_plan(claim.settings, origin, source, own, world)
@@ -100,7 +100,7 @@ def _earlier_results(
     world: World,
 ) -> dict[str, Any]:
     if "dataset.source" in claim.request.named:
-        claim.check_inputs(make_plan(claim.settings, origin, source, own, world).fingerprints())
+        claim.check_inputs(make_plan(claim.settings, origin, source, own, world).fingerprints)
     else:
         claim.check_inputs(fingerprint_of(origin))
     say(f"{claim.folder.path} is finished; there is nothing to do.")
@@ -131,8 +131,7 @@ def _finish(run: Run[Any], plan: Plan, world: World) -> dict[str, Any]:
     results |= {
         "n_train": len(labels.train),
         "n_validation": len(labels.valid),
-        "n_test": len(labels.test),
-        "n_test_copies": labels.copies(np.union1d(labels.train, labels.valid)),
+        **labels.test_counts(),
         "selected": {"step": run.clock.step},
         "selected_on": "validation images" if len(labels.valid) else "nothing: the last step",
     }

@@ -84,7 +84,7 @@ class TensorFeed:
         names = [f"{part.split}/{row}" for part in parts for row in range(len(part.images))]
         reader, rows = JoinedReader([part.images for part in parts]), np.arange(len(targets))
         self.catalog, self._device = Catalog(reader, names, None, splits=splits), device
-        self.splits = divide(self.catalog, rows, task.strata(targets), settings.dataset, None)
+        self.splits = divide(self.catalog, rows, task.strata(targets), settings.dataset)
         self.labels = Labels(task, targets, self.splits.train, self.splits.valid, self.splits.test)
 
     def load(self, batches: Iterable[np.ndarray]) -> Generator[Inputs, None, None]:

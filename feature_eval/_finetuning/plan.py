@@ -11,13 +11,14 @@ from torch import nn
 from feature_eval._finetuning.feeds import Feed, ImageFeed, TensorFeed
 from feature_eval._finetuning.method import Loss, Supervised
 from feature_eval._finetuning.network import Classifier
+from feature_eval._shared.fairness import without_fitted
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import LARGEST_SIDE
 from feature_eval._shared.settings import FinetuneSettings, LightAugmentSettings, SettledFinetune
 from feature_eval._tasks import TASKS, Units
 from simclr._interface.commands import UserError, notice, table
-from simclr._interface.data import ImageSet, hold_out, open_for_training, source_name
+from simclr._interface.data import History, ImageSet, hold_out, open_for_training, source_name
 from simclr._interface.encoders import FORMAT, SMALL, Origin, Source, fingerprint, state_of
 from simclr._interface.settings import SettledAugment, or_else
 from simclr._interface.training import (
@@ -54,6 +55,7 @@ class Plan:
     feed: Feed[Any]
     labels: Labels  # with `train` and `valid` as this run uses them
     method: Supervised
+    fingerprints: Fingerprints
 
     def training(self, world: World) -> Training[Any]:
         settings, feed, labels, order = self.settings, self.feed, self.labels, self._order()
@@ -68,7 +70,7 @@ class Plan:
             Batches(order, feed.load, labels.task.as_tensor(labels.targets, self.method.units)),
             Step(self.method, feed.views, self._optimizer(), settings, world),
             *planning.timing(settings, order.steps_per_epoch),
-            self.fingerprints(),
+            self.fingerprints,
             LeftOut(made_test, valid, self.images.unreadable() if self.images else []),
             self._weights,
         )
@@ -93,6 +95,7 @@ class Plan:
             return FORMAT | {"state_dict": state_of(network), "classes": classes}
         (weight, bias), (shift, unit) = network.plain_head(), self.method.units
         seen = self.labels.digests_of(np.union1d(self.labels.train, self.labels.valid))
+        history = History() if self.settings.from_scratch else self.origin.weights.history
         head = Head(weight * unit, bias * unit + shift, classes, seen)
         encoder = replace(
             self.origin.weights,
@@ -100,20 +103,9 @@ class Plan:
             preprocessing=self.images.preprocessing,
             head_shape=None,
             head={},
+            history=history | History(self.labels.digests_of(self.labels.train)),
         )
         return encoder.to_content() | head.to_content()
-
-    def fingerprints(self) -> Fingerprints:
-        labels = self.labels
-        parts = {"training": labels.train, "validation": labels.valid, "test": labels.test}
-        found = {
-            f"{name} images": (
-                len(rows),
-                fingerprint(self.feed.fingerprint(rows), labels.targets[rows]),
-            )
-            for name, rows in parts.items()
-        }
-        return {**found, **fingerprint_of(self.origin)}
 
     def describe(self, given: FinetuneSettings, world: World) -> str:
         settings, labels = self.settings, self.labels
@@ -136,6 +128,14 @@ class Plan:
         return f"Plan\n{table(rows)}"
 
 
+def _fingerprints(labels: Labels, feed: Feed[Any]) -> Fingerprints:
+    parts = {"training": labels.train, "validation": labels.valid, "test": labels.test}
+    return {
+        f"{name} images": (len(rows), fingerprint(feed.fingerprint(rows), labels.targets[rows]))
+        for name, rows in parts.items()
+    }
+
+
 def fingerprint_of(origin: Origin | None) -> Fingerprints:
     if not origin:
         return {}
@@ -154,6 +154,8 @@ def make_plan(
     images, feed, labels = _open_data(settings, origin, source, world)
     labels.check(needs_test=False)
     labels = _within_budget(labels, feed, settings)
+    fingerprints = {**_fingerprints(labels, feed), **fingerprint_of(origin)}
+    labels = without_fitted(labels, (origin.weights.history if origin else History()).fitted_on)
     if images:
         settings = settings.updated(dataset=images.settings_used(settings.dataset))
     method = _method(settings, origin, own, labels, world.device)
@@ -165,7 +167,7 @@ def make_plan(
     count = len(labels.train)
     work = planning.Workload(method.network, example, count, _BATCH, rate, _usual_epochs)
     settled = planning.settle(SettledFinetune, settings, work, world)
-    return Plan(settled, origin, own, images, feed, labels, method)
+    return Plan(settled, origin, own, images, feed, labels, method, fingerprints)
 
 
 def _open_data(
@@ -177,12 +179,9 @@ def _open_data(
     kind = TASKS[settings.task]
     catalog = kind.prepared(source.catalog())
     inherited = origin.weights.preprocessing if origin else None
-    images = open_for_training(
-        catalog, settings.dataset, LARGEST_SIDE, inherited, source.recorded_test
-    )
-    if origin:
-        source.note_seen_test(images, origin)
-    labels = Labels.of(images, kind, source_name(settings.dataset))
+    images = open_for_training(catalog, settings.dataset, LARGEST_SIDE, inherited, source.past)
+    source.show(images)
+    labels = Labels.of(images, kind, source, origin)
     return images, ImageFeed(images, settings, world.device), labels
 
 

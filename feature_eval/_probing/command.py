@@ -1,6 +1,8 @@
 """The linear and knn commands."""
 
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from feature_eval._probing.files import open_feature_files
 from feature_eval._probing.protocol import Outcome, evaluate, label_draws
 from feature_eval._probing.subject import Subject, method_for
 from feature_eval._shared.call import Call
+from feature_eval._shared.fairness import without_fitted
 from feature_eval._shared.heads import Head, read_head
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import borrowing, choose_source, open_origin
@@ -23,8 +26,8 @@ from feature_eval._shared.results import (
 from feature_eval._shared.scoring import score_head, score_saved
 from feature_eval._shared.settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval._tasks import TASKS
-from simclr._interface.commands import UserError, say, some, unused_path
-from simclr._interface.data import source_name
+from simclr._interface.commands import UserError, say, unused_path
+from simclr._interface.data import History
 from simclr._interface.encoders import RUNS, Origin, RunFolder, adjusted, save_tensors
 from simclr._interface.training import World, choose_device, joined
 
@@ -60,8 +63,8 @@ def _score_file(test_file: Path, head_name: str | None, out: Path) -> dict[str, 
     if not head_name:
         raise UserError("score_only has nothing to score. Set head to a probe's output folder.")
     head = read_head(head_name)
-    features, labels = open_feature_files(None, test_file, type(head.task))
-    results = score_head(head, head_name, features(labels.test).load(head.weight.device), labels)
+    features, labels = open_feature_files(None, test_file, type(head.task), head)
+    results = score_head(head, features(labels.test).load(head.weight.device), labels)
     say_scores("Saved head", [(head_name, results)])
     say(f"Results: {out}")
     return write_results(out, results)
@@ -70,11 +73,12 @@ def _score_file(test_file: Path, head_name: str | None, out: Path) -> dict[str, 
 def _probe_files(
     kind: str, train: Path | None, test: Path, settings: ProbeSettings, out: Path, world: World
 ) -> dict[str, Any]:
-    features, labels = open_feature_files(train, test, TASKS[settings.task])
+    head = _given_head(settings)
+    features, labels = open_feature_files(train, test, TASKS[settings.task], head)
     labels.check()
-    start = _first_head(settings, labels)
+    start = head and head.for_start(labels.task)
     if start:
-        start.check_width(features(labels.test).width, "head")
+        start.check_width(features(labels.test).width)
     method = method_for(settings, labels.task, start, world.device)
     outcome = evaluate(method, features, labels, label_draws(labels, settings), settings)
     say_scores(_TITLES[kind], [(str(train), outcome.results)])
@@ -87,15 +91,21 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
     """All encoders are judged on the data and the split of the first."""
     origins = [open_origin(call, ckpt, settings.dataset) for ckpt in call.ckpts]
     with_data = next((o for o in origins if "dataset.source" in o.weights.settings), origins[0])
-    source = choose_source(call, settings.dataset, with_data)
-    catalog, done = TASKS[settings.task].prepared(source.catalog()), []
+    source, head = choose_source(call, settings.dataset, with_data), _given_head(settings)
+    histories = [origin.weights.history for origin in origins]
+    history = reduce(or_, histories, History(head.fitted_on) if head else History())
+    source = replace(source, past=source.past._replace(history=history))
+    catalog = TASKS[settings.task].prepared(source.catalog())
+    done: list[tuple[Origin, Outcome, list[str]]] = []
     for origin in (sized for each in origins for sized in _at_sizes(each, settings)):
         images = source.images(catalog, origin.weights.preprocessing)
-        labels = Labels.of(images, TASKS[settings.task], source_name(source.settings))
+        if not done:
+            source.show(images)
+        labels = Labels.of(images, TASKS[settings.task], source, origin)
         labels.check()
-        source.note_seen_test(images, origin)
+        labels = without_fitted(labels, history.fitted_on)
         subject = Subject(origin.weights, images, labels, world)
-        outcome = subject.probe(settings, _first_head(settings, labels))
+        outcome = subject.probe(settings, head and head.for_start(labels.task))
         outcome.results |= {"ckpt": origin.name, "input_shape": [*images.preprocessing.input_shape]}
         done.append((origin, outcome, images.names(images.splits.made_test)))
 
@@ -131,19 +141,9 @@ def _row_name(origin: Origin, settings: ProbeSettings) -> str:
     return origin.name + size
 
 
-def _first_head(settings: ProbeSettings, labels: Labels) -> Head | None:
-    """The head to start from, with its rows in the order of the data's classes."""
-    if not (isinstance(settings, LinearSettings) and settings.head):
-        return None
-    head = read_head(settings.head).named_like(labels.task, settings.head)
-    theirs, ours = head.task.classes, labels.task.classes
-    if sorted(theirs) != sorted(ours):
-        raise UserError(
-            f"the head in {settings.head} is for {some(theirs) or head.task}, and the data is "
-            f"for {some(ours) or labels.task}. Drop head, or give one for these classes."
-        )
-    rows = [theirs.index(name) for name in ours] or [0]
-    return Head(head.weight[rows], head.bias[rows], ours)
+def _given_head(settings: ProbeSettings) -> Head | None:
+    name = settings.head if isinstance(settings, LinearSettings) else None
+    return read_head(name) if name else None
 
 
 def _save(folder: Path, outcome: Outcome, encoder: dict[str, Any]) -> dict[str, Any]:

@@ -6,20 +6,20 @@ import numpy as np
 
 from feature_eval._probing.examples import Examples
 from feature_eval._probing.protocol import Features
-from feature_eval._shared.feature_files import read_features
+from feature_eval._shared.fairness import without_fitted
+from feature_eval._shared.feature_files import FeatureFile, read_features
+from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels, group_numbers
 from feature_eval._tasks import Task
 from simclr._interface.commands import UserError
 
 
 def open_feature_files(
-    train_path: Path | None, test_path: Path, kind: type[Task]
+    train_path: Path | None, test_path: Path, kind: type[Task], head: Head | None
 ) -> tuple[Features, Labels]:
     """The test file's rows are numbered after the training file's."""
     test = read_features(test_path.expanduser(), kind)
-    digests = None if test.digests is None else test.digests[:0]
-    none = test._replace(targets=test.targets[:0], groups=None, digests=digests)
-    train = read_features(train_path.expanduser(), kind) if train_path else none
+    train = read_features(train_path.expanduser(), kind) if train_path else _without_rows(test)
     if train.features.shape[1] != test.features.shape[1]:
         raise UserError(
             f"{train_path} has {train.features.shape[1]} features a row, and {test_path} has "
@@ -46,8 +46,16 @@ def open_feature_files(
     if not len(labels.test):
         raise UserError(f"{test_path} has no labels. Extract the features of labelled images.")
     labels.groups = group_numbers(train.groups)
-    if train.digests is not None and test.digests is not None:
-        labels.digests = np.concatenate([train.digests, test.digests])
+    if test.is_pretrained_on is not None:
+        labels.is_pretrained_on = np.pad(test.is_pretrained_on, (count, 0))
+    if test.contents is not None:
+        # Rows without digests get numbers that match nothing else.
+        theirs = np.arange(2 * count).reshape(-1, 2) if train.contents is None else train.contents
+        labels.contents = np.concatenate([theirs, test.contents])
+        fitted_on = np.append(
+            test.contents[test.is_fitted_on], head.fitted_on if head else theirs[:0]
+        )
+        labels = without_fitted(labels, fitted_on, is_fitting=bool(train_path))
 
     def features(rows: np.ndarray) -> Examples:
         if rows[0] < count:
@@ -55,3 +63,7 @@ def open_feature_files(
         return Examples(test.features, rows - count, targets[rows])
 
     return features, labels
+
+
+def _without_rows(file: FeatureFile) -> FeatureFile:
+    return file._replace(targets=file.targets[:0], groups=None, contents=None)

@@ -37,7 +37,7 @@ class Lbfgs:
         self.curves = Curves()
         self._train, self._passes = train, or_else(settings.epochs, _MOST_PASSES)
         self._scaling = Scaling(train, task, device)
-        self._start = self._scaling.start_from(start)
+        self._first_head, self._start = start, self._scaling.start_from(start)
         self._axes, self._variances = self._principal_axes()
         self._curvature = task.curvature
         self._solved: dict[float, Linear] = {}
@@ -53,7 +53,7 @@ class Lbfgs:
         decay, data = choice["weight_decay"], _Passes(self._train, self._scaling)
         linear, losses = self._solve(data, decay, self._solved.get(decay, self._start))
         self.curves = [("fit/loss", step, loss) for step, loss in enumerate(losses, 1)]
-        head = self._scaling.to_head(linear)
+        head = self._scaling.to_head(linear, self._first_head)
         return Fitted(test.through(head), head, {})
 
     def _principal_axes(self) -> tuple[Tensor, Tensor]:

@@ -92,9 +92,10 @@ def _evaluate_draw(
     elif trials:
         choice = _select(solver, trials, labels.task, curves)
     fitted = solver.fit(choice, test)
-    fitted.head = fitted.head and replace(fitted.head, fitted_on=labels.digests_of(rows))
+    if head := fitted.head:
+        fitted.head = replace(head, fitted_on=np.union1d(head.fitted_on, labels.digests_of(rows)))
     results = labels.task.score(fitted.outputs, test.targets) | fitted.extras
-    results |= {"n_train": len(rows), "n_test": len(test), "n_test_copies": labels.copies(rows)}
+    results |= {"n_train": len(rows), **labels.test_counts()}
     return Outcome(
         results | {"selected": choice, "selected_on": how}, fitted, curves + solver.curves
     )

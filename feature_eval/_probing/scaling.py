@@ -1,5 +1,6 @@
 """Linear solvers work on standardised features and targets. This goes there and back."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -46,10 +47,11 @@ class Scaling:
         outputs = torch.cat([torch.addmm(linear.bias, x, linear.weight).cpu() for x in chunks])
         return self._units.restored(outputs)
 
-    def to_head(self, linear: Linear) -> Head:
+    def to_head(self, linear: Linear, start: Head | None) -> Head:
         weight = (linear.weight / self._scale[:, None]).T.cpu() * self._units.unit
         bias = linear.bias.cpu().double() * self._units.unit + self._units.shift
-        return Head(weight, bias - weight.double() @ self._mean.cpu().double(), self.task.classes)
+        head = Head(weight, bias - weight.double() @ self._mean.cpu().double(), self.task.classes)
+        return replace(head, fitted_on=start.fitted_on) if start else head
 
     def start_from(self, head: Head | None) -> Linear:
         if head is None:

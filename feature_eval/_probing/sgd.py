@@ -40,7 +40,7 @@ class Sgd:
         self.curves = Curves()
         self._train, self._settings = train, settings
         self._scaling = Scaling(train, task, device)
-        self._start = self._scaling.start_from(start)
+        self._first_head, self._start = start, self._scaling.start_from(start)
         per_epoch = math.ceil(len(train) / settings.batch_size)
         self._epochs = or_else(settings.epochs, max(_EPOCHS, math.ceil(_FEWEST_STEPS / per_epoch)))
 
@@ -53,7 +53,7 @@ class Sgd:
         (weight,), (bias,) = self._train_bank(self._train, [choice])
         if not weight.isfinite().all():
             raise UserError("SGD diverged. Lower learning_rates, or use solver=lbfgs.")
-        head = self._scaling.to_head(Linear(weight.T, bias))
+        head = self._scaling.to_head(Linear(weight.T, bias), self._first_head)
         return Fitted(test.through(head), head, {})
 
     def _train_bank(self, examples: Examples, choices: list[Choice]) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,14 +24,14 @@ from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import untrained
 from feature_eval._shared.settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval._tasks import Task
-from simclr._interface.commands import cache_folder, write_json
-from simclr._interface.data import ImageSet, in_batches
+from simclr._interface.commands import write_json
+from simclr._interface.data import CacheEntry, ImageSet, in_batches
 from simclr._interface.encoders import Weights, batch_for
 from simclr._interface.training import World
 
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072
 _BASELINE_TRAIN, _BASELINE_TEST = 50_000, 20_000
-_DETAILS = ("per_class", "classes", "confusion")
+_DETAILS = ("per_class", "classes", "confusion", "confusion_cells", "n_test_pretrained")
 _BESIDE_THE_POINT = {"dataset", "device", "head", "input_sizes"}  # for a baseline's result
 
 
@@ -61,6 +62,12 @@ def pixel_features(inputs: Tensor) -> Tensor:
     return F.adaptive_avg_pool2d(inputs.cpu(), size).flatten(1)
 
 
+def _read_cached(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):  # absent or damaged, so it is worked out again
+        return dict(json.loads(path.read_text()))
+    return {}
+
+
 @dataclass
 class Subject:
     """Every process of a job calls these methods, and gets the same results."""
@@ -88,7 +95,7 @@ class Subject:
         return outcome
 
     def _extractor(self, weights: Weights, settings: ProbeSettings) -> Extractor:
-        return Extractor(weights, self.images, self.world, settings.dataset.may_cache)
+        return Extractor(weights, self.images, self.world, settings.dataset)
 
     def _evaluate(
         self,
@@ -101,7 +108,7 @@ class Subject:
         splits = [labels.train, labels.test] + [labels.valid] * (not settings.has_budget)
         parts = [(rows, extract(rows)) for rows in splits if len(rows)]
         if start:
-            start.check_width(parts[0][1].shape[1], "head")
+            start.check_width(parts[0][1].shape[1])
         method = method_for(settings, labels.task, start, self.world.device)
         features = features_by_row(parts, labels)
         return self.world.lead(lambda: evaluate(method, features, labels, draws, settings))
@@ -115,26 +122,24 @@ class Subject:
             settings.model_dump(exclude=_BESIDE_THE_POINT),
             labels.task,
             labels.groups,
+            labels.copies,
             *(data_key(self.images, rows) for rows in splits),
             *(labels.targets[rows] for rows in splits),
         )
-        path = cache_folder("baselines") / f"{key}.json"
-        is_cached = settings.dataset.may_cache and self.weights.module is None
 
-        def read() -> dict[str, Any]:
-            with suppress(OSError, ValueError):  # absent or damaged, so it is worked out again
-                return dict(json.loads(path.read_text()))
-            return {}
+        def work_out() -> dict[str, Any]:
+            extract: Callable[[np.ndarray], Tensor] = self._pixels
+            if kind == "random":
+                extract = self._extractor(untrained(self.weights), settings)
+            found = self._evaluate(extract, labels, draws, settings).results
+            return {key: value for key, value in found.items() if key not in _DETAILS}
 
-        if is_cached and (known := self.world.lead(read)):
-            return known
-        extract = (
-            self._pixels if kind == "pixels" else self._extractor(untrained(self.weights), settings)
-        )
-        found = self._evaluate(extract, labels, draws, settings).results
-        results = {key: value for key, value in found.items() if key not in _DETAILS}
-        if is_cached:
-            self.world.lead(lambda: write_json(path, results))
+        if not settings.dataset.may_cache or self.weights.module is not None:
+            return work_out()
+        with CacheEntry("baselines", f"{key}.json", settings.dataset.cache_gb) as entry:
+            if not (results := self.world.lead(lambda: _read_cached(entry.path))):
+                results = work_out()
+                self.world.lead(lambda: write_json(entry.path, results))
         return results
 
     def _pixels(self, rows: np.ndarray) -> Tensor:

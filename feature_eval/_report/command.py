@@ -7,13 +7,14 @@ from feature_eval._report import sections, verdict
 from feature_eval._report.findings import Survey, probe_by_labels, view_matching
 from feature_eval._report.markup import page, tag
 from feature_eval._shared.call import Call
+from feature_eval._shared.fairness import without_fitted
 from feature_eval._shared.features import Extractor
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import choose_source, open_origin
 from feature_eval._shared.settings import LinearSettings, ReportSettings
 from feature_eval._tasks import TASKS
 from simclr._interface.commands import UserError, refuse_existing, say, unused_path, write_text
-from simclr._interface.data import ImageSet, source_name
+from simclr._interface.data import ImageSet
 from simclr._interface.encoders import Origin, Source
 from simclr._interface.training import World, choose_device, job_size, joined
 
@@ -35,13 +36,15 @@ def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
     source, weights = choose_source(call, settings.dataset, origin), origin.weights
     kind = TASKS[settings.task]
     images = source.images(kind.prepared(source.catalog()), weights.preprocessing)
+    source.show(images)
     everything = np.sort(np.concatenate(list(images.splits.named().values())))
     if len(everything) < _FEWEST_IMAGES:
         raise UserError(f"a report needs at least {_FEWEST_IMAGES} images. Give more as --data.")
 
     try:
-        labels = Labels.of(images, kind, source_name(source.settings))
+        labels = Labels.of(images, kind, source, origin)
         labels.check()
+        labels = without_fitted(labels, weights.history.fitted_on)
     except UserError as why:
         held_out = _held_out(images, origin, source)
         is_enough = len(held_out) >= _FEWEST_HELD_OUT
@@ -49,13 +52,12 @@ def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
         found = verdict.without_labels(*rates, is_enough, str(why))
         label_curve = mistakes = sections.NOTHING
     else:
-        source.note_seen_test(images, origin)
         subject = Subject(weights, images, labels, world)
         outcome, curve = probe_by_labels(subject, LinearSettings(**dict(settings)))
         found, label_curve = verdict.with_labels(curve), sections.label_curve(curve, labels.task)
         mistakes = sections.mistakes(images, labels, outcome)
 
-    survey = Survey.of(images, Extractor(weights, images, world, settings.dataset.may_cache))
+    survey = Survey.of(images, Extractor(weights, images, world, settings.dataset))
     title = f"SimCLR report: {origin.name}"
     text = page(
         title,
@@ -80,7 +82,7 @@ def _held_out(images: ImageSet, origin: Origin, source: Source) -> np.ndarray:
     """The images that the run is known not to have trained on."""
     if not (source.is_own and origin.run):
         return images.splits.train[:0]
-    names = {*(origin.run.recorded("validation") or ()), *(source.recorded_test or ())}
+    names = {*(origin.run.recorded("validation") or ()), *(source.past.recorded_test or ())}
     rows = np.flatnonzero([name in names for name in images.catalog.names])
     given_test = np.setdiff1d(images.splits.test, images.splits.made_test)
     readable = np.flatnonzero(images.store.facts["bands"] > 0)

@@ -43,9 +43,11 @@ def with_labels(curve: Sequence[Mapping[str, Any]]) -> Verdict:
         )
     if copies := results["n_test_copies"]:
         sentences.append(
-            f"Take care: {copies:,} test images are exact copies of training images, which "
-            "raises all these scores."
+            f"{copies:,} further test images are copies of images that were trained on with their "
+            "labels, and are left out."
         )
+    if seen := results.get("n_test_pretrained"):
+        sentences.append(f"Pretraining saw {seen:,} of the test images, without their labels.")
     return _judged(_standing(own, max(random, pixels), count), sentences)
 
 

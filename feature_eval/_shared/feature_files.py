@@ -23,16 +23,17 @@ class FeatureFile(NamedTuple):
     task: Task
     encoder: str | None  # tells apart the encoders that wrote our files
     groups: list[str] | None
-    digests: np.ndarray | None
+    contents: np.ndarray | None  # [N, 2] digests
+    is_fitted_on: np.ndarray  # whether the encoder was trained on each image's label
+    is_pretrained_on: np.ndarray | None
 
 
 def paths_for(stem: Path, form: str) -> list[Path]:
     return [stem.with_suffix(suffix) for suffix in ((".pt",) if form == "pt" else (".npy", ".csv"))]
 
 
-def write_features(stem: Path, form: str, content: dict[str, Any], task: Task) -> None:
-    paths = paths_for(stem, form)
-    if form == "pt":
+def write_features(paths: list[Path], content: dict[str, Any], task: Task) -> None:
+    if paths[0].suffix == ".pt":
         save_tensors(FORMAT | content, paths[0])
         return
     with atomic(paths[0]) as draft, draft.open("wb") as file:
@@ -62,9 +63,17 @@ def read_features(path: Path, kind: type[Task]) -> FeatureFile:
         raise UserError(f"{path} has features that are NaN or infinite. Extract them again.")
     names = [] if content.get("classes") is None else list(map(str, content["classes"]))
     task, targets = kind.of_values(targets.ravel(), names, str(path))
-    digests = np.asarray(content["digests"]) if "digests" in content else None
     groups = list(content["groups"]) if content.get("groups") is not None else None
-    return FeatureFile(features, targets, task, content.get("encoder"), groups, digests)
+    digests, pixel_digests, fitted, pretrained = (
+        None if content.get(key) is None else np.asarray(content[key])
+        for key in ("digests", "pixel_digests", "fitted", "pretrained")
+    )
+    contents = None
+    if digests is not None:
+        contents = np.stack([digests, digests if pixel_digests is None else pixel_digests], axis=1)
+    fitted = np.zeros(len(targets), bool) if fitted is None else fitted
+    encoder = content.get("encoder")
+    return FeatureFile(features, targets, task, encoder, groups, contents, fitted, pretrained)
 
 
 def _array(values: Any) -> np.ndarray:

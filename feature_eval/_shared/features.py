@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simclr._interface.commands import Progress, UserError, atomic, cache_folder
-from simclr._interface.data import ImageSet, in_batches
+from simclr._interface.commands import Progress, UserError, atomic
+from simclr._interface.data import CacheEntry, ImageSet, in_batches
 from simclr._interface.encoders import Encoder, Weights, batch_for, fingerprint
+from simclr._interface.settings import DatasetSettings
 from simclr._interface.training import World
 
 Inputs = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
@@ -46,10 +47,13 @@ def outputs_in_order(
 
 
 class Extractor:
-    def __init__(self, weights: Weights, images: ImageSet, world: World, cached: bool) -> None:
+    def __init__(
+        self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
+    ) -> None:
         self._encoder, self._origin = Encoder(weights).to(world.device), weights.origin
         self._digest, self._images, self._world = weights.digest(), images, world
-        self._cached = cached and weights.module is None  # no digest covers a caller's code
+        # No digest covers a caller's code.
+        self._cache_gb = settings.cache_gb if settings.may_cache and weights.module is None else 0
 
     def stream(self, rows: np.ndarray) -> Iterator[Tensor]:
         images, device = self._images, self._world.device
@@ -65,18 +69,28 @@ class Extractor:
 
     def __call__(self, rows: np.ndarray) -> Tensor:
         """[N, D], memory-mapped. Every process must call this, and only the lead gets rows."""
-        shape = (len(rows), self._encoder.num_features)
         if not len(rows):
-            return torch.empty(shape)
+            return torch.empty(0, self._encoder.num_features)
+        if not self._cache_gb:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                return self._in_file(rows, Path(scratch, "features"), None)
         name = cache_key(self._digest, data_key(self._images, rows), self._world.device.type)
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            path = (cache_folder("features") if self._cached else Path(scratch)) / f"{name}.f32"
-            size = 4 * shape[0] * shape[1]
-            if not self._world.lead(lambda: path.is_file() and path.stat().st_size == size):
-                self._write(rows, path)
-            if not self._world.is_lead:
-                return torch.empty(0, shape[1])
-            return torch.from_numpy(np.memmap(path, np.float32, "c", shape=shape))
+        with CacheEntry("features", f"{name}.f32", self._cache_gb) as entry:
+            return self._in_file(rows, entry.path, entry)
+
+    def _in_file(self, rows: np.ndarray, path: Path, entry: CacheEntry | None) -> Tensor:
+        shape = (len(rows), self._encoder.num_features)
+        size = 4 * shape[0] * shape[1]
+        if not self._world.lead(lambda: path.is_file() and path.stat().st_size == size):
+            if entry:
+                entry.make_room(size)
+            self._write(rows, path)
+        if not self._world.is_lead:
+            return torch.empty(0, shape[1])
+        mapped = np.memmap(path, np.float32, "c", shape=shape)
+        if entry:
+            entry.hold_for(mapped)
+        return torch.from_numpy(mapped)
 
     def _write(self, rows: np.ndarray, path: Path) -> None:
         if not self._world.is_lead:

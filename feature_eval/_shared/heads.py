@@ -1,15 +1,16 @@
 """A linear head on an encoder's features: what a probe and a fine-tune both save."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from feature_eval._tasks import Classes, Numbers, Task
-from simclr._interface.commands import UserError
+from simclr._interface.commands import UserError, some
 from simclr._interface.encoders import (
     FORMAT,
     HUB_PREFIX,
@@ -25,7 +26,8 @@ class Head:
     weight: Tensor  # [classes, D], or [1, D] for regression; it takes the features as they are
     bias: Tensor
     classes: list[str] | None  # empty for regression; None if its file does not say
-    fitted_on: Tensor | None = None  # the digests of those images
+    fitted_on: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # digests
+    name: str = ""  # for messages
 
     @property
     def task(self) -> Task:
@@ -40,23 +42,34 @@ class Head:
         tensors = {
             "weight": self.weight.contiguous(),
             "bias": self.bias,
-            "fitted_on": self.fitted_on,
+            "fitted_on": torch.from_numpy(self.fitted_on),
         }
         return FORMAT | {"predictor": {"task": self.task.name, "classes": self.classes, **tensors}}
 
-    def named_like(self, task: Task, name: str) -> "Head":
+    def named_like(self, task: Task) -> "Head":
         """A head whose file names no classes must have one row for each, in the data's order."""
         if self.classes is None and len(self.weight) != task.width:
             raise UserError(
-                f"the head in {name} has {len(self.weight)} outputs, and the data needs "
+                f"the head in {self.name} has {len(self.weight)} outputs, and the data needs "
                 f"{task.width}. Give the head that was fitted for this task."
             )
         return replace(self, classes=task.classes) if self.classes is None else self
 
-    def check_width(self, features: int, name: str) -> None:
+    def for_start(self, task: Task) -> "Head":
+        """With its rows in the order of the task's classes."""
+        theirs = self.named_like(task).task
+        if sorted(theirs.classes) != sorted(task.classes):
+            raise UserError(
+                f"the head in {self.name} is for {some(theirs.classes) or theirs}, and the data is "
+                f"for {some(task.classes) or task}. Drop head, or give one for these classes."
+            )
+        rows = [theirs.classes.index(name) for name in task.classes] or [0]
+        return replace(self, weight=self.weight[rows], bias=self.bias[rows], classes=task.classes)
+
+    def check_width(self, features: int) -> None:
         if self.weight.shape[1] != features:
             raise UserError(
-                f"the head in {name} takes {self.weight.shape[1]} features, and there are "
+                f"the head in {self.name} takes {self.weight.shape[1]} features, and there are "
                 f"{features}. Use it with the encoder that it was fitted on."
             )
 
@@ -79,4 +92,8 @@ def read_head(name: str) -> Head:
             f"{path} holds no head that predicts labels. Give the output folder of "
             "feature_eval.linear or feature_eval.finetune, such as runs/x/eval/linear."
         )
-    return Head(weight.detach(), bias.detach(), found.get("classes"), found.get("fitted_on"))
+    head, fitted_on = (
+        Head(weight.detach(), bias.detach(), found.get("classes"), name=name),
+        found.get("fitted_on"),
+    )
+    return head if fitted_on is None else replace(head, fitted_on=fitted_on.numpy())

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from feature_eval._shared.settings import LabelSettings
 from feature_eval._tasks import Task
 from simclr._interface.commands import UserError, notice
-from simclr._interface.data import ImageSet
+from simclr._interface.data import ImageSet, source_name
+from simclr._interface.encoders import Origin, Source
 
 _HOW_TO_LABEL = (
     "Give --data a folder with a subfolder for each class, or a CSV with the columns path and "
@@ -27,18 +26,25 @@ class Labels:
     valid: np.ndarray
     test: np.ndarray
     groups: np.ndarray | None = None
-    digests: np.ndarray | None = None
+    contents: np.ndarray | None = None  # [N, k] digests of each image
+    is_pretrained_on: np.ndarray | None = None
+    copies: int | None = None  # test images that were left out, since they had been fitted on
 
     @classmethod
-    def of(cls, images: ImageSet, kind: type[Task], source: str) -> "Labels":
+    def of(
+        cls, images: ImageSet, kind: type[Task], source: Source, origin: Origin | None
+    ) -> "Labels":
         task, targets = kind.of_images(images)
         splits, has_label = images.splits, task.is_labelled(targets)
         parts = [rows[has_label[rows]] for rows in (splits.train, splits.valid, splits.test)]
         if not any(map(len, parts)):
-            raise UserError(_why_unlabelled(images, source))
+            raise UserError(_why_unlabelled(images, source_name(source.settings)))
         train, valid, test = parts
         groups = group_numbers(images.catalog.groups)
-        return cls(task, targets, train, valid, test, groups, images.store.facts["digest"])
+        if origin:
+            source.note_other_split(images, origin)
+        is_seen = origin.pretrained_on(images) if origin else None
+        return cls(task, targets, train, valid, test, groups, images.contents(), is_seen)
 
     @property
     def strata(self) -> np.ndarray:
@@ -56,18 +62,20 @@ class Labels:
                 "no labelled images are left to test on. Add a test split, or more labelled "
                 "images, or set dataset.test_size above 0."
             )
-        self.task.check_splits(self.targets[self.train], self.targets[self.test])
+        for name, rows in {"validation": self.valid, "test": self.test}.items():
+            if len(rows):
+                self.task.check_splits(self.targets[self.train], self.targets[rows], name)
 
-    def digests_of(self, rows: np.ndarray) -> Tensor | None:
-        return (
-            None if self.digests is None else torch.from_numpy(self.digests[rows].astype(np.int64))
-        )
+    def digests_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.empty(0, np.int64) if self.contents is None else np.unique(self.contents[rows])
 
-    def copies(self, train: np.ndarray) -> int | None:
-        """How many test images are byte for byte the same as one of these."""
-        if self.digests is None:
-            return None
-        return int(np.isin(self.digests[self.test], self.digests[train]).sum())
+    def test_counts(self) -> dict[str, int | None]:
+        seen = self.is_pretrained_on
+        return {
+            "n_test": len(self.test),
+            "n_test_copies": self.copies,
+            "n_test_pretrained": None if seen is None else int(seen[self.test].sum()),
+        }
 
     def draw(self, settings: LabelSettings, seed: tuple[int, int]) -> np.ndarray:
         """Training rows within the budget. With one seed, a larger budget holds a smaller one."""

@@ -10,13 +10,13 @@ from simclr._interface.commands import (
     UserError,
     atomic,
     command,
+    notice,
     refuse_existing,
     say,
     table,
-    warn,
     write_json,
 )
-from simclr._interface.encoders import FORMAT
+from simclr._interface.encoders import FORMAT, RunFolder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,6 +29,8 @@ _MOST_NAMED, _MOST_NUMBERED = 40, 16  # classes in the picture
 def check_out(folder: Path | None, names: Iterable[str]) -> None:
     if folder and folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give --out a folder.")
+    if folder and RunFolder(folder).environment.exists():
+        raise UserError(f"{folder} holds a training run. Give --out another folder, or one in it.")
     for name in names:
         if folder:
             refuse_existing(folder / name)
@@ -92,8 +94,9 @@ def say_scores(title: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> Non
     draws = f"; mean ± deviation of {len(first['repeats'])} draws" if "repeats" in first else ""
     say(f"{title}, on {trained}{first['n_test']:,} test images{draws}")
     say(table([["", *(_COLUMNS[key] for key in columns)], *cells]))
-    if copies := first.get("n_test_copies"):
-        warn(f"{copies:,} test images are byte for byte the same as training images")
+    for name, results in lines:
+        if seen := results.get("n_test_pretrained"):
+            notice(f"{name} was pretrained, without labels, on {seen:,} of the test images")
 
 
 def say_how_to_predict(folder: Path) -> None:

@@ -23,6 +23,7 @@ from simclr._interface.settings import (
     SettingError,
     SettledTraining,
     Side,
+    Temperature,
     Text,
     TrainingSettings,
 )
@@ -58,7 +59,7 @@ class ExtractSettings(TaskSettings, CommonSettings):
 
 
 class ProbeSettings(LabelSettings, CommonSettings):
-    repeats: Count = 3
+    repeats: Annotated[Count, Field(le=1000)] = 3
     """With part of the labels: how many times they are drawn, for a mean and a spread."""
     input_sizes: Annotated[list[Side], Field(min_length=1), Listed] | None = None
     """Compare the encoders at each of these sides, in pixels."""
@@ -86,7 +87,7 @@ class LinearSettings(ProbeSettings):
 class KnnSettings(ProbeSettings):
     k: Counts = [1, 5, 10, 20, 50, 200]
     """The numbers of neighbours to pick from."""
-    temperature: Positive = VOTE_TEMPERATURE
+    temperature: Temperature = VOTE_TEMPERATURE
     """A neighbour's vote is the exponential of its similarity over this."""
 
 

@@ -79,10 +79,22 @@ class Classes(Task):
         positions = {name: position for position, name in enumerate(self.classes)}
         return np.array([*(positions.get(name, -1) for name in theirs.classes), -1])[targets]
 
-    def check_splits(self, train: np.ndarray, test: np.ndarray) -> None:
-        if len(unseen := np.setdiff1d(test, train)):
-            names = some([self.classes[label] for label in unseen])
-            warn(f"these test classes have no training images, so they count as errors: {names}")
+    def check_splits(self, train: np.ndarray, other: np.ndarray, split: str) -> None:
+        unlearnt, unscored = (
+            self.cells(np.setdiff1d(*pair)) for pair in ((other, train), (train, other))
+        )
+        if len(unlearnt) == len(np.unique(other)):
+            raise UserError(
+                f"the training and {split} splits share no class: one has {some(unscored)}, and "
+                f"the other {some(unlearnt)}. Give each class the same name in both."
+            )
+        if unlearnt:
+            warn(
+                f"these {split} classes have no training images, so they count as errors: "
+                f"{some(unlearnt, 10)}"
+            )
+        if unscored:
+            warn(f"these classes have no {split} images, so they go unjudged: {some(unscored, 10)}")
 
     def budgets(self, labels: int, most: float) -> list[dict[str, Any]]:
         counts = (count for count in _LABELS_A_CLASS if count * self.width <= most)

@@ -66,8 +66,8 @@ class Numbers(Task):
     def translated(self, targets: np.ndarray, theirs: Self) -> np.ndarray:
         return targets
 
-    def check_splits(self, train: np.ndarray, test: np.ndarray) -> None:
-        """Any two values will do."""
+    def check_splits(self, train: np.ndarray, other: np.ndarray, split: str) -> None:
+        """Any values can be compared."""
 
     def budgets(self, labels: int, most: float) -> list[dict[str, Any]]:
         shares = (share for share in _FRACTIONS if _FEWEST_LABELS <= share * labels <= most)

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+_MOST_IN_A_MATRIX = 1000
+
 
 def rates_of(logits: Tensor, targets: np.ndarray, classes: list[str]) -> dict[str, Any]:
     from sklearn.metrics import precision_recall_fscore_support, roc_auc_score
@@ -13,12 +15,11 @@ def rates_of(logits: Tensor, targets: np.ndarray, classes: list[str]) -> dict[st
     if count > 5:
         is_among = logits.topk(5).indices.numpy() == targets[:, None]
         scores["top5"] = 100 * float(is_among.any(axis=1).mean())
-    confusion = np.bincount(targets * count + guesses, minlength=count**2).reshape(count, count)
     *rates, support = precision_recall_fscore_support(
         targets, guesses, labels=range(count), zero_division=0
     )
     named = dict(zip(("precision", "recall", "f1"), 100 * np.array(rates), strict=True))
-    occurs = (support + confusion.sum(axis=0)) > 0
+    occurs = (support + np.bincount(guesses, minlength=count)) > 0
     scores["balanced_accuracy"] = float(named["recall"][support > 0].mean())
     if count == 2 and support.all():
         scores["auroc"] = float(roc_auc_score(targets, (logits[:, 1] - logits[:, 0]).numpy()))
@@ -27,7 +28,14 @@ def rates_of(logits: Tensor, targets: np.ndarray, classes: list[str]) -> dict[st
         label: {name: float(rate[at]) for name, rate in named.items()} | {"n": int(support[at])}
         for at, label in enumerate(classes)
     }
-    return scores | {"classes": classes, "confusion": confusion.tolist()}
+    return scores | {"classes": classes} | _confusion(targets * count + guesses, count)
+
+
+def _confusion(cells: np.ndarray, count: int) -> dict[str, list[list[int]]]:
+    if count <= _MOST_IN_A_MATRIX:
+        return {"confusion": np.bincount(cells, minlength=count**2).reshape(count, count).tolist()}
+    filled, images = np.unique(cells, return_counts=True)
+    return {"confusion_cells": np.column_stack([*np.divmod(filled, count), images]).tolist()}
 
 
 def wilson(share: float, count: int) -> list[float]:

@@ -70,8 +70,8 @@ class Task(ABC):
         """Another task's targets in this one's terms."""
 
     @abstractmethod
-    def check_splits(self, train: np.ndarray, test: np.ndarray) -> None:
-        """Refuses targets that cannot be learnt or scored."""
+    def check_splits(self, train: np.ndarray, other: np.ndarray, split: str) -> None:
+        """Refuses a split whose targets have nothing in common with those of training."""
 
     @abstractmethod
     def budgets(self, labels: int, most: float) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The value types that settings are made of."""
 
+import math
 import os
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -7,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 T = TypeVar("T")
 Auto = Literal["auto"]
+_LARGEST = 1e12
 
 
 class Section(BaseModel):
@@ -17,6 +19,10 @@ class Section(BaseModel):
     def updated(self, **changes: Any) -> Self:
         """A validated copy with some values replaced."""
         return self.model_validate({**dict(self), **changes})
+
+
+class OutOfReasonError(ValueError):
+    """For a bound so wide that no description mentions it."""
 
 
 class SettingError(ValueError):
@@ -60,21 +66,29 @@ def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _within_reason(value: Any) -> Any:
+    number = float(value) if isinstance(value, str) else value
+    if isinstance(number, int | float) and _LARGEST < number < math.inf:
+        raise OutOfReasonError(f"at most {_LARGEST:g}")
+    return value
+
+
 Number = BeforeValidator(_not_a_switch)
+Reasonable = BeforeValidator(_within_reason)
 Listed = BeforeValidator(_as_list)
 Ordered = AfterValidator(_ordered)
 NoneIsAWord = BeforeValidator(lambda value: "none" if value is None else value)
 
 Text = Annotated[str, BeforeValidator(_as_text)]
 Real = Annotated[float, Number]
-Count = Annotated[int, Field(ge=1), Number]
-Plural = Annotated[int, Field(ge=2), Number]
-Natural = Annotated[int, Field(ge=0), Number]
+Count = Annotated[int, Field(ge=1), Number, Reasonable]
+Plural = Annotated[int, Field(ge=2), Number, Reasonable]
+Natural = Annotated[int, Field(ge=0), Number, Reasonable]
 Seed = Annotated[int, Field(ge=0, lt=2**63), Number]
 Side = Annotated[int, Field(ge=1, le=8192), Number]
 Byte = Annotated[int, Field(ge=0, le=255), Number]
-Positive = Annotated[float, Field(gt=0), Number]
-NonNegative = Annotated[float, Field(ge=0), Number]
+Positive = Annotated[float, Field(gt=0), Number, Reasonable]
+NonNegative = Annotated[float, Field(ge=0), Number, Reasonable]
 Probability = Annotated[float, Field(ge=0, le=1), Number]
 Fraction = Annotated[float, Field(gt=0, le=1), Number]
 Share = Annotated[float, Field(ge=0, lt=1), Number]

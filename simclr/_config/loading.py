@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from simclr._config.describe import describe
-from simclr._config.fields import Section, SettingError
+from simclr._config.fields import OutOfReasonError, Section, SettingError
 from simclr._config.layers import Entry, Layer
 from simclr._config.schema import LENGTH_KEYS
 from simclr._errors import UserError
@@ -105,6 +105,10 @@ def _with_one_length(layer: Layer, fields: dict[str, FieldInfo]) -> Layer:
     return layer | {key: layer[named[0]]._replace(value=None) for key in others}
 
 
+def _key_at(place: Sequence[Any], fields: dict[str, FieldInfo]) -> str:
+    return str(place[0]) if place[0] in fields else ".".join(map(str, place[:2]))
+
+
 def _explain(error: ValidationError, merged: Layer, fields: dict[str, FieldInfo]) -> UserError:
     first = error.errors()[0]
     place = [str(part) for part in first["loc"]]
@@ -113,7 +117,15 @@ def _explain(error: ValidationError, merged: Layer, fields: dict[str, FieldInfo]
         key = ".".join([*place, cause.key])
         entry = merged.get(key, Entry(fields[key].default, "the defaults"))
         return UserError(f"{entry.origin}: {key} cannot be {entry.value}: {cause}.")
-    key = place[0] if place[0] in fields else ".".join(place[:2])
+    key = _key_at(place, fields)
     entry = merged[key]
     given = "empty" if entry.value is None else repr(entry.value)[:80]
-    return UserError(f"{entry.origin}: {key} is {given}, but must be {describe(fields[key])}.")
+    causes = (
+        each.get("ctx", {}).get("error")
+        for each in error.errors()
+        if _key_at(each["loc"], fields) == key
+    )
+    needed = next(
+        (str(c) for c in causes if isinstance(c, OutOfReasonError)), describe(fields[key])
+    )
+    return UserError(f"{entry.origin}: {key} is {given}, but must be {needed}.")

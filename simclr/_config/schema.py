@@ -18,6 +18,7 @@ from simclr._config.fields import (
     Positive,
     PositiveInterval,
     Probability,
+    Real,
     Section,
     Seed,
     SettingError,
@@ -27,8 +28,10 @@ from simclr._config.fields import (
 
 LENGTH_KEYS = ("epochs", "max_steps", "max_minutes")
 VOTE_TEMPERATURE = 0.07  # of kNN, in the monitor and by default in evaluation
+Temperature = Annotated[Real, Field(ge=1e-6, le=1e6)]
 Norm = Literal["batch", "group", "instance"]
 Stem = Literal["imagenet", "small"]
+LayerWidth = Annotated[Count, Field(le=65536)]
 
 
 class AugmentSettings(Section):
@@ -69,24 +72,24 @@ class ModelSettings(Section):
 
     base_model: Text = "auto"
     """`resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm backbone."""
-    width: Auto | Annotated[Count, Field(multiple_of=8)] = "auto"
+    width: Auto | Annotated[Count, Field(multiple_of=8, le=2048)] = "auto"
     """The channels in the first layer of `resnet_small`. `auto` grows with a time budget."""
     stem: Auto | Stem = "auto"
     """`imagenet` is the stock stem; `small` keeps the resolution of small images."""
     norm: Auto | Norm = "auto"
     """`auto` is `batch`. Only `batch` puts a norm in the head."""
-    out_dim: Auto | Count = "auto"
+    out_dim: Auto | LayerWidth = "auto"
     """The size of the projection that the loss sees. `auto` is 128."""
-    head_layers: Auto | Count = "auto"
+    head_layers: Auto | Annotated[Count, Field(le=32)] = "auto"
     """Linear layers in the projection head. `auto` is 2."""
-    head_width: Auto | Literal["features"] | Count = "auto"
+    head_width: Auto | Literal["features"] | LayerWidth = "auto"
     """The size of the head's hidden layers. `auto` is that of the features, up to 512."""
     head_norm: Auto | bool = "auto"
     """`false` leaves BatchNorm out of the head, as the classic models do."""
 
 
 class LossSettings(Section):
-    temperature: Positive = 0.15
+    temperature: Temperature = 0.15
     """Similarities are divided by this."""
     positives: Literal["views", "labels"] = "views"
     """`labels` also draws the images of one class together (SupCon). Unlabelled ones stay alone."""
@@ -154,7 +157,7 @@ class TrainingSettings(CommonSettings):
     """Compile the views, the model and the loss. `auto` does for long runs on CUDA."""
     deterministic: bool = False
     """Use only repeatable kernels on CUDA. Runs on a CPU always repeat."""
-    n_gpu: Natural = 1
+    n_gpu: Annotated[Natural, Field(le=64)] = 1
     """Start one process on each of this many GPUs. 0 means the CPU."""
     gpu_ids: Annotated[list[Natural], Listed] | None = None
     """Start one process on each of these GPUs."""

@@ -1,6 +1,5 @@
 """Chooses the preprocessing: from the settings, the weights, or else the images themselves."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from simclr._data.measuring import likely_nodata, stored_size_for, typical_image
 from simclr._data.preprocessing import Preprocessing
 from simclr._data.sources.catalog import Catalog
 from simclr._data.spec import DecodeSpec
+from simclr._data.splits import NO_PAST, Past
 from simclr._data.statistics import band_statistics
 from simclr._data.store import open_store
 from simclr._errors import UserError
@@ -50,7 +50,7 @@ def open_for_training(
     settings: DatasetSettings,
     largest_side: int,
     inherited: Preprocessing | None,
-    recorded_test: Collection[str] | None = None,
+    past: Past = NO_PAST,
 ) -> ImageSet:
     """Opens the images, and fills in whatever neither the settings nor `inherited` state."""
     band_axis = or_else(settings.band_axis, inherited.band_axis if inherited else "auto")
@@ -76,7 +76,7 @@ def open_for_training(
             _refuse_likely_nodata(store.facts[store.facts["depth"] == depth], key)
             change: dict[str, Any] = {key: measured}
             chosen = replace(chosen, **change)
-    images = open_images(catalog, chosen, settings, recorded_test, store)
+    images = open_images(catalog, chosen, settings, past, store)
     check_ranges(store.facts, chosen)
     rows = np.union1d(images.splits.train, images.splits.unlabeled)
     if not inherited and len(rows) and "auto" in (settings.mean, settings.std):

@@ -14,6 +14,7 @@ from simclr._data.opened import BandAxis, Opened, bands_last, check_size, from_a
 from simclr._data.pillow import from_pillow, open_with_pillow
 from simclr._data.sources.catalog import Reader
 from simclr._data.sources.folder import FileReader
+from simclr._files import open_regular
 
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _LARGE_FILE = 2**25
@@ -37,7 +38,7 @@ def open_image(raw: Any, band_axis: BandAxis, at_least: int | None) -> Iterator[
             raw = (raw.float() if raw.is_floating_point() else raw).numpy(force=True)
         yield from_array(bands_last(np.asarray(raw), band_axis))
         return
-    with io.BytesIO(raw) if isinstance(raw, bytes) else open(raw, "rb") as file:
+    with io.BytesIO(raw) if isinstance(raw, bytes) else open_regular(raw) as file:
         head = file.read(25)
         file.seek(0)
         if not head:

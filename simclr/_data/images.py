@@ -1,7 +1,7 @@
 """A source, decoded, labelled and split: what pretraining and evaluation both start from."""
 
 import hashlib
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass
 
@@ -12,10 +12,11 @@ from torch import Tensor
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
 from simclr._data.classes import number_classes
-from simclr._data.decoding import DecodeSpec
+from simclr._data.history import contents_of
 from simclr._data.preprocessing import Pixels, Preprocessing
 from simclr._data.sources.catalog import Catalog
-from simclr._data.splits import Splits, divide
+from simclr._data.spec import DecodeSpec
+from simclr._data.splits import NO_PAST, Past, Splits, divide
 from simclr._data.store import Store, open_store
 from simclr._data.views.pipeline import plain_view
 
@@ -72,6 +73,9 @@ class ImageSet:
             num_workers=self.store.workers,
         )
 
+    def contents(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return contents_of(self.store.facts[rows])
+
     def fingerprint(self, rows: np.ndarray) -> str:
         """Follows the images' content and order, not where or when they were saved."""
         digests = self.store.facts["digest"][rows]
@@ -91,10 +95,10 @@ def open_images(
     catalog: Catalog,
     preprocessing: Preprocessing,
     settings: DatasetSettings,
-    recorded_test: Collection[str] | None = None,
+    past: Past = NO_PAST,
     store: Store | None = None,
 ) -> ImageSet:
-    store = store or open_store(catalog, DecodeSpec.of(preprocessing, settings.band_axis), settings)
+    store = store or open_store(catalog, DecodeSpec.of(preprocessing), settings)
     if store.errors:
         listed = [f"{catalog.names[row]} ({why})" for row, why in sorted(store.errors.items())]
         warn(f"left out {len(listed):,} unreadable images: {some(listed, 10)}")
@@ -106,5 +110,5 @@ def open_images(
     strata = labels if classes else np.where(np.isnan(targets), -1, 0)
     if 2 * len(classes) > (labels >= 0).sum():  # values that happen to be whole numbers
         strata = strata.clip(max=0)
-    splits = divide(catalog, readable, strata, settings, recorded_test)
+    splits = divide(catalog, readable, strata, settings, past, contents_of(store.facts))
     return ImageSet(catalog, store, preprocessing, classes, labels, targets, strata, splits)

@@ -29,14 +29,13 @@ class DecodeSpec:
     digest_pixels: bool = True  # a fifth of the time that a JPEG takes
 
     @classmethod
-    def of(cls, preprocessing: Preprocessing, band_axis: BandAxis = "auto") -> "DecodeSpec":
-        """A `band_axis` other than `auto` replaces that of the preprocessing."""
+    def of(cls, preprocessing: Preprocessing) -> "DecodeSpec":
         stored, shape = preprocessing.stored_size, preprocessing.input_shape
         bounds = preprocessing.bounds(np.arange(3))
         return cls(
             (*stored, shape[2]) if stored else shape,
             preprocessing.background,
-            preprocessing.band_axis if band_axis == "auto" else band_axis,
+            preprocessing.band_axis,
             None if stored else preprocessing.center_crop,
             preprocessing.nodata,
             # Measured ranges hold 0, so measuring them does not change this.

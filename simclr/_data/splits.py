@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from simclr._config.dataset import DatasetSettings
 from simclr._console import some
+from simclr._data.history import History, is_among
 from simclr._data.sources.catalog import TEST, TRAIN, UNLABELED, VALID, Catalog, hash64
 from simclr._errors import UserError
 
@@ -27,12 +29,23 @@ class Splits:
         return {name: rows for name, rows in parts.items() if len(rows)}
 
 
+class Past(NamedTuple):
+    """What an earlier run has settled."""
+
+    recorded_test: Collection[str] | None = None
+    history: History | None = None  # of its weights; None on a resume, which changes nothing
+
+
+NO_PAST = Past()
+
+
 def divide(
     catalog: Catalog,
     readable: np.ndarray,
     strata: np.ndarray,
     settings: DatasetSettings,
-    recorded_test: Collection[str] | None,
+    past: Past = NO_PAST,
+    contents: np.ndarray | None = None,
 ) -> Splits:
     """`strata` is each row's class, 0 if it has only a numeric target, or -1 if it has neither."""
     given = np.array(catalog.splits or [TRAIN] * len(strata), dtype=object)[readable]
@@ -42,14 +55,8 @@ def divide(
     _check_groups(catalog, {TRAIN: np.union1d(train, unlabeled), VALID: valid, TEST: test})
     made = train[:0]
     if not (strata[test] >= 0).any():
-        pool = np.union1d(train, unlabeled)
-        if recorded_test:
-            names = set(recorded_test)
-            made = train[[catalog.names[row] in names for row in train]]
-        else:
-            labelled = train[strata[train] >= 0]
-            made = hold_out(catalog, labelled, strata, settings.test_size, f"{settings.split_seed}")
-        made = with_their_groups(catalog, made, pool)
+        made = _made_test(catalog, train, strata, settings, past, contents)
+        made = with_their_groups(catalog, made, np.union1d(train, unlabeled))
     return Splits(
         np.setdiff1d(train, made),
         valid,
@@ -57,6 +64,29 @@ def divide(
         np.setdiff1d(unlabeled, made),
         made,
     )
+
+
+def _made_test(
+    catalog: Catalog,
+    train: np.ndarray,
+    strata: np.ndarray,
+    settings: DatasetSettings,
+    past: Past,
+    contents: np.ndarray | None,
+) -> np.ndarray:
+    """The recorded images, and for each class that has none, a share that is as fresh as can be."""
+    names = set(past.recorded_test or ())
+    recorded = train[[catalog.names[row] in names for row in train]]
+    if names and not past.history:
+        return recorded
+    is_spent = None
+    if past.history and contents is not None:
+        is_spent = is_among(contents, past.history.fitted_on)
+        if names:  # otherwise, all encoders get one split of the same data
+            is_spent |= is_among(contents, past.history.pretrained_on)
+    labelled, seed = train[strata[train] >= 0], f"{settings.split_seed}"
+    chosen = hold_out(catalog, labelled, strata, settings.test_size, seed, is_spent=is_spent)
+    return np.union1d(recorded, chosen[~np.isin(strata[chosen], strata[recorded])])
 
 
 def training_and_validation(
@@ -83,10 +113,12 @@ def hold_out(
     share: float,
     seed: str,
     at_least: int = 1,
+    is_spent: np.ndarray | None = None,
 ) -> np.ndarray:
     """About `share` of each stratum, in whole groups, and never the last of a stratum.
 
-    Groups are ranked by a hash of their name, so new images move few of the old ones.
+    Groups are ranked by a hash of their name, so new images move few of the old ones. Those with
+    an image that `is_spent` come last.
     """
     if not share:
         return rows[:0]
@@ -103,7 +135,10 @@ def hold_out(
         unit_strata[pairs[0, by_count]] = pairs[1, by_count]
 
     chosen = np.zeros(len(sizes), bool)
-    by_stratum = np.argsort(unit_strata, kind="stable")
+    comes_last = np.zeros(len(sizes), bool)
+    if is_spent is not None:
+        comes_last[unit[is_spent[rows]]] = True
+    by_stratum = np.lexsort((comes_last, unit_strata))
     for units in np.split(by_stratum, np.flatnonzero(np.diff(unit_strata[by_stratum])) + 1):
         middles = np.cumsum(sizes[units]) - sizes[units] / 2
         count = int((middles <= share * sizes[units].sum()).sum())

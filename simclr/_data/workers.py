@@ -22,6 +22,7 @@ from simclr._data.preprocessing import DEPTHS
 from simclr._data.processes import main_hidden, prepare_worker
 from simclr._data.sources.catalog import Reader, hash64
 from simclr._errors import UserError, first_line
+from simclr._files import open_regular
 
 # What is known of an image once it has been decoded. `bands` is 0 if that failed.
 FACTS = np.dtype(
@@ -105,7 +106,7 @@ def _unpickled(content: bytes) -> _Chunks:
 
 def _digest(raw: Any) -> int:
     if isinstance(raw, str | os.PathLike):
-        with open(raw, "rb") as file:
+        with open_regular(raw) as file:
             digest = hashlib.file_digest(file, lambda: hashlib.blake2b(digest_size=8))
         return int.from_bytes(digest.digest(), "little")  # hash64 of its bytes
     if isinstance(raw, torch.Tensor):

@@ -25,6 +25,7 @@ from simclr._config.schema import (
     AugmentSettings,
     CommonSettings,
     PretrainSettings,
+    Temperature,
     TrainingSettings,
 )
 from simclr._config.settled import SettledAugment, SettledTraining

@@ -13,11 +13,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from simclr._data.choosing import check_ranges
-from simclr._data.decoding import DecodeSpec
 from simclr._data.preprocessing import Pixels
 from simclr._data.sources.arrays import image_and_label
 from simclr._data.sources.catalog import is_image_path
 from simclr._data.sources.folder import list_files
+from simclr._data.spec import DecodeSpec
 from simclr._data.views.pipeline import plain_view
 from simclr._data.workers import decode_chunks
 from simclr._errors import UserError
@@ -54,10 +54,7 @@ class Encoder(nn.Module):
     def embed(self, images: Any) -> Tensor:
         """Features [N, D] on the CPU, for a folder, or one or many paths, PIL images or arrays."""
         preprocessing, device = self.preprocessing, device_of(self)
-        spec, size = (
-            DecodeSpec.of(preprocessing, "auto"),
-            batch_for(preprocessing.input_shape, device),
-        )
+        spec, size = DecodeSpec.of(preprocessing), batch_for(preprocessing.input_shape, device)
         items = (image_and_label(item)[0] for item in _one_by_one(images, spec.shape[2]))
         features, facts = [torch.empty(0, self.num_features)], list[np.ndarray]()
         with in_eval_mode(self):

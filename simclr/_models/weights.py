@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from simclr._console import some
+from simclr._data.history import History
 from simclr._data.preprocessing import Preprocessing
 from simclr._errors import UserError
 from simclr._fingerprints import spelled
@@ -30,6 +31,7 @@ class Weights:
     settings: dict[str, Any] = field(default_factory=dict)  # of the run, by dotted key
     origin: str = ""  # for messages
     assumed: bool = False  # the file does not state its preprocessing
+    history: History = field(default_factory=History)
     module: nn.Module | None = None  # the caller's own backbone, which `build` fills
 
     def description(self) -> dict[str, Any]:
@@ -40,6 +42,7 @@ class Weights:
             "preprocessing": asdict(self.preprocessing),
             "head_shape": self.head_shape and asdict(self.head_shape),
             "settings": self.settings,
+            "history": self.history.to_content(),
         }
 
     def to_content(self) -> dict[str, Any]:
@@ -51,14 +54,15 @@ class Weights:
         try:
             return cls(
                 Architecture(**_with_tuples(content["architecture"])),
-                Preprocessing(**_with_tuples(content["preprocessing"])),
+                _preprocessing_in(content),
                 content["backbone"],
                 content["head_shape"] and HeadShape(**content["head_shape"]),
                 content["head"],
                 content["settings"],
                 origin,
+                history=_history_in(content),
             )
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{origin} holds no whole encoder ({error} is wrong or missing). Give a run "
                 "folder or its encoder.pt."
@@ -123,6 +127,20 @@ def load_exactly(module: nn.Module, state: State, problem: str) -> None:
             f"{problem}: {some(broken)} hold NaN or infinity. Use an earlier checkpoint."
         )
     module.load_state_dict({key: state.get(key, tensor) for key, tensor in own.items()})
+
+
+def _preprocessing_in(content: Mapping[str, Any]) -> Preprocessing:
+    earlier = {"band_axis": content["settings"].get("dataset.band_axis", "auto")}
+    return Preprocessing(**earlier | _with_tuples(content["preprocessing"]))
+
+
+def _history_in(content: Mapping[str, Any]) -> History:
+    if "history" in content:
+        return History.from_content(content["history"])
+    # The first release noted the images with the head alone. A fine-tune fitted both on them.
+    fitted_on = content.get("predictor", {}).get("fitted_on")
+    is_fine_tune = "from_scratch" in content["settings"] and fitted_on is not None
+    return History(fitted_on.numpy()) if is_fine_tune else History()
 
 
 def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:

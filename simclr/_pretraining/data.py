@@ -15,7 +15,7 @@ from simclr._data.measuring import typical_image
 from simclr._data.preprocessing import Preprocessing
 from simclr._data.sources.catalog import Catalog
 from simclr._data.sources.opening import source_name
-from simclr._data.splits import training_and_validation
+from simclr._data.splits import Past, training_and_validation
 from simclr._data.views.own import Augment, size_of_views
 from simclr._engine.claim import Claim
 from simclr._errors import UserError
@@ -39,7 +39,7 @@ def choose_source(
     """A run that starts from another goes on with its data and its split, unless told otherwise."""
     given, named = claim.settings.dataset, claim.request.named
     if claim.saved:
-        return Source(given, python_data, recorded_test=claim.folder.recorded("test"))
+        return Source(given, python_data, past=Past(claim.folder.recorded("test")))
     stated = origin.weights.settings if origin else {}
     is_named = "dataset.source" in named
     if not origin or (is_named and stated.get("dataset.source", "") != given.source):
@@ -59,7 +59,8 @@ def open_data(
     largest_side = CPU_SIDE if device.type == "cpu" else _GPU_SIDE
     if augment is not None and settings.input_shape == "auto" and not inherited:
         settings = _sized_for(augment, catalog, settings, largest_side)
-    images = open_for_training(catalog, settings, largest_side, inherited, source.recorded_test)
+    images = open_for_training(catalog, settings, largest_side, inherited, source.past)
+    source.show(images)
     pool = np.union1d(images.splits.train, images.splits.unlabeled)
     train, valid = training_and_validation(catalog, images.splits, pool, images.strata, settings)
     if len(pool) < _FEWEST_IMAGES or len(train) < 2:

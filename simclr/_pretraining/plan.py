@@ -10,6 +10,7 @@ import torch
 from simclr._config.schema import PretrainSettings
 from simclr._config.settled import SettledAugment, SettledPretraining
 from simclr._console import table, warn
+from simclr._data.history import History
 from simclr._data.images import ImageSet
 from simclr._data.preprocessing import Pixels
 from simclr._data.sources.opening import source_name
@@ -24,6 +25,7 @@ from simclr._engine.run import Training
 from simclr._engine.step import Step
 from simclr._engine.world import World
 from simclr._errors import UserError
+from simclr._fingerprints import fingerprint
 from simclr._method import SimCLR
 from simclr._models.architecture import SMALL, Architecture
 from simclr._models.network import ResNetSimCLR, count_features
@@ -49,6 +51,7 @@ class Plan:
     network: ResNetSimCLR
     method: SimCLR
     views: RandomViews
+    history: History
 
     def training(self, world: World, fewest_steps_between: float) -> Training[Pixels]:
         settings, images = self.settings, self.data.images
@@ -74,12 +77,16 @@ class Plan:
             state_of(network.backbone),
             network._head_shape,
             state_of(network.head),
+            history=self.history,
         ).to_content()
 
     def fingerprints(self) -> Fingerprints:
         data = self.data
         parts = {"training images": data.train, "validation images": data.valid}
-        return {name: (len(rows), data.images.fingerprint(rows)) for name, rows in parts.items()}
+        found = {name: (len(rows), data.images.fingerprint(rows)) for name, rows in parts.items()}
+        if self.method.uses_labels:
+            found["labels"] = len(data.train), fingerprint(data.images.labels[data.train])
+        return found
 
     def describe(self, given: PretrainSettings, world: World) -> str:
         settings, data, images, network = self.settings, self.data, self.data.images, self.network
@@ -99,6 +106,7 @@ class Plan:
         views += (
             ", your own loss" if "loss" in own else f", temperature {settings.loss.temperature}"
         )
+        views += ", with a class's images as positives" * self.method.uses_labels
         rows = [
             ("data", f"{source_name(settings.dataset)}: {classes}, {place}"),
             ("splits", f"{len(data.train):,} training, {len(data.valid):,} validation{test}"),
@@ -153,7 +161,21 @@ def make_plan(
         _check_repeatable(views, data, settings, world)
     elif settings.compile:
         views = ViewMaker(augment, given.dataset.s, preprocessing, compiled=True)
-    return Plan(settings, data, network, method, views)
+    history = (start.history if start else History()) | _seen_in(data, method.uses_labels, own)
+    return Plan(settings, data, network, method, views, history)
+
+
+def _seen_in(data: Data, uses_labels: bool, own: OwnParts) -> History:
+    images = data.images
+    labelled = data.train[(images.labels[data.train] >= 0) & uses_labels]
+    if uses_labels and own.loss is not None:
+        raise UserError("your own loss sees no labels. Drop it, or loss.positives=labels.")
+    if uses_labels and not len(labelled):
+        raise UserError(
+            f"loss.positives=labels needs classes, and {source_name(data.settings)} has none among "
+            "its training images. Label some, or drop the setting."
+        )
+    return History(images.contents(labelled), images.contents(data.train))
 
 
 def _settled_augment(

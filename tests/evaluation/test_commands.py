@@ -149,7 +149,8 @@ def test_copies_of_training_images_are_counted(run, shapes, capsys):
     shutil.copytree(shapes, "data")
     for number in (1, 2):
         shutil.copy(f"data/train/bars/00{number}.png", f"data/test/bars/copy{number}.png")
-    assert knn_probe(run, "data", out="out", baselines=False)["n_test_copies"] == 2
+    found = knn_probe(run, "data", out="out", baselines=False)
+    assert (found["n_test"], found["n_test_copies"]) == (33, 2)
     assert "2 test images are byte for byte" in capsys.readouterr().err
 
 

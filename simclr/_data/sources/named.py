@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from simclr._data.cache_entries import cache_folder
 from simclr._data.sources.arrays import Part, catalog_of_parts, read_array_file, with_class_names
 from simclr._data.sources.catalog import TEST, TRAIN, UNLABELED, Catalog, hash64
 from simclr._errors import UserError, first_line
-from simclr._files import cache_folder
 
 BUNDLED = Path(__file__).parent.parent / "bundled" / "fashion-mnist.npz"
 # The torchvision class, and the files that it looks for under its root.
