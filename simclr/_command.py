@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from simclr._console import is_lead
 from simclr._errors import ReportedError
 
-CKPT_HELP = "a run folder, a weights file, or timm:NAME[@REVISION]"
+CKPT_HELP = "a run folder, a weights file, a transformers folder, hf:NAME or timm:NAME"
 DATA_HELP = "a folder, list, array, archive or Parquet table of images, or a data set's name"
 RESUME_HELP = "continue the run in --out, or start it if it has no checkpoint"
 

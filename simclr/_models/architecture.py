@@ -5,6 +5,7 @@ from dataclasses import dataclass
 SMALL = "resnet_small"
 OWN = "<python>"  # a module of the caller's, which only the caller can build
 HUB_PREFIX = "timm:"
+HF_PREFIX = "hf:"
 RESNETS = (
     *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
     *("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d"),
@@ -15,6 +16,10 @@ TORCHVISION = RESNETS + DENSENETS
 SOLO_STEM = "solo-learn"  # like `small`, but padded by 2
 
 
+def is_hub_name(ckpt: str) -> bool:
+    return ckpt.startswith((HUB_PREFIX, HF_PREFIX))
+
+
 @dataclass(frozen=True)
 class Architecture:
     base_model: str
@@ -22,11 +27,16 @@ class Architecture:
     stem: str = "imagenet"
     norm: str = "batch"
     width: int | None = None  # of resnet_small
-    image_size: tuple[int, int] | None = None  # of a timm backbone that takes one size only
+    image_size: tuple[int, int] | None = None  # that a timm transformer's positions are made for
+    config: str | None = None  # of a transformers model, as JSON
 
     @property
     def is_timm(self) -> bool:
-        return self.base_model not in (SMALL, OWN, *TORCHVISION)
+        return self.base_model not in (SMALL, OWN, *TORCHVISION) and not self.is_transformers
+
+    @property
+    def is_transformers(self) -> bool:
+        return self.base_model.startswith(HF_PREFIX)
 
     @property
     def is_own(self) -> bool:
@@ -37,6 +47,8 @@ class Architecture:
             return "your own module"
         if self.is_timm:
             return f"{self.base_model} from timm"
+        if self.is_transformers:
+            return f"{self.base_model.removeprefix(HF_PREFIX)} from transformers"
         width = f" of width {self.width}" if self.width else ""
         return f"{self.base_model}{width}, {self.stem} stem, {self.norm} norm"
 

@@ -1,11 +1,14 @@
 """Builds a backbone: a module that maps images [N, C, H, W] to features [N, D]."""
 
 import difflib
+import json
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from simclr._errors import UserError, first_line, needs_extra
 from simclr._models.architecture import (
@@ -16,7 +19,10 @@ from simclr._models.architecture import (
     TORCHVISION,
     Architecture,
 )
+from simclr._models.families import FAMILIES
+from simclr._models.sizes import check_patches
 from simclr._models.small import SmallResNet
+from simclr._models.transformers_backbone import TransformersBackbone, sides_of
 
 NORMS: dict[str, Callable[[int], nn.Module]] = {
     "batch": nn.BatchNorm2d,
@@ -34,6 +40,8 @@ def build_backbone(architecture: Architecture) -> tuple[nn.Module, int]:
         )
     if architecture.is_timm:
         return _from_timm(architecture)
+    if architecture.is_transformers:
+        return _from_transformers(architecture)
     if architecture.base_model == SMALL:
         assert architecture.width
         small = SmallResNet(
@@ -72,14 +80,72 @@ def _from_torchvision(architecture: Architecture) -> tuple[nn.Module, int]:
 def _from_timm(architecture: Architecture) -> tuple[nn.Module, int]:
     name = architecture.base_model.removeprefix(HUB_PREFIX)
     timm = timm_knowing(name)
-    if (architecture.stem, architecture.norm) != ("imagenet", "batch"):
-        raise UserError(f"{name} has its own stem and norm. Leave model.stem and model.norm out.")
-    options = {"img_size": architecture.image_size} if architecture.image_size else {}
+    _refuse_other_parts(architecture)
+    options = timm_options(architecture)
     try:
-        model = timm.create_model(name, num_classes=0, in_chans=architecture.bands, **options)
+        model = timm.create_model(name, num_classes=0, **options)
     except (RuntimeError, TypeError, AssertionError) as error:
         raise UserError(f"timm cannot build {name}: {first_line(error)}. Pick another.") from error
+    if "dynamic_img_size" in options:
+        model.register_forward_pre_hook(_check_timm_patches)
     return model, getattr(model, "head_hidden_size", None) or model.num_features
+
+
+def timm_options(architecture: Architecture) -> dict[str, Any]:
+    options: dict[str, Any] = {"in_chans": architecture.bands}
+    if architecture.image_size:
+        options["img_size"] = architecture.image_size
+    if needs_image_size(architecture.base_model) and size_step(architecture):
+        options["dynamic_img_size"] = True
+    return options
+
+
+def _check_timm_patches(model: Any, inputs: tuple[Tensor, ...]) -> None:
+    check_patches(inputs[0].shape[2], inputs[0].shape[3], model.patch_embed.feat_ratio())
+
+
+def _from_transformers(architecture: Architecture) -> tuple[nn.Module, int]:
+    if not architecture.config:
+        raise UserError(
+            f"{architecture.base_model} is not a backbone that starts from nothing. Give it as "
+            "fine_tune_from=hf:NAME, and leave model.base_model at auto."
+        )
+    _refuse_other_parts(architecture)
+    backbone = TransformersBackbone(architecture.config)
+    return backbone, backbone.num_features
+
+
+def _refuse_other_parts(architecture: Architecture) -> None:
+    if (architecture.stem, architecture.norm) != ("imagenet", "batch"):
+        raise UserError(
+            f"{architecture} has its own stem and norm. Leave model.stem and model.norm out."
+        )
+
+
+def size_step(architecture: Architecture) -> int | None:
+    """What each side of an image must be a multiple of, or None if it takes its one size only."""
+    if architecture.config:
+        values = json.loads(architecture.config)
+        sizes = FAMILIES[values["model_type"]].sizes
+        if sizes == "one":
+            return None
+        return 1 if sizes == "any" else max(sides_of(values["patch_size"]))
+    if not needs_image_size(architecture.base_model):
+        return 1
+    patch = _timm_patch(architecture.base_model.removeprefix(HUB_PREFIX))
+    # One that was made for a size with a remainder drops that, which only a fixed size allows.
+    return patch if patch and not any(x % patch for x in architecture.image_size or ()) else None
+
+
+@cache
+def _timm_patch(name: str) -> int | None:
+    """The side of a patch, if timm can interpolate this model's positions."""
+    try:
+        with torch.device("meta"):
+            model = timm_knowing(name).create_model(name, dynamic_img_size=True)
+    except (TypeError, RuntimeError):  # it has no such option, or cannot be built without values
+        return None
+    return model.patch_embed.feat_ratio() if getattr(model, "dynamic_img_size", False) else None
 
 
 def timm_knowing(name: str) -> Any:
@@ -99,7 +165,8 @@ def timm_knowing(name: str) -> Any:
     return timm
 
 
-def takes_one_size(base_model: str) -> bool:
+def needs_image_size(base_model: str) -> bool:
+    """Whether it is a timm model whose weights depend on the size that it is built for."""
     if not Architecture(base_model).is_timm:
         return False
     name = base_model.removeprefix(HUB_PREFIX)

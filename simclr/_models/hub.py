@@ -1,32 +1,42 @@
-"""Pretrained timm models, named as `timm:NAME` or `timm:NAME@REVISION`."""
+"""Public models, named as `timm:NAME[@REVISION]` or `hf:NAME[@REVISION]`."""
 
+import difflib
+
+import torch
 from torch import nn
 
 from simclr._data.preprocessing import Preprocessing
-from simclr._errors import UserError, first_line
-from simclr._models.architecture import HUB_PREFIX, RESNETS, Architecture
-from simclr._models.backbones import takes_one_size, timm_knowing
+from simclr._errors import UserError
+from simclr._models.architecture import HF_PREFIX, HUB_PREFIX, RESNETS, Architecture
+from simclr._models.backbones import needs_image_size, timm_knowing
+from simclr._models.fetching import fetching
+from simclr._models.transformers_reading import read_transformers
 from simclr._models.weights import Weights, state_of
 
 
 def read_hub(ckpt: str) -> Weights:
-    name, _, revision = ckpt.removeprefix(HUB_PREFIX).partition("@")
+    name, _, revision = ckpt.partition(":")[2].partition("@")
+    if ckpt.startswith(HF_PREFIX):
+        return read_transformers(name, ckpt, revision or None)
+    return _read_timm(name, revision, ckpt)
+
+
+def _read_timm(name: str, revision: str, ckpt: str) -> Weights:
     timm = timm_knowing(name)
-    try:
+    published = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+    if not published or ("." in name and name not in published):
+        close = difflib.get_close_matches(name, published or timm.list_pretrained(), 1, cutoff=0)
+        raise UserError(f"timm has no weights called {name}. Did you mean {HUB_PREFIX}{close[0]}?")
+    with fetching(ckpt), torch.random.fork_rng(devices=[]):
         overlay = {}
         if revision:
             overlay["hf_hub_id"] = f"{timm.models.get_pretrained_cfg(name).hf_hub_id}@{revision}"
         model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, num_classes=0)
-    except Exception as error:  # the hub client has many errors of its own
-        raise UserError(
-            f"cannot fetch {ckpt}: {first_line(error)}. Check the name, the revision and the "
-            "network; HF_HOME may point at an earlier download."
-        ) from error
     preprocessing, family = timm_preprocessing(model), name.partition(".")[0]
     height, width, bands = preprocessing.input_shape
     # timm's plain ResNets are torchvision's, key for key.
     base_model = family if family in RESNETS else HUB_PREFIX + name
-    image_size = (height, width) if takes_one_size(base_model) else None
+    image_size = (height, width) if needs_image_size(base_model) else None
     architecture = Architecture(base_model, bands, image_size=image_size)
     return Weights(architecture, preprocessing, state_of(model), origin=ckpt)
 

@@ -16,10 +16,11 @@ from simclr._console import notice
 from simclr._data.choosing import PREPROCESSING_KEYS, with_settings
 from simclr._errors import UserError, first_line
 from simclr._files import read_text
-from simclr._models.architecture import HUB_PREFIX
+from simclr._models.architecture import is_hub_name
 from simclr._models.encoder import Encoder
 from simclr._models.foreign import read_foreign
 from simclr._models.hub import read_hub
+from simclr._models.transformers_reading import CONFIG, read_transformers
 from simclr._models.weights import Weights
 from simclr._runs.folder import RUNS, RunFolder
 from simclr._tensor_files import is_ours, load_tensors
@@ -61,9 +62,12 @@ def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
 def read_weights(ckpt: str | os.PathLike[str] | Encoder) -> Weights:
     if isinstance(ckpt, Encoder):
         return ckpt._weights()
-    if str(ckpt).startswith(HUB_PREFIX):
+    if is_hub_name(str(ckpt)):
         return read_hub(str(ckpt))
-    path, content = read_content(locate(ckpt))
+    path = locate(ckpt)
+    if (path / CONFIG).is_file() and not RunFolder.around(path):
+        return read_transformers(path, str(path))
+    path, content = read_content(path)
     if is_ours(content):
         return Weights.from_content(content, str(path))
     weights = read_foreign(content, path)
@@ -84,7 +88,7 @@ def locate(ckpt: str | os.PathLike[str]) -> Path:
             return path
     raise UserError(
         f"there are no weights at {ckpt}, nor at {RUNS / ckpt}. Give a run folder, a weights "
-        "file or timm:NAME."
+        "file, a transformers folder, hf:NAME or timm:NAME."
     )
 
 

@@ -9,9 +9,9 @@ from torch import nn
 from simclr._config.schema import PretrainSettings
 from simclr._console import notice
 from simclr._errors import UserError
-from simclr._models.architecture import OWN, SMALL, Architecture
-from simclr._models.backbones import takes_one_size
-from simclr._models.network import ResNetSimCLR
+from simclr._models.architecture import OWN, SMALL, TORCHVISION, Architecture
+from simclr._models.backbones import build_backbone, needs_image_size
+from simclr._models.network import ResNetSimCLR, count_features
 from simclr._models.weights import Weights, load_exactly
 from simclr._pretraining import sizing
 from simclr._randomness import seeded
@@ -34,9 +34,22 @@ def build_network(
         options |= {"base_model": module, "image_size": shape[:2]}
     options["bands"] = shape[2]
     with seeded(settings.seed):
-        network = ResNetSimCLR(**options)
+        network = _network(options, shape[:2])
     if source:
         _take_weights(network, source)
+    return network
+
+
+def _network(options: dict[str, Any], size: tuple[int, int]) -> ResNetSimCLR:
+    config, base = options.pop("config", None), options["base_model"]
+    if not (config and isinstance(base, str) and Architecture(base).is_transformers):
+        return ResNetSimCLR(**options)
+    stem, norm = options["stem"], options["norm"]
+    architecture = Architecture(base, options["bands"], stem, norm, config=config)
+    backbone, _ = build_backbone(architecture)
+    count_features(backbone, architecture, size)  # so that a refusal names the model
+    network = ResNetSimCLR(**options | {"base_model": backbone, "image_size": size})
+    network._architecture = architecture
     return network
 
 
@@ -55,9 +68,9 @@ def _with_backbone(
         options.setdefault("width", sizing.width_for(budget))
     elif settings.model.width != "auto":
         raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
-    is_small = max(size) <= _STOCK_SMALL_STEM_UP_TO and not Architecture(base).is_timm
+    is_small = max(size) <= _STOCK_SMALL_STEM_UP_TO and base in TORCHVISION
     options.setdefault("stem", "small" if is_small else "imagenet")
-    options.setdefault("image_size", size if takes_one_size(base) else None)
+    options.setdefault("image_size", size if needs_image_size(base) else None)
     return options
 
 
