@@ -7,16 +7,34 @@ import re
 import warnings
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from simclr._console import some
 from simclr._errors import UserError, first_line
 from simclr._files import atomic
 
 VERSION = 1
 FORMAT = {"format": "simclr", "format_version": VERSION}
+# What training scripts save beside their tensors. Arrays of objects stay refused.
+_PLAIN_DATA: list[Any] = [
+    argparse.Namespace,
+    np.ndarray,
+    np.dtype,
+    *{
+        type(np.dtype(code))
+        for code in "?SU" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
+    },
+    *(
+        (value.__reduce__()[0], f"numpy.{core}.multiarray.{name}")
+        for value, name in ((np.float64(0), "scalar"), (np.empty(0), "_reconstruct"))
+        for core in ("core", "_core")  # in NumPy 1 and 2
+    ),
+]
 
 
 def is_ours(content: Any) -> bool:
@@ -60,17 +78,27 @@ def load_tensors(path: Path, mapped: bool = False) -> Any:
                 has_checksums = any(member.CRC for member in archive.infolist())
                 if has_checksums and archive.testzip():
                     raise ValueError("a checksum is wrong")
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+        with torch.serialization.safe_globals(_PLAIN_DATA), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return torch.load(path, "cpu", weights_only=True, mmap=mapped and is_zip)
     except Exception as error:  # damage shows as almost any error
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and found:
+        if isinstance(error, pickle.UnpicklingError) and (found := _objects_in(path, error)):
             raise UserError(
-                f"{path} holds a pickled object ({found[1]}), and loading that could run code. "
+                f"{path} holds a pickled object ({some(found)}), and loading that could run code. "
                 "Where it was made, save just the tensors, as in torch.save(model.state_dict(), f)."
             ) from error
         reason = "not a PyTorch file" if "weights_only" in str(error) else first_line(error)
         raise UserError(
             f"{path} is damaged or of an unknown kind ({reason}). Copy it again, or use another."
         ) from error
+
+
+def _objects_in(path: Path, refusal: pickle.UnpicklingError) -> list[str]:
+    with (
+        suppress(ValueError, pickle.UnpicklingError),
+        torch.serialization.safe_globals(_PLAIN_DATA),
+    ):
+        if found := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            return sorted(found)
+    # torch lists neither what is in a file from before its version 1.6, nor a type of array.
+    return re.findall(r"(?:GLOBAL |but got <class ')([\w.]+)", str(refusal))[:1]

@@ -30,9 +30,11 @@ def export_encoder(
 def _main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m simclr.export", __doc__)
     parser.add_argument("--ckpt", required=True, help=CKPT_HELP)
-    formats = ("torchvision", "safetensors", "onnx", "legacy")
+    formats = ("torchvision", "safetensors", "onnx", "transformers", "legacy")
     parser.add_argument("--format", required=True, choices=formats)
-    parser.add_argument("--out", required=True, metavar="FILE")
+    parser.add_argument(
+        "--out", required=True, metavar="PATH", help="a file; for transformers, a folder"
+    )
     return run_command(parser, _export, argv)
 
 

@@ -1,4 +1,4 @@
-"""Each writer saves a file, and returns it loaded again, as a function of images in [0, 1]."""
+"""Each writer saves an export, and returns it loaded again, as a function of images in [0, 1]."""
 
 import json
 import logging
@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from simclr._errors import UserError, first_line, needs_extra
+from simclr._export.folders import write_library_folder
 from simclr._models.architecture import DENSENETS, RESNETS, TORCHVISION
+from simclr._models.descriptions import METADATA_KEY
 from simclr._models.encoder import Encoder
 from simclr._models.foreign import POSITIONS, read_foreign
-from simclr._models.loading import METADATA_KEY, read_weights
+from simclr._models.loading import read_weights
 from simclr._models.weights import State, Weights, state_of
 from simclr._tensor_files import load_tensors, write_tensors
 
@@ -137,6 +139,10 @@ def _onnx(weights: Weights, draft: Path) -> Reloaded:
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
 
 
+def _transformers(weights: Weights, draft: Path) -> Reloaded:
+    return _after_normalising(write_library_folder(weights, draft).eval(), weights)
+
+
 def _plain_state(weights: Weights) -> State:
     """Contiguous, and in the order in which the network defines them."""
     state = state_of(weights.build()[0])
@@ -160,4 +166,5 @@ WRITERS = {
     "safetensors": _safetensors,
     "legacy": _legacy,
     "onnx": _onnx,
+    "transformers": _transformers,
 }

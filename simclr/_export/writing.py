@@ -1,6 +1,9 @@
 """Writes an export, loads it again, and keeps it only if its features are the source's."""
 
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -11,9 +14,10 @@ from simclr._config.schema import CommonSettings
 from simclr._console import say
 from simclr._errors import TrainingError, UserError
 from simclr._export.formats import WRITERS
-from simclr._files import atomic, refuse_existing, write_json
+from simclr._files import atomic, refuse_existing, unwritable, write_json
+from simclr._models.descriptions import sidecar_of
 from simclr._models.encoder import Encoder
-from simclr._models.loading import adjusted, read_weights, sidecar_of
+from simclr._models.loading import adjusted, read_weights
 
 _TOLERANCE = 1e-4  # of the largest feature
 _WITH_SIDECAR = ("torchvision", "legacy")
@@ -34,7 +38,7 @@ def export(
     weights = adjusted(read_weights(ckpt), settings.dataset)
     encoder, (height, width, bands) = Encoder(weights), weights.preprocessing.input_shape
     generator, worst = torch.Generator().manual_seed(settings.seed), 0.0
-    with atomic(path) as draft, torch.no_grad():
+    with (_atomic_folder if form == "transformers" else atomic)(path) as draft, torch.no_grad():
         reloaded = WRITERS[form](weights, draft)
         for count in (1, 3):
             images = torch.rand(count, bands, height, width, generator=generator)
@@ -48,9 +52,31 @@ def export(
             worst = max(worst, error)
     if form in _WITH_SIDECAR:
         description = weights.description()
-        del description["settings"], description["head_shape"]
+        del description["head_shape"]
         write_json(sidecar_of(path), description)
     say(f"Wrote {' and '.join(map(str, paths))}.")
     say(f"Loaded again, it gives the source's features to within {worst:.1g}.")
     scaling = "The normalisation is built in" if form == "onnx" else "Normalise them as stated"
     say(f"It takes images in [0, 1]: {weights.preprocessing}. {scaling}.")
+
+
+@contextmanager
+def _atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes `path` once all of it is safely on disk."""
+    from safetensors import SafetensorError
+
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for part in draft.iterdir():
+            part.chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private
+            with part.open("rb+") as file:
+                os.fsync(file.fileno())
+        draft.rename(path)
+    except OSError as error:
+        raise unwritable(path, error) from error
+    except SafetensorError as error:  # how it reports a full disk
+        raise unwritable(path, OSError(str(error))) from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

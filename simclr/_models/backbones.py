@@ -101,7 +101,7 @@ def timm_options(architecture: Architecture) -> dict[str, Any]:
 
 
 def _check_timm_patches(model: Any, inputs: tuple[Tensor, ...]) -> None:
-    check_patches(inputs[0].shape[2], inputs[0].shape[3], model.patch_embed.feat_ratio())
+    check_patches(inputs[0].shape[2], inputs[0].shape[3], _patch_of(model))
 
 
 def _from_transformers(architecture: Architecture) -> tuple[nn.Module, int]:
@@ -145,7 +145,12 @@ def _timm_patch(name: str) -> int | None:
             model = timm_knowing(name).create_model(name, dynamic_img_size=True)
     except (TypeError, RuntimeError):  # it has no such option, or cannot be built without values
         return None
-    return model.patch_embed.feat_ratio() if getattr(model, "dynamic_img_size", False) else None
+    return _patch_of(model) if getattr(model, "dynamic_img_size", False) else None
+
+
+def _patch_of(model: Any) -> int:
+    embedding = model.patch_embed  # a hybrid's ratio includes the strides of its convolutions
+    return embedding.feat_ratio() if hasattr(embedding, "feat_ratio") else max(embedding.patch_size)
 
 
 def timm_knowing(name: str) -> Any:

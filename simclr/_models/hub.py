@@ -1,6 +1,7 @@
 """Public models, named as `timm:NAME[@REVISION]` or `hf:NAME[@REVISION]`."""
 
 import difflib
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -10,20 +11,26 @@ from simclr._errors import UserError
 from simclr._models.architecture import HF_PREFIX, HUB_PREFIX, RESNETS, Architecture
 from simclr._models.backbones import needs_image_size, timm_knowing
 from simclr._models.fetching import fetching
+from simclr._models.folders import read_library_folder
 from simclr._models.transformers_reading import read_transformers
 from simclr._models.weights import Weights, state_of
 
 
 def read_hub(ckpt: str) -> Weights:
     name, _, revision = ckpt.partition(":")[2].partition("@")
-    if ckpt.startswith(HF_PREFIX):
+    if not ckpt.startswith(HF_PREFIX):
+        return _read_timm(name, revision, ckpt)
+    if not (name and (folder := Path(name).expanduser()).is_dir()):
         return read_transformers(name, ckpt, revision or None)
-    return _read_timm(name, revision, ckpt)
+    if revision:  # transformers would take the folder, and ignore the revision
+        raise UserError(f"{name} is a folder here, which has no revisions. Leave out @{revision}.")
+    return read_library_folder(folder)
 
 
 def _read_timm(name: str, revision: str, ckpt: str) -> Weights:
     timm = timm_knowing(name)
-    published = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+    family = name.partition(".")[0]
+    published = [each for each in timm.list_pretrained() if each.partition(".")[0] == family]
     if not published or ("." in name and name not in published):
         close = difflib.get_close_matches(name, published or timm.list_pretrained(), 1, cutoff=0)
         raise UserError(f"timm has no weights called {name}. Did you mean {HUB_PREFIX}{close[0]}?")
@@ -32,7 +39,7 @@ def _read_timm(name: str, revision: str, ckpt: str) -> Weights:
         if revision:
             overlay["hf_hub_id"] = f"{timm.models.get_pretrained_cfg(name).hf_hub_id}@{revision}"
         model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, num_classes=0)
-    preprocessing, family = timm_preprocessing(model), name.partition(".")[0]
+    preprocessing = timm_preprocessing(model)
     height, width, bands = preprocessing.input_shape
     # timm's plain ResNets are torchvision's, key for key.
     base_model = family if family in RESNETS else HUB_PREFIX + name

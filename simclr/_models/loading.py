@@ -1,6 +1,5 @@
 """Opens whatever `--ckpt` and `fine_tune_from` may name."""
 
-import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -14,18 +13,22 @@ from simclr._config.loading import load_settings
 from simclr._config.schema import CommonSettings
 from simclr._console import notice
 from simclr._data.choosing import PREPROCESSING_KEYS, with_settings
-from simclr._errors import UserError, first_line
-from simclr._files import read_text
+from simclr._errors import UserError
 from simclr._models.architecture import is_hub_name
+from simclr._models.descriptions import (
+    read_description,
+    read_tensor_file,
+    sidecar_of,
+    with_description,
+)
 from simclr._models.encoder import Encoder
+from simclr._models.folders import read_library_folder
 from simclr._models.foreign import read_foreign
 from simclr._models.hub import read_hub
-from simclr._models.transformers_reading import CONFIG, read_transformers
+from simclr._models.transformers_reading import CONFIG
 from simclr._models.weights import Weights
 from simclr._runs.folder import RUNS, RunFolder
 from simclr._tensor_files import is_ours, load_tensors
-
-METADATA_KEY = "simclr"
 
 
 def load_encoder(
@@ -66,20 +69,20 @@ def read_weights(ckpt: str | os.PathLike[str] | Encoder) -> Weights:
         return read_hub(str(ckpt))
     path = locate(ckpt)
     if (path / CONFIG).is_file() and not RunFolder.around(path):
-        return read_transformers(path, str(path))
+        return read_library_folder(path)
     path, content = read_content(path)
     if is_ours(content):
         return Weights.from_content(content, str(path))
     weights = read_foreign(content, path)
-    stated = _read_sidecar(path)
-    return Weights.from_content(weights.to_content() | stated, str(path)) if stated else weights
+    description = read_description(sidecar_of(path))
+    return with_description(weights, description) if description else weights
 
 
 def read_content(path: Path) -> tuple[Path, Any]:
     """The file that a path stands for, and what it holds."""
     if path.is_dir():
         return _read_folder(RunFolder(path))
-    return path, _read_safetensors(path) if _is_safetensors(path) else load_tensors(path)
+    return path, read_tensor_file(path)
 
 
 def locate(ckpt: str | os.PathLike[str]) -> Path:
@@ -106,35 +109,3 @@ def _read_folder(run: RunFolder) -> tuple[Path, Any]:
         f"{run.path} holds no encoder.pt, model.pt or checkpoint. Give a run that has saved one, "
         "or the weights file itself."
     )
-
-
-def _is_safetensors(path: Path) -> bool:
-    with path.open("rb") as file:
-        return path.suffix == ".safetensors" or file.read(10)[8:] == b'{"'
-
-
-def _read_safetensors(path: Path) -> dict[str, Any]:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            tensors = {name: file.get_tensor(name) for name in names}
-            description = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
-    except (SafetensorError, OSError, ValueError) as error:
-        raise UserError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
-    return description | {"backbone": tensors, "head": {}} if is_ours(description) else tensors
-
-
-def sidecar_of(path: Path) -> Path:
-    return path.with_suffix(".json")
-
-
-def _read_sidecar(path: Path) -> dict[str, Any]:
-    """The preprocessing that an export left beside a bare state dict."""
-    try:
-        content = json.loads(read_text(sidecar_of(path))) if sidecar_of(path).is_file() else {}
-    except ValueError:
-        return {}  # some other tool's file; the assumed preprocessing is then printed
-    is_about_it = is_ours(content) and "preprocessing" in content
-    return {key: content[key] for key in ("format_version", "preprocessing")} if is_about_it else {}

@@ -79,9 +79,7 @@ class TransformersBackbone(nn.Module):
         config = self.model.config
         if config.model_type == "mobilenet_v2":
             return self.model.conv_1x1.convolution.out_channels
-        return (
-            getattr(config, "hidden_sizes", None) and config.hidden_sizes[-1] or config.hidden_size
-        )
+        return config.hidden_sizes[-1] if self.family.sizes == "any" else config.hidden_size
 
     def forward(self, images: Tensor) -> Tensor:
         output = self.model(images, **self._options(images))

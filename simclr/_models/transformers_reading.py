@@ -138,7 +138,7 @@ def _load_model(
 
 def _belongs_in(model: Any, key: str) -> bool:
     """Whether a weight is of the encoder, and not of a head, a decoder or a text tower."""
-    key = key.removeprefix(f"{model.base_model_prefix}.").removeprefix("vision_model.")
+    inner = key.removeprefix(f"{model.base_model_prefix}.").removeprefix("vision_model.")
     parts = {name.partition(".")[0] for name, _ in model.named_parameters()}
     is_unused = key.endswith(("mask_token", "position_ids", "relative_position_index"))
-    return key.partition(".")[0] in parts and not is_unused
+    return any(each.partition(".")[0] in parts for each in (key, inner)) and not is_unused

@@ -10,7 +10,7 @@ from simclr._config.schema import PretrainSettings
 from simclr._console import notice
 from simclr._errors import UserError
 from simclr._models.architecture import OWN, SMALL, TORCHVISION, Architecture
-from simclr._models.backbones import build_backbone, needs_image_size
+from simclr._models.backbones import build_backbone, needs_image_size, size_step
 from simclr._models.network import ResNetSimCLR, count_features
 from simclr._models.weights import Weights, load_exactly
 from simclr._pretraining import sizing
@@ -48,7 +48,8 @@ def _network(options: dict[str, Any], size: tuple[int, int]) -> ResNetSimCLR:
     architecture = Architecture(base, options["bands"], stem, norm, config=config)
     backbone, _ = build_backbone(architecture)
     count_features(backbone, architecture, size)  # so that a refusal names the model
-    network = ResNetSimCLR(**options | {"base_model": backbone, "image_size": size})
+    options.update(base_model=backbone, image_size=size)
+    network = ResNetSimCLR(**options)
     network._architecture = architecture
     return network
 
@@ -70,7 +71,10 @@ def _with_backbone(
         raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
     is_small = max(size) <= _STOCK_SMALL_STEM_UP_TO and base in TORCHVISION
     options.setdefault("stem", "small" if is_small else "imagenet")
-    options.setdefault("image_size", size if needs_image_size(base) else None)
+    if needs_image_size(base):
+        # Made for whole patches, it refuses a size with a remainder, and does not drop that.
+        step = size_step(Architecture(base)) or 1
+        options.setdefault("image_size", tuple(max(step, side - side % step) for side in size))
     return options
 
 

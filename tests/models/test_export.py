@@ -10,6 +10,7 @@ from support import call, patterns, refusal, saved
 from torch import nn
 
 import simclr
+from simclr._models.loading import read_weights
 
 PIXELS = patterns(range(5), side=40)
 UNIT = torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255
@@ -47,6 +48,16 @@ def test_torchvision(stock):
     expected = simclr.load_encoder(stock).embed(PIXELS)
     torch.testing.assert_close(model(normalise(UNIT)), expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(simclr.load_encoder("out.pth").embed(PIXELS), expected)
+
+
+@pytest.mark.parametrize(
+    "form", ["torchvision", "safetensors", pytest.param("transformers", marks=pytest.mark.slow)]
+)
+def test_an_export_keeps_its_settings_and_the_images_that_it_has_seen(stock, form):
+    export(stock, form, "out.pth")
+    found, expected = (read_weights(ckpt).description() for ckpt in ("out.pth", stock))
+    assert found["history"] == expected["history"] and any(found["history"].values())
+    assert found["settings"]["max_steps"] == 2
 
 
 def test_safetensors(run):
@@ -98,6 +109,7 @@ def test_refusals_name_the_settings_that_would_fit(run, stock, capsys):
         )
 
     assert "no stock twin" in refused(run, "torchvision")
+    assert "fine_tune_from=hf:NAME" in refused(run, "transformers")
     assert "dataset.mean=0, dataset.std=1" in refused(stock, "legacy")
     assert not list(Path().iterdir())
     Path("out.pth").write_text("mine")

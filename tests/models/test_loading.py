@@ -72,6 +72,27 @@ def test_pickled_code_never_runs():
     assert not Path("ran").exists()
 
 
+@pytest.mark.parametrize("core", [b"numpy.core", b"numpy._core"])
+def test_a_checkpoint_may_hold_numbers_of_numpy_1_or_2(core):
+    beside = {"best_acc": np.float64(0.9), "epoch": np.int32(3), "curve": np.ones(2, np.float32)}
+    content = beside | {"names": np.array(["a", "b"]), "state_dict": reference().state_dict()}
+    torch.save(content, "model.pth", _use_new_zipfile_serialization=False)
+    written = Path("model.pth").read_bytes().replace(b"cnumpy.core.", b"cnumpy._core.")
+    Path("model.pth").write_bytes(written.replace(b"cnumpy._core", b"c" + core))
+    found = simclr.load_encoder("model.pth").backbone.conv1.weight
+    assert torch.equal(found, reference().conv1.weight)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize(
+    ("value", "name"), [(nn.ReLU(), "activation.ReLU"), (np.array([{}]), "ObjectDType")]
+)
+def test_a_pickled_object_is_named(value, name, is_zip):
+    torch.save({"best": np.float32(1), "x": value}, "x.pth", _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(UserError, match=rf"pickled object \([\w.]+{name}\)"):
+        simclr.load_encoder("x.pth")
+
+
 def test_a_later_format_asks_for_an_upgrade(run):
     torch.save(saved(run / "encoder.pt") | {"format_version": 2}, "later.pt")
     with pytest.raises(UserError, match="Upgrade"):
