@@ -21,7 +21,7 @@ optimizer: adam
 learning_rate: auto
 # Multiply the rate by batch / 256, or by the root of the batch.
 learning_rate_scaling: none
-# Never applied to norms and biases. `auto` suits the optimizer.
+# Never applied to norms, biases, tokens and positions. `auto` suits the optimizer.
 weight_decay: auto
 # For Adam: add the decay to the gradient, as `torch.optim.Adam` does.
 coupled_weight_decay: false
@@ -55,7 +55,7 @@ eval_every_n_epochs: auto
 checkpoint_every_n_steps: null
 # Also save it this often.
 checkpoint_every_n_minutes: 5.0
-# Start from these weights: a name under runs/, a run folder, a file or `timm:NAME`.
+# Start from these weights: a run, its name under runs/, a file, `hf:NAME` or `timm:NAME`.
 fine_tune_from: null
 # A record of the parts that came from Python, so that the run cannot go on without them.
 own_parts: []
@@ -129,6 +129,8 @@ model:
   stem: auto
   # `auto` is `batch`. Only `batch` puts a norm in the head.
   norm: auto
+  # Train only this many of the backbone's last blocks, and keep the rest as they are.
+  train_blocks: all
   # The size of the projection that the loss sees. `auto` is 128.
   out_dim: auto
   # Linear layers in the projection head. `auto` is 2.
@@ -141,7 +143,7 @@ model:
 augment:
   # Views of each image, all positives of each other.
   views: 2
-  # A view's side, as a share of the input's. `auto` is 1, or less for `resnet_small`.
+  # A view's side, as a share of the input's. `auto` is 1, or less where a CPU gains by it.
   view_scale: auto
   # The least and the most of the image's area that a crop covers.
   crop_scale: [0.3, 1.0]

@@ -12,7 +12,7 @@ import torch
 from feature_eval._shared.call import Call
 from feature_eval._shared.feature_files import paths_for, write_features
 from feature_eval._shared.features import Extractor
-from feature_eval._shared.opening import borrowing, choose_source, open_origin
+from feature_eval._shared.opening import borrowing, choose_source, open_origin, sized
 from feature_eval._shared.results import check_out
 from feature_eval._shared.settings import ExtractSettings
 from feature_eval._tasks import TASKS, Numbers, Task
@@ -31,7 +31,9 @@ def extract(call: Call) -> dict[str, dict[str, Any]]:
         source = source.unsplit()
     kind = TASKS[settings.task]
     with borrowing(call.ckpts), joined(choose_device(settings.device)) as world:
-        images = source.images(kind.prepared(source.catalog()), origin.weights.preprocessing)
+        catalog = kind.prepared(source.catalog())
+        origin = sized(origin, source, catalog, None, world.device)
+        images = source.images(catalog, origin.weights.preprocessing)
         source.show(images)
         splits = images.splits.named()
         if not images.catalog.splits and len(splits) == 1:
@@ -46,6 +48,7 @@ def extract(call: Call) -> dict[str, dict[str, Any]]:
         preprocessing = replace(origin.weights.preprocessing, band_axis="auto")
         about = {
             "classes": task.classes,
+            "widths": list(extractor.widths),
             "encoder": fingerprint(origin.weights.digest(), preprocessing),
         }
         contents = {

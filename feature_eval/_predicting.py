@@ -9,7 +9,10 @@ from feature_eval._shared.opening import choose_source, open_origin
 from feature_eval._shared.settings import PredictSettings
 from feature_eval._shared.spreadsheet import write_csv
 from simclr._interface.commands import UserError, refuse_existing, say
+from simclr._interface.data import in_batches
 from simclr._interface.training import choose_device, joined
+
+_ROWS_AT_ONCE = 50_000
 
 
 def predict(call: Call) -> None:
@@ -26,7 +29,12 @@ def predict(call: Call) -> None:
         images = source.images(catalog, origin.weights.preprocessing)
         source.show(images)
         rows = images.splits.train
-        features = Extractor(origin.weights, images, world, settings.dataset).stream(rows)
+        extract = Extractor(origin.weights, images, world, settings.dataset.updated(cache=False))
+        features = (
+            batch
+            for piece in in_batches(rows, _ROWS_AT_ONCE)
+            for batch in extract(piece).split(1024)
+        )
         cells = (
             line for batch in features for line in head.task.predictions(head(batch), *columns)
         )

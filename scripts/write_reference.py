@@ -31,6 +31,7 @@ A config may have up to 256 KiB and 8 levels of nesting.
 | recipe for `--config` | what it is |
 | --- | --- |
 | `fast` | the most accuracy for a time budget; see [speed](speed.md) |
+| `adapt` | SimCLR on the last block of a [public encoder](public-encoders.md#adapting) |
 | `pathology`, `satellite` | views to suit them. They stack: `--config fast --config satellite` |
 | `classic`, `dsmil` | the models and preprocessing of sthalles/SimCLR and of dsmil-wsi |
 | `cifar10`, `stl10`, `imagenet` | published GPU recipes; see [scaling](scaling.md) |

@@ -1,11 +1,13 @@
 """An encoder as `--ckpt` names it, and the data that goes with it."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from simclr._config.dataset import DatasetSettings
 from simclr._config.layers import FROM_PYTHON
@@ -13,6 +15,7 @@ from simclr._console import notice
 from simclr._data.choosing import check_ranges
 from simclr._data.history import is_among
 from simclr._data.images import ImageSet, open_images
+from simclr._data.measuring import typical_image
 from simclr._data.overview import show_overview
 from simclr._data.preprocessing import Preprocessing
 from simclr._data.sources.catalog import Catalog
@@ -20,6 +23,7 @@ from simclr._data.sources.opening import open_catalog, source_name, with_absolut
 from simclr._data.splits import NO_PAST, Past
 from simclr._errors import UserError
 from simclr._models.encoder import Encoder
+from simclr._models.input_size import sized_for
 from simclr._models.loading import adjusted, read_weights
 from simclr._models.weights import Weights
 from simclr._runs.folder import RUNS, RunFolder
@@ -40,9 +44,18 @@ class Origin:
     @classmethod
     def open(cls, ckpt: str | Encoder, settings: DatasetSettings) -> "Origin":
         weights = adjusted(read_weights(ckpt), settings)
-        file = Path(weights.origin)
-        run = RunFolder.around(file) if file.exists() else None
+        # Joined encoders go with the run whose settings they took.
+        owners = [weights, *(part for part in weights.parts if part.settings == weights.settings)]
+        files = [Path(each.origin) for each in owners if os.path.exists(each.origin)]
+        run = RunFolder.around(files[0]) if files else None
         return cls(ckpt if isinstance(ckpt, str) else weights.origin, weights, run)
+
+    def single(self) -> Weights:
+        if self.weights.parts:
+            raise UserError(
+                f"{self.name} is several encoders, and only one can be trained. Pick one."
+            )
+        return self.weights
 
     def pretrained_on(self, images: ImageSet) -> np.ndarray | None:
         """Whether pretraining saw each image. None for weights that do not say."""
@@ -90,6 +103,15 @@ class Source:
     def catalog(self) -> Catalog:
         return open_catalog(self.settings, self.python_data)
 
+    def sized(self, weights: Weights, catalog: Catalog, device: torch.device) -> Weights:
+        """A public encoder's input is chosen for these images, unless the settings state it."""
+        if self.settings.input_shape != "auto" or not any(m.is_public for m in weights.members()):
+            return weights
+        size = typical_image(catalog, self.settings.band_axis).size
+        return weights.mapped(
+            lambda each: sized_for(each, size, device) if each.is_public else each
+        )
+
     def images(self, catalog: Catalog, preprocessing: Preprocessing) -> ImageSet:
         images = open_images(catalog, preprocessing, self.settings, self.past)
         check_ranges(images.store.facts, preprocessing)
@@ -114,4 +136,5 @@ class Source:
         """So that a saved model finds this data again."""
         stated = self.settings.model_dump(mode="json", include={*_SPLIT_KEYS, *_SOURCE_KEYS})
         ours = {f"dataset.{key}": value for key, value in stated.items()}
-        return replace(weights, settings=weights.settings | ours)
+        noted = weights.mapped(lambda each: replace(each, settings=each.settings | ours))
+        return replace(noted, settings=weights.settings | ours)

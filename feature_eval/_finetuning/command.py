@@ -139,7 +139,10 @@ def _finish(run: Run[Any], plan: Plan, world: World) -> dict[str, Any]:
     run.save_final(folder.model)
     if len(labels.test):
         name = "from scratch" if plan.settings.from_scratch else plan.origin and plan.origin.name
-        say_scores("Fine-tune", [(name or "your model", results)])
+        size = (
+            " at {} x {} px".format(*plan.images.preprocessing.input_shape) if plan.images else ""
+        )
+        say_scores("Fine-tune", [((name or "your model") + size, results)])
     say(f"Kept the weights of step {run.clock.step:,}. Results: {folder.path}")
     if plan.origin:
         say_how_to_predict(folder.path)

@@ -19,7 +19,7 @@ from feature_eval._shared.settings import FinetuneSettings, LightAugmentSettings
 from feature_eval._tasks import TASKS, Units
 from simclr._interface.commands import UserError, notice, table
 from simclr._interface.data import History, ImageSet, hold_out, open_for_training, source_name
-from simclr._interface.encoders import FORMAT, SMALL, Origin, Source, fingerprint, state_of
+from simclr._interface.encoders import FORMAT, SMALL, Origin, Source, Start, fingerprint, state_of
 from simclr._interface.settings import SettledAugment, or_else
 from simclr._interface.training import (
     Batches,
@@ -97,9 +97,12 @@ class Plan:
         seen = self.labels.digests_of(np.union1d(self.labels.train, self.labels.valid))
         history = History() if self.settings.from_scratch else self.origin.weights.history
         head = Head(weight * unit, bias * unit + shift, classes, seen)
+        first = replace(self.origin.weights, origin=self.origin.name)
+        backbone = state_of(network.backbone)
         encoder = replace(
-            self.origin.weights,
-            backbone=state_of(network.backbone),
+            first,
+            backbone=backbone,
+            start=None if self.settings.from_scratch else Start.of(first, backbone),
             preprocessing=self.images.preprocessing,
             head_shape=None,
             head={},
@@ -178,7 +181,9 @@ def _open_data(
         return None, tensors, tensors.labels
     kind = TASKS[settings.task]
     catalog = kind.prepared(source.catalog())
-    inherited = origin.weights.preprocessing if origin else None
+    inherited = (
+        source.sized(origin.single(), catalog, world.device).preprocessing if origin else None
+    )
     images = open_for_training(catalog, settings.dataset, LARGEST_SIDE, inherited, source.past)
     source.show(images)
     labels = Labels.of(images, kind, source, origin)

@@ -10,15 +10,16 @@ from torch.utils.tensorboard import SummaryWriter
 
 from feature_eval._probing.files import open_feature_files
 from feature_eval._probing.protocol import Outcome, evaluate, label_draws
-from feature_eval._probing.subject import Subject, method_for
+from feature_eval._probing.subject import Subject, method_for, rivals_of
 from feature_eval._shared.call import Call
 from feature_eval._shared.fairness import without_fitted
 from feature_eval._shared.heads import Head, read_head
 from feature_eval._shared.labels import Labels
-from feature_eval._shared.opening import borrowing, choose_source, open_origin
+from feature_eval._shared.opening import borrowing, choose_source, open_origin, sized
 from feature_eval._shared.results import (
     RESULTS,
     check_out,
+    name_with_size,
     say_how_to_predict,
     say_scores,
     write_results,
@@ -28,7 +29,7 @@ from feature_eval._shared.settings import KnnSettings, LinearSettings, ProbeSett
 from feature_eval._tasks import TASKS
 from simclr._interface.commands import UserError, say, unused_path
 from simclr._interface.data import History
-from simclr._interface.encoders import RUNS, Origin, RunFolder, adjusted, save_tensors
+from simclr._interface.encoders import RUNS, Origin, RunFolder, Weights, adjusted, save_tensors
 from simclr._interface.training import World, choose_device, joined
 
 _TITLES = {"linear": "Linear probe", "knn": "kNN"}
@@ -97,7 +98,13 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
     source = replace(source, past=source.past._replace(history=history))
     catalog = TASKS[settings.task].prepared(source.catalog())
     done: list[tuple[Origin, Outcome, list[str]]] = []
-    for origin in (sized for each in origins for sized in _at_sizes(each, settings)):
+    if settings.input_sizes:
+        origins = [
+            _at_size(each, side, settings) for each in origins for side in settings.input_sizes
+        ]
+    else:
+        origins = [sized(each, source, catalog, head, world.device) for each in origins]
+    for origin in origins:
         images = source.images(catalog, origin.weights.preprocessing)
         if not done:
             source.show(images)
@@ -105,13 +112,15 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
         labels.check()
         labels = without_fitted(labels, history.fitted_on)
         subject = Subject(origin.weights, images, labels, world)
-        outcome = subject.probe(settings, head and head.for_start(labels.task))
+        rivals = rivals_of(origin.weights) if settings.baselines else {}
+        outcome = subject.probe(settings, rivals, head and head.for_start(labels.task))
         outcome.results |= {"ckpt": origin.name, "input_shape": [*images.preprocessing.input_shape]}
         done.append((origin, outcome, images.names(images.splits.made_test)))
 
     def finish() -> dict[str, Any]:
         out, saved = call.out or unused_path(with_data.default_out(kind)), []
-        say_scores(_TITLES[kind], [(_row_name(o, settings), each.results) for o, each, _ in done])
+        rows = [(name_with_size(o.name, o.weights), each.results) for o, each, _ in done]
+        say_scores(_TITLES[kind], rows)
         for number, (origin, outcome, made_test) in enumerate(done, 1):
             folder = out / str(number) if len(done) > 1 else out
             check_out(folder, [RESULTS])
@@ -121,24 +130,19 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
             say(f"Results: {out}")
             return write_results(out, {"comparison": saved})
         _say_choice(saved[0])
-        if kind == "linear" and origins[0].weights.module is None:
+        if kind == "linear" and not origins[0].weights.is_callers:
             say_how_to_predict(out)
         return saved[0]
 
     return world.lead(finish)
 
 
-def _at_sizes(origin: Origin, settings: ProbeSettings) -> list[Origin]:
-    bands = origin.weights.architecture.bands
-    sized = (
-        settings.dataset.updated(input_shape=(s, s, bands)) for s in settings.input_sizes or []
-    )
-    return [replace(origin, weights=adjusted(origin.weights, each)) for each in sized] or [origin]
+def _at_size(origin: Origin, side: int, settings: ProbeSettings) -> Origin:
+    def resized(weights: Weights) -> Weights:
+        shape = (side, side, weights.architecture.bands)
+        return adjusted(weights, settings.dataset.updated(input_shape=shape))
 
-
-def _row_name(origin: Origin, settings: ProbeSettings) -> str:
-    size = f" at {origin.weights.preprocessing.input_shape[0]} px" if settings.input_sizes else ""
-    return origin.name + size
+    return replace(origin, weights=origin.weights.mapped(resized))
 
 
 def _given_head(settings: ProbeSettings) -> Head | None:

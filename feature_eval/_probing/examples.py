@@ -16,6 +16,7 @@ class Examples:
     features: Tensor  # [all, D], perhaps memory-mapped
     places: np.ndarray  # the rows of `features` that belong here
     targets: np.ndarray  # one for each place
+    widths: tuple[int, ...] = ()  # of each encoder whose features lie side by side
 
     def __len__(self) -> int:
         return len(self.places)

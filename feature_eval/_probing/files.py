@@ -59,8 +59,8 @@ def open_feature_files(
 
     def features(rows: np.ndarray) -> Examples:
         if rows[0] < count:
-            return Examples(train.features, rows, targets[rows])
-        return Examples(test.features, rows - count, targets[rows])
+            return Examples(train.features, rows, targets[rows], train.widths)
+        return Examples(test.features, rows - count, targets[rows], train.widths)
 
     return features, labels
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import mean, stdev
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from feature_eval._probing.examples import Examples
+from feature_eval._probing.paired import Marks
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.settings import ProbeSettings
@@ -52,6 +53,8 @@ class Outcome:
     results: dict[str, Any]
     fitted: Fitted  # of the first draw
     curves: Curves
+    marks: Marks
+    baselines: dict[str, Marks] = field(default_factory=dict)
 
 
 def label_draws(labels: Labels, settings: ProbeSettings) -> list[np.ndarray]:
@@ -77,6 +80,7 @@ def evaluate(
         results |= labels.task.intervals(results)
         results["repeats"] = [{key: one[key] for key in (*averaged, "selected")} for one in each]
         first.results = results
+        first.marks = Marks(labels.test, np.concatenate([each.marks.values for each in outcomes]))
     return first
 
 
@@ -96,9 +100,9 @@ def _evaluate_draw(
         fitted.head = replace(head, fitted_on=np.union1d(head.fitted_on, labels.digests_of(rows)))
     results = labels.task.score(fitted.outputs, test.targets) | fitted.extras
     results |= {"n_train": len(rows), **labels.test_counts()}
-    return Outcome(
-        results | {"selected": choice, "selected_on": how}, fitted, curves + solver.curves
-    )
+    results |= {"selected": choice, "selected_on": how}
+    marks = Marks(labels.test, labels.task.marks(fitted.outputs, test.targets)[None])
+    return Outcome(results, fitted, curves + solver.curves, marks)
 
 
 def _held_out(

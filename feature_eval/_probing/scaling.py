@@ -20,6 +20,10 @@ class Linear(NamedTuple):
     bias: Tensor
 
 
+def _deviations(variance: Tensor) -> Tensor:
+    return variance.sqrt().clamp(min=_LEAST_SCALE * float(variance.mean().sqrt()) or 1.0)
+
+
 class Scaling:
     def __init__(self, train: Examples, task: Task, device: torch.device) -> None:
         self.task, self.device, self._units = task, device, task.units(train.targets)
@@ -31,9 +35,13 @@ class Scaling:
             moments += torch.stack([offsets.sum(dim=0), offsets.square_().sum(dim=0)]).cpu()
         first, second = moments / len(train)
         variance = (second - first**2).clamp(min=0)
-        floor = _LEAST_SCALE * float(variance.mean().sqrt()) or 1.0
         self._mean = origin + first.float().to(device)
-        self._scale = variance.sqrt().clamp(min=floor).float().to(device)
+        parts = variance.split(list(train.widths or [train.width]))
+        # Joined encoders each get an equal share of the variance, whatever their widths.
+        scales = [
+            _deviations(part) * (len(part) * len(parts) / train.width) ** 0.5 for part in parts
+        ]
+        self._scale = torch.cat(scales).float().to(device)
 
     def features(self, examples: Examples) -> Tensor:
         return examples.load(self.device).sub_(self._mean).div_(self._scale)

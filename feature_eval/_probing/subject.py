@@ -1,12 +1,12 @@
 """Probes one encoder on one set of images, beside raw pixels and the untrained network."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +15,14 @@ from torch.nn import functional as F
 
 from feature_eval._probing.examples import Examples
 from feature_eval._probing.lbfgs import Lbfgs
+from feature_eval._probing.paired import Marks
 from feature_eval._probing.protocol import Features, Method, Outcome, evaluate, label_draws
 from feature_eval._probing.sgd import Sgd
 from feature_eval._probing.voting import Voting
 from feature_eval._shared.features import Extractor, cache_key, data_key, outputs_in_order
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
-from feature_eval._shared.opening import untrained
+from feature_eval._shared.opening import starting_weights, untrained
 from feature_eval._shared.settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval._tasks import Task
 from simclr._interface.commands import write_json
@@ -33,6 +34,7 @@ _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072
 _BASELINE_TRAIN, _BASELINE_TEST = 50_000, 20_000
 _DETAILS = ("per_class", "classes", "confusion", "confusion_cells", "n_test_pretrained")
 _BESIDE_THE_POINT = {"dataset", "device", "head", "input_sizes"}  # for a baseline's result
+Rivals = Mapping[str, Weights | None]  # by their names among the baselines; None is raw pixels
 
 
 def method_for(
@@ -45,12 +47,17 @@ def method_for(
     return lambda train: solver(train, task, settings, start, device)
 
 
-def features_by_row(parts: Sequence[tuple[np.ndarray, Tensor]], labels: Labels) -> Features:
-    """`parts` pairs sorted rows with their features."""
+class _Extracted(NamedTuple):
+    weights: Weights | None
+    rows: np.ndarray  # sorted
+    values: Tensor
+    widths: tuple[int, ...]
 
+
+def _by_row(parts: Sequence[_Extracted], labels: Labels) -> Features:
     def features(rows: np.ndarray) -> Examples:
-        known, values = next(part for part in parts if rows[0] in part[0])
-        return Examples(values, np.searchsorted(known, rows), labels.targets[rows])
+        _, known, values, widths = next(part for part in parts if rows[0] in part.rows)
+        return Examples(values, np.searchsorted(known, rows), labels.targets[rows], widths)
 
     return features
 
@@ -60,6 +67,11 @@ def pixel_features(inputs: Tensor) -> Tensor:
     shrink = min(1, _PIXEL_SIDE / max(height, width), (_PIXEL_VALUES / inputs[0].numel()) ** 0.5)
     size = max(1, int(height * shrink + 1e-6)), max(1, int(width * shrink + 1e-6))
     return F.adaptive_avg_pool2d(inputs.cpu(), size).flatten(1)
+
+
+def rivals_of(weights: Weights) -> Rivals:
+    first = starting_weights(weights)
+    return ({"start": first} if first else {}) | {"random": untrained(weights), "pixels": None}
 
 
 def _read_cached(path: Path) -> dict[str, Any]:
@@ -76,49 +88,71 @@ class Subject:
     images: ImageSet
     labels: Labels
     world: World
+    _extracted: list[_Extracted] = field(default_factory=list)
 
-    def probe(self, settings: ProbeSettings, start: Head | None = None) -> Outcome:
+    def probe(self, settings: ProbeSettings, rivals: Rivals, start: Head | None = None) -> Outcome:
         labels, draws = self.labels, label_draws(self.labels, settings)
-        extractor = self._extractor(self.weights, settings)
-        outcome = self._evaluate(extractor, labels, draws, settings, start)
-        if settings.baselines:
-            labels = replace(
-                labels,
-                valid=labels.at_most(labels.valid, _BASELINE_TEST, 0),
-                test=labels.at_most(labels.test, _BASELINE_TEST, 0),
-            )
-            draws = [labels.at_most(rows, _BASELINE_TRAIN, 0) for rows in draws]
-            labels.train = np.unique(np.concatenate(draws))
-            outcome.results["baselines"] = {
-                kind: self._baseline(kind, labels, draws, settings) for kind in ("random", "pixels")
-            }
+        outcome = self._evaluate(self.weights, labels, draws, settings, start)
+        labels = replace(
+            labels,
+            valid=labels.at_most(labels.valid, _BASELINE_TEST, 0),
+            test=labels.at_most(labels.test, _BASELINE_TEST, 0),
+        )
+        draws = [labels.at_most(rows, _BASELINE_TRAIN, 0) for rows in draws]
+        labels.train = np.unique(np.concatenate(draws))
+        for name, rival in rivals.items():
+            results = self._baseline(rival, labels, draws, settings)
+            outcome.baselines[name] = Marks(labels.test, np.array(results.pop("marks")))
+            outcome.results.setdefault("baselines", {})[name] = results
         return outcome
-
-    def _extractor(self, weights: Weights, settings: ProbeSettings) -> Extractor:
-        return Extractor(weights, self.images, self.world, settings.dataset)
 
     def _evaluate(
         self,
-        extract: Callable[[np.ndarray], Tensor],
+        weights: Weights | None,
         labels: Labels,
         draws: list[np.ndarray],
         settings: ProbeSettings,
         start: Head | None = None,
     ) -> Outcome:
         splits = [labels.train, labels.test] + [labels.valid] * (not settings.has_budget)
-        parts = [(rows, extract(rows)) for rows in splits if len(rows)]
+        parts = [self._features(weights, rows, settings) for rows in splits if len(rows)]
         if start:
-            start.check_width(parts[0][1].shape[1])
+            start.check_width(parts[0].values.shape[1])
         method = method_for(settings, labels.task, start, self.world.device)
-        features = features_by_row(parts, labels)
+        features = _by_row(parts, labels)
         return self.world.lead(lambda: evaluate(method, features, labels, draws, settings))
 
+    def _features(
+        self, weights: Weights | None, rows: np.ndarray, settings: ProbeSettings
+    ) -> _Extracted:
+        """Of these rows, or of more, if an earlier probe took them."""
+        for found in self._extracted:
+            if found.weights is weights and np.isin(rows, found.rows).all():
+                return found
+        if weights:
+            extract = Extractor(weights, self.images, self.world, settings.dataset)
+            self._extracted.append(_Extracted(weights, rows, extract(rows), extract.widths))
+        else:
+            self._extracted.append(_Extracted(None, rows, self._pixels(rows), ()))
+        return self._extracted[-1]
+
     def _baseline(
-        self, kind: str, labels: Labels, draws: list[np.ndarray], settings: ProbeSettings
+        self,
+        rival: Weights | None,
+        labels: Labels,
+        draws: list[np.ndarray],
+        settings: ProbeSettings,
     ) -> dict[str, Any]:
+        def work_out() -> dict[str, Any]:
+            found = self._evaluate(rival, labels, draws, settings)
+            results = {key: value for key, value in found.results.items() if key not in _DETAILS}
+            return results | {"marks": found.marks.values.tolist()}
+
+        if not settings.dataset.may_cache or (rival and rival.is_callers):
+            return work_out()
         splits = (*draws, labels.valid, labels.test)
         key = cache_key(
-            self.weights.architecture if kind == "random" else kind,
+            rival and rival.digest(),
             settings.model_dump(exclude=_BESIDE_THE_POINT),
             labels.task,
             labels.groups,
@@ -126,16 +160,6 @@ class Subject:
             *(data_key(self.images, rows) for rows in splits),
             *(labels.targets[rows] for rows in splits),
         )
-
-        def work_out() -> dict[str, Any]:
-            extract: Callable[[np.ndarray], Tensor] = self._pixels
-            if kind == "random":
-                extract = self._extractor(untrained(self.weights), settings)
-            found = self._evaluate(extract, labels, draws, settings).results
-            return {key: value for key, value in found.items() if key not in _DETAILS}
-
-        if not settings.dataset.may_cache or self.weights.module is not None:
-            return work_out()
         with CacheEntry("baselines", f"{key}.json", settings.dataset.cache_gb) as entry:
             if not (results := self.world.lead(lambda: _read_cached(entry.path))):
                 results = work_out()

@@ -10,16 +10,18 @@ from matplotlib.figure import Figure
 from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from matplotlib.ticker import StrMethodFormatter
 
-from feature_eval._shared.results import BASELINE_NAMES, short_label
+from feature_eval._shared.results import plain_label, short_label
 from feature_eval._tasks import Task
 from simclr._interface.data import ImageSet, thumbnails
 
+Lines = Mapping[str, Sequence[Mapping[str, Any]]]  # results with ever more labels, by name
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#6b7280"
 _PANELS = {
     "Loss (lower is better)": {
         "train_loss": ("training", _BLUE, "-"),
+        "chance_loss": ("its chance", _BLUE, "--"),
         "validation_loss": ("validation", _ORANGE, "o-"),
-        "chance_loss": ("chance", _GREY, "--"),
+        "validation_chance_loss": ("its chance", _ORANGE, "_--"),
     },
     "Views matched, %": {"contrastive_top1": ("", _BLUE, "-")},
     "Variety of the features (rank)": {"effective_rank": ("", _ORANGE, "o-")},
@@ -40,7 +42,7 @@ def curves(metrics: Sequence[Mapping[str, float]]) -> Figure | None:
             if points := [
                 (line["step"], line[name]) for line in metrics if line.get(name) is not None
             ]:
-                shown = ".-" if len(points) == 1 else style
+                shown = ".-" if len(points) == 1 and style == "-" else style
                 axes.plot(
                     *zip(*points, strict=True), shown, color=colour, label=label, markersize=4
                 )
@@ -52,20 +54,18 @@ def curves(metrics: Sequence[Mapping[str, float]]) -> Figure | None:
     return figure
 
 
-def by_labels(curve: Sequence[Mapping[str, Any]], task: Task) -> Figure:
-    metric = task.headline
-    lines = {"this encoder": (list(curve), _BLUE)}
-    for (key, name), colour in zip(BASELINE_NAMES.items(), (_ORANGE, _GREY), strict=True):
-        lines[name] = [results["baselines"][key] for results in curve], colour
-    figure = Figure((6.4, 3.4))
+def by_labels(lines: Lines, task: Task) -> Figure:
+    metric, figure = task.headline, Figure((6.4, 3.4))
     axes = _plain(figure.subplots())
-    for name, (points, colour) in lines.items():
+    for (name, points), colour in zip(lines.items(), (_BLUE, _ORANGE, _GREY), strict=True):
         counts, values = ([point[key] for point in points] for key in ("n_train", metric))
         spreads = [point.get(f"{metric}_std", 0) for point in points]
-        axes.errorbar(counts, values, spreads, fmt="o-", color=colour, label=name, capsize=3)
+        axes.errorbar(
+            counts, values, spreads, fmt="o-", color=colour, label=plain_label(name), capsize=3
+        )
     axes.set(xscale="log", xlabel="labelled training images")
     axes.set_ylabel(task.headline_title)
-    axes.set_xticks([results["n_train"] for results in curve])
+    axes.set_xticks([results["n_train"] for results in next(iter(lines.values()))])
     axes.minorticks_off()
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.legend(frameon=False)

@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from feature_eval._probing.subject import Subject
-from feature_eval._report import sections, verdict
+from feature_eval._probing.subject import Subject, rivals_of
+from feature_eval._report import public, sections, verdict
 from feature_eval._report.findings import Survey, probe_by_labels, view_matching
 from feature_eval._report.markup import page, tag
 from feature_eval._shared.call import Call
 from feature_eval._shared.fairness import without_fitted
 from feature_eval._shared.features import Extractor
 from feature_eval._shared.labels import Labels
-from feature_eval._shared.opening import choose_source, open_origin
+from feature_eval._shared.opening import choose_source, open_origin, sized
 from feature_eval._shared.settings import LinearSettings, ReportSettings
 from feature_eval._tasks import TASKS
 from simclr._interface.commands import UserError, refuse_existing, say, unused_path, write_text
 from simclr._interface.data import ImageSet
-from simclr._interface.encoders import Origin, Source
+from simclr._interface.encoders import Origin, Source, is_hub_name
 from simclr._interface.training import World, choose_device, job_size, joined
 
 _FEWEST_IMAGES, _FEWEST_HELD_OUT = 4, 50
@@ -33,9 +33,13 @@ def report(call: Call) -> None:
 
 def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
     origin = open_origin(call, call.ckpts[0], settings.dataset)
-    source, weights = choose_source(call, settings.dataset, origin), origin.weights
-    kind = TASKS[settings.task]
-    images = source.images(kind.prepared(source.catalog()), weights.preprocessing)
+    source, kind = choose_source(call, settings.dataset, origin), TASKS[settings.task]
+    catalog = kind.prepared(source.catalog())
+    origin = sized(origin, source, catalog, None, world.device)
+    weights, rivals = origin.weights, dict(rivals_of(origin.weights))
+    if "start" in rivals:  # a gain over random weights would be theirs, and not this run's
+        del rivals["random"]
+    images = source.images(catalog, weights.preprocessing)
     source.show(images)
     everything = np.sort(np.concatenate(list(images.splits.named().values())))
     if len(everything) < _FEWEST_IMAGES:
@@ -48,14 +52,20 @@ def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
     except UserError as why:
         held_out = _held_out(images, origin, source)
         is_enough = len(held_out) >= _FEWEST_HELD_OUT
-        rates = view_matching(weights, images, held_out if is_enough else everything, world.device)
-        found = verdict.without_labels(*rates, is_enough, str(why))
+        rows = held_out if is_enough else everything
+        marks = view_matching({"own": weights, **rivals}, images, rows, world.device)
+        found = verdict.without_labels(marks.pop("own"), marks, is_enough, str(why))
         label_curve = mistakes = sections.NOTHING
     else:
         subject = Subject(weights, images, labels, world)
-        outcome, curve = probe_by_labels(subject, LinearSettings(**dict(settings)))
-        found, label_curve = verdict.with_labels(curve), sections.label_curve(curve, labels.task)
-        mistakes = sections.mistakes(images, labels, outcome)
+        probing = LinearSettings(**{key: value for key, value in settings if key != "public"})
+        curve = probe_by_labels(subject, probing, rivals)
+        contenders, advice = _against_public(settings.public, subject, source, probing)
+        found = verdict.with_labels(curve, labels.task)._replace(advice=advice)
+        label_curve = sections.label_curve(curve, contenders, weights, labels.task)
+        mistakes = sections.mistakes(images, labels, curve[-1])
+    if weights.settings.get("fine_tune_from") and "start" not in rivals:
+        found = verdict.without_its_start(found)
 
     survey = Survey.of(images, Extractor(weights, images, world, settings.dataset))
     title = f"SimCLR report: {origin.name}"
@@ -75,7 +85,24 @@ def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
     out = call.out or unused_path(origin.default_out("report.html"))
     write_text(out, text)
     say(f"{found.title} {found.sentences[0]}")
+    if found.advice:
+        say(found.advice)
     say(f"Report: {out}")
+
+
+def _against_public(
+    choice: str, subject: Subject, source: Source, settings: LinearSettings
+) -> tuple[list[public.Contender], str]:
+    if choice.lower() == "none" or (choice == "auto" and subject.weights.is_public):
+        return [], ""
+    try:
+        weights = public.open_public(choice, subject, source)
+    except UserError as error:
+        if choice != "auto" and not is_hub_name(choice):
+            raise UserError(f"public: {error}") from error
+        return [], f"This report could not compare with a public encoder: {error}"
+    contenders = public.compare(subject, weights, settings)
+    return contenders, verdict.advice(contenders, subject.labels.task)
 
 
 def _held_out(images: ImageSet, origin: Origin, source: Source) -> np.ndarray:

@@ -1,21 +1,19 @@
 """The measurements that a report shows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from feature_eval._probing.paired import Marks
 from feature_eval._probing.protocol import Outcome
-from feature_eval._probing.subject import Subject, pixel_features
+from feature_eval._probing.subject import Rivals, Subject, pixel_features
 from feature_eval._shared.features import Extractor
-from feature_eval._shared.opening import untrained
 from feature_eval._shared.settings import LinearSettings
 from simclr._interface.data import ImageSet, ViewMaker, in_batches, sample
-from simclr._interface.encoders import Encoder, Weights, batch_for, nearest
+from simclr._interface.encoders import Encoder, batch_for, nearest
 from simclr._interface.settings import SettledAugment
 from simclr._interface.training import FIXED_VIEWS
 
@@ -72,8 +70,8 @@ class Survey:
 
 @torch.no_grad()
 def view_matching(
-    weights: Weights, images: ImageSet, rows: np.ndarray, device: torch.device
-) -> tuple[int, dict[str, float]]:
+    encoders: Rivals, images: ImageSet, rows: np.ndarray, device: torch.device
+) -> dict[str, Marks]:
     """How often one altered copy of an image is nearest to the other, in percent.
 
     The alterations are fixed, so that a run with easy views gets no easy test.
@@ -82,10 +80,9 @@ def view_matching(
     views = ViewMaker(
         SettledAugment(view_scale=1, crop_scale=(0.3, 1.0), blur_probability=0), 0.5, preprocessing
     )
-    embedders: dict[str, Callable[[Tensor], Tensor]] = {
-        "encoder": Encoder(weights).to(device),
-        "random": Encoder(untrained(weights)).to(device),
-        "pixels": pixel_features,
+    embedders = {
+        name: Encoder(weights).to(device) if weights else pixel_features
+        for name, weights in encoders.items()
     }
     parts: dict[str, list[Tensor]] = {name: [] for name in embedders}
     batches = in_batches(rows, max(1, batch_for(preprocessing.input_shape, device) // 2))
@@ -93,21 +90,18 @@ def view_matching(
         made = views(pixels, (0, FIXED_VIEWS, number))
         for name, embed in embedders.items():
             parts[name].append(embed(made).cpu())
-    rates = {}
+    marks = {}
     for name, pieces in parts.items():
         features = torch.cat(pieces)
         features = features - features.mean(dim=0)
         found = nearest(features[0::2], [features[1::2]], 1)[1][:, 0]
-        rates[name] = 100 * float((found == torch.arange(len(rows))).float().mean())
-    return len(rows), rates
+        marks[name] = Marks(rows, 100.0 * (found == torch.arange(len(rows))).numpy()[None])
+    return marks
 
 
-def probe_by_labels(
-    subject: Subject, settings: LinearSettings
-) -> tuple[Outcome, list[dict[str, Any]]]:
-    """The probe with all labels, and its results with ever more of them."""
-    whole, labels = subject.probe(settings), subject.labels
-    most = min(_MOST_CURVE_LABELS, len(labels.train) / 2)
-    budgets = labels.task.budgets(len(labels.train), most)
-    curve = [subject.probe(settings.updated(**budget)).results for budget in budgets]
-    return whole, [*curve, whole.results]
+def probe_by_labels(subject: Subject, settings: LinearSettings, rivals: Rivals) -> list[Outcome]:
+    """With ever more labels, and last with all."""
+    labels = subject.labels
+    budgets = labels.task.budgets(len(labels.train), min(_MOST_CURVE_LABELS, len(labels.train) / 2))
+    whole = subject.probe(settings, rivals)  # first, since the others can use its features
+    return [*(subject.probe(settings.updated(**budget), rivals) for budget in budgets), whole]

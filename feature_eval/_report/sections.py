@@ -10,13 +10,14 @@ from feature_eval._probing.protocol import Outcome
 from feature_eval._report import charts
 from feature_eval._report.findings import Survey
 from feature_eval._report.markup import Html, chart, picture, section, table, tag, tiles
+from feature_eval._report.public import Contender
 from feature_eval._report.verdict import Verdict
 from feature_eval._shared.labels import Labels
-from feature_eval._shared.results import BASELINE_NAMES, confusion_figure
+from feature_eval._shared.results import BASELINE_NAMES, confusion_figure, name_with_size
 from feature_eval._tasks import Task
 from simclr._interface.commands import command, read_text, unused_path
 from simclr._interface.data import ImageSet, ViewMaker, sample, view_grid
-from simclr._interface.encoders import Origin, read_metrics
+from simclr._interface.encoders import Origin, Weights, read_metrics
 from simclr._interface.settings import PretrainSettings, SettledAugment, from_python, load_settings
 
 _QUERIES, _PAIRS, _TILES = 6, 8, 18
@@ -25,27 +26,50 @@ NOTHING = Html()
 
 
 def verdict(found: Verdict) -> Html:
-    paragraphs = (tag("p", sentence) for sentence in found.sentences)
+    advice = [tag("p", tag("strong", found.advice))] if found.advice else []
+    paragraphs = [*(tag("p", sentence) for sentence in found.sentences), *advice]
     return tag("section", tag("h2", found.title), *paragraphs, id="verdict", class_=found.tone)
 
 
-def label_curve(curve: Sequence[Mapping[str, Any]], task: Task) -> Html:
-    metric, form = task.headline, task.headline_format
-    rows = (
-        [
-            f"{results['n_train']:,}",
-            *(form.format(each[metric]) for each in (results, *results["baselines"].values())),
+def label_curve(
+    curve: Sequence[Outcome], contenders: Sequence[Contender], weights: Weights, task: Task
+) -> Html:
+    own = [outcome.results for outcome in curve]
+    lines = {name_with_size("this encoder", weights): own}
+    for key in curve[0].baselines:
+        lines[BASELINE_NAMES[key]] = [results["baselines"][key] for results in own]
+    content = _scores_by_labels(lines, task, "The test score against the number of labels")
+    if contenders:
+        last = contenders[0].curve[-1].results
+        lines = {
+            name_with_size(each.name, each.weights): [outcome.results for outcome in each.curve]
+            for each in sorted(contenders, key=lambda each: each.weights is not weights)
+        }
+        content += [
+            tag("h3", "Beside a public encoder"),
+            tag(
+                "p",
+                f"All three are scored on the same {last['n_test']:,} test images, with up to "
+                f"{last['n_train']:,} labels. The advice above is the simplest of them that no "
+                "other beats by more than chance. To join two, give them as --ckpt a+b.",
+            ),
+            *_scores_by_labels(lines, task, "This encoder, a public one, and the two joined"),
         ]
-        for results in curve
-    )
     return section(
         "labels",
         "How many labels do you need?",
         "The score on the test images, as the linear model gets more labels. Pretraining pays "
         "where the blue line is above the others. Bars show the spread over draws of the labels.",
-        chart(charts.by_labels(curve, task), "The test score against the number of labels"),
-        table(["labels", "this encoder", *BASELINE_NAMES.values()], rows),
+        *content,
     )
+
+
+def _scores_by_labels(lines: charts.Lines, task: Task, description: str) -> list[Html]:
+    rows = (
+        [f"{row[0]['n_train']:,}", *(task.headline_format.format(x[task.headline]) for x in row)]
+        for row in zip(*lines.values(), strict=True)
+    )
+    return [chart(charts.by_labels(lines, task), description), table(["labels", *lines], rows)]
 
 
 def curves(origin: Origin) -> Html:

@@ -1,103 +1,125 @@
-"""Says in a few sentences whether pretraining helped."""
+"""Says in a few sentences whether pretraining helped, and which encoder to use."""
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import NamedTuple
 
-from feature_eval._tasks.rates import wilson
+from feature_eval._probing.paired import Difference, Marks, difference
+from feature_eval._probing.protocol import Outcome
+from feature_eval._report.public import Contender
+from feature_eval._tasks import Task
 
-_CLEAR_R2_GAIN = 0.02
+_RIVALS = {
+    "start": "the weights that it started from",
+    "random": "the same network before any training",
+    "pixels": "raw pixels",
+}
 
 
 class Verdict(NamedTuple):
     tone: str  # good, unclear or bad
     title: str
     sentences: list[str]
+    advice: str = ""  # which encoder to use
 
 
-def with_labels(curve: Sequence[Mapping[str, Any]]) -> Verdict:
-    """`curve` holds the probe's results with ever more labels."""
-    results = curve[-1]
-    baselines, count = results["baselines"], results["n_test"]
-    if "top1" not in results:
-        return _for_regression(results)
-    own, random, pixels = results["top1"], baselines["random"]["top1"], baselines["pixels"]["top1"]
-    low, high = results["top1_interval"]
-    sentences = [
-        f"A simple classifier on this encoder's features gets {own:.1f}% of {count:,} test images "
-        f"right (95% interval: {low:.1f} to {high:.1f}). That is {_gap(own - pixels)} the same "
-        f"classifier on raw pixels ({pixels:.1f}%), and {_gap(own - random)} the same network "
-        f"before any training ({random:.1f}%)."
-    ]
+def with_labels(curve: Sequence[Outcome], task: Task) -> Verdict:
+    """`curve` holds the probe's outcome with ever more labels."""
+    outcome, results = curve[-1], curve[-1].results
+    rival, gap = _against_the_best(outcome.marks, outcome.baselines, task.full_marks)
+    sentences = [f"{task.account(results)} {_rivals_give(outcome.baselines, task.headline_format)}"]
+    sentences.append(f"Against {_RIVALS[rival]}, {_gap_is(gap, task.gap_format)}.")
     if len(curve) > 1:
         few = curve[-2]
-        rival = max(baseline["top1"] for baseline in few["baselines"].values())
+        rival, few_gap = _against_the_best(few.marks, few.baselines, task.full_marks)
         sentences.append(
-            f"With only {few['n_train']:,} labels it gets {few['top1']:.1f}%, and the better of "
-            f"those two gets {rival:.1f}%."
+            f"With only {few.results['n_train']:,} labels it gets "
+            f"{task.headline_format.format(few.results[task.headline])}, and against "
+            f"{_RIVALS[rival]}, {_gap_is(few_gap, task.gap_format)}."
         )
-    if baselines["pixels"]["n_train"] < results["n_train"]:
+    if (used := results["baselines"]["pixels"]["n_train"]) < results["n_train"]:
         sentences.append(
-            f"The two baselines used {baselines['pixels']['n_train']:,} of the "
-            f"{results['n_train']:,} labels, which flatters the encoder a little."
+            f"The baselines used {used:,} of the {results['n_train']:,} labels, which flatters the "
+            "encoder a little."
         )
     if copies := results["n_test_copies"]:
         sentences.append(
             f"{copies:,} further test images are copies of images that were trained on with their "
             "labels, and are left out."
         )
-    if seen := results.get("n_test_pretrained"):
+    if seen := results["n_test_pretrained"]:
         sentences.append(f"Pretraining saw {seen:,} of the test images, without their labels.")
-    return _judged(_standing(own, max(random, pixels), count), sentences)
+    return _judged(gap.sign, sentences)
 
 
-def _for_regression(results: Mapping[str, Any]) -> Verdict:
-    own = results["r2"]
-    random, pixels = (results["baselines"][name]["r2"] for name in ("random", "pixels"))
-    sentence = (
-        f"A linear fit on this encoder's features is off by {results['mae']:.3g} on average, over "
-        f"{results['n_test']:,} test images. Its R² is {own:.3f}, where 1 is perfect and 0 is no "
-        f"better than the mean. Raw pixels give {pixels:.3f}, and the same network before any "
-        f"training gives {random:.3f}."
-    )
-    gain = own - max(random, pixels)
-    margin = max(_CLEAR_R2_GAIN, 4 * (1 - own) / math.sqrt(results["n_test"]))
-    return _judged((gain > margin) - (gain < -margin), [sentence])
-
-
-def without_labels(count: int, rates: Mapping[str, float], are_held_out: bool, why: str) -> Verdict:
-    own, random, pixels = rates["encoder"], rates["random"], rates["pixels"]
+def without_labels(
+    own: Marks, rivals: Mapping[str, Marks], are_held_out: bool, why: str
+) -> Verdict:
     which = "that it never trained on" if are_held_out else "that it may have trained on"
     sentences = [
-        f"Shown a cropped and recoloured copy of one of {count:,} images {which}, the encoder "
-        f"picks out another such copy of the same image {own:.1f}% of the time. Raw pixels manage "
-        f"{pixels:.1f}%, and the same network before any training {random:.1f}%.",
+        f"Shown a cropped and recoloured copy of one of {len(own.rows):,} images {which}, the "
+        f"encoder picks out another such copy of the same image {own.values.mean():.1f}% of the "
+        f"time. {_rivals_give(rivals, '{:.1f}%')}",
         "That is the task it trained on. Only labels can show whether it helps with yours, and "
         f"this report could use none: {why}",
     ]
-    standing = _standing(own, max(random, pixels), count)
+    standing = _against_the_best(own, rivals, 100)[1].sign
     verdict = _judged(standing, sentences)
     return verdict._replace(title="Pretraining learnt its task.") if standing > 0 else verdict
 
 
-def _standing(own: float, rival: float, count: int) -> int:
-    """1 or -1 if the gap is more than the choice of test images explains, and else 0."""
-    widths = (high - low for low, high in (wilson(rate / 100, count) for rate in (own, rival)))
-    margin = math.hypot(*widths) / 2
-    return (own - rival > margin) - (rival - own > margin)
+def without_its_start(found: Verdict) -> Verdict:
+    """For a run that began from weights which are not to be had."""
+    caution = "The weights that this run started from are not at hand, and may account for it all."
+    title = "It is not known whether pretraining helped."
+    return found._replace(tone="unclear", title=title, sentences=[*found.sentences[:1], caution])
+
+
+def advice(contenders: Sequence[Contender], task: Task) -> str:
+    """At each number of labels, the simplest contender that none is shown to beat."""
+    picks = []
+    for outcomes in zip(*(contender.curve for contender in contenders), strict=True):
+        unbeaten = (
+            contender.name
+            for contender, own in zip(contenders, outcomes, strict=True)
+            if all(difference(o.marks, own.marks, task.full_marks).sign <= 0 for o in outcomes)
+        )
+        picks.append((next(unbeaten), outcomes[0].results["n_train"]))
+    spans = [(name, [count for _, count in run]) for name, run in groupby(picks, lambda p: p[0])]
+    phrases = [f"{name} with {_span(counts)} labels" for name, counts in spans]
+    if spans[-1][0] == contenders[0].name and len(spans) == 1:
+        return f"Use {phrases[0]}: neither this encoder nor the two joined is clearly better."
+    return f"Use {', '.join(phrases[:-1])}{', and ' * (len(phrases) > 1)}{phrases[-1]}."
+
+
+def _span(counts: list[int]) -> str:
+    return f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
+
+
+def _against_the_best(
+    own: Marks, rivals: Mapping[str, Marks], full_marks: float
+) -> tuple[str, Difference]:
+    gaps = {name: difference(own, marks, full_marks) for name, marks in rivals.items()}
+    return min(gaps.items(), key=lambda item: (item[1].sign, item[1].mean))
+
+
+def _rivals_give(rivals: Mapping[str, Marks], form: str) -> str:
+    scores = (f"{form.format(m.values.mean())} for {_RIVALS[name]}" for name, m in rivals.items())
+    return f"It is {' and '.join(scores)}."
+
+
+def _gap_is(gap: Difference, form: str) -> str:
+    mean, low, high = map(form.format, gap)
+    return f"the gap is {mean} (95% interval: {low} to {high})"
 
 
 def _judged(standing: int, sentences: list[str]) -> Verdict:
     if standing > 0:
         return Verdict("good", "Pretraining helped.", sentences)
-    advice = "Train for longer, add images, and check that the views below keep what matters."
+    remedy = "Train for longer, add images, and check that the views below keep what matters."
     if standing < 0:
-        return Verdict("bad", "Pretraining did not help.", [*sentences, advice])
-    unclear = "The gap to the better baseline is small enough to be chance."
+        return Verdict("bad", "Pretraining did not help.", [*sentences, remedy])
+    unclear = "The gap to the best baseline is small enough to be chance."
     return Verdict(
-        "unclear", "Pretraining made no clear difference.", [*sentences, unclear, advice]
+        "unclear", "Pretraining made no clear difference.", [*sentences, unclear, remedy]
     )
-
-
-def _gap(points: float) -> str:
-    return f"{abs(points):.1f} points {'above' if points >= 0 else 'below'}"

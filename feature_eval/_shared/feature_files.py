@@ -26,6 +26,7 @@ class FeatureFile(NamedTuple):
     contents: np.ndarray | None  # [N, 2] digests
     is_fitted_on: np.ndarray  # whether the encoder was trained on each image's label
     is_pretrained_on: np.ndarray | None
+    widths: tuple[int, ...]  # of each encoder, if several were joined
 
 
 def paths_for(stem: Path, form: str) -> list[Path]:
@@ -72,8 +73,10 @@ def read_features(path: Path, kind: type[Task]) -> FeatureFile:
     if digests is not None:
         contents = np.stack([digests, digests if pixel_digests is None else pixel_digests], axis=1)
     fitted = np.zeros(len(targets), bool) if fitted is None else fitted
-    encoder = content.get("encoder")
-    return FeatureFile(features, targets, task, encoder, groups, contents, fitted, pretrained)
+    encoder, widths = content.get("encoder"), tuple(content.get("widths", ()))
+    return FeatureFile(
+        features, targets, task, encoder, groups, contents, fitted, pretrained, widths
+    )
 
 
 def _array(values: Any) -> np.ndarray:

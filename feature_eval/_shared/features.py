@@ -1,9 +1,10 @@
 """Runs a frozen encoder over images, and keeps the result."""
 
+import math
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from torch import Tensor
 
 from simclr._interface.commands import Progress, UserError, atomic
 from simclr._interface.data import CacheEntry, ImageSet, in_batches
-from simclr._interface.encoders import Encoder, Weights, batch_for, fingerprint
+from simclr._interface.encoders import Encoder, Weights, batch_for, fingerprint, side_by_side
 from simclr._interface.settings import DatasetSettings
 from simclr._interface.training import World
 
 Inputs = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
-_VERSION = 1  # raise it whenever the same weights and images give other features
+_VERSION = 2  # raise it whenever the same weights and images give other features or baselines
+_ROWS_A_PIECE = 4096
 
 
 def cache_key(*parts: Any) -> str:
@@ -47,54 +49,80 @@ def outputs_in_order(
 
 
 class Extractor:
+    """Every process of a job calls it, and only the lead gets rows."""
+
     def __init__(
         self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
     ) -> None:
-        self._encoder, self._origin = Encoder(weights).to(world.device), weights.origin
-        self._digest, self._images, self._world = weights.digest(), images, world
-        # No digest covers a caller's code.
-        self._cache_gb = settings.cache_gb if settings.may_cache and weights.module is None else 0
+        self._world = world
+        self._members = [
+            _Member(each, images.seen_as(each.preprocessing, settings), world, settings)
+            for each in weights.members()
+        ]
+        self.widths = tuple(member.width for member in self._members)
 
-    def stream(self, rows: np.ndarray) -> Iterator[Tensor]:
+    def __call__(self, rows: np.ndarray) -> Tensor:
+        """[N, D], memory-mapped."""
+        if not len(rows):
+            return torch.empty(0, sum(self.widths))
+        parts = [member(rows) for member in self._members]
+        if len(parts) == 1:
+            return parts[0]
+        pieces = zip(*(part.split(_ROWS_A_PIECE) for part in parts), strict=True)
+        return _in_scratch(map(side_by_side, pieces), (len(rows), sum(self.widths)), self._world)
+
+
+class _Member:
+    def __init__(
+        self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
+    ) -> None:
+        self._encoder, self._weights = Encoder(weights).to(world.device), weights
+        self._images, self._world, self._settings = images, world, settings
+        self.width = self._encoder.num_features
+
+    def __call__(self, rows: np.ndarray) -> Tensor:
+        world, shape = self._world, (len(rows), self.width)
+        if not self._settings.may_cache or self._weights.is_callers:  # no digest covers its code
+            return _in_scratch(self._embed(rows), shape, world)
+        name = cache_key(self._digest, data_key(self._images, rows), world.device.type)
+        with CacheEntry("features", f"{name}.f32", self._settings.cache_gb) as entry:
+            path, size = entry.path, 4 * math.prod(shape)
+            if not world.lead(lambda: path.is_file() and path.stat().st_size == size):
+                entry.make_room(size)
+                _write(self._embed(rows), path, world)
+            if not world.is_lead:
+                return torch.empty(0, self.width)
+            entry.hold_for(mapped := np.memmap(path, np.float32, "c", shape=shape))
+            return torch.from_numpy(mapped)
+
+    @cached_property
+    def _digest(self) -> str:
+        return self._weights.digest()
+
+    def _embed(self, rows: np.ndarray) -> Iterator[Tensor]:
         images, device = self._images, self._world.device
         batches = in_batches(rows, batch_for(images.preprocessing.input_shape, device))
         inputs = partial(images.plain, device=device)
         for features in outputs_in_order(self._encoder, inputs, batches, self._world):
             if not features.isfinite().all():
                 raise UserError(
-                    f"{self._origin} gives features that are not finite. Check dataset.mean, "
-                    "dataset.std and the value ranges, or use an earlier checkpoint."
+                    f"{self._weights.origin} gives features that are not finite. Check "
+                    "dataset.mean, dataset.std and the value ranges, or use an earlier checkpoint."
                 )
             yield features
 
-    def __call__(self, rows: np.ndarray) -> Tensor:
-        """[N, D], memory-mapped. Every process must call this, and only the lead gets rows."""
-        if not len(rows):
-            return torch.empty(0, self._encoder.num_features)
-        if not self._cache_gb:
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-                return self._in_file(rows, Path(scratch, "features"), None)
-        name = cache_key(self._digest, data_key(self._images, rows), self._world.device.type)
-        with CacheEntry("features", f"{name}.f32", self._cache_gb) as entry:
-            return self._in_file(rows, entry.path, entry)
 
-    def _in_file(self, rows: np.ndarray, path: Path, entry: CacheEntry | None) -> Tensor:
-        shape = (len(rows), self._encoder.num_features)
-        size = 4 * shape[0] * shape[1]
-        if not self._world.lead(lambda: path.is_file() and path.stat().st_size == size):
-            if entry:
-                entry.make_room(size)
-            self._write(rows, path)
-        if not self._world.is_lead:
+def _in_scratch(pieces: Iterator[Tensor], shape: tuple[int, int], world: World) -> Tensor:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        _write(pieces, path := Path(scratch, "features"), world)
+        if not world.is_lead:
             return torch.empty(0, shape[1])
-        mapped = np.memmap(path, np.float32, "c", shape=shape)
-        if entry:
-            entry.hold_for(mapped)
-        return torch.from_numpy(mapped)
+        return torch.from_numpy(np.memmap(path, np.float32, "c", shape=shape))
 
-    def _write(self, rows: np.ndarray, path: Path) -> None:
-        if not self._world.is_lead:
-            list(self.stream(rows))
-            return
-        with atomic(path) as draft, draft.open("wb") as file:
-            file.writelines(features.numpy().tobytes() for features in self.stream(rows))
+
+def _write(pieces: Iterator[Tensor], path: Path, world: World) -> None:
+    if not world.is_lead:
+        list(pieces)
+        return
+    with atomic(path) as draft, draft.open("wb") as file:
+        file.writelines(piece.numpy().tobytes() for piece in pieces)

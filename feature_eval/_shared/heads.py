@@ -13,9 +13,10 @@ from feature_eval._tasks import Classes, Numbers, Task
 from simclr._interface.commands import UserError, some
 from simclr._interface.encoders import (
     FORMAT,
-    HUB_PREFIX,
     check_version,
+    is_hub_name,
     is_ours,
+    joined_names,
     locate,
     read_content,
 )
@@ -28,6 +29,7 @@ class Head:
     classes: list[str] | None  # empty for regression; None if its file does not say
     fitted_on: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # digests
     name: str = ""  # for messages
+    input_shape: tuple[int, int, int] | None = None  # of the encoder, where its file has one
 
     @property
     def task(self) -> Task:
@@ -76,9 +78,13 @@ class Head:
 
 def read_head(name: str) -> Head:
     """From an output folder, its model.pt, or the state dict of an nn.Linear."""
-    path, content = (Path(name), {}) if name.startswith(HUB_PREFIX) else read_content(locate(name))
+    is_file = not is_hub_name(name) and len(joined_names(name)) == 1
+    path, content = read_content(locate(name)) if is_file else (Path(name), {})
+    shape = None
     if is_ours(content):
         check_version(content, path)
+        if "preprocessing" in content and not content.get("parts"):
+            shape = tuple(content["preprocessing"]["input_shape"])
         content = content.get("predictor")
     found = content if isinstance(content, Mapping) else {}
     weight, bias = found.get("weight"), found.get("bias")
@@ -93,7 +99,7 @@ def read_head(name: str) -> Head:
             "feature_eval.linear or feature_eval.finetune, such as runs/x/eval/linear."
         )
     head, fitted_on = (
-        Head(weight.detach(), bias.detach(), found.get("classes"), name=name),
+        Head(weight.detach(), bias.detach(), found.get("classes"), name=name, input_shape=shape),
         found.get("fitted_on"),
     )
     return head if fitted_on is None else replace(head, fitted_on=fitted_on.numpy())

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from feature_eval._shared.call import Call, Ckpt
+from feature_eval._shared.heads import Head
 from simclr._interface.commands import UserError, notice
-from simclr._interface.data import open_for_training, with_absolute_paths
+from simclr._interface.data import Catalog, open_for_training, with_absolute_paths
 from simclr._interface.encoders import (
     OWN,
     Architecture,
@@ -18,9 +19,12 @@ from simclr._interface.encoders import (
     Origin,
     Source,
     Weights,
+    adjusted,
     build_backbone,
     device_of,
+    differences,
     in_eval_mode,
+    read_weights,
     state_of,
 )
 from simclr._interface.settings import DatasetSettings, or_else
@@ -50,6 +54,21 @@ def open_origin(call: Call, ckpt: Ckpt, dataset: DatasetSettings) -> Origin:
     return Origin(name, weights, None)
 
 
+def sized(
+    origin: Origin, source: Source, catalog: Catalog, head: Head | None, device: torch.device
+) -> Origin:
+    """A public encoder takes the size that a head was fitted at, or else one to suit the data."""
+    if (
+        head
+        and head.input_shape
+        and origin.weights.is_public
+        and source.settings.input_shape == "auto"
+    ):
+        stated = source.settings.updated(input_shape=head.input_shape)
+        return replace(origin, weights=adjusted(origin.weights, stated))
+    return replace(origin, weights=source.sized(origin.weights, catalog, device))
+
+
 def choose_source(call: Call, dataset: DatasetSettings, origin: Origin) -> Source:
     return Source.choose(dataset, call.layer, call.python_data, origin)
 
@@ -64,7 +83,29 @@ def borrowing(ckpts: Sequence[Ckpt]) -> Iterator[None]:
         yield
 
 
+def starting_weights(weights: Weights) -> Weights | None:
+    """None if the run began from nothing, or if what it began from cannot be had."""
+    if any(member.start for member in weights.members()):
+        return weights.at_start()
+    if weights.parts or not (name := weights.settings.get("fine_tune_from")):
+        return None
+    try:  # exports, and runs of the first release, have only the name
+        first = read_weights(name)
+        if any(differences(weights.backbone, first.backbone).values()):
+            raise UserError(f"{name} holds another network now.")
+    except UserError as error:
+        notice(
+            f"{weights.origin} cannot be compared with the weights that it started from: {error}"
+        )
+        return None
+    return replace(
+        weights, backbone=first.backbone, origin=name, module=copy.deepcopy(weights.module)
+    )
+
+
 def untrained(weights: Weights) -> Weights:
+    if weights.parts:
+        return weights.mapped(untrained)
     with seeded(0):
         if weights.module is None:
             return replace(weights, backbone=state_of(build_backbone(weights.architecture)[0]))

@@ -16,13 +16,17 @@ from simclr._interface.commands import (
     table,
     write_json,
 )
-from simclr._interface.encoders import FORMAT, RunFolder
+from simclr._interface.encoders import FORMAT, RunFolder, Weights
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 RESULTS = "results.json"
-BASELINE_NAMES = {"random": "untrained network", "pixels": "raw pixels"}
+BASELINE_NAMES = {
+    "start": "starting weights",
+    "random": "untrained network",
+    "pixels": "raw pixels",
+}
 _MOST_NAMED, _MOST_NUMBERED = 40, 16  # classes in the picture
 
 
@@ -53,10 +57,14 @@ def save_figure(figure: "Figure", file: Any) -> None:
         figure.savefig(file, format="png", dpi=130, bbox_inches="tight")
 
 
+def plain_label(name: str) -> str:
+    """What matplotlib takes as plain text."""
+    return name.encode("utf-8", "replace").decode().replace("$", r"\$")
+
+
 def short_label(name: str) -> str:
-    """A class name that fits on a chart, and that matplotlib takes as plain text."""
-    name = name.encode("utf-8", "replace").decode()
-    return (name if len(name) <= 22 else f"{name[:20]}…").replace("$", r"\$")
+    """A class name that fits on a chart."""
+    return plain_label(name if len(name) <= 22 else f"{name[:20]}…")
 
 
 def confusion_figure(confusion: list[list[int]], classes: list[str]) -> "Figure":
@@ -76,6 +84,12 @@ def confusion_figure(confusion: list[list[int]], classes: list[str]) -> "Figure"
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, str(count or ""), ha="center", va="center", color=colour, size=8)
     return figure
+
+
+def name_with_size(name: str, weights: Weights) -> str:
+    shapes = (each.preprocessing.input_shape for each in weights.parts or [weights])
+    sizes = (f"{height}" + f" x {width}" * (width != height) for height, width, _ in shapes)
+    return f"{name} at {' + '.join(sizes)} px"
 
 
 def say_scores(title: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> None:

@@ -12,8 +12,8 @@ from feature_eval._shared.fairness import without_fitted
 from feature_eval._shared.features import Extractor
 from feature_eval._shared.heads import Head, read_head
 from feature_eval._shared.labels import Labels
-from feature_eval._shared.opening import choose_source, open_origin
-from feature_eval._shared.results import say_scores, write_results
+from feature_eval._shared.opening import choose_source, open_origin, sized
+from feature_eval._shared.results import name_with_size, say_scores, write_results
 from simclr._interface.commands import UserError, say, some, unused_path
 from simclr._interface.data import is_among
 from simclr._interface.settings import DatasetSettings
@@ -23,14 +23,16 @@ from simclr._interface.training import World
 def score_saved(
     call: Call, dataset: DatasetSettings, head_name: str | None, world: World
 ) -> dict[str, Any]:
-    """On the test split. Without one that is of use, on all images that the head was not fitted on."""
+    """On the test split. Without one of use, on all images that the head was not fitted on."""
     if len(call.ckpts) != 1:
         raise UserError("score_only takes one --ckpt. Run it once for each.")
     origin = open_origin(call, call.ckpts[0], dataset)
     head = read_head(head_name or origin.name)
     source, kind = choose_source(call, dataset, origin), type(head.task)
     source = source if source.is_own else source.unsplit()
-    images = source.images(kind.prepared(source.catalog()), origin.weights.preprocessing)
+    catalog = kind.prepared(source.catalog())
+    origin = sized(origin, source, catalog, head, world.device)
+    images = source.images(catalog, origin.weights.preprocessing)
     source.show(images)
     labels = Labels.of(images, kind, source, origin)
     fitted_on = np.union1d(head.fitted_on, origin.weights.history.fitted_on)
@@ -42,7 +44,7 @@ def score_saved(
 
     def finish() -> dict[str, Any]:
         results = score_head(head, features, labels)
-        say_scores("Saved model", [(origin.name, results)])
+        say_scores("Saved model", [(name_with_size(origin.name, origin.weights), results)])
         results = write_results(call.out or unused_path(origin.default_out("score")), results)
         say(f"Results: {results['out']}")
         return results

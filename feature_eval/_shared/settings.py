@@ -15,6 +15,7 @@ from simclr._interface.settings import (
     Fraction,
     FractionInterval,
     Listed,
+    NoneIsAWord,
     NonNegative,
     Positive,
     Positives,
@@ -64,7 +65,7 @@ class ProbeSettings(LabelSettings, CommonSettings):
     input_sizes: Annotated[list[Side], Field(min_length=1), Listed] | None = None
     """Compare the encoders at each of these sides, in pixels."""
     baselines: bool = True
-    """Also score raw pixels and the same network untrained."""
+    """Also score raw pixels, the same network untrained, and any weights that it started from."""
 
 
 class LinearSettings(ProbeSettings):
@@ -142,4 +143,5 @@ class PredictSettings(CommonSettings):
 
 
 class ReportSettings(TaskSettings, CommonSettings):
-    pass
+    public: Annotated[Text, NoneIsAWord] = "auto"
+    """The frozen encoder to compare with, or `none`. `auto` is the one adapted, or DINOv2-small."""

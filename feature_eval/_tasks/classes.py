@@ -23,6 +23,7 @@ class Classes(Task):
 
     name, column = "classification", "label"
     headline, headline_title, headline_format = "top1", "test accuracy, %", "{:.1f}%"
+    gap_format, full_marks = "{:+.1f} points", 100
     is_augmented, tolerance = True, 1e-5
 
     def __str__(self) -> str:
@@ -146,6 +147,15 @@ class Classes(Task):
 
     def intervals(self, results: dict[str, Any]) -> dict[str, list[float]]:
         return {"top1_interval": wilson(results["top1"] / 100, results["n_test"])}
+
+    def marks(self, outputs: Tensor, targets: np.ndarray) -> np.ndarray:
+        return np.asarray(100.0 * (outputs.argmax(dim=1).numpy() == targets))
+
+    def account(self, results: dict[str, Any]) -> str:
+        return (
+            "A simple classifier on this encoder's features gets {top1:.1f}% of {n_test:,} test "
+            "images right (95% interval: {top1_interval[0]:.1f} to {top1_interval[1]:.1f})."
+        ).format_map(results)
 
     def mistakes(self, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, list[str]]:
         chances, guesses = outputs.softmax(dim=1).max(dim=1)

@@ -20,6 +20,7 @@ class Numbers(Task):
 
     name, column = "regression", "target"
     headline, headline_title, headline_format = "r2", "test R²", "{:.3f}"
+    gap_format, full_marks = "{:+.3f}", 1
     is_augmented, tolerance = False, 1e-10
 
     def __str__(self) -> str:
@@ -118,6 +119,16 @@ class Numbers(Task):
 
     def intervals(self, results: dict[str, Any]) -> dict[str, list[float]]:
         return {}
+
+    def marks(self, outputs: Tensor, targets: np.ndarray) -> np.ndarray:
+        return 1 - _errors(outputs, targets) ** 2 / (float(np.var(targets)) or 1.0)
+
+    def account(self, results: dict[str, Any]) -> str:
+        return (
+            "A linear fit on this encoder's features is off by {mae:.3g} on average, over "
+            "{n_test:,} test images. Its R² is {r2:.3f}, where 1 is perfect and 0 is no better "
+            "than the mean."
+        ).format_map(results)
 
     def mistakes(self, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, list[str]]:
         pairs = zip(targets, outputs[:, 0].tolist(), strict=True)

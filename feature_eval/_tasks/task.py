@@ -32,6 +32,8 @@ class Task(ABC):
     headline: ClassVar[str]  # the metric that sums a result up
     headline_title: ClassVar[str]
     headline_format: ClassVar[str]
+    gap_format: ClassVar[str]
+    full_marks: ClassVar[float]  # the best headline there is
     is_augmented: ClassVar[bool]  # whether crops and flips can be trusted to keep the target
     tolerance: ClassVar[float]  # the change in the loss at which a linear fit ends
 
@@ -127,6 +129,14 @@ class Task(ABC):
     @abstractmethod
     def intervals(self, results: dict[str, Any]) -> dict[str, list[float]]:
         """For the metrics in results.json, which may be means over draws."""
+
+    @abstractmethod
+    def marks(self, outputs: Tensor, targets: np.ndarray) -> np.ndarray:
+        """A number for each image, whose mean is the headline."""
+
+    @abstractmethod
+    def account(self, results: dict[str, Any]) -> str:
+        """A probe's results in a sentence or two."""
 
     @abstractmethod
     def mistakes(self, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, list[str]]:

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 T = TypeVar("T")
 Auto = Literal["auto"]
-_LARGEST = 1e12
+_LARGEST, _COLDEST = 1e12, 1e-6
 
 
 class Section(BaseModel):
@@ -73,6 +73,12 @@ def _within_reason(value: Any) -> Any:
     return value
 
 
+def _warm_enough(temperature: float) -> float:
+    if temperature < _COLDEST:
+        raise OutOfReasonError(f"at least {_COLDEST:g}")
+    return temperature
+
+
 Number = BeforeValidator(_not_a_switch)
 Reasonable = BeforeValidator(_within_reason)
 Listed = BeforeValidator(_as_list)
@@ -88,6 +94,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**63), Number]
 Side = Annotated[int, Field(ge=1, le=8192), Number]
 Byte = Annotated[int, Field(ge=0, le=255), Number]
 Positive = Annotated[float, Field(gt=0), Number, Reasonable]
+Temperature = Annotated[Positive, AfterValidator(_warm_enough)]
 NonNegative = Annotated[float, Field(ge=0), Number, Reasonable]
 Probability = Annotated[float, Field(ge=0, le=1), Number]
 Fraction = Annotated[float, Field(gt=0, le=1), Number]

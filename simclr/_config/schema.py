@@ -18,17 +18,16 @@ from simclr._config.fields import (
     Positive,
     PositiveInterval,
     Probability,
-    Real,
     Section,
     Seed,
     SettingError,
     Share,
+    Temperature,
     Text,
 )
 
 LENGTH_KEYS = ("epochs", "max_steps", "max_minutes")
 VOTE_TEMPERATURE = 0.07  # of kNN, in the monitor and by default in evaluation
-Temperature = Annotated[Real, Field(ge=1e-6, le=1e6)]
 Norm = Literal["batch", "group", "instance"]
 Stem = Literal["imagenet", "small"]
 LayerWidth = Annotated[Count, Field(le=65536)]
@@ -38,7 +37,7 @@ class AugmentSettings(Section):
     views: Annotated[Plural, Field(le=64)] = 2
     """Views of each image, all positives of each other."""
     view_scale: Auto | Fraction = "auto"
-    """A view's side, as a share of the input's. `auto` is 1, or less for `resnet_small`."""
+    """A view's side, as a share of the input's. `auto` is 1, or less where a CPU gains by it."""
     crop_scale: FractionInterval = (0.3, 1.0)
     """The least and the most of the image's area that a crop covers."""
     crop_ratio: PositiveInterval = (0.75, 1.3333)
@@ -78,6 +77,8 @@ class ModelSettings(Section):
     """`imagenet` is the stock stem; `small` keeps the resolution of small images."""
     norm: Auto | Norm = "auto"
     """`auto` is `batch`. Only `batch` puts a norm in the head."""
+    train_blocks: Literal["all"] | Count = "all"
+    """Train only this many of the backbone's last blocks, and keep the rest as they are."""
     out_dim: Auto | LayerWidth = "auto"
     """The size of the projection that the loss sees. `auto` is 128."""
     head_layers: Auto | Annotated[Count, Field(le=32)] = "auto"
@@ -136,7 +137,7 @@ class TrainingSettings(CommonSettings):
     learning_rate_scaling: Annotated[Literal["none", "linear", "sqrt"], NoneIsAWord] = "none"
     """Multiply the rate by batch / 256, or by the root of the batch."""
     weight_decay: Auto | NonNegative = "auto"
-    """Never applied to norms and biases. `auto` suits the optimizer."""
+    """Never applied to norms, biases, tokens and positions. `auto` suits the optimizer."""
     coupled_weight_decay: bool = False
     """For Adam: add the decay to the gradient, as `torch.optim.Adam` does."""
     momentum: Share = 0.9
@@ -187,7 +188,7 @@ class TrainingSettings(CommonSettings):
 
 class PretrainSettings(TrainingSettings):
     fine_tune_from: Text | None = None
-    """Start from these weights: a name under runs/, a run folder, a file or `timm:NAME`."""
+    """Start from these weights: a run, its name under runs/, a file, `hf:NAME` or `timm:NAME`."""
     own_parts: Annotated[list[Literal["model", "augment", "loss"]], Listed] = []
     """A record of the parts that came from Python, so that the run cannot go on without them."""
     model: ModelSettings = ModelSettings()

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import torch
@@ -56,6 +56,12 @@ class ImageSet:
     def pixels(self, rows: np.ndarray, device: torch.device = CPU) -> Pixels:
         (pixels,) = self.load([rows], device)
         return pixels
+
+    def seen_as(self, preprocessing: Preprocessing, settings: DatasetSettings) -> "ImageSet":
+        """The same images, labels and splits, for another encoder."""
+        spec = DecodeSpec.of(preprocessing)
+        store = self.store if spec == self.store.spec else open_store(self.catalog, spec, settings)
+        return replace(self, store=store, preprocessing=preprocessing)
 
     def names(self, rows: np.ndarray) -> list[str]:
         return [self.catalog.names[row] for row in rows.tolist()]

@@ -1,6 +1,6 @@
 """How images become an encoder's input. This travels with the weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -46,6 +46,11 @@ class Preprocessing:
         nodata = "" if self.nodata == "auto" else f"; no data is {float(self.nodata):g}"
         shape = " x ".join(map(str, self.input_shape))
         return f"{shape}{crop}{resize}; mean {mean}; std {std}{nodata}"
+
+    def reading_as(self, other: "Preprocessing") -> "Preprocessing":
+        """With the other's way of turning a file's values into [0, 1]."""
+        keys = ("uint16_range", "float_range", "background", "band_axis", "nodata")
+        return replace(self, **{key: getattr(other, key) for key in keys})
 
     def bounds(self, depths: np.ndarray) -> np.ndarray:
         """The values that become 0 and 1, [N, 2], for images of these depths."""

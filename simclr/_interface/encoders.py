@@ -1,12 +1,13 @@
 """Encoders, the runs that they come from, and the files that hold them."""
 
 from simclr._fingerprints import fingerprint
-from simclr._models.architecture import HUB_PREFIX, OWN, SMALL, Architecture
+from simclr._models.architecture import OWN, SMALL, Architecture, is_hub_name
 from simclr._models.backbones import build_backbone
 from simclr._models.encoder import Encoder, batch_for
-from simclr._models.loading import adjusted, locate, read_content
+from simclr._models.joined import side_by_side
+from simclr._models.loading import adjusted, joined_names, locate, read_content, read_weights
 from simclr._models.network import count_features, device_of, in_eval_mode
-from simclr._models.weights import Weights, state_of
+from simclr._models.weights import Start, Weights, differences, state_of
 from simclr._monitor.neighbours import nearest, votes
 from simclr._origin import Origin, Source
 from simclr._runs.folder import MODEL, RUNS, RunFolder

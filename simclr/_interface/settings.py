@@ -8,6 +8,7 @@ from simclr._config.fields import (
     Fraction,
     FractionInterval,
     Listed,
+    NoneIsAWord,
     NonNegative,
     Positive,
     Positives,
@@ -15,6 +16,7 @@ from simclr._config.fields import (
     Section,
     SettingError,
     Side,
+    Temperature,
     Text,
     or_else,
 )
@@ -25,7 +27,6 @@ from simclr._config.schema import (
     AugmentSettings,
     CommonSettings,
     PretrainSettings,
-    Temperature,
     TrainingSettings,
 )
 from simclr._config.settled import SettledAugment, SettledTraining

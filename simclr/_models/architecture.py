@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 SMALL = "resnet_small"
 OWN = "<python>"  # a module of the caller's, which only the caller can build
+JOINED = "<joined>"  # several encoders side by side
 HUB_PREFIX = "timm:"
 HF_PREFIX = "hf:"
 RESNETS = (
@@ -32,7 +33,9 @@ class Architecture:
 
     @property
     def is_timm(self) -> bool:
-        return self.base_model not in (SMALL, OWN, *TORCHVISION) and not self.is_transformers
+        return (
+            self.base_model not in (SMALL, OWN, JOINED, *TORCHVISION) and not self.is_transformers
+        )
 
     @property
     def is_transformers(self) -> bool:
@@ -45,6 +48,8 @@ class Architecture:
     def __str__(self) -> str:
         if self.is_own:
             return "your own module"
+        if self.base_model == JOINED:
+            return "several encoders joined"
         if self.is_timm:
             return f"{self.base_model} from timm"
         if self.is_transformers:

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from simclr._data.choosing import check_ranges
-from simclr._data.preprocessing import Pixels
+from simclr._data.preprocessing import Pixels, Preprocessing
 from simclr._data.sources.arrays import image_and_label
 from simclr._data.sources.catalog import is_image_path
 from simclr._data.sources.folder import list_files
@@ -21,6 +21,7 @@ from simclr._data.spec import DecodeSpec
 from simclr._data.views.pipeline import plain_view
 from simclr._data.workers import decode_chunks
 from simclr._errors import UserError
+from simclr._models.joined import JoinedBackbone, side_by_side
 from simclr._models.network import count_features, device_of, in_eval_mode
 from simclr._models.weights import Weights, state_of
 
@@ -36,14 +37,13 @@ class Encoder(nn.Module):
         self.preprocessing = weights.preprocessing
         self._source = replace(weights, backbone={})
         count_features(self.backbone, weights.architecture, self.preprocessing.input_shape)
-        if weights.module is None:
+        if not weights.is_callers:
             self.to(memory_format=torch.channels_last)
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
         # A caller's module may rely on the usual memory layout.
-        is_ours = self._source.module is None
-        features: Tensor = self.backbone(images if is_ours else images.contiguous())
+        features: Tensor = self.backbone(images.contiguous() if self._source.is_callers else images)
         return features
 
     def _weights(self) -> Weights:
@@ -53,24 +53,41 @@ class Encoder(nn.Module):
     @torch.no_grad()
     def embed(self, images: Any) -> Tensor:
         """Features [N, D] on the CPU, for a folder, or one or many paths, PIL images or arrays."""
-        preprocessing, device = self.preprocessing, device_of(self)
-        spec, size = DecodeSpec.of(preprocessing), batch_for(preprocessing.input_shape, device)
-        items = (image_and_label(item)[0] for item in _one_by_one(images, spec.shape[2]))
-        features, facts = [torch.empty(0, self.num_features)], list[np.ndarray]()
+        source, device = self._source, device_of(self)
+        members = [each.preprocessing for each in source.parts or [source]]
+        networks = self.backbone.parts if isinstance(self.backbone, JoinedBackbone) else [self]
+        size = batch_for(self.preprocessing.input_shape, device)
+        everything = _one_by_one(images, self.preprocessing.input_shape[2])
+        items = (image_and_label(item)[0] for item in everything)
+        features, facts = [torch.empty(0, self.num_features)], list[list[np.ndarray]]()
         with in_eval_mode(self):
             while batch := list(islice(items, size)):
-                (chunk,) = decode_chunks(batch, spec, [np.arange(len(batch))], 0, shared=False)
-                for row, error in chunk.errors.items():
-                    is_path = isinstance(batch[row], str | os.PathLike)
-                    name = batch[row] if is_path else f"image {len(facts) * size + row}"
-                    raise UserError(f"cannot embed {name}: {error}. Mend it or leave it out.")
-                bounds = torch.from_numpy(preprocessing.bounds(chunk.facts["depth"]))
-                pixels = Pixels(torch.from_numpy(chunk.values), bounds, chunk.facts["size"])
-                features.append(self(plain_view(pixels, preprocessing).to(device)).float().cpu())
-                facts.append(chunk.facts)
-        if facts:
-            check_ranges(np.concatenate(facts), preprocessing)
+                inputs, found = zip(
+                    *(_decoded(batch, len(facts) * size, each) for each in members), strict=True
+                )
+                parts = [
+                    network(x.to(device)).float().cpu()
+                    for network, x in zip(networks, inputs, strict=True)
+                ]
+                features.append(side_by_side(parts) if source.parts else parts[0])
+                facts.append(list(found))
+        for preprocessing, its_facts in zip(members, zip(*facts, strict=True), strict=False):
+            check_ranges(np.concatenate(its_facts), preprocessing)
         return torch.cat(features)
+
+
+def _decoded(
+    batch: list[Any], first: int, preprocessing: Preprocessing
+) -> tuple[Tensor, np.ndarray]:
+    """The network's inputs, and what is known of each image."""
+    spec = DecodeSpec.of(preprocessing)
+    (chunk,) = decode_chunks(batch, spec, [np.arange(len(batch))], 0, shared=False)
+    for row, error in chunk.errors.items():
+        name = batch[row] if isinstance(batch[row], str | os.PathLike) else f"image {first + row}"
+        raise UserError(f"cannot embed {name}: {error}. Mend it or leave it out.")
+    bounds = torch.from_numpy(preprocessing.bounds(chunk.facts["depth"]))
+    pixels = Pixels(torch.from_numpy(chunk.values), bounds, chunk.facts["size"])
+    return plain_view(pixels, preprocessing), chunk.facts
 
 
 def batch_for(shape: Sequence[int], device: torch.device) -> int:

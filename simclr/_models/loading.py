@@ -46,6 +46,8 @@ def load_encoder(
 
 def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
     """With the preprocessing that the settings state. Says what is left to assumption."""
+    if weights.parts:
+        return weights.mapped(lambda member: adjusted(member, settings))
     bands = weights.architecture.bands
     if settings.input_shape != "auto" and settings.input_shape[2] != bands:
         raise UserError(
@@ -65,6 +67,8 @@ def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
 def read_weights(ckpt: str | os.PathLike[str] | Encoder) -> Weights:
     if isinstance(ckpt, Encoder):
         return ckpt._weights()
+    if len(names := joined_names(os.fspath(ckpt))) > 1:
+        return Weights.joined([read_weights(name) for name in names])
     if is_hub_name(str(ckpt)):
         return read_hub(str(ckpt))
     path = locate(ckpt)
@@ -76,6 +80,19 @@ def read_weights(ckpt: str | os.PathLike[str] | Encoder) -> Weights:
     weights = read_foreign(content, path)
     description = read_description(sidecar_of(path))
     return with_description(weights, description) if description else weights
+
+
+def joined_names(ckpt: str) -> list[str]:
+    """Splits at each + that is no part of a path that exists."""
+    pieces = ckpt.split("+")
+    for count in range(len(pieces), 0, -1):
+        first = "+".join(pieces[:count])
+        if count == 1 or os.path.exists(os.path.expanduser(first)) or os.path.exists(RUNS / first):
+            break
+    rest = joined_names("+".join(pieces[count:])) if count < len(pieces) else []
+    if rest and not all([first, *rest]):
+        raise UserError(f"{ckpt} lacks an encoder on one side of a +. Write it as a+b.")
+    return [first, *rest]
 
 
 def read_content(path: Path) -> tuple[Path, Any]:

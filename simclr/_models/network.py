@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, pairwise
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from simclr._errors import UserError, first_line
-from simclr._models.architecture import OWN, SMALL, Architecture, HeadShape
+from simclr._models.architecture import OWN, SMALL, TORCHVISION, Architecture, HeadShape
 from simclr._models.backbones import build_backbone
 from simclr._models.small import DEFAULT_WIDTH
 
@@ -24,7 +25,7 @@ class ResNetSimCLR(nn.Module):
 
     def __init__(
         self,
-        base_model: str | nn.Module = "resnet18",
+        base_model: str | nn.Module | Architecture = "resnet18",
         out_dim: int = 128,
         *,
         stem: str = "imagenet",
@@ -43,9 +44,11 @@ class ResNetSimCLR(nn.Module):
                 count_features(base_model, self._architecture, image_size) if image_size else 0
             )
         else:
-            own_width = width if base_model == SMALL else None
-            self._architecture = Architecture(base_model, bands, stem, norm, own_width, image_size)
-            self.backbone, features = build_backbone(self._architecture)
+            if isinstance(base_model, str):
+                own_width = width if base_model == SMALL else None
+                base_model = Architecture(base_model, bands, stem, norm, own_width, image_size)
+            self._architecture = base_model
+            self.backbone, features = build_backbone(base_model)
         if head_width == "features" and not features:
             raise UserError("head_width='features' needs their number. Give image_size too.")
         widest = features or _WIDEST_AUTO_HEAD
@@ -53,6 +56,14 @@ class ResNetSimCLR(nn.Module):
         hidden = named_widths[head_width] if isinstance(head_width, str) else head_width
         self._head_shape = HeadShape(out_dim, head_layers, hidden, head_norm and norm == "batch")
         self.head = _projection_head(features, self._head_shape)
+        self._frozen: list[nn.Module] = []
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen parts keep their statistics, and drop nothing out."""
+        super().train(mode)
+        for part in self._frozen:
+            part.training = False
+        return self
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         representation = self.backbone(images)  # [N, D]
@@ -79,7 +90,7 @@ def count_features(backbone: nn.Module, architecture: Architecture, size: tuple[
         with torch.no_grad(), in_eval_mode(backbone):
             features = backbone(images)
     except (RuntimeError, ValueError, AssertionError) as error:
-        remedy = ", or try model.stem=small" * (not architecture.is_own)
+        remedy = ", or try model.stem=small" * (architecture.base_model in (SMALL, *TORCHVISION))
         raise UserError(
             f"{architecture} cannot take images of {size[0]} x {size[1]} x {architecture.bands} "
             f"({first_line(error)}). Change dataset.input_shape or augment.view_scale{remedy}."

@@ -1,9 +1,12 @@
 """A backbone's weights with all that is needed to use them, and our file format for that."""
 
+import copy
 import hashlib
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +16,29 @@ from simclr._data.history import History
 from simclr._data.preprocessing import Preprocessing
 from simclr._errors import UserError
 from simclr._fingerprints import spelled
-from simclr._models.architecture import Architecture, HeadShape
+from simclr._models.architecture import JOINED, Architecture, HeadShape
 from simclr._models.backbones import build_backbone
+from simclr._models.joined import JoinedBackbone, common_input
 from simclr._models.network import count_features
 from simclr._tensor_files import FORMAT, check_version
 
 State = dict[str, Tensor]
+
+
+class Start(NamedTuple):
+    """The weights that a run began with, so that it can be compared with them anywhere."""
+
+    name: str
+    changed: State  # the tensors that have changed since, as they were
+
+    @classmethod
+    def of(cls, first: "Weights", now: State) -> "Start":
+        changed = {
+            key: tensor
+            for key, tensor in first.backbone.items()
+            if key in now and not torch.equal(tensor.to(now[key]), now[key])
+        }
+        return cls(first.origin, changed)
 
 
 @dataclass
@@ -33,6 +53,58 @@ class Weights:
     assumed: bool = False  # the file does not state its preprocessing
     history: History = field(default_factory=History)
     module: nn.Module | None = None  # the caller's own backbone, which `build` fills
+    start: Start | None = None
+    parts: tuple["Weights", ...] = ()  # of joined encoders, whose tensors `backbone` holds
+
+    @classmethod
+    def joined(cls, encoders: Sequence["Weights"]) -> "Weights":
+        members = [member for encoder in encoders for member in encoder.members()]
+        preprocessing = common_input([member.preprocessing for member in members])
+        return cls(
+            Architecture(JOINED, preprocessing.input_shape[2]),
+            preprocessing,
+            {
+                f"parts.{number}.{key}": tensor
+                for number, member in enumerate(members)
+                for key, tensor in member.backbone.items()
+            },
+            settings=next((each.settings for each in encoders if each.settings), {}),
+            origin="+".join(encoder.origin for encoder in encoders),
+            history=reduce(or_, (encoder.history for encoder in encoders)),
+            parts=tuple(replace(each, backbone={}, head_shape=None, head={}) for each in members),
+        )
+
+    def members(self) -> list["Weights"]:
+        """The single encoders that this is made of."""
+        return [
+            replace(part, backbone=_under(f"parts.{number}.", self.backbone))
+            for number, part in enumerate(self.parts)
+        ] or [self]
+
+    def mapped(self, change: Callable[["Weights"], "Weights"]) -> "Weights":
+        """With each member changed."""
+        if not self.parts:
+            return change(self)
+        changed = Weights.joined([change(member) for member in self.members()])
+        return replace(changed, settings=self.settings, origin=self.origin, history=self.history)
+
+    def at_start(self) -> "Weights":
+        if self.parts:
+            return self.mapped(Weights.at_start)
+        if not self.start:
+            return self
+        backbone = self.backbone | self.start.changed
+        first = replace(self, backbone=backbone, origin=self.start.name, start=None)
+        return replace(first, module=copy.deepcopy(self.module))
+
+    @property
+    def is_public(self) -> bool:
+        """As a library gave them, so that no run has chosen their input yet."""
+        return self.preprocessing.resize_like is not None and not self.settings
+
+    @property
+    def is_callers(self) -> bool:
+        return any(each.module is not None for each in (self, *self.parts))
 
     def description(self) -> dict[str, Any]:
         """All but the tensors, in plain values."""
@@ -43,10 +115,15 @@ class Weights:
             "head_shape": self.head_shape and asdict(self.head_shape),
             "settings": self.settings,
             "history": self.history.to_content(),
+            "parts": [
+                replace(part, history=History()).description() | {"name": part.origin}
+                for part in self.parts
+            ],
         }
 
     def to_content(self) -> dict[str, Any]:
-        return self.description() | {"backbone": self.backbone, "head": self.head}
+        start = self.start and self.start._asdict()
+        return self.description() | {"backbone": self.backbone, "head": self.head, "start": start}
 
     @classmethod
     def from_content(cls, content: Mapping[str, Any], origin: str) -> "Weights":
@@ -61,6 +138,11 @@ class Weights:
                 content["settings"],
                 origin,
                 history=_history_in(content),
+                start=Start(**content["start"]) if content.get("start") else None,
+                parts=tuple(
+                    cls.from_content(part | {"backbone": {}, "head": {}}, part["name"])
+                    for part in content.get("parts", ())
+                ),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
@@ -70,6 +152,11 @@ class Weights:
 
     def build(self) -> tuple[nn.Module, int]:
         """The backbone with these weights, and the number of its features."""
+        if self.parts:
+            backbones, widths = zip(*(member.build() for member in self.members()), strict=True)
+            return JoinedBackbone(backbones, [each.preprocessing for each in self.parts]), sum(
+                widths
+            )
         if self.module is not None:
             size = self.preprocessing.input_shape
             backbone, features = self.module, count_features(self.module, self.architecture, size)
@@ -87,6 +174,8 @@ class Weights:
 
     def digest(self) -> str:
         digest = hashlib.blake2b(spelled(self.architecture), digest_size=16)
+        for part in self.parts:
+            digest.update(spelled(part.architecture) + spelled(part.preprocessing))
         for name, tensor in sorted(self.backbone.items()):
             digest.update(name.encode() + tensor.float().contiguous().numpy(force=True).tobytes())
         return digest.hexdigest()
@@ -127,6 +216,10 @@ def load_exactly(module: nn.Module, state: State, problem: str) -> None:
             f"{problem}: {some(broken)} hold NaN or infinity. Use an earlier checkpoint."
         )
     module.load_state_dict({key: state.get(key, tensor) for key, tensor in own.items()})
+
+
+def _under(prefix: str, state: State) -> State:
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
 
 def _preprocessing_in(content: Mapping[str, Any]) -> Preprocessing:

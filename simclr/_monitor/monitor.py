@@ -25,6 +25,7 @@ from simclr._monitor.pictures import grid, thumbnails, view_grid
 from simclr._randomness import FIXED_VIEWS
 
 _WATCHED, _BANK, _NEIGHBOURS = 1024, 2048, 20
+_DEAR = 8  # so many times fewer, where a CPU adapts a network that is made for a GPU
 _BUDGET = 0.025  # the share of training that `auto` spends on looking
 
 
@@ -43,12 +44,14 @@ class Monitor:
         self._has_validation = len(valid) > 1
         # Shuffled, so that no batch is all of one class.
         shuffled = np.random.default_rng(0).permutation(valid if self._has_validation else train)
-        self._watched = shuffled[: max(_WATCHED, settings.batch_size)]
+        is_dear = settings.model.train_blocks != "all" and self._device.type == "cpu"
+        watched, bank = (_WATCHED // _DEAR, _BANK // _DEAR) if is_dear else (_WATCHED, _BANK)
+        self._watched = shuffled[: max(watched, settings.batch_size)]
         labelled = train[images.labels[train] >= 0]
         self._has_labels = bool(
             self._has_validation and len(labelled) and (images.labels[self._watched] >= 0).any()
         )
-        self._bank = sample(labelled if self._has_labels else train, _BANK)
+        self._bank = sample(labelled if self._has_labels else train, bank)
         self._pass = batch_for(images.preprocessing.input_shape, self._device)
         self._check_watched_value()
 
@@ -76,12 +79,13 @@ class Monitor:
         area = math.prod(self._views.size) / math.prod(self._images.preprocessing.input_shape[:2])
         per_image, batch = self._views.count * area, self._settings.batch_size
         looked_at = len(self._watched) * (per_image + 1) + len(self._bank)
-        return looked_at / (3 * batch * per_image) / _BUDGET  # training is three passes' work
+        passes = 3 if self._settings.model.train_blocks == "all" else 1  # forward and backward
+        return looked_at / (passes * batch * per_image) / _BUDGET
 
     def write_start(self, board: SummaryWriter) -> None:
         picture = view_grid(self._images, self._train, self._views, self._settings.seed)
         board.add_image("views", picture, 0, dataformats="HWC")
-        losses = ["^train_loss$", "^validation_loss$", "^chance_loss$"]
+        losses = ["^train_loss$", "^chance_loss$", "^validation_loss$", "^validation_chance_loss$"]
         board.add_custom_scalars_multilinechart(losses, "loss", "beside its chance level")
 
     def evaluate(self, step: Step[Pixels], board: SummaryWriter, number: int) -> dict[str, float]:

@@ -10,19 +10,32 @@ from simclr._data.views.pipeline import RandomViews, center_view
 from simclr._randomness import FIXED_VIEWS
 
 _SENTINEL_2_BANDS, _SENTINEL_2_RGB = (12, 13), [3, 2, 1]
-_DIM = 0.6  # pictures with no highlights above this are brightened
+_DIM = 0.6  # deeper images with no highlights above this are brightened
 _GAP = 2
 
 
-def to_rgb(views: Tensor, side: int) -> Tensor:
-    """Views [N, C, h, w] in [0, 1] as bytes [N, 3, side, side], on one common scale."""
+def _shown(views: Tensor) -> Tensor:
     bands = views.shape[1]
     shown = _SENTINEL_2_RGB if bands in _SENTINEL_2_BANDS else [b % bands for b in range(3)]
-    rgb = views[:, shown].float().cpu()
+    return views[:, shown].float().cpu()
+
+
+def _gain(images: ImageSet) -> float:
+    """One for all pictures of a data set. An 8-bit image looks as it does in its file."""
+    if not images.store.facts["depth"].any():
+        return 1.0
+    splits = images.splits
+    rows = np.union1d(splits.train, splits.unlabeled)
+    pixels = images.pixels(sample(rows if len(rows) else np.union1d(splits.valid, splits.test), 32))
+    highlight = float(np.quantile(_shown(center_view(pixels, images.preprocessing)), 0.995))
+    return 1 / highlight if 0 < highlight < _DIM else 1.0
+
+
+def _to_rgb(views: Tensor, side: int, gain: float) -> Tensor:
+    """Views [N, C, h, w] in [0, 1] as bytes [N, 3, side, side]."""
+    rgb = gain * _shown(views)
     height, width = (max(1, round(side * size / max(rgb.shape[2:]))) for size in rgb.shape[2:])
     rgb = F.interpolate(rgb, (height, width), mode="bilinear", antialias=True)
-    highlight = float(np.quantile(rgb.numpy(), 0.995))
-    rgb = rgb / highlight if 0 < highlight < _DIM else rgb
     rgb = F.pad(rgb, [0, side - width, 0, side - height], value=1)
     return (255 * rgb.clamp(0, 1)).round().byte()
 
@@ -34,7 +47,7 @@ def thumbnails(images: ImageSet, rows: np.ndarray, side: int) -> Tensor:
         shrink = min(1.0, side / max(views.shape[2:]))  # early, to bound the memory
         size = [max(1, round(shrink * length)) for length in views.shape[2:]]
         pieces.append(F.interpolate(views, size, mode="bilinear", antialias=True))
-    return to_rgb(torch.cat(pieces), side)
+    return _to_rgb(torch.cat(pieces), side, _gain(images))
 
 
 def grid(tiles: Tensor, columns: int) -> np.ndarray:
@@ -50,4 +63,4 @@ def view_grid(images: ImageSet, rows: np.ndarray, views: RandomViews, seed: int)
     whole = center_view(pixels, images.preprocessing)
     made = F.interpolate(made, whole.shape[2:], mode="bilinear").unflatten(0, (len(whole), -1))
     lines = torch.cat([whole[None], made.transpose(0, 1)[:4]])
-    return grid(to_rgb(lines.flatten(0, 1), 96), columns=len(whole))
+    return grid(_to_rgb(lines.flatten(0, 1), 96, _gain(images)), columns=len(whole))

@@ -1,6 +1,7 @@
 """Builds the optimizer that the settings name."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from simclr._optim.lars import Lars
 from simclr._optim.muon import Muon
 
 _ADAM_BESIDE_MUON = 0.15  # the rate of norms and biases, as a share of Muon's
+# Class tokens and position embeddings hold values, and do not map them.
+_EMBEDDING = re.compile(r"(token|pos_embed|position|class_embedding)[^.]*$|position_embeddings?\.")
 _FUSING = ("cpu", "cuda")
 
 
@@ -32,11 +35,12 @@ def build_optimizer(
     fused = fused and (settings.optimizer != "muon" or settings.precision == "fp16")
     optimizer = _optimizer(groups, settings, fused)
 
-    def keep_fused(_: object, state: dict[str, Any]) -> dict[str, Any]:
+    def as_chosen_now(_: object, state: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint may come from a device or a release that chose otherwise."""
+        state = _with_embeddings_moved(state, optimizer, [part for part, _ in parts])
         return state | {"param_groups": [each | {"fused": fused} for each in state["param_groups"]]}
 
-    optimizer.register_load_state_dict_pre_hook(keep_fused)
+    optimizer.register_load_state_dict_pre_hook(as_chosen_now)
     return optimizer
 
 
@@ -58,17 +62,46 @@ def _optimizer(
     return Muon(groups, settings.momentum, dtype, fused)
 
 
+def _is_matrix(name: str, weight: torch.Tensor) -> bool:
+    return weight.ndim > 1 and not _EMBEDDING.search(name)
+
+
+def _with_embeddings_moved(
+    state: dict[str, Any], optimizer: torch.optim.Optimizer, parts: Sequence[nn.Module]
+) -> dict[str, Any]:
+    """The first release kept tokens and positions among the matrices. Their state starts anew."""
+    groups, theirs = optimizer.param_groups, state["param_groups"]
+    if [len(group["params"]) for group in groups] == [len(group["params"]) for group in theirs]:
+        return state
+    earlier = [
+        weight
+        for part in parts
+        for is_matrix in (True, False)
+        for weight in part.parameters()
+        if weight.requires_grad and (weight.ndim > 1) == is_matrix
+    ]
+    number_of = {weight: number for number, weight in enumerate(earlier)}
+    moved = {number_of[w] for g in groups if not g["matrices"] for w in g["params"] if w.ndim > 1}
+    return {
+        "state": {number: each for number, each in state["state"].items() if number not in moved},
+        "param_groups": [
+            saved | {"params": [number_of[weight] for weight in group["params"]]}
+            for saved, group in zip(theirs, groups, strict=True)
+        ],
+    }
+
+
 def _groups(part: nn.Module, rate: float, settings: SettledTraining) -> list[dict[str, Any]]:
-    weights = [weight for weight in part.parameters() if weight.requires_grad]
+    weights = {name: weight for name, weight in part.named_parameters() if weight.requires_grad}
     rate = scaled_rate(rate, settings)
     matrices = {
-        "params": [weight for weight in weights if weight.ndim > 1],
+        "params": [weight for name, weight in weights.items() if _is_matrix(name, weight)],
         "matrices": True,
         "lr": rate,
         "weight_decay": settings.weight_decay,
     }
     norms_and_biases = {
-        "params": [weight for weight in weights if weight.ndim <= 1],
+        "params": [weight for name, weight in weights.items() if not _is_matrix(name, weight)],
         "matrices": False,
         "lr": rate * (_ADAM_BESIDE_MUON if settings.optimizer == "muon" else 1),
         "weight_decay": 0.0,

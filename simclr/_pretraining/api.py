@@ -42,7 +42,8 @@ def pretrain(
     layers = [from_python(c) if isinstance(c, Mapping) else from_config(c) for c in configs]
     own = OwnParts.take_from(overrides)
     layers.append(from_python(overrides | ({"own_parts": own.names} if own.names else {})))
-    run = _start({}, layers, data, own, out, resume, dry_run, words=())
+    with own.thawed_afterwards():
+        run = _start({}, layers, data, own, out, resume, dry_run, words=())
     if own.model is not None and not dry_run:  # other processes may have done the training
         from simclr._models.loading import read_weights
 

@@ -53,9 +53,13 @@ def choose_source(
 
 
 def open_data(
-    source: Source, inherited: Preprocessing | None, augment: Augment | None, device: torch.device
+    source: Source,
+    catalog: Catalog,
+    inherited: Preprocessing | None,
+    augment: Augment | None,
+    device: torch.device,
 ) -> Data:
-    catalog, settings = source.catalog(), source.settings
+    settings = source.settings
     largest_side = CPU_SIDE if device.type == "cpu" else _GPU_SIDE
     if augment is not None and settings.input_shape == "auto" and not inherited:
         settings = _sized_for(augment, catalog, settings, largest_side)

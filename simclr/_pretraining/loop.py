@@ -1,5 +1,6 @@
 """Pretraining from start to end."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -78,17 +79,19 @@ def _train(run: Run[Pixels], monitor: Monitor, settings: PretrainSettings, world
 
 
 def _plan(claim: Claim[PretrainSettings], python_data: Any, own: OwnParts, world: World) -> Plan:
-    settings, origin, start = claim.settings, None, None
+    settings, origin, start, first = claim.settings, None, None, None
     own.check(settings)
     if claim.saved:
         start = Weights.from_content(claim.saved, str(claim.folder.path))
+        first = start.at_start() if start.start else None
     elif settings.fine_tune_from:
         try:
             origin = Origin.open(settings.fine_tune_from, settings.dataset)
         except UserError as error:
             raise UserError(f"fine_tune_from: {error}") from error
-        start = origin.weights
-    return make_plan(settings, start, choose_source(claim, origin, python_data), own, world)
+        start = origin.single()
+        first = replace(start, origin=origin.name)
+    return make_plan(settings, start, first, choose_source(claim, origin, python_data), own, world)
 
 
 def _save_views(plan: Plan, folder: RunFolder) -> None:

@@ -10,8 +10,9 @@ from simclr._config.schema import PretrainSettings
 from simclr._console import notice
 from simclr._errors import UserError
 from simclr._models.architecture import OWN, SMALL, TORCHVISION, Architecture
-from simclr._models.backbones import build_backbone, needs_image_size, size_step
-from simclr._models.network import ResNetSimCLR, count_features
+from simclr._models.backbones import needs_image_size, size_step
+from simclr._models.blocks import freeze_all_but
+from simclr._models.network import ResNetSimCLR, device_of
 from simclr._models.weights import Weights, load_exactly
 from simclr._pretraining import sizing
 from simclr._randomness import seeded
@@ -27,30 +28,29 @@ def build_network(
     device: torch.device,
 ) -> ResNetSimCLR:
     stated = {key: value for key, value in settings.model if value != "auto"}
+    blocks = stated.pop("train_blocks")
     options = (_inherited(source) if source else {}) | stated
     if module is None:
         options = _with_backbone(options, settings, shape[:2], device)
     else:
         options |= {"base_model": module, "image_size": shape[:2]}
     options["bands"] = shape[2]
+    config, base = options.pop("config", None), options["base_model"]
+    if config and module is None and Architecture(base).is_transformers:
+        stem, norm = options["stem"], options["norm"]
+        options["base_model"] = Architecture(base, shape[2], stem, norm, config=config)
     with seeded(settings.seed):
-        network = _network(options, shape[:2])
+        network = ResNetSimCLR(**options)
     if source:
         _take_weights(network, source)
-    return network
-
-
-def _network(options: dict[str, Any], size: tuple[int, int]) -> ResNetSimCLR:
-    config, base = options.pop("config", None), options["base_model"]
-    if not (config and isinstance(base, str) and Architecture(base).is_transformers):
-        return ResNetSimCLR(**options)
-    stem, norm = options["stem"], options["norm"]
-    architecture = Architecture(base, options["bands"], stem, norm, config=config)
-    backbone, _ = build_backbone(architecture)
-    count_features(backbone, architecture, size)  # so that a refusal names the model
-    options.update(base_model=backbone, image_size=size)
-    network = ResNetSimCLR(**options)
-    network._architecture = architecture
+    if blocks != "all":
+        if not source and module is None:
+            raise UserError(
+                "model.train_blocks would keep the other blocks at random weights. Set "
+                "fine_tune_from, or drop it."
+            )
+        example = torch.zeros(2, shape[2], *shape[:2], device=device_of(network.backbone))
+        network._frozen = freeze_all_but(network.backbone, blocks, example)
     return network
 
 

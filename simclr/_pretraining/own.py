@@ -1,6 +1,8 @@
 """The parts that a Python caller may bring, and the checks that they can be trained."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +40,18 @@ class OwnParts:
     @property
     def names(self) -> list[str]:
         return [field.name for field in fields(self) if getattr(self, field.name) is not None]
+
+    @contextmanager
+    def thawed_afterwards(self) -> Iterator[None]:
+        """`model.train_blocks` freezes weights, which a later run must not find frozen."""
+        is_module = hasattr(self.model, "parameters") and not isinstance(self.model, type)
+        weights = list(self.model.parameters()) if self.model is not None and is_module else []
+        trainable = [weight for weight in weights if weight.requires_grad]
+        try:
+            yield
+        finally:
+            for weight in trainable:
+                weight.requires_grad_()
 
     def check(self, settings: "PretrainSettings") -> None:
         from torch import nn

@@ -1,11 +1,12 @@
 """Settles every `auto`, builds the parts of a run, and says what it will do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from simclr._config.schema import PretrainSettings
 from simclr._config.settled import SettledAugment, SettledPretraining
@@ -28,8 +29,9 @@ from simclr._errors import UserError
 from simclr._fingerprints import fingerprint
 from simclr._method import SimCLR
 from simclr._models.architecture import SMALL, Architecture
+from simclr._models.backbones import size_step
 from simclr._models.network import ResNetSimCLR, count_features
-from simclr._models.weights import Weights, state_of
+from simclr._models.weights import Start, Weights, state_of
 from simclr._optim.factory import build_optimizer
 from simclr._origin import Source
 from simclr._pretraining import sizing
@@ -39,6 +41,7 @@ from simclr._pretraining.own import OwnParts
 from simclr._runs.resuming import Fingerprints
 
 _BLUR_FROM = 96
+_HEAD_BOOST = 3  # over the rate of the last blocks
 # Images that `epochs: auto` trains on with a CPU: about three minutes of the default run.
 _CPU_IMAGES = {"bf16": 160_000, "other": 70_000}
 _GPU_EPOCHS, _MOST_EPOCHS = 100, 200
@@ -52,12 +55,17 @@ class Plan:
     method: SimCLR
     views: RandomViews
     history: History
+    first: Weights | None  # what the run started from
 
     def training(self, world: World, fewest_steps_between: float) -> Training[Pixels]:
         settings, images = self.settings, self.data.images
         images.store.keep_on(world.device)
         order = Order(self.data.train, settings.batch_size, settings.seed)
-        optimizer = build_optimizer([(self.network, settings.learning_rate)], settings)
+        network, rate = self.network, settings.learning_rate
+        parts: list[tuple[nn.Module, float]] = [(network, rate)]
+        if settings.model.train_blocks != "all":
+            parts = [(network.backbone, rate), (network.head, _HEAD_BOOST * rate)]
+        optimizer = build_optimizer(parts, settings)
         made_test, valid = images.names(images.splits.made_test), images.names(self.data.valid)
         return Training(
             settings,
@@ -70,14 +78,18 @@ class Plan:
         )
 
     def _weights(self) -> dict[str, Any]:
-        network = self.network
+        network, preprocessing = self.network, self.data.images.preprocessing
+        if preprocessing.resize_like:  # evaluation goes back to the library's own resizing
+            preprocessing = replace(preprocessing, stored_size=None)
+        backbone = state_of(network.backbone)
         return Weights(
             network._architecture,
-            self.data.images.preprocessing,
-            state_of(network.backbone),
+            preprocessing,
+            backbone,
             network._head_shape,
             state_of(network.head),
             history=self.history,
+            start=Start.of(self.first, backbone) if self.first else None,
         ).to_content()
 
     def fingerprints(self) -> Fingerprints:
@@ -98,6 +110,9 @@ class Plan:
         )
         weights = sum(weight.numel() for weight in network.backbone.parameters())
         start = f"; from {settings.fine_tune_from}" if settings.fine_tune_from else ""
+        if settings.model.train_blocks != "all":
+            trained = sum(w.numel() for w in network.backbone.parameters() if w.requires_grad)
+            start += f", of which the last {trained / 1e6:.1f}M are trained"
         inherited = "as in those weights" if start else None
         on_cpu = "sized for a CPU" if world.device.type == "cpu" else "a stock ResNet for a GPU"
         own = settings.own_parts
@@ -113,7 +128,10 @@ class Plan:
             (
                 "input",
                 f"{images.preprocessing}{_scales(images)}"
-                + because(given.dataset.input_shape, inherited or "from the images and device"),
+                + because(
+                    given.dataset.input_shape,
+                    "for those weights" if start else "from the images and device",
+                ),
             ),
             (
                 "views",
@@ -134,10 +152,18 @@ class Plan:
 
 
 def make_plan(
-    given: PretrainSettings, start: Weights | None, source: Source, own: OwnParts, world: World
+    given: PretrainSettings,
+    start: Weights | None,
+    first: Weights | None,
+    source: Source,
+    own: OwnParts,
+    world: World,
 ) -> Plan:
+    """`start` has the weights to go on from. On a resume, they are not the run's `first`."""
     device, given = world.device, planning.with_precision(given, world)
-    data = open_data(source, start.preprocessing if start else None, own.augment, device)
+    catalog = source.catalog()
+    start = start and source.sized(start, catalog, device)
+    data = open_data(source, catalog, start.preprocessing if start else None, own.augment, device)
     preprocessing = data.images.preprocessing
     shape = preprocessing.input_shape
 
@@ -162,7 +188,7 @@ def make_plan(
     elif settings.compile:
         views = ViewMaker(augment, given.dataset.s, preprocessing, compiled=True)
     history = (start.history if start else History()) | _seen_in(data, method.uses_labels, own)
-    return Plan(settings, data, network, method, views, history)
+    return Plan(settings, data, network, method, views, history, first)
 
 
 def _seen_in(data: Data, uses_labels: bool, own: OwnParts) -> History:
@@ -194,6 +220,8 @@ def _settled_augment(
     if architecture.base_model == SMALL:
         budget = sizing.budget_of(settings, side, architecture.stem, device)
         scale = sizing.view_scale_for(budget, side)
+    elif settings.model.train_blocks != "all" and device.type == "cpu" and height == width:
+        scale = sizing.view_scale_for_patches(side, size_step(architecture))
     return SettledAugment.of(augment, scale, 0.5 if min(height, width) >= _BLUR_FROM else 0.0)
 
 

@@ -16,7 +16,7 @@ _USUAL_SECONDS = 180  # stands in for a length in epochs or steps
 _FP32_SPEED, _GPU_SPEED = 0.4, 100  # beside two cores with bf16
 _WIDTH_AT_A_MINUTE, _WIDTHS = 52, (24, 192)
 _VIEW_SCALES = {120: 0.5, 1200: 0.625, np.inf: 0.75}  # up to each budget
-_SMALLEST_VIEW = 16
+_SMALLEST_VIEW, _FEWEST_PATCHES = 16, 4  # along a side
 
 
 def small_stem_for(side: int) -> str:
@@ -43,3 +43,10 @@ def view_scale_for(budget: float, side: int) -> float:
     """The side of a view is a multiple of four, so that both poolings divide it."""
     scale = next(scale for limit, scale in _VIEW_SCALES.items() if budget <= limit)
     return round(min(1, max(_SMALLEST_VIEW, 4 * math.ceil(side * scale / 4)) / side), 4)
+
+
+def view_scale_for_patches(side: int, patch: int | None) -> float:
+    """A transformer adapts as well on views of half the side, at under a third of the cost."""
+    if patch is None or patch == 1:
+        return 1.0
+    return min(1.0, max(_FEWEST_PATCHES, side // (2 * patch)) * patch / side)

@@ -16,13 +16,15 @@ S = TypeVar("S", bound=Section)
 Fingerprints = Mapping[str, tuple[int, str]]  # the count and the digest of each part of the inputs
 # These follow the machine that the run goes on with.
 _OF_THE_MACHINE = ("device", "n_gpu", "gpu_ids", "deterministic")
-# These may be changed, and `auto` is decided afresh. The data is compared by its content.
+# These may be changed, and `auto` is decided afresh.
 _FREE = (
     *("micro_batch_size", "precision", "compile", "log_every_n_steps"),
     *("checkpoint_every_n_steps", "checkpoint_every_n_minutes"),
-    *("dataset.source", "dataset.root", "dataset.cache", "dataset.num_workers"),
-    *("dataset.cache_gb", "dataset.max_unreadable", "dataset.layout", "dataset.encoding"),
-    "dataset.labels",
+    *("dataset.cache", "dataset.cache_gb", "dataset.num_workers"),
+)
+# So may these, since the data is compared by its content.
+_OF_THE_SOURCE = tuple(
+    f"dataset.{key}" for key in ("source", "root", "labels", "layout", "encoding", "max_unreadable")
 )
 
 
@@ -32,6 +34,7 @@ def resumed_settings(given: S, named: Collection[str], saved: Mapping[str, Any])
     now, defaults = flatten(given), flatten(type(given)())
     asked, used = defaults | saved["requested"], defaults | saved["settings"]
     free = {key: now[key] if key in named else asked[key] for key in _FREE}
+    free |= {key: now[key] if key in named else used[key] for key in _OF_THE_SOURCE}
     free |= {key: now[key] for key in _OF_THE_MACHINE}
     conflicts = [
         f"{key} is {now[key]}, but was {used[key]}"

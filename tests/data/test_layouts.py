@@ -142,6 +142,12 @@ def test_a_shard_that_may_be_named_after_a_class():
     assert splits_of_shards(shards, Path(), DatasetSettings(layout="classes")) is None
 
 
+def test_flat_train_and_dev_beside_a_class_have_two_readings():
+    touch("d/cat/0.png", "d/train/1.png", "d/dev/2.png")
+    with pytest.raises(UserError, match="dataset.layout"):
+        catalog_of("d")
+
+
 WORDS = {
     "train": ["train", "Training"],
     "val": ["val", "Validation", "dev"],

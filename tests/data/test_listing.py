@@ -146,7 +146,7 @@ def test_whatever_the_csv_module_writes_reads_back(tmp_path_factory, labels, del
     writer = csv.writer(text, delimiter=delimiter, quoting=quoting)
     writer.writerows([("path", "label"), *zip(names, labels, strict=True)])
     catalog = read(text.getvalue(), name=folder / "list.csv")
-    assert (catalog.names, catalog.labels) == (names, labels)
+    assert (catalog.names, catalog.labels) == (names, [" ".join(x.split()) for x in labels])
 
 
 @given(st.lists(st.floats(-1e7, 1e7), min_size=1, max_size=5), st.booleans(), st.booleans())

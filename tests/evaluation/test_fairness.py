@@ -190,4 +190,4 @@ def test_results_stay_small_with_thousands_of_classes():
 )
 def test_absurd_settings_are_refused(setting, capsys):
     message = refusal(capsys, "simclr", setting)
-    assert setting.partition("=")[0] in message and "at most" in message
+    assert setting.partition("=")[0] in message and ("at most" in message or "1e-06" in message)

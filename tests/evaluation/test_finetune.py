@@ -186,4 +186,4 @@ def test_a_resume_remembers_its_data(run, shapes, monkeypatch):
 @pytest.mark.slow
 def test_it_launches_processes_itself_and_can_be_reported_on(run):
     assert fine_tune(run, out="out", n_gpu=2, **QUICK)["top1"] > 85
-    assert call("feature_eval.report", "--ckpt", "out") == 0
+    assert call("feature_eval.report", "--ckpt", "out", "public=none") == 0

@@ -2,20 +2,31 @@ import os
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import TINY, call, patterns, save_image, write_classes
+from scipy.stats import ttest_rel
+from support import TINY, call, open_source, patterns, refusal, save_image, write_classes
 
 import simclr
 from feature_eval import linear_probe
-from feature_eval._report import verdict
+from feature_eval._probing.paired import Marks, difference
+from feature_eval._report import public, verdict
+from feature_eval._tasks import Classes
+from simclr._errors import UserError
+from simclr._monitor.pictures import thumbnails
 
 HOSTILE = ["<img src=x onerror=document.title=1>", 'a&b "$\\frac$"', "_猫"]
 
 
 def report(run, *arguments):
-    assert call("feature_eval.report", "--ckpt", run, "--out", "report.html", *arguments) == 0
+    assert (
+        call(
+            "feature_eval.report", "--ckpt", run, "--out", "report.html", "public=none", *arguments
+        )
+        == 0
+    )
     return Path("report.html").read_text(encoding="utf-8")
 
 
@@ -92,17 +103,77 @@ def test_regression(run):
     assert "R²" in page and "mistakes" in sections(page)
 
 
+def marks(right, count):
+    return Marks(np.arange(count), 100.0 * (np.arange(count) < right * count / 100)[None])
+
+
+def outcome(right, count=5000, labels=9):
+    results = {"top1": right, "top1_interval": [0, 100], "n_test": count, "n_train": labels}
+    results |= {"n_test_copies": 0, "n_test_pretrained": 0, "baselines": {"pixels": results.copy()}}
+    baselines = {"start": marks(80, count), "pixels": marks(60, count)}
+    return SimpleNamespace(results=results, marks=marks(right, count), baselines=baselines)
+
+
 @pytest.mark.parametrize(
-    ("top1", "count", "tone"), [(85, 5000, "good"), (85, 50, "unclear"), (70, 5000, "bad")]
+    ("top1", "count", "tone"), [(84, 5000, "good"), (84, 50, "unclear"), (70, 5000, "bad")]
 )
 def test_the_verdict_follows_the_measurements(top1, count, tone):
-    baselines = {"random": {"top1": 80, "n_train": 9}, "pixels": {"top1": 60, "n_train": 9}}
-    found = {
-        "top1": top1,
-        "top1_interval": [0, 100],
-        "n_test": count,
-        "n_train": 9,
-        "n_test_copies": 0,
-    }
-    judged = verdict.with_labels([found | {"baselines": baselines}])
-    assert judged.tone == tone and f"{top1 - 60}.0 points above" in judged.sentences[0]
+    judged = verdict.with_labels([outcome(top1, count)], Classes())
+    assert judged.tone == tone
+    assert f"that it started from, the gap is {top1 - 80:+.1f} points" in judged.sentences[1]
+
+
+def test_the_interval_is_paired_and_covers_the_draws():
+    generator, rows = np.random.default_rng(0), np.arange(3000)
+    first = 100.0 * (generator.random(3000) < 0.7)
+    second = np.where(generator.random(3000) < 0.1, 100 - first, first)
+    found = difference(Marks(rows, first[None]), Marks(rows, second[None]), 100)
+    assert found[1:] == pytest.approx(ttest_rel(first, second).confidence_interval(), abs=0.01)
+    lucky = Marks(rows, np.stack([first, second, second]))
+    assert found.sign == 1 and difference(lucky, Marks(rows, np.stack([second] * 3)), 100).sign == 0
+    assert difference(marks(100, 3), marks(0, 3), 100).sign == 0
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        ([(80, 80), (70, 80.02), (80, 80.04)], "Use P with 10 to 99 labels: neither"),
+        ([(80, 80), (90, 90), (90, 90)], "Use own with 10 to 99 labels."),
+        ([(80, 80), (70, 85), (75, 90)], "Use P with 10 labels, and both with 99 labels."),
+    ],
+)
+def test_the_advice_is_the_simplest_that_is_not_beaten(scores, expected):
+    contenders = [
+        public.Contender(name, None, [outcome(few, labels=10), outcome(many, labels=99)])
+        for name, (few, many) in zip(("P", "own", "both"), scores, strict=True)
+    ]
+    assert verdict.advice(contenders, Classes()).startswith(expected)
+
+
+@pytest.mark.slow
+def test_it_compares_with_the_start_and_with_another_encoder(run, capsys):
+    second = simclr.pretrain(TINY, fine_tune_from=run, max_steps=1, learning_rate=1e-30, out="b")
+    page = report(second, f"public={run}")
+    assert "Pretraining helped" not in page and "untrained network" not in page
+    assert "starting weights" in page and "the two joined at 16 + 16 px" in page
+    assert "\nUse the frozen " in capsys.readouterr().out
+
+
+def test_it_says_when_it_could_not_compare(run, monkeypatch, capsys):
+    def offline(name):
+        raise UserError(f"cannot reach the hub for {name}.")
+
+    words = ("--ckpt", run, "public=absent")
+    assert "public: there are no weights" in refusal(capsys, "feature_eval.report", *words)
+    monkeypatch.setattr(public, "read_weights", offline)
+    assert "could not compare with a public encoder: cannot reach" in report(run, "public=auto")
+
+
+def test_dark_images_look_as_in_their_files_unless_they_are_deeper():
+    dark = patterns(range(6)) // 4
+    shown = thumbnails(open_source(dark), np.arange(6), 16).permute(0, 2, 3, 1)
+    assert np.array_equal(shown, dark)
+    dark[0] //= 4
+    deep = open_source(dark.astype(np.uint16), uint16_range=(0, 255))
+    alone, among = (thumbnails(deep, np.arange(count), 16) for count in (1, 6))
+    assert np.array_equal(alone[0], among[0]) and among.max() > 240

@@ -11,6 +11,7 @@ from support import assert_same_weights, call, patterns, results, saved, stop_af
 from tiny_models import MODELS, PICTURES, assert_same, library_features, library_pixels, save_model
 
 import simclr
+from feature_eval import linear_probe
 from simclr._errors import StoppedError, UserError
 from simclr._models.backbones import size_step
 from simclr._models.loading import read_weights
@@ -145,6 +146,31 @@ def test_a_run_from_public_weights_resumes_and_stands_alone(name, monkeypatch):
         assert read_weights(form).settings["max_steps"] == 4
     edit("transformers/preprocessor_config.json", image_mean=[0.25] * 3)
     assert simclr.load_encoder("transformers").preprocessing.mean == (0.25,) * 3
+
+
+def test_adapting_changes_the_last_block_alone_and_exports_exactly(shapes, capsys):
+    model = save_model("Dinov2Model")
+    run = simclr.pretrain(["adapt", QUICK], data=shapes, fine_tune_from="model", max_steps=3)
+    last = f"encoder.layer.{model.config.num_hidden_layers - 1}."
+    expected = {
+        key for key in load_file("model/model.safetensors") if key.startswith((last, "layernorm."))
+    }
+    assert set(saved(run / "encoder.pt")["start"]["changed"]) == expected
+    frozen = linear_probe("model", shapes, out="frozen", baselines=False)
+    both = simclr.load_encoder(f"{run}+model").embed(PICTURES)
+    shutil.rmtree("model")
+    assert linear_probe(run)["baselines"]["start"]["loss"] == pytest.approx(
+        frozen["loss"], rel=1e-4
+    )
+    assert call("feature_eval.report", "--ckpt", run) == 0
+    assert "Use the frozen model with" in capsys.readouterr().out
+
+    from transformers import AutoModel
+
+    export_encoder(run, "transformers", "out")
+    theirs = library_features(AutoModel.from_pretrained("out"), library_pixels("out"))
+    assert_same(simclr.load_encoder(run).embed(PICTURES), theirs)
+    assert_same(both.chunk(2, dim=1)[0], torch.nn.functional.normalize(theirs))
 
 
 def test_supervised_fine_tuning(shapes):

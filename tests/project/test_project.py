@@ -52,6 +52,7 @@ def test_the_walk_through():
     assert len(lines) >= 6
     for line in lines:
         line = re.sub(r"max_minutes=\S+", "max_steps=3", line)
+        line += " public=none" * ("feature_eval.report" in line)
         finish(start(*(ROOT / word if word == "run.py" else word for word in shlex.split(line))))
     assert len(Path("predictions.csv").read_text().splitlines()) == 8
     (snippet,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

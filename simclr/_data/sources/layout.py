@@ -235,7 +235,8 @@ class _Reading:
             return {name: split for name, split in splits.items() if name != first}
         if TRAIN in splits.values():
             one_stray = len(others) == 1 and not tree.classes_in((*top, others[0]))
-            is_clear = VALID in splits.values() or (bool(inner) and (not is_alone or one_stray))
+            has_val = any(name.lower().startswith(VALID) for name in splits)  # `dev` says less
+            is_clear = has_val or (bool(inner) and (not is_alone or one_stray))
         else:
             is_clear = bool(inner.intersection(others))
         if not is_clear:
