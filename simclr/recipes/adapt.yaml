@@ -2,7 +2,7 @@
 # Add fine_tune_from= for another encoder, and --config satellite or pathology for such tiles.
 fine_tune_from: hf:facebook/dinov2-small
 max_minutes: 5
-batch_size: 64
+batch_size: 32
 learning_rate: 0.0007
 log_every_n_steps: 5
 model:
@@ -10,6 +10,7 @@ model:
 dataset:
   s: 0.4
 augment:
+  views: 3
   blur_probability: 0
 loss:
-  temperature: 0.3
+  temperature: 0.5
