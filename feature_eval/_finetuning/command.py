@@ -99,7 +99,7 @@ def _earlier_results(
     own: OwnParts,
     world: World,
 ) -> dict[str, Any]:
-    if "dataset.source" in claim.request.named:
+    if claim.request.names_data:
         claim.check_inputs(make_plan(claim.settings, origin, source, own, world).fingerprints)
     else:
         claim.check_inputs(fingerprint_of(origin))

@@ -97,12 +97,12 @@ class Plan:
         seen = self.labels.digests_of(np.union1d(self.labels.train, self.labels.valid))
         history = History() if self.settings.from_scratch else self.origin.weights.history
         head = Head(weight * unit, bias * unit + shift, classes, seen)
-        first = replace(self.origin.weights, origin=self.origin.name)
+        start = Start(self.origin.name, self.origin.weights.backbone)
         backbone = state_of(network.backbone)
         encoder = replace(
-            first,
+            self.origin.weights,
             backbone=backbone,
-            start=None if self.settings.from_scratch else Start.of(first, backbone),
+            start=None if self.settings.from_scratch else start.against(backbone),
             preprocessing=self.images.preprocessing,
             head_shape=None,
             head={},
@@ -159,6 +159,9 @@ def make_plan(
     labels = _within_budget(labels, feed, settings)
     fingerprints = {**_fingerprints(labels, feed), **fingerprint_of(origin)}
     labels = without_fitted(labels, (origin.weights.history if origin else History()).fitted_on)
+    if settings.dataset.valid_size and len(labels.valid) < 2:
+        notice("there are too few labels to hold any out, so the last weights are kept")
+        labels.valid = labels.valid[:0]
     if images:
         settings = settings.updated(dataset=images.settings_used(settings.dataset))
     method = _method(settings, origin, own, labels, world.device)
@@ -201,8 +204,7 @@ def _within_budget(labels: Labels, feed: Feed[Any], settings: FinetuneSettings) 
     else:
         seed = f"validation {settings.dataset.split_seed}"
         valid = hold_out(feed.catalog, drawn, labels.strata, share, seed, at_least=0)
-    if share and len(valid) < 2:
-        notice("there are too few labels to hold any out, so the last weights are kept")
+    if len(valid) < 2:
         valid = valid[:0]
     train = np.setdiff1d(drawn, valid)
     if len(train) < 2:

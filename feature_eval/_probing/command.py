@@ -27,7 +27,7 @@ from feature_eval._shared.results import (
 from feature_eval._shared.scoring import score_head, score_saved
 from feature_eval._shared.settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval._tasks import TASKS
-from simclr._interface.commands import UserError, say, unused_path
+from simclr._interface.commands import UserError, say, unused_path, warn
 from simclr._interface.data import History
 from simclr._interface.encoders import RUNS, Origin, RunFolder, Weights, adjusted, save_tensors
 from simclr._interface.training import World, choose_device, joined
@@ -111,6 +111,11 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
         labels = Labels.of(images, TASKS[settings.task], source, origin)
         labels.check()
         labels = without_fitted(labels, history.fitted_on)
+        if settings.has_budget and labels.known:
+            warn(
+                f"{origin.name} has been trained on {labels.known:,} of these training labels, so "
+                "the score does not show what the few that are drawn would give"
+            )
         subject = Subject(origin.weights, images, labels, world)
         rivals = rivals_of(origin.weights) if settings.baselines else {}
         outcome = subject.probe(settings, rivals, head and head.for_start(labels.task))

@@ -62,6 +62,7 @@ def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
         curve = probe_by_labels(subject, probing, rivals)
         contenders, advice = _against_public(settings.public, subject, source, probing)
         found = verdict.with_labels(curve, labels.task)._replace(advice=advice)
+        found = verdict.with_known_labels(found, labels.known)
         label_curve = sections.label_curve(curve, contenders, weights, labels.task)
         mistakes = sections.mistakes(images, labels, curve[-1])
     if weights.settings.get("fine_tune_from") and "start" not in rivals:
@@ -96,12 +97,11 @@ def _against_public(
     if choice.lower() == "none" or (choice == "auto" and subject.weights.is_public):
         return [], ""
     try:
-        weights = public.open_public(choice, subject, source)
+        contenders = public.compare(subject, public.open_public(choice, subject, source), settings)
     except UserError as error:
         if choice != "auto" and not is_hub_name(choice):
             raise UserError(f"public: {error}") from error
         return [], f"This report could not compare with a public encoder: {error}"
-    contenders = public.compare(subject, weights, settings)
     return contenders, verdict.advice(contenders, subject.labels.task)
 
 

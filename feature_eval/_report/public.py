@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from feature_eval._probing.protocol import Outcome
 from feature_eval._probing.subject import Subject
 from feature_eval._report.findings import probe_by_labels
+from feature_eval._shared.fairness import without_fitted
 from feature_eval._shared.settings import LinearSettings
 from simclr._interface.commands import UserError
 from simclr._interface.encoders import Source, Weights, adjusted, read_weights
@@ -38,7 +39,8 @@ def open_public(choice: str, subject: Subject, source: Source) -> Weights:
 
 def compare(subject: Subject, public: Weights, settings: LinearSettings) -> list[Contender]:
     """The simplest comes first."""
-    labels, own = subject.labels, subject.weights
+    own = subject.weights
+    labels = without_fitted(subject.labels, public.history.fitted_on, is_fitting=False)
     if not (own.start and public.digest() == own.at_start().digest()):  # whose features are at hand
         train, test = _MOST_IMAGES.get(subject.world.device.type, _MOST_IMAGES["other"])
         labels = replace(

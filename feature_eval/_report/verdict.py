@@ -68,6 +68,14 @@ def without_labels(
     return verdict._replace(title="Pretraining learnt its task.") if standing > 0 else verdict
 
 
+def with_known_labels(found: Verdict, count: int) -> Verdict:
+    caution = (
+        f"The encoder itself was trained on {count:,} of the training labels, so the scores with "
+        "fewer labels do not show what so few would give."
+    )
+    return found._replace(sentences=[*found.sentences, caution]) if count else found
+
+
 def without_its_start(found: Verdict) -> Verdict:
     """For a run that began from weights which are not to be had."""
     caution = "The weights that this run started from are not at hand, and may account for it all."

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from feature_eval._shared.labels import Labels
-from simclr._interface.commands import UserError, warn
+from simclr._interface.commands import UserError, notice, warn
 from simclr._interface.data import is_among
 
 
@@ -17,10 +17,10 @@ def without_fitted(labels: Labels, fitted_on: np.ndarray, is_fitting: bool = Tru
     contents = labels.contents
     if contents is None:
         return labels
-    known = np.union1d(fitted_on, contents[labels.train]) if is_fitting else fitted_on
-    valid = labels.valid[~is_among(contents[labels.valid], known)]
-    known = np.union1d(known, contents[labels.valid]) if is_fitting else known
-    test = labels.test[~is_among(contents[labels.test], known)]
+    trained_on = np.union1d(fitted_on, contents[labels.train]) if is_fitting else fitted_on
+    valid = labels.valid[~is_among(contents[labels.valid], trained_on)]
+    trained_on = np.union1d(trained_on, contents[labels.valid]) if is_fitting else trained_on
+    test = labels.test[~is_among(contents[labels.test], trained_on)]
     copies = len(labels.test) - len(test)
     if copies and not len(test):
         raise UserError(
@@ -32,4 +32,7 @@ def without_fitted(labels: Labels, fitted_on: np.ndarray, is_fitting: bool = Tru
             f"{copies:,} test images are byte for byte, or pixel for pixel, the same as images "
             "that the model is trained on with their labels, so they are left out of the score"
         )
-    return replace(labels, valid=valid, test=test, copies=copies)
+    if spent := len(labels.valid) - len(valid):
+        notice(f"{spent:,} validation images are left out, since the model is trained on them")
+    known = int(is_among(contents[labels.train], fitted_on).sum())
+    return replace(labels, valid=valid, test=test, copies=copies, known=known)

@@ -29,6 +29,7 @@ class Labels:
     contents: np.ndarray | None = None  # [N, k] digests of each image
     is_pretrained_on: np.ndarray | None = None
     copies: int | None = None  # test images that were left out, since they had been fitted on
+    known: int = 0  # training labels that the model has been fitted on before
 
     @classmethod
     def of(

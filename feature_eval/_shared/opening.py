@@ -85,9 +85,11 @@ def borrowing(ckpts: Sequence[Ckpt]) -> Iterator[None]:
 
 def starting_weights(weights: Weights) -> Weights | None:
     """None if the run began from nothing, or if what it began from cannot be had."""
-    if any(member.start for member in weights.members()):
+    if weights.parts:
+        return _joined_start(weights)
+    if weights.start:
         return weights.at_start()
-    if weights.parts or not (name := weights.settings.get("fine_tune_from")):
+    if not (name := weights.settings.get("fine_tune_from")):
         return None
     try:  # exports, and runs of the first release, have only the name
         first = read_weights(name)
@@ -101,6 +103,22 @@ def starting_weights(weights: Weights) -> Weights | None:
     return replace(
         weights, backbone=first.backbone, origin=name, module=copy.deepcopy(weights.module)
     )
+
+
+def _joined_start(weights: Weights) -> Weights | None:
+    """What was given stays, so that its worth is not put down to pretraining."""
+
+    def is_trained_here(member: Weights) -> bool:
+        return "optimizer" in member.settings
+
+    def first(member: Weights) -> Weights:
+        return (
+            (starting_weights(member) or untrained(member)) if is_trained_here(member) else member
+        )
+
+    members = weights.members()
+    has_given = any(each.start or not is_trained_here(each) for each in members)
+    return weights.mapped(first) if has_given and any(map(is_trained_here, members)) else None
 
 
 def untrained(weights: Weights) -> Weights:

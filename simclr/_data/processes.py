@@ -1,4 +1,4 @@
-"""How decoding processes start and end."""
+"""How worker processes start and end."""
 
 import multiprocessing
 import os
@@ -11,9 +11,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def main_hidden() -> Iterator[None]:
+def main_hidden(start_method: str | None = None) -> Iterator[None]:
     """A process spawned meanwhile does not run the user's script, which so needs no main guard."""
-    if multiprocessing.get_start_method() == "fork":
+    if (start_method or multiprocessing.get_start_method()) == "fork":
         yield
         return
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")

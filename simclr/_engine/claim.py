@@ -14,7 +14,13 @@ from simclr._engine.world import World
 from simclr._errors import UserError
 from simclr._files import unwritable
 from simclr._runs.folder import RunFolder
-from simclr._runs.resuming import Fingerprints, check_same_inputs, check_same_kind, resumed_settings
+from simclr._runs.resuming import (
+    SOURCE_KEYS,
+    Fingerprints,
+    check_same_inputs,
+    check_same_kind,
+    resumed_settings,
+)
 from simclr._tensor_files import load_tensors
 
 S = TypeVar("S", bound=TrainingSettings, covariant=True)
@@ -30,6 +36,10 @@ class Request(Generic[S]):
     default_out: Path
     resume: bool
     words: tuple[str, ...] = ()  # the command line; empty from Python
+
+    @property
+    def names_data(self) -> bool:
+        return any(key in self.named for key in SOURCE_KEYS)
 
     def how_to_resume(self, folder: Path) -> str:
         if not self.words:

@@ -14,6 +14,7 @@ import torch
 
 from simclr._config.schema import TrainingSettings
 from simclr._console import warn
+from simclr._data.processes import main_hidden
 from simclr._engine.devices import choose_device, device_kind, kernel_choice
 from simclr._engine.signals import handling_stop_signals
 from simclr._engine.world import World, joined
@@ -60,7 +61,8 @@ def _supervise(job: Callable[[World], Any], settings: TrainingSettings, count: i
         ranks[receiver] = rank
         arguments = (pickled, settings, rank, count, port, sender)
         processes.append(context.Process(target=_child, args=arguments))
-        processes[-1].start()
+        with main_hidden("spawn"):
+            processes[-1].start()
         sender.close()
 
     def forward(number: int) -> None:

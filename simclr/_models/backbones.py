@@ -33,6 +33,12 @@ NORMS: dict[str, Callable[[int], nn.Module]] = {
 
 def build_backbone(architecture: Architecture) -> tuple[nn.Module, int]:
     """The module, and the number of its features."""
+    if architecture.is_own:
+        raise UserError(
+            "these are the weights of a module of your own, and no file holds code. In Python, "
+            "simclr.load_encoder(run, model=module) gives an encoder that the probes and "
+            "simclr.export.export_encoder take."
+        )
     if architecture.stem not in ("imagenet", "small", SOLO_STEM) or architecture.norm not in NORMS:
         raise UserError(
             f"cannot build {architecture}. The stem is imagenet or small, and the norm is "

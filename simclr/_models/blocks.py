@@ -14,8 +14,8 @@ from simclr._models.network import in_eval_mode
 _BLOCK = re.compile(r".*(Block|Bottleneck|Layer|Residual)(V\d)?")
 
 
-def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[nn.Module]:
-    """What follows those blocks, such as a last norm, is trained too. Gives the frozen modules."""
+def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[str]:
+    """What follows those blocks, such as a last norm, is trained too. Names the frozen modules."""
     order = _in_running_order(backbone, example)
     candidates = set(_blocks(backbone)) or set(_layers(backbone))
     blocks = [part for part in order if part in candidates]
@@ -26,11 +26,11 @@ def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[nn.
         )
     later = order[order.index(blocks[-count]) :]
     trained = {inner for part in later for inner in part.modules()}
-    frozen = [part for part in backbone.modules() if part not in trained]
-    for part in frozen:
+    frozen = {name: part for name, part in backbone.named_modules() if part not in trained}
+    for part in frozen.values():
         for weight in part.parameters(recurse=False):
             weight.requires_grad_(False)
-    return frozen
+    return list(frozen)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

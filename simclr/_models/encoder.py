@@ -35,7 +35,9 @@ class Encoder(nn.Module):
         super().__init__()
         self.backbone, self.num_features = weights.build()
         self.preprocessing = weights.preprocessing
-        self._source = replace(weights, backbone={})
+        self._source = replace(
+            weights.mapped(lambda each: replace(each, is_in_use=True)), backbone={}
+        )
         count_features(self.backbone, weights.architecture, self.preprocessing.input_shape)
         if not weights.is_callers:
             self.to(memory_format=torch.channels_last)

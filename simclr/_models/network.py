@@ -56,13 +56,13 @@ class ResNetSimCLR(nn.Module):
         hidden = named_widths[head_width] if isinstance(head_width, str) else head_width
         self._head_shape = HeadShape(out_dim, head_layers, hidden, head_norm and norm == "batch")
         self.head = _projection_head(features, self._head_shape)
-        self._frozen: list[nn.Module] = []
+        self._frozen: list[str] = []  # by name, since BatchNorm is replaced for several GPUs
 
     def train(self, mode: bool = True) -> Self:
         """Frozen parts keep their statistics, and drop nothing out."""
         super().train(mode)
-        for part in self._frozen:
-            part.training = False
+        for name in self._frozen:
+            self.backbone.get_submodule(name).training = False
         return self
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,14 +31,17 @@ class Start(NamedTuple):
     name: str
     changed: State  # the tensors that have changed since, as they were
 
-    @classmethod
-    def of(cls, first: "Weights", now: State) -> "Start":
-        changed = {
-            key: tensor
-            for key, tensor in first.backbone.items()
-            if key in now and not torch.equal(tensor.to(now[key]), now[key])
-        }
-        return cls(first.origin, changed)
+    def against(self, now: State) -> "Start":
+        """Without the tensors that are still as they were."""
+        kept = (key for key in self.changed if key in now)
+        return Start(
+            self.name,
+            {
+                k: self.changed[k]
+                for k in kept
+                if not torch.equal(self.changed[k].to(now[k]), now[k])
+            },
+        )
 
 
 @dataclass
@@ -53,6 +56,7 @@ class Weights:
     assumed: bool = False  # the file does not state its preprocessing
     history: History = field(default_factory=History)
     module: nn.Module | None = None  # the caller's own backbone, which `build` fills
+    is_in_use: bool = False  # by an encoder that the caller has loaded, and whose input is settled
     start: Start | None = None
     parts: tuple["Weights", ...] = ()  # of joined encoders, whose tensors `backbone` holds
 
@@ -89,8 +93,6 @@ class Weights:
         return replace(changed, settings=self.settings, origin=self.origin, history=self.history)
 
     def at_start(self) -> "Weights":
-        if self.parts:
-            return self.mapped(Weights.at_start)
         if not self.start:
             return self
         backbone = self.backbone | self.start.changed
@@ -100,7 +102,7 @@ class Weights:
     @property
     def is_public(self) -> bool:
         """As a library gave them, so that no run has chosen their input yet."""
-        return self.preprocessing.resize_like is not None and not self.settings
+        return self.preprocessing.resize_like is not None and not (self.settings or self.is_in_use)
 
     @property
     def is_callers(self) -> bool:
@@ -160,12 +162,6 @@ class Weights:
         if self.module is not None:
             size = self.preprocessing.input_shape
             backbone, features = self.module, count_features(self.module, self.architecture, size)
-        elif self.architecture.is_own:
-            raise UserError(
-                f"{self.origin} holds the weights of a module of your own, and no file holds code. "
-                "In Python, simclr.load_encoder(run, model=module) gives an encoder that the "
-                "probes and simclr.export.export_encoder take."
-            )
         else:
             with torch.random.fork_rng(devices=[]):
                 backbone, features = build_backbone(self.architecture)

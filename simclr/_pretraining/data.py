@@ -33,9 +33,7 @@ class Data:
     valid: np.ndarray
 
 
-def choose_source(
-    claim: Claim[PretrainSettings], origin: Origin | None, python_data: Any
-) -> Source:
+def source_of(claim: Claim[PretrainSettings], origin: Origin | None, python_data: Any) -> Source:
     """A run that starts from another goes on with its data and its split, unless told otherwise."""
     given, named = claim.settings.dataset, claim.request.named
     if claim.saved:

@@ -1,6 +1,6 @@
 """Pretraining from start to end."""
 
-from dataclasses import replace
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,12 @@ from simclr._engine.run import Run
 from simclr._engine.world import World
 from simclr._errors import UserError
 from simclr._files import atomic
-from simclr._models.weights import Weights
+from simclr._models.weights import Start, Weights, state_of
 from simclr._monitor.health import Health
 from simclr._monitor.monitor import Monitor
 from simclr._monitor.pictures import view_grid
 from simclr._origin import Origin
-from simclr._pretraining.data import choose_source
+from simclr._pretraining.data import source_of
 from simclr._pretraining.own import OwnParts
 from simclr._pretraining.plan import Plan, make_plan
 from simclr._runs.folder import ENCODER, RUNS, RunFolder
@@ -31,7 +31,7 @@ def run_pretraining(
 ) -> Path:
     with claimed(request, ENCODER, world) as claim:
         if claim.is_finished:
-            if "dataset.source" in request.named:
+            if request.names_data:
                 claim.check_inputs(_plan(claim, python_data, own, world).fingerprints())
             say(f"{claim.folder.path} is finished; there is nothing to do.")
             return claim.folder.path
@@ -83,15 +83,17 @@ def _plan(claim: Claim[PretrainSettings], python_data: Any, own: OwnParts, world
     own.check(settings)
     if claim.saved:
         start = Weights.from_content(claim.saved, str(claim.folder.path))
-        first = start.at_start() if start.start else None
+        first = start.start and Start(start.start.name, start.at_start().backbone)
     elif settings.fine_tune_from:
         try:
             origin = Origin.open(settings.fine_tune_from, settings.dataset)
         except UserError as error:
             raise UserError(f"fine_tune_from: {error}") from error
         start = origin.single()
-        first = replace(start, origin=origin.name)
-    return make_plan(settings, start, first, choose_source(claim, origin, python_data), own, world)
+        first = Start(origin.name, start.backbone)
+    elif own.model is not None:  # which may come with weights
+        first = Start(type(own.model).__name__, copy.deepcopy(state_of(own.model)))
+    return make_plan(settings, start, first, source_of(claim, origin, python_data), own, world)
 
 
 def _save_views(plan: Plan, folder: RunFolder) -> None:

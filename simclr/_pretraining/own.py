@@ -10,11 +10,11 @@ from simclr._console import notice, some
 from simclr._errors import UserError
 
 if TYPE_CHECKING:
-    import torch
     from torch import nn
 
     from simclr._config.schema import PretrainSettings
     from simclr._data.views.own import Augment
+    from simclr._engine.world import World
     from simclr._method import PairLoss
 
 # Recipes set these, so they are passed over with a notice instead of being refused.
@@ -73,13 +73,17 @@ class OwnParts:
                     "requires_grad_(False)."
                 )
 
-    def check_loss(self, images: int, width: int, device: "torch.device") -> None:
+    def check_loss(self, images: int, width: int, world: "World") -> None:
         import torch
 
         if self.loss is None:
             return
+        if world.size > 1 and getattr(self.loss, "gather_distributed", False):
+            raise UserError("loss gets the whole batch already. Set its gather_distributed=False.")
         generator = torch.Generator().manual_seed(0)
-        z_a, z_b = torch.randn(2, images, width, generator=generator).to(device).requires_grad_()
+        z_a, z_b = (
+            torch.randn(2, images, width, generator=generator).to(world.device).requires_grad_()
+        )
         # A copy, since a loss may remember what it has seen.
         is_module = isinstance(self.loss, torch.nn.Module)
         value = (copy.deepcopy(self.loss) if is_module else self.loss)(z_a, z_b)

@@ -55,7 +55,7 @@ class Plan:
     method: SimCLR
     views: RandomViews
     history: History
-    first: Weights | None  # what the run started from
+    first: Start | None
 
     def training(self, world: World, fewest_steps_between: float) -> Training[Pixels]:
         settings, images = self.settings, self.data.images
@@ -89,7 +89,7 @@ class Plan:
             network._head_shape,
             state_of(network.head),
             history=self.history,
-            start=Start.of(self.first, backbone) if self.first else None,
+            start=self.first.against(backbone) if self.first else None,
         ).to_content()
 
     def fingerprints(self) -> Fingerprints:
@@ -154,7 +154,7 @@ class Plan:
 def make_plan(
     given: PretrainSettings,
     start: Weights | None,
-    first: Weights | None,
+    first: Start | None,
     source: Source,
     own: OwnParts,
     world: World,
@@ -182,7 +182,7 @@ def make_plan(
     example = torch.zeros(views.count, shape[2], *views.size)
     work = _workload(given, network, example, len(data.train), max(shape[:2]), device)
     settings = planning.settle(SettledPretraining, given, work, world)
-    own.check_loss(settings.batch_size, network._head_shape.out_dim, device)
+    own.check_loss(settings.batch_size, network._head_shape.out_dim, world)
     if isinstance(views, OwnViews):
         _check_repeatable(views, data, settings, world)
     elif settings.compile:

@@ -23,7 +23,7 @@ _FREE = (
     *("dataset.cache", "dataset.cache_gb", "dataset.num_workers"),
 )
 # So may these, since the data is compared by its content.
-_OF_THE_SOURCE = tuple(
+SOURCE_KEYS = tuple(
     f"dataset.{key}" for key in ("source", "root", "labels", "layout", "encoding", "max_unreadable")
 )
 
@@ -34,7 +34,7 @@ def resumed_settings(given: S, named: Collection[str], saved: Mapping[str, Any])
     now, defaults = flatten(given), flatten(type(given)())
     asked, used = defaults | saved["requested"], defaults | saved["settings"]
     free = {key: now[key] if key in named else asked[key] for key in _FREE}
-    free |= {key: now[key] if key in named else used[key] for key in _OF_THE_SOURCE}
+    free |= {key: now[key] if key in named else used[key] for key in SOURCE_KEYS}
     free |= {key: now[key] for key in _OF_THE_MACHINE}
     conflicts = [
         f"{key} is {now[key]}, but was {used[key]}"

@@ -75,6 +75,16 @@ def test_a_head_to_start_from_and_labelled_pretraining_count_too(run, shapes):
         simclr.pretrain(TINY | settings, data=patterns(range(9)))
 
 
+def test_labels_that_an_encoder_knows_are_named_and_never_judge_it(run, tuned, capsys):
+    linear_probe(tuned, out="few", labels_per_class=2, **BARE)
+    assert "has been trained on 24 of these training labels" in capsys.readouterr().err
+    shutil.copytree(tuned.parent / "data", "data/test")
+    write_classes("data/train", 4, seed=9)
+    words = ("--ckpt", run, "--data", "data", "--out", "report.html", f"public={tuned}")
+    assert call("feature_eval.report", *words) == 0
+    assert "on the same 6 test images" in Path("report.html").read_text(encoding="utf-8")
+
+
 def test_a_fine_tune_of_the_first_release_is_not_scored_on_its_images():
     data = np.load(STORED / "data.npz")
     swapped = {"train": (patterns(range(9), side=8), np.arange(9) % 3)}
@@ -135,6 +145,7 @@ def test_a_finished_folder_refuses_other_inputs(run, tuned, shapes):
     for resume in (
         lambda: simclr.pretrain(data=tuned.parent / "data", out="run", resume=True),
         lambda: simclr.pretrain(out="run", resume=True, max_steps=21),
+        lambda: simclr.pretrain(out="run", resume=True, dataset={"labels": "none"}),
         lambda: fine_tune(run, shapes, out="tuned", resume=True),
         lambda: fine_tune(tuned, out="tuned", resume=True),
     ):

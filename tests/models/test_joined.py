@@ -46,6 +46,13 @@ def test_a_probe_stands_alone_and_predicts_as_it_scored(run, other, shapes, caps
     assert 100 * np.mean([path.startswith(name) for path, name, _ in rows]) == found["top1"]
 
 
+def test_a_given_encoder_is_part_of_the_start_of_a_join(run):
+    torch.save(simclr.ResNetSimCLR("resnet_small", width=8).state_dict(), "given.pt")
+    found = linear_probe(f"{run}+given.pt", weight_decays=0.1)["baselines"]
+    assert list(found) == ["start", "random", "pixels"]
+    assert found["start"]["loss"] != found["random"]["loss"]
+
+
 def test_a_wide_encoder_does_not_drown_a_narrow_one():
     generator, top1 = torch.Generator().manual_seed(0), {}
     for widths in ([2, 2000], [2002]):

@@ -11,6 +11,7 @@ import simclr
 from feature_eval import knn_probe, linear_probe
 from simclr._config.settled import SettledTraining
 from simclr._data.preprocessing import Preprocessing
+from simclr._engine.passes import with_shared_batch_norm
 from simclr._errors import StoppedError, UserError
 from simclr._models.architecture import Architecture
 from simclr._models.blocks import freeze_all_but
@@ -70,6 +71,13 @@ def test_frozen_blocks_are_out_of_the_backward_pass_and_thaw_afterwards(shapes):
     assert needed == {False} and all(weight.requires_grad for weight in model.parameters())
     with pytest.raises(UserError, match="random weights"):
         simclr.pretrain(QUICK | {"model.train_blocks": 1}, data=shapes)
+
+
+def test_frozen_statistics_stay_frozen_when_they_are_shared_between_gpus():
+    network = simclr.ResNetSimCLR("resnet_small", width=8)
+    network._frozen = freeze_all_but(network.backbone, 1, torch.zeros(2, 3, 16, 16))
+    backbone = with_shared_batch_norm(network).train().backbone
+    assert (backbone.stem[2].training, backbone.expansion[2].training) == (False, True)
 
 
 def test_tokens_and_positions_get_no_decay_and_no_muon():

@@ -145,6 +145,21 @@ def test_the_views_set_the_size_and_see_the_whole_image():
     assert saved(run / "encoder.pt")["preprocessing"]["input_shape"] == (24, 24, 3)
 
 
+def test_an_augment_that_normalises_gets_a_warning(shapes, capsys):
+    for steps, count in (([], 0), ([v2.Normalize([0.45] * 3, [0.22] * 3)], 1)):
+        augment = v2.Compose([v2.RandomResizedCrop(16), v2.GaussianNoise(clip=False), *steps])
+        simclr.pretrain(QUICK, data=shapes, model=Network(), augment=augment, dry_run=True)
+        assert capsys.readouterr().err.count("ends in a Normalize") == count
+
+
+@pytest.mark.slow
+def test_a_script_without_a_main_guard_launches_processes():
+    np.save("images.npy", patterns(range(200)))
+    call = f"simclr.pretrain({QUICK}, data=numpy.load('images.npy'), n_gpu=2, out='run')"
+    Path("train.py").write_text(f"import numpy, simclr\n{call}\n")
+    assert "x 2 processes" in finish(start("train.py"))
+
+
 def with_its_own_generator():
     generator = np.random.default_rng(0)
     return lambda image: image * generator.uniform()
@@ -175,12 +190,18 @@ def test_an_unfit_part_is_named_before_anything_is_written(given, message, shape
 def test_the_run_needs_its_module_and_then_evaluates_and_exports(shapes, capsys):
     model = Network()
     run = simclr.pretrain(QUICK, data=shapes, model=model)
-    assert "load_encoder(run, model=module)" in refusal(capsys, "feature_eval.knn", "--ckpt", run)
+    for name in ("knn", "extract", "report"):
+        assert "load_encoder(run, model=module)" in refusal(
+            capsys, f"feature_eval.{name}", "--ckpt", run
+        )
     encoder = simclr.load_encoder(run, model=Network())
     torch.testing.assert_close(encoder.backbone.state_dict(), model.state_dict())
     found = extract_features(encoder)["test"]
     torch.testing.assert_close(found["features"], encoder.embed(shapes / "test"))
     assert (run / "eval/extract/test.pt").exists()
+    stated = {key: getattr(encoder.preprocessing, key) for key in ("mean", "std")}
+    before = knn_probe(Network(), shapes, dataset=stated, baselines=False)
+    assert knn_probe(encoder)["baselines"]["start"]["loss"] == pytest.approx(before["loss"])
     export_encoder(encoder, "safetensors", "own.safetensors")
     again = simclr.load_encoder("own.safetensors", model=Network())
     torch.testing.assert_close(again.embed(shapes / "test"), found["features"])

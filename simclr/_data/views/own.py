@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from simclr._console import warn
 from simclr._data.preprocessing import Pixels, Preprocessing
 from simclr._data.views.pipeline import center_view, to_unit_
 from simclr._errors import UserError, first_line
 from simclr._randomness import seed_of
 
 Augment = Callable[[Tensor], Tensor]
+_LOWEST_UNNORMALISED = -0.75  # added noise seldom reaches this
 
 
 class OwnViews:
@@ -24,6 +26,11 @@ class OwnViews:
         self._augment, self.count, self._preprocessing = augment, count, preprocessing
         height, width, bands = preprocessing.input_shape
         self.size = size_of_views(augment, (bands, height, width))
+        if _trial_view(augment, (bands, height, width)).min() < _LOWEST_UNNORMALISED:
+            warn(
+                "augment gives values far below 0, and its views are normalised afterwards. If it "
+                "ends in a Normalize, leave that out, and set dataset.mean and dataset.std"
+            )
         stored = preprocessing.stored_size or (height, width)
         self._short_side = max(min(stored), height, width)
         self._takes_whole_images = stored != (height, width) and self._resizes(bands)
@@ -66,10 +73,15 @@ class OwnViews:
 
 def size_of_views(augment: Augment, shape: tuple[int, int, int]) -> tuple[int, int]:
     """For an image [C, H, W]."""
-    image = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    _, height, width = _trial_view(augment, shape).shape
+    return height, width
+
+
+def _trial_view(augment: Augment, shape: tuple[int, int, int]) -> Tensor:
+    """Of an image that is black along a cross, and brighter towards its corners."""
+    down, across = (torch.linspace(-1, 1, side) for side in shape[1:])
     with _leaving_generators_alone():
-        view = _view_of(augment, image, seed=0)
-    return view.shape[1], view.shape[2]
+        return _view_of(augment, torch.outer(down, across).abs().expand(shape), seed=0)
 
 
 def _view_of(augment: Augment, image: Tensor, seed: int) -> Tensor:
