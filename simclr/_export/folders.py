@@ -15,9 +15,10 @@ from simclr._models.architecture import HUB_PREFIX, RESNETS, Architecture
 from simclr._models.backbones import timm_knowing, timm_options
 from simclr._models.folders import DESCRIPTION, TENSORS, read_library_folder
 from simclr._models.processors import processor_for
+from simclr._models.state import state_of
 from simclr._models.transformers_backbone import quietly, sides_of
 from simclr._models.transformers_reading import CONFIG
-from simclr._models.weights import Weights, state_of
+from simclr._models.weights import Weights
 
 
 def write_library_folder(weights: Weights, folder: Path) -> nn.Module:

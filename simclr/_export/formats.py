@@ -18,7 +18,8 @@ from simclr._models.descriptions import METADATA_KEY
 from simclr._models.encoder import Encoder
 from simclr._models.foreign import POSITIONS, read_foreign
 from simclr._models.loading import read_weights
-from simclr._models.weights import State, Weights, state_of
+from simclr._models.state import State, state_of
+from simclr._models.weights import Weights
 from simclr._tensor_files import load_tensors, write_tensors
 
 Reloaded = Callable[[Tensor], Tensor]

@@ -7,7 +7,8 @@ from simclr._models.encoder import Encoder, batch_for
 from simclr._models.joined import side_by_side
 from simclr._models.loading import adjusted, joined_names, locate, read_content, read_weights
 from simclr._models.network import count_features, device_of, in_eval_mode
-from simclr._models.weights import Start, Weights, differences, state_of
+from simclr._models.state import differences, state_of
+from simclr._models.weights import Start, Weights
 from simclr._monitor.neighbours import nearest, votes
 from simclr._origin import Origin, Source
 from simclr._runs.folder import MODEL, RUNS, RunFolder

@@ -23,7 +23,8 @@ from simclr._data.workers import decode_chunks
 from simclr._errors import UserError
 from simclr._models.joined import JoinedBackbone, side_by_side
 from simclr._models.network import count_features, device_of, in_eval_mode
-from simclr._models.weights import Weights, state_of
+from simclr._models.state import state_of
+from simclr._models.weights import Weights
 
 _PIXELS_A_BATCH = {"cpu": 2**17, "cuda": 2**23, "mps": 2**21}
 

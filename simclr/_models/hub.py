@@ -12,8 +12,9 @@ from simclr._models.architecture import HF_PREFIX, HUB_PREFIX, RESNETS, Architec
 from simclr._models.backbones import needs_image_size, timm_knowing
 from simclr._models.fetching import fetching
 from simclr._models.folders import read_library_folder
+from simclr._models.state import state_of
 from simclr._models.transformers_reading import read_transformers
-from simclr._models.weights import Weights, state_of
+from simclr._models.weights import Weights
 
 
 def read_hub(ckpt: str) -> Weights:

@@ -16,6 +16,7 @@ from simclr._models.architecture import HF_PREFIX, HUB_PREFIX, Architecture
 from simclr._models.families import FAMILIES, VISION_TOWERS
 from simclr._models.fetching import fetching
 from simclr._models.processors import preprocessing_of
+from simclr._models.state import state_of
 from simclr._models.transformers_backbone import (
     POOLER,
     TransformersBackbone,
@@ -25,7 +26,7 @@ from simclr._models.transformers_backbone import (
     shaping_values,
     sides_of,
 )
-from simclr._models.weights import Weights, state_of
+from simclr._models.weights import Weights
 
 CONFIG = "config.json"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

@@ -9,9 +9,8 @@ from operator import or_
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from simclr._console import some
 from simclr._data.history import History
 from simclr._data.preprocessing import Preprocessing
 from simclr._errors import UserError
@@ -20,9 +19,8 @@ from simclr._models.architecture import JOINED, Architecture, HeadShape
 from simclr._models.backbones import build_backbone
 from simclr._models.joined import JoinedBackbone, common_input
 from simclr._models.network import count_features
+from simclr._models.state import State, load_exactly, under
 from simclr._tensor_files import FORMAT, check_version
-
-State = dict[str, Tensor]
 
 
 class Start(NamedTuple):
@@ -33,15 +31,8 @@ class Start(NamedTuple):
 
     def against(self, now: State) -> "Start":
         """Without the tensors that are still as they were."""
-        kept = (key for key in self.changed if key in now)
-        return Start(
-            self.name,
-            {
-                k: self.changed[k]
-                for k in kept
-                if not torch.equal(self.changed[k].to(now[k]), now[k])
-            },
-        )
+        first = {key: tensor for key, tensor in self.changed.items() if key in now}
+        return Start(self.name, {k: x for k, x in first.items() if not now[k].equal(x.to(now[k]))})
 
 
 @dataclass
@@ -81,7 +72,7 @@ class Weights:
     def members(self) -> list["Weights"]:
         """The single encoders that this is made of."""
         return [
-            replace(part, backbone=_under(f"parts.{number}.", self.backbone))
+            replace(part, backbone=under(f"parts.{number}.", self.backbone))
             for number, part in enumerate(self.parts)
         ] or [self]
 
@@ -156,9 +147,8 @@ class Weights:
         """The backbone with these weights, and the number of its features."""
         if self.parts:
             backbones, widths = zip(*(member.build() for member in self.members()), strict=True)
-            return JoinedBackbone(backbones, [each.preprocessing for each in self.parts]), sum(
-                widths
-            )
+            preprocessings = [part.preprocessing for part in self.parts]
+            return JoinedBackbone(backbones, preprocessings), sum(widths)
         if self.module is not None:
             size = self.preprocessing.input_shape
             backbone, features = self.module, count_features(self.module, self.architecture, size)
@@ -175,47 +165,6 @@ class Weights:
         for name, tensor in sorted(self.backbone.items()):
             digest.update(name.encode() + tensor.float().contiguous().numpy(force=True).tobytes())
         return digest.hexdigest()
-
-
-def state_of(module: nn.Module) -> State:
-    """In float32, whatever mixed precision has made of the module."""
-    state = module.state_dict()
-    return {
-        key: value.float() if value.is_floating_point() else value for key, value in state.items()
-    }
-
-
-def differences(
-    expected: Mapping[str, Tensor], found: Mapping[str, Tensor]
-) -> dict[str, list[str]]:
-    # Older files lack BatchNorm's step counts, which no output depends on.
-    wanted, given = (
-        {key for key in keys if not key.endswith("_tracked")} for keys in (expected, found)
-    )
-    return {
-        "missing": sorted(wanted - given),
-        "unexpected": sorted(given - wanted),
-        "of another shape": sorted(
-            k for k in wanted & given if expected[k].shape != found[k].shape
-        ),
-    }
-
-
-def load_exactly(module: nn.Module, state: State, problem: str) -> None:
-    own = module.state_dict()
-    if faults := [
-        f"{kind}: {some(keys)}" for kind, keys in differences(own, state).items() if keys
-    ]:
-        raise UserError(f"{problem} ({'; '.join(faults)}). Give the whole weights of one network.")
-    if broken := [key for key, tensor in state.items() if not tensor.isfinite().all()]:
-        raise UserError(
-            f"{problem}: {some(broken)} hold NaN or infinity. Use an earlier checkpoint."
-        )
-    module.load_state_dict({key: state.get(key, tensor) for key, tensor in own.items()})
-
-
-def _under(prefix: str, state: State) -> State:
-    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
 
 def _preprocessing_in(content: Mapping[str, Any]) -> Preprocessing:

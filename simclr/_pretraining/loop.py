@@ -15,12 +15,14 @@ from simclr._engine.run import Run
 from simclr._engine.world import World
 from simclr._errors import UserError
 from simclr._files import atomic
-from simclr._models.weights import Start, Weights, state_of
+from simclr._models.state import state_of
+from simclr._models.weights import Start, Weights
 from simclr._monitor.health import Health
 from simclr._monitor.monitor import Monitor
 from simclr._monitor.pictures import view_grid
 from simclr._origin import Origin
 from simclr._pretraining.data import source_of
+from simclr._pretraining.describing import describe
 from simclr._pretraining.own import OwnParts
 from simclr._pretraining.plan import Plan, make_plan
 from simclr._runs.folder import ENCODER, RUNS, RunFolder
@@ -40,7 +42,7 @@ def run_pretraining(
         monitor = Monitor(
             plan.method, plan.views, data.images, data.train, data.valid, plan.settings
         )
-        say(plan.describe(request.settings, world))
+        say(describe(plan, request.settings, world))
         if dry_run:
             folder = RunFolder(request.out or RUNS / "dry-run")
             world.lead(lambda: _save_views(plan, folder))

@@ -13,7 +13,8 @@ from simclr._models.architecture import OWN, SMALL, TORCHVISION, Architecture
 from simclr._models.backbones import needs_image_size, size_step
 from simclr._models.blocks import freeze_all_but
 from simclr._models.network import ResNetSimCLR, device_of
-from simclr._models.weights import Weights, load_exactly
+from simclr._models.state import load_exactly
+from simclr._models.weights import Weights
 from simclr._pretraining import sizing
 from simclr._randomness import seeded
 

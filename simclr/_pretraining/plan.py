@@ -1,4 +1,4 @@
-"""Settles every `auto`, builds the parts of a run, and says what it will do."""
+"""Settles every `auto`, and builds the parts of a run."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,9 +10,8 @@ from torch import nn
 
 from simclr._config.schema import PretrainSettings
 from simclr._config.settled import SettledAugment, SettledPretraining
-from simclr._console import table, warn
+from simclr._console import warn
 from simclr._data.history import History
-from simclr._data.images import ImageSet
 from simclr._data.preprocessing import Pixels
 from simclr._data.sources.opening import source_name
 from simclr._data.views.own import OwnViews
@@ -20,7 +19,7 @@ from simclr._data.views.pipeline import RandomViews, ViewMaker
 from simclr._engine import planning
 from simclr._engine.batches import Batches, Order
 from simclr._engine.devices import layout_for
-from simclr._engine.planning import Workload, because
+from simclr._engine.planning import Workload
 from simclr._engine.recorder import LeftOut
 from simclr._engine.run import Training
 from simclr._engine.step import Step
@@ -31,7 +30,8 @@ from simclr._method import SimCLR
 from simclr._models.architecture import SMALL, Architecture
 from simclr._models.backbones import size_step
 from simclr._models.network import ResNetSimCLR, count_features
-from simclr._models.weights import Start, Weights, state_of
+from simclr._models.state import state_of
+from simclr._models.weights import Start, Weights
 from simclr._optim.factory import build_optimizer
 from simclr._origin import Source
 from simclr._pretraining import sizing
@@ -99,56 +99,6 @@ class Plan:
         if self.method.uses_labels:
             found["labels"] = len(data.train), fingerprint(data.images.labels[data.train])
         return found
-
-    def describe(self, given: PretrainSettings, world: World) -> str:
-        settings, data, images, network = self.settings, self.data, self.data.images, self.network
-        classes = f"{len(images.classes):,} classes" if images.classes else "no classes"
-        place = "streamed" if images.store.pixels is None else "decoded once"
-        made = "made from the training images, " * bool(len(images.splits.made_test))
-        test = f", {len(images.splits.test):,} test ({made}left out)" * bool(
-            len(images.splits.test)
-        )
-        weights = sum(weight.numel() for weight in network.backbone.parameters())
-        start = f"; from {settings.fine_tune_from}" if settings.fine_tune_from else ""
-        if settings.model.train_blocks != "all":
-            trained = sum(w.numel() for w in network.backbone.parameters() if w.requires_grad)
-            start += f", of which the last {trained / 1e6:.1f}M are trained"
-        inherited = "as in those weights" if start else None
-        on_cpu = "sized for a CPU" if world.device.type == "cpu" else "a stock ResNet for a GPU"
-        own = settings.own_parts
-        views = f"{self.views.count} of {' x '.join(map(str, self.views.size))}"
-        views += " by your own augment" * ("augment" in own)
-        views += (
-            ", your own loss" if "loss" in own else f", temperature {settings.loss.temperature}"
-        )
-        views += ", with a class's images as positives" * self.method.uses_labels
-        rows = [
-            ("data", f"{source_name(settings.dataset)}: {classes}, {place}"),
-            ("splits", f"{len(data.train):,} training, {len(data.valid):,} validation{test}"),
-            (
-                "input",
-                f"{images.preprocessing}{_scales(images)}"
-                + because(
-                    given.dataset.input_shape,
-                    "for those weights" if start else "from the images and device",
-                ),
-            ),
-            (
-                "views",
-                views
-                + because(
-                    "augment" in own or given.augment.view_scale, "suits this backbone and length"
-                ),
-            ),
-            (
-                "model",
-                f"{network._architecture}, {weights / 1e6:.1f}M weights{start}"
-                + because("model" in own or given.model.base_model, inherited or on_cpu),
-            ),
-            ("head", str(network._head_shape)),
-            *planning.training_rows(settings, given, len(data.train), world),
-        ]
-        return f"Plan\n{table(rows)}"
 
 
 def make_plan(
@@ -255,13 +205,3 @@ def _check_repeatable(
             "micro_batch_size to the batch size."
         )
     warn(f"{problem}, so this run cannot be repeated or resumed exactly")
-
-
-def _scales(images: ImageSet) -> str:
-    depths, preprocessing = set(images.store.facts["depth"].tolist()), images.preprocessing
-    ranges = {1: ("16-bit", preprocessing.uint16_range), 2: ("float", preprocessing.float_range)}
-    return "".join(
-        f"; {name} values from {low:g} to {high:g}"
-        for depth, (name, (low, high)) in ranges.items()
-        if depth in depths
-    )

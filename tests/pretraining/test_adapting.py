@@ -16,7 +16,8 @@ from simclr._errors import StoppedError, UserError
 from simclr._models.architecture import Architecture
 from simclr._models.blocks import freeze_all_but
 from simclr._models.input_size import sized_for
-from simclr._models.weights import Weights, state_of
+from simclr._models.state import state_of
+from simclr._models.weights import Weights
 from simclr._optim.factory import build_optimizer
 from simclr.export import export_encoder
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from simclr._console import notice, some
 from simclr._errors import UserError
-from simclr._models.weights import State
+from simclr._models.state import State
 
 Kind = Literal["resnet", "sequence", "densenet", "dense_features", "small"]
 

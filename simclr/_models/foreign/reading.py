@@ -12,7 +12,8 @@ from simclr._data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessin
 from simclr._models.architecture import SOLO_STEM, Architecture, HeadShape
 from simclr._models.foreign.finding import Candidate, find_backbone
 from simclr._models.foreign.recognising import recognise
-from simclr._models.weights import State, Weights
+from simclr._models.state import State
+from simclr._models.weights import Weights
 
 _SOLO_CIFAR = ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616))
 _ASSUMED_STEM = {

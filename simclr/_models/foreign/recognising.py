@@ -13,7 +13,7 @@ from simclr._errors import UserError
 from simclr._models.architecture import DENSENETS, RESNETS, SMALL, SOLO_STEM, Architecture
 from simclr._models.backbones import build_backbone
 from simclr._models.foreign.finding import Candidate
-from simclr._models.weights import State, differences
+from simclr._models.state import State, differences
 
 # The positions of a ResNet's parts once it has been wrapped in a Sequential.
 POSITIONS = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
