@@ -12,7 +12,7 @@ from torch import Tensor
 
 from simclr._console import notice, some
 from simclr._errors import UserError
-from simclr._models.state import State
+from simclr._models.state import State, under
 
 Kind = Literal["resnet", "sequence", "densenet", "dense_features", "small"]
 
@@ -66,10 +66,6 @@ class Candidate:
             "dense_features": "conv0.weight",
             "small": "stem.0.weight",
         }[self.kind]
-
-
-def under(prefix: str, state: State) -> State:
-    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
 
 def find_backbone(content: Any, path: Path) -> Candidate:
