@@ -72,11 +72,14 @@ def test_gpu_ids_in_each_classic_spelling(text, ids):
     assert load(f"gpu_ids: {text}").gpu_ids == load("", f"gpu_ids={text}").gpu_ids == ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
-def test_each_recipe_trains(recipe, shapes):
+def test_each_recipe_trains(recipe, shapes, run):
     small = ["max_steps=2", "batch_size=4", "dataset.input_shape=40,40,3", "monitor.enabled=false"]
     if recipe == "imagenet":
         small.append("model.base_model=resnet18")
+    if recipe == "adapt":
+        small.append(f"fine_tune_from={run}")
     assert call("simclr", "--config", recipe, "--data", shapes, "--out", "run", *small) == 0
     assert Path("run/encoder.pt").exists()
 

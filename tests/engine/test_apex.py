@@ -84,6 +84,7 @@ def install(monkeypatch):
     return amp
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_the_calling_order_through_a_resume(level, shapes, monkeypatch):
     amp, make_views = install(monkeypatch), ViewMaker.apply

@@ -53,6 +53,7 @@ def test_sigkill_at_several_points(run, shapes):
     assert_as_if_uninterrupted("run", run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_saves_and_prints_the_way_on(number, run, shapes, monkeypatch, capsys):
     stop_after(monkeypatch, 7, number)
@@ -64,6 +65,7 @@ def test_a_signal_saves_and_prints_the_way_on(number, run, shapes, monkeypatch, 
     assert_as_if_uninterrupted("run", run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -75,7 +77,7 @@ def test_a_signal_saves_and_prints_the_way_on(number, run, shapes, monkeypatch, 
         },
         {"optimizer": "lars", "clip_grad_norm": 0.5},
         {"optimizer": "sgd", "precision": "fp16", "batch_size": 4},
-        {"optimizer": "muon", "precision": "bf16", "batch_size": 4},
+        {"optimizer": "muon", "precision": "bf16", "batch_size": 4, "model.head_width": 8},
     ],
     ids=str,
 )
@@ -115,6 +117,7 @@ def test_checkpoints_come_by_time(shapes):
     assert saved(run / "checkpoints/previous.pt")["step"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["cut", "flipped"])
 def test_a_damaged_checkpoint_falls_back(damage, stopped, run, capsys):
     content = bytearray((stopped / "checkpoints/last.pt").read_bytes())
@@ -164,6 +167,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(shapes, monkeypatch):
     assert saved("run/checkpoints/last.pt")["step"] == 3
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_in_another_precision(stopped):
     run = simclr.pretrain(out=stopped, resume=True, precision="fp16")
     assert "scale" in saved(run / "checkpoints/last.pt")["training"]["engine"]["scaler"]

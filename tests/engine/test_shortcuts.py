@@ -91,6 +91,7 @@ def test_products_that_may_round_keep_the_direct_convolution(request):
     assert convolved
 
 
+@pytest.mark.slow
 def test_a_stock_resnet_trains_alike(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(winograd, "convolve", Mock(wraps=winograd.convolve))

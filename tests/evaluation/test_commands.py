@@ -69,6 +69,7 @@ def test_probing_leaves_the_backbone_unchanged(run, own_cache, monkeypatch):
         torch.testing.assert_close(dict(found), expected, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_features_are_cached_by_weights_data_and_preprocessing(run, shapes, own_cache, embedded):
     def images_embedded(ckpt, data, **settings):
         embedded.clear()
@@ -84,6 +85,7 @@ def test_features_are_cached_by_weights_data_and_preprocessing(run, shapes, own_
     assert images_embedded(run, "moved") == 2 * 33
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["pt", "npy"])
 def test_extracted_files_give_the_same_probe(form, run, shapes):
     contents = extract_features(run, out="features", format=form)
@@ -123,6 +125,7 @@ def test_evaluation_keeps_the_runs_own_test_split(capsys):
     assert "may have trained on" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_several_encoders_and_sizes_make_one_table(run, capsys):
     best = run / "checkpoints/best.pt"
     assert (
@@ -239,6 +242,7 @@ def test_a_saved_model_is_scored_on_other_data_by_class_name(run):
     assert found["n_test"] == 20 and found["top1"] > 75 and found["classes"] == CLASSES
 
 
+@pytest.mark.slow
 def test_thirteen_bands_from_pretraining_to_the_probe():
     labels = np.arange(240) % 3
     np.savez(

@@ -75,6 +75,7 @@ def test_a_head_to_start_from_and_labelled_pretraining_count_too(run, shapes):
         simclr.pretrain(TINY | settings, data=patterns(range(9)))
 
 
+@pytest.mark.slow
 def test_labels_that_an_encoder_knows_are_named_and_never_judge_it(run, tuned, capsys):
     linear_probe(tuned, out="few", labels_per_class=2, **BARE)
     assert "has been trained on 24 of these training labels" in capsys.readouterr().err

@@ -44,6 +44,7 @@ def head_outputs(results, features):
     return features.astype(np.float64) @ head["weight"].double().numpy().T + head["bias"].numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "decays"),
     [({}, np.logspace(-1, -6, 6)), ({"solver": "sgd", "weight_decays": 1e-3}, np.array([1e-3]))],
@@ -62,6 +63,7 @@ def test_the_probe_is_as_good_as_tuned_scikit_learn(settings, decays):
     assert "baselines" not in results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "kept"), [(3000, 2**28), (3000, 0), (30, 2**28)])
 def test_one_decay_gives_scikit_learns_probabilities(count, kept, monkeypatch):
     monkeypatch.setattr(lbfgs, "_KEPT_VALUES", kept)
@@ -113,6 +115,7 @@ def test_knn_agrees_with_scikit_learn():
     assert results["top1"] == results["top1_by_k"][str(results["selected"]["k"])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("probe", "settings"),
     [(linear_probe, {}), (linear_probe, {"solver": "sgd", "epochs": 3}), (knn_probe, {})],
@@ -127,6 +130,7 @@ def test_test_labels_pick_nothing(probe, settings):
     assert true["selected"] == false["selected"] and true["top1"] > 25 > false["top1"]
 
 
+@pytest.mark.slow
 def test_a_label_budget_is_stratified_repeated_and_kept():
     results = linear_probe(**files(TRAIN, TEST), labels_per_class=10, repeats=4)
     scores = [repeat["top1"] for repeat in results["repeats"]]

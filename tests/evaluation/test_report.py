@@ -79,6 +79,7 @@ def test_the_page_in_a_browser(browser):
     assert not browser.find_elements("css selector", "b, script, [onerror]")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bands", [1, 13])
 def test_without_labels_it_shows_all_that_needs_none(bands):
     np.save("tiles.npy", patterns(range(30), bands=bands))
@@ -96,6 +97,7 @@ def test_without_labels_it_shows_all_that_needs_none(bands):
     assert "Only labels can show" in page
 
 
+@pytest.mark.slow
 def test_regression(run):
     pixels = patterns(range(40))
     np.savez("set.npz", images=pixels, targets=pixels.mean(axis=(1, 2, 3)))
@@ -159,6 +161,7 @@ def test_it_compares_with_the_start_and_with_another_encoder(run, capsys):
     assert "\nUse the frozen " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_it_says_when_it_could_not_compare(run, monkeypatch, capsys):
     def offline(name):
         raise UserError(f"cannot reach the hub for {name}.")

@@ -38,6 +38,7 @@ def export(run, form, out):
     assert call("simclr.export", "--ckpt", run, "--format", form, "--out", out) == 0
 
 
+@pytest.mark.slow
 def test_torchvision(stock):
     export(stock, "torchvision", "out.pth")
     model, stated = torchvision.models.resnet18().eval(), json.loads(Path("out.json").read_text())
@@ -50,6 +51,7 @@ def test_torchvision(stock):
     torch.testing.assert_close(simclr.load_encoder("out.pth").embed(PIXELS), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form", ["torchvision", "safetensors", pytest.param("transformers", marks=pytest.mark.slow)]
 )
@@ -80,6 +82,7 @@ def test_onnx_at_two_batch_sizes(name, request):
         np.testing.assert_allclose(found, encoder.embed(pixels), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "norm", "head_norm"),
     [("classic", nn.BatchNorm2d, True), ("dsmil", nn.InstanceNorm2d, False)],

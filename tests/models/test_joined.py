@@ -46,6 +46,7 @@ def test_a_probe_stands_alone_and_predicts_as_it_scored(run, other, shapes, caps
     assert 100 * np.mean([path.startswith(name) for path, name, _ in rows]) == found["top1"]
 
 
+@pytest.mark.slow
 def test_a_given_encoder_is_part_of_the_start_of_a_join(run):
     torch.save(simclr.ResNetSimCLR("resnet_small", width=8).state_dict(), "given.pt")
     found = linear_probe(f"{run}+given.pt", weight_decays=0.1)["baselines"]

@@ -6,6 +6,7 @@ from torch import nn
 from simclr import ResNetSimCLR
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

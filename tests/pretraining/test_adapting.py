@@ -115,6 +115,7 @@ def test_an_optimizer_that_kept_them_among_the_matrices_still_loads():
     now.step()
 
 
+@pytest.mark.slow
 def test_a_run_is_compared_with_the_weights_that_it_started_from(run, capsys):
     shutil.copytree(run, "first")
     second = simclr.pretrain(QUICK, fine_tune_from="first", out="second")

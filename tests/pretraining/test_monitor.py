@@ -27,6 +27,7 @@ def test_tensorboard_reads_everything_back(run):
     assert "sprite" in (run / "projector_config.pbtxt").read_text()
 
 
+@pytest.mark.slow
 def test_monitoring_does_not_change_the_weights(run, shapes):
     watched = simclr.pretrain(TINY, data=shapes, max_steps=20, eval_every_n_epochs=1)
     unwatched = simclr.pretrain(TINY, data=shapes, max_steps=20, monitor={"enabled": False})

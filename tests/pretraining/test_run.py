@@ -120,6 +120,7 @@ def test_validation_views_are_fixed(shapes):
     assert len(losses) == 3 and len(set(losses.values())) == 1
 
 
+@pytest.mark.slow
 def test_streaming_and_workers_do_not_change_the_weights(run, shapes):
     streamed = simclr.pretrain(
         TINY, data=shapes, max_steps=20, dataset={"cache": False, "num_workers": 2}
@@ -182,6 +183,7 @@ def test_going_on_from_a_run_keeps_its_data_and_its_split(capsys):
         simclr.pretrain(TINY, fine_tune_from=from_python, max_steps=1)
 
 
+@pytest.mark.slow
 def test_labels_as_positives_draw_a_class_together():
     labels = np.arange(48) % 2
     images = patterns(range(48), noise=0.05)  # whose patterns have nothing to do with the labels
