@@ -19,11 +19,11 @@ SETS = {"eurosat": ("satellite", 10), "pcam": ("pathology", 50), "flowers": (Non
 
 def scores(ckpt: str, data: Path, few: int, **settings: Any) -> list[str]:
     """Top-1 with few labels and with all."""
+    settings["baselines"] = False
     with TemporaryDirectory() as out, redirect_stdout(sys.stderr):
-        whole, drawn = (
-            linear_probe(ckpt, data, out=Path(out, name), baselines=False, **settings | budget)
-            for name, budget in (("all", {}), ("few", {"labels_per_class": few, "repeats": DRAWS}))
-        )
+        whole = linear_probe(ckpt, data, out=Path(out, "all"), **settings)
+        settings |= {"labels_per_class": few, "repeats": DRAWS}
+        drawn = linear_probe(ckpt, data, out=Path(out, "few"), **settings)
     return [f"{drawn['top1']:.1f} ± {drawn['top1_std']:.1f}", f"{whole['top1']:.1f}"]
 
 
