@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from feature_eval._finetuning.settings import FinetuneSettings
 from feature_eval._shared import settings as evaluation
 from simclr._config.describe import describe
 from simclr._config.fields import Section
@@ -52,7 +53,7 @@ _PARTS: list[tuple[str, type[Section], type[Section]]] = [
     ("knn", evaluation.KnnSettings, evaluation.ProbeSettings),
     (
         "finetune, which also takes the other `augment` keys",
-        evaluation.FinetuneSettings,
+        FinetuneSettings,
         PretrainSettings,
     ),
     ("extract", evaluation.ExtractSettings, CommonSettings),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from feature_eval._finetuning.plan import OwnParts, Plan, fingerprint_of, make_plan
+from feature_eval._finetuning.settings import FinetuneSettings
 from feature_eval._shared.call import Call
 from feature_eval._shared.features import outputs_in_order
 from feature_eval._shared.opening import choose_source, open_origin
@@ -21,7 +22,6 @@ from feature_eval._shared.results import (
     write_results,
 )
 from feature_eval._shared.scoring import score_saved
-from feature_eval._shared.settings import FinetuneSettings
 from simclr._interface.commands import UserError, read_text, say
 from simclr._interface.data import Past, in_batches, with_absolute_paths
 from simclr._interface.encoders import MODEL, RUNS, Origin, Source

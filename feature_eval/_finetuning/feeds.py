@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feature_eval._finetuning.settings import FinetuneSettings
 from feature_eval._shared.labels import Labels
-from feature_eval._shared.settings import FinetuneSettings
 from feature_eval._tasks import TASKS
 from simclr._interface.commands import UserError, first_line
 from simclr._interface.data import (

@@ -11,11 +11,15 @@ from torch import nn
 from feature_eval._finetuning.feeds import Feed, ImageFeed, TensorFeed
 from feature_eval._finetuning.method import Loss, Supervised
 from feature_eval._finetuning.network import Classifier
+from feature_eval._finetuning.settings import (
+    FinetuneSettings,
+    LightAugmentSettings,
+    SettledFinetune,
+)
 from feature_eval._shared.fairness import without_fitted
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import LARGEST_SIDE
-from feature_eval._shared.settings import FinetuneSettings, LightAugmentSettings, SettledFinetune
 from feature_eval._tasks import TASKS, Units
 from simclr._interface.commands import UserError, notice, table
 from simclr._interface.data import History, ImageSet, hold_out, open_for_training, source_name

@@ -6,27 +6,20 @@ from pydantic import Field, model_validator
 
 from simclr._interface.settings import (
     VOTE_TEMPERATURE,
-    AugmentSettings,
     Auto,
     CommonSettings,
     Count,
     Counts,
-    DatasetSettings,
     Fraction,
-    FractionInterval,
     Listed,
     NoneIsAWord,
     NonNegative,
-    Positive,
     Positives,
-    Probability,
     Section,
     SettingError,
-    SettledTraining,
     Side,
     Temperature,
     Text,
-    TrainingSettings,
 )
 
 
@@ -90,49 +83,6 @@ class KnnSettings(ProbeSettings):
     """The numbers of neighbours to pick from."""
     temperature: Temperature = VOTE_TEMPERATURE
     """A neighbour's vote is the exponential of its similarity over this."""
-
-
-class LightAugmentSettings(AugmentSettings):
-    views: Annotated[Count, Field(le=1)] = 1
-    """Fine-tuning takes one view of each image."""
-    view_scale: Auto | Fraction = 1.0
-    """A view's side, as a share of the input's."""
-    crop_scale: FractionInterval = (0.6, 1.0)
-    """The least and the most of the image's area that a crop covers."""
-    jitter_probability: Probability = 0.0
-    """The chance of colour jitter."""
-    grey_probability: Probability = 0.0
-    """The chance that a view loses its colour."""
-    blur_probability: Auto | Probability = 0.0
-    """The chance of a Gaussian blur."""
-
-
-class FinetuneSettings(LabelSettings, TrainingSettings):
-    from_scratch: bool = False
-    """Take the network and preprocessing of `--ckpt`, but not its weights."""
-    head_learning_rate: Auto | Positive = "auto"
-    """The new head's rate. `auto` is 3 to 10 times `learning_rate`, or the same from scratch."""
-    balanced: bool = False
-    """Draw the classes equally often in training."""
-    max_samples: Count | None = None
-    """Use at most this many training labels, stratified."""
-    augmented: Auto | bool = "auto"
-    """`auto` is on for classification, and for regression if an `augment` key is changed."""
-    score_only: bool = False
-    """Train nothing. Score the model that is saved in `--ckpt`."""
-    dataset: DatasetSettings = DatasetSettings(valid_size=0.1)
-    augment: LightAugmentSettings = LightAugmentSettings()
-
-    @model_validator(mode="after")
-    def _has_classes_to_balance(self) -> Self:
-        if self.balanced and self.task == "regression":
-            raise SettingError("balanced", "regression has no classes; drop it")
-        return self
-
-
-class SettledFinetune(SettledTraining, FinetuneSettings):
-    head_learning_rate: float
-    augmented: bool
 
 
 class PredictSettings(CommonSettings):
