@@ -24,8 +24,8 @@ from simclr._interface.settings import (
 
 
 class TaskSettings(Section):
-    task: Literal["classification", "regression"] = "classification"
-    """Whether the labels are classes or numbers."""
+    task: Literal["classification", "regression", "multilabel"] = "classification"
+    """Whether each image has one class, a number, or any of several labels."""
 
 
 class LabelSettings(TaskSettings):
@@ -40,6 +40,10 @@ class LabelSettings(TaskSettings):
             raise SettingError("labels_per_class", "label_fraction is set too; keep one")
         if self.labels_per_class and self.task == "regression":
             raise SettingError("labels_per_class", "regression has no classes; use label_fraction")
+        if self.labels_per_class and self.task == "multilabel":
+            raise SettingError(
+                "labels_per_class", "an image may be in several classes; use label_fraction"
+            )
         return self
 
     @property
@@ -76,6 +80,9 @@ class LinearSettings(ProbeSettings):
     """Start from this head: an earlier output folder, or a file with `weight` and `bias`."""
     score_only: bool = False
     """Fit nothing. Score `head`, or the head that is saved with `--ckpt`."""
+    unlabeled: Annotated[Literal["none", "spread"], NoneIsAWord] = "none"
+    """`spread` passes the labels on to similar training images that have none, before the head
+    is fitted."""
 
 
 class KnnSettings(ProbeSettings):
