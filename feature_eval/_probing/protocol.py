@@ -15,14 +15,13 @@ from feature_eval._probing.paired import Marks
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.settings import ProbeSettings
-from feature_eval._tasks import Task
+from feature_eval._tasks import Calibration, Task
 
 Choice = dict[str, Any]
 Curves = list[tuple[str, int, float]]  # name, step, value
 Features = Callable[[np.ndarray], Examples]  # of some rows, all from one split
 _FOLDS = 5
 _ONE_FOLD_FROM = 5000  # training labels; with fewer, every fold takes a turn
-_AVERAGED = ("top1", "top5", "loss", "balanced_accuracy", "auroc", "mae", "rmse", "r2")
 
 
 @dataclass
@@ -72,7 +71,7 @@ def evaluate(
     outcomes = [_evaluate_draw(method, features, labels, rows, settings) for rows in draws]
     first, each = outcomes[0], [outcome.results for outcome in outcomes]
     if len(each) > 1:
-        averaged = [key for key in _AVERAGED if key in first.results]
+        averaged = [key for key, value in first.results.items() if isinstance(value, float)]
         results = dict(first.results)
         for key in averaged:
             values = [results[key] for results in each]
@@ -90,17 +89,18 @@ def _evaluate_draw(
     train, test = features(rows), features(labels.test)
     solver = method(train)
     trials, how = _held_out(features, labels, rows, settings)
-    choice, curves = solver.candidates[len(solver.candidates) // 2], Curves()
-    if len(solver.candidates) == 1:
-        how = "given"
-    elif trials:
-        choice = _select(solver, trials, labels.task, curves)
+    choice, calibration = solver.candidates[len(solver.candidates) // 2], Calibration()
+    curves = Curves()
+    if trials:
+        choice, calibration = _select(solver, trials, labels.task, curves)
     fitted = solver.fit(choice, test)
+    fitted.outputs = calibration(fitted.outputs)
     if head := fitted.head:
-        fitted.head = replace(head, fitted_on=np.union1d(head.fitted_on, labels.digests_of(rows)))
+        fitted_on = np.union1d(head.fitted_on, labels.digests_of(rows))
+        fitted.head = replace(head.calibrated(calibration), fitted_on=fitted_on)
     results = labels.task.score(fitted.outputs, test.targets) | fitted.extras
     results |= {"n_train": len(rows), **labels.test_counts()}
-    results |= {"selected": choice, "selected_on": how}
+    results |= {"selected": choice, "selected_on": how if len(solver.candidates) > 1 else "given"}
     marks = Marks(labels.test, labels.task.marks(fitted.outputs, test.targets)[None])
     return Outcome(results, fitted, curves + solver.curves, marks)
 
@@ -122,11 +122,13 @@ def _held_out(
 
 def _select(
     solver: Solver, pairs: list[tuple[Examples, Examples]], task: Task, curves: Curves
-) -> Choice:
+) -> tuple[Choice, Calibration]:
     targets = np.concatenate([held_out.targets for _, held_out in pairs])
     merits: list[tuple[float, float]] = []
-    for outputs in zip(*(solver.trials(*pair) for pair in pairs), strict=True):
-        found = task.merit(torch.cat(outputs), targets)
+    calibrations: list[Calibration] = []
+    for parts in zip(*(solver.trials(*pair) for pair in pairs), strict=True):
+        calibrations.append(task.calibration(outputs := torch.cat(parts), targets))
+        found = task.merit(calibrations[-1](outputs), targets)
         gain = -found["loss"] if math.isfinite(found["loss"]) else -math.inf
         merits.append((found.get(task.headline, gain) if gain > -math.inf else gain, gain))
         curves += [(f"selection/held_out_{name}", len(merits), found[name]) for name in found]
@@ -134,4 +136,5 @@ def _select(
         last_gain = max(np.argmax(merits, axis=0))
         if solver.patience and len(merits) - 1 - last_gain >= solver.patience:
             break
-    return solver.candidates[merits.index(max(merits))]
+    best = merits.index(max(merits))
+    return solver.candidates[best], calibrations[best]

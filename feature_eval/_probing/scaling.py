@@ -1,6 +1,5 @@
 """Linear solvers work on standardised features and targets. This goes there and back."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -58,8 +57,8 @@ class Scaling:
     def to_head(self, linear: Linear, start: Head | None) -> Head:
         weight = (linear.weight / self._scale[:, None]).T.cpu() * self._units.unit
         bias = linear.bias.cpu().double() * self._units.unit + self._units.shift
-        head = Head(weight, bias - weight.double() @ self._mean.cpu().double(), self.task.classes)
-        return replace(head, fitted_on=start.fitted_on) if start else head
+        bias -= weight.double() @ self._mean.cpu().double()
+        return Head.of(self.task, weight, bias, start.fitted_on if start else ())
 
     def start_from(self, head: Head | None) -> Linear:
         if head is None:

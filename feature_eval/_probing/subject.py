@@ -32,6 +32,7 @@ from simclr._interface.training import World
 
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072
 _BASELINE_TRAIN, _BASELINE_TEST = 50_000, 20_000
+_PROTOCOL = 2  # raise it whenever the same features give other results
 _DETAILS = ("per_class", "classes", "confusion", "confusion_cells", "n_test_pretrained")
 _BESIDE_THE_POINT = {"dataset", "device", "head", "input_sizes"}  # for a baseline's result
 Rivals = Mapping[str, Weights | None]  # by their names among the baselines; None is raw pixels
@@ -152,6 +153,7 @@ class Subject:
             return work_out()
         splits = (*draws, labels.valid, labels.test)
         key = cache_key(
+            _PROTOCOL,
             rival and rival.digest(),
             settings.model_dump(exclude=_BESIDE_THE_POINT),
             labels.task,

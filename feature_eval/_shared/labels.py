@@ -30,6 +30,7 @@ class Labels:
     is_pretrained_on: np.ndarray | None = None
     copies: int | None = None  # test images that were left out, since they had been fitted on
     known: int = 0  # training labels that the model has been fitted on before
+    unit: str = "images"  # what a row is, for messages
 
     @classmethod
     def of(
@@ -55,13 +56,13 @@ class Labels:
         present = np.unique(self.targets[self.train])
         if len(present) < 2:
             raise UserError(
-                f"the training split has {len(self.train):,} labelled images with {len(present)} "
-                f"different labels, and at least 2 are needed. {_HOW_TO_LABEL}"
+                f"the training split has {len(self.train):,} labelled {self.unit} with "
+                f"{len(present)} different labels, and at least 2 are needed. {_HOW_TO_LABEL}"
             )
         if needs_test and not len(self.test):
             raise UserError(
-                "no labelled images are left to test on. Add a test split, or more labelled "
-                "images, or set dataset.test_size above 0."
+                f"no labelled {self.unit} are left to test on. Add a test split, or more labelled "
+                f"{self.unit}, or set dataset.test_size above 0."
             )
         for name, rows in {"validation": self.valid, "test": self.test}.items():
             if len(rows):
@@ -85,7 +86,7 @@ class Labels:
         members = self._shuffled_strata(self.train, seed)
         wanted = settings.labels_per_class
         if wanted and seed[1] == 0 and (short := sum(len(rows) < wanted for rows in members)):
-            notice(f"{short} classes have fewer than {wanted} training images; all are used")
+            notice(f"{short} classes have fewer than {wanted} training {self.unit}; all are used")
         fewest = 1 if len(members) > 1 else 2
         chosen = (
             rows[: wanted or max(fewest, round(settings.label_fraction * len(rows)))]

@@ -106,7 +106,8 @@ def say_scores(title: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> Non
     cells = [[name, *(_cell(results, key) for key in columns)] for name, results in lines]
     trained = f"{first['n_train']:,} training and " if first["n_train"] else ""
     draws = f"; mean ± deviation of {len(first['repeats'])} draws" if "repeats" in first else ""
-    say(f"{title}, on {trained}{first['n_test']:,} test images{draws}")
+    unit = "groups" if first.get("level") == "group" else "images"
+    say(f"{title}, on {trained}{first['n_test']:,} test {unit}{draws}")
     say(table([["", *(_COLUMNS[key] for key in columns)], *cells]))
     for name, results in lines:
         if seen := results.get("n_test_pretrained"):
@@ -124,6 +125,7 @@ _COLUMNS = {
     "top5": "top-5",
     "balanced_accuracy": "balanced",
     "auroc": "AUROC",
+    "calibration_error": "calibration error",
     "mae": "MAE",
     "rmse": "RMSE",
     "r2": "R2",
@@ -135,6 +137,6 @@ def _cell(results: Mapping[str, Any], key: str) -> str:
         return ""
     if key == "top1_interval":
         return "{:.1f} to {:.1f}".format(*results[key])
-    form = ".2f" if key in ("top1", "top5", "balanced_accuracy") else ".4g"
+    form = ".4g" if key in ("auroc", "mae", "rmse", "r2") else ".2f"
     spread = f" ± {results[f'{key}_std']:{form}}" if f"{key}_std" in results else ""
     return f"{results[key]:{form}}{spread}"

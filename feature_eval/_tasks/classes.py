@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from feature_eval._tasks.calibration import Calibration, temperature_for
 from feature_eval._tasks.rates import rates_of, wilson
 from feature_eval._tasks.task import Task, Units
 from simclr._interface.commands import UserError, some, warn
@@ -21,7 +22,7 @@ _LEAST_SHARE = 1e-9  # keeps the loss of a class without votes finite
 class Classes(Task):
     """A target is a position in `classes`, or -1 for none. Outputs are logits."""
 
-    name, column = "classification", "label"
+    name, column, shown_name = "classification", "label", "probabilities"
     headline, headline_title, headline_format = "top1", "test accuracy, %", "{:.1f}%"
     gap_format, full_marks = "{:+.1f} points", 100
     is_augmented, tolerance = True, 1e-5
@@ -132,6 +133,9 @@ class Classes(Task):
     def vote(self, similarities: Tensor, targets: Tensor, temperature: float) -> Tensor:
         return votes(similarities, targets, self.width, temperature).clamp(min=_LEAST_SHARE).log()
 
+    def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
+        return temperature_for(outputs, torch.from_numpy(targets))
+
     def measure(self, outputs: Tensor, targets: Tensor, units: Units) -> dict[str, Tensor]:
         return {"train_top1": 100 * (outputs.argmax(dim=1) == targets).float().mean()}
 
@@ -154,11 +158,12 @@ class Classes(Task):
     def account(self, results: dict[str, Any]) -> str:
         return (
             "A simple classifier on this encoder's features gets {top1:.1f}% of {n_test:,} test "
-            "images right (95% interval: {top1_interval[0]:.1f} to {top1_interval[1]:.1f})."
+            "images right (95% interval: {top1_interval[0]:.1f} to {top1_interval[1]:.1f}). "
+            "Its confidence is off by {calibration_error:.1f} points on average."
         ).format_map(results)
 
     def mistakes(self, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, list[str]]:
-        chances, guesses = outputs.softmax(dim=1).max(dim=1)
+        chances, guesses = self.shown(outputs).max(dim=1)
         captions = [
             f"is {self.classes[truth]}\nsaid {self.classes[guess]} ({chance:.0%})"
             for truth, guess, chance in zip(
@@ -166,6 +171,12 @@ class Classes(Task):
             )
         ]
         return outputs.amax(dim=1) - outputs[range(len(targets)), targets], captions
+
+    def shown(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(dim=1)
+
+    def average(self, outputs: Tensor) -> Tensor:
+        return outputs.log_softmax(dim=1).logsumexp(dim=0).log_softmax(dim=0)
 
     def cells(self, targets: np.ndarray) -> list[Any]:
         return [self.classes[target] if target >= 0 else "" for target in targets.tolist()]
@@ -178,7 +189,7 @@ class Classes(Task):
 
     def predictions(self, outputs: Tensor, top_k: int, all_scores: bool) -> Iterator[list[Any]]:
         ranked = outputs.topk(min(top_k, self.width)).indices.tolist()
-        everyone = np.round(outputs.double().softmax(1).numpy(), 6).tolist()
+        everyone = np.round(self.shown(outputs.double()).numpy(), 6).tolist()
         for labels, chances in zip(ranked, everyone, strict=True):
             likeliest = [cell for label in labels for cell in (self.classes[label], chances[label])]
             yield likeliest + (chances if all_scores else [])

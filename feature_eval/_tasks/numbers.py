@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from feature_eval._tasks.calibration import Calibration
 from feature_eval._tasks.task import Task, Units
 from simclr._interface.commands import UserError
 from simclr._interface.data import Catalog, ImageSet
@@ -18,7 +19,7 @@ _FRACTIONS, _FEWEST_LABELS = (0.01, 0.1), 10
 class Numbers(Task):
     """A target is a value, or NaN for none. Outputs are values [N, 1]."""
 
-    name, column = "regression", "target"
+    name, column, shown_name = "regression", "target", "value"
     headline, headline_title, headline_format = "r2", "test R²", "{:.3f}"
     gap_format, full_marks = "{:+.3f}", 1
     is_augmented, tolerance = False, 1e-10
@@ -102,6 +103,9 @@ class Numbers(Task):
         weights = (similarities.double() / temperature).softmax(dim=1)
         return (weights * targets).sum(dim=1, keepdim=True)
 
+    def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
+        return Calibration()
+
     def measure(self, outputs: Tensor, targets: Tensor, units: Units) -> dict[str, Tensor]:
         return {"train_mae": units.unit * (outputs[:, 0] - targets).abs().mean()}
 
@@ -134,6 +138,12 @@ class Numbers(Task):
         pairs = zip(targets, outputs[:, 0].tolist(), strict=True)
         captions = [f"is {truth:.4g}\nsaid {guess:.4g}" for truth, guess in pairs]
         return torch.from_numpy(np.abs(_errors(outputs, targets))), captions
+
+    def shown(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def average(self, outputs: Tensor) -> Tensor:
+        return outputs.mean(dim=0)
 
     def cells(self, targets: np.ndarray) -> list[Any]:
         return [target if np.isfinite(target) else "" for target in targets.tolist()]

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from feature_eval._tasks.calibration import calibration_error
+
 _MOST_IN_A_MATRIX = 1000
 
 
@@ -23,6 +25,8 @@ def rates_of(logits: Tensor, targets: np.ndarray, classes: list[str]) -> dict[st
     scores["balanced_accuracy"] = float(named["recall"][support > 0].mean())
     if count == 2 and support.all():
         scores["auroc"] = float(roc_auc_score(targets, (logits[:, 1] - logits[:, 0]).numpy()))
+    confidences = logits.softmax(dim=1).amax(dim=1).double().numpy()
+    scores["calibration_error"] = calibration_error(confidences, guesses == targets)
     scores["macro"] = {name: float(rate[occurs].mean()) for name, rate in named.items()}
     scores["per_class"] = {
         label: {name: float(rate[at]) for name, rate in named.items()} | {"n": int(support[at])}

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
+from feature_eval._tasks.calibration import Calibration
 from simclr._interface.data import Catalog, ImageSet
 
 
@@ -29,6 +30,7 @@ class Task(ABC):
 
     name: ClassVar[str]  # as the setting `task` has it
     column: ClassVar[str]  # of a list
+    shown_name: ClassVar[str]  # of what `shown` gives, as an ONNX output
     headline: ClassVar[str]  # the metric that sums a result up
     headline_title: ClassVar[str]
     headline_format: ClassVar[str]
@@ -112,6 +114,10 @@ class Task(ABC):
     def vote(self, similarities: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """Outputs, from the similarities and the targets of neighbours [N, k]."""
 
+    @abstractmethod
+    def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
+        """From the outputs on images that were not fitted on."""
+
     # Scoring
 
     @abstractmethod
@@ -143,6 +149,14 @@ class Task(ABC):
         """How wrong each output is, 0 if it is right, and a caption that says so."""
 
     # Writing
+
+    @abstractmethod
+    def shown(self, outputs: Tensor) -> Tensor:
+        """What a user sees of them [N, width]. It can be traced for ONNX."""
+
+    @abstractmethod
+    def average(self, outputs: Tensor) -> Tensor:
+        """The output [width] that shows the mean of what these show."""
 
     @abstractmethod
     def cells(self, targets: np.ndarray) -> list[Any]:
