@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 # Keeps apart the random streams that start from one seed.
-ORDER, VIEWS, FIXED_VIEWS, NETWORK = range(4)
+ORDER, VIEWS, FIXED_VIEWS, NETWORK, REPLAY = range(5)
 
 
 def seed_of(*key: int) -> int:

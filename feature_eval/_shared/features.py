@@ -1,26 +1,24 @@
 """Runs a frozen encoder over images, and keeps the result."""
 
-import math
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
-from functools import cached_property, partial
-from pathlib import Path
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simclr._interface.commands import Progress, UserError, atomic
+from feature_eval._shared.feature_cache import ROWS_A_PIECE, FeatureCache, image_keys
+from simclr._interface.commands import Progress, UserError
 from simclr._interface.data import CacheEntry, ImageSet, in_batches
-from simclr._interface.encoders import Encoder, Weights, batch_for, fingerprint, side_by_side
+from simclr._interface.encoders import Frozen, Weights, fingerprint, side_by_side
 from simclr._interface.settings import DatasetSettings
 from simclr._interface.training import World
 
 Inputs = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
 _VERSION = 2  # raise it whenever the same weights and images give other features or baselines
-_ROWS_A_PIECE = 4096
 
 
 def cache_key(*parts: Any) -> str:
@@ -54,7 +52,7 @@ class Extractor:
     def __init__(
         self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
     ) -> None:
-        self._world = world
+        self._world, self._is_joined = world, bool(weights.parts)
         self._members = [
             _Member(each, images.seen_as(each.preprocessing, settings), world, settings)
             for each in weights.members()
@@ -66,9 +64,9 @@ class Extractor:
         if not len(rows):
             return torch.empty(0, sum(self.widths))
         parts = [member(rows) for member in self._members]
-        if len(parts) == 1:
+        if not self._is_joined:
             return parts[0]
-        pieces = zip(*(part.split(_ROWS_A_PIECE) for part in parts), strict=True)
+        pieces = zip(*(part.split(ROWS_A_PIECE) for part in parts), strict=True)
         return _in_scratch(map(side_by_side, pieces), (len(rows), sum(self.widths)), self._world)
 
 
@@ -76,53 +74,68 @@ class _Member:
     def __init__(
         self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
     ) -> None:
-        self._encoder, self._weights = Encoder(weights).to(world.device), weights
-        self._images, self._world, self._settings = images, world, settings
-        self.width = self._encoder.num_features
+        self._is_cached = settings.may_cache and not weights.is_callers  # no digest covers its code
+        self._frozen = Frozen(weights, world.device, with_start=self._is_cached)
+        self._images, self._world, self._limit = images, world, settings.cache_gb
+        self._origin, self.width = weights.origin, self._frozen.width
+        self._digests: dict[int, str] = {}
 
     def __call__(self, rows: np.ndarray) -> Tensor:
         world, shape = self._world, (len(rows), self.width)
-        if not self._settings.may_cache or self._weights.is_callers:  # no digest covers its code
-            return _in_scratch(self._embed(rows), shape, world)
-        name = cache_key(self._digest, data_key(self._images, rows), world.device.type)
-        with CacheEntry("features", f"{name}.f32", self._settings.cache_gb) as entry:
-            path, size = entry.path, 4 * math.prod(shape)
-            if not world.lead(lambda: path.is_file() and path.stat().st_size == size):
-                entry.make_room(size)
-                _write(self._embed(rows), path, world)
+        if not self._is_cached:
+            return _in_scratch((features[0] for features in self._embed(rows)), shape, world)
+        keys = image_keys(self._images, rows)
+        with ExitStack() as held:
+            own = held.enter_context(self._entry(self._frozen.weights))
+            cache = FeatureCache(own.path, self.width)
+            if len(missing := world.lead(lambda: np.flatnonzero(~cache.has(keys)))):
+                entries = [own, *(held.enter_context(self._entry(w)) for w in self._frozen.others)]
+                own.make_room(4 * len(missing) * self.width * len(entries))
+                self._fill(entries, rows[missing], keys[missing])
             if not world.is_lead:
                 return torch.empty(0, self.width)
-            entry.hold_for(mapped := np.memmap(path, np.float32, "c", shape=shape))
-            return torch.from_numpy(mapped)
+            cache.read_into(result := _scratch(shape), keys)
+            return torch.from_numpy(result)
 
-    @cached_property
-    def _digest(self) -> str:
-        return self._weights.digest()
+    def _entry(self, weights: Weights) -> CacheEntry:
+        if id(weights) not in self._digests:
+            self._digests[id(weights)] = weights.digest()
+        images, device = self._images, self._world.device.type
+        name = cache_key(
+            self._digests[id(weights)], images.preprocessing, images.store.spec, device
+        )
+        return CacheEntry("features", name, self._limit)
+
+    def _fill(self, entries: list[CacheEntry], rows: np.ndarray, keys: np.ndarray) -> None:
+        caches, done = [FeatureCache(entry.path, self.width) for entry in entries], 0
+        for batch in self._embed(rows):
+            for cache, features in zip(caches, batch, strict=True):
+                cache.add(keys[done : done + len(features)], features)
+            done += batch.shape[1]
+        for cache in caches:
+            cache.flush()
 
     def _embed(self, rows: np.ndarray) -> Iterator[Tensor]:
-        images, device = self._images, self._world.device
-        batches = in_batches(rows, batch_for(images.preprocessing.input_shape, device))
-        inputs = partial(images.plain, device=device)
-        for features in outputs_in_order(self._encoder, inputs, batches, self._world):
-            if not features.isfinite().all():
+        inputs = partial(self._images.plain, device=self._world.device)
+        batches = in_batches(rows, self._frozen.batch_size)
+        for features in outputs_in_order(self._frozen, inputs, batches, self._world):
+            if not features[0].isfinite().all():
                 raise UserError(
-                    f"{self._weights.origin} gives features that are not finite. Check "
+                    f"{self._origin} gives features that are not finite. Check "
                     "dataset.mean, dataset.std and the value ranges, or use an earlier checkpoint."
                 )
             yield features
 
 
+def _scratch(shape: tuple[int, int]) -> np.ndarray:
+    """On disk, and gone with its last view."""
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, np.float32, "w+", shape=shape)
+
+
 def _in_scratch(pieces: Iterator[Tensor], shape: tuple[int, int], world: World) -> Tensor:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        _write(pieces, path := Path(scratch, "features"), world)
-        if not world.is_lead:
-            return torch.empty(0, shape[1])
-        return torch.from_numpy(np.memmap(path, np.float32, "c", shape=shape))
-
-
-def _write(pieces: Iterator[Tensor], path: Path, world: World) -> None:
-    if not world.is_lead:
-        list(pieces)
-        return
-    with atomic(path) as draft, draft.open("wb") as file:
-        file.writelines(piece.numpy().tobytes() for piece in pieces)
+    result, done = torch.from_numpy(_scratch(shape)), 0
+    for piece in pieces:
+        result[done : done + len(piece)] = piece
+        done += len(piece)
+    return result[: done * world.is_lead]

@@ -189,9 +189,17 @@ class TrainingSettings(CommonSettings):
 class PretrainSettings(TrainingSettings):
     fine_tune_from: Text | None = None
     """Start from these weights: a run, its name under runs/, a file, `hf:NAME` or `timm:NAME`."""
+    replay_passes: Auto | Count = "auto"
+    """With `model.train_blocks`: train on each view this often. `auto` is 4 in a short CPU run."""
     own_parts: Annotated[list[Literal["model", "augment", "loss"]], Listed] = []
     """A record of the parts that came from Python, so that the run cannot go on without them."""
     model: ModelSettings = ModelSettings()
     augment: AugmentSettings = AugmentSettings()
     loss: LossSettings = LossSettings()
     monitor: MonitorSettings = MonitorSettings()
+
+    @model_validator(mode="after")
+    def _has_frozen_blocks_to_replay(self) -> Self:
+        if self.replay_passes not in ("auto", 1) and self.model.train_blocks == "all":
+            raise SettingError("replay_passes", "no block is frozen; set model.train_blocks")
+        return self

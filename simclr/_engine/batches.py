@@ -31,6 +31,10 @@ class Batch(Generic[T]):
     own: slice  # where the share lies in it
 
 
+class Feed(Protocol[T]):
+    def after(self, steps_done: int, world: World) -> Generator[Batch[T], None, None]: ...
+
+
 @dataclass(frozen=True)
 class Order:
     rows: np.ndarray

@@ -1,7 +1,9 @@
 """How far a run has come, how fast it goes, and when it is looked at."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from simclr._optim.schedule import Schedule
 
@@ -20,10 +22,12 @@ class Clock:
         return self.schedule.factor(self.step, self.progress)
 
     def state(self) -> list[float | None]:
-        return [self.step, self.seconds, self.progress, self.schedule.peak_at]
+        schedule = self.schedule
+        return [self.step, self.seconds, self.progress, schedule.peak_at, schedule.last_fresh_step]
 
-    def restore(self, state: tuple[int, float, float, float | None]) -> None:
-        self.step, self.seconds, self.progress, self.schedule.peak_at = state
+    def restore(self, state: Sequence[Any]) -> None:
+        self.step, self.seconds, self.progress, self.schedule.peak_at, *later = state
+        self.schedule.last_fresh_step = later[0] if later else None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from simclr._config.loading import flatten
 from simclr._config.schema import TrainingSettings
 from simclr._config.settled import SettledTraining
 from simclr._console import Progress, notice
-from simclr._engine.batches import Batch, Batches, T
+from simclr._engine.batches import Batch, Feed, T
 from simclr._engine.claim import Claim
 from simclr._engine.clock import Cadence, Clock, Speedometer
 from simclr._engine.memory import explaining_batch_errors
@@ -35,7 +35,7 @@ class Training(Generic[T]):
     """All that a plan hands to a run."""
 
     settings: SettledTraining
-    batches: Batches[T]
+    batches: Feed[T]
     step: Step[T]
     schedule: Schedule
     cadence: Cadence
@@ -88,12 +88,12 @@ class Run(Generic[T]):
     def steps(self, patience: int | None = None) -> Generator[dict[str, float], None, None]:
         """Trains. What the caller adds to each step's values is logged with them."""
         clock, world, speed, detail = self.clock, self._world, Speedometer(), ""
-        origin = time.monotonic() - clock.seconds
         with (
-            listening_for_a_stop() as stop_signal,
             closing(self._training.batches.after(clock.step, world)) as batches,
+            listening_for_a_stop() as stop_signal,
             Progress("training", 1, clock.progress) as progress,
         ):
+            origin = time.monotonic() - clock.seconds
             while clock.progress < 1 and self.best.evaluations_since < (patience or math.inf):
                 if number := int(world.largest([stop_signal()])[0]):
                     raise self._stopped(number)

@@ -4,6 +4,7 @@ from simclr._fingerprints import fingerprint
 from simclr._models.architecture import OWN, SMALL, Architecture, is_hub_name
 from simclr._models.backbones import build_backbone
 from simclr._models.encoder import Encoder, batch_for
+from simclr._models.frozen import Frozen
 from simclr._models.joined import side_by_side
 from simclr._models.loading import adjusted, joined_names, locate, read_content, read_weights
 from simclr._models.network import count_features, device_of, in_eval_mode

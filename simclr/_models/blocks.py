@@ -16,9 +16,7 @@ _BLOCK = re.compile(r".*(Block|Bottleneck|Layer|Residual)(V\d)?")
 
 def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[str]:
     """What follows those blocks, such as a last norm, is trained too. Names the frozen modules."""
-    order = _in_running_order(backbone, example)
-    candidates = set(_blocks(backbone)) or set(_layers(backbone))
-    blocks = [part for part in order if part in candidates]
+    order, blocks = _in_running_order(backbone, example), blocks_in_order(backbone, example)
     if count > len(blocks):
         raise UserError(
             f"model.train_blocks is {count}, and the backbone has {len(blocks)} blocks. Lower it, "
@@ -33,20 +31,25 @@ def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[str
     return list(frozen)
 
 
+def blocks_in_order(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
+    candidates = set(_blocks(backbone)) or set(_layers(backbone))
+    return [part for part in _in_running_order(backbone, example) if part in candidates]
+
+
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    for part in filter(_has_weights, module.children()):
+    for part in filter(has_weights, module.children()):
         yield from [part] if _BLOCK.fullmatch(type(part).__name__) else _blocks(part)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
     """For a network whose classes do not say."""
-    parts = list(filter(_has_weights, module.children()))
+    parts = list(filter(has_weights, module.children()))
     for part in parts:
         is_wrapper = isinstance(part, nn.ModuleList) or (len(parts) == 1 and any(part.children()))
         yield from _layers(part) if is_wrapper else [part]
 
 
-def _has_weights(module: nn.Module) -> bool:
+def has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 

@@ -104,6 +104,12 @@ def count_features(backbone: nn.Module, architecture: Architecture, size: tuple[
     return features.shape[1]
 
 
+def example_for(backbone: nn.Module, bands: int, size: tuple[int, ...]) -> Tensor:
+    """Two images of noise, which leave the global generator as it was."""
+    noise = torch.randn(2, bands, size[0], size[1], generator=torch.Generator().manual_seed(0))
+    return noise.to(device_of(backbone))
+
+
 def device_of(module: nn.Module) -> torch.device:
     tensors = chain(module.parameters(), module.buffers())
     return next((tensor.device for tensor in tensors), torch.device("cpu"))

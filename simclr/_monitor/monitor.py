@@ -3,16 +3,17 @@
 import math
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
+from simclr._config.fields import or_else
 from simclr._config.schema import VOTE_TEMPERATURE
 from simclr._config.settled import SettledPretraining
 from simclr._data.images import ImageSet, in_batches, sample
-from simclr._data.preprocessing import Pixels
 from simclr._data.views.pipeline import RandomViews
 from simclr._engine.step import Step
 from simclr._errors import UserError
@@ -80,7 +81,8 @@ class Monitor:
         per_image, batch = self._views.count * area, self._settings.batch_size
         looked_at = len(self._watched) * (per_image + 1) + len(self._bank)
         passes = 3 if self._settings.model.train_blocks == "all" else 1  # forward and backward
-        return looked_at / (passes * batch * per_image) / _BUDGET
+        replays = or_else(self._settings.replay_passes, 1)
+        return replays * looked_at / (passes * batch * per_image) / _BUDGET
 
     def write_start(self, board: SummaryWriter) -> None:
         picture = view_grid(self._images, self._train, self._views, self._settings.seed)
@@ -88,7 +90,7 @@ class Monitor:
         losses = ["^train_loss$", "^chance_loss$", "^validation_loss$", "^validation_chance_loss$"]
         board.add_custom_scalars_multilinechart(losses, "loss", "beside its chance level")
 
-    def evaluate(self, step: Step[Pixels], board: SummaryWriter, number: int) -> dict[str, float]:
+    def evaluate(self, step: Step[Any], board: SummaryWriter, number: int) -> dict[str, float]:
         values, is_enabled = dict[str, float](), self._settings.monitor.enabled
         if not (is_enabled or self._has_validation):
             return values
@@ -112,7 +114,7 @@ class Monitor:
             board.add_image("nearest_neighbours", picture, number, dataformats="HWC")
         return values
 
-    def write_projector(self, step: Step[Pixels], board: SummaryWriter, number: int) -> None:
+    def write_projector(self, step: Step[Any], board: SummaryWriter, number: int) -> None:
         images, rows, folder = self._images, self._watched[:_WATCHED], Path(board.get_logdir())
         shutil.rmtree(
             folder / f"{number:05d}", ignore_errors=True
@@ -130,7 +132,7 @@ class Monitor:
             metadata_header=["label", "image"],
         )
 
-    def _project_fixed_views(self, step: Step[Pixels]) -> Tensor:
+    def _project_fixed_views(self, step: Step[Any]) -> Tensor:
         size = max(1, self._pass // self._views.count)
         key, projections = (self._settings.seed, FIXED_VIEWS), []
         loaded = self._images.load(in_batches(self._watched, size), self._device)
@@ -150,7 +152,7 @@ class Monitor:
             values["validation_chance_loss"] = float(chance)
         return values
 
-    def _embed(self, step: Step[Pixels], rows: np.ndarray) -> Tensor:
+    def _embed(self, step: Step[Any], rows: np.ndarray) -> Tensor:
         inputs = self._images.plain(in_batches(rows, self._pass), self._device)
         return torch.cat([step.through(self._method.features, x) for x in inputs]).float().cpu()
 

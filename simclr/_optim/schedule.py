@@ -19,6 +19,11 @@ class Schedule:
     warmup_steps: float = math.inf
     warmup_share: float = math.inf
     peak_at: float | None = None  # under a time budget this is not known in advance
+    # A run that replays its first steps has done so much of its progress, in so much of its time,
+    # when those end.
+    fresh_share: float = 1.0
+    fresh_time_share: float = 1.0
+    last_fresh_step: int | None = None
 
     @classmethod
     def of(cls, settings: TrainingSettings, steps_per_epoch: int) -> "Schedule":
@@ -37,10 +42,17 @@ class Schedule:
 
     def progress(self, step: int, seconds: float) -> float:
         """How far the run is at `step`, counted from 1, which starts at `seconds`."""
-        return min(1.0, step / self.steps if self.steps else seconds / (self.seconds or math.inf))
+        if self.steps:
+            return min(1.0, step / self.steps)
+        spent = min(1.0, seconds / (self.seconds or math.inf))
+        if spent <= self.fresh_time_share:
+            return self.fresh_share * spent / self.fresh_time_share
+        return 1 - (1 - self.fresh_share) * (1 - spent) / (1 - self.fresh_time_share)
 
     def factor(self, step: int, progress: float) -> float:
         """The share of the peak rate for this step. Call it for each step in turn."""
+        if self.last_fresh_step is None and progress >= self.fresh_share:
+            self.last_fresh_step = step
         if self.peak_at is not None:
             return (1 + math.cos(math.pi * (progress - self.peak_at) / (1 - self.peak_at))) / 2
         rise = max(step / self.warmup_steps, progress / self.warmup_share)

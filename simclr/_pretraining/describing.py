@@ -52,6 +52,8 @@ def _views(plan: Plan, given: PretrainSettings) -> str:
     loss = "your own loss" if "loss" in own else f"temperature {plan.settings.loss.temperature}"
     loss += ", with a class's images as positives" * plan.method.uses_labels
     views = f"{plan.views.count} of {height} x {width}"
+    if plan.replaying:
+        views += f", each trained on about {plan.replaying.passes} times"
     if "augment" in own:
         return f"{views} by your own augment, {loss}"
     return f"{views}, {loss}{because(given.augment.view_scale, 'suits this backbone and length')}"

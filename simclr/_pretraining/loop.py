@@ -9,7 +9,6 @@ from PIL import Image
 from simclr._config.layers import FROM_PYTHON
 from simclr._config.schema import PretrainSettings
 from simclr._console import command, notice, say
-from simclr._data.preprocessing import Pixels
 from simclr._engine.claim import Claim, Request, claimed
 from simclr._engine.run import Run
 from simclr._engine.world import World
@@ -54,7 +53,7 @@ def run_pretraining(
             return run.folder.path
 
 
-def _train(run: Run[Pixels], monitor: Monitor, settings: PretrainSettings, world: World) -> None:
+def _train(run: Run[Any], monitor: Monitor, settings: PretrainSettings, world: World) -> None:
     clock, watch = run.clock, settings.monitor
     watching = command("tensorboard", "--logdir", run.folder.path)
     say(f"Training in {run.folder.path}. Watch with: {watching}")

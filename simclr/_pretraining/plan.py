@@ -12,12 +12,11 @@ from simclr._config.schema import PretrainSettings
 from simclr._config.settled import SettledAugment, SettledPretraining
 from simclr._console import warn
 from simclr._data.history import History
-from simclr._data.preprocessing import Pixels
 from simclr._data.sources.opening import source_name
 from simclr._data.views.own import OwnViews
 from simclr._data.views.pipeline import RandomViews, ViewMaker
 from simclr._engine import planning
-from simclr._engine.batches import Batches, Order
+from simclr._engine.batches import Batches, Feed, Order
 from simclr._engine.devices import layout_for
 from simclr._engine.planning import Workload
 from simclr._engine.recorder import LeftOut
@@ -33,11 +32,13 @@ from simclr._models.network import ResNetSimCLR, count_features
 from simclr._models.state import state_of
 from simclr._models.weights import Start, Weights
 from simclr._optim.factory import build_optimizer
+from simclr._optim.schedule import Schedule
 from simclr._origin import Source
 from simclr._pretraining import sizing
 from simclr._pretraining.data import CPU_SIDE, Data, open_data
 from simclr._pretraining.network import build_network, with_model
 from simclr._pretraining.own import OwnParts
+from simclr._pretraining.replaying import Replaying, plan_replay
 from simclr._runs.resuming import Fingerprints
 
 _BLUR_FROM = 96
@@ -56,8 +57,9 @@ class Plan:
     views: RandomViews
     history: History
     first: Start | None
+    replaying: Replaying | None
 
-    def training(self, world: World, fewest_steps_between: float) -> Training[Pixels]:
+    def training(self, world: World, fewest_steps_between: float) -> Training[Any]:
         settings, images = self.settings, self.data.images
         images.store.keep_on(world.device)
         order = Order(self.data.train, settings.batch_size, settings.seed)
@@ -67,11 +69,19 @@ class Plan:
             parts = [(network.backbone, rate), (network.head, _HEAD_BOOST * rate)]
         optimizer = build_optimizer(parts, settings)
         made_test, valid = images.names(images.splits.made_test), images.names(self.data.valid)
+        fresh = Batches(
+            order, partial(images.load, device=world.device), torch.tensor(images.labels)
+        )
+        schedule, cadence = planning.timing(settings, order.steps_per_epoch, fewest_steps_between)
+        steps: tuple[Feed[Any], Step[Any], Schedule] = (
+            self.replaying.parts(fresh, self.views, schedule, optimizer, settings, world)
+            if self.replaying
+            else (fresh, Step(self.method, self.views, optimizer, settings, world), schedule)
+        )
         return Training(
             settings,
-            Batches(order, partial(images.load, device=world.device), torch.tensor(images.labels)),
-            Step(self.method, self.views, optimizer, settings, world),
-            *planning.timing(settings, order.steps_per_epoch, fewest_steps_between),
+            *steps,
+            cadence,
             self.fingerprints(),
             LeftOut(made_test, valid, images.unreadable()),
             self._weights,
@@ -138,7 +148,9 @@ def make_plan(
     elif settings.compile:
         views = ViewMaker(augment, given.dataset.s, preprocessing, compiled=True)
     history = (start.history if start else History()) | _seen_in(data, method.uses_labels, own)
-    return Plan(settings, data, network, method, views, history, first)
+    replaying = plan_replay(settings, method, network, views, world)
+    settings = settings.updated(replay_passes=replaying.passes if replaying else 1)
+    return Plan(settings, data, network, method, views, history, first, replaying)
 
 
 def _seen_in(data: Data, uses_labels: bool, own: OwnParts) -> History:

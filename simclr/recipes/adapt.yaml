@@ -2,7 +2,7 @@
 # Add fine_tune_from= for another encoder, and --config satellite or pathology for such tiles.
 fine_tune_from: hf:facebook/dinov2-small
 max_minutes: 5
-batch_size: 32
+batch_size: 64
 learning_rate: 0.0007
 log_every_n_steps: 5
 model:

@@ -1,0 +1,65 @@
+"""Keeps one encoder's features by each image's content, so that no image is embedded twice."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from simclr._interface.commands import atomic
+from simclr._interface.data import ImageSet
+
+ROWS_A_PIECE = 4096
+_SECONDS_A_PIECE = 20  # the most that a kill can lose
+
+
+def image_keys(images: ImageSet, rows: np.ndarray) -> np.ndarray:
+    facts = images.store.facts[rows]
+    height, width = facts["size"].astype(np.uint64).T  # an array's digest does not cover its shape
+    return np.asarray(facts["digest"].astype(np.uint64) ^ (height << np.uint64(32) | width))
+
+
+class FeatureCache:
+    """A folder of pieces, each written whole, so that several jobs can add to it at once."""
+
+    def __init__(self, folder: Path, width: int) -> None:
+        self._folder = folder
+        self._record = np.dtype([("key", np.uint64), ("features", np.float32, (width,))])
+        self._waiting: list[np.ndarray] = []
+        self._written_at = time.monotonic()
+
+    def has(self, keys: np.ndarray) -> np.ndarray:
+        known = [keys[:0], *(np.array(piece["key"]) for piece in self._pieces())]
+        return np.isin(keys, np.concatenate(known))
+
+    def add(self, keys: np.ndarray, features: Tensor) -> None:
+        records = np.empty(len(keys), self._record)
+        records["key"], records["features"] = keys, features.numpy()
+        self._waiting.append(records)
+        is_due = time.monotonic() - self._written_at > _SECONDS_A_PIECE
+        if is_due or sum(map(len, self._waiting)) >= ROWS_A_PIECE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            name = f"{time.time_ns()}-{uuid.uuid4().hex}.piece"
+            with atomic(self._folder / name) as draft:
+                np.concatenate(self._waiting).tofile(draft)
+        self._waiting, self._written_at = [], time.monotonic()
+
+    def read_into(self, result: np.ndarray, keys: np.ndarray) -> None:
+        """Of two copies the earlier counts, so that an image's features never change."""
+        distinct, first, copies = np.unique(keys, return_index=True, return_inverse=True)
+        for piece in self._pieces(latest_first=True):
+            places = np.searchsorted(distinct, piece["key"]).clip(max=len(distinct) - 1)
+            is_wanted = distinct[places] == piece["key"]
+            result[first[places[is_wanted]]] = piece["features"][is_wanted]
+        repeated = np.flatnonzero(first[copies] != np.arange(len(keys)))
+        result[repeated] = result[first[copies[repeated]]]
+
+    def _pieces(self, latest_first: bool = False) -> Iterator[np.ndarray]:
+        for path in sorted(self._folder.glob("*.piece"), reverse=latest_first):
+            if (size := path.stat().st_size) and not size % self._record.itemsize:  # else damaged
+                yield np.memmap(path, self._record, "r")

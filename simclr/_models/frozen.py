@@ -1,0 +1,65 @@
+"""An encoder for pure inference, which does no work twice and none that is never used."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from simclr._models.class_token import class_token_parts, first_token_only
+from simclr._models.cut import Cut
+from simclr._models.encoder import Encoder, batch_for
+from simclr._models.network import example_for
+from simclr._models.weights import Weights
+
+_BATCHES_A_BLANK = 3  # the second half of a start costs one blank image a call
+
+
+class Frozen:
+    """Gives [1 + len(others), N, D]: the encoder's features, and then those of the `others`."""
+
+    def __init__(self, weights: Weights, device: torch.device, with_start: bool) -> None:
+        self.weights, self._device, self._with_start = weights, device, with_start
+        self._encoder = Encoder(weights).to(device)
+        self.width = self._encoder.num_features
+
+    @cached_property
+    def others(self) -> list[Weights]:
+        """The weights that a run began with, if they share its frozen blocks."""
+        return [self.weights.at_start()] if self._cuts else []
+
+    @property
+    def batch_size(self) -> int:
+        size = batch_for(self.weights.preprocessing.input_shape, self._device)
+        return size * (_BATCHES_A_BLANK if self._cuts else 1)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        with first_token_only(self._class_token_parts):
+            if not self._cuts:
+                return self._encoder(images)[None]
+            own, start = self._cuts
+            with own.passing() as middles:
+                features = [self._encoder(piece) for piece in images.chunk(_BATCHES_A_BLANK)]
+            return torch.stack([torch.cat(features), start.back(torch.cat(middles))])
+
+    @cached_property
+    def _example(self) -> Tensor:
+        *size, bands = self.weights.preprocessing.input_shape
+        return example_for(self._encoder, bands, tuple(size))
+
+    @cached_property
+    def _cuts(self) -> tuple[Cut, Cut] | None:
+        blocks = self.weights.settings.get("model.train_blocks", "all")
+        if not (self._with_start and self.weights.start) or blocks == "all":
+            return None
+        first = Encoder(self.weights.at_start()).to(self._device)
+        own, start = (
+            Cut.before_last(blocks, each.backbone, self._example) for each in (self._encoder, first)
+        )
+        return (own, start) if own and start and start.completes(own, self._example) else None
+
+    @cached_property
+    def _class_token_parts(self) -> list[nn.Module]:
+        if self.weights.is_callers:
+            return []
+        backbones = [cut.backbone for cut in self._cuts or ()] or [self._encoder.backbone]
+        return [part for each in backbones for part in class_token_parts(each, self._example[:1])]

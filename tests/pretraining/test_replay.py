@@ -1,0 +1,118 @@
+import pytest
+import timm
+import torch
+import torchvision
+from support import TINY, assert_same_weights, assert_similar_change, saved, stop_after
+from torch import nn
+
+import simclr
+from feature_eval import extract_features
+from simclr._engine.step import Step
+from simclr._errors import StoppedError, UserError
+from simclr._models.class_token import class_token_parts, first_token_only
+from simclr._models.cut import Cut
+from simclr._models.small import SmallResNet
+from simclr._optim.schedule import Schedule
+
+IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+REPLAYED = {key: TINY[key] for key in ("batch_size", "precision", "device")}
+REPLAYED |= {"model.train_blocks": 1, "replay_passes": 3, "max_steps": 9, "monitor.enabled": False}
+
+
+def vit(pool):
+    sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 8, "depth": 2, "num_heads": 2}
+    return timm.models.VisionTransformer(**sizes, num_classes=0, global_pool=pool, init_values=1e-9)
+
+
+class Skipping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 4, 4, 4), nn.Conv2d(4, 4, 1)
+
+    def forward(self, images):
+        maps = self.first(images)
+        return (self.last(maps) + maps).flatten(1)
+
+
+def test_two_halves_give_the_whole_unless_something_passes_the_cut():
+    for backbone in (vit("token"), torchvision.models.resnet18()):
+        cut = Cut.before_last(1, backbone.eval(), IMAGES[:2])
+        torch.testing.assert_close(cut.back(cut.front(IMAGES)), backbone(IMAGES))
+    assert Cut.before_last(1, Skipping(), IMAGES[:2]) is None
+
+
+def test_the_last_block_leaves_out_only_the_tokens_that_nothing_reads():
+    assert class_token_parts(vit("avg"), IMAGES) == []
+    model = vit("token")
+    last, parts = model.blocks[-1], class_token_parts(model, IMAGES)
+    assert {last.mlp, last.attn.proj} <= set(parts) and last.attn.qkv not in parts
+    for weight in model.parameters():
+        nn.init.normal_(weight, std=0.5)
+    weights = list(model.parameters())
+    expected = model(IMAGES), torch.autograd.grad(model(IMAGES)[:, 0].sum(), weights)
+    with first_token_only(parts):
+        found = model(IMAGES), torch.autograd.grad(model(IMAGES)[:, 0].sum(), weights)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_each_view_is_made_once_and_trained_on_in_every_pass(run, monkeypatch):
+    batches, train = [], Step.__call__
+
+    def noting(self, batch, *arguments):
+        batches.append([tuple(row.ravel()[::7].tolist()) for row in batch.images.values])
+        return train(self, batch, *arguments)
+
+    monkeypatch.setattr(Step, "__call__", noting)
+    simclr.pretrain(REPLAYED, fine_tune_from=run)
+    first, *later = (sum(batches[at : at + 3], []) for at in (0, 3, 6))
+    assert len(set(first)) == 48 and all(sorted(lap) == sorted(first) for lap in later)
+    assert len({frozenset(batch) for batch in batches}) == 9
+
+
+def test_a_first_pass_trains_as_a_run_without_replay_does(run):
+    settings = REPLAYED | {"fine_tune_from": run, "optimizer": "sgd", "max_steps": 1}
+    settings |= {"warmup_epochs": 0.1}
+    found, expected = (
+        simclr.pretrain(settings, replay_passes=passes, out=str(passes)) for passes in (2, 1)
+    )
+    assert_similar_change(run, found, expected, 0.1)
+
+
+@pytest.mark.slow
+def test_a_replay_resumes_exactly_in_either_part(run, monkeypatch):
+    settings = REPLAYED | {"fine_tune_from": run, "micro_batch_size": 8}
+    simclr.pretrain(settings, out="whole")
+    for step in (2, 5):
+        stop_after(monkeypatch, step)
+        with pytest.raises(StoppedError):
+            simclr.pretrain(settings, out="run", resume=True)
+    simclr.pretrain(out="run", resume=True)
+    assert_same_weights("run/encoder.pt", "whole/encoder.pt")
+
+
+def test_a_time_budget_gives_the_fresh_steps_their_share():
+    schedule = Schedule(None, 100, fresh_share=0.25, fresh_time_share=0.8)
+    assert [schedule.progress(1, at) for at in (40, 80, 90, 100, 120)] == [0.125, 0.25, 0.625, 1, 1]
+
+
+def test_what_cannot_be_replayed_is_refused(shapes):
+    with pytest.raises(UserError, match="no block is frozen"):
+        simclr.pretrain(TINY, data=shapes, replay_passes=2)
+    with pytest.raises(UserError, match="Set replay_passes=1"):
+        simclr.pretrain(REPLAYED, data=shapes, model=Skipping())
+
+
+def test_the_starting_weights_features_come_with_the_runs(run, own_cache, monkeypatch):
+    second = simclr.pretrain(REPLAYED, fine_tune_from=run, out="second")
+    assert saved(second / "encoder.pt")["start"]["changed"]
+    expected = extract_features(run, out="a", dataset={"cache": False})["test"]["features"]
+    extract_features(second, out="b")
+    forward = SmallResNet.forward
+
+    def only_blanks(self, images):
+        assert not images.any()
+        return forward(self, images)
+
+    monkeypatch.setattr(SmallResNet, "forward", only_blanks)
+    found = extract_features(run, out="c")["test"]["features"]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
