@@ -31,6 +31,7 @@ from simclr._runs.folder import RUNS, RunFolder
 _SPLIT_KEYS = ("test_size", "split_seed")
 _SOURCE_KEYS = (
     *("source", "root", "labels", "classes", "max_unreadable", "layout", "encoding"),
+    *("groups", "unlabeled"),
     *(f"{role}_column" for role in ("path", "label", "target", "split", "group")),
 )
 
@@ -93,12 +94,15 @@ class Source:
         is_same_split = is_own and all(
             getattr(settings, key) == own[f"dataset.{key}"] for key in _SPLIT_KEYS
         )
+        # A split that was made without regard to folders has an image of nearly each.
+        is_same_split &= settings.groups != "folder" or own.get("dataset.groups") == "folder"
         recorded = origin.run.recorded("test") if origin.run and is_same_split else None
         return cls(settings, python_data, is_own, Past(recorded, origin.weights.history))
 
     def unsplit(self) -> "Source":
-        """With no test split made."""
-        return replace(self, settings=self.settings.updated(test_size=0), past=NO_PAST)
+        """Its own images alone, with no test split made."""
+        settings = self.settings.updated(test_size=0, unlabeled=None)
+        return replace(self, settings=settings, past=NO_PAST)
 
     def catalog(self) -> Catalog:
         return open_catalog(self.settings, self.python_data)

@@ -33,6 +33,8 @@ _MAX_INPUT_VALUES = 2**28
 class DatasetSettings(Section):
     source: Text | None = None
     """The images; the same as `--data`. `null` is the bundled Fashion-MNIST sample."""
+    unlabeled: Text | None = None
+    """A second source, whose images are for training only and count as unlabelled."""
     root: Text | None = None
     """The folder that a list's paths start from, or that a named data set is kept in."""
     labels: Annotated[Literal["auto", "folders", "none"], NoneIsAWord] = "auto"
@@ -53,6 +55,8 @@ class DatasetSettings(Section):
     """Likewise, the column of split names."""
     group_column: Text | None = None
     """Likewise, the column of patients or slides that must not straddle splits."""
+    groups: Annotated[Literal["auto", "folder", "none"], NoneIsAWord] = "auto"
+    """`folder` makes each image's own folder its group. `auto` takes the column, if any."""
     valid_size: Share = 0.05
     """The share of training images held out if there is no validation split. 0 turns it off."""
     test_size: Share = 0.2
@@ -94,9 +98,14 @@ class DatasetSettings(Section):
     def may_cache(self) -> bool:
         return self.cache is not False
 
+    @property
+    def is_unlabeled_source(self) -> bool:
+        """Whether these are the settings that `unlabeled` itself is read with."""
+        return self.unlabeled is not None and self.unlabeled == self.source
+
     @model_validator(mode="after")
     def _texts_can_be_used(self) -> Self:
-        for key in ("source", "root", "classes"):
+        for key in ("source", "unlabeled", "root", "classes"):
             if "\0" in (getattr(self, key) or ""):
                 raise SettingError(key, "a path cannot hold a null character")
         try:

@@ -6,7 +6,8 @@ import numpy as np
 
 from simclr._console import notice, some
 from simclr._data.sources.catalog import Catalog
-from simclr._data.sources.cells import identity, read_class_list
+from simclr._data.sources.cells import identity, in_class_order, read_class_list
+from simclr._data.sources.label_sets import LabelSets
 from simclr._errors import UserError
 
 
@@ -22,21 +23,27 @@ def number_classes(
         present = others
     if not present:
         return [], np.full(len(labels), -1)
-    numeric = all(name.isdecimal() for name in present)
     classes = catalog.class_order or in_class_order(present)
     positions = {name: position for position, name in enumerate(classes)}
     if class_file:
-        classes = read_class_list(Path(class_file), encoding)
-        positions = _positions_in(classes, present)
-        if numeric and not positions:  # the labels count lines of the file
-            positions = {name: int(name) for name in present if int(name) < len(classes)}
-        if missing := sorted(present - positions.keys()):
-            raise UserError(f"{class_file} lacks the classes {some(missing)}. Add a line for each.")
+        classes, positions = _listed(present, class_file, encoding)
     return classes, np.fromiter((positions.get(label, -1) for label in labels), np.int64)
 
 
-def in_class_order(names: set[str]) -> list[str]:
-    return sorted(names, key=int if all(name.isdecimal() for name in names) else str)
+def in_listed_order(sets: LabelSets, class_file: str, encoding: str | None) -> LabelSets:
+    return sets.as_classes(*_listed(set(sets.classes), class_file, encoding))
+
+
+def _listed(
+    present: set[str], class_file: str, encoding: str | None
+) -> tuple[list[str], dict[str, int]]:
+    classes = read_class_list(Path(class_file), encoding)
+    positions = _positions_in(classes, present)
+    if not positions and all(name.isdecimal() for name in present):  # they count lines of the file
+        positions = {name: int(name) for name in present if int(name) < len(classes)}
+    if missing := sorted(present - positions.keys()):
+        raise UserError(f"{class_file} lacks the classes {some(missing)}. Add a line for each.")
+    return classes, positions
 
 
 def _positions_in(classes: list[str], names: set[str]) -> dict[str, int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
-from simclr._data.classes import number_classes
+from simclr._data.classes import in_listed_order, number_classes
 from simclr._data.history import contents_of
 from simclr._data.preprocessing import Pixels, Preprocessing
 from simclr._data.sources.catalog import Catalog
@@ -116,5 +116,10 @@ def open_images(
     strata = labels if classes else np.where(np.isnan(targets), -1, 0)
     if 2 * len(classes) > (labels >= 0).sum():  # values that happen to be whole numbers
         strata = strata.clip(max=0)
+    if catalog.is_multilabel and (sets := catalog.label_sets):
+        strata = sets.strata()
+        if settings.classes:
+            sets = in_listed_order(sets, settings.classes, settings.encoding)
+            catalog = replace(catalog, label_sets=sets)
     splits = divide(catalog, readable, strata, settings, past, contents_of(store.facts))
     return ImageSet(catalog, store, preprocessing, classes, labels, targets, strata, splits)

@@ -18,6 +18,11 @@ def show_overview(images: ImageSet, source: str) -> None:
             for rows in splits.values()
         ]
     ).T
+    if images.catalog.is_multilabel and (sets := images.catalog.label_sets):
+        has = np.c_[images.strata < 0, sets.marks == 1, (sets.marks == 0).all(axis=1)]
+        has = has[:, : None if has[:, -1].any() else -1]
+        classes = [*sets.classes, "none of these"][: has.shape[1] - 1]
+        counts = np.array([has[rows].sum(axis=0) for rows in splits.values()]).T
     lines = list(zip(classes[:_MOST_CLASSES], counts[1:], strict=False))
     if rest := len(classes[_MOST_CLASSES:]):
         lines.append((f"{rest:,} more classes", counts[-rest:].sum(axis=0)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simclr._config.dataset import DatasetSettings
-from simclr._console import some
+from simclr._console import notice, some
 from simclr._data.history import History, is_among
 from simclr._data.sources.catalog import TEST, TRAIN, UNLABELED, VALID, Catalog, hash64
 from simclr._errors import UserError
@@ -48,6 +48,7 @@ def divide(
     contents: np.ndarray | None = None,
 ) -> Splits:
     """`strata` is each row's class, 0 if it has only a numeric target, or -1 if it has neither."""
+    readable, appended = np.split(readable, [np.searchsorted(readable, catalog.own_count)])
     given = np.array(catalog.splits or [TRAIN] * len(strata), dtype=object)[readable]
     train, valid, test, unlabeled = (
         readable[given == name] for name in (TRAIN, VALID, TEST, UNLABELED)
@@ -57,13 +58,35 @@ def divide(
     if not (strata[test] >= 0).any():
         made = _made_test(catalog, train, strata, settings, past, contents)
         made = with_their_groups(catalog, made, np.union1d(train, unlabeled))
-    return Splits(
-        np.setdiff1d(train, made),
-        valid,
-        np.union1d(test, made),
-        np.setdiff1d(unlabeled, made),
-        made,
-    )
+    test, unlabeled = np.union1d(test, made), np.setdiff1d(unlabeled, made)
+    if len(appended):
+        assert contents is not None
+        admitted = _admitted(catalog, contents, readable, appended, np.union1d(valid, test))
+        unlabeled = np.union1d(unlabeled, admitted)
+    return Splits(np.setdiff1d(train, made), valid, test, unlabeled, made)
+
+
+def _admitted(
+    catalog: Catalog, contents: np.ndarray, own: np.ndarray, appended: np.ndarray, held: np.ndarray
+) -> np.ndarray:
+    """The appended rows that are new, and have nothing to do with those that are `held` out."""
+    new = appended[~is_among(contents[appended], contents[own])]
+    admitted = np.setdiff1d(new, _appended_in_groups_of(catalog, contents, held))
+    reasons = {
+        "that the data has already": len(appended) - len(new),
+        "in the groups of validation or test images": len(new) - len(admitted),
+    }
+    left_out = " and ".join(f"{count:,} {why}" for why, count in reasons.items() if count)
+    notice(f"dataset.unlabeled adds {len(admitted):,} images{left_out and f', without {left_out}'}")
+    return admitted
+
+
+def _appended_in_groups_of(catalog: Catalog, contents: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """The second source may have another name for a group, which a copy of an image gives away."""
+    appended = np.arange(catalog.own_count, len(catalog.names))
+    copies = appended[is_among(contents[appended], contents[held])]
+    related = with_their_groups(catalog, np.union1d(held, copies), appended)
+    return np.intersect1d(related, appended)
 
 
 def _made_test(
@@ -95,15 +118,18 @@ def training_and_validation(
     pool: np.ndarray,
     strata: np.ndarray,
     settings: DatasetSettings,
+    contents: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The source's own validation split, or else `valid_size` of the pool."""
+    """The source's own validation split, or else `valid_size` of its own part of the pool."""
     if not settings.valid_size:
         return pool, pool[:0]
     if len(splits.valid):
         return pool, splits.valid
     seed = f"validation {settings.split_seed}"
-    valid = hold_out(catalog, pool, strata, settings.valid_size, seed, at_least=2)
-    return np.setdiff1d(pool, valid), valid
+    own = pool[pool < catalog.own_count]
+    valid = hold_out(catalog, own, strata, settings.valid_size, seed, at_least=2)
+    related = _appended_in_groups_of(catalog, contents, valid) if catalog.appended else valid
+    return np.setdiff1d(pool, np.union1d(valid, related)), valid
 
 
 def hold_out(

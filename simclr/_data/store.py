@@ -103,7 +103,8 @@ class Store:
 
 def open_store(catalog: Catalog, spec: DecodeSpec, settings: DatasetSettings) -> Store:
     workers = or_else(settings.num_workers, 0 if catalog.in_memory else min(16, usable_cores()))
-    source, can_keep = str(settings.source), catalog.stamps is not None
+    source = f"{settings.source} {settings.unlabeled}" if catalog.appended else str(settings.source)
+    can_keep = catalog.stamps is not None
 
     def decoded(spec: DecodeSpec) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
         decoder = Decoder(catalog, spec, workers, settings.max_unreadable)

@@ -14,6 +14,7 @@ from simclr._data.images import ImageSet
 from simclr._data.measuring import typical_image
 from simclr._data.preprocessing import Preprocessing
 from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.label_sets import with_label_sets
 from simclr._data.sources.opening import source_name
 from simclr._data.splits import Past, training_and_validation
 from simclr._data.views.own import Augment, size_of_views
@@ -61,10 +62,13 @@ def open_data(
     largest_side = CPU_SIDE if device.type == "cpu" else _GPU_SIDE
     if augment is not None and settings.input_shape == "auto" and not inherited:
         settings = _sized_for(augment, catalog, settings, largest_side)
+    catalog = _as_labelled(catalog, source.past)
     images = open_for_training(catalog, settings, largest_side, inherited, source.past)
     source.show(images)
     pool = np.union1d(images.splits.train, images.splits.unlabeled)
-    train, valid = training_and_validation(catalog, images.splits, pool, images.strata, settings)
+    train, valid = training_and_validation(
+        catalog, images.splits, pool, images.strata, settings, images.contents()
+    )
     if len(pool) < _FEWEST_IMAGES or len(train) < 2:
         raise UserError(
             f"too few images: {source_name(settings)} leaves {len(train)} to train on, "
@@ -72,6 +76,15 @@ def open_data(
             "hundreds to learn much. Add images."
         )
     return Data(images.settings_used(settings), images, train, valid)
+
+
+def _as_labelled(catalog: Catalog, past: Past) -> Catalog:
+    """Images with several labels need a test split too, unless the run that goes on made none."""
+    sets = catalog.label_sets
+    made_none = past.recorded_test is not None and not past.recorded_test and not past.history
+    if not sets or sets.flaw or not sets.has_several or any(catalog.labels or ()) or made_none:
+        return catalog
+    return with_label_sets(catalog)
 
 
 def _sized_for(

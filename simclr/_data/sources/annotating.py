@@ -1,4 +1,4 @@
-"""Turns the columns of a table into labels, targets, splits and groups."""
+"""Turns the columns of a table into labels, targets, splits, groups and positions."""
 
 import re
 from collections import Counter
@@ -10,13 +10,15 @@ from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
 from simclr._data.sources.catalog import UNLABELED, Catalog
 from simclr._data.sources.cells import clean_labels, clean_names, is_no_number, tidy
-from simclr._data.sources.columns import split_column
+from simclr._data.sources.columns import plain, split_column
 from simclr._data.sources.delimited import parse_numbers
-from simclr._data.sources.rows import Rows
+from simclr._data.sources.label_sets import LabelSets
+from simclr._data.sources.rows import LISTS, Rows
 from simclr._data.sources.words import PLAIN_SPLITS
 from simclr._errors import UserError
 
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
+_MULTILABEL = "task=multilabel"
 _ZERO_DECIMALS = re.compile(r"[+-]?\d+[.,]0+")
 
 
@@ -27,6 +29,7 @@ def annotate(catalog: Catalog, rows: Rows, settings: DatasetSettings) -> Catalog
         catalog.splits = split_column(cells["split"], rows.table, rows.lines)
     if "group" in cells:
         catalog.groups = clean_names(cells["group"], f"the groups of {rows.table}")
+    catalog.positions = positions_among(rows.spare, rows.delimiter, rows.table, rows.lines)
     if settings.labels == "none":
         return catalog
     labels, targets = cells.get("label"), cells.get("target")
@@ -41,12 +44,57 @@ def annotate(catalog: Catalog, rows: Rows, settings: DatasetSettings) -> Catalog
     if targets:
         catalog.targets = parse_numbers(targets, rows.delimiter, rows.table, rows.lines)
     if not labels and not targets:
-        catalog.labels, catalog.label_hint = labels_among(rows.spare, rows.table)
+        label_by_columns(catalog, rows.spare, rows.table)
+    if LISTS in rows.spare:
+        catalog.label_sets = LabelSets.of_cells(rows.spare[LISTS])
+        catalog.label_hint = several_hint(rows.table)
     return catalog
 
 
-def labels_among(
-    columns: Mapping[str, Sequence[str]], table: str, unread: Sequence[str] = ()
+def positions_among(
+    columns: Mapping[str, Sequence[str]], delimiter: str, table: str, lines: Sequence[int]
+) -> np.ndarray | None:
+    """Columns called x and y may mean something else, so they are never refused."""
+    by_name = {plain(name): cells for name, cells in columns.items()}
+    pair = [by_name[name] for name in "xy" if name in by_name]
+    if len(pair) < 2 or not all(map(_mostly_numbers, pair)):
+        return None
+    try:
+        positions = np.stack([parse_numbers(cells, delimiter, table, lines) for cells in pair], 1)
+    except UserError:
+        warn(f"the columns x and y of {table} are not all plain numbers, so they give no positions")
+        return None
+    positions[np.isnan(positions).any(axis=1)] = np.nan
+    return positions
+
+
+def label_by_columns(
+    catalog: Catalog,
+    columns: Mapping[str, Sequence[str]],
+    table: str,
+    unread: Sequence[str] = (),
+    worded: Mapping[str, Sequence[str]] | None = None,
+) -> None:
+    """For a table without a column of labels. `worded` are further columns, of yes and no."""
+    catalog.labels, catalog.label_hint = _labels_among(columns, table, unread)
+    marked = {**columns, **(worded or {})}
+    if catalog.positions is not None and np.nanmax(catalog.positions, initial=0) > 1:
+        marked = {name: cells for name, cells in marked.items() if plain(name) not in ("x", "y")}
+    catalog.label_sets = sets = LabelSets.of_columns(marked, table)
+    if sets and not catalog.labels and _MULTILABEL not in (catalog.label_hint or ""):
+        hint = f"If the columns {some(sets.classes)} are classes, set {_MULTILABEL}."
+        catalog.label_hint = f"{catalog.label_hint or ''} {hint}".lstrip()
+
+
+def several_hint(table: str) -> str:
+    return (
+        f"{table} has a list of labels for each image. Set {_MULTILABEL}, or set "
+        "dataset.label_column to another column."
+    )
+
+
+def _labels_among(
+    columns: Mapping[str, Sequence[str]], table: str, unread: Sequence[str]
 ) -> tuple[list[str] | None, str | None]:
     """The labels that a 0/1 column for each class gives, or else a hint at where they may be."""
     counts = {name: Counter(cells) for name, cells in columns.items() if any(cells)}
@@ -55,7 +103,8 @@ def labels_among(
     if labels:
         return labels, None
     if problem:
-        warn(f"no labels are used: {problem}")
+        if _MULTILABEL not in problem:
+            warn(f"no labels are used: {problem}")
         return None, problem
     likely = sorted(counts, key=lambda name: (len(counts[name]) < 2, len(counts[name])))
     if not (likely := likely + [name for name in unread if name not in counts]):
@@ -90,8 +139,8 @@ def _one_hot(flags: dict[str, np.ndarray], table: str) -> tuple[list[str] | None
     ones = marked.sum(axis=0)
     if several := int((ones > 1).sum()):
         return None, (
-            f"{table} has several ones among {some(names)} in {several:,} rows, and an image "
-            "can have only one class, so set dataset.label_column to one of those columns."
+            f"{table} has several ones among {some(names)} in {several:,} rows. Set "
+            f"{_MULTILABEL}, or set dataset.label_column to one of those columns."
         )
     for name in flags.keys() - names:
         if not ones[flags[name] == 1].any():  # so it is one of the classes
@@ -104,7 +153,7 @@ def _one_hot(flags: dict[str, np.ndarray], table: str) -> tuple[list[str] | None
     return [names[first] if count else "" for first, count in firsts], None
 
 
-def _mostly_numbers(cells: list[str]) -> bool:
+def _mostly_numbers(cells: Sequence[str]) -> bool:
     filled = [cell for cell in cells if not is_no_number(cell)]
     return 2 * sum(bool(re.search(r"^\W*\d", cell)) for cell in filled) > len(filled)
 

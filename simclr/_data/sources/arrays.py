@@ -12,6 +12,7 @@ import torch
 
 from simclr._console import notice, some
 from simclr._data.sources.catalog import Catalog, labels_or_targets, member_stamps
+from simclr._data.sources.label_sets import LabelSets
 from simclr._data.sources.words import SPLIT_WORDS, splits_of_names, splits_of_words
 from simclr._errors import UserError, first_line
 
@@ -59,6 +60,10 @@ def catalog_of_parts(parts: Sequence[Part], origin: str, file: Path | None = Non
         names += [f"{part.split}/{first + row}".lstrip("/") for row in range(count)]
         splits += [part.split] * count
         values += _label_values(part.labels, count, origin)
+    sets = None
+    if any(isinstance(value, list) for value in values):
+        sets = LabelSets.of_lists([value if isinstance(value, list) else None for value in values])
+        values = [None if isinstance(value, list) else value for value in values]
     labels, targets = labels_or_targets(values)
     return Catalog(
         JoinedReader([part.images for part in parts]),
@@ -67,7 +72,9 @@ def catalog_of_parts(parts: Sequence[Part], origin: str, file: Path | None = Non
         labels=labels,
         targets=targets,
         splits=splits if any(splits) else None,
+        label_hint=sets and f"{origin} has a row of 0 and 1 for each image. Set task=multilabel.",
         in_memory=True,
+        label_sets=sets,
     )
 
 
@@ -79,6 +86,8 @@ def _label_values(labels: Any, count: int, origin: str) -> list[Any]:
         raise UserError(
             f"{origin} has {count:,} images but labels of shape {array.shape}. Give one each."
         )
+    if array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all():
+        return list(array.astype(np.int8).tolist())
     if array.size != count:
         notice(f"{origin} has several labels for each image; they are not used")
         return [None] * count

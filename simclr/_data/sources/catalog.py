@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from simclr._data.sources.label_sets import LabelSets
+
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
 TRAIN, VALID, TEST, UNLABELED = "train", "val", "test", "unlabeled"
 
@@ -33,6 +35,14 @@ class Catalog:
     label_hint: str | None = None  # a sentence on where labels may be, if none were found
     in_memory: bool = False  # workers would gain nothing
     sequential: bool = False  # reading out of order is slow
+    positions: np.ndarray | None = None  # [N, 2] x and y, as of a tile in its slide
+    label_sets: LabelSets | None = None
+    is_multilabel: bool = False  # `label_sets` are the labels in use, as `with_label_sets` decides
+    appended: int = 0  # so many of the last rows are those of `dataset.unlabeled`
+
+    @property
+    def own_count(self) -> int:
+        return len(self.names) - self.appended
 
 
 def hash64(content: bytes | str) -> int:

@@ -96,6 +96,10 @@ def clean_labels(cells: Sequence[str], table: str, settings: DatasetSettings) ->
     return [digits.get(label, label) for label in labels]
 
 
+def in_class_order(names: set[str]) -> list[str]:
+    return sorted(names, key=int if all(name.isdecimal() for name in names) else str)
+
+
 def read_class_list(path: Path, encoding: str | None) -> list[str]:
     lines = (tidy(line.strip("\x1a")) for line in read_text(path, encoding).splitlines())
     classes = list(filter(None, lines))

@@ -17,6 +17,10 @@ USUAL_NAMES = {
 }
 
 
+class MissingColumnError(UserError):
+    key: str  # the setting that names it
+
+
 def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
@@ -38,9 +42,11 @@ def find_columns(header: Sequence[str], settings: DatasetSettings, table: str) -
             found[role] = int(name) - 1
         else:
             choices = ", ".join(filter(None, header)) or f"1 to {len(names)}"
-            raise UserError(
+            error = MissingColumnError(
                 f"{table} has no column {name}. Set dataset.{role}_column to: {choices}."
             )
+            error.key = f"{role}_column"
+            raise error
     for role, usual in USUAL_NAMES.items():
         name = next((name for name in usual if name in names), None)
         if role in found or name is None or names.index(name) in found.values():

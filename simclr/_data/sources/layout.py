@@ -44,7 +44,8 @@ def read_layout(names: Sequence[str], settings: DatasetSettings) -> Layout:
     found = {split for split, _ in places.values()} - {""}
 
     rows = [row for row, folder in enumerate(folders) if folder in places]
-    if TRAIN in found and (strays := [names[row] for row in rows if not places[folders[row]][0]]):
+    strays = [names[row] for row in rows if not places[folders[row]][0]]
+    if TRAIN in found and strays and not settings.is_unlabeled_source:
         warn(
             f"left out {len(strays):,} images that lie in no split folder: {some(strays)}. "
             "If the top folders are all classes, set dataset.layout=classes"
@@ -161,7 +162,9 @@ class _Reading:
         splits = self._splits_among(parent)
         if len(names) == 1 and splits and self._holds_only_splits((*parent, *names)):
             splits = {}
-        if parent == self._tree.top and self._settings.layout == "auto":
+        # Among unlabelled images, what may be a test split is taken for one.
+        is_asked = self._settings.layout == "auto" and not self._settings.is_unlabeled_source
+        if parent == self._tree.top and is_asked:
             splits = self._unless_classes(splits)
         cores = {name: parse_name(name).core for name in splits}
         shared = Counter(cores.values())

@@ -9,11 +9,14 @@ from typing import Any
 
 from simclr._config.dataset import DatasetSettings
 from simclr._config.layers import FROM_PYTHON
-from simclr._console import some
+from simclr._console import notice, some
+from simclr._data.sources.appending import WithUnlabeled, with_unlabeled
 from simclr._data.sources.archives import read_zip
 from simclr._data.sources.arrays import read_array_file, read_python_data
-from simclr._data.sources.catalog import IMAGE_SUFFIXES, Catalog, is_image_path
+from simclr._data.sources.catalog import IMAGE_SUFFIXES, UNLABELED, Catalog, is_image_path
+from simclr._data.sources.columns import MissingColumnError
 from simclr._data.sources.folder import catalog_of_files, list_files
+from simclr._data.sources.grouping import set_groups
 from simclr._data.sources.listing import read_listing
 from simclr._data.sources.named import NAMED, read_bundled, read_named
 from simclr._data.sources.parquet import read_parquet
@@ -28,9 +31,10 @@ _SHARD_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
 
 def with_absolute_paths(settings: DatasetSettings) -> DatasetSettings:
     """So that a run can be evaluated from any working directory."""
-    paths = {key: getattr(settings, key) for key in ("source", "root", "classes")}
-    if settings.source == FROM_PYTHON or _is_named(settings.source):
-        del paths["source"]
+    paths = {key: getattr(settings, key) for key in ("source", "unlabeled", "root", "classes")}
+    for key in ("source", "unlabeled"):
+        if paths[key] == FROM_PYTHON or _is_named(paths[key]):
+            del paths[key]
     return settings.updated(
         **{key: os.path.abspath(os.path.expanduser(path)) for key, path in paths.items() if path}
     )
@@ -42,6 +46,34 @@ def source_name(settings: DatasetSettings) -> str:
 
 
 def open_catalog(settings: DatasetSettings, python_data: Any = None) -> Catalog:
+    """The source, followed by the images of `dataset.unlabeled`."""
+    if not isinstance(python_data, WithUnlabeled):
+        python_data = WithUnlabeled(python_data, None)
+    catalog = _open_one(settings.updated(unlabeled=None), python_data.data)
+    if not (name := settings.unlabeled):
+        return catalog
+    if name == FROM_PYTHON and python_data.unlabeled is None:
+        notice("this run took further unlabelled images from Python; they are not here")
+        return catalog
+    own = {"labels": "none", "classes": None, "label_column": None, "target_column": None}
+    try:
+        other = _open_unlabeled(settings.updated(source=name, **own), python_data.unlabeled)
+    except UserError as error:
+        raise UserError(
+            f"dataset.unlabeled: {error} To go without these images, set dataset.unlabeled=null."
+        ) from error
+    return with_unlabeled(catalog, other, UNLABELED if name == FROM_PYTHON else name)
+
+
+def _open_unlabeled(settings: DatasetSettings, python_data: Any) -> Catalog:
+    """The columns that the settings name are meant for the first source, so it may lack them."""
+    try:
+        return _open_one(settings, python_data)
+    except MissingColumnError as error:
+        return _open_unlabeled(settings.updated(**{error.key: None}), python_data)
+
+
+def _open_one(settings: DatasetSettings, python_data: Any) -> Catalog:
     source = settings.source
     if python_data is not None:
         catalog = read_python_data(python_data)
@@ -56,7 +88,8 @@ def open_catalog(settings: DatasetSettings, python_data: Any = None) -> Catalog:
     if not catalog.names:
         raise UserError(f"{source_name(settings)} holds no images. Check --data.")
     if settings.labels == "none":
-        catalog.labels = catalog.targets = catalog.label_hint = None
+        catalog.labels = catalog.targets = catalog.label_sets = catalog.label_hint = None
+    set_groups(catalog, settings)
     return catalog
 
 

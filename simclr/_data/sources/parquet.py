@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from simclr._config.dataset import DatasetSettings
-from simclr._console import warn
-from simclr._data.sources.annotating import labels_among
+from simclr._data.sources.annotating import label_by_columns, positions_among, several_hint
 from simclr._data.sources.archives import LastOpened
 from simclr._data.sources.arrays import with_class_names
 from simclr._data.sources.catalog import Catalog, labels_or_targets, member_stamps
 from simclr._data.sources.cells import clean_labels, clean_names
-from simclr._data.sources.columns import find_columns, split_column
+from simclr._data.sources.columns import find_columns, plain, split_column
+from simclr._data.sources.delimited import SAMPLE_ROWS
+from simclr._data.sources.label_sets import LabelSets, column_marks
 from simclr._data.sources.shards import splits_of_shards
 from simclr._errors import UserError, first_line, needs_extra
 from simclr._files import read_bytes
@@ -47,6 +48,7 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
     names, places, stamps = [], [], []
     cells: dict[str, list[Any]] = {}
     spare: dict[str, list[str]] = {}
+    worded: dict[str, list[str]] = {}
     columns: dict[str, str] = {}
     for number, path in enumerate(files):
         try:
@@ -56,9 +58,14 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
             for role in columns.keys() - {"path"}:
                 column = file.read([columns[role]]).column(columns[role])
                 cells.setdefault(role, []).extend(column.to_pylist())
-            if not {"label", "target"} & columns.keys():
-                for name in _flag_columns(schema, columns):
+            has_labels = bool({"label", "target"} & columns.keys())
+            for name in _numeric_columns(schema, columns):
+                if not has_labels or plain(name) in ("x", "y"):
                     spare.setdefault(name, []).extend(_texts(file.read([name])[name].to_pylist()))
+            if not has_labels and not number:
+                worded = {name: [] for name in _worded_columns(file, columns)}
+            for name in worded.keys() & schema.names:
+                worded[name].extend(_texts(file.read([name])[name].to_pylist()))
         except (OSError, KeyError, ArrowException) as error:
             raise UserError(
                 f"cannot read {path}: {first_line(error)}. Give whole files with equal columns."
@@ -81,20 +88,26 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
         catalog.splits = [splits[place[0]] for place in places]
     if "group" in cells:
         catalog.groups = clean_names(_texts(cells["group"]), f"the groups of {files[0]}")
+    spare, worded = (
+        {name: column for name, column in found.items() if len(column) == len(names)}
+        for found in (spare, worded)
+    )
+    catalog.positions = positions_among(spare, ",", str(files[0]), range(1, len(names) + 1))
+    classes = _class_names(schema, columns.get("label"))
     if any(isinstance(value, list | dict) for value in cells.get("label", ())):
         catalog.label_hint = (
-            f"{files[0]} has several values in {columns['label']}, and an image can have only one "
-            "class, so set dataset.label_column to another column."
+            f"{files[0]} has records in {columns['label']}. Set dataset.label_column to another."
         )
-        warn(f"no labels are used: {catalog.label_hint}")
+        if all(map(_is_flat_list, cells["label"])):
+            catalog.label_sets = LabelSets.of_lists(cells["label"], classes)
+            catalog.label_hint = several_hint(str(files[0]))
     elif "label" in cells:
         labels, catalog.targets = labels_or_targets(cells["label"])
         catalog.labels = labels and clean_labels(labels, str(files[0]), settings)
     elif "target" not in cells:
         # Other columns may be large, so they are only named.
         unused = [name for name in schema.names if name not in columns.values()]
-        whole = {name: column for name, column in spare.items() if len(column) == len(names)}
-        catalog.labels, catalog.label_hint = labels_among(whole, str(files[0]), unused)
+        label_by_columns(catalog, spare, str(files[0]), unused, worded)
     if "target" in cells:
         try:
             catalog.targets = np.array(cells["target"], np.float64)
@@ -102,12 +115,34 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
             raise UserError(
                 f"{files[0]}: {columns['target']} is not numeric. Name it as dataset.label_column."
             ) from error
+    return with_class_names(catalog, classes)
+
+
+def _class_names(schema: Any, column: str | None) -> list[str]:
+    """As Hugging Face notes them, for a class or for a list of classes."""
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-    classes = info.get("features", {}).get(columns.get("label"), {}).get("names")
-    return with_class_names(catalog, classes) if classes else catalog
+    feature = info.get("features", {}).get(column, {})
+    feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+    return feature["names"] if isinstance(feature.get("names"), list) else []
 
 
-def _flag_columns(schema: Any, columns: dict[str, str]) -> list[str]:
+def _is_flat_list(value: Any) -> bool:
+    items = [] if value is None else value
+    return isinstance(items, list) and not any(isinstance(item, list | dict) for item in items)
+
+
+def _worded_columns(file: Any, columns: dict[str, str]) -> list[str]:
+    """Those of text that start with yes, no or nothing. Other text may be large."""
+    texts = [field.name for field in file.schema_arrow if str(field.type).endswith("string")]
+    texts = [name for name in texts if name not in columns.values()]
+    first = next(file.iter_batches(SAMPLE_ROWS, columns=texts), None) if texts else None
+    starts = {name: _texts(values) for name, values in (first.to_pydict() if first else {}).items()}
+    return [
+        name for name, cells in starts.items() if not any(cells) or column_marks(cells) is not None
+    ]
+
+
+def _numeric_columns(schema: Any, columns: dict[str, str]) -> list[str]:
     kinds = ("bool", "int", "uint", "float", "double")
     numeric = (field.name for field in schema if str(field.type).startswith(kinds))
     return [name for name in numeric if name not in columns.values()]

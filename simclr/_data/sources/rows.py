@@ -13,9 +13,11 @@ from simclr._console import some, warn
 from simclr._data.sources.catalog import IMAGE_SUFFIXES
 from simclr._data.sources.columns import USUAL_NAMES, chosen_name, find_columns, plain
 from simclr._data.sources.delimited import SAMPLE_ROWS, Table, read_table
+from simclr._data.sources.label_sets import cell_of
 from simclr._data.sources.words import parse_name
 from simclr._errors import UserError
 
+LISTS = "labels[]"  # the spare column that holds the lists of labels in JSON Lines
 _TOTAL = re.compile(r"\b((sub)?totals?|sum|count|average|mean)\b[^./\\]*$", re.IGNORECASE)
 
 
@@ -76,7 +78,7 @@ class Finder:
 def read_rows(text: str, name: str, finder: Finder, settings: DatasetSettings) -> Rows | None:
     """None if no row names an image."""
     if name.lower().endswith(".jsonl"):
-        table = _json_lines(text, name)
+        table = _json_lines(text, name, settings)
         cells = [cell for row in table.rows[:SAMPLE_ROWS] for cell in row]
         has_ids = not any(map(finder.path_score, cells))
         if has_ids and not any(map(finder.id_score, cells)):
@@ -106,7 +108,7 @@ def read_rows(text: str, name: str, finder: Finder, settings: DatasetSettings) -
     return Rows(name, names, by_role, spare, table.lines, table.delimiter)
 
 
-def _json_lines(text: str, name: str) -> Table:
+def _json_lines(text: str, name: str, settings: DatasetSettings) -> Table:
     records, lines = [], []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if not (line := line.strip().strip("\ufeff\x1a")):
@@ -121,9 +123,14 @@ def _json_lines(text: str, name: str) -> Table:
         lines.append(number)
     keys = list(dict.fromkeys(key for record in records for key in record))
     nested = {key for row in records for key in row if isinstance(row[key], list | dict)}
-    if unused := [key for key in keys if key in nested and plain(key) in USUAL_NAMES["label"]]:
-        warn(f"{name} has several values in {unused[0]}, and an image can have only one class")
+    wanted = (plain(settings.label_column),) if settings.label_column else USUAL_NAMES["label"]
+    listed = next((key for key in keys if key in nested and plain(key) in wanted), None)
     keys = [key for key in keys if key not in nested]
+    if listed and not any(isinstance(record.get(listed), dict) for record in records):
+        keys.append(listed if settings.label_column else LISTS)
+        for record in records:
+            value = record.get(listed)
+            record[keys[-1]] = cell_of(value) if isinstance(value, list) else value
     rows = [
         ["" if record.get(key) is None else str(record[key]).strip() for key in keys]
         for record in records

@@ -44,7 +44,8 @@ def read_tree(
         try:
             catalog = _with_metadata(catalog, images, tables, text_of, settings)
         except UserError as error:
-            raise UserError(f"{error} dataset.labels=folders passes over metadata.") from error
+            error.args = (f"{error} dataset.labels=folders passes over metadata.",)
+            raise
     if not catalog.labels and not catalog.label_hint:
         catalog.label_hint = hint_at_tables(files)
     return catalog
