@@ -11,6 +11,7 @@ from simclr._errors import UserError
 
 MAX_PIXELS = 500_000_000
 MAX_BANDS = 1024
+CUT_IT = "Cut it into tiles with python -m simclr.tile, or move it out of the data."
 BandAxis = Literal["auto", "first", "last"]
 # Bands that are in memory together: an [H, W, C] array, or a PIL image in L, LA, RGB or RGBA.
 Block = Image.Image | np.ndarray
@@ -32,8 +33,7 @@ class Opened(NamedTuple):
 def check_size(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise TooLargeError(
-            f"it is {width} x {height} pixels, over the limit of {MAX_PIXELS:,}. "
-            "Cut it into tiles, or move it out of the data."
+            f"it is {width} x {height} pixels, over the limit of {MAX_PIXELS:,}. {CUT_IT}"
         )
 
 

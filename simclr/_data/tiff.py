@@ -11,6 +11,7 @@ import tifffile
 
 from simclr._data.geotiff import with_map_tags
 from simclr._data.opened import (
+    CUT_IT,
     MAX_PIXELS,
     BandAxis,
     Block,
@@ -106,7 +107,7 @@ def _page_by_page(file: IO[bytes], pages: list[Any]) -> Opened:
     if len(pages) * key.size > _MAX_VALUES:
         raise TooLargeError(
             f"its {len(pages):,} pages hold {len(pages) * key.size:,} values, over the limit of "
-            f"{_MAX_VALUES:,}. Cut it into tiles, or move it out of the data."
+            f"{_MAX_VALUES:,}. {CUT_IT}"
         )
     orientation = key.tags.valueof("Orientation", 1)  # which later pages may not repeat
     first = _open_page(file, pages[0], orientation)
@@ -161,5 +162,5 @@ def _check_bytes(count: int) -> None:
     if count > _MAX_BYTES_AT_ONCE:
         raise TooLargeError(
             f"it takes {count / 1e9:.1f} GB to open, over the limit of "
-            f"{_MAX_BYTES_AT_ONCE / 1e9:g} GB. Cut it into tiles, or move it out of the data."
+            f"{_MAX_BYTES_AT_ONCE / 1e9:g} GB. {CUT_IT}"
         )

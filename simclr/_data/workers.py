@@ -58,11 +58,6 @@ def workers_for(count: int, most: int) -> int:
     return most if count > _FEW_IMAGES else 0
 
 
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-
-
 def chunk_rows(spec: DecodeSpec) -> int:
     return int(np.clip(_CHUNK_BYTES // np.prod(spec.shape), 1, 256))
 

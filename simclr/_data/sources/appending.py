@@ -100,6 +100,6 @@ def _groups_as_in(own: Catalog, other: Catalog) -> list[str]:
     if unknown := groups.count(""):
         warn(
             f"{unknown:,} images of dataset.unlabeled have no group, so they may be of the same "
-            "slide or patient as a test image. If so, give them as a list with a column called group"
+            "slide or patient as a test image. If so, give them as a list with a column of groups"
         )
     return groups

@@ -73,8 +73,8 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")
 
 
-def is_image_path(path: str) -> bool:
-    return path.lower().endswith(IMAGE_SUFFIXES) and not any(map(is_clutter, path.split("/")))
+def is_image_path(path: str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> bool:
+    return path.lower().endswith(suffixes) and not any(map(is_clutter, path.split("/")))
 
 
 def labels_or_targets(values: list[Any]) -> tuple[list[str] | None, np.ndarray | None]:

@@ -5,14 +5,16 @@ from pathlib import Path
 
 from simclr._config.dataset import DatasetSettings
 from simclr._data.sources.annotating import annotate
-from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.catalog import IMAGE_SUFFIXES, Catalog
 from simclr._data.sources.folder import catalog_of_files
 from simclr._data.sources.rows import Finder, read_rows
 from simclr._errors import UserError
 from simclr._files import read_text
 
 
-def read_listing(path: Path, settings: DatasetSettings) -> Catalog:
+def read_listing(
+    path: Path, settings: DatasetSettings, suffixes: tuple[str, ...] = IMAGE_SUFFIXES
+) -> Catalog:
     root = Path(settings.root).expanduser() if settings.root else path.parent
 
     def list_folder(folder: str) -> list[str]:
@@ -21,7 +23,7 @@ def read_listing(path: Path, settings: DatasetSettings) -> Catalog:
         except (OSError, ValueError):  # any cell is tried as a path
             return []
 
-    finder = Finder(lambda name: os.path.isfile(os.path.join(root, name)), list_folder)
+    finder = Finder(lambda name: os.path.isfile(os.path.join(root, name)), list_folder, suffixes)
     rows = read_rows(read_text(path, settings.encoding), str(path), finder, settings)
     if rows is None or not rows.names:
         raise UserError(

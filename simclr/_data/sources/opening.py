@@ -15,17 +15,24 @@ from simclr._data.sources.archives import read_zip
 from simclr._data.sources.arrays import read_array_file, read_python_data
 from simclr._data.sources.catalog import IMAGE_SUFFIXES, UNLABELED, Catalog, is_image_path
 from simclr._data.sources.columns import MissingColumnError
-from simclr._data.sources.folder import catalog_of_files, list_files
+from simclr._data.sources.folder import FileReader, catalog_of_files, list_files
 from simclr._data.sources.grouping import set_groups
 from simclr._data.sources.listing import read_listing
 from simclr._data.sources.named import NAMED, read_bundled, read_named
 from simclr._data.sources.parquet import read_parquet
 from simclr._data.sources.shards import TAR_SUFFIXES, read_tars
-from simclr._data.sources.tree import hint_at_tables, name_other_images, read_tree
+from simclr._data.sources.tree import (
+    CUT_SLIDES,
+    SLIDE_SUFFIXES,
+    hint_at_tables,
+    name_other_images,
+    read_tree,
+)
 from simclr._errors import UserError
 from simclr._files import read_text
 
 _LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
+_TILING, _TILES = "tiling.json", "tiles.csv"  # in a folder that simclr.tile wrote
 _SHARD_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
 
 
@@ -66,11 +73,15 @@ def open_catalog(settings: DatasetSettings, python_data: Any = None) -> Catalog:
 
 
 def _open_unlabeled(settings: DatasetSettings, python_data: Any) -> Catalog:
-    """The columns that the settings name are meant for the first source, so it may lack them."""
+    """The columns and the root that the settings name are the first source's, and may not fit."""
     try:
-        return _open_one(settings, python_data)
+        catalog = _open_one(settings, python_data)
     except MissingColumnError as error:
         return _open_unlabeled(settings.updated(**{error.key: None}), python_data)
+    if not settings.root or not isinstance(reader := catalog.reader, FileReader):
+        return catalog
+    is_found = any(os.path.exists(reader.path(row)) for row in range(len(catalog.names)))
+    return catalog if is_found else _open_one(settings.updated(root=None), python_data)
 
 
 def _open_one(settings: DatasetSettings, python_data: Any) -> Catalog:
@@ -119,6 +130,8 @@ def _read_path(path: Path, settings: DatasetSettings) -> Catalog:
         return catalog_of_files(path.parent, [path.name])
     if name.endswith(_LIST_SUFFIXES) or not path.suffix:
         return read_listing(path, settings)
+    if name.endswith(SLIDE_SUFFIXES):
+        raise UserError(f"{path} is a whole slide. {CUT_SLIDES}, and give its folder as --data.")
     raise UserError(
         f"cannot take images from a {path.suffix} file such as {path}. Give a folder, or a "
         ".csv, .tsv, .txt, .jsonl, .npy, .npz, .zip, .tar or .parquet file."
@@ -131,6 +144,10 @@ def _refuse_special(path: Path) -> None:
 
 
 def _read_directory(root: Path, settings: DatasetSettings) -> Catalog:
+    if (root / _TILING).is_file():
+        if not (root / _TILES).is_file():
+            raise UserError(f"the tiling in {root} is unfinished. Run python -m simclr.tile again.")
+        return read_listing(root / _TILES, settings.updated(root=None))
     files = list_files(root)
     name_other_images(files)
     images = list(filter(is_image_path, files))

@@ -34,22 +34,25 @@ class Finder:
     """Finds the file that a cell names."""
 
     def __init__(
-        self, is_file: Callable[[str], bool], list_folder: Callable[[str], Iterable[str]]
+        self,
+        is_file: Callable[[str], bool],
+        list_folder: Callable[[str], Iterable[str]],
+        suffixes: tuple[str, ...] = IMAGE_SUFFIXES,
     ) -> None:
-        self._is_file, self._list_folder = is_file, list_folder
+        self._is_file, self._list_folder, self.suffixes = is_file, list_folder, suffixes
         self._stems: dict[str, dict[str, list[str]]] = {}
 
     def path_score(self, cell: str) -> int:
         if self._is_file(self._path(cell)):
             return 2
-        return int(cell.lower().endswith(IMAGE_SUFFIXES))
+        return int(cell.lower().endswith(self.suffixes))
 
     def id_score(self, cell: str) -> int:
         return 2 * bool(self._with_extension(self._path(cell)))
 
     def name(self, cell: str) -> str:
         path = self._path(cell)
-        if path.lower().endswith(IMAGE_SUFFIXES) or self._is_file(path):
+        if path.lower().endswith(self.suffixes) or self._is_file(path):
             return path
         found = self._with_extension(path)
         if len(found) > 1:
@@ -69,7 +72,7 @@ class Finder:
         if (prefix := folder + slash) not in self._stems:
             stems = self._stems[prefix] = defaultdict(list)
             for file in sorted(self._list_folder(prefix)):
-                if file.lower().endswith(IMAGE_SUFFIXES):
+                if file.lower().endswith(self.suffixes):
                     own = unicodedata.normalize("NFC", os.path.splitext(file)[0])
                     stems[own].append(prefix + file)
         return self._stems[prefix].get(unicodedata.normalize("NFC", stem), [])
@@ -226,7 +229,7 @@ def _image_rows(
 
     def is_remark(row: int) -> bool:
         path = paths[row]
-        if path.lower().endswith(IMAGE_SUFFIXES):
+        if path.lower().endswith(finder.suffixes):
             return path.startswith("# ")
         # An id may be any word, but stands with the other cells of its row.
         is_alone = len(header) > 1 == sum(map(bool, table.rows[row]))

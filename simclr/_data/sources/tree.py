@@ -9,16 +9,17 @@ from dataclasses import replace
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
 from simclr._data.sources.annotating import annotate
-from simclr._data.sources.catalog import Catalog, is_image_path
+from simclr._data.sources.catalog import IMAGE_SUFFIXES, Catalog, is_image_path
 from simclr._data.sources.layout import read_layout
 from simclr._data.sources.rows import Finder, Rows, read_rows
 from simclr._errors import UserError
 
 _METADATA = ("metadata.csv", "metadata.jsonl")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".json", ".xlsx")
-_SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vsi", ".bif", ".isyntax", ".qptiff")
+CUT_SLIDES = "Cut slides into tiles with python -m simclr.tile"
+SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vsi", ".bif", ".isyntax", ".qptiff")
 _OTHER_IMAGE_SUFFIXES = (
-    *_SLIDE_SUFFIXES,
+    *SLIDE_SUFFIXES,
     *(".dcm", ".dicom", ".ima", ".nii", ".nii.gz", ".nrrd", ".mha", ".mhd"),
     *(".czi", ".nd2", ".lif", ".lsm", ".oib", ".ims", ".mrc", ".dm3", ".dm4", ".fits", ".fit"),
     *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".j2k", ".jpx", ".jpe", ".exr", ".hdr", ".psd"),
@@ -33,16 +34,17 @@ def read_tree(
     catalog_of: Callable[[list[str]], Catalog],
     text_of: Callable[[str], str],
     settings: DatasetSettings,
+    suffixes: tuple[str, ...] = IMAGE_SUFFIXES,
 ) -> Catalog:
     """`files` are sorted relative paths."""
-    images = list(filter(is_image_path, files))
+    images = [name for name in files if is_image_path(name, suffixes)]
     layout = read_layout(images, settings)
     catalog = catalog_of([images[row] for row in layout.rows])
     catalog.labels, catalog.splits = layout.labels, layout.splits
     tables = [name for name in files if os.path.basename(name).lower() in _METADATA]
     if tables and settings.labels != "folders":
         try:
-            catalog = _with_metadata(catalog, images, tables, text_of, settings)
+            catalog = _with_metadata(catalog, images, tables, text_of, settings, suffixes)
         except UserError as error:
             error.args = (f"{error} dataset.labels=folders passes over metadata.",)
             raise
@@ -58,11 +60,8 @@ def name_other_images(files: Iterable[str]) -> None:
         return
     kinds = Counter(next(filter(name.lower().endswith, _OTHER_IMAGE_SUFFIXES)) for name in others)
     counts = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common())
-    remedy = "Cut slides into tiles" if kinds.keys() & _SLIDE_SUFFIXES else "Convert them"
-    warn(
-        f"passed over files of a type that is not read ({counts}): {some(others)}. "
-        f"{remedy}, as PNG, JPEG or TIFF"
-    )
+    remedy = CUT_SLIDES if kinds.keys() & SLIDE_SUFFIXES else "Convert them to PNG, JPEG or TIFF"
+    warn(f"passed over files of a type that is not read ({counts}): {some(others)}. {remedy}")
 
 
 def hint_at_tables(files: Iterable[str]) -> str | None:
@@ -94,6 +93,7 @@ def _with_metadata(
     tables: list[str],
     text_of: Callable[[str], str],
     settings: DatasetSettings,
+    suffixes: tuple[str, ...],
 ) -> Catalog:
     known, by_folder = set(images), defaultdict[str, list[str]](list)
     for image in images:
@@ -103,7 +103,9 @@ def _with_metadata(
     def rows_of(table: str) -> Rows | None:
         start = table.removesuffix(os.path.basename(table))
         finder = Finder(
-            lambda name: start + name in known, lambda folder: by_folder.get(start + folder, [])
+            lambda name: start + name in known,
+            lambda folder: by_folder.get(start + folder, []),
+            suffixes,
         )
         rows = read_rows(text_of(table), table, finder, settings)
         names = [start + name for name in rows.names] if rows else []
