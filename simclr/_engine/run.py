@@ -154,6 +154,13 @@ class Run(Generic[T]):
         elif score is not None:
             self.best.evaluations_since += 1
 
+    def note_start(self, values: dict[str, float], score: float) -> None:
+        """Enters the weights before the first step among the candidates for the best."""
+        self.note_evaluation(score)
+        if self._world.is_lead:
+            self._recorder.log(0, values)
+        self._world.lead(self._write_checkpoint)
+
     def go_back_to_best(self) -> None:
         best = self.folder.checkpoints.best
         self._restore(self._world.lead(lambda: load_tensors(best)["training"]["engine"]))
