@@ -1,0 +1,121 @@
+"""A whole slide, read with OpenSlide."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from itertools import product
+from typing import Any
+
+import imagecodecs
+import numpy as np
+import openslide
+from PIL import Image
+
+from simclr._config.fields import or_else
+from simclr._errors import first_line
+from simclr._slides import tissue
+from simclr._slides.grid import Grid, Position
+from simclr._slides.original import LeftOutError, Original
+from simclr._slides.scale import Scan
+from simclr._slides.settings import TileSettings
+
+_MIN_COVER = 0.1  # fat and alveoli are mostly empty
+_READ_SIDE = 1024  # of the pieces that the thumbnail is made from
+_WIDEST_READ = 8192
+
+
+class Slide(Original):
+    suffix = ".png"
+
+    def __init__(self, path: str, settings: TileSettings) -> None:
+        with _reading():
+            self._file = openslide.OpenSlide(path)
+        properties, self._size = self._file.properties, settings.tile_size
+        scan = Scan.of(properties, settings)
+        reduction = scan.reduction(settings, self._file.level_downsamples)
+        whole = zip(("x", "y", "width", "height"), (0, 0, *self._file.dimensions), strict=True)
+        left, top, width, height = (
+            int(properties.get(f"openslide.bounds-{key}", default)) for key, default in whole
+        )
+        span, stride = round(self._size * reduction), round(settings.step * reduction)
+        self.grid = Grid(left, top, width, height, span, stride)
+        self.min_cover = or_else(settings.min_cover, _MIN_COVER)
+        self.microns = scan.microns and scan.microns * reduction
+        self._background = "#" + properties.get("openslide.background-color", "ffffff")
+        self._level, downsample = self._level_for(reduction)
+        self._side = round(self._size * reduction / downsample)
+        if self.grid.places and self._side > _WIDEST_READ:
+            raise LeftOutError(
+                f"a tile would be made from {self._side:,} pixels a side, over the limit of "
+                f"{_WIDEST_READ:,}. Lower tile_size, or cut at a finer scale"
+            )
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return {"tile_size": self._size}
+
+    def survey(self, pool: Executor) -> Image.Image:
+        """OpenSlide's own thumbnail reads a whole level, which may be the only one."""
+        grid, thumbnail = self.grid, Image.new("RGB", self.grid.thumbnail_size)
+        across, down = grid.width / thumbnail.width, grid.height / thumbnail.height
+        level, downsample = self._level_for(min(across, down))
+        step = max(1, int(_READ_SIDE * downsample / max(across, down)))
+
+        def piece(corner: Position) -> Image.Image:
+            x, y = corner
+            width, height = min(step, thumbnail.width - x), min(step, thumbnail.height - y)
+            position = grid.left + round(x * across), grid.top + round(y * down)
+            size = max(1, int(width * across / downsample)), max(1, int(height * down / downsample))
+            return self._read(position, level, size).resize((width, height), Image.Resampling.BOX)
+
+        corners = list(product(range(0, thumbnail.width, step), range(0, thumbnail.height, step)))
+        for corner, image in zip(corners, pool.map(piece, corners), strict=True):
+            thumbnail.paste(image, corner)
+        pixels = np.asarray(thumbnail)
+        self._glass = tissue.glass_colour(pixels)
+        self._worth_reading = tissue.may_hold_tissue(pixels, self._glass)
+        return thumbnail
+
+    def tiles(self, positions: Sequence[Position]) -> Iterator[tuple[Position, bytes]]:
+        for position in positions:
+            left, top, right, bottom = self.grid.box(position, self.grid.thumbnail_size)
+            if self.min_cover and not self._worth_reading[top : bottom + 1, left : right + 1].any():
+                continue
+            image = self._read(position, self._level, (self._side, self._side))
+            pixels = np.asarray(image.resize((self._size, self._size), Image.Resampling.LANCZOS))
+            if tissue.cover(pixels, self._glass) >= self.min_cover:
+                yield position, _as_png(pixels)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _level_for(self, reduction: float) -> tuple[int, float]:
+        """Levels are rounded to whole pixels, so that of 4 may be one of 4.0003."""
+        level = self._file.get_best_level_for_downsample(1.01 * reduction)
+        return level, self._file.level_downsamples[level]
+
+    def _read(self, position: Position, level: int, size: tuple[int, int]) -> Image.Image:
+        with _reading():
+            region = self._file.read_region(position, level, size)
+        if region.getchannel("A").getextrema()[0] < 255:
+            region = Image.alpha_composite(Image.new("RGBA", size, self._background), region)
+        return region.convert("RGB")
+
+
+def _as_png(pixels: np.ndarray) -> bytes:
+    """Tissue has no repeats to look for, so not looking is four times as fast, and as small."""
+    options = imagecodecs.PNG
+    return imagecodecs.png_encode(
+        pixels, level=1, strategy=options.STRATEGY.HUFFMAN_ONLY, filter=options.FILTER.PAETH
+    )
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except openslide.OpenSlideError as error:
+        raise LeftOutError(
+            f"OpenSlide cannot read it ({first_line(error)}). Check that it was copied whole, "
+            "with any folder that belongs to it"
+        ) from error

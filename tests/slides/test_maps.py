@@ -1,0 +1,109 @@
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rasterio
+from originals import bands, corners, cut, rows_of, stained, write_scene, write_slide
+from PIL import Image
+from support import ROOT, TINY, call, words
+
+from simclr._errors import UserError
+from simclr._interface.maps import Maps
+
+TURNED = rasterio.Affine(8, 6, 500_000, 6, -8, 4_600_000)
+
+
+def write_maps(rows, scores, classes, source="out/tiles.csv"):
+    groups = [row["group"] for row in rows]
+    maps = Maps(source, Path("maps"), groups)
+    return maps.write(groups, np.array(corners(rows), float), scores, classes)
+
+
+@pytest.mark.parametrize(
+    ("width", "overlap", "shape"), [(96, 0, (2, 3)), (102, 0, (2, 51)), (96, 16, (8, 12))]
+)
+def test_each_cell_lies_on_its_tile_and_the_corners_are_the_scenes(width, overlap, shape):
+    pixels = bands(2, 64, width)
+    pixels[:, :32, :36] = 0
+    rows = cut(write_scene("a.tif", pixels, nodata=0, transform=TURNED), f"overlap={overlap}")
+    Path("a.tif").unlink()
+    shutil.move("out", "moved")
+    scores = np.random.default_rng(0).dirichlet([1, 1, 1], len(rows)).astype(np.float32)
+    files = write_maps(rows, scores, ["sea", "$x^$", "_town"], "moved/tiles.csv")
+    assert files == [Path("maps/a.png"), Path("maps/a.tif")]
+    with rasterio.open("maps/a.tif") as raster:
+        assert raster.crs == "EPSG:32633" and raster.shape == shape
+        assert raster.transform @ (0, 0) == TURNED @ (0, 0)
+        assert raster.transform @ shape[::-1] == TURNED @ (width, 64)
+        assert raster.tags(1)["class_0"] == "sea"
+        for inset in (overlap / 2 + 0.5, 31.5 - overlap / 2):
+            found = list(raster.sample([TURNED @ (x + inset, y + inset) for x, y in corners(rows)]))
+            assert np.array_equal(found, np.stack([scores.argmax(1), scores.max(1)], 1))
+        hole, edge = raster.sample([TURNED @ (1, 1), TURNED @ (width - 1, 63)])
+        assert np.isnan(hole).all() and np.isnan(edge).all() == (width == 102)
+
+
+def test_a_regression_has_one_band():
+    write_maps(cut(write_scene("a.tif", bands(1, 32, 64))), np.array([[-2.5], [700.0]]), [])
+    with rasterio.open("maps/a.tif") as raster:
+        assert raster.read().tolist() == [[[-2.5, 700]]]
+
+
+def test_the_picture_shows_each_score_where_its_tile_is():
+    rows = cut(write_slide("a.svs", stained(64, 64, noise=0)))
+    scores = np.array([[1, 0], [0, 1], [1, 0], [1, 0]], float)
+    assert write_maps(rows, scores, ["normal", "tumour"]) == [Path("maps/a.png")]
+    picture = np.asarray(Image.open("maps/a.png")).astype(int)
+    (red_y, red_x), (blue_y, blue_x) = (
+        np.nonzero(sign * (picture[..., 0] - picture[..., 2]) > 70) for sign in (1, -1)
+    )
+    assert len(blue_x) / len(red_x) == pytest.approx(3, rel=0.1)
+    assert red_x.mean() > blue_x.mean() and red_y.mean() < blue_y.mean()
+
+
+def test_what_cannot_be_mapped_is_refused(shapes):
+    rows = cut(write_slide("a.svs", stained(32, 32)))
+    for source, groups, problem in [
+        (str(shapes), ["a"], "maps need tiles"),
+        ("out/tiles.csv", None, "maps need tiles"),
+        ("out/tiles.csv", ["../a"], "no slide or scene called"),
+    ]:
+        with pytest.raises(UserError, match=problem):
+            Maps(source, Path("maps"), groups)
+    with pytest.raises(UserError, match="no tile at x=5"):
+        write_maps([rows[0] | {"x": 5}], np.ones((1, 1)), [])
+    Path("maps").mkdir()
+    Path("maps/a.png").touch()
+    with pytest.raises(UserError, match="already exists"):
+        Maps("out/tiles.csv", Path("maps"), ["a"])
+
+
+@pytest.mark.slow
+def test_the_page_leads_from_files_to_maps():
+    for seed in range(3):
+        for name, colour in (("normal", (230, 150, 190)), ("tumour", (110, 60, 160))):
+            write_slide(f"slides/{name}/{name}{seed}.svs", stained(32, 96, colour, seed=seed))
+    for seed in range(12):
+        write_scene(
+            f"labelled_chips/{seed % 2}/{seed}.tif", bands(13, 16, 16, seed=seed) << 4 * (seed % 2)
+        )
+    scene = bands(13, 64, 96, seed=99)
+    scene[:, :, 48:] <<= 4
+    write_scene("scenes/coast.tif", scene)
+    text = (ROOT / "docs/slides.md").read_text(encoding="utf-8")
+    lines = re.findall(r"^python (?:-m )?(\S+) (.*)$", text, re.MULTILINE)
+    assert len(lines) >= 8
+    smaller = {
+        "simclr.tile": ["tile_size=16"],
+        "run.py": [*words(TINY), "max_steps=2", "monitor.enabled=false"],
+        "feature_eval.linear": ["baselines=false", "weight_decays=0.1"],
+    }
+    for name, line in lines:
+        arguments = [word for word in shlex.split(line) if not word.startswith("max_minutes")]
+        assert call(name.replace("run.py", "simclr"), *arguments, *smaller.get(name, [])) == 0
+    assert len(list(Path("maps").glob("*.png"))) == 7 and len(rows_of("slides.csv")) == 72
+    with rasterio.open("maps/coast.tif") as raster:
+        assert raster.read(1).tolist() == [[0, 0, 0, 1, 1, 1]] * 4

@@ -1,0 +1,235 @@
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import openslide
+import pytest
+import rasterio
+from originals import bands, corners, cut, stained, write_scene, write_slide
+from PIL import Image
+from rasterio.control import GroundControlPoint
+from rasterio.windows import Window
+from support import call, class_names, open_source, refusal
+
+from simclr._slides.slide import Slide
+
+pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+
+
+def refused(capsys, data, *settings):
+    return refusal(capsys, "simclr.tile", "--data", data, "--out", "out", "tile_size=32", *settings)
+
+
+def pixels_of(row):
+    return np.asarray(Image.open(f"out/{row['path']}"))
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+@pytest.mark.parametrize(
+    ("settings", "level", "side", "stride"),
+    [
+        ([], 0, 32, 32),
+        (["microns=0.5", "overlap=8"], 0, 32, 24),
+        (["magnification=5", "overlap=0.5"], 1, 32, 64),
+        (["microns=1"], 0, 64, 64),
+        (["microns=1.5"], 0, 96, 96),
+    ],
+)
+def test_a_slides_tiles_are_openslides(settings, level, side, stride):
+    slide = openslide.OpenSlide(write_slide("a.svs", stained(141, 301), levels=(1, 4)))
+    rows, span = cut("a.svs", *settings), round(side * slide.level_downsamples[level])
+    xs, ys = (range(0, length - span + 1, stride) for length in (301, 141))
+    assert len(rows) == len(xs) * len(ys) and list(rows[0]) == ["path", "group", "x", "y"]
+    assert level or corners(rows) == [(x, y) for y in ys for x in xs]
+    for row, corner in zip(rows, corners(rows), strict=True):
+        region = slide.read_region(corner, level, (side, side)).convert("RGB")
+        assert np.array_equal(pixels_of(row), region.resize((32, 32), Image.Resampling.LANCZOS))
+
+
+@pytest.mark.parametrize("glass", [(243, 243, 243), (255, 255, 255), (214, 210, 220)])
+def test_glass_is_left_out_and_pale_tissue_is_kept(glass):
+    pixels = stained(64, 192, glass, noise=2)
+    pixels[:32, :32] = stained(32, 32)
+    pixels[:32, 64:96] = stained(32, 32, np.array(glass) - (8, 28, 12), noise=4)
+    pixels[32:, 128:160:6] = (200, 120, 180)  # thin walls, as of fat
+    pixels[40:43, 40:43] = 60  # dust
+    pixels[32:, 160:] = 0
+    assert corners(cut(write_slide("a.svs", pixels, unscanned=[5]))) == [(0, 0), (64, 0), (128, 32)]
+    red, green, _ = np.asarray(Image.open("out/previews/a.jpg")).astype(int).transpose(2, 0, 1)
+    assert (green - red)[16, 64] > 100 > (green - red)[48, 64]
+    rows = cut("a.svs", "min_cover=0", out="all")
+    assert len(rows) == 12 and np.asarray(Image.open(f"all/{rows[5]['path']}")).min() == 255
+
+
+@pytest.mark.parametrize(
+    ("description", "settings", "words"),
+    [
+        (None, [], "states no scale. Set scan_microns"),
+        ("Aperio|AppMag = 20", ["microns=0.5"], "no microns a pixel"),
+        ("Aperio|AppMag = 20", ["magnification=40"], "finest that it gives is magnification=20"),
+        ("Aperio|MPP = 0.5", ["microns=0.25"], "finest that it gives is microns=0.5"),
+        ("Aperio|MPP = 0.5", ["magnification=5"], "one tile takes 128"),
+        ("Aperio|MPP = 0.5", ["magnification=5", "microns=2"], "Keep one"),
+        ("Aperio|MPP = 0.5", ["overlap=32"], "less than a whole tile"),
+        ("Aperio|MPP = 0.5", ["dataset.test_size=0.5"], "no part in cutting"),
+    ],
+)
+def test_what_cannot_be_cut_is_refused(capsys, description, settings, words):
+    write_slide("a.tif", stained(64, 64), description, resolution=(72, 72), resolutionunit="inch")
+    assert words in refused(capsys, "a.tif", *settings) and not Path("out").exists()
+
+
+def test_a_scale_is_given_only_to_slides_that_state_none():
+    write_slide("in/bare.tif", stained(64, 128), None)
+    write_slide("in/stated.svs", stained(32, 64))
+    assert corners(cut("in", "scan_microns=0.25")) == [(0, 0), (64, 0), (0, 0), (32, 0)]
+    assert len(cut("in/bare.tif", "kind=scene", out="as_scene")) == 8
+
+
+def test_folders_give_labels_splits_and_names_of_their_own():
+    names = ["test/normal/1", "test/tumour/=b", "train/normal/01", "train/tumour/NA"]
+    for seed, name in enumerate(names):
+        write_slide(f"in/{name}.svs", stained(32, 64, seed=seed))
+    cut("in", out="in/out")
+    rows = cut("in", out="in/out")  # whose own files are not taken for slides
+    assert [(row["group"], row["label"], row["split"]) for row in rows[::2]] == [
+        ("normal_1", "normal", "test"),
+        ("_b", "tumour", "test"),
+        ("normal_01", "normal", "train"),
+        ("slide_NA", "tumour", "train"),
+    ]
+    images = open_source(shutil.move("in/out", "moved") + "/tiles.csv", valid_size=0)
+    assert class_names(images) == [row["label"] for row in rows]
+    assert images.catalog.groups == [row["group"] for row in rows]
+    assert images.splits.test.tolist() == [0, 1, 2, 3]
+
+
+def test_a_list_of_ids_gives_targets_and_patients(capsys):
+    for name in ("a.1", "b", "unlisted"):
+        write_slide(f"in/{name}.svs", stained(32, 32))
+    Path("list.csv").write_text("patient;slide_id;target\np;a.1;0,5\np;b;\n")
+    rows = cut("list.csv", "dataset.root=in")
+    assert [list(row.values())[1:] for row in rows] == [
+        ["a.1", "0", "0", "0.5", "p"],
+        ["b", "0", "0", "", "p"],
+    ]
+    assert "dataset.group_column=patient" in capsys.readouterr().err
+
+
+def test_unreadable_files_are_named_and_the_rest_go_on(capsys):
+    whole = Path(write_slide("in/good.svs", stained(64, 64))).read_bytes()
+    Path("in/damaged.svs").write_bytes(whole[:-3000] + bytes(3000))
+    write_slide("in/glass.svs", stained(64, 64, 243, noise=1))
+    scene = Path(write_scene("in/short.tif", bands(2, 64, 64)))
+    scene.write_bytes(scene.read_bytes()[:9000])
+    Path("in/many").mkdir()
+    for name in ("many.mrxs", "many/Data0000.dat", "many/Slidedat.ini", "empty.tif"):
+        Path("in", name).touch()
+    assert {row["group"] for row in cut("in")} == {"good"}
+    output = capsys.readouterr()
+    for name in ("damaged.svs", "glass.svs", "short.tif", "many.mrxs", "empty.tif"):
+        assert f"left out in/{name}: " in output.err
+    assert "4 tiles from 1 of 6 files" in output.out
+    assert [path.name for path in Path("out/tiles").iterdir()] == ["good"]
+
+
+def test_it_goes_on_after_a_stop(monkeypatch, capsys):
+    for seed, name in enumerate("ab"):
+        write_slide(f"in/{name}.svs", stained(64, 96, seed=seed))
+    cut("in", out="whole")
+    tiles, made = Slide.tiles, []
+
+    def stopping(self, positions):
+        for tile in tiles(self, positions):
+            made.append(tile)
+            if len(made) == 9:
+                raise KeyboardInterrupt
+            yield tile
+
+    monkeypatch.setattr(Slide, "tiles", stopping)
+    assert call("simclr.tile", "--data", "in", "--out", "out", "tile_size=32") == 130
+    assert not Path("out/tiles.csv").exists() and not Path("out/tiles/b").exists()
+    Path("out/.unfinished/b/.0_32.png.partial").write_bytes(b"half")
+    assert "other settings: tile_size=32." in refused(capsys, "in", "overlap=4")
+    cut("in")
+    assert len(made) == 13 and contents("out") == contents("whole")
+    Path("out/tiles/a/0_0.png").unlink()
+    cut("in")
+    assert len(made) == 14 and contents("out") == contents("whole")
+
+
+def test_a_rerun_overwrites_nothing_else(capsys):
+    cut(write_slide("a.svs", stained(32, 64)))
+    before = contents("out")
+    assert "which --data does not name" in refused(capsys, write_slide("b.svs", stained(32, 64)))
+    other = write_slide("other/a.svs", stained(32, 64, seed=1))
+    assert "is not the file that" in refused(capsys, other)
+    assert contents("out") == before
+    Path("out/tiles.csv").write_text("path,label\n")
+    assert "was changed" in refused(capsys, "a.svs")
+    Path("out/tiling.json").unlink()
+    assert "already exists" in refused(capsys, "a.svs")
+
+
+@pytest.mark.parametrize(
+    ("count", "dtype", "declared", "hole", "settings"),
+    [
+        (13, np.uint16, 0, 0, []),
+        (3, np.uint16, None, 0, ["dataset.nodata=0"]),
+        (2, np.int16, -9999, -9999, []),
+        (1, np.float32, None, np.nan, []),
+        (4, np.uint8, 255, 255, []),
+    ],
+)
+def test_a_scenes_tiles_are_rasterios(count, dtype, declared, hole, settings):
+    pixels = bands(count, 70, 100, dtype)
+    pixels[:, :32, :40] = hole
+    turned = rasterio.Affine(8, 6, 500_000, 6, -8, 4_600_000)
+    rows = cut(write_scene("a.tif", pixels, nodata=declared, transform=turned), *settings)
+    assert corners(rows) == [(32, 0), (64, 0), (0, 32), (32, 32), (64, 32)]
+    with rasterio.open("a.tif") as scene:
+        for row, corner in zip(rows, corners(rows), strict=True):
+            with rasterio.open(f"out/{row['path']}") as tile:
+                (x, y), window = corner, Window(*corner, 32, 32)
+                np.testing.assert_array_equal(tile.read(), scene.read(window=window), strict=True)
+                assert tile.crs == scene.crs and tile.transform @ (3, 5) == turned @ (x + 3, y + 5)
+    images = open_source("out/tiles.csv", valid_size=0)
+    assert images.preprocessing.input_shape[2] == count
+    np.testing.assert_equal(float(images.preprocessing.nodata), hole)
+
+
+def test_masks_and_alpha_mark_no_data():
+    mask = np.full((32, 96), 255, np.uint8)
+    mask[:, :40] = 0
+    colour = bands(3, 32, 96, np.uint8)
+    write_scene("in/alpha.tif", np.concatenate([colour, mask[None]]))
+    write_scene("in/infrared.tif", np.concatenate([colour, colour[:1] & mask]))
+    write_scene("in/masked.tif", colour, mask)
+    assert [(row["group"], row["x"]) for row in cut("in")] == [
+        *[("alpha", x) for x in ("32", "64")],
+        *[("infrared", x) for x in ("0", "32", "64")],
+        ("masked", "64"),
+    ]
+    assert open_source("out/tiles/alpha/32_0.tif").preprocessing.input_shape[2] == 3
+    assert open_source("out/tiles/infrared/0_0.tif").preprocessing.input_shape[2] == 4
+
+
+def test_scenes_without_a_transform(capsys):
+    write_scene("in/plain.tif", bands(2, 32, 64), crs=None, transform=None)
+    points = [GroundControlPoint(row, col, col, -row) for row, col in ((0, 0), (0, 64), (32, 0))]
+    write_scene("in/radar.tif", bands(2, 32, 64), gcps=points, transform=None)
+    assert len(cut("in")) == 4 and "have no CRS: plain\n" in capsys.readouterr().err
+    with rasterio.open("out/tiles/radar/32_0.tif") as tile:
+        assert [(at.col, at.x) for at in tile.gcps[0]] == [(-32, 0), (32, 64), (-32, 0)]
+    assert "at its own pixels" in refused(capsys, "in/plain.tif", "magnification=10")
+
+
+def test_a_missing_library_names_its_extra(monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "simclr._slides.slide")
+    monkeypatch.setitem(sys.modules, "openslide", None)
+    assert '".[slides]"' in refused(capsys, write_slide("a.svs", stained(32, 32)))
