@@ -76,10 +76,10 @@ def evaluate(
         for key in averaged:
             values = [results[key] for results in each]
             results |= {key: mean(values), f"{key}_std": stdev(values)}
-        results |= labels.task.intervals(results)
+        marks = np.concatenate([each.marks.values for each in outcomes])
+        results |= labels.task.intervals(marks.mean(axis=0), first.marks.groups)
         results["repeats"] = [{key: one[key] for key in (*averaged, "selected")} for one in each]
-        first.results = results
-        first.marks = Marks(labels.test, np.concatenate([each.marks.values for each in outcomes]))
+        first.results, first.marks = results, first.marks._replace(values=marks)
     return first
 
 
@@ -98,10 +98,11 @@ def _evaluate_draw(
     if head := fitted.head:
         fitted_on = np.union1d(head.fitted_on, labels.digests_of(rows))
         fitted.head = replace(head.calibrated(calibration), fitted_on=fitted_on)
-    results = labels.task.score(fitted.outputs, test.targets) | fitted.extras
+    groups = labels.test_groups
+    results = labels.task.score(fitted.outputs, test.targets, groups) | fitted.extras
     results |= {"n_train": len(rows), **labels.test_counts()}
     results |= {"selected": choice, "selected_on": how if len(solver.candidates) > 1 else "given"}
-    marks = Marks(labels.test, labels.task.marks(fitted.outputs, test.targets)[None])
+    marks = Marks(labels.test, labels.task.marks(fitted.outputs, test.targets)[None], groups)
     return Outcome(results, fitted, curves + solver.curves, marks)
 
 
@@ -113,7 +114,7 @@ def _held_out(
     if len(labels.valid) and not settings.has_budget:
         return [(train, features(labels.valid))], "the validation split"
     folds = labels.folds(rows, _FOLDS, settings.seed)
-    if np.bincount(labels.strata[rows]).max() < 2 or not folds.any():
+    if np.bincount(labels.task.strata(train.targets)).max() < 2 or not folds.any():
         return [], "nothing: too few labels to hold any out"
     used = range(1 if len(rows) >= _ONE_FOLD_FROM else folds.max() + 1)
     pairs = [(train.subset(folds != fold), train.subset(folds == fold)) for fold in used]
@@ -123,18 +124,16 @@ def _held_out(
 def _select(
     solver: Solver, pairs: list[tuple[Examples, Examples]], task: Task, curves: Curves
 ) -> tuple[Choice, Calibration]:
+    """By the calibrated loss, which is steadier than accuracy and never level."""
     targets = np.concatenate([held_out.targets for _, held_out in pairs])
-    merits: list[tuple[float, float]] = []
+    losses: list[float] = []
     calibrations: list[Calibration] = []
     for parts in zip(*(solver.trials(*pair) for pair in pairs), strict=True):
         calibrations.append(task.calibration(outputs := torch.cat(parts), targets))
         found = task.merit(calibrations[-1](outputs), targets)
-        gain = -found["loss"] if math.isfinite(found["loss"]) else -math.inf
-        merits.append((found.get(task.headline, gain) if gain > -math.inf else gain, gain))
-        curves += [(f"selection/held_out_{name}", len(merits), found[name]) for name in found]
-        # The loss is watched too, since accuracy on few labels is level for long stretches.
-        last_gain = max(np.argmax(merits, axis=0))
-        if solver.patience and len(merits) - 1 - last_gain >= solver.patience:
+        losses.append(found["loss"] if math.isfinite(found["loss"]) else math.inf)
+        curves += [(f"selection/held_out_{name}", len(losses), found[name]) for name in found]
+        if solver.patience and len(losses) - 1 - np.argmin(losses) >= solver.patience:
             break
-    best = merits.index(max(merits))
+    best = int(np.argmin(losses))
     return solver.candidates[best], calibrations[best]

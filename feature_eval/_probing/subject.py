@@ -19,6 +19,7 @@ from feature_eval._probing.paired import Marks
 from feature_eval._probing.protocol import Features, Method, Outcome, evaluate, label_draws
 from feature_eval._probing.sgd import Sgd
 from feature_eval._probing.voting import Voting
+from feature_eval._shared.fairness import with_near_copies
 from feature_eval._shared.features import Extractor, cache_key, data_key, outputs_in_order
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
@@ -31,9 +32,10 @@ from simclr._interface.encoders import Weights, batch_for
 from simclr._interface.training import World
 
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072
-_BASELINE_TRAIN, _BASELINE_TEST = 50_000, 20_000
+_MOST_IMAGES, _MOST_IMAGES_IF_COSTLY = (50_000, 20_000), (1000, 500)  # to train and test a baseline
 _PROTOCOL = 2  # raise it whenever the same features give other results
-_DETAILS = ("per_class", "classes", "confusion", "confusion_cells", "n_test_pretrained")
+_DETAILS = ("per_class", "classes", "confusion", "confusion_cells")
+_DETAILS += ("n_test_pretrained", "n_test_near_copies")
 _BESIDE_THE_POINT = {"dataset", "device", "head", "input_sizes"}  # for a baseline's result
 Rivals = Mapping[str, Weights | None]  # by their names among the baselines; None is raw pixels
 
@@ -70,9 +72,18 @@ def pixel_features(inputs: Tensor) -> Tensor:
     return F.adaptive_avg_pool2d(inputs.cpu(), size).flatten(1)
 
 
-def rivals_of(weights: Weights) -> Rivals:
+def rivals_of(weights: Weights, is_start_enough: bool = False) -> Rivals:
     first = starting_weights(weights)
-    return ({"start": first} if first else {}) | {"random": untrained(weights), "pixels": None}
+    twin = {} if first and is_start_enough else {"random": untrained(weights)}
+    return {**({"start": first} if first else {}), **twin, "pixels": None}
+
+
+def _bounded(
+    labels: Labels, draws: list[np.ndarray], most_train: int, most_test: int
+) -> tuple[Labels, list[np.ndarray]]:
+    draws = [labels.at_most(rows, most_train, 0) for rows in draws]
+    valid, test = (labels.at_most(rows, most_test, 0) for rows in (labels.valid, labels.test))
+    return replace(labels, train=np.unique(np.concatenate(draws)), valid=valid, test=test), draws
 
 
 def _read_cached(path: Path) -> dict[str, Any]:
@@ -92,20 +103,33 @@ class Subject:
     _extracted: list[_Extracted] = field(default_factory=list)
 
     def probe(self, settings: ProbeSettings, rivals: Rivals, start: Head | None = None) -> Outcome:
-        labels, draws = self.labels, label_draws(self.labels, settings)
-        outcome = self._evaluate(self.weights, labels, draws, settings, start)
-        labels = replace(
-            labels,
-            valid=labels.at_most(labels.valid, _BASELINE_TEST, 0),
-            test=labels.at_most(labels.test, _BASELINE_TEST, 0),
-        )
-        draws = [labels.at_most(rows, _BASELINE_TRAIN, 0) for rows in draws]
-        labels.train = np.unique(np.concatenate(draws))
+        if self.labels.near_copies is None:
+            self._count_near_copies(settings)
+        draws = label_draws(self.labels, settings)
+        outcome = self._evaluate(self.weights, self.labels, draws, settings, start)
         for name, rival in rivals.items():
-            results = self._baseline(rival, labels, draws, settings)
-            outcome.baselines[name] = Marks(labels.test, np.array(results.pop("marks")))
+            labels, fewer = _bounded(self.labels, draws, *self._most_images(name))
+            results = self._baseline(rival, labels, fewer, settings)
+            marks = np.array(results.pop("marks"))
+            outcome.baselines[name] = Marks(labels.test, marks, labels.test_groups)
             outcome.results.setdefault("baselines", {})[name] = results
         return outcome
+
+    def _count_near_copies(self, settings: ProbeSettings) -> None:
+        labels, splits = self.labels, (self.labels.train, self.labels.test)
+        features = _by_row(
+            [self._features(self.weights, rows, settings) for rows in splits], labels
+        )
+        count = self.world.lead(
+            lambda: with_near_copies(labels, *map(features, splits)).near_copies
+        )
+        self.labels = replace(labels, near_copies=count)
+
+    def _most_images(self, rival: str) -> tuple[int, int]:
+        """The untrained twin of a public encoder costs as much as that, and says little."""
+        is_large = any(each.preprocessing.resize_like for each in self.weights.members())
+        is_costly = rival == "random" and is_large and self.world.device.type == "cpu"
+        return _MOST_IMAGES_IF_COSTLY if is_costly else _MOST_IMAGES
 
     def _evaluate(
         self,

@@ -14,6 +14,7 @@ from simclr._interface.data import in_batches
 from simclr._interface.encoders import nearest
 
 _QUERIES, _BANK_PIECE = 8192, 8192
+_VOTERS = 256  # images whose neighbours' targets are gathered at once
 
 
 class Voting:
@@ -28,11 +29,14 @@ class Voting:
         self._temperature, self._device = settings.temperature, device
 
     def trials(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
-        similarities, targets = self._search(fitting, held_out)
-        return (
-            self._task.vote(similarities[:, :k], targets[:, :k], self._temperature)
-            for k in self._ks
-        )
+        similarities, places = self._search(fitting, held_out)
+        targets = torch.from_numpy(fitting.targets)
+        for k in self._ks:
+            pieces = zip(
+                similarities[:, :k].split(_VOTERS), places[:, :k].split(_VOTERS), strict=True
+            )
+            votes = [self._task.vote(near, targets[at], self._temperature) for near, at in pieces]
+            yield torch.cat(votes)
 
     def fit(self, choice: Choice, test: Examples) -> Fitted:
         name, by_k, outputs = self._task.headline, {}, torch.empty(0)
@@ -51,4 +55,4 @@ class Voting:
             for piece in pieces(queries, _QUERIES)
         ]
         similarities, places = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
-        return similarities, torch.from_numpy(bank.targets)[places]
+        return similarities, places

@@ -36,9 +36,8 @@ def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
     source, kind = choose_source(call, settings.dataset, origin), TASKS[settings.task]
     catalog = kind.prepared(source.catalog())
     origin = sized(origin, source, catalog, None, world.device)
-    weights, rivals = origin.weights, dict(rivals_of(origin.weights))
-    if "start" in rivals:  # a gain over random weights would be theirs, and not this run's
-        del rivals["random"]
+    # With starting weights, a gain over random ones would be theirs, and not this run's.
+    weights, rivals = origin.weights, rivals_of(origin.weights, is_start_enough=True)
     images = source.images(catalog, weights.preprocessing)
     source.show(images)
     everything = np.sort(np.concatenate(list(images.splits.named().values())))

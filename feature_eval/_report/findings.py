@@ -11,6 +11,7 @@ from feature_eval._probing.paired import Marks
 from feature_eval._probing.protocol import Outcome
 from feature_eval._probing.subject import Rivals, Subject, pixel_features
 from feature_eval._shared.features import Extractor
+from feature_eval._shared.labels import group_numbers, shared_groups
 from feature_eval._shared.settings import LinearSettings
 from simclr._interface.data import ImageSet, ViewMaker, in_batches, sample
 from simclr._interface.encoders import Encoder, batch_for, nearest
@@ -90,12 +91,12 @@ def view_matching(
         made = views(pixels, (0, FIXED_VIEWS, number))
         for name, embed in embedders.items():
             parts[name].append(embed(made).cpu())
-    marks = {}
+    marks, groups = {}, shared_groups(group_numbers(images.catalog.groups), rows)
     for name, pieces in parts.items():
         features = torch.cat(pieces)
         features = features - features.mean(dim=0)
         found = nearest(features[0::2], [features[1::2]], 1)[1][:, 0]
-        marks[name] = Marks(rows, 100.0 * (found == torch.arange(len(rows))).numpy()[None])
+        marks[name] = Marks(rows, 100.0 * (found == torch.arange(len(rows))).numpy()[None], groups)
     return marks
 
 

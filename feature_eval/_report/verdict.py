@@ -7,6 +7,7 @@ from typing import NamedTuple
 from feature_eval._probing.paired import Difference, Marks, difference
 from feature_eval._probing.protocol import Outcome
 from feature_eval._report.public import Contender
+from feature_eval._shared.results import near_copies_note
 from feature_eval._tasks import Task
 
 _RIVALS = {
@@ -37,16 +38,22 @@ def with_labels(curve: Sequence[Outcome], task: Task) -> Verdict:
             f"{task.headline_format.format(few.results[task.headline])}, and against "
             f"{_RIVALS[rival]}, {_gap_is(few_gap, task.gap_format)}."
         )
-    if (used := results["baselines"]["pixels"]["n_train"]) < results["n_train"]:
-        sentences.append(
-            f"The baselines used {used:,} of the {results['n_train']:,} labels, which flatters the "
-            "encoder a little."
-        )
+    sentences += [
+        f"The score for {_RIVALS[name]} is from {used:,} of the {results['n_train']:,} labels, "
+        "which flatters the encoder a little."
+        for name, baseline in results["baselines"].items()
+        if (used := baseline["n_train"]) < results["n_train"]
+    ]
+    if outcome.marks.groups is not None:
+        groups = len(set(outcome.marks.groups))
+        sentences.append(f"The intervals allow for the test images coming in {groups:,} groups.")
     if copies := results["n_test_copies"]:
         sentences.append(
             f"{copies:,} further test images are copies of images that were trained on with their "
             "labels, and are left out."
         )
+    if alike := results.get("n_test_near_copies"):
+        sentences.append(f"Take care: {near_copies_note(alike)}.")
     if seen := results["n_test_pretrained"]:
         sentences.append(f"Pretraining saw {seen:,} of the test images, without their labels.")
     return _judged(gap.sign, sentences)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from feature_eval._shared.labels import Labels
+from feature_eval._shared.near_copies import Rows, near_copies
 from simclr._interface.commands import UserError, notice, warn
 from simclr._interface.data import is_among
 
@@ -36,3 +37,13 @@ def without_fitted(labels: Labels, fitted_on: np.ndarray, is_fitting: bool = Tru
         notice(f"{spent:,} validation images are left out, since the model is trained on them")
     known = int(is_among(contents[labels.train], fitted_on).sum())
     return replace(labels, valid=valid, test=test, copies=copies, known=known)
+
+
+def with_near_copies(labels: Labels, train: Rows, test: Rows) -> Labels:
+    """From the features of the images that are trained on, and of `labels.test`.
+
+    They are counted and not left out, since an encoder's judgement must not choose its own test.
+    """
+    if labels.unit != "images":
+        return labels
+    return replace(labels, near_copies=int(near_copies(train, test).sum()))

@@ -1,6 +1,6 @@
 """Which images have labels, and which of those a budget allows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Labels:
     copies: int | None = None  # test images that were left out, since they had been fitted on
     known: int = 0  # training labels that the model has been fitted on before
     unit: str = "images"  # what a row is, for messages
+    group_names: list[str] | None = None  # of each row
+    near_copies: int | None = None  # test images that look like a training image
 
     @classmethod
     def of(
@@ -46,14 +48,19 @@ class Labels:
         if origin:
             source.note_other_split(images, origin)
         is_seen = origin.pretrained_on(images) if origin else None
-        return cls(task, targets, train, valid, test, groups, images.contents(), is_seen)
+        labels = cls(task, targets, train, valid, test, groups, images.contents(), is_seen)
+        return replace(labels, group_names=images.catalog.groups)
 
     @property
     def strata(self) -> np.ndarray:
         return self.task.strata(self.targets)
 
+    @property
+    def test_groups(self) -> np.ndarray | None:
+        return shared_groups(self.groups, self.test)
+
     def check(self, needs_test: bool = True) -> None:
-        present = np.unique(self.targets[self.train])
+        present = np.unique(self.targets[self.train], axis=0)
         if len(present) < 2:
             raise UserError(
                 f"the training split has {len(self.train):,} labelled {self.unit} with "
@@ -76,6 +83,7 @@ class Labels:
         return {
             "n_test": len(self.test),
             "n_test_copies": self.copies,
+            "n_test_near_copies": self.near_copies,
             "n_test_pretrained": None if seen is None else int(seen[self.test].sum()),
         }
 
@@ -113,8 +121,9 @@ class Labels:
 
     def _shuffled_strata(self, rows: np.ndarray, seed: tuple[int, int]) -> list[np.ndarray]:
         shuffled = np.random.default_rng(seed).permutation(rows)
-        shuffled = shuffled[np.argsort(self.strata[shuffled], kind="stable")]
-        return np.split(shuffled, np.flatnonzero(np.diff(self.strata[shuffled])) + 1)
+        strata = self.task.strata(self.targets[shuffled])  # which no other row's label may sway
+        order = np.argsort(strata, kind="stable")
+        return np.split(shuffled[order], np.flatnonzero(np.diff(strata[order])) + 1)
 
 
 def group_numbers(groups: list[str] | None) -> np.ndarray | None:
@@ -123,6 +132,11 @@ def group_numbers(groups: list[str] | None) -> np.ndarray | None:
         return None
     numbers: dict[str | int, int] = {}
     return np.array([numbers.setdefault(name or row, row) for row, name in enumerate(groups)])
+
+
+def shared_groups(groups: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
+    """The groups of these rows, unless each row is alone in its own."""
+    return None if groups is None or len(np.unique(groups[rows])) == len(rows) else groups[rows]
 
 
 def _why_unlabelled(images: ImageSet, source: str) -> str:

@@ -14,6 +14,7 @@ from simclr._interface.commands import (
     refuse_existing,
     say,
     table,
+    warn,
     write_json,
 )
 from simclr._interface.encoders import FORMAT, RunFolder, Weights
@@ -27,6 +28,7 @@ BASELINE_NAMES = {
     "random": "untrained network",
     "pixels": "raw pixels",
 }
+_CUT = (("n_train", "labels"), ("n_test", "tested"))
 _MOST_NAMED, _MOST_NUMBERED = 40, 16  # classes in the picture
 
 
@@ -98,8 +100,8 @@ def say_scores(title: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> Non
     for name, results in rows:
         lines.append((name, results))
         for key, baseline in results.get("baselines", {}).items():
-            is_cut = baseline["n_train"] < results["n_train"]
-            cut = f" ({baseline['n_train']:,} labels)" if is_cut else ""
+            cuts = [f"{baseline[n]:,} {what}" for n, what in _CUT if baseline[n] < results[n]]
+            cut = f" ({', '.join(cuts)})" if cuts else ""
             lines.append((f"  {BASELINE_NAMES[key]}{cut}", baseline))
     first = lines[0][1]
     columns = [key for key in _COLUMNS if key in first]
@@ -112,6 +114,15 @@ def say_scores(title: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> Non
     for name, results in lines:
         if seen := results.get("n_test_pretrained"):
             notice(f"{name} was pretrained, without labels, on {seen:,} of the test images")
+    if alike := max(results.get("n_test_near_copies") or 0 for _, results in lines):
+        warn(near_copies_note(alike))
+
+
+def near_copies_note(count: int) -> str:
+    return (
+        f"at least {count:,} test images look like near-copies of training images, which flatters "
+        "the score. feature_eval.similar lists the pairs"
+    )
 
 
 def say_how_to_predict(folder: Path) -> None:
@@ -123,6 +134,9 @@ _COLUMNS = {
     "top1": "top-1",
     "top1_interval": "95% interval",
     "top5": "top-5",
+    "map": "mAP",
+    "f1": "macro F1",
+    "micro_f1": "micro F1",
     "balanced_accuracy": "balanced",
     "auroc": "AUROC",
     "calibration_error": "calibration error",

@@ -1,33 +1,67 @@
 """Scores a saved head, with nothing fitted."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from feature_eval._shared.call import Call
-from feature_eval._shared.fairness import without_fitted
+from feature_eval._shared.fairness import with_near_copies, without_fitted
 from feature_eval._shared.features import Extractor
 from feature_eval._shared.heads import Head, read_head
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import choose_source, open_origin, sized
 from feature_eval._shared.results import name_with_size, say_scores, write_results
+from feature_eval._tasks import TASKS
 from simclr._interface.commands import UserError, say, some, unused_path
-from simclr._interface.data import is_among
+from simclr._interface.data import ImageSet, is_among
 from simclr._interface.settings import DatasetSettings
 from simclr._interface.training import World
 
 
+class _Whole(NamedTuple):
+    features: Tensor
+
+    @property
+    def places(self) -> np.ndarray:
+        return np.arange(len(self.features))
+
+
+def score_head(head: Head, features: Tensor, labels: Labels) -> dict[str, Any]:
+    """`features` are those of `labels.test`."""
+    head.check_width(features.shape[1])
+    return score_outputs(head, torch.cat([head(piece) for piece in features.split(4096)]), labels)
+
+
+def score_outputs(head: Head, outputs: Tensor, labels: Labels) -> dict[str, Any]:
+    task, theirs = head.named_like(labels.task).task, labels.targets[labels.test]
+    if unknown := sorted(set(labels.task.present(theirs)) - set(task.classes)):
+        raise UserError(
+            f"{head.name} does not know the classes {some(unknown)}; it has {some(task.classes)}. "
+            "Rename them to match, or leave them out."
+        )
+    results = task.score(outputs, task.translated(theirs, labels.task), labels.test_groups)
+    return results | {"n_train": 0, **labels.test_counts(), "selected": {}}
+
+
 def score_saved(
-    call: Call, dataset: DatasetSettings, head_name: str | None, world: World
+    call: Call,
+    dataset: DatasetSettings,
+    head_name: str | None,
+    world: World,
+    score: Callable[[Head, Tensor, Labels], dict[str, Any]] = score_head,
 ) -> dict[str, Any]:
     """On the test split. Without one of use, on all images that the head was not fitted on."""
     if len(call.ckpts) != 1:
         raise UserError("score_only takes one --ckpt. Run it once for each.")
     origin = open_origin(call, call.ckpts[0], dataset)
     head = read_head(head_name or origin.name)
+    if not head.kind and "task" in call.layer:  # else the head's width tells the task
+        head = replace(head, kind=TASKS[call.layer["task"].value])
     source, kind = choose_source(call, dataset, origin), type(head.task)
     source = source if source.is_own else source.unsplit()
     catalog = kind.prepared(source.catalog())
@@ -40,10 +74,15 @@ def score_saved(
     if not len(labels.test) or (len(images.splits.made_test) and is_spoilt):
         labels.test = reduce(np.union1d, (labels.train, labels.valid, labels.test))
     labels = without_fitted(labels, fitted_on, is_fitting=False)
-    features = Extractor(origin.weights, images, world, dataset)(labels.test)
+    extract = Extractor(origin.weights, images, world, dataset)
+    features, fitted_rows = extract(labels.test), _rows_among(images, fitted_on)
+    fitted = extract(fitted_rows)
 
     def finish() -> dict[str, Any]:
-        results = score_head(head, features, labels)
+        counted = labels
+        if len(fitted_rows):
+            counted = with_near_copies(labels, _Whole(fitted), _Whole(features))
+        results = score(head, features, counted)
         say_scores("Saved model", [(name_with_size(origin.name, origin.weights), results)])
         results = write_results(call.out or unused_path(origin.default_out("score")), results)
         say(f"Results: {results['out']}")
@@ -52,16 +91,6 @@ def score_saved(
     return world.lead(finish)
 
 
-def score_head(head: Head, features: Tensor, labels: Labels) -> dict[str, Any]:
-    """`features` are those of `labels.test`."""
-    head.check_width(features.shape[1])
-    task, theirs = head.named_like(labels.task).task, labels.targets[labels.test]
-    targets = task.translated(theirs, labels.task)
-    if unknown := sorted(set(labels.task.cells(theirs[~task.is_labelled(targets)]))):
-        raise UserError(
-            f"{head.name} does not know the classes {some(unknown)}; it has {some(task.classes)}. "
-            "Rename them to match, or leave them out."
-        )
-    outputs = torch.cat([head(piece) for piece in features.split(4096)])
-    counts = {"n_train": 0, **labels.test_counts()}
-    return task.score(outputs, targets) | counts | {"selected": {}}
+def _rows_among(images: ImageSet, digests: np.ndarray) -> np.ndarray:
+    rows = reduce(np.union1d, images.splits.named().values())
+    return np.asarray(rows[is_among(images.contents(rows), digests)])

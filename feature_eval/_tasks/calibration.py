@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# Neighbours that agree can still be wrong, and no temperature mends a probability of zero.
+SPARE_VOTE = 0.05  # shared among all answers
 _BINS = 15
 _SPREADS = (1e-2, 1e2)  # the least and the most that calibrated logits may deviate
 _HALVINGS = 16

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from feature_eval._tasks.calibration import Calibration, temperature_for
-from feature_eval._tasks.rates import rates_of, wilson
+from feature_eval._tasks.calibration import SPARE_VOTE, Calibration, temperature_for
+from feature_eval._tasks.intervals import accuracy_interval
+from feature_eval._tasks.rates import rates_of
 from feature_eval._tasks.task import Task, Units
-from simclr._interface.commands import UserError, some, warn
+from simclr._interface.commands import UserError
 from simclr._interface.data import Catalog, ImageSet, in_class_order
 from simclr._interface.encoders import votes
 
 _LABELS_A_CLASS = (1, 5, 25, 100)
-_LEAST_SHARE = 1e-9  # keeps the loss of a class without votes finite
 
 
 class Classes(Task):
@@ -77,26 +77,12 @@ class Classes(Task):
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return targets
 
+    def present(self, targets: np.ndarray) -> list[str]:
+        return self.cells(np.unique(targets[targets >= 0]))
+
     def translated(self, targets: np.ndarray, theirs: Self) -> np.ndarray:
         positions = {name: position for position, name in enumerate(self.classes)}
         return np.array([*(positions.get(name, -1) for name in theirs.classes), -1])[targets]
-
-    def check_splits(self, train: np.ndarray, other: np.ndarray, split: str) -> None:
-        unlearnt, unscored = (
-            self.cells(np.setdiff1d(*pair)) for pair in ((other, train), (train, other))
-        )
-        if len(unlearnt) == len(np.unique(other)):
-            raise UserError(
-                f"the training and {split} splits share no class: one has {some(unscored)}, and "
-                f"the other {some(unlearnt)}. Give each class the same name in both."
-            )
-        if unlearnt:
-            warn(
-                f"these {split} classes have no training images, so they count as errors: "
-                f"{some(unlearnt, 10)}"
-            )
-        if unscored:
-            warn(f"these classes have no {split} images, so they go unjudged: {some(unscored, 10)}")
 
     def budgets(self, labels: int, most: float) -> list[dict[str, Any]]:
         counts = (count for count in _LABELS_A_CLASS if count * self.width <= most)
@@ -131,7 +117,8 @@ class Classes(Task):
         return loss, chances.scatter_add_(-2, truth, chances.new_full(truth.shape, -1))
 
     def vote(self, similarities: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return votes(similarities, targets, self.width, temperature).clamp(min=_LEAST_SHARE).log()
+        shares = votes(similarities, targets, self.width, temperature)
+        return (shares + SPARE_VOTE / self.width).log()
 
     def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
         return temperature_for(outputs, torch.from_numpy(targets))
@@ -144,13 +131,14 @@ class Classes(Task):
         top1 = 100 * int((outputs.argmax(dim=1) == truth).sum()) / len(truth)
         return {"top1": top1, "loss": float(self.loss(outputs, truth))}
 
-    def score(self, outputs: Tensor, targets: np.ndarray) -> dict[str, Any]:
-        merit = self.merit(outputs, targets)
-        interval = self.intervals(merit | {"n_test": len(targets)})
-        return merit | interval | rates_of(outputs, targets, self.classes)
+    def score(
+        self, outputs: Tensor, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> dict[str, Any]:
+        interval = self.intervals(self.marks(outputs, targets), groups)
+        return self.merit(outputs, targets) | interval | rates_of(outputs, targets, self.classes)
 
-    def intervals(self, results: dict[str, Any]) -> dict[str, list[float]]:
-        return {"top1_interval": wilson(results["top1"] / 100, results["n_test"])}
+    def intervals(self, marks: np.ndarray, groups: np.ndarray | None) -> dict[str, list[float]]:
+        return {"top1_interval": accuracy_interval(marks, groups)}
 
     def marks(self, outputs: Tensor, targets: np.ndarray) -> np.ndarray:
         return np.asarray(100.0 * (outputs.argmax(dim=1).numpy() == targets))

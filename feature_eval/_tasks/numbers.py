@@ -65,11 +65,11 @@ class Numbers(Task):
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return np.zeros(len(targets), np.int64)
 
+    def present(self, targets: np.ndarray) -> list[str]:
+        return []
+
     def translated(self, targets: np.ndarray, theirs: Self) -> np.ndarray:
         return targets
-
-    def check_splits(self, train: np.ndarray, other: np.ndarray, split: str) -> None:
-        """Any values can be compared."""
 
     def budgets(self, labels: int, most: float) -> list[dict[str, Any]]:
         shares = (share for share in _FRACTIONS if _FEWEST_LABELS <= share * labels <= most)
@@ -112,7 +112,9 @@ class Numbers(Task):
     def merit(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
         return {"loss": float(np.mean(_errors(outputs, targets) ** 2))}
 
-    def score(self, outputs: Tensor, targets: np.ndarray) -> dict[str, Any]:
+    def score(
+        self, outputs: Tensor, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> dict[str, Any]:
         squared, spread = self.merit(outputs, targets)["loss"], float(np.var(targets))
         return {
             "mae": float(np.abs(_errors(outputs, targets)).mean()),
@@ -121,7 +123,7 @@ class Numbers(Task):
             "loss": squared,
         }
 
-    def intervals(self, results: dict[str, Any]) -> dict[str, list[float]]:
+    def intervals(self, marks: np.ndarray, groups: np.ndarray | None) -> dict[str, list[float]]:
         return {}
 
     def marks(self, outputs: Tensor, targets: np.ndarray) -> np.ndarray:

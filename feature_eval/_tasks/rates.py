@@ -40,11 +40,3 @@ def _confusion(cells: np.ndarray, count: int) -> dict[str, list[list[int]]]:
         return {"confusion": np.bincount(cells, minlength=count**2).reshape(count, count).tolist()}
     filled, images = np.unique(cells, return_counts=True)
     return {"confusion_cells": np.column_stack([*np.divmod(filled, count), images]).tolist()}
-
-
-def wilson(share: float, count: int) -> list[float]:
-    """The 95% interval. It covers the choice of test images, not of seeds."""
-    from scipy.stats import binomtest
-
-    interval = binomtest(round(share * count), count).proportion_ci(method="wilson")
-    return [100 * float(end) for end in interval]

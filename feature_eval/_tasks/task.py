@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from feature_eval._tasks.calibration import Calibration
+from simclr._interface.commands import UserError, some, warn
 from simclr._interface.data import Catalog, ImageSet
 
 
@@ -70,12 +71,30 @@ class Task(ABC):
         """Whole numbers, each of which a sample should hold in proportion."""
 
     @abstractmethod
+    def present(self, targets: np.ndarray) -> list[str]:
+        """The classes that occur."""
+
+    @abstractmethod
     def translated(self, targets: np.ndarray, theirs: Self) -> np.ndarray:
         """Another task's targets in this one's terms."""
 
-    @abstractmethod
     def check_splits(self, train: np.ndarray, other: np.ndarray, split: str) -> None:
-        """Refuses a split whose targets have nothing in common with those of training."""
+        """Refuses a split whose classes have nothing in common with those of training."""
+        learnt, scored = (dict.fromkeys(self.present(targets)) for targets in (train, other))
+        unlearnt = [name for name in scored if name not in learnt]
+        unscored = [name for name in learnt if name not in scored]
+        if self.classes and len(unlearnt) == len(scored):
+            raise UserError(
+                f"the training and {split} splits share no class: one has {some(unscored)}, and "
+                f"the other {some(unlearnt) or 'none'}. Give each class the same name in both."
+            )
+        if unlearnt:
+            warn(
+                f"these {split} classes have no training images, so they count as errors: "
+                f"{some(unlearnt, 10)}"
+            )
+        if unscored:
+            warn(f"these classes have no {split} images, so they go unjudged: {some(unscored, 10)}")
 
     @abstractmethod
     def budgets(self, labels: int, most: float) -> list[dict[str, Any]]:
@@ -126,19 +145,21 @@ class Task(ABC):
 
     @abstractmethod
     def merit(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
-        """The `loss`, after any metric that counts for more. It is cheaper than `score`."""
+        """The `loss`, and the headline if that says more. It is cheaper than `score`."""
 
     @abstractmethod
-    def score(self, outputs: Tensor, targets: np.ndarray) -> dict[str, Any]:
+    def score(
+        self, outputs: Tensor, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> dict[str, Any]:
         """What results.json holds. Rates are in percent, and AUROC is from 0 to 1."""
 
     @abstractmethod
-    def intervals(self, results: dict[str, Any]) -> dict[str, list[float]]:
-        """For the metrics in results.json, which may be means over draws."""
+    def intervals(self, marks: np.ndarray, groups: np.ndarray | None) -> dict[str, list[float]]:
+        """For the headline. The marks may be means over draws, and `groups` has each image's."""
 
     @abstractmethod
     def marks(self, outputs: Tensor, targets: np.ndarray) -> np.ndarray:
-        """A number for each image, whose mean is the headline."""
+        """A number for each image. Their mean is the headline, and is as uncertain as that."""
 
     @abstractmethod
     def account(self, results: dict[str, Any]) -> str:

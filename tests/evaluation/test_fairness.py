@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.stats import binomtest
 from support import CLASSES, TINY, call, patterns, refusal, results, saved, write_classes
 
 import simclr
@@ -203,3 +204,21 @@ def test_results_stay_small_with_thousands_of_classes():
 def test_absurd_settings_are_refused(setting, capsys):
     message = refusal(capsys, "simclr", setting)
     assert setting.partition("=")[0] in message and ("at most" in message or "1e-06" in message)
+
+
+@pytest.mark.slow
+def test_near_copies_are_counted_and_groups_widen_the_interval(run, capsys):
+    pixels = patterns(range(150), noise=0.3)
+    pixels[-3:] = pixels[:3] ^ 1
+    lines = ["path,label,split,group"]
+    for row, image in enumerate(pixels):
+        save_image(f"{row}.png", image)
+        lines.append(f"{row}.png,{row % 3},{'train' if row < 120 else 'test'},g{row // 10}")
+    Path("list.csv").write_text("\n".join(lines))
+    fitted = linear_probe(run, "list.csv", out="probe", baselines=False, weight_decays=0.1)
+    assert "at least 3 test images look like near-copies" in capsys.readouterr().err
+    scored = linear_probe("probe", score_only=True)
+    ungrouped = binomtest(round(0.3 * fitted["top1"]), 30).proportion_ci(method="wilson")
+    for found in (fitted, scored):
+        assert (found["n_test_near_copies"], found["n_test_copies"]) == (3, 0)
+        assert np.ptp(found["top1_interval"]) > 150 * np.ptp(ungrouped)
