@@ -76,7 +76,7 @@ def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
         label_curve,
         sections.curves(origin),
         sections.views(origin, images, everything),
-        sections.neighbours(images, survey),
+        sections.neighbours(images, survey, kind),
         sections.image_map(images, survey),
         mistakes,
         sections.oddities(images, survey),

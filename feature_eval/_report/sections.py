@@ -20,7 +20,7 @@ from simclr._interface.data import ImageSet, ViewMaker, sample, view_grid
 from simclr._interface.encoders import Origin, Weights, read_metrics
 from simclr._interface.settings import PretrainSettings, SettledAugment, from_python, load_settings
 
-_QUERIES, _PAIRS, _TILES = 6, 8, 18
+_QUERIES, _PAIRS, _TILES, _CLASSES = 6, 8, 18, 20
 _PRETRAINING_KEY = "loss.temperature"
 NOTHING = Html()
 
@@ -105,11 +105,11 @@ def views(origin: Origin, images: ImageSet, rows: np.ndarray) -> Html:
     )
 
 
-def neighbours(images: ImageSet, survey: Survey) -> Html:
-    lines = []
+def neighbours(images: ImageSet, survey: Survey, kind: type[Task]) -> Html:
+    (task, targets), lines = kind.of_images(images), []
     for at in sample(np.arange(len(survey.rows)), _QUERIES, seed=1):
         rows = [survey.rows[at], *survey.neighbours[at]]
-        captions = [_class_of(images, row) for row in rows]
+        captions = task.cells(targets[rows]) if task.classes else [""] * len(rows)
         lines.append(tag("div", *tiles(images, rows, captions), class_="tiles query"))
     return section(
         "neighbours",
@@ -136,21 +136,26 @@ def mistakes(images: ImageSet, labels: Labels, outcome: Outcome) -> Html:
     badness, captions = labels.task.mistakes(outcome.fitted.outputs, truth)
     worst = [at for at in badness.argsort(descending=True)[:_TILES].tolist() if badness[at] > 0]
     shown = tiles(images, labels.test[worst], [captions[at] for at in worst]) if worst else []
-    matrix = []
+    by_class, explanation = NOTHING, ""
     if "confusion" in results:
         figure = confusion_figure(results["confusion"], results["classes"])
-        matrix.append(chart(figure, "Confusion matrix"))
+        by_class = chart(figure, "Confusion matrix")
+        explanation = (
+            "Each row of the matrix is a true class, and shows what its test images were called. "
+        )
+    elif "per_class" in results:
+        by_class = _hardest_classes(results["per_class"])
+        explanation = "The table has the hardest classes first. "
     return section(
         "mistakes",
         "Where it goes wrong",
-        "Each row of the matrix is a true class, and shows what its test images were called. "
-        * len(matrix)
+        explanation
         + (
             "The pictures are the worst mistakes. Some may be wrong labels."
             if worst
             else "It made no mistakes."
         ),
-        *matrix,
+        by_class,
         tag("div", *shown, class_="tiles"),
     )
 
@@ -223,5 +228,10 @@ def _is_repeatable(stated: Mapping[str, Any]) -> bool:
     return _PRETRAINING_KEY in stated and not stated.get("own_parts")
 
 
-def _class_of(images: ImageSet, row: int) -> str:
-    return images.classes[images.labels[row]] if images.labels[row] >= 0 else ""
+def _hardest_classes(per_class: Mapping[str, Mapping[str, Any]]) -> Html:
+    judged = [(name, rates) for name, rates in per_class.items() if rates["n"]]
+    rows = (
+        [name, f"{rates['n']:,}", *(f"{rates[key]:.1f}" for key in ("precision", "recall", "f1"))]
+        for name, rates in sorted(judged, key=lambda item: item[1]["f1"])[:_CLASSES]
+    )
+    return table(["class", "test images", "precision, %", "recall, %", "F1, %"], rows)

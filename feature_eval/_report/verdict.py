@@ -47,6 +47,9 @@ def with_labels(curve: Sequence[Outcome], task: Task) -> Verdict:
     if outcome.marks.groups is not None:
         groups = len(set(outcome.marks.groups))
         sentences.append(f"The intervals allow for the test images coming in {groups:,} groups.")
+    if "calibration_error" in results:
+        off = results["calibration_error"]
+        sentences.append(f"Its confidence is off by {off:.1f} points (the calibration error).")
     if copies := results["n_test_copies"]:
         sentences.append(
             f"{copies:,} further test images are copies of images that were trained on with their "

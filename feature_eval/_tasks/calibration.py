@@ -5,12 +5,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 # Neighbours that agree can still be wrong, and no temperature mends a probability of zero.
 SPARE_VOTE = 0.05  # shared among all answers
 _BINS = 15
 _SPREADS = (1e-2, 1e2)  # the least and the most that calibrated logits may deviate
 _HALVINGS = 16
+_USUAL_SHIFT = 2.0  # the deviation of its prior, which holds back a class with few labels
 
 
 class Calibration(NamedTuple):
@@ -30,8 +32,8 @@ def temperature_for(logits: Tensor, targets: Tensor) -> Calibration:
     would call for certainty.
     """
     logits = logits.float() - logits.float().mean(dim=1, keepdim=True)
-    (count, width), spread = logits.shape, float(logits.std())
-    if not count or not spread > 0:
+    (count, width), spread = logits.shape, _spread(logits)
+    if not spread:
         return Calibration()
     # The other classes' mean is -1 / (width - 1) of the true one's logit, since they are centred.
     doubt = width / (width - 1) / (count + 2)
@@ -44,7 +46,42 @@ def temperature_for(logits: Tensor, targets: Tensor) -> Calibration:
     return Calibration((low * high) ** 0.5)
 
 
+def platt_scaling_for(logits: Tensor, targets: np.ndarray) -> Calibration:
+    """One scale, and a shift for each class, for logits and targets of 1 or 0 [N, C].
+
+    It scales about each class's mean logit, which says how common that class is.
+    """
+    from scipy.optimize import minimize
+
+    centres = logits.double().mean(dim=0)
+    if not (spread := _spread(logits - centres)):
+        return Calibration()
+    offsets, is_positive = (logits - centres) / spread, torch.from_numpy(targets == 1)
+    positives, negatives = int(is_positive.sum()), int((~is_positive).sum())
+    wanted = torch.where(is_positive, 1 - 1 / (positives + 2), 1 / (negatives + 2))
+
+    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        shifts = torch.tensor(point[1:])
+        outputs = point[0] * offsets + centres + shifts
+        # The classes may move together as they like.
+        apart = (shifts - shifts.mean()) / _USUAL_SHIFT
+        loss = (F.softplus(outputs) - outputs * wanted).sum() + apart.square().sum() / 2
+        residuals = outputs.sigmoid() - wanted
+        to_shifts = residuals.sum(dim=0) + apart / _USUAL_SHIFT
+        return float(loss), np.r_[float((residuals * offsets).sum()), to_shifts.numpy()]
+
+    start, bounds = np.r_[1.0, np.zeros(len(centres))], [_SPREADS, *[(None, None)] * len(centres)]
+    found = minimize(loss_and_gradient, start, jac=True, bounds=bounds, tol=1e-7).x
+    scale = float(found[0]) / spread
+    return Calibration(scale, (torch.tensor(found[1:]) + (1 - scale) * centres).float())
+
+
+def _spread(centred: Tensor) -> float:
+    """0 unless they are finite and differ."""
+    return float(centred.square().mean().sqrt().nan_to_num(nan=0, posinf=0))
+
+
 def calibration_error(confidences: np.ndarray, is_right: np.ndarray) -> float:
     """In percent: the mean gap between confidence and accuracy, in bins of equal width."""
-    bins = np.minimum(confidences * _BINS, _BINS - 1).astype(np.int64)
+    bins = np.minimum(np.nan_to_num(confidences) * _BINS, _BINS - 1).astype(np.int64)
     return 100 * float(np.abs(np.bincount(bins, confidences - is_right)).sum()) / len(bins)

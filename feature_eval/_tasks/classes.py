@@ -1,6 +1,6 @@
 """Classification: one class for each image."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +11,9 @@ from torch.nn import functional as F
 from feature_eval._tasks.calibration import SPARE_VOTE, Calibration, temperature_for
 from feature_eval._tasks.intervals import accuracy_interval
 from feature_eval._tasks.rates import rates_of
-from feature_eval._tasks.task import Task, Units
-from simclr._interface.commands import UserError
+from feature_eval._tasks.task import Task, Units, one_each
+from simclr._data.sources.label_sets import SEPARATOR
+from simclr._interface.commands import UserError, notice
 from simclr._interface.data import Catalog, ImageSet, in_class_order
 from simclr._interface.encoders import votes
 
@@ -32,6 +33,7 @@ class Classes(Task):
 
     @staticmethod
     def prepared(catalog: Catalog) -> Catalog:
+        _notice_sets(set(catalog.labels or ()))
         return catalog
 
     @classmethod
@@ -42,6 +44,13 @@ class Classes(Task):
     def of_values(
         cls, values: np.ndarray, names: list[str], origin: str
     ) -> tuple[Self, np.ndarray]:
+        task, targets = cls.named_by(one_each(values, origin), names, origin)
+        _notice_sets(task.classes)
+        return task, targets
+
+    @classmethod
+    def named_by(cls, values: np.ndarray, names: list[str], origin: str) -> tuple[Self, np.ndarray]:
+        """If there are `names`, the values are positions among them."""
         if values.dtype.kind == "U":
             names = in_class_order(set(values.tolist()) - {""})
             positions = {name: position for position, name in enumerate(names)}
@@ -64,6 +73,7 @@ class Classes(Task):
 
     @classmethod
     def of_tensors(cls, values: np.ndarray, names: list[str]) -> tuple[Self, np.ndarray]:
+        values = one_each(values, "the data")
         if (values < 0).any() or (values % 1).any():
             raise UserError(
                 "classes must be whole numbers from 0. For values, set task='regression'."
@@ -146,8 +156,7 @@ class Classes(Task):
     def account(self, results: dict[str, Any]) -> str:
         return (
             "A simple classifier on this encoder's features gets {top1:.1f}% of {n_test:,} test "
-            "images right (95% interval: {top1_interval[0]:.1f} to {top1_interval[1]:.1f}). "
-            "Its confidence is off by {calibration_error:.1f} points on average."
+            "images right (95% interval: {top1_interval[0]:.1f} to {top1_interval[1]:.1f})."
         ).format_map(results)
 
     def mistakes(self, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, list[str]]:
@@ -181,3 +190,11 @@ class Classes(Task):
         for labels, chances in zip(ranked, everyone, strict=True):
             likeliest = [cell for label in labels for cell in (self.classes[label], chances[label])]
             yield likeliest + (chances if all_scores else [])
+
+
+def _notice_sets(labels: Iterable[str]) -> None:
+    if sets := sorted(label for label in labels if SEPARATOR in label):
+        notice(
+            f"a label such as {sets[0]} counts as one class. If it lists several, set "
+            "task=multilabel"
+        )

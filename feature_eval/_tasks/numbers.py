@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from feature_eval._tasks.calibration import Calibration
-from feature_eval._tasks.task import Task, Units
+from feature_eval._tasks.task import Task, Units, one_each
 from simclr._interface.commands import UserError
 from simclr._interface.data import Catalog, ImageSet
 
@@ -49,6 +49,7 @@ class Numbers(Task):
     def of_values(
         cls, values: np.ndarray, names: list[str], origin: str
     ) -> tuple[Self, np.ndarray]:
+        values = one_each(values, origin)
         try:
             values = np.where(values == "", "nan", values) if values.dtype.kind == "U" else values
             return cls(), (np.array([*names, "nan"])[values] if names else values).astype(float)
@@ -57,7 +58,7 @@ class Numbers(Task):
 
     @classmethod
     def of_tensors(cls, values: np.ndarray, names: list[str]) -> tuple[Self, np.ndarray]:
-        return cls(), values.astype(np.float64)
+        return cls(), one_each(values, "the data").astype(np.float64)
 
     def is_labelled(self, targets: np.ndarray) -> np.ndarray:
         return np.isfinite(targets)

@@ -56,7 +56,7 @@ class Task(ABC):
     def of_values(
         cls, values: np.ndarray, names: list[str], origin: str
     ) -> tuple[Self, np.ndarray]:
-        """From numbers or text. If there are `names`, the values are positions among them."""
+        """From numbers or text [N] or [N, K]. Any `names` are those of the classes."""
 
     @classmethod
     @abstractmethod
@@ -188,3 +188,13 @@ class Task(ABC):
 
     @abstractmethod
     def predictions(self, outputs: Tensor, top_k: int, all_scores: bool) -> Iterator[list[Any]]: ...
+
+
+def one_each(values: np.ndarray, origin: str) -> np.ndarray:
+    """For a task with one target an image."""
+    if values.size != len(values):
+        raise UserError(
+            f"{origin} has {values.size // len(values)} targets for each image. Give one, or set "
+            "task=multilabel if they are a 1 or a 0 for each class."
+        )
+    return values.ravel()

@@ -9,7 +9,17 @@ import pytest
 import torch
 from PIL import Image
 from scipy.stats import binomtest
-from support import CLASSES, TINY, call, patterns, refusal, results, saved, write_classes
+from support import (
+    CLASSES,
+    TINY,
+    call,
+    patterns,
+    refusal,
+    results,
+    save_image,
+    saved,
+    write_classes,
+)
 
 import simclr
 from feature_eval import _extracting, extract_features, fine_tune, knn_probe, linear_probe

@@ -1,0 +1,190 @@
+"""Several classes for each image, or none: a yes or a no for each class."""
+
+from collections.abc import Iterator
+from itertools import compress
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from feature_eval._tasks.calibration import SPARE_VOTE, Calibration, platt_scaling_for
+from feature_eval._tasks.classes import Classes
+from feature_eval._tasks.ranking import mean_average_precision, precision_marks
+from feature_eval._tasks.rates import rates_of_sets
+from feature_eval._tasks.task import Task, Units
+from simclr._data.sources.label_sets import SEPARATOR, LabelSets, cell_of, with_label_sets
+from simclr._interface.commands import UserError, some
+from simclr._interface.data import Catalog, ImageSet
+
+
+class Multilabel(Task):
+    """A target is a row with a 1 or a 0 for each class, or of -1 for none. Outputs are logits."""
+
+    name, column, shown_name = "multilabel", "label", "probabilities"
+    headline, headline_title, headline_format = "map", "test mean average precision, %", "{:.1f}%"
+    gap_format, full_marks = "{:+.1f} points", 100
+    is_augmented, tolerance = True, 1e-5
+
+    def __str__(self) -> str:
+        return f"{len(self.classes):,} classes, any number an image"
+
+    @staticmethod
+    def prepared(catalog: Catalog) -> Catalog:
+        return with_label_sets(catalog)
+
+    @classmethod
+    def of_images(cls, images: ImageSet) -> tuple[Self, np.ndarray]:
+        sets = images.catalog.label_sets or LabelSets.of_cells([""] * len(images.labels))
+        return cls(sets.classes), sets.marks
+
+    @classmethod
+    def of_values(
+        cls, values: np.ndarray, names: list[str], origin: str
+    ) -> tuple[Self, np.ndarray]:
+        if values.ndim == 1 or (values.dtype.kind == "U" and values.shape[1] == 1):
+            named, positions = Classes.named_by(values.ravel(), names, origin)
+            sets = LabelSets.of_cells(named.cells(positions))
+            return cls(sets.classes), sets.marks
+        if values.dtype.kind != "U":
+            values = np.nan_to_num(values.astype(np.float32), nan=-1)
+        has_none = (values == -1).all(axis=1)
+        if not np.isin(values[~has_none], (0, 1)).all():
+            raise UserError(
+                f"{origin} has targets other than 1 and 0. Give one of these for each class, or a "
+                "whole row of -1 for an image that is not labelled."
+            )
+        if names and len(names) != values.shape[1]:
+            raise UserError(
+                f"{origin} names {len(names)} classes, and its targets have {values.shape[1]} "
+                "columns. Give a name for each column."
+            )
+        return cls(names or list(map(str, range(values.shape[1])))), values.astype(np.int8)
+
+    @classmethod
+    def of_tensors(cls, values: np.ndarray, names: list[str]) -> tuple[Self, np.ndarray]:
+        values = values.reshape(len(values), -1)
+        if not np.isin(values, (0, 1)).all():
+            raise UserError("for task='multilabel', give each input a 1 or a 0 for each class.")
+        return cls.of_values(values, names, "the data")
+
+    def is_labelled(self, targets: np.ndarray) -> np.ndarray:
+        return np.asarray((targets >= 0).any(axis=1))
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        return LabelSets(self.classes, targets).strata()
+
+    def present(self, targets: np.ndarray) -> list[str]:
+        return list(compress(self.classes, (targets == 1).any(axis=0)))
+
+    def translated(self, targets: np.ndarray, theirs: Self) -> np.ndarray:
+        positions = {name: position for position, name in enumerate(theirs.classes)}
+        padded = np.pad(targets, ((0, 0), (0, 1)))  # with a no for the classes that they lack
+        ours = padded[:, [positions.get(name, -1) for name in self.classes]]
+        ours[~theirs.is_labelled(targets)] = -1
+        return ours
+
+    def budgets(self, labels: int, most: float) -> list[dict[str, Any]]:
+        return Classes(self.classes).budgets(labels, most)
+
+    @property
+    def width(self) -> int:
+        return len(self.classes)
+
+    @property
+    def curvature(self) -> float:
+        return 0.1
+
+    def units(self, targets: np.ndarray) -> Units:
+        return Units()
+
+    def as_tensor(self, targets: np.ndarray, units: Units) -> Tensor:
+        return torch.from_numpy(targets).float()
+
+    def guesses(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def loss(self, guesses: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(guesses, targets.to(guesses.dtype))
+
+    def loss_and_residuals(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        loss = (F.softplus(outputs) - outputs * targets.T).sum(dim=(-2, -1))
+        # Clamped, since a CPU is slow on denormals.
+        return loss, outputs.clamp(min=-40).sigmoid_().sub_(targets.T)
+
+    def vote(self, similarities: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        weights = (similarities.double() / temperature).softmax(dim=1)
+        # Summed in float64, so that neighbours that all agree give a tie.
+        shares = (weights[:, None] @ targets.double())[:, 0].float()
+        return ((shares + SPARE_VOTE / 2) / (1 + SPARE_VOTE)).logit()
+
+    def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
+        return platt_scaling_for(outputs, targets)
+
+    def measure(self, outputs: Tensor, targets: Tensor, units: Units) -> dict[str, Tensor]:
+        said = outputs > 0
+        total = (said.sum() + targets.sum()).clamp(min=1)
+        return {"train_micro_f1": 200 * (said * targets).sum() / total}
+
+    def merit(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
+        loss = float(self.loss(outputs.float(), torch.from_numpy(targets)))
+        return {"map": mean_average_precision(outputs.float().numpy(), targets), "loss": loss}
+
+    def score(
+        self, outputs: Tensor, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> dict[str, Any]:
+        return self.merit(outputs, targets) | rates_of_sets(outputs, targets, self.classes)
+
+    def intervals(self, marks: np.ndarray, groups: np.ndarray | None) -> dict[str, list[float]]:
+        return {}
+
+    def marks(self, outputs: Tensor, targets: np.ndarray) -> np.ndarray:
+        return precision_marks(outputs.float().numpy(), targets)
+
+    def account(self, results: dict[str, Any]) -> str:
+        return (
+            "A simple classifier on this encoder's features has a macro F1 of {f1:.1f}% over "
+            "{n_test:,} test images, and a mean average precision of {map:.1f}%."
+        ).format_map(results)
+
+    def mistakes(self, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, list[str]]:
+        captions = [
+            f"is {self._listed(truth)}\nsaid {self._listed(said)}"
+            for truth, said in zip(targets.tolist(), (outputs > 0).tolist(), strict=True)
+        ]
+        return (outputs * (1 - 2 * torch.from_numpy(targets))).clamp(min=0).sum(dim=1), captions
+
+    def shown(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def average(self, outputs: Tensor) -> Tensor:
+        return F.logsigmoid(outputs).logsumexp(dim=0) - F.logsigmoid(-outputs).logsumexp(dim=0)
+
+    def cells(self, targets: np.ndarray) -> list[Any]:
+        return [
+            cell_of(list(compress(self.classes, row)) if is_labelled else None)
+            for row, is_labelled in zip(targets.tolist(), self.is_labelled(targets), strict=True)
+        ]
+
+    def prediction_header(self, top_k: int, all_scores: bool) -> list[str]:
+        if top_k > 1:
+            raise UserError(
+                "this model gives every class that it finds likely. Drop top_k, and set "
+                "all_scores=true to see the others."
+            )
+        return ["class", "confidence", *(f"score_{name}" for name in self.classes if all_scores)]
+
+    def predictions(self, outputs: Tensor, top_k: int, all_scores: bool) -> Iterator[list[Any]]:
+        """The confidence is that of the whole set, as if the classes were independent."""
+        outputs = outputs.double()
+        confidences = np.round(self.shown(outputs.abs()).prod(dim=1).numpy(), 6).tolist()
+        everyone = np.round(self.shown(outputs).numpy(), 6).tolist()
+        for said, confidence, chances in zip(
+            (outputs > 0).tolist(), confidences, everyone, strict=True
+        ):
+            cell = SEPARATOR.join(compress(self.classes, said))
+            yield [cell, confidence, *(chances if all_scores else [])]
+
+    def _listed(self, row: list[Any]) -> str:
+        return some(list(compress(self.classes, row)), 4) or "none"
