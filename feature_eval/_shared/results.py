@@ -125,8 +125,8 @@ def near_copies_note(count: int) -> str:
     )
 
 
-def say_how_to_predict(folder: Path) -> None:
-    words = ("--ckpt", folder, "--data", "NEW_IMAGES", "--out", "predictions.csv")
+def say_how_to_predict(folder: Path, *settings: str) -> None:
+    words = ("--ckpt", folder, "--data", "NEW_IMAGES", "--out", "predictions.csv", *settings)
     say(f"To label images: {command('python', '-m', 'feature_eval.predict', *words)}")
 
 

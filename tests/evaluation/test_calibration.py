@@ -61,11 +61,10 @@ def test_the_error_is_the_weighted_gap_in_each_bin():
     assert found == pytest.approx((10 * 40 + 30 * 45) / 40)
 
 
-def feature_files(**test_extras):
+def feature_files():
     for seed, (name, count) in enumerate({"train": 1000, "test": 3000}.items()):
         features, targets = honest(count, seed)
-        extras = test_extras if name == "test" else {}
-        torch.save({"features": features, "targets": torch.tensor(targets)} | extras, f"{name}.pt")
+        torch.save({"features": features, "targets": torch.tensor(targets)}, f"{name}.pt")
     return {"train_features": "train.pt", "test_features": "test.pt"}
 
 

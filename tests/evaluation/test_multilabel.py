@@ -49,9 +49,10 @@ def test_metrics_match_scikit_learn():
 def test_marks_are_the_jackknife_of_the_mean_average_precision():
     logits, targets = honest(30, seed=3)
     logits, targets[:2, 2] = logits.round(), 1
+    arrays = targets, logits.numpy()
     without = np.array(
         [
-            100 * sk.average_precision_score(*(np.delete(x, row, 0) for x in (targets, logits)))
+            100 * sk.average_precision_score(*(np.delete(x, row, 0) for x in arrays))
             for row in range(30)
         ]
     )
