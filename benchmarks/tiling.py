@@ -37,7 +37,8 @@ def write_slide(path: Path, side: int) -> Path:
     with tifffile.TiffWriter(draft, bigtiff=True) as tiff:
         for level in (side, side // 4, side // 16):
             count = math.ceil(level / STORED)
-            is_tissue = abs((np.arange(count) + 0.5) * STORED / level - 0.5) < TISSUE_SHARE / 2
+            gaps = abs((np.arange(count) + 0.5) * STORED - level / 2) - STORED / 2
+            is_tissue = gaps < TISSUE_SHARE * level / 2
             tiff.write(
                 (tissue[at % 16] if is_tissue[at % count] else glass for at in range(count**2)),
                 shape=(level, level, 3),

@@ -19,7 +19,16 @@ from simclr._slides.opening import open_original
 from simclr._slides.original import LeftOutError
 from simclr._slides.settings import TileSettings
 
-_DATASET_KEYS = ("source", "root", "labels", "layout", "encoding", "nodata", "num_workers")
+_DATASET_KEYS = (
+    "source",
+    "root",
+    "labels",
+    "layout",
+    "groups",
+    "encoding",
+    "nodata",
+    "num_workers",
+)
 _MOST_THREADS = 16
 _SAME_SCALE = 1.25
 
@@ -74,6 +83,8 @@ def _noting(failures: dict[str, str], path: str) -> Iterator[None]:
         failures[path] = str(error)
     except OSError as error:
         failures[path] = f"it cannot be read ({error.strerror}). Check the path"
+    except UnicodeEncodeError:
+        failures[path] = "its path is not Unicode. Rename it"
 
 
 def _report(failures: dict[str, str], rest: Sequence[Job]) -> None:

@@ -66,7 +66,7 @@ def cut(
         try:
             _open_draft(draft, folder.tiles(name), record)
             thumbnail = original.survey(pool)
-            for count in pool.map(cut_batch, original.grid.batches(original.stored_width)):
+            for count in pool.map(cut_batch, original.grid.batches(original.batch_width)):
                 advance(count)
         finally:
             pool.shutdown(cancel_futures=True)

@@ -5,20 +5,24 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 from simclr._config.dataset import DatasetSettings
-from simclr._console import some
+from simclr._console import notice, some
 from simclr._data.sources.catalog import Catalog, is_image_path
 from simclr._data.sources.cells import identity, is_no_number, tidy
 from simclr._data.sources.folder import FileReader, catalog_of_files, list_files
+from simclr._data.sources.grouping import set_groups
+from simclr._data.sources.label_sets import cell_of
 from simclr._data.sources.listing import read_listing
 from simclr._data.sources.tree import read_tree
 from simclr._errors import UserError
 from simclr._files import read_text
 from simclr._slides.folder import MARK
 from simclr._slides.opening import SUFFIXES
+from simclr._spreadsheet import as_text
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
 _LONGEST_NAME = 180  # in bytes, which leaves room for what drafts add
@@ -33,11 +37,9 @@ class Found(NamedTuple):
 def find(settings: DatasetSettings) -> list[Found]:
     catalog = _catalog(Path(str(settings.source)).expanduser(), settings)
     assert isinstance(catalog.reader, FileReader)
-    columns = {"split": catalog.splits}
-    if settings.labels != "none":
-        numbers = [] if catalog.targets is None else catalog.targets.tolist()
-        targets = [repr(number) if number == number else "" for number in numbers]
-        columns = {"label": catalog.labels, "target": targets, **columns}
+    set_groups(catalog, settings)
+    columns = {} if settings.labels == "none" else _label_columns(catalog)
+    columns["split"] = catalog.splits
     if any(count > 1 for group, count in Counter(catalog.groups or ()).items() if group):
         columns["patient"] = catalog.groups
     return [
@@ -48,6 +50,20 @@ def find(settings: DatasetSettings) -> list[Found]:
         )
         for row, name in enumerate(_own_names(catalog.names))
     ]
+
+
+def _label_columns(catalog: Catalog) -> dict[str, list[str] | None]:
+    numbers = [] if catalog.targets is None else catalog.targets.tolist()
+    labels, sets = catalog.labels, catalog.label_sets
+    if not labels and sets and not sets.flaw:
+        labels = [
+            cell_of(None if min(marks) < 0 else list(compress(sets.classes, marks)))
+            for marks in sets.marks.tolist()
+        ]
+    if not labels and not numbers and catalog.label_hint:
+        notice(f"the tiles get no labels. {catalog.label_hint}")
+    targets = [repr(number) if number == number else "" for number in numbers]
+    return {"label": labels, "target": targets}
 
 
 def _catalog(source: Path, settings: DatasetSettings) -> Catalog:
@@ -103,6 +119,6 @@ def _names_for(path: str) -> list[str]:
 
 def _as_group(name: str) -> str:
     """Safe as a file's name and as a cell, which must not pass for a formula or for no value."""
-    name = re.sub(r"[^\w .()+-]", "_", tidy(name))
-    name = name.encode()[-_LONGEST_NAME:].decode(errors="ignore").lstrip(" .+-").rstrip(" .")
-    return f"slide_{name}" if is_no_number(name) else name
+    name = re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", tidy(name))
+    name = name.encode()[-_LONGEST_NAME:].decode(errors="ignore").strip(" .")
+    return f"slide_{name}" if is_no_number(name) or as_text(name) != name else name

@@ -9,7 +9,7 @@ import rasterio
 from rasterio.control import GroundControlPoint
 from rasterio.errors import NotGeoreferencedWarning
 
-_CACHE_BYTES = 2**28  # GDAL would take a twentieth of the machine's memory
+_CACHE_BYTES = 2**27  # GDAL would take a twentieth of the machine's memory
 
 
 @contextmanager

@@ -43,9 +43,9 @@ class Grid(NamedTuple):
         right, bottom = int((x + self.span) * across), int((y + self.span) * down)
         return left, top, max(right, left + 1), max(bottom, top + 1)
 
-    def batches(self, stored_width: int = 0) -> Iterator[tuple[range, range]]:
+    def batches(self, width: int) -> Iterator[tuple[range, range]]:
         """Their xs and ys. Neighbours go together, so that little is decoded twice."""
-        columns = max(8, -(-stored_width // self.stride))
+        columns = max(8, -(-width // self.stride))
         rows = max(1, _TILES_A_BATCH // columns)
         for row, column in product(range(0, len(self.ys), rows), range(0, len(self.xs), columns)):
             yield self.xs[column : column + columns], self.ys[row : row + rows]

@@ -21,7 +21,7 @@ class Original(ABC):
     grid: Grid
     min_cover: float
     microns: float | None = None  # of a tile's pixel, where that is known
-    stored_width: int = 0  # of the blocks in its file, where they may be wide
+    batch_width: int = 0  # the pixels that are best read together, as a file in strips has
     place: dict[str, Any] | None = None  # a scene's georeference
 
     @property
@@ -35,7 +35,7 @@ class Original(ABC):
 
     @abstractmethod
     def tiles(self, positions: Sequence[Position]) -> Iterator[tuple[Position, bytes]]:
-        """The files of those that are kept. Several threads call this at once."""
+        """The files of those kept. Positions come row by row, and from several threads."""
 
     @abstractmethod
     def close(self) -> None: ...

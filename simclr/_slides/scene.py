@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
+from functools import reduce
+from itertools import groupby
+from operator import and_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,7 @@ from simclr._slides.original import LeftOutError, Original
 from simclr._slides.settings import TileSettings
 
 _MIN_COVER = 0.5
+_BYTES_AT_ONCE = 2**25  # for each thread
 _COLOURS = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 _SENTINEL_BANDS = (12, 13)
 _NO_DATA_GREY = 128
@@ -51,7 +55,9 @@ class Scene(Original):
                 "it needs bands of one real type. Convert it first, as gdal_translate does"
             )
         self.grid = Grid(0, 0, scene.width, scene.height, settings.tile_size, settings.step)
-        self.place, self.stored_width = place_of(scene), scene.block_shapes[0][1]
+        self.place = place_of(scene)
+        column_bytes = settings.tile_size * scene.count * np.dtype(scene.dtypes[0]).itemsize
+        self.batch_width = min(scene.block_shapes[0][1], _BYTES_AT_ONCE // column_bytes)
         nodata = or_else(settings.dataset.nodata, scene.nodata)
         self._nodata = None if nodata is None else float(nodata)
         if self._nodata is not None and not _can_hold(np.dtype(scene.dtypes[0]), self._nodata):
@@ -93,24 +99,31 @@ class Scene(Original):
 
     def tiles(self, positions: Sequence[Position]) -> Iterator[tuple[Position, bytes]]:
         with self._opened() as scene:  # threads cannot share an open file
-            for position in positions:
-                window = Window(*position, self.grid.span, self.grid.span)
-                pixels = scene.read(window=window)
-                is_valid = self._holds_values(pixels[:-1] if self._has_alpha else pixels)
-                if self._has_alpha:
-                    is_valid &= pixels[-1] > 0
-                if self._has_mask:
-                    is_valid &= scene.read_masks(1, window=window) > 0
-                if is_valid.mean() >= self.min_cover:
-                    yield position, self._as_geotiff(pixels, position)
+            for y, row in groupby(positions, itemgetter(1)):
+                xs, span = [x for x, _ in row], self.grid.span
+                pixels, is_valid = self._read(scene, Window(xs[0], y, xs[-1] + span - xs[0], span))
+                for x in xs:
+                    columns = slice(x - xs[0], x - xs[0] + span)
+                    if is_valid[:, columns].mean() >= self.min_cover:
+                        yield (x, y), self._as_geotiff(pixels[..., columns], (x, y))
 
     def close(self) -> None:
         self._stack.close()
 
+    def _read(self, scene: Any, window: Window) -> tuple[np.ndarray, np.ndarray]:
+        """The bands, and where they hold data."""
+        pixels = scene.read(window=window)
+        is_valid = self._holds_values(pixels[:-1] if self._has_alpha else pixels)
+        if self._has_alpha:
+            is_valid &= pixels[-1] > 0
+        if self._has_mask:
+            is_valid &= scene.read_masks(1, window=window) > 0
+        return pixels, is_valid
+
     def _holds_values(self, pixels: np.ndarray) -> np.ndarray:
         """Where any band does."""
         markers = [] if self._nodata is None else [self._nodata]
-        return ~(holes(pixels, markers) | np.isnan(pixels)).all(axis=0)
+        return ~reduce(and_, (holes(band, markers) | np.isnan(band) for band in pixels))
 
     def _as_geotiff(self, pixels: np.ndarray, position: Position) -> bytes:
         assert self.place

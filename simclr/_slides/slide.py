@@ -58,7 +58,7 @@ class Slide(Original):
         """OpenSlide's own thumbnail reads a whole level, which may be the only one."""
         grid, thumbnail = self.grid, Image.new("RGB", self.grid.thumbnail_size)
         across, down = grid.width / thumbnail.width, grid.height / thumbnail.height
-        level, downsample = self._level_for(min(across, down))
+        level, downsample = self._level_for(1.5 * min(across, down))  # a little blur will do
         step = max(1, int(_READ_SIDE * downsample / max(across, down)))
 
         def piece(corner: Position) -> Image.Image:

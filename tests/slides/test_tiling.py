@@ -99,7 +99,7 @@ def test_folders_give_labels_splits_and_names_of_their_own():
     rows = cut("in", out="in/out")  # whose own files are not taken for slides
     assert [(row["group"], row["label"], row["split"]) for row in rows[::2]] == [
         ("normal_1", "normal", "test"),
-        ("_b", "tumour", "test"),
+        ("slide_=b", "tumour", "test"),
         ("normal_01", "normal", "train"),
         ("slide_NA", "tumour", "train"),
     ]
@@ -119,6 +119,13 @@ def test_a_list_of_ids_gives_targets_and_patients(capsys):
         ["b", "0", "0", "", "p"],
     ]
     assert "dataset.group_column=patient" in capsys.readouterr().err
+
+
+def test_a_column_for_each_class_becomes_several_labels():
+    for name in "abcd":
+        write_slide(f"{name}.svs", stained(32, 32))
+    Path("list.csv").write_text("file,ER,PR\na.svs,1,1\nb.svs,0,1\nc.svs,0,0\nd.svs,,\n")
+    assert [row["label"] for row in cut("list.csv")] == ["ER|PR", "PR", "|", ""]
 
 
 def test_unreadable_files_are_named_and_the_rest_go_on(capsys):
