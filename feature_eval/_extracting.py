@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from feature_eval._groups.bag_files import bag_writers
 from feature_eval._shared.call import Call
-from feature_eval._shared.feature_files import paths_for, write_features
+from feature_eval._shared.feature_files import Contents, Writers, split_writers
 from feature_eval._shared.features import Extractor
 from feature_eval._shared.opening import borrowing, choose_source, open_origin, sized
 from feature_eval._shared.results import check_out
 from feature_eval._shared.settings import ExtractSettings
-from feature_eval._tasks import TASKS, Numbers, Task
-from simclr._interface.commands import refuse_existing, say, unused_path, warn
+from feature_eval._tasks import TASKS, Numbers
+from simclr._interface.commands import Progress, refuse_existing, say, unused_path, warn
 from simclr._interface.data import ImageSet, is_among
 from simclr._interface.encoders import Origin, fingerprint
 from simclr._interface.training import choose_device, joined
 
 
-def extract(call: Call) -> dict[str, dict[str, Any]]:
+def extract(call: Call) -> Contents:
     settings = call.settings(ExtractSettings)
     origin = open_origin(call, call.ckpts[0], settings.dataset)
     source = choose_source(call, settings.dataset, origin)
@@ -39,10 +40,13 @@ def extract(call: Call) -> dict[str, dict[str, Any]]:
         if not images.catalog.splits and len(splits) == 1:
             splits = {"all": images.splits.train}
         folder = call.out or unused_path(origin.default_out("extract"))
-        files = {split: paths_for(folder / split, settings.format) for split in splits}
-        world.lead(lambda: _check_out(folder, [path for paths in files.values() for path in paths]))
         has_only_numbers = not images.classes and np.isfinite(images.targets).any()
         task, targets = (Numbers if has_only_numbers else kind).of_images(images)
+        if settings.format in ("pt", "npy"):
+            writers = split_writers(settings.format, folder, splits, task)
+        else:
+            writers = bag_writers(settings.format, folder, images.catalog, splits, task, targets)
+        world.lead(lambda: _check_out(folder, list(writers)))
         extractor = Extractor(origin.weights, images, world, settings.dataset)
         # Where a file keeps its bands is no part of what the encoder does with them.
         preprocessing = replace(origin.weights.preprocessing, band_axis="auto")
@@ -57,22 +61,24 @@ def extract(call: Call) -> dict[str, dict[str, Any]]:
         }
         if "test" in contents and (fitted := int(contents["test"]["fitted"].sum())):
             warn(f"{origin.name} was trained on the labels of {fitted:,} of these test images")
-        world.lead(lambda: _write(files, contents, task))
+        world.lead(lambda: _write(writers, contents))
+    for split, content in contents.items():
+        count, width = content["features"].shape
+        where = folder / f"{split}.{settings.format}"
+        say(f"{where if where in writers else f'{folder} ({split})'}: {count:,} x {width:,}")
     return contents
 
 
 def _columns(
     images: ImageSet, rows: np.ndarray, targets: np.ndarray, origin: Origin
 ) -> dict[str, Any]:
-    groups, contents, is_seen = (
-        images.catalog.groups,
-        images.contents(rows),
-        origin.pretrained_on(images),
-    )
+    groups, positions = images.catalog.groups, images.catalog.positions
+    contents, is_seen = images.contents(rows), origin.pretrained_on(images)
     return {
         "targets": torch.from_numpy(targets[rows]),
         "paths": images.names(rows),
         "groups": [groups[row] for row in rows] if groups else None,
+        "positions": None if positions is None else torch.from_numpy(positions[rows]),
         "digests": torch.tensor(contents[:, 0]),
         "pixel_digests": torch.tensor(contents[:, 1]),
         "fitted": torch.from_numpy(is_among(contents, origin.weights.history.fitted_on)),
@@ -82,18 +88,19 @@ def _columns(
 
 def _check_out(folder: Path, paths: list[Path]) -> None:
     """Some of the files may be there from a run of this command that was killed."""
-    check_out(folder, [path.name for path in paths] if all(map(Path.exists, paths)) else [])
+    is_whole = all(map(Path.exists, paths))
+    check_out(folder, [str(path.relative_to(folder)) for path in paths if is_whole])
 
 
-def _write(files: dict[str, list[Path]], contents: dict[str, dict[str, Any]], task: Task) -> None:
-    for split, paths in files.items():
-        if found := [path for path in paths if path.exists()]:
-            with tempfile.TemporaryDirectory() as scratch:
-                write_features([Path(scratch, path.name) for path in paths], contents[split], task)
-                for path in found:
-                    if not filecmp.cmp(path, Path(scratch, path.name), shallow=False):
+def _write(writers: Writers, contents: Contents) -> None:
+    found = set(filter(Path.exists, writers))
+    with Progress("writing", len(writers)) as progress:
+        for path in sorted(writers, key=lambda path: path not in found):
+            if path in found:
+                with tempfile.TemporaryDirectory() as scratch:
+                    writers[path](again := Path(scratch, path.name), contents)
+                    if not filecmp.cmp(path, again, shallow=False):
                         refuse_existing(path)
-    for split, paths in files.items():
-        write_features(paths, contents[split], task)
-        count, width = contents[split]["features"].shape
-        say(f"{paths[0]}: {count:,} x {width:,}")
+            else:
+                writers[path](path, contents)
+            progress.advance(1)

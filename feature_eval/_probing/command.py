@@ -1,18 +1,22 @@
 """The linear and knn commands."""
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from feature_eval._probing.files import open_feature_files
+from feature_eval._groups.labels import GroupLabels, score_groups
+from feature_eval._groups.pooling import note_other_level
+from feature_eval._probing.files import open_feature_files, warn_of_divided_groups
+from feature_eval._probing.pooled import probe_encoder_on_groups, probe_groups
 from feature_eval._probing.protocol import Outcome, evaluate, label_draws
 from feature_eval._probing.subject import Subject, method_for, rivals_of
 from feature_eval._shared.call import Call
-from feature_eval._shared.fairness import without_fitted
+from feature_eval._shared.fairness import with_near_copies, without_fitted
 from feature_eval._shared.heads import Head, read_head
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import borrowing, choose_source, open_origin, sized
@@ -51,21 +55,32 @@ def probe(kind: str, call: Call, train_file: Path | None, test_file: Path | None
         if test_file:
             out = call.out or unused_path(RUNS / "eval" / kind)
             if score_only:
-                return world.lead(lambda: _score_file(test_file, head_name, out))
+                return world.lead(lambda: _score_file(test_file, head_name, settings, out))
             return world.lead(
                 lambda: _probe_files(kind, train_file, test_file, settings, out, world)
             )
         if score_only:
-            return score_saved(call, settings.dataset, head_name, world)
+            return score_saved(call, settings.dataset, head_name, world, partial(_score, settings))
         return _probe_encoders(kind, call, settings, world)
 
 
-def _score_file(test_file: Path, head_name: str | None, out: Path) -> dict[str, Any]:
+def _is_by_group(settings: ProbeSettings) -> TypeGuard[LinearSettings]:
+    return isinstance(settings, LinearSettings) and settings.level == "group"
+
+
+def _score(settings: ProbeSettings, head: Head, features: Tensor, labels: Labels) -> dict[str, Any]:
+    note_other_level(head, _is_by_group(settings))
+    return (score_groups if _is_by_group(settings) else score_head)(head, features, labels)
+
+
+def _score_file(
+    test_file: Path, head_name: str | None, settings: ProbeSettings, out: Path
+) -> dict[str, Any]:
     if not head_name:
         raise UserError("score_only has nothing to score. Set head to a probe's output folder.")
     head = read_head(head_name)
     features, labels = open_feature_files(None, test_file, type(head.task), head)
-    results = score_head(head, features(labels.test).load(head.weight.device), labels)
+    results = _score(settings, head, features(labels.test).load(head.weight.device), labels)
     say_scores("Saved head", [(head_name, results)])
     say(f"Results: {out}")
     return write_results(out, results)
@@ -76,12 +91,20 @@ def _probe_files(
 ) -> dict[str, Any]:
     head = _given_head(settings)
     features, labels = open_feature_files(train, test, TASKS[settings.task], head)
-    labels.check()
     start = head and head.for_start(labels.task)
-    if start:
-        start.check_width(features(labels.test).width)
-    method = method_for(settings, labels.task, start, world.device)
-    outcome = evaluate(method, features, labels, label_draws(labels, settings), settings)
+    if _is_by_group(settings):
+        groups = GroupLabels.over(labels)
+        groups.check()
+        draws = label_draws(groups, settings)
+        outcome = probe_groups(features, groups, settings, start, World(world.device), draws)
+    else:
+        labels.check()
+        warn_of_divided_groups(labels)
+        labels = with_near_copies(labels, features(labels.train), features(labels.test))
+        if start:
+            start.check_width(features(labels.test).width)
+        method = method_for(settings, labels.task, start, world.device)
+        outcome = evaluate(method, features, labels, label_draws(labels, settings), settings)
     say_scores(_TITLES[kind], [(str(train), outcome.results)])
     results = _save(out, outcome, {})
     _say_choice(results)
@@ -109,16 +132,21 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
         if not done:
             source.show(images)
         labels = Labels.of(images, TASKS[settings.task], source, origin)
-        labels.check()
+        (GroupLabels.over(labels) if _is_by_group(settings) else labels).check()
         labels = without_fitted(labels, history.fitted_on)
         if settings.has_budget and labels.known:
             warn(
                 f"{origin.name} has been trained on {labels.known:,} of these training labels, so "
                 "the score does not show what the few that are drawn would give"
             )
-        subject = Subject(origin.weights, images, labels, world)
         rivals = rivals_of(origin.weights) if settings.baselines else {}
-        outcome = subject.probe(settings, rivals, head and head.for_start(labels.task))
+        start = head and head.for_start(labels.task)
+        if _is_by_group(settings):
+            outcome = probe_encoder_on_groups(
+                origin.weights, images, GroupLabels.over(labels), settings, rivals, start, world
+            )
+        else:
+            outcome = Subject(origin.weights, images, labels, world).probe(settings, rivals, start)
         outcome.results |= {"ckpt": origin.name, "input_shape": [*images.preprocessing.input_shape]}
         done.append((origin, outcome, images.names(images.splits.made_test)))
 
@@ -136,7 +164,7 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
             return write_results(out, {"comparison": saved})
         _say_choice(saved[0])
         if kind == "linear" and not origins[0].weights.is_callers:
-            say_how_to_predict(out)
+            say_how_to_predict(out, *["level=group"] * _is_by_group(settings))
         return saved[0]
 
     return world.lead(finish)
@@ -166,5 +194,8 @@ def _save(folder: Path, outcome: Outcome, encoder: dict[str, Any]) -> dict[str, 
 
 
 def _say_choice(results: dict[str, Any]) -> None:
-    choice = ", ".join(f"{name} {value:g}" for name, value in results["selected"].items())
+    choice = ", ".join(
+        f"{name} {value if isinstance(value, str) else format(value, 'g')}"
+        for name, value in results["selected"].items()
+    )
     say(f"Used {choice} (picked on: {results['selected_on']}). Results: {results['out']}")

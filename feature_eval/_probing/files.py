@@ -11,7 +11,7 @@ from feature_eval._shared.feature_files import FeatureFile, read_features
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels, group_numbers
 from feature_eval._tasks import Task
-from simclr._interface.commands import UserError
+from simclr._interface.commands import UserError, some, warn
 
 
 def open_feature_files(
@@ -45,7 +45,9 @@ def open_feature_files(
     labels = Labels(task, targets, rows[rows < count], rows[:0], rows[rows >= count])
     if not len(labels.test):
         raise UserError(f"{test_path} has no labels. Extract the features of labelled images.")
-    labels.groups = group_numbers(train.groups)
+    if train.groups or test.groups:
+        names = [name for file in (train, test) for name in file.groups or [""] * len(file.targets)]
+        labels.groups, labels.group_names = group_numbers(names), names
     if test.is_pretrained_on is not None:
         labels.is_pretrained_on = np.pad(test.is_pretrained_on, (count, 0))
     if test.contents is not None:
@@ -63,6 +65,13 @@ def open_feature_files(
         return Examples(test.features, rows - count, targets[rows], train.widths)
 
     return features, labels
+
+
+def warn_of_divided_groups(labels: Labels) -> None:
+    if names := labels.group_names:
+        train, test = ({names[row] for row in rows} for rows in (labels.train, labels.test))
+        if divided := sorted(train & test - {""}):
+            warn(f"these groups lie in both files, which inflates the score: {some(divided)}")
 
 
 def _without_rows(file: FeatureFile) -> FeatureFile:

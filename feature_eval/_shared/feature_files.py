@@ -3,7 +3,8 @@
 import csv
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,10 @@ from feature_eval._shared.spreadsheet import as_written, write_csv
 from feature_eval._tasks import Numbers, Task
 from simclr._interface.commands import UserError, atomic, first_line, read_text
 from simclr._interface.encoders import FORMAT, check_version, load_tensors, save_tensors
+
+Contents = dict[str, dict[str, Any]]  # by split
+Writers = dict[Path, Callable[[Path, Contents], None]]  # each writes its file to any path given
+_PLACES = ([], ["group"], ["group", "x", "y"])
 
 
 class FeatureFile(NamedTuple):
@@ -29,18 +34,44 @@ class FeatureFile(NamedTuple):
     widths: tuple[int, ...]  # of each encoder, if several were joined
 
 
-def paths_for(stem: Path, form: str) -> list[Path]:
-    return [stem.with_suffix(suffix) for suffix in ((".pt",) if form == "pt" else (".npy", ".csv"))]
+def place_columns(
+    groups: Sequence[str] | None, positions: np.ndarray | None
+) -> dict[str, Iterable[Any]]:
+    """The last columns of a list of images, if they have groups."""
+    if groups is None or positions is None:
+        return {} if groups is None else {"group": groups}
+    x, y = (map(_coordinate, each) for each in positions.T.tolist())
+    return {"group": groups, "x": x, "y": y}
 
 
-def write_features(paths: list[Path], content: dict[str, Any], task: Task) -> None:
-    if paths[0].suffix == ".pt":
-        save_tensors(FORMAT | content, paths[0])
-        return
-    with atomic(paths[0]) as draft, draft.open("wb") as file:
-        np.save(file, content["features"].numpy())
-    cells = task.cells(content["targets"].numpy())
-    write_csv(paths[1], ["path", task.column], zip(content["paths"], cells, strict=True))
+def _coordinate(value: float) -> float | str:
+    return "" if np.isnan(value) else int(value) if value.is_integer() else value
+
+
+def split_writers(form: str, folder: Path, splits: Iterable[str], task: Task) -> Writers:
+    kinds = {"npy": _write_array, "csv": partial(_write_list, task)}
+    return {
+        folder / f"{split}.{suffix}": partial(write, split)
+        for split in splits
+        for suffix, write in (kinds if form == "npy" else {"pt": _write_tensors}).items()
+    }
+
+
+def _write_tensors(split: str, path: Path, contents: Contents) -> None:
+    save_tensors(FORMAT | contents[split], path)
+
+
+def _write_array(split: str, path: Path, contents: Contents) -> None:
+    with atomic(path) as draft, draft.open("wb") as file:
+        np.save(file, contents[split]["features"].numpy())
+
+
+def _write_list(task: Task, split: str, path: Path, contents: Contents) -> None:
+    content = contents[split]
+    positions = None if content["positions"] is None else content["positions"].numpy()
+    columns = {"path": content["paths"], task.column: task.cells(content["targets"].numpy())}
+    columns |= place_columns(content["groups"], positions)
+    write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
 def read_features(path: Path, kind: type[Task]) -> FeatureFile:
@@ -55,16 +86,18 @@ def read_features(path: Path, kind: type[Task]) -> FeatureFile:
         )
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"{path}: {first_line(error)}. Save plain numeric arrays.") from error
-    if features.ndim != 2 or not features.numel() or targets.shape not in _columns(len(features)):
+    are_rows = targets.ndim in (1, 2) and targets.shape[:1] == features.shape[:1]
+    if features.ndim != 2 or not features.numel() or not are_rows:
         raise UserError(
             f"{path} has features of shape {list(features.shape)} and targets of shape "
-            f"{list(targets.shape)}. They must be [N, D] and [N], with N at least 1."
+            f"{list(targets.shape)}. They must be [N, D] and [N] or [N, classes], with N at "
+            "least 1."
         )
     if not all(piece.isfinite().all() for piece in features.split(4096)):
         raise UserError(f"{path} has features that are NaN or infinite. Extract them again.")
     names = [] if content.get("classes") is None else list(map(str, content["classes"]))
-    task, targets = kind.of_values(targets.ravel(), names, str(path))
-    groups = list(content["groups"]) if content.get("groups") is not None else None
+    task, targets = kind.of_values(targets, names, str(path))
+    groups = _group_names(content.get("groups"), len(targets), path)
     digests, pixel_digests, fitted, pretrained = (
         None if content.get(key) is None else np.asarray(content[key])
         for key in ("digests", "pixel_digests", "fitted", "pretrained")
@@ -79,6 +112,15 @@ def read_features(path: Path, kind: type[Task]) -> FeatureFile:
     )
 
 
+def _group_names(groups: Any, count: int, path: Path) -> list[str] | None:
+    if groups is None:
+        return None
+    groups = groups.tolist() if isinstance(groups, Tensor | np.ndarray) else groups
+    if not isinstance(groups, list | tuple) or len(groups) != count:
+        raise UserError(f"{path} has {count:,} rows, so `groups` must list as many names.")
+    return ["" if name is None or name != name else str(name) for name in groups]
+
+
 def _array(values: Any) -> np.ndarray:
     array = values.detach().numpy() if isinstance(values, Tensor) else np.asarray(values)
     if array.dtype.kind not in "biufSU":
@@ -86,27 +128,25 @@ def _array(values: Any) -> np.ndarray:
     return array.astype(str) if array.dtype.kind == "S" else array
 
 
-def _columns(count: int) -> tuple[tuple[int, ...], ...]:
-    return (count,), (count, 1)
-
-
 def _read_numpy(path: Path) -> dict[str, Any]:
     try:
         content = np.load(path, mmap_mode="c", allow_pickle=False)
         if not isinstance(content, np.ndarray):
-            return {
-                key: content[key] for key in ("features", "targets", "classes") if key in content
-            }
+            keys = ("features", "targets", "classes", "groups")
+            return {key: content[key] for key in keys if key in content}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(f"cannot read {path}: {first_line(error)}. Check the file.") from error
     table = path.with_suffix(".csv")
     rows = list(csv.reader(io.StringIO(read_text(table), newline=""))) if table.is_file() else []
-    if rows[:1] not in ([["path", "label"]], [["path", "target"]]) or set(map(len, rows)) != {2}:
+    headers = [["path", column, *place] for column in ("label", "target") for place in _PLACES]
+    if not rows or rows[0] not in headers or len(set(map(len, rows))) != 1:
         raise UserError(
             f"{path} needs {table.name} beside it, as extract writes it: the header path,label "
-            "or path,target, then those two cells for each row of features."
+            "or path,target, perhaps with group or group,x,y after it, then those cells for each "
+            "row of features."
         )
-    cells = np.array([as_written(row[1]) for row in rows[1:]], str)
-    if rows[0][1] == "label":
-        return {"features": content, "targets": cells}
-    return {"features": content, "targets": Numbers.of_values(cells, [], str(table))[1]}
+    columns = {name: list(map(as_written, cells)) for name, *cells in zip(*rows, strict=True)}
+    targets = np.array(columns[rows[0][1]], str)
+    if "target" in columns:
+        targets = Numbers.of_values(targets, [], str(table))[1]
+    return {"features": content, "targets": targets, "groups": columns.get("group")}

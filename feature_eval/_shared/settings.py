@@ -40,10 +40,6 @@ class LabelSettings(TaskSettings):
             raise SettingError("labels_per_class", "label_fraction is set too; keep one")
         if self.labels_per_class and self.task == "regression":
             raise SettingError("labels_per_class", "regression has no classes; use label_fraction")
-        if self.labels_per_class and self.task == "multilabel":
-            raise SettingError(
-                "labels_per_class", "an image may be in several classes; use label_fraction"
-            )
         return self
 
     @property
@@ -51,9 +47,15 @@ class LabelSettings(TaskSettings):
         return self.label_fraction < 1 or self.labels_per_class is not None
 
 
+class LevelSettings(Section):
+    level: Literal["image", "group"] = "image"
+    """`group` takes each group of images as a whole, such as a slide with one label."""
+
+
 class ExtractSettings(TaskSettings, CommonSettings):
-    format: Literal["pt", "npy"] = "pt"
-    """`npy` writes each split's features as an array, with a CSV of paths and labels."""
+    format: Literal["pt", "npy", "dsmil", "h5"] = "pt"
+    """`npy` writes each split's features as an array, with a CSV of paths and labels. `dsmil` and
+    `h5` write a file for each group, as dsmil-wsi and CLAM or TRIDENT read them."""
 
 
 class ProbeSettings(LabelSettings, CommonSettings):
@@ -65,7 +67,7 @@ class ProbeSettings(LabelSettings, CommonSettings):
     """Also score raw pixels, the same network untrained, and any weights that it started from."""
 
 
-class LinearSettings(ProbeSettings):
+class LinearSettings(LevelSettings, ProbeSettings):
     solver: Literal["lbfgs", "sgd"] = "lbfgs"
     """`sgd` trains a head for each rate and decay at once, with momentum and a cosine."""
     weight_decays: Auto | Annotated[list[NonNegative], Field(min_length=1), Listed] = "auto"
@@ -83,6 +85,16 @@ class LinearSettings(ProbeSettings):
     unlabeled: Annotated[Literal["none", "spread"], NoneIsAWord] = "none"
     """`spread` passes the labels on to similar training images that have none, before the head
     is fitted."""
+    pooling: Auto | Literal["mean", "attention"] = "auto"
+    """With `level=group`: how a group's features become one. `auto` lets validation pick."""
+
+    @model_validator(mode="after")
+    def _suits_the_level(self) -> Self:
+        if self.level == "image" and self.pooling != "auto":
+            raise SettingError("pooling", "only groups are pooled; set level=group")
+        if self.level == "group" and self.unlabeled == "spread":
+            raise SettingError("unlabeled", "labels are spread among images; drop level=group")
+        return self
 
 
 class KnnSettings(ProbeSettings):
@@ -92,11 +104,13 @@ class KnnSettings(ProbeSettings):
     """A neighbour's vote is the exponential of its similarity over this."""
 
 
-class PredictSettings(CommonSettings):
+class PredictSettings(LevelSettings, CommonSettings):
     top_k: Count = 1
     """Give this many classes for each image, the likeliest first."""
     all_scores: bool = False
     """Add a column for the probability of each class."""
+    maps: Text | None = None
+    """A folder for a map of each slide or scene. The data must come from `simclr.tile`."""
 
 
 class ReportSettings(TaskSettings, CommonSettings):

@@ -1,0 +1,154 @@
+"""A file of features for each slide, as dsmil-wsi, CLAM and TRIDENT read them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from feature_eval._groups.members import (
+    check_one_label_each,
+    check_undivided,
+    labels_within,
+    members_of,
+)
+from feature_eval._shared.feature_files import Contents, Writers
+from feature_eval._shared.spreadsheet import write_csv
+from feature_eval._tasks import Classes, Task
+from simclr._errors import needs_extra
+from simclr._interface.commands import UserError, atomic
+from simclr._interface.data import Catalog
+
+_LIST, _UNLABELLED = "slide_list", "unlabeled"
+_UNSAFE = re.compile(r"[^\w .()+-]|\A[ .+-]|[ .]\Z")
+_DEVICE = re.compile(r"\A(?=(con|prn|aux|nul|com\d|lpt\d)(\.|\Z))", re.IGNORECASE)  # of Windows
+_MOST_BYTES = 200
+
+
+@dataclass(frozen=True)
+class _Bag:
+    group: str
+    stem: str
+    split: str
+    rows: np.ndarray  # of the catalog
+    places: np.ndarray  # among its split's features
+
+    def features(self, contents: Contents) -> np.ndarray:
+        return np.asarray(contents[self.split]["features"].numpy()[self.places])
+
+
+def bag_writers(
+    form: str,
+    folder: Path,
+    catalog: Catalog,
+    splits: Mapping[str, np.ndarray],
+    task: Task,
+    targets: np.ndarray,
+) -> Writers:
+    """The lists come last, so that they never name a file that is missing."""
+    purpose = f"format={form}"
+    parts = {split: members_of(catalog.groups, rows, purpose) for split, rows in splits.items()}
+    check_undivided(parts)
+    members = {name: rows for part in parts.values() for name, rows in part.items()}
+    stems = dict(zip(members, file_names(_short(members)), strict=True))
+    bags = [
+        _Bag(name, stems[name], split, rows, np.searchsorted(splits[split], rows))
+        for split, part in parts.items()
+        for name, rows in part.items()
+    ]
+    set_name, list_name = file_names([folder.resolve().name, _LIST])
+    if form == "dsmil":
+        if not isinstance(task, Classes):
+            raise UserError(f"{purpose} takes one class a slide, not {task}. Use format=h5.")
+        check_one_label_each(members, task, targets, purpose)
+        writers = _dsmil_writers(folder, set_name, bags, task, targets)
+    else:
+        writers = _h5_writers(folder, bags, catalog.positions)
+    lines = []
+    for bag in bags:
+        label, *others = labels_within(task, targets[bag.rows])
+        lines.append([bag.group, bag.stem, "" if others else label, bag.split])
+    header = ["case_id", "slide_id", task.column, "split"]
+    return writers | {folder / f"{list_name}.csv": lambda path, _: write_csv(path, header, lines)}
+
+
+def file_names(names: Iterable[str]) -> list[str]:
+    """Safe on any system, and distinct even where case is ignored."""
+    safe = [_safe(name) for name in names]
+    reserved, taken, found = set(map(str.casefold, safe)), set[str](), []
+    for name in safe:
+        candidate, number = name, 1
+        while candidate.casefold() in taken or (number > 1 and candidate.casefold() in reserved):
+            number += 1
+            candidate = f"{name}-{number}"
+        taken.add(candidate.casefold())
+        found.append(candidate)
+    return found
+
+
+def _safe(name: str) -> str:
+    cut = name.encode("utf-8", "replace")[:_MOST_BYTES].decode("utf-8", "ignore")
+    return _DEVICE.sub("_", _UNSAFE.sub("_", cut)) or "_"
+
+
+def _short(groups: Iterable[str]) -> list[str]:
+    """A group that is a folder goes by its last part, where that tells it from the others."""
+    ends = {group: group.rpartition("/")[2] for group in groups}
+    counts = Counter(ends.values())
+    return [end if counts[end] == 1 else group for group, end in ends.items()]
+
+
+def _dsmil_writers(
+    folder: Path, set_name: str, bags: list[_Bag], task: Task, targets: np.ndarray
+) -> Writers:
+    folders = file_names([*task.classes, _UNLABELLED])  # no label is -1, so the last
+    labels = [int(targets[bag.rows[0]]) for bag in bags]
+    paths = [
+        folder / folders[label] / f"{bag.stem}.csv" for bag, label in zip(bags, labels, strict=True)
+    ]
+    lines = [
+        (path.resolve(), label) for path, label in zip(paths, labels, strict=True) if label >= 0
+    ]
+
+    def write_list(path: Path, _: Contents) -> None:
+        with atomic(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([(0, "label"), *lines])
+
+    writers = _each(_write_table, paths, bags)
+    return writers | {folder / f"{set_name}.csv": write_list}
+
+
+def _each(
+    write: Callable[[_Bag, Path, Contents], None], paths: list[Path], bags: list[_Bag]
+) -> Writers:
+    return {path: partial(write, bag) for path, bag in zip(paths, bags, strict=True)}
+
+
+def _write_table(bag: _Bag, path: Path, contents: Contents) -> None:
+    features = bag.features(contents)
+    header = ",".join(map(str, range(features.shape[1])))
+    with atomic(path) as draft:
+        np.savetxt(draft, features, "%.4f", ",", header=header, comments="")
+
+
+def _h5_writers(folder: Path, bags: list[_Bag], positions: np.ndarray | None) -> Writers:
+    with needs_extra("slides", "format=h5"):
+        import h5py
+    for bag in bags:
+        if positions is None or np.isnan(positions[bag.rows]).any():
+            raise UserError(
+                f"format=h5 holds each tile's position, and {bag.group} lacks them. Give the "
+                "tiles.csv that simclr.tile wrote, or another list with the columns x and y."
+            )
+
+    def write(bag: _Bag, path: Path, contents: Contents) -> None:
+        coords = contents[bag.split]["positions"].numpy()[bag.places]
+        with atomic(path) as draft, h5py.File(draft, "w") as file:
+            file["features"] = bag.features(contents)
+            file["coords"] = coords if (coords % 1).any() else coords.astype(np.int64)
+
+    return _each(write, [folder / f"{bag.stem}.h5" for bag in bags], bags)
