@@ -9,9 +9,11 @@ import numpy as np
 _PREFACE = b"1\0"
 # Fields beyond these count only where they differ from their default.
 _FIRST_FIELDS = {
-    *("base_model", "bands", "stem", "norm", "width", "image_size"),
-    *("input_shape", "mean", "std", "stored_size", "center_crop"),
-    *("uint16_range", "float_range", "background"),
+    "Architecture": {"base_model", "bands", "stem", "norm", "width", "image_size"},
+    "Preprocessing": {
+        *("input_shape", "mean", "std", "stored_size", "center_crop"),
+        *("uint16_range", "float_range", "background"),
+    },
 }
 
 
@@ -32,9 +34,10 @@ def _text(value: Any) -> str:
         return f"'{value}'"
     if value is None or isinstance(value, int | float | tuple):
         return str(value)
+    first = _FIRST_FIELDS.get(type(value).__name__, set())
     pairs = (
         f"{field.name}={_text(getattr(value, field.name))}"
         for field in fields(value)
-        if field.name in _FIRST_FIELDS or getattr(value, field.name) != field.default
+        if field.name in first or getattr(value, field.name) != field.default
     )
     return f"{type(value).__name__}({', '.join(pairs)})"

@@ -22,6 +22,7 @@ from simclr._data.sources.catalog import Catalog
 from simclr._data.sources.opening import open_catalog, source_name, with_absolute_paths
 from simclr._data.splits import NO_PAST, Past
 from simclr._errors import UserError
+from simclr._models.bands import scaled_for
 from simclr._models.encoder import Encoder
 from simclr._models.input_size import sized_for
 from simclr._models.loading import adjusted, read_weights
@@ -109,6 +110,8 @@ class Source:
 
     def sized(self, weights: Weights, catalog: Catalog, device: torch.device) -> Weights:
         """A public encoder's input is chosen for these images, unless the settings state it."""
+        if any(each.is_unscaled for each in weights.members()):
+            weights = weights.mapped(lambda each: scaled_for(each, catalog, self.settings))
         if self.settings.input_shape != "auto" or not any(m.is_public for m in weights.members()):
             return weights
         size = typical_image(catalog, self.settings.band_axis).size

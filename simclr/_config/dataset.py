@@ -28,6 +28,7 @@ from simclr._config.fields import (
 _FLOAT32_MAX = 3.41e38
 _MAX_BANDS = 1024
 _MAX_INPUT_VALUES = 2**28
+_Band = Annotated[int, Field(ge=1, le=_MAX_BANDS), Number]
 
 
 class DatasetSettings(Section):
@@ -81,6 +82,8 @@ class DatasetSettings(Section):
     """The value of pixels that hold no data. `auto` is each file's own tag, or the encoder's."""
     background: Auto | Annotated[tuple[Byte, Byte, Byte], Listed] = "auto"
     """The RGB colour behind transparent pixels. `auto` is white, or the encoder's own."""
+    bands: Auto | Annotated[list[_Band], Field(min_length=1), Listed] = "auto"
+    """The bands to keep, from 1. RGB weights take the first three as red, green and blue."""
     band_axis: Literal["auto", "first", "last"] = "auto"
     """Where arrays keep their bands. `auto` takes the shorter of the two axes."""
     s: Annotated[float, Field(ge=0, le=10), Number] = 0.5
@@ -139,4 +142,14 @@ class DatasetSettings(Section):
             raise SettingError("input_shape", f"the limit is {_MAX_BANDS:,} bands, which come last")
         if self.input_shape != "auto" and math.prod(self.input_shape) > _MAX_INPUT_VALUES:
             raise SettingError("input_shape", "one input would take over 1 GB")
+        if self.bands != "auto" and len(self.bands) > _MAX_BANDS:
+            raise SettingError("bands", f"the limit is {_MAX_BANDS:,} bands")
+        if self.bands != "auto" and self.input_shape != "auto":
+            named, taken = len(self.bands), self.input_shape[2]
+            if named != taken and {named, taken} != {1, 3}:
+                raise SettingError(
+                    "bands",
+                    f"it names {named} bands, and dataset.input_shape ends in {taken}. End that "
+                    f"with {named}, or name all {taken}, with red, green and blue first",
+                )
         return self

@@ -19,6 +19,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from simclr._console import Progress, notice, some
+from simclr._data.bands import BandError
 from simclr._data.cache_entries import CacheEntry, unusable
 from simclr._data.opened import TooLargeError
 from simclr._data.preprocessing import DEPTHS
@@ -205,8 +206,14 @@ class Decoder:
         for row, error in found.items():
             if isinstance(error, TooLargeError):
                 raise UserError(f"{names[row]}: {error}")
-            errors[row] = str(error)
+            errors[row] = error.args[0] if isinstance(error, BandError) else str(error)
         if len(errors) > self.max_unreadable * len(names) or len(errors) == len(names):
+            if found and all(isinstance(error, BandError) for error in found.values()):
+                row = min(found)
+                raise UserError(
+                    f"at least {len(errors):,} of {len(names):,} images cannot be read, such as "
+                    f"{names[row]}: {found[row]}."
+                )
             examples = some([f"{names[row]} ({reason})" for row, reason in errors.items()])
             raise UserError(
                 f"at least {len(errors):,} of {len(names):,} images cannot be read: {examples}. "

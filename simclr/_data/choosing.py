@@ -22,7 +22,7 @@ from simclr._errors import UserError
 PREPROCESSING_KEYS = tuple(
     key for key in Preprocessing.__dataclass_fields__ if key in DatasetSettings.model_fields
 )
-_RANGES = {1: "uint16_range", 2: "float_range"}
+RANGES = {1: "uint16_range", 2: "float_range"}
 _MOST_SHRINKING = 8
 
 
@@ -30,6 +30,8 @@ def with_settings(base: Preprocessing, settings: DatasetSettings) -> Preprocessi
     """`base`, but for the values that the settings state."""
     stated: dict[str, Any] = {key: getattr(settings, key) for key in PREPROCESSING_KEYS}
     stated = {key: value for key, value in stated.items() if value != "auto"}
+    if "bands" in stated:
+        stated["bands"] = tuple(stated["bands"])
     if stated.get("input_shape", base.input_shape) != base.input_shape:
         base = replace(base, stored_size=None)  # it was chosen for the old input
     merged = replace(base, **stated)
@@ -55,6 +57,8 @@ def open_for_training(
     """Opens the images, and fills in whatever neither the settings nor `inherited` state."""
     band_axis = or_else(settings.band_axis, inherited.band_axis if inherited else "auto")
     typical = typical_image(catalog, band_axis)
+    if settings.bands != "auto":
+        typical = typical._replace(bands=len(settings.bands))
     side = min(*typical.size, largest_side)
     base = inherited or Preprocessing(
         (side, side, typical.bands), (0.0,), (1.0,), nodata=typical.nodata
@@ -69,7 +73,7 @@ def open_for_training(
         chosen = with_settings(replace(chosen, input_shape=(side, side, 3)), settings)
         store = open_store(catalog, DecodeSpec.of(chosen), settings)
 
-    for depth, key in _RANGES.items():
+    for depth, key in RANGES.items():
         is_default = getattr(chosen, key) == getattr(Preprocessing, key)
         measured = value_range(store.facts, depth)
         if measured and is_default and getattr(settings, key) == "auto":
@@ -106,15 +110,17 @@ def _holding(marker: float) -> str:
 
 def check_ranges(facts: np.ndarray, preprocessing: Preprocessing) -> None:
     """Says where the preprocessing loses much of these images: by its scale, size or bands."""
-    for depth, key in _RANGES.items():
+    for depth, key in RANGES.items():
         found = facts[facts["depth"] == depth]
         if not len(found):
             continue
         low, high = getattr(preprocessing, key)
         least, most, width = float(found["low"].min()), float(found["high"].max()), high - low
+        # Picked bands are scaled for the usual image, which a cloud or a glint far outshines.
+        usual = float(np.median(found["high"])) if preprocessing.bands else most
         if (marker := likely_nodata(found)) and not low <= marker <= high:
             warn(_holding(marker))
-        elif most > high + width / 2 or least < low - width / 2 or 0 < most - low < width / 10:
+        elif usual > high + width / 2 or least < low - width / 2 or 0 < usual - low < width / 10:
             warn(
                 f"these images hold values from {least:g} to {most:g}, but the scale in use takes "
                 f"{low:g} as black and {high:g} as white. If that is wrong, set "

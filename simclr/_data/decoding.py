@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from simclr._data import nodata
+from simclr._data.bands import with_bands
 from simclr._data.formats import open_image
 from simclr._data.geotiff import is_mask, opaque
 from simclr._data.opened import Block, Opened, plane, planes
@@ -45,11 +46,8 @@ class Decoded(NamedTuple):
 
 def decode(raw: Any, spec: DecodeSpec) -> Decoded:
     bands = spec.shape[2]
-    with open_image(raw, spec.band_axis, _least_side(spec)) as opened:
-        if opened.has_alpha and opened.bands + 1 == bands != 3:  # the caller counts it as data
-            opened = opened._replace(bands=bands, has_alpha=False)
-        if opened.bands != bands and {opened.bands, bands} != {1, 3}:
-            raise ValueError(f"it has {opened.bands} bands where {bands} are expected")
+    with open_image(raw, spec.band_axis, _least_side(spec)) as whole:
+        opened = with_bands(whole, spec.bands, bands)
         reading = _Reading(opened, spec)
         values = np.dstack([part for block in opened.blocks for part in reading.resized(block)])
     if values.shape[2] > bands:
@@ -108,7 +106,7 @@ class _Reading:
                 yield self._resized_band(values, holes)
                 continue
             background = self._spec.background
-            for behind in background if self._opened.bands == 1 else background[band : band + 1]:
+            for behind in background if self._opened.bands == 1 else [background[band % 3]]:
                 yield self._resized_band(_laid_over(values, alpha, behind), holes)
 
     def _resized_bytes(self, block: Block) -> Iterator[np.ndarray]:

@@ -12,8 +12,8 @@ from PIL import ExifTags, Image
 
 from simclr._data.opened import BandAxis, Opened, bands_last, check_size, from_array, upright
 from simclr._data.pillow import from_pillow, open_with_pillow
+from simclr._data.sources.appending import file_of
 from simclr._data.sources.catalog import Reader
-from simclr._data.sources.folder import FileReader
 from simclr._files import open_regular
 
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -22,9 +22,8 @@ _LARGE_FILE = 2**25
 
 def raw_image(reader: Reader, row: int) -> Any:
     """What the reader gives, but the path of a large file, which need not be in memory whole."""
-    if isinstance(reader, FileReader) and os.path.getsize(reader.path(row)) > _LARGE_FILE:
-        return reader.path(row)
-    return reader[row]
+    path = file_of(reader, row)
+    return path if path and os.path.getsize(path) > _LARGE_FILE else reader[row]
 
 
 @contextmanager

@@ -73,8 +73,9 @@ class ImageSet:
 
     def settings_used(self, settings: DatasetSettings) -> DatasetSettings:
         """With what was measured or chosen in the place of each `auto`."""
+        used = asdict(self.preprocessing) | {"bands": self.preprocessing.bands or "auto"}
         return settings.updated(
-            **{k: v for k, v in asdict(self.preprocessing).items() if k in dict(settings)},
+            **{key: value for key, value in used.items() if key in dict(settings)},
             cache=self.store.pixels is not None,
             num_workers=self.store.workers,
         )

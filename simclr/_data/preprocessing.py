@@ -1,8 +1,8 @@
 """How images become an encoder's input. This travels with the weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +37,10 @@ class Preprocessing:
     resize_like: Library | None = None
     crop_mode: CropMode = "center"  # that size is the short side's, both sides', or the long side's
     interpolation: Interpolation = "bilinear"
+    bands: tuple[int, ...] | None = None  # of a file, from 1. None is all of them
+
+    def __repr__(self) -> str:
+        return cache_name(self)
 
     def __str__(self) -> str:
         mean, std = (", ".join(f"{x:.3g}" for x in values) for values in (self.mean, self.std))
@@ -45,11 +49,12 @@ class Preprocessing:
         resize = resize if self.resize_like and not self.stored_size else ""
         nodata = "" if self.nodata == "auto" else f"; no data is {float(self.nodata):g}"
         shape = " x ".join(map(str, self.input_shape))
+        shape += f" (bands {', '.join(map(str, self.bands))})" if self.bands else ""
         return f"{shape}{crop}{resize}; mean {mean}; std {std}{nodata}"
 
     def reading_as(self, other: "Preprocessing") -> "Preprocessing":
         """With the other's way of turning a file's values into [0, 1]."""
-        keys = ("uint16_range", "float_range", "background", "band_axis", "nodata")
+        keys = ("uint16_range", "float_range", "background", "band_axis", "nodata", "bands")
         return replace(self, **{key: getattr(other, key) for key in keys})
 
     def bounds(self, depths: np.ndarray) -> np.ndarray:
@@ -63,6 +68,12 @@ class Preprocessing:
     def denormalise(self, views: Tensor) -> Tensor:
         mean, std = _per_band(self.mean, self.std, views.device)
         return views * std + mean
+
+
+def cache_name(record: Any) -> str:
+    """A dataclass's usual repr. It names `bands` only if set, so older caches stay in use."""
+    names = (field.name for field in fields(record) if field.name != "bands" or record.bands)
+    return f"{type(record).__name__}({', '.join(f'{n}={getattr(record, n)!r}' for n in names)})"
 
 
 @lru_cache(maxsize=16)

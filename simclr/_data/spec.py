@@ -6,7 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from simclr._data.opened import BandAxis
-from simclr._data.preprocessing import CropMode, Interpolation, Library, NoData, Preprocessing
+from simclr._data.preprocessing import (
+    CropMode,
+    Interpolation,
+    Library,
+    NoData,
+    Preprocessing,
+    cache_name,
+)
 
 
 class LibraryResize(NamedTuple):
@@ -27,6 +34,10 @@ class DecodeSpec:
     resize: LibraryResize | None = None
     presence: bool = False  # give 1 where there is data and 0 where it is filled, not the pixels
     digest_pixels: bool = True  # a fifth of the time that a JPEG takes
+    bands: tuple[int, ...] | None = None
+
+    def __repr__(self) -> str:
+        return cache_name(self)
 
     @classmethod
     def of(cls, preprocessing: Preprocessing) -> "DecodeSpec":
@@ -41,6 +52,7 @@ class DecodeSpec:
             # Measured ranges hold 0, so measuring them does not change this.
             tuple(float(min(max(0.0, low), high)) for low, high in bounds),
             None if stored else _library_resize(preprocessing, bounds),
+            bands=preprocessing.bands,
         )
 
 

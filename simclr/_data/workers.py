@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
+from simclr._data.bands import BandError
 from simclr._data.decoding import DecodeSpec, decode
 from simclr._data.formats import raw_image
 from simclr._data.opened import TooLargeError
@@ -86,7 +87,7 @@ class _Chunks(Dataset[Chunk]):
                 raw = raw_image(self.reader, row)
                 images[position], *found = decode(raw, self.spec)
                 facts[position] = (_digest(raw), *found)
-            except TooLargeError as error:
+            except (TooLargeError, BandError) as error:
                 errors[row] = error
             except Exception as error:  # decoders raise all kinds on damaged files
                 errors[row] = ValueError(getattr(error, "strerror", None) or first_line(error))

@@ -15,6 +15,7 @@ from simclr._console import notice
 from simclr._data.choosing import PREPROCESSING_KEYS, with_settings
 from simclr._errors import UserError
 from simclr._models.architecture import is_hub_name
+from simclr._models.bands import reading_bands, takers_of
 from simclr._models.descriptions import (
     read_description,
     read_tensor_file,
@@ -25,6 +26,7 @@ from simclr._models.encoder import Encoder
 from simclr._models.folders import read_library_folder
 from simclr._models.foreign import read_foreign
 from simclr._models.hub import read_hub
+from simclr._models.joined import check_bands
 from simclr._models.transformers_reading import CONFIG
 from simclr._models.weights import Weights
 from simclr._runs.folder import RUNS, RunFolder
@@ -47,12 +49,15 @@ def load_encoder(
 def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
     """With the preprocessing that the settings state. Says what is left to assumption."""
     if weights.parts:
-        return weights.mapped(lambda member: adjusted(member, settings))
+        return _adjusted_members(weights, settings)
+    if settings.bands != "auto":
+        weights = reading_bands(weights, tuple(settings.bands))
     bands = weights.architecture.bands
     if settings.input_shape != "auto" and settings.input_shape[2] != bands:
         raise UserError(
             f"{weights.origin} takes {bands} bands, but dataset.input_shape has "
-            f"{settings.input_shape[2]}. End it with {bands}."
+            f"{settings.input_shape[2]}. End it with {bands}, or name the bands to use as "
+            "dataset.bands. RGB weights can be trained on more, with red, green and blue first."
         )
     preprocessing = with_settings(weights.preprocessing, settings)
     if weights.assumed:
@@ -62,6 +67,14 @@ def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
             "dataset.input_shape, dataset.center_crop, dataset.mean and dataset.std."
         )
     return replace(weights, preprocessing=preprocessing, assumed=False)
+
+
+def _adjusted_members(weights: Weights, settings: DatasetSettings) -> Weights:
+    chosen = () if settings.bands == "auto" else tuple(settings.bands)
+    takes, without = iter(takers_of(chosen, weights.members())), settings.updated(bands="auto")
+    weights = weights.mapped(lambda each: adjusted(each, settings if next(takes) else without))
+    check_bands([part.preprocessing for part in weights.parts])
+    return weights
 
 
 def read_weights(ckpt: str | os.PathLike[str] | Encoder) -> Weights:

@@ -48,6 +48,7 @@ class Weights:
     history: History = field(default_factory=History)
     module: nn.Module | None = None  # the caller's own backbone, which `build` fills
     is_in_use: bool = False  # by an encoder that the caller has loaded, and whose input is settled
+    is_unscaled: bool = False  # it has just been given bands, whose values it has yet to meet
     start: Start | None = None
     parts: tuple["Weights", ...] = ()  # of joined encoders, whose tensors `backbone` holds
 

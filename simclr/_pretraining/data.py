@@ -93,7 +93,6 @@ def _sized_for(
     """An encoder is used at the size of the views that it was trained on."""
     typical = typical_image(catalog, settings.band_axis)
     side = min(*typical.size, largest_side)
-    size = size_of_views(augment, (typical.bands, side, side))
-    return (
-        settings if size == (side, side) else settings.updated(input_shape=(*size, typical.bands))
-    )
+    bands = typical.bands if settings.bands == "auto" else len(settings.bands)
+    size = size_of_views(augment, (bands, side, side))
+    return settings if size == (side, side) else settings.updated(input_shape=(*size, bands))

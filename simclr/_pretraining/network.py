@@ -1,6 +1,7 @@
 """Chooses the network for a run, and gives it its first weights."""
 
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 import torch
@@ -52,7 +53,19 @@ def build_network(
             )
         example = torch.zeros(2, shape[2], *shape[:2], device=device_of(network.backbone))
         network._frozen = freeze_all_but(network.backbone, blocks, example)
+        if source and source.preprocessing.bands and shape[2] > 3 and module is None:
+            notice(
+                "the first layer is trained as well as the last blocks, or bands that are new to "
+                "it would go unseen. That makes a step slower"
+            )
+            _first_layer(network).requires_grad_()
     return network
+
+
+def _first_layer(network: ResNetSimCLR) -> nn.Module:
+    convolutions = (part for part in network.backbone.modules() if isinstance(part, nn.Conv2d))
+    bands = network._architecture.bands
+    return nn.ModuleList(islice((part for part in convolutions if part.in_channels == bands), 1))
 
 
 def _with_backbone(
@@ -91,7 +104,14 @@ def with_model(settings: PretrainSettings, network: ResNetSimCLR) -> PretrainSet
         head_width=head.width,
         head_norm=head.norm,
     )
-    return settings.updated(model=model)
+    is_first_trained = any(weight.requires_grad for weight in _first_layer(network).parameters())
+    if model.train_blocks == "all" or architecture.bands <= 3 or not is_first_trained:
+        return settings.updated(model=model)
+    if settings.replay_passes not in ("auto", 1):
+        raise UserError(
+            "the first layer is trained, so nothing can be replayed. Drop replay_passes."
+        )
+    return settings.updated(model=model, replay_passes=1)
 
 
 def _inherited(source: Weights) -> dict[str, Any]:

@@ -28,10 +28,21 @@ class _BothReader:
     second: Reader
     rows: np.ndarray  # of the second
 
-    def __getitem__(self, row: int) -> Any:
+    def place(self, row: int) -> tuple[Reader, int]:
         if row < self.count:
-            return self.first[row]
-        return self.second[int(self.rows[row - self.count])]
+            return self.first, row
+        return self.second, int(self.rows[row - self.count])
+
+    def __getitem__(self, row: int) -> Any:
+        reader, own_row = self.place(row)
+        return reader[own_row]
+
+
+def file_of(reader: Reader, row: int) -> str | None:
+    """The path of an image that is a file of its own."""
+    if isinstance(reader, _BothReader):
+        return file_of(*reader.place(row))
+    return reader.path(row) if isinstance(reader, FileReader) else None
 
 
 def with_unlabeled(own: Catalog, other: Catalog, prefix: str) -> Catalog:

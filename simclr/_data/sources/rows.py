@@ -16,6 +16,7 @@ from simclr._data.sources.delimited import SAMPLE_ROWS, Table, read_table
 from simclr._data.sources.label_sets import cell_of
 from simclr._data.sources.words import parse_name
 from simclr._errors import UserError
+from simclr._spreadsheet import as_written
 
 LISTS = "labels[]"  # the spare column that holds the lists of labels in JSON Lines
 _TOTAL = re.compile(r"\b((sub)?totals?|sum|count|average|mean)\b[^./\\]*$", re.IGNORECASE)
@@ -60,6 +61,8 @@ class Finder:
         return found[0] if found else path
 
     def _path(self, cell: str) -> str:
+        if (written := as_written(cell)) != cell and not self._is_file(cell):
+            cell = written
         path = cell.replace("\\", "/").removeprefix("./")
         if path.isascii():
             return path
@@ -107,7 +110,11 @@ def read_rows(text: str, name: str, finder: Finder, settings: DatasetSettings) -
         for position, title in enumerate(header)
         if title and position not in found.values()
     }
-    by_role = {role: _column(table, at) for role, at in found.items() if role != "path"}
+    by_role = {
+        role: list(map(as_written, _column(table, at)))
+        for role, at in found.items()
+        if role != "path"
+    }
     return Rows(name, names, by_role, spare, table.lines, table.delimiter)
 
 
