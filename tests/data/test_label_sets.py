@@ -80,6 +80,12 @@ def test_cells_are_split_only_when_asked():
     assert with_label_sets(catalog).label_sets.marks.tolist() == MARKS
 
 
+def test_a_gap_among_zeros_and_ones_is_named(capsys):
+    catalog = with_label_sets(catalog_of(listing("cat,dog", "1,1", "#N/A,1", "0,0")))
+    assert catalog.label_sets.marks.tolist() == MARKS[:3]
+    assert "1 cells have no value, and count as no" in capsys.readouterr().err
+
+
 def test_an_odd_cell_is_refused_once_the_sets_are_used():
     catalog = catalog_of(listing("cat,dog", "yes,yes", "no,yes", "maybe,no"))
     with pytest.raises(UserError, match=r"column cat .* holds 'maybe'"):

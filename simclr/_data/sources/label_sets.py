@@ -81,6 +81,8 @@ class LabelSets:
                 "Write 1 or 0, yes or no, or x, or leave the cell empty."
             )
         is_blank = (marks == _EMPTY).all(axis=1)
+        gaps = int((marks[~is_blank] == _EMPTY).sum())
+        is_written_out = gaps < (marks == 0).sum()  # so that a gap may be a slip
         marks = (marks == 1).astype(np.int8)
         marks[is_blank] = -1
         remark = f"the classes are these columns of {table}: {some(names, 20)}"
@@ -89,6 +91,8 @@ class LabelSets:
                 f". All are empty for {count:,} images, which count as not labelled. For an image "
                 "with none of the classes, write 0 in one of them"
             )
+        if gaps and is_written_out:
+            remark += f". In labelled rows, {gaps:,} cells have no value, and count as no"
         return cls(list(map(tidy, names)), marks, remark, flaw)
 
     @property
