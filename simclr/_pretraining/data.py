@@ -51,6 +51,10 @@ def source_of(claim: Claim[PretrainSettings], origin: Origin | None, python_data
     return Source.choose(given, named, python_data, origin)
 
 
+def largest_side_for(device: torch.device) -> int:
+    return CPU_SIDE if device.type == "cpu" else _GPU_SIDE
+
+
 def open_data(
     source: Source,
     catalog: Catalog,
@@ -59,7 +63,7 @@ def open_data(
     device: torch.device,
 ) -> Data:
     settings = source.settings
-    largest_side = CPU_SIDE if device.type == "cpu" else _GPU_SIDE
+    largest_side = largest_side_for(device)
     if augment is not None and settings.input_shape == "auto" and not inherited:
         settings = _sized_for(augment, catalog, settings, largest_side)
     catalog = _as_labelled(catalog, source.past)

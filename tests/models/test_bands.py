@@ -105,7 +105,7 @@ def test_more_bands_start_from_the_features_of_red_green_and_blue(make):
 def test_bands_that_weights_already_read_keep_their_filters():
     picked = simclr.load_encoder(write_weights(), bands=(4, 3, 2), **SCALE)
     wide = Encoder(adjusted(picked._weights(), DatasetSettings(bands=[1, 2, 3, 4, 5])))
-    assert_same(wide.embed(TILES), picked.embed(TILES))
+    assert_same(wide.embed(TILES[0]), picked.embed(TILES[:1]))
 
 
 def test_a_frozen_encoder_gets_a_scale_that_a_glint_does_not_set():

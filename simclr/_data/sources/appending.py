@@ -75,7 +75,7 @@ def with_unlabeled(own: Catalog, other: Catalog, prefix: str) -> Catalog:
         stamps=stamps,
         labels=own.labels and own.labels + blanks,
         targets=None if own.targets is None else padded(own.targets, np.nan),
-        label_sets=sets and replace(sets, marks=padded(sets.marks, -1)),
+        label_sets=replace(sets, marks=padded(sets.marks, -1)) if sets else None,
         splits=(own.splits or [TRAIN] * count) + [UNLABELED] * len(rows),
         groups=groups,
         positions=positions,

@@ -60,9 +60,10 @@ def catalog_of_parts(parts: Sequence[Part], origin: str, file: Path | None = Non
         names += [f"{part.split}/{first + row}".lstrip("/") for row in range(count)]
         splits += [part.split] * count
         values += _label_values(part.labels, count, origin)
-    sets = None
+    sets = hint = None
     if any(isinstance(value, list) for value in values):
         sets = LabelSets.of_lists([value if isinstance(value, list) else None for value in values])
+        hint = f"{origin} has a row of 0 and 1 for each image. Set task=multilabel."
         values = [None if isinstance(value, list) else value for value in values]
     labels, targets = labels_or_targets(values)
     return Catalog(
@@ -72,7 +73,7 @@ def catalog_of_parts(parts: Sequence[Part], origin: str, file: Path | None = Non
         labels=labels,
         targets=targets,
         splits=splits if any(splits) else None,
-        label_hint=sets and f"{origin} has a row of 0 and 1 for each image. Set task=multilabel.",
+        label_hint=hint,
         in_memory=True,
         label_sets=sets,
     )
