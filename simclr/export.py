@@ -1,4 +1,4 @@
-"""Write an encoder in a form that other tools load, and check it against the source."""
+"""Write an encoder in a form that other tools load, and check it. ONNX keeps a classifier too."""
 
 import argparse
 import os

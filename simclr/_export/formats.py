@@ -1,8 +1,6 @@
 """Each writer saves an export, and returns it loaded again, as a function of images in [0, 1]."""
 
 import json
-import logging
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,8 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from simclr._errors import UserError, first_line, needs_extra
+from simclr._errors import UserError
 from simclr._export.folders import write_library_folder
+from simclr._export.graphs import write_onnx
 from simclr._models.architecture import DENSENETS, RESNETS, TORCHVISION
 from simclr._models.descriptions import METADATA_KEY
 from simclr._models.encoder import Encoder
@@ -96,50 +95,6 @@ def _two_plain_layers(head: State) -> State:
     return {"l1.weight": weight, "l1.bias": bias, **second}
 
 
-class _Normalising(nn.Module):
-    def __init__(self, weights: Weights) -> None:
-        super().__init__()
-        self.backbone = weights.build()[0]
-        self.mean = nn.Buffer(torch.tensor(weights.preprocessing.mean).view(-1, 1, 1))
-        self.std = nn.Buffer(torch.tensor(weights.preprocessing.std).view(-1, 1, 1))
-
-    def forward(self, images: Tensor) -> Tensor:
-        features: Tensor = self.backbone((images - self.mean) / self.std)
-        return features
-
-
-def _onnx(weights: Weights, draft: Path) -> Reloaded:
-    with needs_extra("onnx", "an ONNX export"):
-        import onnxruntime
-        import onnxscript  # noqa: F401 (torch's exporter needs it)
-    height, width, bands = weights.preprocessing.input_shape
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            program = torch.onnx.export(
-                _Normalising(weights).eval(),
-                (torch.zeros(2, bands, height, width),),
-                input_names=["images"],
-                output_names=["features"],
-                dynamic_shapes=({0: "batch"},),
-                dynamo=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        raise UserError(
-            f"torch cannot turn {weights.architecture} into ONNX ({first_line(error)}). "
-            "Use --format safetensors."
-        ) from error
-    assert program
-    program.model.metadata_props["preprocessing"] = json.dumps(
-        weights.description()["preprocessing"]
-    )
-    draft.write_bytes(program.model_proto.SerializeToString())
-    session = onnxruntime.InferenceSession(str(draft), providers=["CPUExecutionProvider"])
-    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
-
-
 def _transformers(weights: Weights, draft: Path) -> Reloaded:
     return _after_normalising(write_library_folder(weights, draft).eval(), weights)
 
@@ -162,10 +117,10 @@ def _refuse_unless(problem: str, conditions: dict[str, bool], also: str = "") ->
         )
 
 
-WRITERS = {
+WRITERS: dict[str, Callable[[Weights, Path], Reloaded]] = {
     "torchvision": _torchvision,
     "safetensors": _safetensors,
     "legacy": _legacy,
-    "onnx": _onnx,
+    "onnx": write_onnx,
     "transformers": _transformers,
 }

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,13 +12,15 @@ import torch
 from simclr._config.layers import Layer
 from simclr._config.loading import load_settings
 from simclr._config.schema import CommonSettings
-from simclr._console import say
+from simclr._console import notice, say, some
 from simclr._errors import TrainingError, UserError
 from simclr._export.formats import WRITERS
+from simclr._export.graphs import write_onnx
+from simclr._export.predictor import Predictor, read_predictor
 from simclr._files import atomic, refuse_existing, unwritable, write_json
 from simclr._models.descriptions import sidecar_of
 from simclr._models.encoder import Encoder
-from simclr._models.loading import adjusted, read_weights
+from simclr._models.loading import adjusted, joined_names, read_weights
 
 _TOLERANCE = 1e-4  # of the largest feature
 _WITH_SIDECAR = ("torchvision", "legacy")
@@ -37,9 +40,11 @@ def export(
         refuse_existing(each)
     weights = adjusted(read_weights(ckpt), settings.dataset)
     encoder, (height, width, bands) = Encoder(weights), weights.preprocessing.input_shape
+    predictor = _predictor_for(weights.origin, form, isinstance(ckpt, Encoder))
+    write = partial(write_onnx, predictor=predictor) if predictor else WRITERS[form]
     generator, worst = torch.Generator().manual_seed(settings.seed), 0.0
     with (_atomic_folder if form == "transformers" else atomic)(path) as draft, torch.no_grad():
-        reloaded = WRITERS[form](weights, draft)
+        reloaded = write(weights, draft)
         for count in (1, 3):
             images = torch.rand(count, bands, height, width, generator=generator)
             expected = encoder(weights.preprocessing.normalise_(images.clone()))
@@ -58,6 +63,30 @@ def export(
     say(f"Loaded again, it gives the source's features to within {worst:.1g}.")
     scaling = "The normalisation is built in" if form == "onnx" else "Normalise them as stated"
     say(f"It takes images in [0, 1]: {weights.preprocessing}. {scaling}.")
+    if predictor:
+        classes = f", of {some(predictor.classes, 10)}" if predictor.classes else ""
+        say(f"Its outputs are `features` and `{predictor.output_name}`{classes}.")
+
+
+def _predictor_for(origin: str, form: str, is_loaded: bool) -> Predictor | None:
+    """The classifier that goes into the export. One that does not is named."""
+    names = joined_names(origin)
+    for name in names:
+        if not (predictor := read_predictor(name)):
+            continue
+        if form != "onnx" or is_loaded or len(names) > 1:
+            notice(
+                f"the classifier in {name} is left out, and this is its encoder alone. To keep it, "
+                "give that path by itself, with --format onnx"
+            )
+            continue
+        if predictor.query is not None:
+            notice(
+                f"{name} was fitted on whole groups, so the export takes each batch for the "
+                "images of one group, and gives one row of scores for it"
+            )
+        return predictor
+    return None
 
 
 @contextmanager

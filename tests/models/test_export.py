@@ -1,4 +1,6 @@
+import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,12 +8,18 @@ import pytest
 import torch
 import torchvision
 from safetensors import safe_open
-from support import call, patterns, refusal, saved
+from support import ROOT, call, patterns, refusal, saved
 from torch import nn
 
 import simclr
+from feature_eval import linear_probe
+from feature_eval._shared.heads import Head
+from feature_eval._tasks import TASKS
+from simclr._export.predictor import read_predictor
 from simclr._models.loading import read_weights
+from simclr.export import export_encoder
 
+STORED_PROBE = ROOT / "tests/project/format-1/probe"
 PIXELS = patterns(range(5), side=40)
 UNIT = torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255
 
@@ -70,16 +78,61 @@ def test_safetensors(run):
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
+def predicted(ckpt, pixels, *settings):
+    np.save("new.npy", pixels)
+    words = ("--ckpt", ckpt, "--data", "new.npy", "--out", "out.csv", *settings)
+    assert call("feature_eval.predict", *words) == 0
+    return list(csv.DictReader(Path("out.csv").read_text().splitlines()))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["run", "stock"])
-def test_onnx_at_two_batch_sizes(name, request):
-    runtime, ckpt = pytest.importorskip("onnxruntime"), request.getfixturevalue(name)
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_onnx_agrees_with_predict_at_two_batch_sizes(task, stock):
+    runtime, ckpt = pytest.importorskip("onnxruntime"), STORED_PROBE
+    if task == "regression":
+        data, ckpt = (patterns(range(12), side=40), np.arange(12) % 3 + 0.5), "probe"
+        linear_probe(stock, data, out=ckpt, task=task, baselines=False, weight_decays=0.1)
     export(ckpt, "onnx", "out.onnx")
     session, encoder = runtime.InferenceSession("out.onnx"), simclr.load_encoder(ckpt)
+    classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+    assert classes == (["0", "1", "2"] if task == "classification" else [])
+    names = [output.name for output in session.get_outputs()]
+    assert names == ["features", "probabilities" if classes else "value"]
+    pixels = patterns(range(7), side=encoder.preprocessing.input_shape[0])
+    columns = [f"score_{name}" for name in classes] or ["value"]
+    rows = predicted(ckpt, pixels, f"all_scores={bool(classes)}")
+    expected = np.array([[row[column] for column in columns] for row in rows], float)
     for count in (1, 7):
-        pixels = patterns(range(count), side=encoder.preprocessing.input_shape[0])
-        (found,) = session.run(None, {"images": pixels.transpose(0, 3, 1, 2) / np.float32(255)})
-        np.testing.assert_allclose(found, encoder.embed(pixels), atol=1e-4)
+        images = pixels[:count].transpose(0, 3, 1, 2) / np.float32(255)
+        features, shown = session.run(None, {"images": images})
+        np.testing.assert_allclose(features, encoder.embed(pixels[:count]), atol=1e-4)
+        np.testing.assert_allclose(shown, expected[:count], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_a_stored_head_of_each_task_shows_what_predict_does(name):
+    weight, features, query = torch.randn(3, 2, 4, generator=torch.Generator().manual_seed(0))
+    head = Head.of(TASKS[name](["a", "b"]), weight, torch.tensor([0.5, -1]))
+    torch.save(head.to_content(), "images.pt")
+    found = read_predictor("images.pt")
+    assert found.output_name == head.task.shown_name
+    torch.testing.assert_close(found(features), head.task.shown(head(features)).float())
+
+    head = replace(head, pooling=query[:1])
+    torch.save(head.to_content(), "groups.pt")
+    found = read_predictor("groups.pt")
+    pooled = head((query[:1] @ features.T).softmax(dim=1) @ features)
+    assert found.output_name == f"group_{head.task.shown_name}"
+    torch.testing.assert_close(found(features), head.task.shown(pooled).float())
+
+
+def test_a_classifier_that_is_left_out_is_named(run, capsys):
+    export(run, "safetensors", "plain")
+    assert "classifier" not in capsys.readouterr().err
+    loaded, joined = simclr.load_encoder(STORED_PROBE), f"{run}+{STORED_PROBE}"
+    for number, ckpt in enumerate([STORED_PROBE, loaded, joined]):
+        export_encoder(ckpt, "safetensors", f"out-{number}")
+        assert f"classifier in {STORED_PROBE / 'model.pt'} is left out" in capsys.readouterr().err
 
 
 @pytest.mark.slow
