@@ -1,0 +1,75 @@
+"""A probe on the labels that `pick` asks for, against one on as many labels drawn at random.
+
+Each file is an .npz with the `features` and `labels` of training images. Part is held out to judge.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.measuring import show
+from feature_eval._browsing.covering import worth_labelling
+from feature_eval._probing.examples import Examples
+from feature_eval._probing.protocol import Outcome, evaluate
+from feature_eval._probing.subject import method_for
+from feature_eval._shared.labels import Labels
+from feature_eval._shared.settings import LinearSettings
+from feature_eval._tasks import Classes
+
+HELD_OUT = 1000
+BUDGETS = ((0, 20), (0, 100), (30, 30), (100, 100))  # random labels at the start, and picks
+
+
+def probe(
+    features: torch.Tensor, targets: np.ndarray, test: np.ndarray, rows: np.ndarray
+) -> Outcome:
+    task, settings = (
+        Classes(list(map(str, range(targets.max() + 1)))),
+        LinearSettings(weight_decays=[0.1]),
+    )
+    labels = Labels(task, targets, np.sort(rows), rows[:0], np.sort(test))
+    return evaluate(
+        method_for(settings, task, None, torch.device("cpu")),
+        lambda places: Examples(features, places, targets[places]),
+        labels,
+        [labels.train],
+        settings,
+    )
+
+
+def trial(features: torch.Tensor, targets: np.ndarray, seed: int) -> list[tuple[float, float]]:
+    """Top-1 with random and with picked labels, for each budget."""
+    test, pool = np.split(np.random.default_rng(seed).permutation(len(targets)), [HELD_OUT])
+    fit, scores = partial(probe, features, targets, test), []
+    for start, count in BUDGETS:
+        head = fit(pool[:start]).fitted.head if start else None
+        picked = worth_labelling(features[pool], np.arange(len(pool)) < start, head, count, seed)
+        choices = pool[: start + count], np.append(pool[:start], pool[picked])
+        random, ours = (fit(rows).results["top1"] for rows in choices)
+        scores.append((random, ours))
+    return scores
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--seeds", type=int, default=8)
+    given, rows = parser.parse_args(), []
+    for path in given.files:
+        content = np.load(path)
+        features, targets = torch.from_numpy(content["features"]).float(), content["labels"]
+        scores = np.array([trial(features, targets, seed) for seed in range(given.seeds)])
+        random, gains = scores[..., 0], scores[..., 1] - scores[..., 0]
+        errors = gains.std(axis=0, ddof=1) / given.seeds**0.5
+        columns = zip(random.mean(axis=0), gains.mean(axis=0), errors, strict=True)
+        rows.append([path.stem, *("{:.1f}, {:+.1f} ± {:.1f}".format(*each) for each in columns)])
+    print(f"Top-1 of a random choice, and the gain ± its standard error, of {given.seeds} seeds\n")
+    titles = (f"{start} + {count}" if start else f"first {count}" for start, count in BUDGETS)
+    show(["features", *titles], rows)
+
+
+if __name__ == "__main__":
+    main()

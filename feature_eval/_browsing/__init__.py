@@ -1,0 +1,1 @@
+"""Looks through images by their features: which to label, and which are alike."""

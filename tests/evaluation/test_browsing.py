@@ -1,0 +1,173 @@
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.metrics.pairwise import cosine_similarity
+from support import CLASSES, call, open_source, patterns, refusal, results, save_image
+
+import simclr
+from feature_eval import linear_probe
+from feature_eval._browsing import sheets
+from feature_eval._browsing.covering import worth_labelling
+from feature_eval._browsing.single_files import as_files
+from feature_eval._probing.examples import Examples
+from feature_eval._shared import near_copies as copies
+from feature_eval._shared.heads import Head
+from feature_eval._tasks import Classes
+
+QUIET = "dataset.num_workers=0"
+
+
+def lines(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
+
+
+def pick(ckpt, out, *more):
+    assert call("feature_eval.pick", "--ckpt", ckpt, "--out", out, QUIET, *more) == 0
+    header, *rows = lines(out)
+    assert header == ["path", "label"] and not any(label for _, label in rows)
+    return [path for path, _ in rows]
+
+
+def similar(ckpt, out, *more):
+    assert call("feature_eval.similar", "--ckpt", ckpt, "--out", out, QUIET, *more) == 0
+    header, *rows = lines(out)
+    assert header == ["path", "neighbour", "similarity"]
+    return [(path, neighbour, float(similarity)) for path, neighbour, similarity in rows]
+
+
+def write_pool(count):
+    """A file's number tells its class."""
+    return [
+        save_image(f"pool/{number:02}.png", image).resolve()
+        for number, image in enumerate(patterns(range(count), seed=7))
+    ]
+
+
+def clusters(sizes, width=40):
+    generator, owners = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
+    noise = 0.1 * generator.normal(size=(len(owners), width))
+    return torch.tensor(generator.normal(size=(len(sizes), width))[owners] + noise).float(), owners
+
+
+@pytest.mark.parametrize("cell", [1024, 32])
+def test_near_copies_are_told_from_plain_tiles_that_are_still_more_alike(cell, monkeypatch):
+    monkeypatch.setattr(copies, "_CELL", cell)
+    generator = np.random.default_rng(0)
+    photos = generator.normal(size=(600, 64))
+    hues = generator.uniform(size=(200, 2)) @ generator.normal(size=(2, 64))
+    altered = photos[[0, 1, 2, 2, 2, 599]] + 0.1 * generator.normal(size=(6, 64))
+    # Photo 2 is twice among the training images. Photo 599 is a test image itself.
+    train = np.concatenate([photos[:400], hues[:100], altered[3:5]])
+    test = np.concatenate([altered[[0, 1, 2, 5]], photos[400:], hues[100:]])
+    assert np.median(cosine_similarity(hues[100:], train).max(axis=1)) > 0.999
+    features, places = 50 + 9 * torch.tensor(np.concatenate([test, train])), np.arange(806)
+    parts = (Examples(features, rows, rows) for rows in (places[304:], places[:304]))
+    assert np.flatnonzero(copies.near_copies(*parts)).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("count", [1, 4, 60])
+def test_an_encoder_that_tells_nothing_apart_finds_no_near_copies(count):
+    rows = np.arange(count)
+    assert not copies.near_copies(*[Examples(torch.ones(count, 8), rows, rows)] * 2).any()
+
+
+def test_similar_agrees_with_scikit_learn(run):
+    files = write_pool(12)
+    files.append(Path(shutil.copy(files[3], "pool/=copy.png")))
+    found = similar(run, "out.csv", "--data", "pool", "top_k=2")
+    assert {found[0][:2], found[1][:2]} == {("03.png", "'=copy.png"), ("'=copy.png", "03.png")}
+    assert [row[2] for row in found] == sorted((row[2] for row in found), reverse=True)
+    expected = cosine_similarity(simclr.load_encoder(run).embed(files)) - 9 * np.eye(13)
+    names = [file.name for file in files[:-1]] + ["'=copy.png"]
+    for name, theirs in zip(names, expected, strict=True):
+        own = [row for row in found if row[0] == name]
+        assert [row[2] for row in own] == pytest.approx(np.sort(theirs)[:-3:-1], abs=1e-5)
+        assert all(abs(theirs[names.index(row[1])] - row[2]) < 1e-5 for row in own)
+
+
+def test_a_query_finds_its_copy_but_not_itself(run, capsys):
+    files = write_pool(4)
+    shutil.copy(files[1], "00.png")
+    found = similar(run, "a.csv", "--data", "pool", "--query", "00.png", "top_k=9")
+    assert len(found) == 4 and found[0] == ("00.png", "01.png", pytest.approx(1, abs=1e-5))
+    found = similar(run, "b.csv", "--data", "pool", "--query", files[1], "top_k=9")
+    assert sorted(row[1] for row in found) == ["00.png", "02.png", "03.png"]
+    alone = ("--ckpt", run, "--data", "00.png", "--out", "c.csv")
+    assert "one image" in refusal(capsys, "feature_eval.similar", *alone)
+
+
+def test_picks_cover_the_clusters_that_lack_labels_with_the_largest_first():
+    features, owners = clusters([20, 300, 5, 80])
+    nothing = np.zeros(len(owners), bool)
+    assert owners[worth_labelling(features, nothing, None, 4, 0)].tolist() == [1, 3, 0, 2]
+    some = np.isin(np.arange(len(owners)), range(20, 60))
+    assert owners[worth_labelling(features, some, None, 3, 0)].tolist() == [3, 0, 2]
+    assert sorted(worth_labelling(torch.ones(5, 3), nothing[:5], None, 5, 0)) == [0, 1, 2, 3, 4]
+
+
+def test_a_classifier_asks_for_each_cluster_that_it_doubts():
+    features, owners = clusters([200, 200, 30, 30])
+    features[:, 0] = torch.tensor([9.0, -9, 0, 0])[owners]
+    head = Head.of(
+        Classes(["a", "b"]), torch.eye(40)[[0, 0]] * torch.tensor([[1], [-1]]), torch.zeros(2)
+    )
+    picked = worth_labelling(features, np.zeros(len(owners), bool), head, 2, 0)
+    assert sorted(owners[picked]) == [2, 3]
+
+
+@pytest.mark.slow
+def test_two_rounds_of_labelling_through_a_spreadsheet(run, monkeypatch, capsys):
+    files = write_pool(30)
+    shutil.copy(files[0], "pool/twin.png")
+    monkeypatch.setattr(sheets, "_PICTURES_A_SHEET", 12)
+    first = pick(run, "lists/picks.csv", "--data", "pool", "count=20")
+    sheet = np.asarray(Image.open("lists/picks-2.png"), float)
+    shown = Image.open(first[13]).resize((160, 160), Image.Resampling.BICUBIC)
+    assert np.abs(sheet[8:168, 176:336] - shown).mean() < 1
+
+    filled = [f"{path};{CLASSES[int(Path(path).stem) % 3]}" for path in first[:15]]
+    text = "\r\n".join(["path;label", *filled, *(f"{path};" for path in first[15:])])
+    Path("saved.csv").write_text(text, encoding="utf-8-sig")
+    linear_probe(run, "saved.csv", out="probe", baselines=False, weight_decays=0.1)
+    assert results("probe")["n_train"] + results("probe")["n_test"] == 15
+    second = pick("probe", "second.csv", "--data", "pool")
+    assert sorted(second) == sorted(set(map(str, files)) - set(first[:15]))
+    assert "the doubtful" in capsys.readouterr().out
+    assert sorted(pick("probe", "rest.csv")) == sorted(first[15:])
+
+
+@pytest.mark.slow
+def test_pick_leaves_labels_test_images_and_files_alone(run, shapes, capsys):
+    def refused(out):
+        return refusal(capsys, "feature_eval.pick", "--ckpt", run, "--out", out, QUIET)
+
+    assert "dataset.labels=none" in refused("picks.csv") and ".csv" in refused("picks.png")
+    Path("picks.png").write_text("mine")
+    assert "picks.png already exists" in refused("picks.csv")
+    assert [path.name for path in Path().iterdir()] == ["picks.png"]
+    picked = pick(run, "all.csv", "dataset.labels=none")
+    assert sorted(picked) == sorted(map(str, shapes.glob("train/*/*")))
+
+
+@pytest.mark.parametrize(
+    ("bands", "kind"), [(1, "uint8"), (3, "uint8"), (4, "uint8"), (3, "uint16"), (13, "float32")]
+)
+def test_images_of_an_array_come_back_as_the_same_images(bands, kind):
+    np.save("all.npy", patterns(range(4), bands=bands).transpose(0, 3, 1, 2).astype(kind))
+    images, rows = open_source("all.npy"), np.array([2, 0, 3])
+    Path("list.txt").write_text("\n".join(as_files(images, rows, Path("copies"))))
+    assert (open_source("list.txt").contents()[:, 1] == images.contents(rows)[:, 1]).all()
+
+
+def test_images_of_an_archive_come_back_byte_for_byte(run):
+    originals = {file.read_bytes() for file in write_pool(6)}
+    shutil.make_archive("pool", "zip", "pool")
+    picked = pick(run, "picks.csv", "--data", "pool.zip", "count=3")
+    assert len({Path(path).read_bytes() for path in picked} & originals) == 3
+    assert {Path(path).suffix for path in picked} == {".png"}
