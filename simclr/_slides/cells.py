@@ -36,9 +36,9 @@ class Cells(NamedTuple):
         return cls(xs, ys, tiles)
 
     @property
-    def pixel(self) -> tuple[int, int]:
-        """The width and height of the largest pixel that fits every cell, out to the corners."""
-        return math.gcd(*self.xs.tolist()), math.gcd(*self.ys.tolist())
+    def pixel(self) -> int:
+        """The side of the largest square pixel that fits every cell, out to the corners."""
+        return math.gcd(*self.xs.tolist(), *self.ys.tolist())
 
     def tiles_in(self, size: tuple[int, int], rows: slice = slice(None)) -> np.ndarray:
         """The tile at each pixel of some rows of a picture of that width and height."""

@@ -22,8 +22,7 @@ def write_raster(
     if classes:
         bands = {"class": scores.argmax(axis=1), "confidence": scores.max(axis=1)}
     values = np.array(list(bands.values()), np.float32)
-    across, down = cells.pixel
-    width, height = int(cells.xs[-1]) // across, int(cells.ys[-1]) // down
+    width, height = int(cells.xs[-1]) // cells.pixel, int(cells.ys[-1]) // cells.pixel
     # It compresses to little, and GDAL does not report a write that fails as it closes a file.
     with using_gdal(), rasterio.MemoryFile() as memory, atomic(path) as draft:
         with memory.open(
@@ -35,7 +34,7 @@ def write_raster(
             nodata=np.nan,
             compress="deflate",
             tiled=True,
-            **georeference(place, rasterio.Affine.scale(across, down)),
+            **georeference(place, rasterio.Affine.scale(cells.pixel)),
         ) as raster:
             raster.descriptions = tuple(bands)
             raster.update_tags(1, **{f"class_{at}": name for at, name in enumerate(classes)})

@@ -22,8 +22,9 @@ def write_maps(rows, scores, classes, source="out/tiles.csv"):
     return maps.write(groups, np.array(corners(rows), float), scores, classes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("width", "overlap", "shape"), [(96, 0, (2, 3)), (102, 0, (2, 51)), (96, 16, (8, 12))]
+    ("width", "overlap", "shape"), [(96, 0, (2, 3)), (102, 0, (32, 51)), (96, 16, (8, 12))]
 )
 def test_each_cell_lies_on_its_tile_and_the_corners_are_the_scenes(width, overlap, shape):
     pixels = bands(2, 64, width)
