@@ -6,6 +6,7 @@ those by split. Further keywords are settings, with a section given as a dict. T
 """
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -83,6 +84,24 @@ def fine_tune(
         settings["optimizer"], optimizer = optimizer, None
     call = Call.from_python(ckpt, data, out, settings)
     return finetune(call, resume, OwnParts(model, loss, optimizer))
+
+
+def fit_classifier(
+    data: Any,
+    unlabeled: Any = None,
+    *,
+    ckpt: Location | Sequence[Location] | None = None,
+    out: Location | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Finds the best classifier that `max_minutes` allow, and returns what results.json holds."""
+    started = time.monotonic()
+    from feature_eval._fitting.command import fit
+
+    return fit(
+        Call.from_python(ckpt, data, out, settings).with_unlabeled(unlabeled), resume, started
+    )
 
 
 def _path(location: Location | None) -> Path | None:

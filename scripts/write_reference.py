@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from feature_eval._browsing.settings import PickSettings, SimilarSettings
 from feature_eval._finetuning.settings import FinetuneSettings
+from feature_eval._fitting.settings import FitSettings
 from feature_eval._shared import settings as evaluation
 from simclr._config.describe import describe
 from simclr._config.fields import Section
 from simclr._config.loading import fields_of, flatten
 from simclr._config.schema import CommonSettings, PretrainSettings, TrainingSettings
+from simclr._slides.settings import TileSettings
 
 ROOT = Path(__file__).parent.parent
 _CONFIG_HEAD = """\
@@ -56,9 +59,13 @@ _PARTS: list[tuple[str, type[Section], type[Section]]] = [
         FinetuneSettings,
         PretrainSettings,
     ),
+    ("fit", FitSettings, CommonSettings),
     ("extract", evaluation.ExtractSettings, CommonSettings),
     ("predict", evaluation.PredictSettings, CommonSettings),
     ("report", evaluation.ReportSettings, CommonSettings),
+    ("pick", PickSettings, CommonSettings),
+    ("similar", SimilarSettings, CommonSettings),
+    ("tile", TileSettings, CommonSettings),
 ]
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import mean, stdev
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from feature_eval._tasks import Calibration, Task
 Choice = dict[str, Any]
 Curves = list[tuple[str, int, float]]  # name, step, value
 Features = Callable[[np.ndarray], Examples]  # of some rows, all from one split
+Parts = list[tuple[np.ndarray, np.ndarray]]  # rows to fit on, and rows to judge on
 _FOLDS = 5
 _ONE_FOLD_FROM = 5000  # training labels; with fewer, every fold takes a turn
 
@@ -45,6 +46,12 @@ class Solver(Protocol):
 
 
 Method = Callable[[Examples], Solver]
+
+
+class Selection(NamedTuple):
+    choice: Choice
+    calibration: Calibration
+    outputs: Tensor  # calibrated, on the judging rows of each part in turn
 
 
 @dataclass
@@ -88,11 +95,11 @@ def _evaluate_draw(
 ) -> Outcome:
     train, test = features(rows), features(labels.test)
     solver = method(train)
-    trials, how = _held_out(features, labels, rows, settings)
+    parts, how = held_out(labels, rows, settings.has_budget, settings.seed)
     choice, calibration = solver.candidates[len(solver.candidates) // 2], Calibration()
     curves = Curves()
-    if trials:
-        choice, calibration = _select(solver, trials, labels.task, curves)
+    if parts:
+        choice, calibration, _ = select(solver, features, parts, labels.task, curves)
     fitted = solver.fit(choice, test)
     fitted.outputs = calibration(fitted.outputs)
     if head := fitted.head:
@@ -106,34 +113,34 @@ def _evaluate_draw(
     return Outcome(results, fitted, curves + solver.curves, marks)
 
 
-def _held_out(
-    features: Features, labels: Labels, rows: np.ndarray, settings: ProbeSettings
-) -> tuple[list[tuple[Examples, Examples]], str]:
-    """Pairs to fit on and to judge on. A validation split would break a label budget."""
-    train = features(rows)
-    if len(labels.valid) and not settings.has_budget:
-        return [(train, features(labels.valid))], "the validation split"
-    folds = labels.folds(rows, _FOLDS, settings.seed)
-    if np.bincount(labels.task.strata(train.targets)).max() < 2 or not folds.any():
+def held_out(labels: Labels, rows: np.ndarray, has_budget: bool, seed: int) -> tuple[Parts, str]:
+    """A validation split would break a label budget."""
+    if len(labels.valid) and not has_budget:
+        return [(rows, labels.valid)], "the validation split"
+    folds = labels.folds(rows, _FOLDS, seed)
+    if np.bincount(labels.task.strata(labels.targets[rows])).max() < 2 or not folds.any():
         return [], "nothing: too few labels to hold any out"
     used = range(1 if len(rows) >= _ONE_FOLD_FROM else folds.max() + 1)
-    pairs = [(train.subset(folds != fold), train.subset(folds == fold)) for fold in used]
-    return pairs, "cross-validation" if len(pairs) > 1 else "held-out training images"
+    parts = [(rows[folds != fold], rows[folds == fold]) for fold in used]
+    return parts, "cross-validation" if len(parts) > 1 else "held-out training images"
 
 
-def _select(
-    solver: Solver, pairs: list[tuple[Examples, Examples]], task: Task, curves: Curves
-) -> tuple[Choice, Calibration]:
+def select(
+    solver: Solver, features: Features, parts: Parts, task: Task, curves: Curves
+) -> Selection:
     """By the calibrated loss, which is steadier than accuracy and never level."""
-    targets = np.concatenate([held_out.targets for _, held_out in pairs])
+    pairs = [(features(fitting), features(judging)) for fitting, judging in parts]
+    targets = np.concatenate([judging.targets for _, judging in pairs])
+    trials = zip(*(solver.trials(*pair) for pair in pairs), strict=True)
     losses: list[float] = []
-    calibrations: list[Calibration] = []
-    for parts in zip(*(solver.trials(*pair) for pair in pairs), strict=True):
-        calibrations.append(task.calibration(outputs := torch.cat(parts), targets))
-        found = task.merit(calibrations[-1](outputs), targets)
+    for choice, pieces in zip(solver.candidates, trials, strict=False):
+        calibration = task.calibration(outputs := torch.cat(pieces), targets)
+        found = task.merit(outputs := calibration(outputs), targets)
         losses.append(found["loss"] if math.isfinite(found["loss"]) else math.inf)
         curves += [(f"selection/held_out_{name}", len(losses), found[name]) for name in found]
-        if solver.patience and len(losses) - 1 - np.argmin(losses) >= solver.patience:
+        since_best = len(losses) - 1 - np.argmin(losses)
+        if not since_best:
+            best = Selection(choice, calibration, outputs)
+        if solver.patience and since_best >= solver.patience:
             break
-    best = int(np.argmin(losses))
-    return solver.candidates[best], calibrations[best]
+    return best

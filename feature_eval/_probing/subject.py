@@ -18,6 +18,7 @@ from feature_eval._probing.lbfgs import Lbfgs
 from feature_eval._probing.paired import Marks
 from feature_eval._probing.protocol import Features, Method, Outcome, evaluate, label_draws
 from feature_eval._probing.sgd import Sgd
+from feature_eval._probing.spreading import Graph, Spreading
 from feature_eval._probing.voting import Voting
 from feature_eval._shared.fairness import with_near_copies
 from feature_eval._shared.features import Extractor, cache_key, data_key, outputs_in_order
@@ -26,16 +27,16 @@ from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import starting_weights, untrained
 from feature_eval._shared.settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval._tasks import Task
-from simclr._interface.commands import write_json
-from simclr._interface.data import CacheEntry, ImageSet, in_batches
+from simclr._interface.commands import UserError, write_json
+from simclr._interface.data import CacheEntry, ImageSet, in_batches, sample
 from simclr._interface.encoders import Weights, batch_for
 from simclr._interface.training import World
 
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072
 _MOST_IMAGES, _MOST_IMAGES_IF_COSTLY = (50_000, 20_000), (1000, 500)  # to train and test a baseline
 _PROTOCOL = 2  # raise it whenever the same features give other results
-_DETAILS = ("per_class", "classes", "confusion", "confusion_cells")
-_DETAILS += ("n_test_pretrained", "n_test_near_copies")
+DETAILS = ("per_class", "classes", "confusion", "confusion_cells")
+DETAILS += ("n_test_pretrained", "n_test_near_copies")
 _BESIDE_THE_POINT = {"dataset", "device", "head", "input_sizes"}  # for a baseline's result
 Rivals = Mapping[str, Weights | None]  # by their names among the baselines; None is raw pixels
 
@@ -48,6 +49,30 @@ def method_for(
     assert isinstance(settings, LinearSettings)
     solver = Lbfgs if settings.solver == "lbfgs" else Sgd
     return lambda train: solver(train, task, settings, start, device)
+
+
+def probe_features(
+    settings: ProbeSettings,
+    features: Features,
+    labels: Labels,
+    draws: Sequence[np.ndarray],
+    start: Head | None,
+    device: torch.device,
+) -> Outcome:
+    method = method_for(settings, labels.task, start, device)
+    if _is_spread(settings):
+        if not (len(labels.spare) or settings.has_budget):
+            raise UserError(
+                "unlabeled=spread has no images to spread to, since every training image has a "
+                "label. Give more as dataset.unlabeled, or drop the setting."
+            )
+        graph = Graph(features(np.union1d(labels.train, labels.spare)), labels.task, device)
+        method = partial(Spreading, graph=graph, method=method)
+    return evaluate(method, features, labels, draws, settings)
+
+
+def _is_spread(settings: ProbeSettings) -> bool:
+    return isinstance(settings, LinearSettings) and settings.unlabeled == "spread"
 
 
 class _Extracted(NamedTuple):
@@ -83,7 +108,8 @@ def _bounded(
 ) -> tuple[Labels, list[np.ndarray]]:
     draws = [labels.at_most(rows, most_train, 0) for rows in draws]
     valid, test = (labels.at_most(rows, most_test, 0) for rows in (labels.valid, labels.test))
-    return replace(labels, train=np.unique(np.concatenate(draws)), valid=valid, test=test), draws
+    labels = labels.keeping(np.unique(np.concatenate(draws)))
+    return replace(labels, valid=valid, test=test, spare=sample(labels.spare, most_train)), draws
 
 
 def _read_cached(path: Path) -> dict[str, Any]:
@@ -139,13 +165,15 @@ class Subject:
         settings: ProbeSettings,
         start: Head | None = None,
     ) -> Outcome:
-        splits = [labels.train, labels.test] + [labels.valid] * (not settings.has_budget)
+        known = np.union1d(labels.train, labels.spare) if _is_spread(settings) else labels.train
+        splits = [known, labels.test] + [labels.valid] * (not settings.has_budget)
         parts = [self._features(weights, rows, settings) for rows in splits if len(rows)]
         if start:
             start.check_width(parts[0].values.shape[1])
-        method = method_for(settings, labels.task, start, self.world.device)
-        features = _by_row(parts, labels)
-        return self.world.lead(lambda: evaluate(method, features, labels, draws, settings))
+        features, device = _by_row(parts, labels), self.world.device
+        return self.world.lead(
+            lambda: probe_features(settings, features, labels, draws, start, device)
+        )
 
     def _features(
         self, weights: Weights | None, rows: np.ndarray, settings: ProbeSettings
@@ -170,12 +198,12 @@ class Subject:
     ) -> dict[str, Any]:
         def work_out() -> dict[str, Any]:
             found = self._evaluate(rival, labels, draws, settings)
-            results = {key: value for key, value in found.results.items() if key not in _DETAILS}
+            results = {key: value for key, value in found.results.items() if key not in DETAILS}
             return results | {"marks": found.marks.values.tolist()}
 
         if not settings.dataset.may_cache or (rival and rival.is_callers):
             return work_out()
-        splits = (*draws, labels.valid, labels.test)
+        splits = (*draws, labels.valid, labels.test, *[labels.spare] * _is_spread(settings))
         key = cache_key(
             _PROTOCOL,
             rival and rival.digest(),

@@ -29,14 +29,14 @@ def with_labels(curve: Sequence[Outcome], task: Task) -> Verdict:
     outcome, results = curve[-1], curve[-1].results
     rival, gap = _against_the_best(outcome.marks, outcome.baselines, task.full_marks)
     sentences = [f"{task.account(results)} {_rivals_give(outcome.baselines, task.headline_format)}"]
-    sentences.append(f"Against {_RIVALS[rival]}, {_gap_is(gap, task.gap_format)}.")
+    sentences.append(f"Against {_RIVALS[rival]}, {gap_is(gap, task.gap_format)}.")
     if len(curve) > 1:
         few = curve[-2]
         rival, few_gap = _against_the_best(few.marks, few.baselines, task.full_marks)
         sentences.append(
             f"With only {few.results['n_train']:,} labels it gets "
             f"{task.headline_format.format(few.results[task.headline])}, and against "
-            f"{_RIVALS[rival]}, {_gap_is(few_gap, task.gap_format)}."
+            f"{_RIVALS[rival]}, {gap_is(few_gap, task.gap_format)}."
         )
     sentences += [
         f"The score for {_RIVALS[name]} is from {used:,} of the {results['n_train']:,} labels, "
@@ -44,6 +44,12 @@ def with_labels(curve: Sequence[Outcome], task: Task) -> Verdict:
         for name, baseline in results["baselines"].items()
         if (used := baseline["n_train"]) < results["n_train"]
     ]
+    return _judged(gap.sign, sentences + cautions(outcome))
+
+
+def cautions(outcome: Outcome) -> list[str]:
+    """How far a score and its confidences can be trusted."""
+    results, sentences = outcome.results, []
     if outcome.marks.groups is not None:
         groups = len(set(outcome.marks.groups))
         sentences.append(f"The intervals allow for the test images coming in {groups:,} groups.")
@@ -59,7 +65,7 @@ def with_labels(curve: Sequence[Outcome], task: Task) -> Verdict:
         sentences.append(f"Take care: {near_copies_note(alike)}.")
     if seen := results["n_test_pretrained"]:
         sentences.append(f"Pretraining saw {seen:,} of the test images, without their labels.")
-    return _judged(gap.sign, sentences)
+    return sentences
 
 
 def without_labels(
@@ -126,7 +132,7 @@ def _rivals_give(rivals: Mapping[str, Marks], form: str) -> str:
     return f"It is {' and '.join(scores)}."
 
 
-def _gap_is(gap: Difference, form: str) -> str:
+def gap_is(gap: Difference, form: str) -> str:
     mean, low, high = map(form.format, gap)
     return f"the gap is {mean} (95% interval: {low} to {high})"
 

@@ -3,7 +3,7 @@
 import argparse
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -45,6 +45,17 @@ class Call:
         ckpts = [] if ckpt is None else ckpt if isinstance(ckpt, list | tuple) else [ckpt]
         folder = Path(out).expanduser() if out else None
         return cls(list(map(_as_ckpt, ckpts)), layer | data_layer, python_data, folder)
+
+    def with_unlabeled(self, images: Any) -> "Call":
+        from simclr._data.sources.appending import WithUnlabeled
+        from simclr._interface.settings import from_data
+
+        if isinstance(images, str) and not images:
+            raise UserError("--unlabeled is empty. Give it a folder or file of images.")
+        layer, objects = from_data(images)
+        layer = self.layer | {"dataset.unlabeled": entry for entry in layer.values()}
+        data = self.python_data if objects is None else WithUnlabeled(self.python_data, objects)
+        return replace(self, layer=layer, python_data=data)
 
     def settings(self, schema: type[S]) -> S:
         from simclr._interface.settings import load_settings

@@ -36,7 +36,9 @@ def without_fitted(labels: Labels, fitted_on: np.ndarray, is_fitting: bool = Tru
     if spent := len(labels.valid) - len(valid):
         notice(f"{spent:,} validation images are left out, since the model is trained on them")
     known = int(is_among(contents[labels.train], fitted_on).sum())
-    return replace(labels, valid=valid, test=test, copies=copies, known=known)
+    held_out = contents[np.union1d(labels.valid, labels.test)]
+    spare = labels.spare[~is_among(contents[labels.spare], np.unique(held_out))]
+    return replace(labels, valid=valid, test=test, spare=spare, copies=copies, known=known)
 
 
 def with_near_copies(labels: Labels, train: Rows, test: Rows) -> Labels:

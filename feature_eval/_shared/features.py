@@ -59,6 +59,10 @@ class Extractor:
         ]
         self.widths = tuple(member.width for member in self._members)
 
+    def seconds_an_image(self) -> float:
+        """As timed now, for an image that is not in the cache."""
+        return sum(member.frozen.seconds_an_image() for member in self._members)
+
     def __call__(self, rows: np.ndarray) -> Tensor:
         """[N, D], memory-mapped."""
         if not len(rows):
@@ -75,9 +79,9 @@ class _Member:
         self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
     ) -> None:
         self._is_cached = settings.may_cache and not weights.is_callers  # no digest covers its code
-        self._frozen = Frozen(weights, world.device, with_start=self._is_cached)
+        self.frozen = Frozen(weights, world.device, with_start=self._is_cached)
         self._images, self._world, self._limit = images, world, settings.cache_gb
-        self._origin, self.width = weights.origin, self._frozen.width
+        self._origin, self.width = weights.origin, self.frozen.width
         self._digests: dict[int, str] = {}
 
     def __call__(self, rows: np.ndarray) -> Tensor:
@@ -86,10 +90,10 @@ class _Member:
             return _in_scratch((features[0] for features in self._embed(rows)), shape, world)
         keys = image_keys(self._images, rows)
         with ExitStack() as held:
-            own = held.enter_context(self._entry(self._frozen.weights))
+            own = held.enter_context(self._entry(self.frozen.weights))
             cache = FeatureCache(own.path, self.width)
             if len(missing := world.lead(lambda: np.flatnonzero(~cache.has(keys)))):
-                entries = [own, *(held.enter_context(self._entry(w)) for w in self._frozen.others)]
+                entries = [own, *(held.enter_context(self._entry(w)) for w in self.frozen.others)]
                 own.make_room(4 * len(missing) * self.width * len(entries))
                 self._fill(entries, rows[missing], keys[missing])
             if not world.is_lead:
@@ -117,8 +121,8 @@ class _Member:
 
     def _embed(self, rows: np.ndarray) -> Iterator[Tensor]:
         inputs = partial(self._images.plain, device=self._world.device)
-        batches = in_batches(rows, self._frozen.batch_size)
-        for features in outputs_in_order(self._frozen, inputs, batches, self._world):
+        batches = in_batches(rows, self.frozen.batch_size)
+        for features in outputs_in_order(self.frozen, inputs, batches, self._world):
             if not features[0].isfinite().all():
                 raise UserError(
                     f"{self._origin} gives features that are not finite. Check "

@@ -1,6 +1,6 @@
 """Which images have labels, and which of those a budget allows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Labels:
     unit: str = "images"  # what a row is, for messages
     group_names: list[str] | None = None  # of each row
     near_copies: int | None = None  # test images that look like a training image
+    spare: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # to train, unlabelled
 
     @classmethod
     def of(
@@ -49,7 +50,13 @@ class Labels:
             source.note_other_split(images, origin)
         is_seen = origin.pretrained_on(images) if origin else None
         labels = cls(task, targets, train, valid, test, groups, images.contents(), is_seen)
-        return replace(labels, group_names=images.catalog.groups)
+        spare = np.union1d(np.setdiff1d(splits.train, train), splits.unlabeled)
+        return replace(labels, group_names=images.catalog.groups, spare=spare)
+
+    def keeping(self, train: np.ndarray) -> "Labels":
+        """The other training images count as unlabelled."""
+        spare = np.union1d(self.spare, np.setdiff1d(self.train, train))
+        return replace(self, train=train, spare=spare)
 
     @property
     def strata(self) -> np.ndarray:

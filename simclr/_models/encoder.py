@@ -60,7 +60,7 @@ class Encoder(nn.Module):
         members = [each.preprocessing for each in source.parts or [source]]
         networks = self.backbone.parts if isinstance(self.backbone, JoinedBackbone) else [self]
         size = batch_for(self.preprocessing.input_shape, device)
-        everything = _one_by_one(images, self.preprocessing.input_shape[2])
+        everything = _one_by_one(images, self.preprocessing)
         items = (image_and_label(item)[0] for item in everything)
         features, facts = [torch.empty(0, self.num_features)], list[list[np.ndarray]]()
         with in_eval_mode(self):
@@ -105,13 +105,14 @@ def _images_in(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _one_by_one(images: Any, bands: int) -> Iterable[Any]:
+def _one_by_one(images: Any, preprocessing: Preprocessing) -> Iterable[Any]:
     if isinstance(images, str | os.PathLike) and (folder := Path(images).expanduser()).is_dir():
         return _images_in(folder)
     if isinstance(images, np.ndarray | Tensor) and images.ndim == 3:
         # [H, W, C], [C, H, W], or else a stack of grey images.
-        first, last = images.shape[0], images.shape[2]
+        first, last, bands = images.shape[0], images.shape[2], preprocessing.input_shape[2]
         is_one = last in (1, 3, 4, bands) or (bands > 1 and first in (1, bands))
+        is_one |= bool(preprocessing.bands)
     elif isinstance(images, np.ndarray | Tensor):
         is_one = images.ndim == 2
     else:

@@ -1,5 +1,6 @@
 """An encoder for pure inference, which does no work twice and none that is never used."""
 
+import time
 from functools import cached_property
 
 import torch
@@ -40,6 +41,13 @@ class Frozen:
             with own.passing() as middles:
                 features = [self._encoder(piece) for piece in images.chunk(_BATCHES_A_BLANK)]
             return torch.stack([torch.cat(features), start.back(torch.cat(middles))])
+
+    @torch.no_grad()
+    def seconds_an_image(self) -> float:
+        self(self._example)  # the first call is slow
+        images, began = self._example[:1].expand(self.batch_size, -1, -1, -1), time.monotonic()
+        self(images).cpu()
+        return (time.monotonic() - began) / len(images)
 
     @cached_property
     def _example(self) -> Tensor:

@@ -14,10 +14,10 @@ _DIM = 0.6  # deeper images with no highlights above this are brightened
 _GAP = 2
 
 
-def _shown(views: Tensor) -> Tensor:
+def _shown(views: Tensor, images: ImageSet) -> Tensor:
     bands = views.shape[1]
-    shown = _SENTINEL_2_RGB if bands in _SENTINEL_2_BANDS else [b % bands for b in range(3)]
-    return views[:, shown].float().cpu()
+    is_sentinel = bands in _SENTINEL_2_BANDS and not images.preprocessing.bands
+    return views[:, _SENTINEL_2_RGB if is_sentinel else [b % bands for b in range(3)]].float().cpu()
 
 
 def _gain(images: ImageSet) -> float:
@@ -27,13 +27,14 @@ def _gain(images: ImageSet) -> float:
     splits = images.splits
     rows = np.union1d(splits.train, splits.unlabeled)
     pixels = images.pixels(sample(rows if len(rows) else np.union1d(splits.valid, splits.test), 32))
-    highlight = float(np.quantile(_shown(center_view(pixels, images.preprocessing)), 0.995))
+    shown = _shown(center_view(pixels, images.preprocessing), images)
+    highlight = float(np.quantile(shown, 0.995))
     return 1 / highlight if 0 < highlight < _DIM else 1.0
 
 
-def _to_rgb(views: Tensor, side: int, gain: float) -> Tensor:
+def _to_rgb(views: Tensor, side: int, images: ImageSet) -> Tensor:
     """Views [N, C, h, w] in [0, 1] as bytes [N, 3, side, side]."""
-    rgb = gain * _shown(views)
+    rgb = _gain(images) * _shown(views, images)
     height, width = (max(1, round(side * size / max(rgb.shape[2:]))) for size in rgb.shape[2:])
     rgb = F.interpolate(rgb, (height, width), mode="bilinear", antialias=True)
     rgb = F.pad(rgb, [0, side - width, 0, side - height], value=1)
@@ -47,7 +48,7 @@ def thumbnails(images: ImageSet, rows: np.ndarray, side: int) -> Tensor:
         shrink = min(1.0, side / max(views.shape[2:]))  # early, to bound the memory
         size = [max(1, round(shrink * length)) for length in views.shape[2:]]
         pieces.append(F.interpolate(views, size, mode="bilinear", antialias=True))
-    return _to_rgb(torch.cat(pieces), side, _gain(images))
+    return _to_rgb(torch.cat(pieces), side, images)
 
 
 def grid(tiles: Tensor, columns: int) -> np.ndarray:
@@ -63,4 +64,4 @@ def view_grid(images: ImageSet, rows: np.ndarray, views: RandomViews, seed: int)
     whole = center_view(pixels, images.preprocessing)
     made = F.interpolate(made, whole.shape[2:], mode="bilinear").unflatten(0, (len(whole), -1))
     lines = torch.cat([whole[None], made.transpose(0, 1)[:4]])
-    return grid(_to_rgb(lines.flatten(0, 1), 96, _gain(images)), columns=len(whole))
+    return grid(_to_rgb(lines.flatten(0, 1), 96, images), columns=len(whole))

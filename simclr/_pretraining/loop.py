@@ -119,7 +119,8 @@ def _say_next_steps(plan: Plan, folder: RunFolder) -> None:
     images, ckpt = plan.data.images, ("--ckpt", folder.path)
     data = () if plan.settings.dataset.source != FROM_PYTHON else ("--data", "YOUR_IMAGES")
     labelled = data if (images.strata >= 0).any() else ("--data", "LABELLED_IMAGES")
-    task = ("task=regression",) if not images.classes and (images.strata >= 0).any() else ()
+    kind = "multilabel" if images.catalog.is_multilabel else "regression"
+    task = (f"task={kind}",) if not images.classes and (images.strata >= 0).any() else ()
     say("Next:")
     if plan.method.is_callers:
         say(f"  encoder = simclr.load_encoder({str(folder.path)!r}, model=model)")

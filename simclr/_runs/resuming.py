@@ -24,7 +24,8 @@ _FREE = (
 )
 # So may these, since the data is compared by its content.
 SOURCE_KEYS = tuple(
-    f"dataset.{key}" for key in ("source", "root", "labels", "layout", "encoding", "max_unreadable")
+    f"dataset.{key}"
+    for key in ("source", "unlabeled", "root", "labels", "layout", "encoding", "max_unreadable")
 )
 
 

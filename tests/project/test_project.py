@@ -8,14 +8,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, finish, patterns, save_image, start, write_classes
+from support import ROOT, call, finish, patterns, save_image, start, write_classes
 
 from scripts.write_reference import contents
 
-COMMANDS = ["simclr", "simclr.export"]
-COMMANDS += [
-    f"feature_eval.{n}" for n in ("linear", "knn", "extract", "finetune", "predict", "report")
-]
+COMMANDS = ["simclr", "simclr.export", "simclr.tile"]
+COMMANDS += [f"feature_eval.{path.stem}" for path in sorted(ROOT.glob("feature_eval/[a-z]*.py"))]
 
 
 def test_the_settings_reference_is_in_step_with_the_schemas():
@@ -51,12 +49,14 @@ def test_the_walk_through():
     lines = re.findall(r"^python (.*)$", text, re.MULTILINE)
     assert len(lines) >= 6
     for line in lines:
-        line = re.sub(r"max_minutes=\S+", "max_steps=3", line)
-        line += " public=none" * ("feature_eval.report" in line)
-        finish(start(*(ROOT / word if word == "run.py" else word for word in shlex.split(line))))
+        length = "max_minutes=0.01" if "feature_eval.fit" in line else "max_steps=3"
+        line = re.sub(r"max_minutes=\S+", length, line)
+        line += " public=none" * bool(re.search("feature_eval.(report|fit)", line))
+        words = shlex.split(line.replace("run.py", "-m simclr"))
+        assert call(*words[1:]) == 0, line
     assert len(Path("predictions.csv").read_text().splitlines()) == 8
     (snippet,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    finish(start("-c", snippet))
+    exec(snippet)
 
 
 @pytest.mark.slow

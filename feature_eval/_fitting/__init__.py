@@ -1,0 +1,1 @@
+"""The fit command. It arranges pretraining, features and probes, and trains nothing itself."""

@@ -1,0 +1,144 @@
+"""Shares a fit's time out, and spends the larger part on pretraining."""
+
+import io
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feature_eval._fitting.journal import Journal
+from feature_eval._fitting.material import Material
+from feature_eval._fitting.members import ADAPTED, OWN, Member
+from feature_eval._fitting.settings import FitSettings
+from feature_eval._fitting.upright import can_be_turned
+from feature_eval._shared.labels import Labels
+from simclr._interface.commands import UserError, notice, warn
+from simclr._interface.data import sample
+from simclr._interface.encoders import Weights, read_weights
+from simclr._interface.settings import DatasetSettings
+from simclr._interface.training import World
+from simclr._pretraining.api import pretrain
+
+# Shares of the budget.
+_LABELLED, _TEST = 0.4, 0.2  # the most for embedding those images
+_SPREADING, _JUDGING, _OWN, _OWN_ALONE = 0.15, 0.08, 0.15, 0.8  # the last is of what is left
+_FEWEST_LABELLED, _FEWEST_TEST, MOST_UNLABELLED = 200, 100, 20_000
+_SHORTEST_RUN, _RUN_OVERHEAD = 2.0, 8.0  # seconds
+
+
+@dataclass(frozen=True)
+class Encoders:
+    public: list[Member]
+    adapted: Member | None
+    own: Member | None
+    labels: Labels  # as many as there is time to embed
+
+
+@dataclass(frozen=True)
+class Workshop:
+    material: Material
+    settings: FitSettings
+    journal: Journal
+    out: Path
+    world: World
+
+    @property
+    def budget(self) -> float:
+        return 60 * self.settings.max_minutes
+
+    @property
+    def left(self) -> float:
+        return self.budget - self.journal.spent
+
+    def encoders(self) -> Encoders:
+        public = [self._member(origin.name, origin.weights) for origin in self.material.given]
+        cost = self.journal.decided("seconds an image", lambda: seconds_an_image(public))
+        labels = self._affordable(self.material.labels, cost)
+        embedding = cost * (len(labels.train) + len(labels.valid) + len(labels.test))
+        spreading = min(cost * min(len(labels.spare), MOST_UNLABELLED), _SPREADING * self.budget)
+        reserve = embedding + spreading + _JUDGING * self.budget
+
+        if not public:
+            seconds = max(_SHORTEST_RUN, _OWN_ALONE * (self.left - reserve) - _RUN_OVERHEAD)
+            return Encoders([], None, self._pretrained(OWN, seconds, ["fast"]), labels)
+        own = self._pretrained(OWN, min(_OWN * self.budget, (self.left - reserve) / 2), ["fast"])
+        reserve += seconds_an_image([own] if own else []) * (embedding + spreading) / cost
+        seconds, first = self.left - reserve - _RUN_OVERHEAD, public[0].name
+        try:
+            adapted = self._pretrained(ADAPTED, seconds, ["adapt", {"fine_tune_from": first}])
+        except UserError as error:
+            adapted = None
+            self._note(f"{first} is not adapted: {error}")
+        return Encoders(public, adapted, own, labels)
+
+    def _affordable(self, labels: Labels, cost: float) -> Labels:
+        def most(share: float, fewest: int) -> int:
+            return max(fewest, int(share * self.budget / max(cost, 1e-9)))
+
+        count = most(_LABELLED, max(_FEWEST_LABELLED, 2 * labels.task.width))
+        valid = labels.at_most(labels.valid, count // 4, self.settings.seed)
+        train = labels.at_most(labels.train, count - len(valid), self.settings.seed)
+        test = sample(labels.test, most(_TEST, _FEWEST_TEST))
+        for name, used, every in (("training", train, labels.train), ("test", test, labels.test)):
+            if len(used) < len(every):
+                self._note(
+                    f"the time allows {len(used):,} of the {len(every):,} labelled {name} images. "
+                    "Raise max_minutes to use more."
+                )
+        return replace(labels, train=train, valid=valid, test=test)
+
+    def _pretrained(self, name: str, seconds: float, recipe: list[Any]) -> Member | None:
+        seconds = self.journal.decided(f"seconds for {name}", lambda: round(seconds, 1))
+        if seconds < _SHORTEST_RUN:
+            self._note(f"there is no time to train the {name} encoder. Raise max_minutes.")
+            return None
+        source, folder = self.material.source, self.out / name
+        usual = DatasetSettings().model_dump()
+        stated = {k: v for k, v in source.settings.model_dump().items() if v != usual[k]}
+        notice(f"training the {name} encoder for {seconds:.0f} seconds, in {folder}")
+        # The run's own train.log keeps its plan. Its pictures and measures would take the time.
+        with self.journal.stage(name, seconds), redirect_stdout(io.StringIO()):
+            pretrain(
+                [*recipe, *self._views()],
+                data=source.python_data,
+                out=folder,
+                resume=True,
+                max_minutes=seconds / 60,
+                device=self.settings.device,
+                seed=self.settings.seed,
+                dataset=stated | {"valid_size": 0},
+                monitor={"enabled": False},
+                checkpoint_every_n_minutes=1,
+            )
+        return self._member(name, read_weights(folder))
+
+    def _views(self) -> list[Any]:
+        images, views = self.material.images, self.settings.views
+
+        def guess() -> str:
+            rows = np.union1d(images.splits.train, images.splits.unlabeled)
+            found = "satellite" if can_be_turned(images, rows) else "photos"
+            notice(f"views={found}, since these images {_HOW_THEY_LOOK[found]}")
+            return found
+
+        name = self.journal.decided("views", guess) if views == "auto" else views
+        height, width, _ = images.preprocessing.input_shape
+        return [] if name == "photos" else [name, {"augment.quarter_turns": height == width}]
+
+    def _member(self, name: str, weights: Weights) -> Member:
+        return Member(
+            name, weights, self.material.images, self.world, self.material.source.settings
+        )
+
+    def _note(self, text: str) -> None:
+        warn(text)
+        self.material.notes.append(text)
+
+
+_HOW_THEY_LOOK = {"satellite": "have no up and down", "photos": "may have an up and a down"}
+
+
+def seconds_an_image(members: list[Member]) -> float:
+    return sum(member.seconds_an_image() for member in members)

@@ -1,0 +1,82 @@
+"""The encoders that a fit has to choose from, and the candidates that they make."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval._probing.examples import Examples
+from feature_eval._probing.protocol import Features
+from feature_eval._shared.features import Extractor
+from feature_eval._shared.heads import Head
+from feature_eval._shared.labels import Labels
+from simclr._interface.data import ImageSet
+from simclr._interface.encoders import Weights
+from simclr._interface.settings import DatasetSettings
+from simclr._interface.training import World
+
+ADAPTED, OWN = "adapted", "own"
+
+
+class Member:
+    """Its features have the length 1, as those of an encoder in a join do."""
+
+    def __init__(
+        self, name: str, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
+    ) -> None:
+        self.name, self.weights, self.seconds = name, weights, 0.0
+        self._extract = Extractor(Weights.joined([weights]), images, world, settings)
+        self.width = sum(self._extract.widths)
+        self.seconds_an_image = self._extract.seconds_an_image
+
+    def __call__(self, rows: np.ndarray) -> Tensor:
+        began = time.monotonic()
+        features = self._extract(rows)
+        self.seconds += time.monotonic() - began
+        return features
+
+
+@dataclass(frozen=True)
+class Candidate:
+    members: tuple[Member, ...]
+    is_spread: bool = False
+
+    @property
+    def name(self) -> str:
+        return " + ".join(member.name for member in self.members) + ", spread" * self.is_spread
+
+
+def candidates_of(
+    public: Sequence[Member], adapted: Member | None, own: Member | None
+) -> list[Candidate]:
+    """Each alone, the adapted one beside its start, and ours beside each other one."""
+    others = [*public, *filter(None, [adapted])]
+    teams = [(member,) for member in (*others, own) if member]
+    joins = [(adapted, public[0])] if adapted else []
+    joins += [(member, own) for member in others if own]
+    return [Candidate(team) for team in (*teams, *joins)]
+
+
+def features_of(members: Sequence[Member], rows: np.ndarray, labels: Labels) -> Features:
+    """Of any of these rows, which are sorted."""
+    values = torch.cat([member(rows) for member in members], dim=1)
+    widths = tuple(member.width for member in members)
+    return lambda some: Examples(values, np.searchsorted(rows, some), labels.targets[some], widths)
+
+
+def combined(
+    heads: Sequence[tuple[Candidate, Head, float]], members: Sequence[Member], labels: Labels
+) -> Head:
+    """A weighted sum of linear heads is one linear head, on all the members side by side."""
+    starts = dict(zip(members, accumulate((m.width for m in members), initial=0), strict=False))
+    weight = torch.zeros(labels.task.width, sum(member.width for member in members))
+    for candidate, head, share in heads:
+        parts = head.weight.split([member.width for member in candidate.members], dim=1)
+        for member, part in zip(candidate.members, parts, strict=True):
+            weight[:, starts[member] : starts[member] + member.width] += share * part
+    bias = torch.stack([share * head.bias for _, head, share in heads]).sum(dim=0)
+    return Head.of(labels.task, weight, bias, labels.digests_of(labels.train))

@@ -1,0 +1,15 @@
+"""The settings of fit. docs/settings.md is made from this file."""
+
+from typing import Annotated, Literal
+
+from feature_eval._shared.settings import LabelSettings
+from simclr._interface.settings import CommonSettings, NoneIsAWord, Positive, Text
+
+
+class FitSettings(LabelSettings, CommonSettings):
+    max_minutes: Positive = 10.0
+    """The time for everything, on the wall clock."""
+    public: Annotated[Text, NoneIsAWord] = "auto"
+    """The public encoder to try, or `none`. `auto` is DINOv2-small. `--ckpt` takes its place."""
+    views: Literal["auto", "photos", "satellite", "pathology"] = "auto"
+    """The views to pretrain on. `auto` is `satellite` for images without an up and a down."""

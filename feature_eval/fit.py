@@ -1,0 +1,34 @@
+"""From images and a few labels to the best classifier that a time budget allows."""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+
+from feature_eval._shared.call import Call
+from simclr._interface.commands import CKPT_HELP, DATA_HELP, new_parser, run_command
+
+__all__: list[str] = []
+
+
+def _main(argv: Sequence[str] | None = None) -> int:
+    parser = new_parser("python -m feature_eval.fit", __doc__)
+    parser.add_argument("--data", metavar="LABELLED", help=DATA_HELP)
+    parser.add_argument("--unlabeled", metavar="SOURCE", help="more images, without labels")
+    parser.add_argument(
+        "--ckpt", nargs="+", action="extend", help=f"to try in the place of DINOv2: {CKPT_HELP}"
+    )
+    parser.add_argument("--out", metavar="DIR", help="default: runs/fit")
+    parser.add_argument("--resume", action="store_true", help="continue the fit in --out")
+    return run_command(parser, _run, argv)
+
+
+def _run(given: argparse.Namespace) -> None:
+    started = time.monotonic()
+    from feature_eval._fitting.command import fit
+
+    fit(Call.from_command_line(given).with_unlabeled(given.unlabeled), given.resume, started)
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,140 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    CLASSES,
+    call,
+    open_source,
+    patterns,
+    refusal,
+    results,
+    stop_after,
+    write_classes,
+)
+
+from feature_eval import fit_classifier, linear_probe
+from feature_eval._fitting import encoders
+from feature_eval._fitting.judging import Judge, Trial
+from feature_eval._fitting.upright import can_be_turned
+from feature_eval._shared.labels import Labels
+from feature_eval._tasks import Classes
+from simclr._errors import UserError
+
+FIT = "feature_eval.fit"
+
+
+def briefly(monkeypatch):
+    """Each pretraining takes three steps, whatever time it is given."""
+    pretrain = encoders.pretrain
+
+    def in_steps(*recipes, max_minutes, **settings):
+        return pretrain(*recipes, max_steps=3, batch_size=16, precision="fp32", **settings)
+
+    monkeypatch.setattr(encoders, "pretrain", in_steps)
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory, run, shapes):
+    out = tmp_path_factory.mktemp("fit") / "fit"
+    with pytest.MonkeyPatch.context() as patch:
+        briefly(patch)
+        fit_classifier(shapes, ckpt=run, out=out, labels_per_class=5, max_minutes=30)
+    return out
+
+
+@pytest.mark.slow
+def test_a_moved_folder_predicts_what_was_scored(fitted, shapes, run):
+    found = results(fitted)
+    names = [each["name"] for each in found["candidates"]]
+    assert {str(run), "adapted", "own", "adapted + own", f"adapted + {run}"} < set(names)
+    assert sum(name.endswith(", spread") for name in names) == 3
+    assert sum(each["weight"] for each in found["candidates"]) == pytest.approx(1)
+    assert (found["n_train"], found["n_test"], found["n_test_pretrained"]) == (15, 33, 0)
+    assert all(list((fitted / name).glob("events.out.*")) for name in ("own", "adapted"))
+    assert f"{found['top1']:.1f}%" in (fitted / "report.html").read_text()
+
+    Path("moved").mkdir()
+    shutil.copy(fitted / "model.pt", "moved")
+    words = ("--ckpt", "moved", "--data", shapes / "test", "--out", "p.csv", "all_scores=true")
+    assert call("feature_eval.predict", *words) == 0
+    rows = list(csv.DictReader(Path("p.csv").read_text(encoding="utf-8-sig").splitlines()))
+    chances = [float(row[f"score_{Path(row['path']).parent.name}"]) for row in rows]
+    assert -np.log(chances).mean() == pytest.approx(found["loss"], abs=1e-3)
+    again = linear_probe("moved", shapes, out="again", score_only=True)
+    assert again["top1"] == found["top1"]
+
+
+@pytest.mark.slow
+def test_the_test_labels_pick_nothing(fitted, shapes):
+    shutil.copytree(shapes / "train", "data/train")
+    for name, other in zip(CLASSES, CLASSES[1:] + CLASSES[:1], strict=True):
+        shutil.copytree(shapes / "test" / name, f"data/test/{other}")
+    shutil.copytree(fitted, "fit", ignore=shutil.ignore_patterns("results.json", "model.pt"))
+    found, expected = fit_classifier("data", out="fit", resume=True), results(fitted)
+    assert found["top1"] != expected["top1"]
+    ours, theirs = (torch.load(Path(out, "model.pt"))["predictor"] for out in ("fit", fitted))
+    assert torch.equal(ours["weight"], theirs["weight"])
+
+
+@pytest.mark.slow
+def test_without_a_public_encoder_it_says_so_and_goes_on_after_a_stop(monkeypatch, capsys):
+    briefly(monkeypatch)
+    write_classes("few", 5), write_classes("many", 10, seed=3)
+    words = ("--out", "fit", "--resume")
+    monkeypatch.setattr("simclr._models.loading.read_hub", lambda name: out_of_reach())
+    stop_after(monkeypatch, 2)
+    assert call(FIT, "--data", "few", "--unlabeled", "many", *words) == 143
+    assert "dinov2-small is left out: the hub is out of reach" in capsys.readouterr().err
+    assert "already holds a fit" in refusal(capsys, FIT, "--data", "few", "--out", "fit")
+    assert "seed is 1, but was 0" in refusal(capsys, FIT, *words, "seed=1")
+    assert "have changed" in refusal(capsys, FIT, *words, "--data", write_classes("other", 6, 5))
+    assert call(FIT, *words) == 0 and "resuming after step 2" in capsys.readouterr().err
+    assert {each["name"] for each in results("fit")["candidates"]} == {"own", "own, spread"}
+    assert "out of reach" in Path("fit/report.html").read_text()
+    assert call(FIT, *words) == 0 and "nothing to do" in capsys.readouterr().out
+
+
+def out_of_reach():
+    raise UserError("the hub is out of reach.")
+
+
+@pytest.mark.slow
+def test_numbers_are_fitted_from_arrays_that_no_public_encoder_takes(run, monkeypatch):
+    briefly(monkeypatch)
+    images = patterns(range(60), bands=5)
+    data = images[:40], images[:40, :, :, 0].mean(axis=(1, 2))
+    found = fit_classifier(data, images[40:], ckpt=run, out="fit", task="regression")
+    assert [each["name"] for each in found["candidates"]] == ["own"] and found["r2"] > 0.5
+    assert len(json.loads(Path("fit/own/splits.json").read_text())["test"]) == found["n_test"]
+    assert found["n_test_pretrained"] == 0
+
+
+def test_what_cannot_be_fitted_is_refused_before_any_training(capsys):
+    write_classes("data/train", 1), write_classes("data/test", 2, seed=1)
+    words = ("--out", "fit", "public=none")
+    assert "no class has two" in refusal(capsys, FIT, "--data", "data", *words)
+    assert "Give them as --data" in refusal(capsys, FIT, *words)
+    assert "no weights at" in refusal(capsys, FIT, "--data", "data", "--ckpt", "typo", *words)
+    assert not Path("fit").exists()
+
+
+def test_candidates_share_the_weight_only_where_they_cannot_be_told_apart():
+    targets, rows = np.arange(600) % 2, np.arange(600)
+    judge = Judge(Labels(Classes(["a", "b"]), targets, rows, rows[:0], rows[:0]), 0)
+    margins = 1 + torch.randn(600, 1, generator=torch.Generator().manual_seed(0))
+    right = torch.eye(2)[judge.targets]
+    outputs = (right * margins, right * margins.flip(0), right * (margins - 0.5))
+    weights = judge.weights([Trial(None, {}, each) for each in outputs])
+    assert weights[2] == 0 and weights[:2] == pytest.approx([0.5, 0.5], abs=0.1)
+
+
+def test_tiles_can_be_turned_and_pictures_with_a_sky_cannot():
+    tiles = patterns(range(400))
+    skies = tiles // 2 + np.linspace(40, 0, 16, dtype=np.uint8)[:, None, None]
+    found = [can_be_turned(open_source(each), np.arange(400)) for each in (tiles, skies)]
+    assert found == [True, False]
