@@ -38,6 +38,10 @@ def one_draw(data: Path, out: Path, minutes: float, seed: int) -> dict[str, floa
     return found
 
 
+def _mean_and_each(values: list[float]) -> str:
+    return f"{mean(values):.1f} ({', '.join(f'{value:.1f}' for value in values)})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="+", type=Path, help=f"folders called {', '.join(SETS)}")
@@ -52,11 +56,8 @@ def main() -> None:
             one_draw(data, given.out / f"{data.name}-{seed}", given.minutes, seed)
             for seed in range(given.draws)
         ]
-        cells = (
-            f"{mean(each := [draw[key] for draw in draws]):.1f} ({', '.join(f'{x:.1f}' for x in each)})"
-            for key in draws[0]
-        )
-        rows.append([data.name, *cells])
+        columns = ([draw[key] for draw in draws] for key in draws[0])
+        rows.append([data.name, *map(_mean_and_each, columns)])
     show(["data", *draws[0]], rows)
 
 

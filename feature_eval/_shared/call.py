@@ -52,8 +52,10 @@ class Call:
 
         if isinstance(images, str) and not images:
             raise UserError("--unlabeled is empty. Give it a folder or file of images.")
-        layer, objects = from_data(images)
-        layer = self.layer | {"dataset.unlabeled": entry for entry in layer.values()}
+        if images is None:
+            return self
+        as_source, objects = from_data(images)
+        layer = self.layer | {"dataset.unlabeled": as_source["dataset.source"]}
         data = self.python_data if objects is None else WithUnlabeled(self.python_data, objects)
         return replace(self, layer=layer, python_data=data)
 

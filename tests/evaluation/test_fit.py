@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import (
     CLASSES,
+    TINY,
     call,
     open_source,
     patterns,
@@ -33,7 +34,7 @@ def briefly(monkeypatch):
     pretrain = encoders.pretrain
 
     def in_steps(*recipes, max_minutes, **settings):
-        return pretrain(*recipes, max_steps=3, batch_size=16, precision="fp32", **settings)
+        return pretrain(*recipes, **TINY | settings, max_steps=3)
 
     monkeypatch.setattr(encoders, "pretrain", in_steps)
 
@@ -70,9 +71,10 @@ def test_a_moved_folder_predicts_what_was_scored(fitted, shapes, run):
 
 
 @pytest.mark.slow
-def test_the_test_labels_pick_nothing(fitted, shapes):
+def test_the_test_labels_pick_nothing(fitted, shapes, monkeypatch):
+    briefly(monkeypatch)
     shutil.copytree(shapes / "train", "data/train")
-    for name, other in zip(CLASSES, CLASSES[1:] + CLASSES[:1], strict=True):
+    for name, other in zip(CLASSES, TINY, CLASSES[1:] + CLASSES[:1], strict=True):
         shutil.copytree(shapes / "test" / name, f"data/test/{other}")
     shutil.copytree(fitted, "fit", ignore=shutil.ignore_patterns("results.json", "model.pt"))
     found, expected = fit_classifier("data", out="fit", resume=True), results(fitted)

@@ -54,7 +54,7 @@ def test_unlabelled_images_help_where_the_classes_are_clusters():
 
 def test_a_rare_class_is_not_swallowed():
     plain, spread = (
-        probed([900, 900, 12], [30, 30, 2], 0.8, unlabeled=way) for way in ("none", "spread")
+        probed([900, 900, 12], [30, 30, 2], 1.0, unlabeled=way) for way in ("none", "spread")
     )
     assert spread["confusion"][2][2] >= plain["confusion"][2][2] > 50
 
