@@ -72,7 +72,7 @@ def feature_files():
 def test_the_probes_are_calibrated_and_so_is_the_saved_head(capsys):
     given = feature_files()
     assert knn_probe(**given, k=1)["calibration_error"] < 5
-    results = linear_probe(**given, weight_decays=10)  # left alone, it is 35 points too unsure
+    results = linear_probe(**given, weight_decays=1)  # which leaves it far too unsure
     assert results["calibration_error"] < 5 and "calibration error" in capsys.readouterr().out
     head, test = saved(Path(results["out"], "model.pt"))["predictor"], saved("test.pt")
     confidences = (test["features"] @ head["weight"].T + head["bias"]).softmax(1).amax(1)
