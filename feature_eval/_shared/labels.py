@@ -1,8 +1,10 @@
 """Which images have labels, and which of those a budget allows."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from feature_eval._shared.settings import LabelSettings
 from feature_eval._tasks import Task
@@ -84,6 +86,12 @@ class Labels:
 
     def digests_of(self, rows: np.ndarray) -> np.ndarray:
         return np.empty(0, np.int64) if self.contents is None else np.unique(self.contents[rows])
+
+    def score(self, outputs: Tensor) -> dict[str, Any]:
+        """Of the outputs on `test`. It is usual to judge whole slides by AUROC too."""
+        task, targets = self.task, self.targets[self.test]
+        auroc = {} if self.unit == "images" else task.auroc(outputs, targets)
+        return auroc | task.score(outputs, targets, self.test_groups)
 
     def test_counts(self) -> dict[str, int | None]:
         seen = self.is_pretrained_on

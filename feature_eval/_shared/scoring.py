@@ -44,8 +44,8 @@ def score_outputs(head: Head, outputs: Tensor, labels: Labels) -> dict[str, Any]
             f"{head.name} does not know the classes {some(unknown)}; it has {some(task.classes)}. "
             "Rename them to match, or leave them out."
         )
-    results = task.score(outputs, task.translated(theirs, labels.task), labels.test_groups)
-    return results | {"n_train": 0, **labels.test_counts(), "selected": {}}
+    labels = replace(labels, task=task, targets=task.translated(labels.targets, labels.task))
+    return labels.score(outputs) | {"n_train": 0, **labels.test_counts(), "selected": {}}
 
 
 def score_saved(

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from feature_eval._tasks.calibration import SPARE_VOTE, Calibration, temperature_for
 from feature_eval._tasks.intervals import accuracy_interval
-from feature_eval._tasks.rates import rates_of
+from feature_eval._tasks.rates import auroc_of, rates_of
 from feature_eval._tasks.task import Task, Units, one_each
 from simclr._data.sources.label_sets import SEPARATOR
 from simclr._interface.commands import UserError, notice
@@ -146,6 +146,9 @@ class Classes(Task):
     ) -> dict[str, Any]:
         interval = self.intervals(self.marks(outputs, targets), groups)
         return self.merit(outputs, targets) | interval | rates_of(outputs, targets, self.classes)
+
+    def auroc(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
+        return auroc_of(outputs.double().log_softmax(1), targets[:, None] == np.arange(self.width))
 
     def intervals(self, marks: np.ndarray, groups: np.ndarray | None) -> dict[str, list[float]]:
         return {"top1_interval": accuracy_interval(marks, groups)}

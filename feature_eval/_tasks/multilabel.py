@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from feature_eval._tasks.calibration import SPARE_VOTE, Calibration, platt_scaling_for
 from feature_eval._tasks.classes import Classes
 from feature_eval._tasks.ranking import mean_average_precision, precision_marks
-from feature_eval._tasks.rates import rates_of_sets
+from feature_eval._tasks.rates import auroc_of, rates_of_sets
 from feature_eval._tasks.task import Task, Units
 from simclr._data.sources.label_sets import SEPARATOR, LabelSets, cell_of, with_label_sets
 from simclr._interface.commands import UserError, some
@@ -135,6 +135,9 @@ class Multilabel(Task):
         self, outputs: Tensor, targets: np.ndarray, groups: np.ndarray | None = None
     ) -> dict[str, Any]:
         return self.merit(outputs, targets) | rates_of_sets(outputs, targets, self.classes)
+
+    def auroc(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
+        return auroc_of(outputs, targets == 1)
 
     def intervals(self, marks: np.ndarray, groups: np.ndarray | None) -> dict[str, list[float]]:
         return {}

@@ -124,6 +124,9 @@ class Numbers(Task):
             "loss": squared,
         }
 
+    def auroc(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
+        return {}
+
     def intervals(self, marks: np.ndarray, groups: np.ndarray | None) -> dict[str, list[float]]:
         return {}
 

@@ -12,8 +12,6 @@ _MOST_IN_A_MATRIX = 1000
 
 
 def rates_of(logits: Tensor, targets: np.ndarray, classes: list[str]) -> dict[str, Any]:
-    from sklearn.metrics import roc_auc_score
-
     count, guesses, scores = len(classes), logits.argmax(dim=1).numpy(), dict[str, Any]()
     if count > 5:
         is_among = logits.topk(5).indices.numpy() == targets[:, None]
@@ -23,8 +21,8 @@ def rates_of(logits: Tensor, targets: np.ndarray, classes: list[str]) -> dict[st
         for each in (targets[guesses == targets], guesses, targets)
     )
     scores["balanced_accuracy"] = 100 * float(np.mean(hits[support > 0] / support[support > 0]))
-    if count == 2 and support.all():
-        scores["auroc"] = float(roc_auc_score(targets, (logits[:, 1] - logits[:, 0]).numpy()))
+    if count == 2:
+        scores |= auroc_of((logits[:, 1] - logits[:, 0])[:, None], targets[:, None] == 1)
     confidences = logits.softmax(dim=1).amax(dim=1).double().numpy()
     scores["calibration_error"] = calibration_error(confidences, guesses == targets)
     by_class = _by_class(hits, said, support, classes)
@@ -45,6 +43,15 @@ def rates_of_sets(logits: Tensor, targets: np.ndarray, classes: list[str]) -> di
         "micro_f1": 200 * float(hits.sum() / max(1, said.sum() + support.sum())),
         "calibration_error": calibration_error(chances.ravel(), is_true.ravel()),
     } | by_class
+
+
+def auroc_of(scores: Tensor, is_true: np.ndarray) -> dict[str, float]:
+    """From 0 to 1: the mean over the columns that hold both a yes and a no, if there are any."""
+    from sklearn.metrics import roc_auc_score
+
+    columns = np.flatnonzero(is_true.any(axis=0) & ~is_true.all(axis=0))
+    each = [roc_auc_score(is_true[:, at], scores[:, at].numpy()) for at in columns]
+    return {"auroc": float(np.mean(each))} if each else {}
 
 
 def _by_class(

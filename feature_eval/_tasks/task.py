@@ -154,6 +154,10 @@ class Task(ABC):
         """What results.json holds. Rates are in percent, and AUROC is from 0 to 1."""
 
     @abstractmethod
+    def auroc(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
+        """Of each class against the rest, which `score` gives only for two classes."""
+
+    @abstractmethod
     def intervals(self, marks: np.ndarray, groups: np.ndarray | None) -> dict[str, list[float]]:
         """For the headline. The marks may be means over draws, and `groups` has each image's."""
 

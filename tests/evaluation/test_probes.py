@@ -226,6 +226,14 @@ def test_metrics_match_scikit_learn(count):
     )
 
 
+def test_whole_groups_get_an_auroc_for_any_number_of_classes():
+    rows, targets = np.arange(200), TRAIN[1][:200]
+    logits = torch.tensor(TRAIN[0][:200, :7] / 10 + np.eye(7)[targets])
+    labels = Labels(Classes(list("abcdefg")), targets, rows[:0], rows[:0], rows, unit="groups")
+    expected = sk.roc_auc_score(targets, logits.softmax(1), multi_class="ovr")
+    assert labels.score(logits)["auroc"] == pytest.approx(expected)
+
+
 def test_text_targets_in_another_tools_npz():
     names = np.arange(5, 12).astype("S")
     for name, (features, targets) in {"train": TRAIN, "test": TEST}.items():

@@ -11,6 +11,7 @@ from support import TINY, call, open_source, patterns, refusal, save_image, writ
 
 import simclr
 from feature_eval import linear_probe
+from feature_eval._probing import subject
 from feature_eval._probing.paired import Marks, difference
 from feature_eval._report import public, verdict
 from feature_eval._tasks import Classes
@@ -153,7 +154,8 @@ def test_the_advice_is_the_simplest_that_is_not_beaten(scores, expected):
 
 
 @pytest.mark.slow
-def test_it_compares_with_the_start_and_with_another_encoder(run, capsys):
+def test_it_compares_with_the_start_and_with_another_encoder(run, capsys, monkeypatch):
+    monkeypatch.setattr(subject, "untrained", lambda _: pytest.fail("it is never shown"))
     second = simclr.pretrain(TINY, fine_tune_from=run, max_steps=1, learning_rate=1e-30, out="b")
     page = report(second, f"public={run}")
     assert "Pretraining helped" not in page and "untrained network" not in page
