@@ -11,10 +11,10 @@ run: .venv/core
 	$(BIN)/python -m feature_eval.linear --ckpt $(OUT)
 
 test: .venv/dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-quick: .venv/dev
-	$(BIN)/python -m pytest -n 2 -m "not slow"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
 
 lint: .venv/dev
 	$(BIN)/ruff check .

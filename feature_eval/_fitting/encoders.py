@@ -104,7 +104,7 @@ class Workshop:
                 [*recipe, *self._views()],
                 data=source.python_data,
                 out=folder,
-                resume=True,
+                resume=folder.exists(),
                 max_minutes=seconds / 60,
                 device=self.settings.device,
                 seed=self.settings.seed,

@@ -21,6 +21,11 @@ class Clock:
         self.progress = self.schedule.progress(self.step, seconds)
         return self.schedule.factor(self.step, self.progress)
 
+    @property
+    def spent(self) -> float:
+        """The share of the run's length. In a replay, this is ahead of `progress`."""
+        return self.schedule.spent(self.step, self.seconds)
+
     def state(self) -> list[float | None]:
         schedule = self.schedule
         return [self.step, self.seconds, self.progress, schedule.peak_at, schedule.last_fresh_step]

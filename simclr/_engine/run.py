@@ -91,7 +91,7 @@ class Run(Generic[T]):
         with (
             closing(self._training.batches.after(clock.step, world)) as batches,
             listening_for_a_stop() as stop_signal,
-            Progress("training", 1, clock.progress) as progress,
+            Progress("training", 1, clock.spent) as progress,
         ):
             origin = time.monotonic() - clock.seconds
             while clock.progress < 1 and self.best.evaluations_since < (patience or math.inf):
@@ -109,7 +109,7 @@ class Run(Generic[T]):
                 yield values
                 if values and world.is_lead:
                     self._recorder.log(clock.step, values)
-                progress.move_to(clock.progress, detail)
+                progress.move_to(clock.spent, detail)
                 if self._is_save_due():
                     self._save()
             self._save()

@@ -40,11 +40,14 @@ class Schedule:
             steps, seconds, warmup if warmup < steps else max(1, steps * _LONGEST_WARMUP // 1)
         )
 
+    def spent(self, step: int, seconds: float) -> float:
+        return min(1.0, step / self.steps if self.steps else seconds / (self.seconds or math.inf))
+
     def progress(self, step: int, seconds: float) -> float:
         """How far the run is at `step`, counted from 1, which starts at `seconds`."""
+        spent = self.spent(step, seconds)
         if self.steps:
-            return min(1.0, step / self.steps)
-        spent = min(1.0, seconds / (self.seconds or math.inf))
+            return spent
         if spent <= self.fresh_time_share:
             return self.fresh_share * spent / self.fresh_time_share
         return 1 - (1 - self.fresh_share) * (1 - spent) / (1 - self.fresh_time_share)

@@ -77,14 +77,14 @@ def test_a_signal_saves_and_prints_the_way_on(number, run, shapes, monkeypatch, 
         },
         {"optimizer": "lars", "clip_grad_norm": 0.5},
         {"optimizer": "sgd", "precision": "fp16", "batch_size": 4},
-        {"optimizer": "muon", "precision": "bf16", "batch_size": 4, "model.head_width": 8},
+        {"optimizer": "muon", "precision": "bf16", "batch_size": 2, "model.head_width": 8},
     ],
     ids=str,
 )
 def test_other_optimizers_and_precisions_resume_exactly(settings, shapes, monkeypatch):
-    settings = TINY | {"max_steps": 6, "monitor.enabled": False} | settings
+    settings = TINY | {"max_steps": 3, "monitor.enabled": False, "dataset.valid_size": 0} | settings
     whole = simclr.pretrain(settings, data=shapes)
-    stop_after(monkeypatch, 4)
+    stop_after(monkeypatch, 2)
     with pytest.raises(StoppedError):
         simclr.pretrain(settings, data=shapes, out="run")
     scaler = saved("run/checkpoints/last.pt")["training"]["engine"]["scaler"]

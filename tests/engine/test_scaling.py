@@ -181,4 +181,6 @@ def test_processes_end_with_their_killed_launcher(shapes):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling needs a C++ compiler")
 def test_compiled_views_model_and_loss_train_alike(shapes):
-    assert_same_training(*(simclr.pretrain(PLAIN, data=shapes, compile=on) for on in (True, False)))
+    one_shape = PLAIN | {"monitor.enabled": False, "dataset.valid_size": 0}  # each is compiled anew
+    runs = (simclr.pretrain(one_shape, data=shapes, compile=on) for on in (True, False))
+    assert_same_training(*runs)

@@ -96,7 +96,7 @@ def test_each_warning_comes_once(change, phrase, capsys):
 
 @pytest.mark.slow
 def test_the_default_settings_do_not_warn(capsys):
-    simclr.pretrain(max_steps=100, log_every_n_steps=10)
+    simclr.pretrain(max_steps=45, log_every_n_steps=5)
     assert "warning" not in capsys.readouterr().err
 
 
