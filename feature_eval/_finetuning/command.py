@@ -1,33 +1,21 @@
 """Fine-tuning from start to end."""
 
 import json
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from feature_eval._finetuning.plan import OwnParts, Plan, fingerprint_of, make_plan
+from feature_eval._finetuning.ending import finish
+from feature_eval._finetuning.loop import begin_with_probe, train
+from feature_eval._finetuning.plan import OwnParts, fingerprint_of, make_plan
 from feature_eval._finetuning.settings import FinetuneSettings
 from feature_eval._shared.call import Call
-from feature_eval._shared.features import outputs_in_order
 from feature_eval._shared.opening import choose_source, open_origin
-from feature_eval._shared.results import (
-    RESULTS,
-    check_out,
-    say_how_to_predict,
-    say_scores,
-    write_results,
-)
+from feature_eval._shared.results import RESULTS, check_out
 from feature_eval._shared.scoring import score_saved
 from simclr._interface.commands import UserError, read_text, say
-from simclr._interface.data import Past, in_batches, with_absolute_paths
+from simclr._interface.data import Past, with_absolute_paths
 from simclr._interface.encoders import MODEL, RUNS, Origin, Source
 from simclr._interface.training import Claim, Request, Run, World, claimed, launch
-
-_LOGGED = ("loss", "top1", "top5", "balanced_accuracy", "auroc", "mae", "rmse", "r2")
 
 
 def finetune(
@@ -85,11 +73,12 @@ def _run(
             source = Source(claim.settings.dataset, source.python_data, past=Past(recorded))
         if claim.is_finished:
             return _earlier_results(claim, origin, source, own, world)
-        plan = make_plan(claim.settings, origin, source, own, world)
+        plan = make_plan(claim, origin, source, own, world)
         say(plan.describe(request.settings, world))
+        start = None if claim.saved else begin_with_probe(plan)
         with Run(plan.training(world), claim, world) as run:
-            _train(run, plan, world)
-            return _finish(run, plan, world)
+            train(run, plan, start, world)
+            return finish(run, plan, world)
 
 
 def _earlier_results(
@@ -100,62 +89,10 @@ def _earlier_results(
     world: World,
 ) -> dict[str, Any]:
     if claim.request.names_data:
-        claim.check_inputs(make_plan(claim.settings, origin, source, own, world).fingerprints)
+        claim.check_inputs(make_plan(claim, origin, source, own, world).fingerprints)
     else:
         claim.check_inputs(fingerprint_of(origin))
     say(f"{claim.folder.path} is finished; there is nothing to do.")
     if own.model is not None and claim.saved:
         own.model.load_state_dict(claim.saved["state_dict"])
     return world.lead(lambda: dict(json.loads(read_text(claim.folder.path / RESULTS))))
-
-
-def _train(run: Run[Any], plan: Plan, world: World) -> None:
-    valid = plan.labels.valid
-    for values in run.steps():
-        if len(valid) and run.is_evaluation_due():
-            with run.evaluating() as step:
-                scores = _score(plan, partial(step.through, plan.method), valid, world)
-            values |= {f"validation_{name}": scores[name] for name in _LOGGED if name in scores}
-            # The loss only breaks ties in accuracy.
-            run.note_evaluation(scores.get("top1", 0) - scores["loss"] * 1e-6)
-    if 0 < run.best.step < run.clock.step:
-        run.go_back_to_best()
-
-
-def _finish(run: Run[Any], plan: Plan, world: World) -> dict[str, Any]:
-    labels, results, folder = plan.labels, {}, run.folder
-    if len(labels.test):
-        with run.evaluating() as step:  # without autocast, as the saved model will be used
-            results = _score(plan, lambda x: plan.method(step.laid_out(x)), labels.test, world)
-    plan.method.eval()
-    results |= {
-        "n_train": len(labels.train),
-        "n_validation": len(labels.valid),
-        **labels.test_counts(),
-        "selected": {"step": run.clock.step},
-        "selected_on": "validation images" if len(labels.valid) else "nothing: the last step",
-    }
-    written = world.lead(lambda: write_results(folder.path, results))
-    run.save_final(folder.model)
-    if len(labels.test):
-        name = "from scratch" if plan.settings.from_scratch else plan.origin and plan.origin.name
-        size = (
-            " at {} x {} px".format(*plan.images.preprocessing.input_shape) if plan.images else ""
-        )
-        say_scores("Fine-tune", [((name or "your model") + size, results)])
-    say(f"Kept the weights of step {run.clock.step:,}. Results: {folder.path}")
-    if plan.origin:
-        say_how_to_predict(folder.path)
-    return written
-
-
-def _score(
-    plan: Plan, network: Callable[[Tensor], Tensor], rows: np.ndarray, world: World
-) -> dict[str, Any]:
-    batches, labels = in_batches(rows, plan.settings.micro_batch_size), plan.labels
-    parts = list(outputs_in_order(network, plan.feed.plain, batches, world))
-    return world.lead(
-        lambda: labels.task.score(
-            plan.method.units.restored(torch.cat(parts)), labels.targets[rows]
-        )
-    )

@@ -37,6 +37,9 @@ class Feed(Protocol[T]):
     def views(self, images: T, key: tuple[int, ...], position: int) -> Tensor:
         """For training."""
 
+    def use_full_size(self) -> None:
+        """From now on, views are as large as what is scored."""
+
     def plain(self, batches: Iterable[np.ndarray]) -> Generator[Tensor, None, None]:
         """For scoring, without augmentation."""
 
@@ -44,12 +47,13 @@ class Feed(Protocol[T]):
 
 
 class ImageFeed:
-    def __init__(self, images: ImageSet, settings: FinetuneSettings, device: torch.device) -> None:
+    def __init__(self, images: ImageSet, device: torch.device) -> None:
         self.catalog, self.splits = images.catalog, images.splits
         self._images, self._device = images, device
-        augment = SettledAugment(**dict(settings.augment))
-        maker = ViewMaker(augment, settings.dataset.s, images.preprocessing)
-        self._maker = maker if settings.augmented else None
+        self._maker: ViewMaker | None = None
+
+    def augment_by(self, augment: SettledAugment, strength: float) -> None:
+        self._maker = ViewMaker(augment, strength, self._images.preprocessing)
 
     def load(self, batches: Iterable[np.ndarray]) -> Generator[Pixels, None, None]:
         return self._images.load(batches, self._device)
@@ -58,6 +62,10 @@ class ImageFeed:
         if self._maker:
             return self._maker(images, key, position)
         return plain_view(images, self._images.preprocessing)
+
+    def use_full_size(self) -> None:
+        if (maker := self._maker) and maker.settings.view_scale < 1:
+            self.augment_by(maker.settings.updated(view_scale=1.0), maker.strength)
 
     def plain(self, batches: Iterable[np.ndarray]) -> Generator[Tensor, None, None]:
         return self._images.plain(batches, self._device)
@@ -93,6 +101,9 @@ class TensorFeed:
     def views(self, images: Inputs, key: tuple[int, ...], position: int) -> Tensor:
         return images.values
 
+    def use_full_size(self) -> None:
+        """They always are."""
+
     def plain(self, batches: Iterable[np.ndarray]) -> Generator[Tensor, None, None]:
         for rows in batches:
             try:
@@ -112,12 +123,13 @@ class TensorFeed:
 def _numbers(inputs: Any, labels: Any) -> np.ndarray:
     targets = np.asarray([] if labels is None else labels)
     if (
-        targets.size != len(inputs)
+        targets.shape[:1] != (len(inputs),)
+        or not targets.size
         or targets.dtype.kind not in "biuf"
         or not np.isfinite(targets).all()
     ):
         raise UserError(
-            "each input needs one finite number as its target. Give (inputs, targets), or a "
-            "Dataset of such pairs."
+            "each input needs a finite number as its target, or a row of them. Give (inputs, "
+            "targets), or a Dataset of such pairs."
         )
-    return targets.ravel()
+    return targets.ravel() if targets.size == len(inputs) else targets.reshape(len(inputs), -1)

@@ -1,7 +1,10 @@
-"""A backbone with a new linear head."""
+"""A backbone with a linear head."""
 
+import torch
 from torch import Tensor, nn
 
+from feature_eval._shared.heads import Head
+from feature_eval._tasks import Units
 from simclr._interface.encoders import SMALL, Weights, build_backbone, count_features, state_of
 from simclr._interface.training import seeded
 
@@ -21,10 +24,32 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.centring(self.backbone(images)))
 
-    def plain_head(self) -> tuple[Tensor, Tensor]:
-        """The weight and bias that give the eval-mode outputs from the backbone's features."""
-        head, statistics = state_of(self.head), state_of(self.centring)
+    def plain_head(self, units: Units) -> tuple[Tensor, Tensor]:
+        """The weight and bias that give the eval-mode outputs, restored, from the features."""
+        head, (mean, deviation) = state_of(self.head), self._standardisation()
+        weight = head["weight"] / deviation
+        return weight * units.unit, (head["bias"] - weight @ mean) * units.unit + units.shift
+
+    @torch.no_grad()
+    def take_head(self, head: Head, units: Units) -> None:
+        """The reverse of `plain_head`."""
+        mean, deviation = (each.cpu().double() for each in self._standardisation())
+        weight, bias = head.weight.cpu().double(), head.bias.cpu().double()
+        self.head.weight.copy_(weight * deviation / units.unit)
+        self.head.bias.copy_((bias + weight @ mean - units.shift) / units.unit)
+
+    def centre_on(self, variance: Tensor, mean: Tensor) -> None:
+        self.centring.load_state_dict(
+            self.centring.state_dict() | {"running_var": variance, "running_mean": mean}
+        )
+
+    @property
+    def is_centred(self) -> bool:
+        return not isinstance(self.centring, nn.Identity)
+
+    def _standardisation(self) -> tuple[Tensor, Tensor]:
         if isinstance(self.centring, nn.Identity):
-            return head["weight"], head["bias"]
-        weight = head["weight"] / (statistics["running_var"] + self.centring.eps).sqrt()
-        return weight, head["bias"] - weight @ statistics["running_mean"]
+            zeros = torch.zeros(self.head.in_features, device=self.head.weight.device)
+            return zeros, zeros + 1
+        statistics = state_of(self.centring)
+        return statistics["running_mean"], (statistics["running_var"] + self.centring.eps).sqrt()

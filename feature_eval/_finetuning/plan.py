@@ -1,6 +1,5 @@
 """Opens the labelled data, builds the network and settles every `auto`."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,9 +7,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from feature_eval._finetuning import recipe
 from feature_eval._finetuning.feeds import Feed, ImageFeed, TensorFeed
 from feature_eval._finetuning.method import Loss, Supervised
 from feature_eval._finetuning.network import Classifier
+from feature_eval._finetuning.probe import Probe
 from feature_eval._finetuning.settings import (
     FinetuneSettings,
     LightAugmentSettings,
@@ -23,10 +24,11 @@ from feature_eval._shared.opening import LARGEST_SIDE
 from feature_eval._tasks import TASKS, Units
 from simclr._interface.commands import UserError, notice, table
 from simclr._interface.data import History, ImageSet, hold_out, open_for_training, source_name
-from simclr._interface.encoders import FORMAT, SMALL, Origin, Source, Start, fingerprint, state_of
+from simclr._interface.encoders import FORMAT, Origin, Source, Start, fingerprint, state_of
 from simclr._interface.settings import SettledAugment, or_else
 from simclr._interface.training import (
     Batches,
+    Claim,
     Fingerprints,
     LeftOut,
     Order,
@@ -38,8 +40,7 @@ from simclr._interface.training import (
     planning,
 )
 
-_EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 10, 300, 200
-_BATCH = 64
+_FROM_PROBE = "from_probe"  # in a checkpoint; those of the first release began with a random head
 
 
 class OwnParts(NamedTuple):
@@ -60,6 +61,27 @@ class Plan:
     labels: Labels  # with `train` and `valid` as this run uses them
     method: Supervised
     fingerprints: Fingerprints
+    probe: Probe | None  # None for a caller's model
+    is_from_probe: bool
+
+    @property
+    def classifier(self) -> Classifier:
+        assert isinstance(self.method.network, Classifier)
+        return self.method.network
+
+    def head(self) -> Head:
+        labels = self.labels
+        seen = labels.digests_of(np.union1d(labels.train, labels.valid))
+        return Head.of(labels.task, *self.classifier.plain_head(self.method.units), seen)
+
+    def take_head(self, head: Head | None) -> None:
+        assert head
+        self.classifier.take_head(head, self.method.units)
+
+    def choose_views(self, progress: float) -> None:
+        """The last steps fit the network, and BatchNorm's statistics, to what is scored."""
+        if self.is_from_probe and progress >= recipe.FULL_SIZE_FROM:
+            self.feed.use_full_size()
 
     def training(self, world: World) -> Training[Any]:
         settings, feed, labels, order = self.settings, self.feed, self.labels, self._order()
@@ -69,11 +91,12 @@ class Plan:
             [feed.catalog.names[row] for row in rows]
             for rows in (feed.splits.made_test, labels.valid)
         )
+        between = recipe.fewest_steps_between_validations(settings, len(valid))
         return Training(
             settings,
             Batches(order, feed.load, labels.task.as_tensor(labels.targets, self.method.units)),
             Step(self.method, feed.views, self._optimizer(), settings, world),
-            *planning.timing(settings, order.steps_per_epoch),
+            *planning.timing(settings, order.steps_per_epoch, between),
             self.fingerprints,
             LeftOut(made_test, valid, self.images.unreadable() if self.images else []),
             self._weights,
@@ -91,16 +114,16 @@ class Plan:
         if not isinstance(network, Classifier):
             return self.own.optimizer or build_optimizer([(network, rate)], settings)
         parts = [(network.backbone, rate), (network.head, settings.head_learning_rate)]
-        return build_optimizer(parts, settings)
+        optimizer = build_optimizer(parts, settings)
+        if self.origin and self.is_from_probe and not recipe.is_small(self.origin.weights):
+            recipe.slow_early_layers(optimizer, network.backbone)
+        return optimizer
 
     def _weights(self) -> dict[str, Any]:
         network, classes = self.method.network, self.labels.task.classes
         if not (self.origin and self.images and isinstance(network, Classifier)):
             return FORMAT | {"state_dict": state_of(network), "classes": classes}
-        (weight, bias), (shift, unit) = network.plain_head(), self.method.units
-        seen = self.labels.digests_of(np.union1d(self.labels.train, self.labels.valid))
         history = History() if self.settings.from_scratch else self.origin.weights.history
-        head = Head(weight * unit, bias * unit + shift, classes, seen)
         start = Start(self.origin.name, self.origin.weights.backbone)
         backbone = state_of(network.backbone)
         encoder = replace(
@@ -112,7 +135,7 @@ class Plan:
             head={},
             history=history | History(self.labels.digests_of(self.labels.train)),
         )
-        return encoder.to_content() | head.to_content()
+        return encoder.to_content() | self.head().to_content() | {_FROM_PROBE: self.is_from_probe}
 
     def describe(self, given: FinetuneSettings, world: World) -> str:
         settings, labels = self.settings, self.labels
@@ -122,12 +145,16 @@ class Plan:
         if self.origin:
             start = "scratch" if settings.from_scratch else self.origin.name
             model = f"{self.origin.weights.architecture}, from {start}"
-            model += f"; a new head at rate {settings.head_learning_rate:.3g}"
+            head = "its linear probe as the head," if self.is_from_probe else "a new head"
+            model += f"; {head} at rate {settings.head_learning_rate:.3g}"
+        scale = or_else(settings.augment.view_scale, 1.0)
+        views = f"{scale:.0%} of that side, until {recipe.FULL_SIZE_FROM:.0%} of the run"
         rows = [
             ("data", f"{source_name(settings.dataset)}: {labels.task}"),
             ("splits", f"{counts}, {len(labels.test):,} test{made}"),
             *([("input", str(self.images.preprocessing))] if self.images else []),
             ("model", model),
+            *([("views", views)] if self.is_from_probe and scale < 1 else []),
             *planning.training_rows(settings, given, len(labels.train), world),
         ]
         if self.own.optimizer:
@@ -150,14 +177,17 @@ def fingerprint_of(origin: Origin | None) -> Fingerprints:
 
 
 def make_plan(
-    settings: FinetuneSettings, origin: Origin | None, source: Source, own: OwnParts, world: World
+    claim: Claim[FinetuneSettings],
+    origin: Origin | None,
+    source: Source,
+    own: OwnParts,
+    world: World,
 ) -> Plan:
-    settings = planning.with_precision(settings, world)
-    is_wanted = TASKS[settings.task].is_augmented or settings.augment != LightAugmentSettings()
-    settings = settings.updated(
-        augmented=or_else(settings.augmented, is_wanted),
-        augment=dict(SettledAugment.of(settings.augment, view_scale=1.0, blur_probability=0.0)),
-    )
+    weights = origin.weights if origin else None
+    settings = recipe.with_optimizer(planning.with_precision(claim.settings, world), weights)
+    is_from_probe = origin is not None and not settings.from_scratch
+    if claim.saved:
+        is_from_probe = claim.saved.get(_FROM_PROBE, False)
     images, feed, labels = _open_data(settings, origin, source, world)
     labels.check(needs_test=False)
     labels = _within_budget(labels, feed, settings)
@@ -166,18 +196,36 @@ def make_plan(
     if settings.dataset.valid_size and len(labels.valid) < 2:
         notice("there are too few labels to hold any out, so the last weights are kept")
         labels.valid = labels.valid[:0]
+    scale = 1.0
+    if weights and is_from_probe:
+        scale = recipe.usual_view_scale(weights, len(labels.train), world.device)
+    settings = _with_views(settings, scale)
     if images:
         settings = settings.updated(dataset=images.settings_used(settings.dataset))
+    if isinstance(feed, ImageFeed) and settings.augmented:
+        feed.augment_by(SettledAugment(**dict(settings.augment)), settings.dataset.s)
     method = _method(settings, origin, own, labels, world.device)
 
-    rate, head_boost = _usual_rates(settings, origin)
+    rate, head_boost = recipe.usual_rates(settings, weights)
     head_rate = or_else(settings.learning_rate, rate) * head_boost
     settings = settings.updated(head_learning_rate=or_else(settings.head_learning_rate, head_rate))
     (example,) = feed.plain([labels.train[:1]])
     count = len(labels.train)
-    work = planning.Workload(method.network, example, count, _BATCH, rate, _usual_epochs)
+    work = planning.Workload(
+        method.network, example, count, recipe.BATCH, rate, recipe.usual_epochs
+    )
     settled = planning.settle(SettledFinetune, settings, work, world)
-    return Plan(settled, origin, own, images, feed, labels, method, fingerprints)
+    probe = Probe(weights, images, labels, settled, world) if weights and images else None
+    parts = images, feed, labels, method, fingerprints
+    return Plan(settled, origin, own, *parts, probe, is_from_probe)
+
+
+def _with_views(settings: FinetuneSettings, usual_scale: float) -> FinetuneSettings:
+    given = SettledAugment.of(settings.augment, view_scale=1.0, blur_probability=0.0)
+    usual = SettledAugment.of(LightAugmentSettings(), view_scale=1.0, blur_probability=0.0)
+    augmented = or_else(settings.augmented, TASKS[settings.task].is_augmented or given != usual)
+    augment = SettledAugment.of(settings.augment, usual_scale if augmented else 1.0, 0.0)
+    return settings.updated(augmented=augmented, augment=dict(augment))
 
 
 def _open_data(
@@ -194,7 +242,7 @@ def _open_data(
     images = open_for_training(catalog, settings.dataset, LARGEST_SIDE, inherited, source.past)
     source.show(images)
     labels = Labels.of(images, kind, source, origin)
-    return images, ImageFeed(images, settings, world.device), labels
+    return images, ImageFeed(images, world.device), labels
 
 
 def _within_budget(labels: Labels, feed: Feed[Any], settings: FinetuneSettings) -> Labels:
@@ -232,15 +280,3 @@ def _method(
     is_ours = own.model is None and own.loss is None
     units = task.units(labels.targets[labels.train]) if is_ours else Units()
     return Supervised(network, own.model is not None, task, units, own.loss).to(device)
-
-
-def _usual_rates(settings: FinetuneSettings, origin: Origin | None) -> tuple[float, float]:
-    """The backbone's rate, a fifth if it is trained already, and how much faster the head goes."""
-    is_small = origin is not None and origin.weights.architecture.base_model == SMALL
-    is_trained = origin is not None and not settings.from_scratch
-    rate = planning.usual_rate(settings, (5 if is_small else 1) * (0.2 if is_trained else 1))
-    return rate, 1 if not is_trained else 3 if is_small else 10
-
-
-def _usual_epochs(steps_per_epoch: int) -> int:
-    return int(np.clip(math.ceil(_FEWEST_STEPS / steps_per_epoch), _EPOCHS, _MOST_EPOCHS))

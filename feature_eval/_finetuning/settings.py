@@ -1,6 +1,6 @@
 """The settings of fine-tuning. docs/settings.md is made from this file."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -23,8 +23,8 @@ from simclr._interface.settings import (
 class LightAugmentSettings(AugmentSettings):
     views: Annotated[Count, Field(le=1)] = 1
     """Fine-tuning takes one view of each image."""
-    view_scale: Auto | Fraction = 1.0
-    """A view's side, as a share of the input's."""
+    view_scale: Auto | Fraction = "auto"
+    """A view's side until the last fifth of the run. `auto` is 1, or less where a CPU gains."""
     crop_scale: FractionInterval = (0.6, 1.0)
     """The least and the most of the image's area that a crop covers."""
     jitter_probability: Probability = 0.0
@@ -38,8 +38,10 @@ class LightAugmentSettings(AugmentSettings):
 class FinetuneSettings(LabelSettings, TrainingSettings):
     from_scratch: bool = False
     """Take the network and preprocessing of `--ckpt`, but not its weights."""
+    optimizer: Auto | Literal["adam", "sgd", "lars", "muon"] = "auto"  # type: ignore[assignment]
+    """`auto` is `muon` for `resnet_small`, unless a rate or decay is set, and otherwise `adam`."""
     head_learning_rate: Auto | Positive = "auto"
-    """The new head's rate. `auto` is 3 to 10 times `learning_rate`, or the same from scratch."""
+    """The head's rate. `auto` follows `learning_rate`, and suits the backbone."""
     balanced: bool = False
     """Draw the classes equally often in training."""
     max_samples: Count | None = None
@@ -51,6 +53,13 @@ class FinetuneSettings(LabelSettings, TrainingSettings):
     dataset: DatasetSettings = DatasetSettings(valid_size=0.1)
     augment: LightAugmentSettings = LightAugmentSettings()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _coupled_decay_means_adam(cls, given: Any) -> Any:
+        is_coupled = isinstance(given, dict) and given.get("coupled_weight_decay")
+        is_open = is_coupled and given.get("optimizer", "auto") == "auto"
+        return given | {"optimizer": "adam"} if is_open else given
+
     @model_validator(mode="after")
     def _has_classes_to_balance(self) -> Self:
         if self.balanced and self.task == "regression":
@@ -59,5 +68,6 @@ class FinetuneSettings(LabelSettings, TrainingSettings):
 
 
 class SettledFinetune(SettledTraining, FinetuneSettings):
+    optimizer: Literal["adam", "sgd", "lars", "muon"]
     head_learning_rate: float
     augmented: bool

@@ -23,11 +23,36 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import simclr
-from feature_eval import fine_tune
+from feature_eval import fine_tune, linear_probe
+from feature_eval._finetuning import recipe
 from feature_eval._finetuning.feeds import ImageFeed
+from feature_eval._finetuning.settings import FinetuneSettings
+from feature_eval._tasks import TASKS, Classes
 from simclr._errors import StoppedError, UserError
+from simclr._models.loading import read_weights
+from simclr._runs.folder import RunFolder
 
 QUICK = {"batch_size": 16, "precision": "fp32", "device": "cpu", "max_steps": 30}
+
+RUINOUS = {"optimizer": "sgd", "learning_rate": 30.0, "head_learning_rate": 1e-30, "max_steps": 4}
+LAST_STEP = {"dataset": {"valid_size": 0}}
+
+
+def noisy(count, seed):
+    """Images whose class shows so faintly that a probe makes mistakes."""
+    labels = np.arange(count) % 3
+    noise = np.random.default_rng(seed).integers(0, 256, patterns(labels).shape)
+    return (0.1 * patterns(labels) + 0.9 * noise).astype(np.uint8), labels
+
+
+@pytest.fixture(scope="module")
+def hard():
+    return {"train": noisy(150, 0), "test": noisy(60, 1)}
+
+
+def logits(folder, images):
+    head = saved(f"{folder}/model.pt")["predictor"]
+    return simclr.load_encoder(folder).embed(images) @ head["weight"].T + head["bias"]
 
 
 @pytest.fixture
@@ -45,10 +70,11 @@ def trained_on(monkeypatch):
 
 
 def test_it_learns_keeps_the_best_step_and_scores_again(run):
-    found = fine_tune(run, out="out", **QUICK)
+    found = fine_tune(run, out="out", from_scratch=True, eval_every_n_epochs=1, **QUICK)
     top1, loss = metrics("out", "validation_top1"), metrics("out", "validation_loss")
     best = max(top1, key=lambda step: (top1[step], -loss[step]))
-    assert found["top1"] > 85 and found["selected"] == {"step": best} and "baselines" not in found
+    assert found["top1"] > 85 and found["selected"] == {"step": best}
+    assert not {"baselines", "probe"} & found.keys()
     assert (found["n_train"], found["n_validation"], found["n_test"]) == (81, 9, 33)
     assert_same_weights("out/model.pt", "out/checkpoints/best.pt")
     assert saved("out/model.pt")["predictor"]["classes"] == CLASSES
@@ -57,9 +83,101 @@ def test_it_learns_keeps_the_best_step_and_scores_again(run):
     assert (again["top1"], again["loss"]) == pytest.approx((found["top1"], found["loss"]), abs=1e-4)
 
 
+@pytest.mark.parametrize("budget", [{}, {"labels_per_class": 20}], ids=str)
+def test_a_ruinous_rate_leaves_what_the_linear_command_gives(budget, run, hard, capsys):
+    found = fine_tune(run, hard, out="out", **QUICK | RUINOUS | budget)
+    assert "so the probe is kept" in capsys.readouterr().out
+    linear = linear_probe(run, hard, out="linear", baselines=False, repeats=1, **budget)
+    assert found["selected"] == {"step": 0} and found["probe"]["n_train"] == linear["n_train"]
+    assert found["confusion"] == linear["confusion"] and found["probe"]["top1"] == linear["top1"]
+    images = hard["test"][0]
+    torch.testing.assert_close(logits("out", images), logits("linear", images), atol=0.01, rtol=0)
+
+
+def test_the_probe_still_competes_after_a_resume(run, hard, monkeypatch):
+    stop_after(monkeypatch, 2)
+    with pytest.raises(StoppedError):
+        fine_tune(run, hard, out="out", **QUICK | RUINOUS)
+    found = fine_tune(run, hard, out="out", resume=True)
+    assert found["selected"] == {"step": 0} and list(metrics("out", "validation_top1")) == [0, 4]
+    assert found["top1"] == found["probe"]["top1"]
+
+
+def test_step_0_is_not_fitted_on_the_images_that_judge_it(run, hard):
+    images, labels = hard["train"]
+    settings = QUICK | {"max_steps": 1, "dataset": {"valid_size": 0.4, "test_size": 0}}
+    found = fine_tune(run, (images, labels), out="out", **settings)
+    held = np.isin(np.arange(150), list(map(int, RunFolder(Path("out")).recorded("validation"))))
+    data = {"train": (images[~held], labels[~held]), "test": (images[held], labels[held])}
+    decay = found["probe"]["selected"]["weight_decay"]
+    linear = linear_probe(run, data, out="linear", weight_decays=decay, baselines=False)
+    assert metrics("out", "validation_loss")[0] == pytest.approx(linear["loss"], rel=1e-3)
+    assert held.sum() == 60 and "top1" not in found["probe"]
+
+
+def test_it_beats_the_probe_and_is_calibrated_on_validation(run, hard, capsys):
+    data = hard | {"val": (valid := noisy(90, 3))}
+    found = fine_tune(run, data, out="out", **QUICK | {"max_steps": 100})
+    gain = found["top1"] - found["probe"]["top1"]
+    assert gain > 0 and f"{gain:+.1f} points on test" in capsys.readouterr().out
+    assert found["validation"]["top1"] > found["probe"]["validation"]["top1"]
+    again = Classes(CLASSES).calibration(logits("out", valid[0]), valid[1])
+    assert again.scale == pytest.approx(1, abs=0.01)
+    assert found["calibration_error"] >= 0 and found["n_test_near_copies"] == 0
+
+
+@pytest.mark.parametrize("task", ["classification", "regression", "multilabel"])
+def test_the_first_weights_are_the_probes(task, run, hard):
+    targets = {"classification": np.arange(3), "regression": np.array([500.5, 900, 700])}
+    targets["multilabel"] = np.array([[1, 0], [1, 1], [0, 1]])
+    data = {split: (images, targets[task][labels]) for split, (images, labels) in hard.items()}
+    data["val"] = data.pop("test")
+    settings = QUICK | {"max_steps": 1, "task": task, "dataset": {"test_size": 0}}
+    found = fine_tune(run, data, out="out", **settings)
+    first = saved("out/checkpoints/previous.pt")
+    head, (images, truth) = first["predictor"], data["val"]
+    assert (first["step"], head["task"]) == (0, task)
+    outputs = simclr.load_encoder(run).embed(images) @ head["weight"].T + head["bias"]
+    loss = TASKS[task](head["classes"]).merit(outputs, truth)["loss"]
+    assert loss == pytest.approx(found["probe"]["validation"]["loss"], rel=1e-3)
+
+
+def test_small_views_end_at_full_size_across_a_resume(run, monkeypatch):
+    sides, views = [], ImageFeed.views
+
+    def recording(*arguments):
+        sides.append((made := views(*arguments)).shape[-1])
+        return made
+
+    monkeypatch.setattr(ImageFeed, "views", recording)
+    stop_after(monkeypatch, 9)
+    with pytest.raises(StoppedError):
+        fine_tune(run, out="out", augment={"view_scale": 0.5}, **QUICK | {"max_steps": 10})
+    fine_tune(run, out="out", resume=True)
+    assert sides == [8] * 8 + [16] * 2
+
+
+def test_early_layers_learn_more_slowly():
+    backbone, head = nn.Sequential(*(nn.Linear(2, 2) for _ in range(6))), nn.Linear(2, 2)
+    groups = [{"params": backbone.parameters()}, {"params": head.parameters(), "lr": 10}]
+    recipe.slow_early_layers(optimizer := torch.optim.SGD(groups, 1), backbone)
+    rates = {w: group["lr"] for group in optimizer.param_groups for w in group["params"]}
+    found = [rates[layer.weight] for layer in (*backbone, head)]
+    assert found == pytest.approx([0.6**5, 0.6**4, 0.6**3, 0.6**2, 0.6, 1, 10])
+
+
+@pytest.mark.parametrize(
+    ("given", "optimizer"),
+    [({}, "muon"), ({"learning_rate": 1e-3}, "adam"), ({"coupled_weight_decay": True}, "adam")],
+)
+def test_settings_that_were_meant_for_adam_get_it(given, optimizer, run):
+    settings = recipe.with_optimizer(FinetuneSettings(**given), read_weights(str(run)))
+    assert settings.optimizer == optimizer
+
+
 @pytest.mark.parametrize("from_scratch", [False, True])
 def test_the_head_has_its_own_rate(from_scratch, run):
-    rates = {"learning_rate": 1e-30, "head_learning_rate": 0.01}
+    rates = {"learning_rate": 1e-30, "head_learning_rate": 0.01} | LAST_STEP
     assert fine_tune(run, out="out", from_scratch=from_scratch, **QUICK | rates)["top1"] > 50
     found, given = (
         saved(path)["backbone"]["stem.0.weight"] for path in ("out/model.pt", run / "encoder.pt")
@@ -97,14 +215,15 @@ def test_regression_predicts_in_the_targets_units(run):
 
 
 def test_it_resumes_exactly(run, monkeypatch):
-    settings = QUICK | {"max_steps": 12, "balanced": True}
+    settings = QUICK | {"max_steps": 12, "balanced": True, "eval_every_n_epochs": 1}
     whole = fine_tune(run, out="whole", **settings)
     stop_after(monkeypatch, 7)
     with pytest.raises(StoppedError):
         fine_tune(run, out="out", **settings)
     for _ in range(2):  # the second finds it finished
         assert fine_tune(run, out="out", resume=True, **settings) == whole | {"out": "out"}
-    assert_same_weights("out/model.pt", "whole/model.pt")
+    for name in ("model.pt", "checkpoints/last.pt"):
+        assert_same_weights(f"out/{name}", f"whole/{name}")
     assert metrics("out", "validation_loss") == metrics("whole", "validation_loss")
 
 
@@ -167,6 +286,7 @@ def test_two_ranks_give_one_processs_metrics(shapes):
         *words(
             QUICK | {"max_steps": 6, "batch_size": 15, "optimizer": "sgd", "learning_rate": 0.01}
         ),
+        "dataset.valid_size=0",
         "--out",
     )
     finish(torchrun(2, "-m", "feature_eval.finetune", *arguments, "two"))

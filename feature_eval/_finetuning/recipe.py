@@ -1,0 +1,69 @@
+"""What suits each kind of backbone: its optimizer, rates, views and length."""
+
+import math
+
+import numpy as np
+import torch
+from torch import nn
+
+from feature_eval._finetuning.settings import FinetuneSettings, SettledFinetune
+from simclr._interface.encoders import SMALL, Weights
+from simclr._interface.settings import or_else
+from simclr._interface.training import planning
+
+BATCH = 64
+FULL_SIZE_FROM = 0.8  # of the run
+_EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 10, 300, 200
+_SMALL_VIEW, _SMALL_VIEWS_FROM = 0.75, 10_000  # a share of the side; training images
+_STAGES, _SLOWER_BY_STAGE = 6, 0.6
+_VALIDATION_SHARE = 0.03  # of the work
+
+
+def is_small(weights: Weights | None) -> bool:
+    return weights is not None and weights.architecture.base_model == SMALL
+
+
+def with_optimizer(settings: FinetuneSettings, weights: Weights | None) -> FinetuneSettings:
+    """A rate or a decay that comes without an optimizer is one for Adam."""
+    stated = {settings.learning_rate, settings.head_learning_rate, settings.weight_decay}
+    usual = "muon" if is_small(weights) and stated == {"auto"} else "adam"
+    return settings.updated(optimizer=or_else(settings.optimizer, usual))
+
+
+def usual_rates(settings: FinetuneSettings, weights: Weights | None) -> tuple[float, float]:
+    """The backbone's rate, and how much faster the head goes."""
+    if weights is None or settings.from_scratch:
+        return planning.usual_rate(settings, 5 if is_small(weights) else 1), 1
+    if is_small(weights):
+        return planning.usual_rate(settings, 1), 1
+    # BatchNorm absorbs much of a change in the weights, and a transformer has none.
+    has_batch_norm = any(key.endswith("running_mean") for key in weights.backbone)
+    return planning.usual_rate(settings, 0.2 if has_batch_norm else 0.03), 10
+
+
+def usual_view_scale(weights: Weights, images: int, device: torch.device) -> float:
+    """With many labels a CPU is short of steps, and small views buy more of them."""
+    pays = is_small(weights) and device.type == "cpu" and images >= _SMALL_VIEWS_FROM
+    return _SMALL_VIEW if pays else 1.0
+
+
+def usual_epochs(steps_per_epoch: int) -> int:
+    return int(np.clip(math.ceil(_FEWEST_STEPS / steps_per_epoch), _EPOCHS, _MOST_EPOCHS))
+
+
+def fewest_steps_between_validations(settings: SettledFinetune, validation_images: int) -> float:
+    area = or_else(settings.augment.view_scale, 1.0) ** 2
+    step = 3 * settings.batch_size * area  # forward and backward
+    return validation_images / step / _VALIDATION_SHARE
+
+
+def slow_early_layers(optimizer: torch.optim.Optimizer, backbone: nn.Module) -> None:
+    """They hold what is most general. The first group keeps the full rate, and is logged."""
+    weights = list(backbone.parameters())[::-1]
+    stage_of = {weight: _STAGES * place // len(weights) for place, weight in enumerate(weights)}
+    optimizer.param_groups = [
+        group | {"params": members, "lr": group["lr"] * _SLOWER_BY_STAGE**stage}
+        for stage in range(_STAGES)
+        for group in optimizer.param_groups
+        if (members := [each for each in group["params"] if stage_of.get(each, 0) == stage])
+    ]
