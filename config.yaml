@@ -57,12 +57,16 @@ checkpoint_every_n_steps: null
 checkpoint_every_n_minutes: 5.0
 # Start from these weights: a run, its name under runs/, a file, `hf:NAME` or `timm:NAME`.
 fine_tune_from: null
+# With `model.train_blocks`: train on each view this often. `auto` is 4 in a short CPU run.
+replay_passes: auto
 # A record of the parts that came from Python, so that the run cannot go on without them.
 own_parts: []
 
 dataset:
   # The images; the same as `--data`. `null` is the bundled Fashion-MNIST sample.
   source: null
+  # A second source, whose images are for training only and count as unlabelled.
+  unlabeled: null
   # The folder that a list's paths start from, or that a named data set is kept in.
   root: null
   # `none` where folders are slides or dates, not classes. `folders` passes over metadata.
@@ -83,6 +87,8 @@ dataset:
   split_column: null
   # Likewise, the column of patients or slides that must not straddle splits.
   group_column: null
+  # `folder` makes each image's own folder its group. `auto` takes the column, if any.
+  groups: auto
   # The share of training images held out if there is no validation split. 0 turns it off.
   valid_size: 0.05
   # The share of labelled images held out if there is no test split.
@@ -107,6 +113,8 @@ dataset:
   nodata: auto
   # The RGB colour behind transparent pixels. `auto` is white, or the encoder's own.
   background: auto
+  # The bands to keep, from 1. RGB weights take the first three as red, green and blue.
+  bands: auto
   # Where arrays keep their bands. `auto` takes the shorter of the two axes.
   band_axis: auto
   # The strength of the colour jitter.

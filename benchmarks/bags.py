@@ -45,8 +45,8 @@ def write_bags(path: Path, patches: FeatureFile, count: int, random: np.random.G
 def divided(patches: FeatureFile, random: np.random.Generator) -> list[FeatureFile]:
     is_held = random.random(len(patches.targets)) < HELD_OUT
     return [
-        patches._replace(features=patches.features[rows], targets=patches.targets[rows])
-        for rows in (~is_held, is_held)
+        patches._replace(features=patches.features[rows.tolist()], targets=patches.targets[rows])
+        for rows in map(np.flatnonzero, (~is_held, is_held))
     ]
 
 

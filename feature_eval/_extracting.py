@@ -12,7 +12,7 @@ import torch
 from feature_eval._groups.bag_files import bag_writers
 from feature_eval._shared.call import Call
 from feature_eval._shared.feature_files import Contents, Writers, split_writers
-from feature_eval._shared.features import Extractor
+from feature_eval._shared.features import Extractor, world_for
 from feature_eval._shared.opening import borrowing, choose_source, open_origin, sized
 from feature_eval._shared.results import check_out
 from feature_eval._shared.settings import ExtractSettings
@@ -20,7 +20,6 @@ from feature_eval._tasks import TASKS, Numbers
 from simclr._interface.commands import Progress, refuse_existing, say, unused_path, warn
 from simclr._interface.data import ImageSet, is_among
 from simclr._interface.encoders import Origin, fingerprint
-from simclr._interface.training import choose_device, joined
 
 
 def extract(call: Call) -> Contents:
@@ -31,7 +30,7 @@ def extract(call: Call) -> Contents:
     if not source.past.recorded_test and "dataset.test_size" not in call.layer:
         source = source.unsplit()
     kind = TASKS[settings.task]
-    with borrowing(call.ckpts), joined(choose_device(settings.device)) as world:
+    with borrowing(call.ckpts), world_for(settings) as world:
         catalog = kind.prepared(source.catalog())
         origin = sized(origin, source, catalog, None, world.device)
         images = source.images(catalog, origin.weights.preprocessing)

@@ -1,6 +1,6 @@
 """The predict command."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,14 @@ from feature_eval._groups.members import Members, members_of
 from feature_eval._groups.pooling import Votes, note_other_level
 from feature_eval._shared.call import Call
 from feature_eval._shared.feature_files import place_columns
-from feature_eval._shared.features import Extractor
+from feature_eval._shared.features import Extractor, world_for
 from feature_eval._shared.heads import read_head
 from feature_eval._shared.opening import choose_source, open_origin
 from feature_eval._shared.settings import PredictSettings
-from feature_eval._shared.spreadsheet import write_csv
 from feature_eval._tasks import Task
-from simclr._interface.commands import UserError, refuse_existing, say
+from simclr._interface.commands import UserError, refuse_existing, say, write_csv
 from simclr._interface.data import ImageSet, in_batches
 from simclr._interface.maps import Maps
-from simclr._interface.training import choose_device, joined
 
 _ROWS_AT_ONCE, _BATCH = 50_000, 1024
 Table = tuple[list[str], Iterator[list[Any]]]  # the header, then the lines
@@ -36,7 +34,7 @@ def predict(call: Call) -> None:
     head.task.prediction_header(settings.top_k, settings.all_scores)  # refuses before any work
     origin = open_origin(call, call.ckpts[0], settings.dataset)
     source = choose_source(call, settings.dataset, origin).unsplit()
-    with joined(choose_device(settings.device)) as world:
+    with world_for(settings) as world:
         catalog = replace(source.catalog(), labels=None, targets=None, label_sets=None, splits=None)
         if by_group:
             members_of(catalog.groups, np.arange(len(catalog.names)), "level=group")
@@ -73,6 +71,7 @@ def predict(call: Call) -> None:
             write_csv(out, *_table(keys, head.task, outputs, settings, places))
             say(f"Wrote {len(rows):,} predictions to {out}")
         if votes and maps:
+            assert groups and positions is not None  # the maps have refused other data
             scores = head.task.shown(votes.outputs).numpy()
             files = maps.write(groups, positions, scores, head.task.classes)
             say(f"Wrote {len(files):,} maps to {settings.maps}")
@@ -97,7 +96,7 @@ def _of_groups(votes: Votes, members: Members, settings: PredictSettings) -> Tab
 
 
 def _table(
-    before: dict[str, Iterable[Any]],
+    before: Mapping[str, Iterable[Any]],
     task: Task,
     outputs: Iterable[Tensor],
     settings: PredictSettings,

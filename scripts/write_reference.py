@@ -51,7 +51,8 @@ _PARTS: list[tuple[str, type[Section], type[Section]]] = [
     ("Every command", CommonSettings, Section),
     ("Pretraining and fine-tuning", TrainingSettings, CommonSettings),
     ("Pretraining", PretrainSettings, TrainingSettings),
-    ("linear and knn", evaluation.ProbeSettings, CommonSettings),
+    ("Every command of feature_eval but finetune", evaluation.FrozenSettings, CommonSettings),
+    ("linear and knn", evaluation.ProbeSettings, evaluation.FrozenSettings),
     ("linear", evaluation.LinearSettings, evaluation.ProbeSettings),
     ("knn", evaluation.KnnSettings, evaluation.ProbeSettings),
     (
@@ -59,12 +60,12 @@ _PARTS: list[tuple[str, type[Section], type[Section]]] = [
         FinetuneSettings,
         PretrainSettings,
     ),
-    ("fit", FitSettings, CommonSettings),
-    ("extract", evaluation.ExtractSettings, CommonSettings),
-    ("predict", evaluation.PredictSettings, CommonSettings),
-    ("report", evaluation.ReportSettings, CommonSettings),
-    ("pick", PickSettings, CommonSettings),
-    ("similar", SimilarSettings, CommonSettings),
+    ("fit", FitSettings, evaluation.FrozenSettings),
+    ("extract", evaluation.ExtractSettings, evaluation.FrozenSettings),
+    ("predict", evaluation.PredictSettings, evaluation.FrozenSettings),
+    ("report", evaluation.ReportSettings, evaluation.FrozenSettings),
+    ("pick", PickSettings, evaluation.FrozenSettings),
+    ("similar", SimilarSettings, evaluation.FrozenSettings),
     ("tile", TileSettings, CommonSettings),
 ]
 

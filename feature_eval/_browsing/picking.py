@@ -8,16 +8,21 @@ from feature_eval._browsing.settings import PickSettings
 from feature_eval._browsing.sheets import sheet_paths, write_sheets
 from feature_eval._browsing.single_files import as_files, copies_folder
 from feature_eval._shared.call import Call
-from feature_eval._shared.features import Extractor
+from feature_eval._shared.features import Extractor, world_for
 from feature_eval._shared.heads import read_head
 from feature_eval._shared.opening import choose_source, open_origin, sized
-from feature_eval._shared.spreadsheet import write_csv
-from simclr._export.predictor import read_predictor
-from simclr._interface.commands import UserError, command, notice, refuse_existing, say, some
+from simclr._interface.commands import (
+    UserError,
+    command,
+    notice,
+    refuse_existing,
+    say,
+    some,
+    write_csv,
+)
 from simclr._interface.data import ImageSet, is_among, source_name
-from simclr._interface.encoders import Origin, Source
+from simclr._interface.encoders import Origin, Source, read_predictor
 from simclr._interface.settings import DatasetSettings
-from simclr._interface.training import choose_device, joined
 
 
 def pick(call: Call) -> None:
@@ -27,7 +32,7 @@ def pick(call: Call) -> None:
     origin = open_origin(call, call.ckpts[0], settings.dataset)
     head = read_head(origin.weights.origin) if read_predictor(origin.weights.origin) else None
     source = choose_source(call, settings.dataset, origin)
-    with joined(choose_device(settings.device)) as world:
+    with world_for(settings) as world:
         catalog = source.catalog()
         origin = sized(origin, source, catalog, head, world.device)
         images = source.images(catalog, origin.weights.preprocessing)

@@ -12,14 +12,11 @@ from torch import Tensor
 from feature_eval._browsing.out_file import new_csv
 from feature_eval._browsing.settings import SimilarSettings
 from feature_eval._shared.call import Call
-from feature_eval._shared.features import Extractor
+from feature_eval._shared.features import Extractor, world_for
 from feature_eval._shared.opening import choose_source, open_origin, sized
-from feature_eval._shared.spreadsheet import write_csv
-from simclr._data.sources.appending import file_of
-from simclr._interface.commands import Progress, UserError, notice, say
-from simclr._interface.data import Catalog, ImageSet, in_batches, with_absolute_paths
+from simclr._interface.commands import Progress, UserError, notice, say, write_csv
+from simclr._interface.data import Catalog, ImageSet, file_of, in_batches, with_absolute_paths
 from simclr._interface.encoders import Source, nearest
-from simclr._interface.training import choose_device, joined
 
 _QUERIES_AT_ONCE = 4096
 
@@ -35,7 +32,7 @@ def list_similar(call: Call, query: str | None) -> None:
             Source(with_absolute_paths(settings.dataset.updated(source=query))).unsplit()
         )
     catalogs = list(map(_images_alone, sources))
-    with joined(choose_device(settings.device)) as world:
+    with world_for(settings) as world:
         weights = sized(origin, sources[0], catalogs[0], None, world.device).weights
         opened = []
         for source, catalog in zip(sources, catalogs, strict=True):

@@ -4,14 +4,15 @@ from typing import Annotated
 
 from pydantic import Field
 
-from simclr._interface.settings import CommonSettings, Count
+from feature_eval._shared.settings import FrozenSettings
+from simclr._interface.settings import Count
 
 
-class PickSettings(CommonSettings):
+class PickSettings(FrozenSettings):
     count: Annotated[Count, Field(le=10_000)] = 100
     """How many images to pick."""
 
 
-class SimilarSettings(CommonSettings):
+class SimilarSettings(FrozenSettings):
     top_k: Annotated[Count, Field(le=1000)] = 1
     """How many neighbours to give for each image."""

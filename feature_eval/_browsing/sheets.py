@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from simclr._data.sources.folder import catalog_of_files
 from simclr._interface.commands import atomic
-from simclr._interface.data import ImageSet, in_batches, thumbnails
+from simclr._interface.data import ImageSet, catalog_of_files, in_batches, thumbnails
 from simclr._interface.encoders import Source
 
 _SIDE, _GAP, _CAPTION = 160, 8, 34  # pixels

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from simclr._data.formats import open_image
-from simclr._data.sources.appending import file_of
 from simclr._interface.commands import atomic, notice
-from simclr._interface.data import ImageSet
+from simclr._interface.data import ImageSet, file_of, open_image
 
 # A list is UTF-8, in which a backslash separates folders and a line is a row.
 _UNLISTABLE = re.compile(r"[\ud800-\udfff\\\r\n]")

@@ -20,6 +20,7 @@ from feature_eval._probing.protocol import Fitted, Outcome
 from feature_eval._probing.subject import DETAILS
 from feature_eval._shared.call import Call
 from feature_eval._shared.fairness import with_near_copies
+from feature_eval._shared.features import world_for
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.results import (
@@ -30,9 +31,7 @@ from feature_eval._shared.results import (
     say_scores,
     write_results,
 )
-from simclr._config.loading import flatten
-from simclr._errors import StoppedError
-from simclr._interface.commands import UserError, read_text, say, table, unused_path
+from simclr._interface.commands import StoppedError, UserError, read_text, say, table, unused_path
 from simclr._interface.data import is_among, with_absolute_paths
 from simclr._interface.encoders import (
     MODEL,
@@ -42,8 +41,8 @@ from simclr._interface.encoders import (
     fingerprint,
     save_tensors,
 )
-from simclr._interface.settings import from_python
-from simclr._interface.training import choose_device, job_size, joined
+from simclr._interface.settings import flatten, from_python
+from simclr._interface.training import job_size
 
 _FILES = (RESULTS, MODEL, REPORT, "splits.json", "confusion.png", OWN, ADAPTED)
 _FREE = ("device", "dataset.cache", "dataset.cache_gb", "dataset.num_workers")  # on a resume
@@ -74,7 +73,7 @@ def fit(call: Call, resume: bool, started: float) -> dict[str, Any]:
         say(f"{folder.path} is finished; there is nothing to do.")
         return dict(json.loads(read_text(finished)))
     settings = call.settings(FitSettings)
-    with joined(choose_device(settings.device)) as world:
+    with world_for(settings) as world:
         material = open_material(call, settings, world.device)
         Judge(material.labels, settings.seed)  # refuses too few labels before any training
         folder.lock()
@@ -122,7 +121,11 @@ def _fit(workshop: Workshop) -> dict[str, Any]:
 
     say(f"Candidates, judged by {results['selected_on']}")
     say(table(candidate_table(results["candidates"], encoders.labels.task)))
-    say_scores("The classifier", [(name_with_size(results["ckpt"], weights), results)])
+    rows: list[tuple[str, dict[str, Any]]] = [("this classifier", results | {"baselines": {}})]
+    for member in encoders.public[:1]:
+        name = name_with_size(f"a probe on {member.name}", member.weights)
+        rows.append((name, results["baselines"]["start"]))
+    say_scores("Scored once", rows)
     say(f"It took {results['seconds'] / 60:.1f} minutes. Report: {out / REPORT}")
     say_how_to_predict(out)
     return results

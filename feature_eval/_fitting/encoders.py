@@ -18,8 +18,7 @@ from simclr._interface.commands import UserError, notice, warn
 from simclr._interface.data import sample
 from simclr._interface.encoders import Weights, read_weights
 from simclr._interface.settings import DatasetSettings
-from simclr._interface.training import World
-from simclr._pretraining.api import pretrain
+from simclr._interface.training import World, pretrain
 
 # Shares of the budget.
 _LABELLED, _TEST = 0.4, 0.2  # the most for embedding those images
@@ -107,6 +106,7 @@ class Workshop:
                 resume=folder.exists(),
                 max_minutes=seconds / 60,
                 device=self.settings.device,
+                precision=self.settings.precision,
                 seed=self.settings.seed,
                 dataset=stated | {"valid_size": 0},
                 monitor={"enabled": False},

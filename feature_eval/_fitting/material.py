@@ -16,7 +16,7 @@ from feature_eval._tasks import TASKS
 from simclr._interface.commands import UserError, warn
 from simclr._interface.data import History, ImageSet, Past, open_for_training, with_absolute_paths
 from simclr._interface.encoders import Origin, Source, is_hub_name
-from simclr._pretraining.data import largest_side_for
+from simclr._interface.training import largest_side_for
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,15 @@
 
 from typing import Annotated, Literal
 
-from feature_eval._shared.settings import LabelSettings
-from simclr._interface.settings import CommonSettings, NoneIsAWord, Positive, Text
+from feature_eval._shared.settings import FrozenSettings, LabelSettings
+from simclr._interface.settings import NoneIsAWord, Positive, Text
 
 
-class FitSettings(LabelSettings, CommonSettings):
+class FitSettings(LabelSettings, FrozenSettings):
     max_minutes: Positive = 10.0
     """The time for everything, on the wall clock."""
+    precision: Literal["fp32", "bf16", "auto"] = "auto"
+    """Of the encoders, in training and frozen. `auto` is bf16 where the hardware has it."""
     public: Annotated[Text, NoneIsAWord] = "auto"
     """The public encoder to try, or `none`. `auto` is DINOv2-small. `--ckpt` takes its place."""
     views: Literal["auto", "photos", "satellite", "pathology"] = "auto"

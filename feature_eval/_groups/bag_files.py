@@ -17,10 +17,8 @@ from feature_eval._groups.members import (
     members_of,
 )
 from feature_eval._shared.feature_files import Contents, Writers
-from feature_eval._shared.spreadsheet import write_csv
 from feature_eval._tasks import Classes, Task
-from simclr._errors import needs_extra
-from simclr._interface.commands import UserError, atomic
+from simclr._interface.commands import UserError, atomic, needs_extra, write_csv
 from simclr._interface.data import Catalog
 
 _LIST, _UNLABELLED = "slide_list", "unlabeled"

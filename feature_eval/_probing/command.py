@@ -13,10 +13,11 @@ from feature_eval._groups.labels import GroupLabels, score_groups
 from feature_eval._groups.pooling import note_other_level
 from feature_eval._probing.files import open_feature_files, warn_of_divided_groups
 from feature_eval._probing.pooled import probe_encoder_on_groups, probe_groups
-from feature_eval._probing.protocol import Outcome, evaluate, label_draws
-from feature_eval._probing.subject import Subject, method_for, rivals_of
+from feature_eval._probing.protocol import Outcome, label_draws
+from feature_eval._probing.subject import Subject, probe_features, rivals_of
 from feature_eval._shared.call import Call
 from feature_eval._shared.fairness import with_near_copies, without_fitted
+from feature_eval._shared.features import world_for
 from feature_eval._shared.heads import Head, read_head
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import borrowing, choose_source, open_origin, sized
@@ -34,7 +35,7 @@ from feature_eval._tasks import TASKS
 from simclr._interface.commands import UserError, say, unused_path, warn
 from simclr._interface.data import History
 from simclr._interface.encoders import RUNS, Origin, RunFolder, Weights, adjusted, save_tensors
-from simclr._interface.training import World, choose_device, joined
+from simclr._interface.training import World
 
 _TITLES = {"linear": "Linear probe", "knn": "kNN"}
 
@@ -48,7 +49,7 @@ def probe(kind: str, call: Call, train_file: Path | None, test_file: Path | None
         raise UserError("give either --ckpt, or both --train-features and --test-features.")
     if has_files and (settings.input_sizes or "dataset.source" in call.layer):
         raise UserError("feature files hold no images. Drop --data and input_sizes, or use --ckpt.")
-    with borrowing(call.ckpts), joined(choose_device(settings.device)) as world:
+    with borrowing(call.ckpts), world_for(settings) as world:
         world.lead(
             lambda: check_out(call.out, [RESULTS, "model.pt", "splits.json", "confusion.png"])
         )
@@ -103,8 +104,8 @@ def _probe_files(
         labels = with_near_copies(labels, features(labels.train), features(labels.test))
         if start:
             start.check_width(features(labels.test).width)
-        method = method_for(settings, labels.task, start, world.device)
-        outcome = evaluate(method, features, labels, label_draws(labels, settings), settings)
+        draws = label_draws(labels, settings)
+        outcome = probe_features(settings, features, labels, draws, start, world.device)
     say_scores(_TITLES[kind], [(str(train), outcome.results)])
     results = _save(out, outcome, {})
     _say_choice(results)

@@ -43,6 +43,7 @@ def open_feature_files(
     targets = np.concatenate([task.translated(file.targets, file.task) for file in (train, test)])
     rows, count = np.flatnonzero(task.is_labelled(targets)), len(train.targets)
     labels = Labels(task, targets, rows[rows < count], rows[:0], rows[rows >= count])
+    labels.spare = np.setdiff1d(np.arange(count), labels.train)
     if not len(labels.test):
         raise UserError(f"{test_path} has no labels. Extract the features of labelled images.")
     if train.groups or test.groups:

@@ -37,7 +37,7 @@ def difference(ours: Marks, theirs: Marks, full_marks: float) -> Difference:
     if ours.groups is not None:
         worth = evidence_in_groups(by_image, ours.groups[own], full_marks)
     # One more image is taken to differ in full, or a few that agree would look like certainty.
-    of_images = by_image.var() / worth.count + (full_marks / worth.count) ** 2
+    of_images = by_image.var() / worth.images + (full_marks / worth.images) ** 2
     of_draws = gaps.mean(axis=1).var(ddof=1) / draws if draws > 1 else 0.0
     variance = of_images + of_draws
     # Welch's degrees of freedom.

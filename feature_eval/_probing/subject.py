@@ -35,9 +35,9 @@ from simclr._interface.training import World
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072
 _MOST_IMAGES, _MOST_IMAGES_IF_COSTLY = (50_000, 20_000), (1000, 500)  # to train and test a baseline
 _PROTOCOL = 2  # raise it whenever the same features give other results
-DETAILS = ("per_class", "classes", "confusion", "confusion_cells")
-DETAILS += ("n_test_pretrained", "n_test_near_copies")
-_BESIDE_THE_POINT = {"dataset", "device", "head", "input_sizes"}  # for a baseline's result
+DETAILS = {"per_class", "classes", "confusion", "confusion_cells"}
+DETAILS |= {"n_test_pretrained", "n_test_near_copies"}
+_BESIDE_THE_POINT = {"dataset", "device", "head", "input_sizes", "precision"}  # for a baseline
 Rivals = Mapping[str, Weights | None]  # by their names among the baselines; None is raw pixels
 
 
@@ -208,6 +208,7 @@ class Subject:
             _PROTOCOL,
             rival and rival.digest(),
             settings.model_dump(exclude=_BESIDE_THE_POINT),
+            self.world.frozen_precision,
             labels.task,
             labels.groups,
             labels.copies,

@@ -8,7 +8,7 @@ from feature_eval._report.findings import Survey, probe_by_labels, view_matching
 from feature_eval._report.markup import page, tag
 from feature_eval._shared.call import Call
 from feature_eval._shared.fairness import without_fitted
-from feature_eval._shared.features import Extractor
+from feature_eval._shared.features import Extractor, world_for
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import choose_source, open_origin, sized
 from feature_eval._shared.settings import LinearSettings, ReportSettings
@@ -16,7 +16,7 @@ from feature_eval._tasks import TASKS
 from simclr._interface.commands import UserError, refuse_existing, say, unused_path, write_text
 from simclr._interface.data import ImageSet
 from simclr._interface.encoders import Origin, Source, is_hub_name
-from simclr._interface.training import World, choose_device, job_size, joined
+from simclr._interface.training import World, job_size
 
 _FEWEST_IMAGES, _FEWEST_HELD_OUT = 4, 50
 
@@ -27,7 +27,7 @@ def report(call: Call) -> None:
         raise UserError("the report is made by one process. Run it with python, not torchrun.")
     if call.out:
         refuse_existing(call.out)
-    with joined(choose_device(settings.device)) as world:
+    with world_for(settings) as world:
         _write_report(call, settings, world)
 
 

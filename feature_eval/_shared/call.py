@@ -47,7 +47,7 @@ class Call:
         return cls(list(map(_as_ckpt, ckpts)), layer | data_layer, python_data, folder)
 
     def with_unlabeled(self, images: Any) -> "Call":
-        from simclr._data.sources.appending import WithUnlabeled
+        from simclr._interface.data import WithUnlabeled
         from simclr._interface.settings import from_data
 
         if isinstance(images, str) and not images:

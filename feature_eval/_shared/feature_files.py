@@ -12,14 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feature_eval._shared.spreadsheet import as_written, write_csv
 from feature_eval._tasks import Numbers, Task
-from simclr._interface.commands import UserError, atomic, first_line, read_text
+from simclr._interface.commands import (
+    UserError,
+    as_written,
+    atomic,
+    first_line,
+    read_text,
+    write_csv,
+)
 from simclr._interface.encoders import FORMAT, check_version, load_tensors, save_tensors
 
 Contents = dict[str, dict[str, Any]]  # by split
 Writers = dict[Path, Callable[[Path, Contents], None]]  # each writes its file to any path given
-_PLACES = ([], ["group"], ["group", "x", "y"])
+_PLACES: tuple[list[str], ...] = ([], ["group"], ["group", "x", "y"])
 
 
 class FeatureFile(NamedTuple):
@@ -49,7 +55,7 @@ def _coordinate(value: float) -> float | str:
 
 
 def split_writers(form: str, folder: Path, splits: Iterable[str], task: Task) -> Writers:
-    kinds = {"npy": _write_array, "csv": partial(_write_list, task)}
+    kinds: dict[str, Callable[..., None]] = {"npy": _write_array, "csv": partial(_write_list, task)}
     return {
         folder / f"{split}.{suffix}": partial(write, split)
         for split in splits

@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,25 @@ import torch
 from torch import Tensor
 
 from feature_eval._shared.feature_cache import ROWS_A_PIECE, FeatureCache, image_keys
-from simclr._interface.commands import Progress, UserError
+from feature_eval._shared.settings import FrozenSettings
+from simclr._interface.commands import Progress, UserError, notice
 from simclr._interface.data import CacheEntry, ImageSet, in_batches
 from simclr._interface.encoders import Frozen, Weights, fingerprint, side_by_side
 from simclr._interface.settings import DatasetSettings
-from simclr._interface.training import World
+from simclr._interface.training import World, choose_device, choose_precision, has_bf16, joined
 
 Inputs = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
 _VERSION = 2  # raise it whenever the same weights and images give other features or baselines
+
+
+@contextmanager
+def world_for(settings: FrozenSettings) -> Iterator[World]:
+    device, wanted = choose_device(settings.device), settings.precision
+    precision = choose_precision(wanted, device) if wanted != "auto" or has_bf16(device) else "fp32"
+    if wanted == "auto":
+        notice(f"features are computed in {precision}; the setting precision changes that")
+    with joined(device) as world:
+        yield replace(world, frozen_precision=precision)
 
 
 def cache_key(*parts: Any) -> str:
@@ -79,7 +91,7 @@ class _Member:
         self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
     ) -> None:
         self._is_cached = settings.may_cache and not weights.is_callers  # no digest covers its code
-        self.frozen = Frozen(weights, world.device, with_start=self._is_cached)
+        self.frozen = Frozen(weights, world.device, world.frozen_precision, self._is_cached)
         self._images, self._world, self._limit = images, world, settings.cache_gb
         self._origin, self.width = weights.origin, self.frozen.width
         self._digests: dict[int, str] = {}
@@ -104,10 +116,9 @@ class _Member:
     def _entry(self, weights: Weights) -> CacheEntry:
         if id(weights) not in self._digests:
             self._digests[id(weights)] = weights.digest()
-        images, device = self._images, self._world.device.type
-        name = cache_key(
-            self._digests[id(weights)], images.preprocessing, images.store.spec, device
-        )
+        images, world = self._images, self._world
+        how = images.preprocessing, images.store.spec, world.device.type, world.frozen_precision
+        name = cache_key(self._digests[id(weights)], *how)
         return CacheEntry("features", name, self._limit)
 
     def _fill(self, entries: list[CacheEntry], rows: np.ndarray, keys: np.ndarray) -> None:

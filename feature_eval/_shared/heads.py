@@ -124,4 +124,4 @@ def read_head(name: str) -> Head:
     if kind is not None and kind not in TASKS:
         raise UserError(f"{path} has a head for task={kind}, which is unknown. Upgrade simclr.")
     head = Head(weight.detach(), bias.detach(), found.get("classes"), fitted_on, name, shape)
-    return replace(head, kind=TASKS.get(kind), pooling=pooling)
+    return replace(head, kind=TASKS[kind] if kind else None, pooling=pooling)

@@ -23,6 +23,11 @@ from simclr._interface.settings import (
 )
 
 
+class FrozenSettings(CommonSettings):
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """Of the frozen encoder. `auto` is bf16 where the hardware has it: faster, but not exact."""
+
+
 class TaskSettings(Section):
     task: Literal["classification", "regression", "multilabel"] = "classification"
     """Whether each image has one class, a number, or any of several labels."""
@@ -52,13 +57,13 @@ class LevelSettings(Section):
     """`group` takes each group of images as a whole, such as a slide with one label."""
 
 
-class ExtractSettings(TaskSettings, CommonSettings):
+class ExtractSettings(TaskSettings, FrozenSettings):
     format: Literal["pt", "npy", "dsmil", "h5"] = "pt"
     """`npy` writes each split's features as an array, with a CSV of paths and labels. `dsmil` and
     `h5` write a file for each group, as dsmil-wsi and CLAM or TRIDENT read them."""
 
 
-class ProbeSettings(LabelSettings, CommonSettings):
+class ProbeSettings(LabelSettings, FrozenSettings):
     repeats: Annotated[Count, Field(le=1000)] = 3
     """With part of the labels: how many times they are drawn, for a mean and a spread."""
     input_sizes: Annotated[list[Side], Field(min_length=1), Listed] | None = None
@@ -96,6 +101,14 @@ class LinearSettings(LevelSettings, ProbeSettings):
             raise SettingError("unlabeled", "labels are spread among images; drop level=group")
         return self
 
+    @model_validator(mode="after")
+    def _can_spread(self) -> Self:
+        if self.unlabeled == "spread" and self.task != "classification":
+            raise SettingError("unlabeled", f"only classes are spread, and task is {self.task}")
+        if self.unlabeled == "spread" and self.score_only:
+            raise SettingError("unlabeled", "score_only fits nothing; drop one of the two")
+        return self
+
 
 class KnnSettings(ProbeSettings):
     k: Counts = [1, 5, 10, 20, 50, 200]
@@ -104,7 +117,7 @@ class KnnSettings(ProbeSettings):
     """A neighbour's vote is the exponential of its similarity over this."""
 
 
-class PredictSettings(LevelSettings, CommonSettings):
+class PredictSettings(LevelSettings, FrozenSettings):
     top_k: Count = 1
     """Give this many classes for each image, the likeliest first."""
     all_scores: bool = False
@@ -113,6 +126,6 @@ class PredictSettings(LevelSettings, CommonSettings):
     """A folder for a map of each slide or scene. The data must come from `simclr.tile`."""
 
 
-class ReportSettings(TaskSettings, CommonSettings):
+class ReportSettings(TaskSettings, FrozenSettings):
     public: Annotated[Text, NoneIsAWord] = "auto"
     """The frozen encoder to compare with, or `none`. `auto` is the one adapted, or DINOv2-small."""

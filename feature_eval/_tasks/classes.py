@@ -12,9 +12,8 @@ from feature_eval._tasks.calibration import SPARE_VOTE, Calibration, temperature
 from feature_eval._tasks.intervals import accuracy_interval
 from feature_eval._tasks.rates import auroc_of, rates_of
 from feature_eval._tasks.task import Task, Units, one_each
-from simclr._data.sources.label_sets import SEPARATOR
 from simclr._interface.commands import UserError, notice
-from simclr._interface.data import Catalog, ImageSet, in_class_order
+from simclr._interface.data import SEPARATOR, Catalog, ImageSet, in_class_order
 from simclr._interface.encoders import votes
 
 _LABELS_A_CLASS = (1, 5, 25, 100)

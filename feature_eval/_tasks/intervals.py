@@ -9,7 +9,7 @@ import numpy as np
 class Evidence(NamedTuple):
     """What some images are worth."""
 
-    count: float  # of independent images that would say as much
+    images: float  # independent ones that would say as much
     freedom: float  # the degrees of freedom of that estimate
 
 

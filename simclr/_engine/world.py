@@ -26,6 +26,7 @@ class World:
     rank: int = 0
     size: int = 1
     _hosts: Any = None  # a gloo group, so that talking never waits for a GPU
+    frozen_precision: str = "fp32"  # in which encoders give their features
 
     @property
     def is_lead(self) -> bool:

@@ -1,5 +1,6 @@
 """Encoders, the runs that they come from, and the files that hold them."""
 
+from simclr._export.predictor import read_predictor
 from simclr._fingerprints import fingerprint
 from simclr._models.architecture import OWN, SMALL, Architecture, is_hub_name
 from simclr._models.backbones import build_backbone

@@ -21,7 +21,7 @@ from simclr._config.fields import (
     or_else,
 )
 from simclr._config.layers import Layer, from_arguments, from_data, from_python
-from simclr._config.loading import load_settings
+from simclr._config.loading import flatten, load_settings
 from simclr._config.schema import (
     VOTE_TEMPERATURE,
     AugmentSettings,

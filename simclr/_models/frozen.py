@@ -12,13 +12,17 @@ from simclr._models.encoder import Encoder, batch_for
 from simclr._models.network import example_for
 from simclr._models.weights import Weights
 
-_BATCHES_A_BLANK = 3  # the second half of a start costs one blank image a call
+# Than a usual batch. Matrix products want more rows, and a cut costs one blank image a call.
+LARGER_BATCH = 3
 
 
 class Frozen:
     """Gives [1 + len(others), N, D]: the encoder's features, and then those of the `others`."""
 
-    def __init__(self, weights: Weights, device: torch.device, with_start: bool) -> None:
+    def __init__(
+        self, weights: Weights, device: torch.device, precision: str, with_start: bool
+    ) -> None:
+        self._is_rounded = precision == "bf16"
         self.weights, self._device, self._with_start = weights, device, with_start
         self._encoder = Encoder(weights).to(device)
         self.width = self._encoder.num_features
@@ -31,16 +35,19 @@ class Frozen:
     @property
     def batch_size(self) -> int:
         size = batch_for(self.weights.preprocessing.input_shape, self._device)
-        return size * (_BATCHES_A_BLANK if self._cuts else 1)
+        return size * (LARGER_BATCH if self._cuts or self._class_token_parts else 1)
 
     def __call__(self, images: Tensor) -> Tensor:
-        with first_token_only(self._class_token_parts):
+        with (
+            first_token_only(self._class_token_parts),  # found in float32, as the cuts are
+            torch.autocast(self._device.type, torch.bfloat16, enabled=self._is_rounded),
+        ):
             if not self._cuts:
                 return self._encoder(images)[None]
             own, start = self._cuts
             with own.passing() as middles:
-                features = [self._encoder(piece) for piece in images.chunk(_BATCHES_A_BLANK)]
-            return torch.stack([torch.cat(features), start.back(torch.cat(middles))])
+                features = self._encoder(images)
+            return torch.stack([features, start.back(middles[0])])
 
     @torch.no_grad()
     def seconds_an_image(self) -> float:

@@ -38,7 +38,7 @@ def content_stamp(path: str) -> str:
 
 def is_cut(tiles: Path) -> bool:
     record = read_record(tiles)
-    return record is not None and record.count == len(positions_in(tiles))
+    return record is not None and record.tiles == len(positions_in(tiles))
 
 
 def cut(
@@ -78,7 +78,7 @@ def cut(
                 f"no tile has {original.min_cover:.0%} of tissue or data; see "
                 f"{folder.preview(name)}. Lower min_cover to keep more"
             )
-        write_record(draft, record._replace(count=len(positions)))
+        write_record(draft, record._replace(tiles=len(positions)))
         folder.tiles(name).parent.mkdir(exist_ok=True)
         draft.rename(folder.tiles(name))
     except LeftOutError:

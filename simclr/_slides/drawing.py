@@ -95,7 +95,7 @@ def draw(
     with Image.open(thumbnail) as image:
         # In grey, since a stain's own colours would pass for scores.
         grey, tiles = np.asarray(image.convert("L")), cells.tiles_in(image.size)
-    overlay = np.uint8(255 * legend.colours(scores))[tiles]
+    overlay = (255 * legend.colours(scores)).astype(np.uint8)[tiles]
     overlay[tiles == NO_TILE] = 0
     picture = Image.alpha_composite(Image.fromarray(grey).convert("RGBA"), Image.fromarray(overlay))
     inches = _INCHES / max(grid.width, grid.height)

@@ -31,7 +31,7 @@ class Record(NamedTuple):
     grid: Grid
     place: dict[str, Any] | None  # only a scene has one
     recipe: dict[str, Any]  # all else that decides the tiles
-    count: int | None = None  # of tiles, once they are all cut
+    tiles: int | None = None  # how many, once they are all cut
 
 
 class TileFolder:
@@ -121,7 +121,7 @@ def read_record(tiles: Path) -> Record | None:
     if not (tiles / _RECORD).exists():
         return None
     content = _read_json(tiles / _RECORD)
-    return Record(Grid(**content["grid"]), content["place"], content["recipe"], content["count"])
+    return Record(Grid(**content["grid"]), content["place"], content["recipe"], content["tiles"])
 
 
 def write_record(tiles: Path, record: Record) -> None:

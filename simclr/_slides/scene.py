@@ -58,7 +58,7 @@ class Scene(Original):
         self.place = place_of(scene)
         column_bytes = settings.tile_size * scene.count * np.dtype(scene.dtypes[0]).itemsize
         self.batch_width = min(scene.block_shapes[0][1], _BYTES_AT_ONCE // column_bytes)
-        nodata = or_else(settings.dataset.nodata, scene.nodata)
+        nodata: Any = or_else(settings.dataset.nodata, scene.nodata)
         self._nodata = None if nodata is None else float(nodata)
         if self._nodata is not None and not _can_hold(np.dtype(scene.dtypes[0]), self._nodata):
             raise LeftOutError(

@@ -97,7 +97,7 @@ class Slide(Original):
     def _read(self, position: Position, level: int, size: tuple[int, int]) -> Image.Image:
         with _reading():
             region = self._file.read_region(position, level, size)
-        if region.getchannel("A").getextrema()[0] < 255:
+        if region.getchannel("A").getextrema() != (255, 255):
             region = Image.alpha_composite(Image.new("RGBA", size, self._background), region)
         return region.convert("RGB")
 

@@ -298,3 +298,13 @@ def test_a_later_encoder_that_saw_the_test_split_is_named(capsys):
 def test_a_run_without_a_test_split_is_probed_on_other_data(shapes):
     run = simclr.pretrain(TINY, data=shapes / "train", max_steps=1, dataset={"test_size": 0})
     assert knn_probe(run, shapes / "test", baselines=False)["n_test"] == 6
+
+
+def test_rounded_features_are_asked_for_and_never_stand_in_for_exact_ones(run, shapes, own_cache):
+    def features(out, **settings):
+        return extract_features(run, shapes / "test", out=out, **settings)["all"]["features"]
+
+    rounded, exact = features("rounded", precision="bf16"), features("exact")
+    torch.testing.assert_close(exact, simclr.load_encoder(run).embed(shapes / "test"))
+    assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.03
+    assert torch.equal(features("again", precision="bf16"), rounded)

@@ -44,7 +44,9 @@ def fitted(tmp_path_factory, run, shapes):
     out = tmp_path_factory.mktemp("fit") / "fit"
     with pytest.MonkeyPatch.context() as patch:
         briefly(patch)
-        fit_classifier(shapes, ckpt=run, out=out, labels_per_class=5, max_minutes=30)
+        fit_classifier(
+            shapes, ckpt=run, out=out, labels_per_class=5, max_minutes=30, precision="fp32"
+        )
     return out
 
 
