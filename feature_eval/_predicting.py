@@ -14,7 +14,7 @@ from feature_eval._shared.call import Call
 from feature_eval._shared.feature_files import place_columns
 from feature_eval._shared.features import Extractor, world_for
 from feature_eval._shared.heads import read_head
-from feature_eval._shared.opening import choose_source, open_origin
+from feature_eval._shared.opening import choose_source, open_origin, sized
 from feature_eval._shared.settings import PredictSettings
 from feature_eval._tasks import Task
 from simclr._interface.commands import UserError, refuse_existing, say, write_csv
@@ -40,8 +40,10 @@ def predict(call: Call) -> None:
             members_of(catalog.groups, np.arange(len(catalog.names)), "level=group")
         maps = None
         if settings.maps:
-            maps = Maps(source.settings.source, Path(settings.maps).expanduser(), catalog.groups)
+            folder, slides = Path(settings.maps).expanduser(), catalog.slides or catalog.groups
+            maps = Maps(source.settings.source, folder, slides, catalog.positions)
         note_other_level(head, by_group)
+        origin = sized(origin, source, catalog, head, world.device)
         images = source.images(catalog, origin.weights.preprocessing)
         source.show(images)
         rows = images.splits.train
@@ -71,9 +73,8 @@ def predict(call: Call) -> None:
             write_csv(out, *_table(keys, head.task, outputs, settings, places))
             say(f"Wrote {len(rows):,} predictions to {out}")
         if votes and maps:
-            assert groups and positions is not None  # the maps have refused other data
             scores = head.task.shown(votes.outputs).numpy()
-            files = maps.write(groups, positions, scores, head.task.classes)
+            files = maps.write(rows, scores, head.task.classes, head.task.name == "multilabel")
             say(f"Wrote {len(files):,} maps to {settings.maps}")
 
 

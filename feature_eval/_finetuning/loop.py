@@ -1,5 +1,6 @@
 """Trains from the probe, which stays in the contest for the best weights."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,14 @@ from simclr._interface.training import Run, World
 
 
 def begin_with_probe(plan: Plan) -> dict[str, Any] | None:
-    """Gives the probe's scores on the validation images."""
+    """Gives the probe's scores on the validation images, if it is to compete."""
     if not (plan.probe and plan.is_from_probe):
         return None
     if plan.classifier.is_centred:
         plan.classifier.centre_on(*plan.probe.moments())
     plan.take_head(plan.probe.start.fitted.head)
-    return plan.probe.start.results
+    has_other_aim = plan.settings.balanced or plan.own.loss is not None
+    return None if has_other_aim else plan.probe.start.results
 
 
 def train(run: Run[Any], plan: Plan, start: dict[str, Any] | None, world: World) -> None:
@@ -33,7 +35,7 @@ def train(run: Run[Any], plan: Plan, start: dict[str, Any] | None, world: World)
             scores = scores_of(plan, outputs, valid, world)
             values |= _logged(scores)
             run.note_evaluation(_merit(task, scores))
-    if len(valid) and run.best.step < run.clock.step:
+    if len(valid) and run.best.score > -math.inf and run.best.step < run.clock.step:
         run.go_back_to_best()
 
 

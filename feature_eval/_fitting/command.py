@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feature_eval._fitting.contest import Contest
-from feature_eval._fitting.encoders import Workshop
+from feature_eval._fitting.encoders import Workshop, resolved
 from feature_eval._fitting.journal import JOURNAL, Journal
 from feature_eval._fitting.judging import Judge
 from feature_eval._fitting.material import Material, open_material
@@ -146,8 +146,7 @@ def _scored(head: Head, members: list[Member], labels: Labels) -> Outcome:
 
 def _request(call: Call) -> dict[str, Any]:
     settings = call.settings(FitSettings)
-    names = (str(ckpt) for ckpt in call.ckpts)
-    ckpts = [str(Path(name).resolve()) if Path(name).exists() else name for name in names]
+    ckpts = [resolved(str(ckpt)) for ckpt in call.ckpts]
     values = flatten(settings.updated(dataset=with_absolute_paths(settings.dataset)))
     return {key: values[key] for key in call.layer if key in values} | (
         {"ckpt": ckpts} if ckpts else {}

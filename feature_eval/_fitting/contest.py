@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from feature_eval._fitting.encoders import MOST_UNLABELLED, Encoders, Workshop, seconds_an_image
+from feature_eval._fitting.encoders import (
+    Encoders,
+    Workshop,
+    count_to_spread_over,
+    seconds_an_image,
+)
 from feature_eval._fitting.judging import Judge, Trial
 from feature_eval._fitting.members import Candidate, Member, candidates_of, combined, features_of
 from feature_eval._probing.spreading import Graph, Spreading
 from feature_eval._probing.subject import method_for
 from feature_eval._shared.heads import Head
 from feature_eval._shared.settings import LinearSettings
-from feature_eval._tasks import Classes
 from simclr._interface.commands import notice
 from simclr._interface.data import in_batches
 
@@ -59,7 +63,7 @@ class Contest:
         ]
         entries.sort(key=lambda entry: self.judge.loss(entry.trial.outputs))
         finalists = [entry.candidate for entry in entries[:_FINALISTS]]
-        if isinstance(task, Classes) and len(unlabelled := self._embedded_in_time(finalists)):
+        if len(unlabelled := self._embedded_in_time(finalists)):
             notice(f"spreading the labels over {len(unlabelled):,} images without one")
             entries += [self._entry(replace(c, is_spread=True), unlabelled) for c in finalists]
 
@@ -105,7 +109,7 @@ class Contest:
     def _embedded_in_time(self, finalists: list[Candidate]) -> np.ndarray:
         """Unlabelled images take up whatever time the rest will leave."""
         workshop, labels, encoders = self._workshop, self._labels, self._encoders
-        rows = np.random.default_rng(0).permutation(labels.spare)[:MOST_UNLABELLED]
+        rows = np.random.default_rng(0).permutation(labels.spare)[: count_to_spread_over(labels)]
 
         def embed() -> int:
             passes = [

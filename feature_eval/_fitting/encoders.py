@@ -14,16 +14,17 @@ from feature_eval._fitting.members import ADAPTED, OWN, Member
 from feature_eval._fitting.settings import FitSettings
 from feature_eval._fitting.upright import can_be_turned
 from feature_eval._shared.labels import Labels
+from feature_eval._tasks import Classes
 from simclr._interface.commands import UserError, notice, warn
 from simclr._interface.data import sample
-from simclr._interface.encoders import Weights, read_weights
+from simclr._interface.encoders import RunFolder, Weights, read_weights
 from simclr._interface.settings import DatasetSettings
-from simclr._interface.training import World, pretrain
+from simclr._interface.training import World, pretrain_without
 
 # Shares of the budget.
 _LABELLED, _TEST = 0.4, 0.2  # the most for embedding those images
 _SPREADING, _JUDGING, _OWN, _OWN_ALONE = 0.15, 0.08, 0.15, 0.8  # the last is of what is left
-_FEWEST_LABELLED, _FEWEST_TEST, MOST_UNLABELLED = 200, 100, 20_000
+_FEWEST_LABELLED, _FEWEST_TEST, _MOST_UNLABELLED = 200, 100, 20_000
 _SHORTEST_RUN, _RUN_OVERHEAD = 2.0, 8.0  # seconds
 
 
@@ -52,11 +53,14 @@ class Workshop:
         return self.budget - self.journal.spent
 
     def encoders(self) -> Encoders:
-        public = [self._member(origin.name, origin.weights) for origin in self.material.given]
+        given = self.material.given
+        # One that has come within reach since the first start has no share of the time.
+        usable = self.journal.decided("encoders", lambda: [resolved(each.name) for each in given])
+        public = [self._member(o.name, o.weights) for o in given if resolved(o.name) in usable]
         cost = self.journal.decided("seconds an image", lambda: seconds_an_image(public))
         labels = self._affordable(self.material.labels, cost)
         embedding = cost * (len(labels.train) + len(labels.valid) + len(labels.test))
-        spreading = min(cost * min(len(labels.spare), MOST_UNLABELLED), _SPREADING * self.budget)
+        spreading = min(cost * count_to_spread_over(labels), _SPREADING * self.budget)
         reserve = embedding + spreading + _JUDGING * self.budget
 
         if not public:
@@ -66,8 +70,12 @@ class Workshop:
         reserve += seconds_an_image([own] if own else []) * (embedding + spreading) / cost
         seconds, first = self.left - reserve - _RUN_OVERHEAD, public[0].name
         try:
-            adapted = self._pretrained(ADAPTED, seconds, ["adapt", {"fine_tune_from": first}])
+            adapted = self._pretrained(
+                ADAPTED, seconds, ["adapt", {"fine_tune_from": resolved(first)}]
+            )
         except UserError as error:
+            if RunFolder(self.out / ADAPTED).checkpoints.newest():
+                raise
             adapted = None
             self._note(f"{first} is not adapted: {error}")
         return Encoders(public, adapted, own, labels)
@@ -93,26 +101,27 @@ class Workshop:
         if seconds < _SHORTEST_RUN:
             self._note(f"there is no time to train the {name} encoder. Raise max_minutes.")
             return None
-        source, folder = self.material.source, self.out / name
-        usual = DatasetSettings().model_dump()
-        stated = {k: v for k, v in source.settings.model_dump().items() if v != usual[k]}
+        images, folder = self.material.images, self.out / name
         notice(f"training the {name} encoder for {seconds:.0f} seconds, in {folder}")
         # The run's own train.log keeps its plan. Its pictures and measures would take the time.
+        settings = self.settings.model_dump(include={"device", "precision", "seed"}) | {
+            "max_minutes": seconds / 60,
+            "dataset": self._dataset(),
+            "monitor": {"enabled": False},
+            "checkpoint_every_n_minutes": 1,
+        }
+        made_test = images.names(images.splits.made_test)
         with self.journal.stage(name, seconds), redirect_stdout(io.StringIO()):
-            pretrain(
-                [*recipe, *self._views()],
-                data=source.python_data,
-                out=folder,
-                resume=folder.exists(),
-                max_minutes=seconds / 60,
-                device=self.settings.device,
-                precision=self.settings.precision,
-                seed=self.settings.seed,
-                dataset=stated | {"valid_size": 0},
-                monitor={"enabled": False},
-                checkpoint_every_n_minutes=1,
-            )
+            configs = [*recipe, *self._views(), settings]
+            pretrain_without(made_test, configs, self.material.source.python_data, folder)
         return self._member(name, read_weights(folder))
+
+    def _dataset(self) -> dict[str, Any]:
+        usual, given = DatasetSettings().model_dump(), self.material.source.settings.model_dump()
+        stated = {key: value for key, value in given.items() if value != usual[key]}
+        if self.settings.task == "multilabel":  # to pretraining, `a|b` is one class
+            stated.pop("classes", None)
+        return stated | {"valid_size": 0}
 
     def _views(self) -> list[Any]:
         images, views = self.material.images, self.settings.views
@@ -138,6 +147,16 @@ class Workshop:
 
 
 _HOW_THEY_LOOK = {"satellite": "have no up and down", "photos": "may have an up and a down"}
+
+
+def resolved(ckpt: str) -> str:
+    return str(Path(ckpt).resolve()) if Path(ckpt).exists() else ckpt
+
+
+def count_to_spread_over(labels: Labels) -> int:
+    """Fewer unlabelled images than labels would add little."""
+    count = min(len(labels.spare), _MOST_UNLABELLED)
+    return count if isinstance(labels.task, Classes) and count >= len(labels.train) else 0
 
 
 def seconds_an_image(members: list[Member]) -> float:

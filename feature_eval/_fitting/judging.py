@@ -36,8 +36,9 @@ class Judge:
             self._parts += parts
         if not self._parts:
             raise UserError(
-                "fit must hold some labels out to compare models, and no class has two, or all lie "
-                "in one group. Label more images, or use feature_eval.linear with one encoder."
+                "fit must hold some labels out to compare models, and outside the test split no "
+                "class has two, or all lie in one group. Label more images, or use "
+                "feature_eval.linear with one encoder."
             )
         self._rows = np.concatenate([judging for _, judging in self._parts])
         self.targets = labels.targets[self._rows]

@@ -14,7 +14,7 @@ from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import choose_source, open_origin, sized
 from feature_eval._tasks import TASKS
 from simclr._interface.commands import UserError, warn
-from simclr._interface.data import History, ImageSet, Past, open_for_training, with_absolute_paths
+from simclr._interface.data import History, ImageSet, open_for_training, with_absolute_paths
 from simclr._interface.encoders import Origin, Source, is_hub_name
 from simclr._interface.training import largest_side_for
 
@@ -34,11 +34,9 @@ def open_material(call: Call, settings: FitSettings, device: torch.device) -> Ma
     if origins:
         source = choose_source(call, settings.dataset, origins[0])
     history = reduce(or_, (origin.weights.history for origin in origins), History())
-    catalog, kind, side = source.catalog(), TASKS[settings.task], largest_side_for(device)
-    # The test split is made as pretraining will make it, which knows nothing of the task.
+    source, kind = replace(source, past=source.past._replace(history=history)), TASKS[settings.task]
+    catalog, side = kind.prepared(source.catalog()), largest_side_for(device)
     images = open_for_training(catalog, source.settings, side, None, source.past)
-    source = replace(source, past=Past(images.names(images.splits.made_test), history))
-    images = source.images(kind.prepared(catalog), images.preprocessing)
     source.show(images)
 
     labels = Labels.of(images, kind, source, None)

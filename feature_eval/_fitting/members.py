@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -15,7 +15,7 @@ from feature_eval._shared.features import Extractor
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
 from simclr._interface.data import ImageSet
-from simclr._interface.encoders import Weights
+from simclr._interface.encoders import SMALL, Weights
 from simclr._interface.settings import DatasetSettings
 from simclr._interface.training import World
 
@@ -29,15 +29,18 @@ class Member:
         self, name: str, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
     ) -> None:
         self.name, self.weights, self.seconds = name, weights, 0.0
+        if weights.architecture.base_model == SMALL:  # cheap enough to stay exact
+            world = replace(world, frozen_precision="fp32")
         self._extract = Extractor(Weights.joined([weights]), images, world, settings)
         self.width = sum(self._extract.widths)
         self.seconds_an_image = self._extract.seconds_an_image
+        self._known: dict[int, Tensor] = {}  # by row, since the cache on disk may be off
 
     def __call__(self, rows: np.ndarray) -> Tensor:
-        began = time.monotonic()
-        features = self._extract(rows)
+        began, new = time.monotonic(), np.setdiff1d(rows, list(self._known))
+        self._known.update(zip(new.tolist(), self._extract(new).clone(), strict=True))
         self.seconds += time.monotonic() - began
-        return features
+        return torch.stack([self._known[row] for row in rows.tolist()])
 
 
 @dataclass(frozen=True)

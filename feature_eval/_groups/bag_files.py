@@ -49,7 +49,8 @@ def bag_writers(
 ) -> Writers:
     """The lists come last, so that they never name a file that is missing."""
     purpose = f"format={form}"
-    parts = {split: members_of(catalog.groups, rows, purpose) for split, rows in splits.items()}
+    slides = catalog.slides or catalog.groups
+    parts = {split: members_of(slides, rows, purpose) for split, rows in splits.items()}
     check_undivided(parts)
     members = {name: rows for part in parts.values() for name, rows in part.items()}
     stems = dict(zip(members, file_names(_short(members)), strict=True))
@@ -69,7 +70,8 @@ def bag_writers(
     lines = []
     for bag in bags:
         label, *others = labels_within(task, targets[bag.rows])
-        lines.append([bag.group, bag.stem, "" if others else label, bag.split])
+        case = catalog.groups[bag.rows[0]] if catalog.groups else bag.group
+        lines.append([case, bag.stem, "" if others else label, bag.split])
     header = ["case_id", "slide_id", task.column, "split"]
     return writers | {folder / f"{list_name}.csv": lambda path, _: write_csv(path, header, lines)}
 
@@ -141,6 +143,11 @@ def _h5_writers(folder: Path, bags: list[_Bag], positions: np.ndarray | None) ->
             raise UserError(
                 f"format=h5 holds each tile's position, and {bag.group} lacks them. Give the "
                 "tiles.csv that simclr.tile wrote, or another list with the columns x and y."
+            )
+        if len(np.unique(positions[bag.rows], axis=0)) < len(bag.rows):
+            raise UserError(
+                f"two tiles of {bag.group} have one position, so it is not one slide. Give the "
+                "list a column called group, with each tile's slide."
             )
 
     def write(bag: _Bag, path: Path, contents: Contents) -> None:

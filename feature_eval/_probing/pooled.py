@@ -22,7 +22,7 @@ from feature_eval._probing.protocol import (
     evaluate,
     label_draws,
 )
-from feature_eval._probing.subject import Rivals, method_for
+from feature_eval._probing.subject import DETAILS, Rivals, method_for
 from feature_eval._shared.fairness import with_near_copies
 from feature_eval._shared.features import Extractor
 from feature_eval._shared.heads import Head
@@ -32,7 +32,7 @@ from simclr._interface.data import ImageSet
 from simclr._interface.encoders import Weights
 from simclr._interface.training import World
 
-_DETAILS = ("per_class", "classes", "confusion", "confusion_cells", "n_test_pretrained", "level")
+_DETAILS = DETAILS | {"level"}
 
 
 class Pooled:

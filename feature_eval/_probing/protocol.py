@@ -106,7 +106,7 @@ def _evaluate_draw(
         fitted_on = np.union1d(head.fitted_on, labels.digests_of(rows))
         fitted.head = replace(head.calibrated(calibration), fitted_on=fitted_on)
     groups = labels.test_groups
-    results = labels.task.score(fitted.outputs, test.targets, groups) | fitted.extras
+    results = labels.score(fitted.outputs) | fitted.extras
     results |= {"n_train": len(rows), **labels.test_counts()}
     results |= {"selected": choice, "selected_on": how if len(solver.candidates) > 1 else "given"}
     marks = Marks(labels.test, labels.task.marks(fitted.outputs, test.targets)[None], groups)

@@ -4,6 +4,7 @@ import csv
 import io
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from simclr._interface.commands import (
     atomic,
     first_line,
     read_text,
+    warn,
     write_csv,
 )
 from simclr._interface.encoders import FORMAT, check_version, load_tensors, save_tensors
@@ -134,12 +136,23 @@ def _array(values: Any) -> np.ndarray:
     return array.astype(str) if array.dtype.kind == "S" else array
 
 
+def _groups_in_npz(content: Any, targets: np.ndarray | None, path: Path) -> np.ndarray | None:
+    """The first release passed over this key, so no file is refused for it."""
+    if "groups" in content and targets is not None:
+        with suppress(ValueError):  # Python objects, which only a pickle can hold
+            if content["groups"].shape == targets.shape[:1]:
+                return np.asarray(content["groups"])
+        warn(f"the groups of {path} are not used. Save one for each row, as numbers or as str")
+    return None
+
+
 def _read_numpy(path: Path) -> dict[str, Any]:
     try:
         content = np.load(path, mmap_mode="c", allow_pickle=False)
         if not isinstance(content, np.ndarray):
-            keys = ("features", "targets", "classes", "groups")
-            return {key: content[key] for key in keys if key in content}
+            keys = ("features", "targets", "classes")
+            found = {key: content[key] for key in keys if key in content}
+            return found | {"groups": _groups_in_npz(content, found.get("targets"), path)}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(f"cannot read {path}: {first_line(error)}. Check the file.") from error
     table = path.with_suffix(".csv")

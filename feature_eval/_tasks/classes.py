@@ -22,7 +22,7 @@ _LABELS_A_CLASS = (1, 5, 25, 100)
 class Classes(Task):
     """A target is a position in `classes`, or -1 for none. Outputs are logits."""
 
-    name, column, shown_name = "classification", "label", "probabilities"
+    name, column = "classification", "label"
     headline, headline_title, headline_format = "top1", "test accuracy, %", "{:.1f}%"
     gap_format, full_marks = "{:+.1f} points", 100
     is_augmented, tolerance = True, 1e-5

@@ -21,7 +21,7 @@ from simclr._interface.data import SEPARATOR, Catalog, ImageSet, LabelSets, cell
 class Multilabel(Task):
     """A target is a row with a 1 or a 0 for each class, or of -1 for none. Outputs are logits."""
 
-    name, column, shown_name = "multilabel", "label", "probabilities"
+    name, column = "multilabel", "label"
     headline, headline_title, headline_format = "map", "test mean average precision, %", "{:.1f}%"
     gap_format, full_marks = "{:+.1f} points", 100
     is_augmented, tolerance = True, 1e-5

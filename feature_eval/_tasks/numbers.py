@@ -19,7 +19,7 @@ _FRACTIONS, _FEWEST_LABELS = (0.01, 0.1), 10
 class Numbers(Task):
     """A target is a value, or NaN for none. Outputs are values [N, 1]."""
 
-    name, column, shown_name = "regression", "target", "value"
+    name, column = "regression", "target"
     headline, headline_title, headline_format = "r2", "test R²", "{:.3f}"
     gap_format, full_marks = "{:+.3f}", 1
     is_augmented, tolerance = False, 1e-10

@@ -31,7 +31,6 @@ class Task(ABC):
 
     name: ClassVar[str]  # as the setting `task` has it
     column: ClassVar[str]  # of a list
-    shown_name: ClassVar[str]  # of what `shown` gives, as an ONNX output
     headline: ClassVar[str]  # the metric that sums a result up
     headline_title: ClassVar[str]
     headline_format: ClassVar[str]
@@ -177,7 +176,7 @@ class Task(ABC):
 
     @abstractmethod
     def shown(self, outputs: Tensor) -> Tensor:
-        """What a user sees of them [N, width]. It can be traced for ONNX."""
+        """What a user sees of them [N, width]."""
 
     @abstractmethod
     def average(self, outputs: Tensor) -> Tensor:

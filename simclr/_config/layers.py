@@ -96,6 +96,8 @@ def from_data(data: Any) -> tuple[Layer, Any]:
         if not os.fspath(data):
             raise UserError("--data is empty. Give it a folder or file of images.")
         return {"dataset.source": Entry(os.fspath(data), "--data")}, None
+    if getattr(data, "has_only_unlabeled", False):
+        return {}, data
     return {"dataset.source": Entry(FROM_PYTHON, "the arguments")}, data
 
 

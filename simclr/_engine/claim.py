@@ -36,6 +36,7 @@ class Request(Generic[S]):
     default_out: Path
     resume: bool
     words: tuple[str, ...] = ()  # the command line; empty from Python
+    made_test: Collection[str] | None = None  # a test split that the caller has made already
 
     @property
     def names_data(self) -> bool:

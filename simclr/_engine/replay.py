@@ -79,11 +79,13 @@ class Replay(Generic[T]):
         last_fresh, order = self.schedule.last_fresh_step, self.fresh.order
         own, pool = world.share(order.batch_size), list(kept)
         # Each place in the batch is shuffled by itself, so no process needs another's outputs.
-        unshuffled = np.tile(np.arange(len(pool)), (order.batch_size, 1))
+        # That stays within an epoch, or an image could meet itself as a negative.
+        epochs = np.arange(last_fresh - len(pool), last_fresh) // order.steps_per_epoch
         for step in count(max(steps_done, last_fresh) + 1):
             lap, place = divmod(step - last_fresh - 1, len(pool))
-            shuffled = np.random.default_rng([order.seed, REPLAY, lap]).permuted(unshuffled, axis=1)
-            sources = [pool[number] for number in shuffled[:, place]]
+            generator = np.random.default_rng([order.seed, REPLAY, lap])
+            shuffled = (epochs + generator.random((order.batch_size, len(pool)))).argsort(axis=1)
+            sources = [pool[at] for at in shuffled[:, generator.permutation(len(pool))[place]]]
             values = [source.values[row] for row, source in enumerate(sources[own])]
             labels = torch.stack([source.labels[row] for row, source in enumerate(sources)])
             yield Batch(step, Outputs(partial(torch.stack, values)), labels, own)

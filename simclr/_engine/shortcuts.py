@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from simclr._engine import winograd
+from simclr._models.attention import PlainAttention
 
 # Beyond these, the direct convolution is as quick.
 _LARGEST_SIDE, _FEWEST_MAPS, _FEWEST_CHANNELS = 14, 32, 16
 
 
-class Shortcuts(TorchFunctionMode):
+class Shortcuts(PlainAttention):
     """Inside this context, convolutions take them where they can, and give channels-last maps."""
 
     def __torch_function__(
@@ -27,7 +27,7 @@ class Shortcuts(TorchFunctionMode):
         # These are the arguments that nn.Conv2d passes, without a bias, dilation or groups.
         if func is F.conv2d and args[5:] == ((1, 1), 1) and args[2] is None and args[0].ndim == 4:
             return _convolve(args[0], args[1], args[3], args[4])
-        return func(*args, **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _convolve(maps: Tensor, kernel: Tensor, stride: tuple[int, int], padding: Any) -> Tensor:

@@ -11,7 +11,7 @@ from simclr._engine.run import Run, Training
 from simclr._engine.step import Step
 from simclr._engine.world import World, job_size, joined
 from simclr._optim.factory import build_optimizer
-from simclr._pretraining.api import pretrain
+from simclr._pretraining.api import pretrain_without
 from simclr._pretraining.data import largest_side_for
 from simclr._randomness import FIXED_VIEWS, seeded
 from simclr._runs.resuming import Fingerprints

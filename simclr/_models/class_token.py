@@ -64,6 +64,7 @@ def _needs_first_token_only(part: nn.Module, backbone: nn.Module, example: Tenso
 
     def spoil(_: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
         fits.append(len(inputs) == 1 and not named and _is_tokens(inputs[0]))
+        fits[-1] = fits[-1] and inputs[0].shape[1] > 1  # else that axis may be the images'
         return ((_spoilt(inputs[0]),), named) if fits[-1] else None
 
     def check(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:

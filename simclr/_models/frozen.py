@@ -1,11 +1,13 @@
 """An encoder for pure inference, which does no work twice and none that is never used."""
 
 import time
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from simclr._models.attention import PlainAttention
 from simclr._models.class_token import class_token_parts, first_token_only
 from simclr._models.cut import Cut
 from simclr._models.encoder import Encoder, batch_for
@@ -41,6 +43,7 @@ class Frozen:
         with (
             first_token_only(self._class_token_parts),  # found in float32, as the cuts are
             torch.autocast(self._device.type, torch.bfloat16, enabled=self._is_rounded),
+            PlainAttention() if self._is_rounded else nullcontext(),
         ):
             if not self._cuts:
                 return self._encoder(images)[None]

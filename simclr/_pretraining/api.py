@@ -35,11 +35,11 @@ def pretrain(
     [N, C, H, W] to [N, D], and is trained in place. `augment` makes one view of one float image
     [C, H, W] in [0, 1]. `loss` takes the projections of two views, and gives a scalar.
     """
-    from simclr._config.layers import from_config, from_python
+    from simclr._config.layers import from_python
 
     several = isinstance(config, list | tuple)
     configs: Any = [] if config is None else config if several else [config]
-    layers = [from_python(c) if isinstance(c, Mapping) else from_config(c) for c in configs]
+    layers = _layers_of(configs)
     own = OwnParts.take_from(overrides)
     layers.append(from_python(overrides | ({"own_parts": own.names} if own.names else {})))
     with own.thawed_afterwards():
@@ -49,6 +49,21 @@ def pretrain(
 
         replace(read_weights(run), module=own.model).build()
     return run
+
+
+def pretrain_without(made_test: list[str], configs: Sequence[Config], data: Any, out: Path) -> Path:
+    """For a caller that has made its own test split. It goes on with any run in `out`."""
+    return _start(
+        {}, _layers_of(configs), data, OwnParts(), out, out.exists(), False, (), made_test
+    )
+
+
+def _layers_of(configs: Sequence[Config]) -> list[dict[str, Any]]:
+    from simclr._config.layers import from_config, from_python
+
+    return [
+        from_python(c) if isinstance(c, Mapping) else from_config(os.fspath(c)) for c in configs
+    ]
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
@@ -89,6 +104,7 @@ def _start(
     resume: bool,
     dry_run: bool,
     words: tuple[str, ...],
+    made_test: list[str] | None = None,
 ) -> Path:
     from simclr._config.layers import from_data
     from simclr._config.loading import flatten, load_settings, named_keys
@@ -111,5 +127,5 @@ def _start(
 
     settings = settings.updated(dataset=with_absolute_paths(settings.dataset))
     folder, default = Path(out).expanduser() if out else None, RUNS / time.strftime("%Y%m%d-%H%M%S")
-    request = Request(settings, named, folder, default, resume, words)
+    request = Request(settings, named, folder, default, resume, words, made_test)
     return launch(partial(run_pretraining, request, python_data, own, dry_run), settings)

@@ -36,7 +36,6 @@ _SAME_SCALE = 1.25
 class Job(NamedTuple):
     found: Found
     record: Record
-    suffix: str
     microns: float | None
 
 
@@ -46,7 +45,8 @@ def tile(out: str, layers: Sequence[Layer]) -> None:
         raise UserError("--out is empty. Give it the folder to write.")
     folder.refuse_others_files()
     sources, failures = find(settings.dataset), dict[str, str]()
-    jobs = _plan(sources, settings, failures)
+    jobs = _as_named_before(_plan(sources, settings, failures), sources, folder)
+    jobs += _cut_before(sources, settings, folder, failures)
     _report(failures, jobs)
     with folder.claimed():
         _refuse_a_mixture(folder, sources, jobs)
@@ -115,12 +115,49 @@ def _job(found: Found, settings: TileSettings) -> Job:
             f"it has {grid.width:,} x {grid.height:,} pixels, and one tile takes {grid.span:,} a "
             "side. Lower tile_size"
         )
-    record = Record(grid, original.place, recipe | {"file": stamp})
-    return Job(found, record, original.suffix, original.microns)
+    record = Record(grid, original.place, original.suffix, recipe | {"file": stamp})
+    return Job(found, record, original.microns)
+
+
+def _as_named_before(jobs: list[Job], sources: Sequence[Found], folder: TileFolder) -> list[Job]:
+    """A new file with the stem of an old one would otherwise rename that."""
+    unclaimed = set(folder.names()) - {found.name for found in sources}
+    records = ((name, read_record(folder.tiles(name))) for name in unclaimed)
+    names = {record.recipe["file"]: name for name, record in records if record}
+    return [
+        job._replace(
+            found=job.found._replace(name=names.pop(job.record.recipe["file"], job.found.name))
+        )
+        for job in jobs
+    ]
+
+
+def _cut_before(
+    sources: Sequence[Found], settings: TileSettings, folder: TileFolder, failures: dict[str, str]
+) -> list[Job]:
+    """Takes the files whose tiles are whole out of the failures, since those may be archived."""
+    jobs = []
+    for found in sources:
+        tiles = folder.tiles(found.name)
+        if found.path in failures and is_cut(tiles) and (record := read_record(tiles)):
+            if folder.state().get("settings") != _in_words(settings):
+                raise _other_settings(folder)
+            notice(f"{found.path} keeps its tiles, though {failures.pop(found.path)}")
+            jobs.append(Job(found, record, None))
+    return jobs
+
+
+def _other_settings(folder: TileFolder) -> UserError:
+    return UserError(
+        f"{folder.path} was cut with other settings: "
+        f"{folder.state().get('settings') or 'the defaults'}. Give those to go on, or "
+        "choose another --out."
+    )
 
 
 def _refuse_a_mixture(folder: TileFolder, sources: Sequence[Found], jobs: Sequence[Job]) -> None:
-    if others := sorted(set(folder.names()) - {found.name for found in sources}):
+    named = {found.name for found in (*sources, *(job.found for job in jobs))}
+    if others := sorted(set(folder.names()) - named):
         raise UserError(
             f"{folder.path} holds tiles of {some(others)}, which --data does not name. Choose "
             f"another --out, or remove their folders, such as {folder.tiles(others[0])}."
@@ -135,11 +172,7 @@ def _refuse_a_mixture(folder: TileFolder, sources: Sequence[Found], jobs: Sequen
                     "--out, or remove that folder."
                 )
             if (earlier.grid, earlier.recipe) != (job.record.grid, job.record.recipe):
-                raise UserError(
-                    f"{folder.path} was cut with other settings: "
-                    f"{folder.state().get('settings') or 'the defaults'}. Give those to go on, or "
-                    "choose another --out."
-                )
+                raise _other_settings(folder)
 
 
 def _describe(jobs: Sequence[Job]) -> None:
@@ -182,7 +215,7 @@ def _rows(jobs: Sequence[Job], folder: TileFolder) -> Iterator[list[Any]]:
         tiles = folder.tiles(job.found.name)
         start = tiles.relative_to(folder.path).as_posix()
         for position in positions_in(tiles):
-            path = f"{start}/{tile_name(position, job.suffix)}"
+            path = f"{start}/{tile_name(position, job.record.suffix)}"
             yield [path, job.found.name, *position, *job.found.cells.values()]
 
 

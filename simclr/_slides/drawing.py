@@ -65,8 +65,11 @@ class _Classes(Legend):
         colours[:, 3] = _FAINTEST + (_OPACITY - _FAINTEST) * scores.max(axis=1)
         return colours
 
+    def _shares(self, scores: np.ndarray) -> np.ndarray:
+        return np.bincount(scores.argmax(axis=1)) / len(scores)
+
     def add_to(self, axes: Axes, scores: np.ndarray) -> None:
-        shares = np.bincount(scores.argmax(axis=1)) / len(scores)
+        shares = self._shares(scores)
         listed = sorted(at for at in np.argsort(-shares)[:_MOST_LISTED] if shares[at])
         axes.legend(
             [Patch(color=self._palette[at]) for at in listed],
@@ -79,11 +82,23 @@ class _Classes(Legend):
         )
 
 
-def legend_for(scores: np.ndarray, classes: Sequence[str]) -> Legend:
+class _Labels(_Classes):
+    """A tile shows the likeliest of its labels, and nothing if it has none."""
+
+    def colours(self, scores: np.ndarray) -> np.ndarray:
+        return super().colours(scores) * (scores.max(axis=1, keepdims=True) > 0.5)
+
+    def _shares(self, scores: np.ndarray) -> np.ndarray:
+        return np.asarray((scores > 0.5).mean(axis=0))
+
+
+def legend_for(scores: np.ndarray, classes: Sequence[str], is_multilabel: bool) -> Legend:
     if not classes:
         return _Scale("value", ScalarMappable(Normalize(scores.min(), scores.max()), "viridis"))
     names = [name[:_LONGEST_LABEL] for name in classes]
-    if len(names) == 2 and np.allclose(scores.sum(axis=1), 1, atol=1e-3):
+    if is_multilabel:
+        return _Labels(names)
+    if len(names) == 2:
         title = f"probability of {names[1]} (0 is {names[0]})"
         return _Scale(title, ScalarMappable(Normalize(0, 1), "coolwarm"))
     return _Classes(names)

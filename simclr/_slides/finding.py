@@ -20,7 +20,7 @@ from simclr._data.sources.listing import read_listing
 from simclr._data.sources.tree import read_tree
 from simclr._errors import UserError
 from simclr._files import read_text
-from simclr._slides.folder import MARK
+from simclr._slides.folder import MARK, TileFolder
 from simclr._slides.opening import SUFFIXES
 from simclr._spreadsheet import as_text
 
@@ -74,8 +74,9 @@ def _catalog(source: Path, settings: DatasetSettings) -> Catalog:
             return read_listing(source, settings, SUFFIXES)
         return catalog_of_files(source.parent, [source.name])
     files = list_files(source)
-    already_cut = tuple(name.removesuffix(MARK) for name in files if Path(name).name == MARK)
-    own = [name for name in files if not name.startswith(already_cut)]
+    cut = (TileFolder(Path(name).parent) for name in files if Path(name).name == MARK)
+    written = {path for folder in cut for path in folder.own_paths}
+    own = [name for name in files if written.isdisjoint((Path(name), *Path(name).parents))]
     if not any(is_image_path(name, SUFFIXES) for name in own):
         raise UserError(
             f"{source} holds no slides or scenes ({', '.join(SUFFIXES)}); it has "

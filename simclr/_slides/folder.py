@@ -30,6 +30,7 @@ _TILE = re.compile(r"(-?\d+)_(-?\d+)\.(png|tif)")
 class Record(NamedTuple):
     grid: Grid
     place: dict[str, Any] | None  # only a scene has one
+    suffix: str  # of its tiles
     recipe: dict[str, Any]  # all else that decides the tiles
     tiles: int | None = None  # how many, once they are all cut
 
@@ -39,6 +40,10 @@ class TileFolder:
         self.path, self.listing, self.mark = path, path / "tiles.csv", path / MARK
         self.previews, self._thumbnails = path / "previews", path / "thumbnails"
         self._tiles, self._unfinished = path / "tiles", path / ".unfinished"
+
+    @property
+    def own_paths(self) -> tuple[Path, ...]:
+        return self.listing, self.mark, self.previews, self._thumbnails, self._tiles
 
     def tiles(self, name: str) -> Path:
         return self._tiles / name
@@ -121,7 +126,7 @@ def read_record(tiles: Path) -> Record | None:
     if not (tiles / _RECORD).exists():
         return None
     content = _read_json(tiles / _RECORD)
-    return Record(Grid(**content["grid"]), content["place"], content["recipe"], content["tiles"])
+    return Record(Grid(**content.pop("grid")), **content)
 
 
 def write_record(tiles: Path, record: Record) -> None:

@@ -17,10 +17,16 @@ from simclr._slides.folder import Record, TileFolder, read_record
 class Maps:
     """Making one checks that they can be written, so do that before any work."""
 
-    def __init__(self, source: str | None, folder: Path, groups: Sequence[str] | None) -> None:
+    def __init__(
+        self,
+        source: str | None,
+        folder: Path,
+        groups: Sequence[str] | None,
+        positions: np.ndarray | None,
+    ) -> None:
         path = Path(source or "").expanduser()
         self._tiles, self._folder = TileFolder(path if path.is_dir() else path.parent), folder
-        if not source or not groups or not self._tiles.mark.is_file():
+        if not source or not groups or positions is None or not self._tiles.mark.is_file():
             raise UserError(
                 "maps need tiles that `python -m simclr.tile` cut. Give --data its tiles.csv, or "
                 "another list with the columns group, x and y in the same folder."
@@ -32,10 +38,14 @@ class Maps:
                 f"{self._tiles.path} has no slide or scene called {some(list(map(repr, unknown)))}"
                 ". For maps, each tile needs the group that `python -m simclr.tile` gave it."
             )
-        self._names = {group: known[identity(group)] for group in set(groups)}
+        self._positions, self._rows_of = positions, defaultdict[str, list[int]](list)
+        for row, group in enumerate(groups):
+            self._rows_of[known[identity(group)]].append(row)
         if any(place.exists() and not place.is_dir() for place in (folder, *folder.parents)):
             raise UserError(f"{folder} cannot be a folder, as a file is in the way. Change maps.")
-        self._records = {name: self._checked(name) for name in sorted(self._names.values())}
+        self._records = {name: self._checked(name) for name in sorted(self._rows_of)}
+        for name, rows in self._rows_of.items():
+            self._check_positions(name, positions[rows])
 
     def _checked(self, name: str) -> Record:
         record = read_record(self._tiles.tiles(name))
@@ -53,34 +63,25 @@ class Maps:
         return record
 
     def write(
-        self,
-        groups: Sequence[str],
-        positions: np.ndarray,
-        scores: np.ndarray,
-        classes: Sequence[str],
+        self, rows: np.ndarray, scores: np.ndarray, classes: Sequence[str], is_multilabel: bool
     ) -> list[Path]:
-        """`scores` are probabilities [N, classes] or, with no classes, values [N, 1]."""
+        """The rows' `scores` are probabilities [N, classes] or, with no classes, values [N, 1]."""
         from simclr._slides.drawing import draw, legend_for
 
-        rows_of = defaultdict[str, list[int]](list)
-        for row, group in enumerate(groups):
-            rows_of[self._names[group]].append(row)
-        for name, rows in rows_of.items():
-            self._check_positions(name, positions[rows])
-        legend, files = legend_for(scores, classes), []
-        with Progress("drawing maps", len(rows_of)) as progress:
-            for name, rows in rows_of.items():
-                record = self._records[name]
-                cells = Cells.of(record.grid, positions[rows].astype(np.int64))
+        legend, files = legend_for(scores, classes, is_multilabel), []
+        with Progress("drawing maps", len(self._rows_of)) as progress:
+            for name, members in self._rows_of.items():
+                if not len(scored := np.intersect1d(members, rows)):
+                    continue  # no tile of it could be read
+                record, own = self._records[name], scores[np.searchsorted(rows, scored)]
+                cells = Cells.of(record.grid, self._positions[scored].astype(np.int64))
                 files.append(self._folder / f"{name}.png")
-                draw(
-                    files[-1], self._tiles.thumbnail(name), record.grid, cells, scores[rows], legend
-                )
+                draw(files[-1], self._tiles.thumbnail(name), record.grid, cells, own, legend)
                 if record.place:
                     from simclr._slides.raster import write_raster
 
                     files.append(self._folder / f"{name}.tif")
-                    write_raster(files[-1], record.place, cells, scores[rows], classes)
+                    write_raster(files[-1], record.place, cells, own, classes, is_multilabel)
                 progress.advance(1)
         return files
 

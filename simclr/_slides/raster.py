@@ -16,10 +16,17 @@ _BLOCK = 256
 
 
 def write_raster(
-    path: Path, place: dict[str, Any], cells: Cells, scores: np.ndarray, classes: Sequence[str]
+    path: Path,
+    place: dict[str, Any],
+    cells: Cells,
+    scores: np.ndarray,
+    classes: Sequence[str],
+    is_multilabel: bool,
 ) -> None:
     bands = {"value": scores[:, 0]}
-    if classes:
+    if is_multilabel:
+        bands = dict(zip(classes, scores.T, strict=True))
+    elif classes:
         bands = {"class": scores.argmax(axis=1), "confidence": scores.max(axis=1)}
     values = np.array(list(bands.values()), np.float32)
     width, height = int(cells.xs[-1]) // cells.pixel, int(cells.ys[-1]) // cells.pixel

@@ -110,3 +110,24 @@ def test_a_run_takes_them_and_follows_the_same_path(shapes, monkeypatch):
     expected = simclr.pretrain(settings, data=shapes, out="without")
     for name in ("train_loss", "gradient_norm"):
         assert metrics(found, name) == pytest.approx(metrics(expected, name), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"scale": 0.1, "dropout_p": 0.0}, {"is_causal": True}, {"attn_mask": torch.eye(9)}],
+    ids=lambda options: " ".join(options),
+)
+def test_attention_in_bf16_is_the_fused_kernels(options):
+    inputs = torch.randn(3, 2, 4, 9, 16, generator=torch.Generator().manual_seed(0))
+
+    def attended():
+        outputs = nn.functional.scaled_dot_product_attention(*inputs.requires_grad_(), **options)
+        return outputs.float(), *torch.autograd.grad(outputs.sin().sum(), inputs)
+
+    expected = attended()
+    with torch.autocast("cpu"), Shortcuts(), FlopCounterMode(display=False) as counter:
+        found = attended()
+    is_plain = not {"is_causal", "attn_mask"} & options.keys()
+    assert (torch.ops.aten.bmm in counter.get_flop_counts().get("Global", ())) == is_plain
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()

@@ -22,7 +22,7 @@ from support import (
 
 import simclr
 from feature_eval import extract_features, knn_probe, linear_probe
-from feature_eval._shared import features
+from simclr._models import frozen
 from simclr._models.encoder import Encoder
 
 
@@ -61,7 +61,7 @@ def test_the_probe_prints_and_writes_its_results(run, capsys):
 def test_probing_leaves_the_backbone_unchanged(run, own_cache, monkeypatch):
     encoders = []
     monkeypatch.setattr(
-        features, "Encoder", lambda weights: encoders.append(Encoder(weights)) or encoders[-1]
+        frozen, "Encoder", lambda weights: encoders.append(Encoder(weights)) or encoders[-1]
     )
     linear_probe(run, out="out", baselines=False)
     expected = saved(run / "encoder.pt")["backbone"]

@@ -22,7 +22,7 @@ from support import (
 )
 
 import simclr
-from feature_eval import _extracting, extract_features, fine_tune, knn_probe, linear_probe
+from feature_eval import extract_features, fine_tune, knn_probe, linear_probe
 from simclr._errors import UserError
 from simclr.export import export_encoder
 
@@ -181,10 +181,9 @@ def test_no_command_writes_into_another_kind_of_run(run, tuned, shapes, capsys):
 
 
 @pytest.mark.parametrize(("form", "first"), [("pt", "train.pt"), ("npy", "train.npy")])
-def test_a_killed_extract_can_be_run_again(form, first, run, tuned, shapes, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(_extracting, "say", lambda _: exit())
-        extract_features(run, out="out", format=form)
+def test_a_killed_extract_can_be_run_again(form, first, run, tuned, shapes):
+    extract_features(run, out="out", format=form)
+    Path("out", f"test.{form}").unlink()
     written = Path("out", first).read_bytes()
     with pytest.raises(UserError, match="already exists"):
         extract_features(tuned, shapes, out="out", format=form)

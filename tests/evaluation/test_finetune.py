@@ -38,11 +38,11 @@ RUINOUS = {"optimizer": "sgd", "learning_rate": 30.0, "head_learning_rate": 1e-3
 LAST_STEP = {"dataset": {"valid_size": 0}}
 
 
-def noisy(count, seed):
+def noisy(count, seed, signal=0.1):
     """Images whose class shows so faintly that a probe makes mistakes."""
     labels = np.arange(count) % 3
     noise = np.random.default_rng(seed).integers(0, 256, patterns(labels).shape)
-    return (0.1 * patterns(labels) + 0.9 * noise).astype(np.uint8), labels
+    return (signal * patterns(labels) + (1 - signal) * noise).astype(np.uint8), labels
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,10 @@ def hard():
 
 def logits(folder, images):
     head = saved(f"{folder}/model.pt")["predictor"]
-    return simclr.load_encoder(folder).embed(images) @ head["weight"].T + head["bias"]
+    return (
+        simclr.load_encoder(folder).embed(images).double() @ head["weight"].T.double()
+        + head["bias"]
+    )
 
 
 @pytest.fixture
@@ -84,7 +87,8 @@ def test_it_learns_keeps_the_best_step_and_scores_again(run):
 
 
 @pytest.mark.parametrize("budget", [{}, {"labels_per_class": 20}], ids=str)
-def test_a_ruinous_rate_leaves_what_the_linear_command_gives(budget, run, hard, capsys):
+def test_a_ruinous_rate_leaves_what_the_linear_command_gives(budget, run, capsys):
+    hard = {"train": noisy(150, 0, signal=0.4), "test": noisy(60, 1, signal=0.4)}
     found = fine_tune(run, hard, out="out", **QUICK | RUINOUS | budget)
     assert "so the probe is kept" in capsys.readouterr().out
     linear = linear_probe(run, hard, out="linear", baselines=False, repeats=1, **budget)
@@ -92,6 +96,11 @@ def test_a_ruinous_rate_leaves_what_the_linear_command_gives(budget, run, hard, 
     assert found["confusion"] == linear["confusion"] and found["probe"]["top1"] == linear["top1"]
     images = hard["test"][0]
     torch.testing.assert_close(logits("out", images), logits("linear", images), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("aim", [{"balanced": True}, {"loss": nn.CrossEntropyLoss()}], ids=str)
+def test_the_probe_does_not_compete_with_another_aim(aim, run):
+    assert fine_tune(run, out="out", **QUICK | {"max_steps": 1} | aim)["selected"] == {"step": 1}
 
 
 def test_the_probe_still_competes_after_a_resume(run, hard, monkeypatch):

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from support import (
     patterns,
     refusal,
     results,
+    save_image,
     stop_after,
     write_classes,
 )
@@ -25,18 +27,21 @@ from feature_eval._fitting.upright import can_be_turned
 from feature_eval._shared.labels import Labels
 from feature_eval._tasks import Classes
 from simclr._errors import UserError
+from simclr._models.frozen import Frozen
 
 FIT = "feature_eval.fit"
 
 
 def briefly(monkeypatch):
     """Each pretraining takes three steps, whatever time it is given."""
-    pretrain = encoders.pretrain
+    pretrain = encoders.pretrain_without
 
-    def in_steps(*recipes, max_minutes, **settings):
-        return pretrain(*recipes, **TINY | settings, max_steps=3)
+    def in_steps(test, configs, *rest):
+        *recipes, settings = configs
+        del settings["max_minutes"]
+        return pretrain(test, [*recipes, TINY | settings, {"max_steps": 3}], *rest)
 
-    monkeypatch.setattr(encoders, "pretrain", in_steps)
+    monkeypatch.setattr(encoders, "pretrain_without", in_steps)
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +49,7 @@ def fitted(tmp_path_factory, run, shapes):
     out = tmp_path_factory.mktemp("fit") / "fit"
     with pytest.MonkeyPatch.context() as patch:
         briefly(patch)
-        fit_classifier(
-            shapes, ckpt=run, out=out, labels_per_class=5, max_minutes=30, precision="fp32"
-        )
+        fit_classifier(shapes, ckpt=run, out=out, labels_per_class=5, max_minutes=30)
     return out
 
 
@@ -76,7 +79,7 @@ def test_a_moved_folder_predicts_what_was_scored(fitted, shapes, run):
 def test_the_test_labels_pick_nothing(fitted, shapes, monkeypatch):
     briefly(monkeypatch)
     shutil.copytree(shapes / "train", "data/train")
-    for name, other in zip(CLASSES, TINY, CLASSES[1:] + CLASSES[:1], strict=True):
+    for name, other in zip(CLASSES, CLASSES[1:] + CLASSES[:1], strict=True):
         shutil.copytree(shapes / "test" / name, f"data/test/{other}")
     shutil.copytree(fitted, "fit", ignore=shutil.ignore_patterns("results.json", "model.pt"))
     found, expected = fit_classifier("data", out="fit", resume=True), results(fitted)
@@ -101,6 +104,35 @@ def test_without_a_public_encoder_it_says_so_and_goes_on_after_a_stop(monkeypatc
     assert {each["name"] for each in results("fit")["candidates"]} == {"own", "own, spread"}
     assert "out of reach" in Path("fit/report.html").read_text()
     assert call(FIT, *words) == 0 and "nothing to do" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_relative_ckpt_is_still_adapted_after_a_stop_with_the_cache_off(run, shapes, monkeypatch):
+    briefly(monkeypatch)
+    shutil.copytree(run, "start")
+    fit = partial(fit_classifier, shapes, patterns(range(99), seed=7), out="fit", resume=True)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("feature_eval._fitting.command.Contest", lambda *_: exit())
+        fit(ckpt="start", dataset={"cache": False})
+    counts, embed = [], Frozen.__call__
+    monkeypatch.setattr(Frozen, "seconds_an_image", lambda _: 0.001)
+    monkeypatch.setattr(Frozen, "__call__", lambda *x: counts.append(len(x[1])) or embed(*x))
+    assert "adapted" in [each["name"] for each in fit()["candidates"]]
+    assert sum(counts) <= 3 * (90 + 99 + 33)
+
+
+@pytest.mark.slow
+def test_no_pretraining_sees_the_test_images_of_several_labels(monkeypatch):
+    briefly(monkeypatch)
+    cells = ["a", "b", "a|b", "c", "a|c"] * 8
+    files = (save_image(f"{at}.png", image) for at, image in enumerate(patterns(range(40))))
+    lines = (f"{file},{cell}\n" for file, cell in zip(files, cells, strict=True))
+    Path("list.csv").write_text("path,label\n" + "".join(lines))
+    Path("classes.txt").write_text("c\nb\na\n")
+    settings = {"task": "multilabel", "public": "none", "dataset": {"classes": "classes.txt"}}
+    found = fit_classifier("list.csv", out="fit", **settings)
+    ours, its = (Path(out, "splits.json").read_text() for out in ("fit", "fit/own"))
+    assert ours == its and found["n_test"] > 0 == found["n_test_pretrained"]
 
 
 def out_of_reach():

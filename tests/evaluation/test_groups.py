@@ -128,6 +128,20 @@ def test_attention_is_the_same_with_one_group_in_memory_at_a_time(monkeypatch):
     torch.testing.assert_close(parts, whole, atol=1e-3, rtol=0)
 
 
+def test_groups_of_three_classes_get_an_auroc():
+    for name, count in (("train", 60), ("test", 30)):
+        write_bags(name, count, lambda x: np.digitize(x[:, 0], [-0.4, 0.4]), size=1)
+    files = {"train_features": "train.npz", "test_features": "test.npz"}
+    assert linear_probe(**files, level="group", pooling="mean")["auroc"] > 0.8
+
+
+@pytest.mark.parametrize("groups", [np.array(["a"] * 12, object), np.arange(5)], ids=str)
+def test_an_npz_with_unusable_groups_still_opens(groups, capsys):
+    np.savez("a.npz", features=np.eye(12), targets=np.arange(12) % 2, groups=groups)
+    assert linear_probe(train_features="a.npz", test_features="a.npz")["n_test"] == 12
+    assert "groups of a.npz are not used" in capsys.readouterr().err
+
+
 def test_a_budget_counts_groups():
     write_bags("train", 20, is_positive)
     write_bags("test", 10, is_positive)
@@ -141,7 +155,7 @@ def test_a_budget_counts_groups():
         ({"groups": np.array([""] * 8)}, "8 images have none|the images have none"),
         ({"groups": np.array(["a", "", *"bbccdd"])}, "1 images have none"),
         ({"groups": np.array(["train3"] * 2 + [*"bbccdd"])}, r"train3 \(train and test\)"),
-        ({"groups": np.arange(3)}, "must list as many"),
+        ({"groups": np.arange(3)}, "needs a group for each"),
         ({"targets": np.array([0, 0, 0, 1, 1, 1, 0, 0])}, r"test1 \(0, 1\)"),
         ({"targets": np.array([0, 0, -1, 1, 1, 1, 0, 0])}, r"test1 \(no label, 1\)"),
     ],

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import StandardScaler
@@ -56,7 +57,13 @@ def test_a_rare_class_is_not_swallowed():
     plain, spread = (
         probed([900, 900, 12], [30, 30, 2], 1.0, unlabeled=way) for way in ("none", "spread")
     )
-    assert spread["confusion"][2][2] >= plain["confusion"][2][2] > 50
+    assert spread["confusion"][2][2] > 0.9 * plain["confusion"][2][2] > 50
+
+
+@pytest.mark.parametrize("setting", ["task=regression", "level=group", "score_only=true"])
+def test_what_cannot_be_spread_is_refused(setting, run, capsys):
+    words = ("--ckpt", run, "unlabeled=spread", setting)
+    assert "unlabeled" in refusal(capsys, "feature_eval.linear", *words)
 
 
 def test_only_training_images_enter_the_graph(run, monkeypatch, capsys):

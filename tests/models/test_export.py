@@ -115,14 +115,15 @@ def test_a_stored_head_of_each_task_shows_what_predict_does(name):
     head = Head.of(TASKS[name](["a", "b"]), weight, torch.tensor([0.5, -1]))
     torch.save(head.to_content(), "images.pt")
     found = read_predictor("images.pt")
-    assert found.output_name == head.task.shown_name
+    output = "value" if name == "regression" else "probabilities"
+    assert found.output_name == output
     torch.testing.assert_close(found(features), head.task.shown(head(features)).float())
 
     head = replace(head, pooling=query[:1])
     torch.save(head.to_content(), "groups.pt")
     found = read_predictor("groups.pt")
     pooled = head((query[:1] @ features.T).softmax(dim=1) @ features)
-    assert found.output_name == f"group_{head.task.shown_name}"
+    assert found.output_name == f"group_{output}"
     torch.testing.assert_close(found(features), head.task.shown(pooled).float())
 
 

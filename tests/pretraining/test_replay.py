@@ -1,3 +1,6 @@
+from itertools import islice
+
+import numpy as np
 import pytest
 import timm
 import torch
@@ -7,7 +10,10 @@ from torch import nn
 
 import simclr
 from feature_eval import extract_features
+from simclr._engine.batches import Batches, Order
+from simclr._engine.replay import Replay
 from simclr._engine.step import Step
+from simclr._engine.world import World
 from simclr._errors import StoppedError, UserError
 from simclr._models.class_token import class_token_parts, first_token_only
 from simclr._models.cut import Cut
@@ -67,6 +73,27 @@ def test_each_view_is_made_once_and_trained_on_in_every_pass(run, monkeypatch):
     first, *later = (sum(batches[at : at + 3], []) for at in (0, 3, 6))
     assert len(set(first)) == 48 and all(sorted(lap) == sorted(first) for lap in later)
     assert len({frozenset(batch) for batch in batches}) == 9
+
+
+def test_no_image_meets_itself_in_a_replayed_batch():
+    rows, world = torch.arange(8.0), World(torch.device("cpu"))
+    fresh = Batches(Order(np.arange(8), 4, 0), lambda order: (rows[at] for at in order), rows)
+    replay = Replay(fresh, lambda images, *_: images, Schedule(24, None, fresh_share=0.25), 99)
+    batches = list(islice(replay.after(0, world), 24))
+    assert all(len(set(batch.labels.tolist())) == 4 for batch in batches)
+    assert all(batch.images.values.ravel().tolist() == batch.labels.tolist() for batch in batches)
+
+
+def test_tokens_that_come_before_the_images_are_left_alone():
+    class SequenceFirst(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Conv2d(3, 4, 4, 4), nn.TransformerEncoderLayer(4, 2, 8)
+
+        def forward(self, images):
+            return self.last(self.first(images).flatten(2).permute(2, 0, 1)).mean(dim=0)
+
+    assert class_token_parts(SequenceFirst(), IMAGES[:1]) == []
 
 
 def test_a_first_pass_trains_as_a_run_without_replay_does(run):

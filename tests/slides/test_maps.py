@@ -12,14 +12,15 @@ from support import ROOT, TINY, call, words
 
 from simclr._errors import UserError
 from simclr._interface.maps import Maps
+from simclr._slides.drawing import legend_for
 
 TURNED = rasterio.Affine(8, 6, 500_000, 6, -8, 4_600_000)
 
 
-def write_maps(rows, scores, classes, source="out/tiles.csv"):
+def write_maps(rows, scores, classes, source="out/tiles.csv", is_multilabel=False):
     groups = [row["group"] for row in rows]
-    maps = Maps(source, Path("maps"), groups)
-    return maps.write(groups, np.array(corners(rows), float), scores, classes)
+    maps = Maps(source, Path("maps"), groups, np.array(corners(rows), float))
+    return maps.write(np.arange(len(rows)), scores, classes, is_multilabel)
 
 
 @pytest.mark.slow
@@ -53,6 +54,32 @@ def test_a_regression_has_one_band():
         assert raster.read().tolist() == [[[-2.5, 700]]]
 
 
+def test_several_labels_get_a_band_each_and_a_tile_without_one_no_colour():
+    scores, rows = np.float32([[0.9, 0.8], [0.1, 0.2]]), cut(write_scene("a.tif", bands(1, 32, 64)))
+    write_maps(rows, scores, ["road", "water"], is_multilabel=True)
+    with rasterio.open("maps/a.tif") as raster:
+        assert raster.descriptions == ("road", "water")
+        assert np.array_equal(raster.read()[:, 0].T, scores)
+    painted, bare = legend_for(scores, ["road", "water"], True).colours(scores)[:, 3]
+    assert painted > 0 == bare
+
+
+def test_a_patients_slides_stay_in_one_split_and_keep_their_own_maps_and_bags(run):
+    for number in range(12):
+        patient = f"slides/{'ab'[number // 6]}/p{number // 2}"
+        write_slide(f"{patient}/s{number}.svs", stained(32, 64, seed=number))
+    assert len({row["patient"] for row in cut("slides", "dataset.groups=folder")}) == 6
+    data = ("--data", "out/tiles.csv", "dataset.group_column=patient", "dataset.test_size=0.3")
+    assert call("feature_eval.linear", "--ckpt", run, *data, "--out", "m", "baselines=false") == 0
+    assert (
+        call("feature_eval.predict", "--ckpt", "m", *data[:2], "--out", "p.csv", "maps=maps") == 0
+    )
+    assert call("feature_eval.extract", "--ckpt", "m", "--out", "bags", "format=h5") == 0
+    assert len(list(Path("maps").glob("s*.png"))) == len(list(Path("bags").glob("s*.h5"))) == 12
+    cases = {(row["case_id"], row["split"]) for row in rows_of("bags/slide_list.csv")}
+    assert len(cases) == 6 and {split for _, split in cases} == {"train", "test"}
+
+
 def test_the_picture_shows_each_score_where_its_tile_is():
     rows = cut(write_slide("a.svs", stained(64, 64, noise=0)))
     scores = np.array([[1, 0], [0, 1], [1, 0], [1, 0]], float)
@@ -67,19 +94,21 @@ def test_the_picture_shows_each_score_where_its_tile_is():
 
 def test_what_cannot_be_mapped_is_refused(shapes):
     rows = cut(write_slide("a.svs", stained(32, 32)))
-    for source, groups, problem in [
-        (str(shapes), ["a"], "maps need tiles"),
-        ("out/tiles.csv", None, "maps need tiles"),
-        ("out/tiles.csv", ["../a"], "no slide or scene called"),
+    corner = np.zeros((1, 2))
+    for source, groups, positions, problem in [
+        (str(shapes), ["a"], corner, "maps need tiles"),
+        ("out/tiles.csv", None, corner, "maps need tiles"),
+        ("out/tiles.csv", ["a"], None, "maps need tiles"),
+        ("out/tiles.csv", ["../a"], corner, "no slide or scene called"),
     ]:
         with pytest.raises(UserError, match=problem):
-            Maps(source, Path("maps"), groups)
+            Maps(source, Path("maps"), groups, positions)
     with pytest.raises(UserError, match="no tile at x=5"):
         write_maps([rows[0] | {"x": 5}], np.ones((1, 1)), [])
     Path("maps").mkdir()
     Path("maps/a.png").touch()
     with pytest.raises(UserError, match="already exists"):
-        Maps("out/tiles.csv", Path("maps"), ["a"])
+        Maps("out/tiles.csv", Path("maps"), ["a"], corner)
 
 
 @pytest.mark.slow

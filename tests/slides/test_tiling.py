@@ -170,10 +170,27 @@ def test_it_goes_on_after_a_stop(monkeypatch, capsys):
     assert len(made) == 14 and contents("out") == contents("whole")
 
 
+def test_a_rerun_keeps_the_tiles_and_the_names_of_earlier_files(capsys):
+    Path("list.csv").write_text("path,label\nold.svs,a\na/1.svs,a\n")
+    write_slide("old.svs", stained(32, 64)), write_slide("a/1.svs", stained(32, 64, seed=1))
+    first = cut("list.csv")
+    Path("old.svs").unlink()
+    write_slide("b/1.svs", stained(32, 32, seed=2))
+    Path("list.csv").write_text("path,label\nold.svs,a\na/1.svs,a\nb/1.svs,b\n")
+    assert "cut with other settings" in refused(capsys, "list.csv", "overlap=8")
+    rows = cut("list.csv")
+    assert [row["group"] for row in rows if row not in first] == ["b_1"] and len(rows) == 5
+
+
+def test_the_tiles_may_lie_beside_their_scenes():
+    write_scene("scenes/a.tif", bands(1, 32, 64))
+    assert cut("scenes", out="scenes") == cut("scenes", out="scenes") == cut("scenes")
+
+
 def test_a_rerun_overwrites_nothing_else(capsys):
     cut(write_slide("a.svs", stained(32, 64)))
     before = contents("out")
-    assert "which --data does not name" in refused(capsys, write_slide("b.svs", stained(32, 64)))
+    assert "which --data does not name" in refused(capsys, write_slide("b.svs", stained(32, 32)))
     other = write_slide("other/a.svs", stained(32, 64, seed=1))
     assert "is not the file that" in refused(capsys, other)
     assert contents("out") == before
@@ -233,6 +250,7 @@ def test_scenes_without_a_transform(capsys):
     assert len(cut("in")) == 4 and "have no CRS: plain\n" in capsys.readouterr().err
     with rasterio.open("out/tiles/radar/32_0.tif") as tile:
         assert [(at.col, at.x) for at in tile.gcps[0]] == [(-32, 0), (32, 64), (-32, 0)]
+    shutil.rmtree("out")
     assert "at its own pixels" in refused(capsys, "in/plain.tif", "magnification=10")
 
 

@@ -30,6 +30,9 @@ def annotate(catalog: Catalog, rows: Rows, settings: DatasetSettings) -> Catalog
     if "group" in cells:
         catalog.groups = clean_names(cells["group"], f"the groups of {rows.table}")
     catalog.positions = positions_among(rows.spare, rows.delimiter, rows.table, rows.lines)
+    passed_over = [cells for name, cells in rows.spare.items() if plain(name) == "group"]
+    if passed_over and catalog.positions is not None:
+        catalog.slides = clean_names(passed_over[0], f"the column group of {rows.table}")
     if settings.labels == "none":
         return catalog
     labels, targets = cells.get("label"), cells.get("target")

@@ -20,6 +20,10 @@ class WithUnlabeled:
     data: Any  # None if `dataset.source` names it
     unlabeled: Any
 
+    @property
+    def has_only_unlabeled(self) -> bool:
+        return self.data is None
+
 
 @dataclass
 class _BothReader:
@@ -79,6 +83,7 @@ def with_unlabeled(own: Catalog, other: Catalog, prefix: str) -> Catalog:
         splits=(own.splits or [TRAIN] * count) + [UNLABELED] * len(rows),
         groups=groups,
         positions=positions,
+        slides=own.slides and own.slides + [(other.slides or their_groups)[row] for row in rows],
         appended=len(rows),
         in_memory=own.in_memory and other.in_memory,
         sequential=own.sequential or other.sequential,

@@ -36,6 +36,7 @@ class Catalog:
     in_memory: bool = False  # workers would gain nothing
     sequential: bool = False  # reading out of order is slow
     positions: np.ndarray | None = None  # [N, 2] x and y, as of a tile in its slide
+    slides: list[str] | None = None  # what the positions lie in, if the groups are something else
     label_sets: LabelSets | None = None
     is_multilabel: bool = False  # `label_sets` are the labels in use, as `with_label_sets` decides
     appended: int = 0  # so many of the last rows are those of `dataset.unlabeled`

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
 from simclr._data.sources.catalog import TRAIN, Catalog, is_image_path
+from simclr._data.sources.folder import FileReader
 from simclr._data.sources.shards import TAR_SUFFIXES
 from simclr._errors import UserError
 
@@ -20,13 +21,14 @@ def set_groups(catalog: Catalog, settings: DatasetSettings) -> None:
         catalog.groups = None
     elif settings.groups == "folder":
         _group_by_folder(catalog, settings)
-    elif catalog.labels and not catalog.groups and (folders := _folders(catalog.names)):
+    elif catalog.labels and not catalog.groups and (folders := _folders(catalog)):
         _warn_of_subfolders(catalog, folders)
 
 
-def _folders(names: list[str]) -> list[str] | None:
+def _folders(catalog: Catalog) -> list[str] | None:
     """None for rows of arrays and tables, which are not files."""
-    if not any(map(is_image_path, map(posixpath.basename, names))):
+    names, are_files = catalog.names, isinstance(catalog.reader, FileReader)
+    if not (are_files or any(map(is_image_path, map(posixpath.basename, names)))):
         return None
     paths = [posixpath.dirname(name) for name in names]
     own = {path: posixpath.normpath(_SHARD.sub("", path, 1)) for path in set(paths)}
@@ -34,7 +36,7 @@ def _folders(names: list[str]) -> list[str] | None:
 
 
 def _group_by_folder(catalog: Catalog, settings: DatasetSettings) -> None:
-    if not (folders := _folders(catalog.names)):
+    if not (folders := _folders(catalog)):
         if settings.is_unlabeled_source:
             return
         raise UserError(
