@@ -36,11 +36,12 @@ def rows_for(
     runs.pretrain(
         data, adapted, "--config", "adapt", *stacked, "--resume", f"max_minutes={minutes}"
     )
+    first = scores(str(adapted), data, few)  # which also caches the frozen features at its size
     found = {
         f"frozen, {side} px": scores(PUBLIC, data, few, dataset={"input_shape": (side, side, 3)})
         for side in sizes
     }
-    found["adapted"] = scores(str(adapted), data, few)
+    found["adapted"] = first
     found["adapted + frozen"] = scores(f"{adapted}+{PUBLIC}", data, few)
     if views and own_minutes:
         length = f"max_minutes={own_minutes}"

@@ -1,6 +1,6 @@
 """A probe on the labels that `pick` asks for, against one on as many labels drawn at random.
 
-Each file is an .npz with the `features` and `labels` of training images. Part is held out to judge.
+Each file holds the features of labelled images, as `extract` writes it. Part is held out to judge.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from feature_eval._browsing.covering import worth_labelling
 from feature_eval._probing.examples import Examples
 from feature_eval._probing.protocol import Outcome, evaluate
 from feature_eval._probing.subject import method_for
+from feature_eval._shared.feature_files import read_features
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.settings import LinearSettings
 from feature_eval._tasks import Classes
@@ -59,13 +60,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=8)
     given, rows = parser.parse_args(), []
     for path in given.files:
-        content = np.load(path)
-        features, targets = torch.from_numpy(content["features"]).float(), content["labels"]
+        features, targets, *_ = read_features(path, Classes)
         scores = np.array([trial(features, targets, seed) for seed in range(given.seeds)])
         random, gains = scores[..., 0], scores[..., 1] - scores[..., 0]
         errors = gains.std(axis=0, ddof=1) / given.seeds**0.5
         columns = zip(random.mean(axis=0), gains.mean(axis=0), errors, strict=True)
-        rows.append([path.stem, *("{:.1f}, {:+.1f} ± {:.1f}".format(*each) for each in columns)])
+        rows.append([path.parent.name, *("{:.1f}, {:+.1f} ± {:.1f}".format(*each) for each in columns)])
     print(f"Top-1 of a random choice, and the gain ± its standard error, of {given.seeds} seeds\n")
     titles = (f"{start} + {count}" if start else f"first {count}" for start, count in BUDGETS)
     show(["features", *titles], rows)

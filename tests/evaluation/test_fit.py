@@ -143,7 +143,7 @@ def out_of_reach():
 def test_numbers_are_fitted_from_arrays_that_no_public_encoder_takes(run, monkeypatch):
     briefly(monkeypatch)
     images = patterns(range(60), bands=5)
-    data = images[:40], images[:40, :, :, 0].mean(axis=(1, 2))
+    data = images[:40], np.arange(40) % 3 * 100 + 0.5
     found = fit_classifier(data, images[40:], ckpt=run, out="fit", task="regression")
     assert [each["name"] for each in found["candidates"]] == ["own"] and found["r2"] > 0.5
     assert len(json.loads(Path("fit/own/splits.json").read_text())["test"]) == found["n_test"]

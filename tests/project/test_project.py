@@ -35,8 +35,13 @@ def test_a_mistake_gets_status_2_and_no_traceback():
 
 def test_links_in_the_docs_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+        for name, anchor in links:
+            assert (target := page.parent / (name or page.name)).exists(), f"{page.name}: {name}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in titles]
+                assert anchor in slugs, f"{page.name}: {name}#{anchor}"
 
 
 @pytest.mark.slow
