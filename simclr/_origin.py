@@ -75,6 +75,7 @@ class Source:
     python_data: Any = None
     is_own: bool = False  # the encoder was trained on it
     past: Past = NO_PAST
+    is_shown: bool = False  # the user has seen how it is read
 
     @classmethod
     def choose(
@@ -137,7 +138,8 @@ class Source:
             )
 
     def show(self, images: ImageSet) -> None:
-        show_overview(images, source_name(self.settings))
+        if not self.is_shown:
+            show_overview(images, source_name(self.settings))
 
     def recorded_in(self, weights: Weights) -> Weights:
         """So that a saved model finds this data again."""

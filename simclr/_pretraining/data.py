@@ -40,7 +40,7 @@ def source_of(claim: Claim[PretrainSettings], origin: Origin | None, python_data
     if claim.saved:
         return Source(given, python_data, past=Past(claim.folder.recorded("test")))
     if claim.request.made_test is not None:
-        return Source(given, python_data, past=Past(claim.request.made_test))
+        return Source(given, python_data, past=Past(claim.request.made_test), is_shown=True)
     stated = origin.weights.settings if origin else {}
     is_named = "dataset.source" in named
     if not origin or (is_named and stated.get("dataset.source", "") != given.source):
