@@ -82,7 +82,7 @@ def _verdict(outcome: Outcome, encoders: Encoders, notes: list[str]) -> verdict.
         tone, title = _STANDINGS[gap.sign]
         title = title.format(encoders.public[0].name)
         sentences.append(
-            f"A probe on that encoder, with the same labels, gives "
+            f"A probe on the frozen encoder, with the same labels, gives "
             f"{task.headline_format.format(frozen.values.mean())}, so "
             f"{verdict.gap_is(gap, task.gap_format)}."
         )

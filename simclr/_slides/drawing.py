@@ -99,7 +99,7 @@ def legend_for(scores: np.ndarray, classes: Sequence[str], is_multilabel: bool) 
     if is_multilabel:
         return _Labels(names)
     if len(names) == 2:
-        title = f"probability of {names[1]} (0 is {names[0]})"
+        title = f"probability of class {names[1]}, against class {names[0]}"
         return _Scale(title, ScalarMappable(Normalize(0, 1), "coolwarm"))
     return _Classes(names)
 

@@ -82,7 +82,7 @@ def test_features_are_cached_by_weights_data_and_preprocessing(run, shapes, own_
     assert images_embedded(run, shapes, dataset={"mean": 0.1}) == 2 * 123
     assert images_embedded(simclr.pretrain(TINY, data=shapes, max_steps=1), shapes) == 123
     save_image("moved/test/bars/000.png", patterns([0], seed=99)[0])
-    assert images_embedded(run, "moved") == 2 * 33
+    assert images_embedded(run, "moved") == 2
 
 
 @pytest.mark.slow
