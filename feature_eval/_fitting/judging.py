@@ -4,18 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from feature_eval._probing.protocol import Choice, Features, Method, held_out, select
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
-from feature_eval._tasks import Units
 from simclr._interface.commands import UserError
 
 _REPEATS, _REPEATED_UP_TO = 3, 500  # labels
-_RESAMPLES = 200
-_LEAST_WEIGHT = 0.1  # a smaller one is not worth a further encoder's time
+_LEAST_WEIGHT = 0.2  # beside the best's. A smaller one is not worth a further encoder's time
 
 
 @dataclass(frozen=True)
@@ -58,18 +55,10 @@ class Judge:
         return float(self._task.marks(outputs, self.targets).mean())
 
     def weights(self, trials: Sequence[Trial]) -> np.ndarray:
-        """How often each has the least loss, when the judging images or groups are drawn again."""
-        task, groups, generator = self._task, self._labels.groups, np.random.default_rng(0)
-        units, unit = np.unique(
-            self._rows if groups is None else groups[self._rows], return_inverse=True
-        )
-        truth, wins = task.as_tensor(self.targets, Units()), np.zeros(len(trials))
-        for _ in range(_RESAMPLES):
-            times = generator.multinomial(len(units), np.full(len(units), 1 / len(units)))
-            drawn = torch.from_numpy(np.arange(len(unit)).repeat(times[unit]))
-            losses = [
-                task.loss(task.guesses(t.outputs[drawn].float()), truth[drawn]) for t in trials
-            ]
-            wins[np.argmin(losses)] += 1
-        wins[wins < min(wins.max(), _LEAST_WEIGHT * _RESAMPLES)] = 0
-        return np.asarray(wins / wins.sum())
+        """The noise of a loss falls with the root of the judging images or groups."""
+        groups = self._labels.groups
+        units = len(np.unique(self._rows if groups is None else groups[self._rows]))
+        losses = np.array([self.loss(trial.outputs) for trial in trials]) + np.finfo(float).tiny
+        weights = (losses.min() / losses) ** np.sqrt(units)
+        weights[weights < _LEAST_WEIGHT] = 0
+        return np.asarray(weights / weights.sum())

@@ -56,12 +56,13 @@ class Candidate:
 def candidates_of(
     public: Sequence[Member], adapted: Member | None, own: Member | None
 ) -> list[Candidate]:
-    """Each alone, the adapted one beside its start, and ours beside each other one."""
-    others = [*public, *filter(None, [adapted])]
-    teams = [(member,) for member in (*others, own) if member]
-    joins = [(adapted, public[0])] if adapted else []
-    joins += [(member, own) for member in others if own]
-    return [Candidate(team) for team in (*teams, *joins)]
+    """Each alone, the adapted one beside its start, and ours beside any of those."""
+    teams: list[tuple[Member, ...]] = [(member,) for member in public]
+    if adapted:
+        teams += [(adapted,), (adapted, public[0])]
+    if own:
+        teams += [(*team, own) for team in [(), *teams]]
+    return [Candidate(team) for team in teams]
 
 
 def features_of(members: Sequence[Member], rows: np.ndarray, labels: Labels) -> Features:

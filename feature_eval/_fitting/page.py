@@ -50,8 +50,8 @@ def write_page(out: Path, outcome: Outcome, material: Material, encoders: Encode
             "candidates",
             "What was tried",
             f"Each candidate was judged by {outcome.results['selected_on']}, without the test "
-            "images. Its weight in the classifier is how often it has the least loss, when the "
-            "images that judge it are drawn again.",
+            "images. Those whose loss is too near the least to tell them apart share the weight "
+            "in the classifier.",
             table(header, rows),
             tag(
                 "p",

@@ -166,7 +166,12 @@ def test_candidates_share_the_weight_only_where_they_cannot_be_told_apart():
     right = torch.eye(2)[judge.targets]
     outputs = (right * margins, right * margins.flip(0), right * (margins - 0.5))
     weights = judge.weights([Trial(None, {}, each) for each in outputs])
-    assert weights[2] == 0 and weights[:2] == pytest.approx([0.5, 0.5], abs=0.1)
+    assert weights == pytest.approx([0.5, 0.5, 0])
+
+    few = Judge(Labels(Classes(["a", "b"]), targets, rows[:10], rows[:0], rows[:0]), 0)
+    right, margins = torch.eye(2)[few.targets], margins[: len(few.targets)]
+    better, worse = few.weights([Trial(None, {}, right * (margins - x)) for x in (0, 0.5)])
+    assert better > worse > 0.1
 
 
 def test_tiles_can_be_turned_and_pictures_with_a_sky_cannot():
