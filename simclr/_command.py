@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 
 from simclr._console import is_lead
 from simclr._errors import ReportedError
+from simclr._startup import prepare_process
 
 CKPT_HELP = "a run folder, a weights file, a transformers folder, hf:NAME or timm:NAME"
 DATA_HELP = "a folder, list, array, archive or Parquet table of images, or a data set's name"
 RESUME_HELP = "continue the run in --out, or start it if it has no checkpoint"
-# A waiting thread spins a hundred times as long by default, on a core that a busy one may need.
-_SPINS = "3000"
 
 
 def new_parser(program: str, description: str | None) -> argparse.ArgumentParser:
@@ -34,8 +33,7 @@ def run_command(
         swallowed = [word for word in arguments.ckpt if "=" in word and not os.path.exists(word)]
         arguments.ckpt = [word for word in arguments.ckpt if word not in swallowed]
         arguments.settings = swallowed + arguments.settings
-    if "OMP_WAIT_POLICY" not in os.environ:  # read once, when torch is imported
-        os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
+    prepare_process()
     try:
         action(arguments)
     except ReportedError as error:
