@@ -15,8 +15,8 @@ max_minutes: null
 batch_size: auto
 # Images per forward pass. `auto` splits a batch that would not fit in memory.
 micro_batch_size: auto
-# `muon` takes the weight matrices and leaves the rest to Adam.
-optimizer: adam
+# `auto` is `muon` for `resnet_small`, unless a rate or decay is set, and otherwise `adam`.
+optimizer: auto
 # The peak rate, before scaling. `auto` suits the optimizer and the backbone.
 learning_rate: auto
 # Multiply the rate by batch / 256, or by the root of the batch.
@@ -135,6 +135,8 @@ model:
   width: auto
   # `imagenet` is the stock stem; `small` keeps the resolution of small images.
   stem: auto
+  # Of `resnet_small`: pool its last layer, all its layers, or those over both mirror images.
+  readout: auto
   # `auto` is `batch`. Only `batch` puts a norm in the head.
   norm: auto
   # Train only this many of the backbone's last blocks, and keep the rest as they are.
@@ -153,8 +155,8 @@ augment:
   views: 2
   # A view's side, as a share of the input's. `auto` is 1, or less where a CPU gains by it.
   view_scale: auto
-  # The least and the most of the image's area that a crop covers.
-  crop_scale: [0.3, 1.0]
+  # The least and the most of the area in a crop. `auto` is 0.3 to 1, or close-ups.
+  crop_scale: auto
   # The least and the greatest width over height of a crop.
   crop_ratio: [0.75, 1.3333]
   # The chance of a left-right flip.

@@ -65,7 +65,8 @@ def main() -> None:
         random, gains = scores[..., 0], scores[..., 1] - scores[..., 0]
         errors = gains.std(axis=0, ddof=1) / given.seeds**0.5
         columns = zip(random.mean(axis=0), gains.mean(axis=0), errors, strict=True)
-        rows.append([path.parent.name, *("{:.1f}, {:+.1f} ± {:.1f}".format(*each) for each in columns)])
+        cells = ("{:.1f}, {:+.1f} ± {:.1f}".format(*each) for each in columns)
+        rows.append([path.parent.name, *cells])
     print(f"Top-1 of a random choice, and the gain ± its standard error, of {given.seeds} seeds\n")
     titles = (f"{start} + {count}" if start else f"first {count}" for start, count in BUDGETS)
     show(["features", *titles], rows)

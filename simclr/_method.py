@@ -19,6 +19,8 @@ PairLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 class SimCLR(Method):
+    network: ResNetSimCLR
+
     def __init__(
         self, network: ResNetSimCLR, views: int, settings: LossSettings, pair_loss: PairLoss | None
     ) -> None:
@@ -29,13 +31,12 @@ class SimCLR(Method):
 
     def forward(self, x: Tensor) -> Tensor:
         """Views [N * V, C, H, W], those of an image next to each other."""
-        _, z = self.network(x)  # h = f(x) is [N * V, D], and z = g(h) is [N * V, P]
+        z = self.network.head(self.features(x))  # z = g(h) is [N * V, P]
         return z.unflatten(0, (-1, self.views))  # [N, V, P]
 
     def features(self, x: Tensor) -> Tensor:
-        """What is kept after pretraining: h, without the projection head."""
-        h, _ = self.network(x)
-        return h  # [N, D]
+        """h = f(x), without the projection head."""
+        return self.network._for_head(x)  # [N, D]
 
     def loss(self, z: Tensor, labels: Tensor, own: slice) -> Tensor:
         if self.pair_loss is not None:  # it cannot take a share, so each process takes them all

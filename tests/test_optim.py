@@ -54,7 +54,8 @@ def network():
 
 def ours(model, **settings):
     settings = TrainingSettings(
-        **{"batch_size": 64, "weight_decay": 0.1, "precision": "fp32"} | settings
+        **{"batch_size": 64, "weight_decay": 0.1, "precision": "fp32", "optimizer": "adam"}
+        | settings
     )
     return build_optimizer([(model, 0.02)], settings)
 

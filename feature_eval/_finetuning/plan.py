@@ -204,6 +204,9 @@ def make_plan(
         settings = settings.updated(dataset=images.settings_used(settings.dataset))
     if isinstance(feed, ImageFeed) and settings.augmented:
         feed.augment_by(SettledAugment(**dict(settings.augment)), settings.dataset.s)
+    if origin and not (settings.augmented and settings.augment.flip_probability):
+        weights = replace(origin.weights, architecture=origin.weights.architecture.unmirrored())
+        origin = replace(origin, weights=weights)
     method = _method(settings, origin, own, labels, world.device)
 
     rate, head_boost = recipe.usual_rates(settings, weights)

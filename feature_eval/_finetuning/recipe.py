@@ -24,10 +24,8 @@ def is_small(weights: Weights | None) -> bool:
 
 
 def with_optimizer(settings: FinetuneSettings, weights: Weights | None) -> FinetuneSettings:
-    """A rate or a decay that comes without an optimizer is one for Adam."""
-    stated = {settings.learning_rate, settings.head_learning_rate, settings.weight_decay}
-    usual = "muon" if is_small(weights) and stated == {"auto"} else "adam"
-    return settings.updated(optimizer=or_else(settings.optimizer, usual))
+    suits_muon = is_small(weights) and settings.head_learning_rate == "auto"
+    return planning.with_optimizer(settings, suits_muon)
 
 
 def usual_rates(settings: FinetuneSettings, weights: Weights | None) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """The settings of fine-tuning. docs/settings.md is made from this file."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -38,8 +38,6 @@ class LightAugmentSettings(AugmentSettings):
 class FinetuneSettings(LabelSettings, TrainingSettings):
     from_scratch: bool = False
     """Take the network and preprocessing of `--ckpt`, but not its weights."""
-    optimizer: Auto | Literal["adam", "sgd", "lars", "muon"] = "auto"  # type: ignore[assignment]
-    """`auto` is `muon` for `resnet_small`, unless a rate or decay is set, and otherwise `adam`."""
     head_learning_rate: Auto | Positive = "auto"
     """The head's rate. `auto` follows `learning_rate`, and suits the backbone."""
     balanced: bool = False
@@ -53,13 +51,6 @@ class FinetuneSettings(LabelSettings, TrainingSettings):
     dataset: DatasetSettings = DatasetSettings(valid_size=0.1)
     augment: LightAugmentSettings = LightAugmentSettings()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _coupled_decay_means_adam(cls, given: Any) -> Any:
-        is_coupled = isinstance(given, dict) and given.get("coupled_weight_decay")
-        is_open = is_coupled and given.get("optimizer", "auto") == "auto"
-        return given | {"optimizer": "adam"} if is_open else given
-
     @model_validator(mode="after")
     def _has_classes_to_balance(self) -> Self:
         if self.balanced and self.task == "regression":
@@ -68,6 +59,5 @@ class FinetuneSettings(LabelSettings, TrainingSettings):
 
 
 class SettledFinetune(SettledTraining, FinetuneSettings):
-    optimizer: Literal["adam", "sgd", "lars", "muon"]
     head_learning_rate: float
     augmented: bool

@@ -30,6 +30,7 @@ LENGTH_KEYS = ("epochs", "max_steps", "max_minutes")
 VOTE_TEMPERATURE = 0.07  # of kNN, in the monitor and by default in evaluation
 Norm = Literal["batch", "group", "instance"]
 Stem = Literal["imagenet", "small"]
+Optimizer = Literal["adam", "sgd", "lars", "muon"]
 LayerWidth = Annotated[Count, Field(le=65536)]
 
 
@@ -38,8 +39,8 @@ class AugmentSettings(Section):
     """Views of each image, all positives of each other."""
     view_scale: Auto | Fraction = "auto"
     """A view's side, as a share of the input's. `auto` is 1, or less where a CPU gains by it."""
-    crop_scale: FractionInterval = (0.3, 1.0)
-    """The least and the most of the image's area that a crop covers."""
+    crop_scale: Auto | FractionInterval = "auto"
+    """The least and the most of the area in a crop. `auto` is 0.3 to 1, or close-ups."""
     crop_ratio: PositiveInterval = (0.75, 1.3333)
     """The least and the greatest width over height of a crop."""
     flip_probability: Probability = 0.5
@@ -75,6 +76,8 @@ class ModelSettings(Section):
     """The channels in the first layer of `resnet_small`. `auto` grows with a time budget."""
     stem: Auto | Stem = "auto"
     """`imagenet` is the stock stem; `small` keeps the resolution of small images."""
+    readout: Auto | Literal["last", "layers", "mirrored"] = "auto"
+    """Of `resnet_small`: pool its last layer, all its layers, or those over both mirror images."""
     norm: Auto | Norm = "auto"
     """`auto` is `batch`. Only `batch` puts a norm in the head."""
     train_blocks: Literal["all"] | Count = "all"
@@ -130,8 +133,8 @@ class TrainingSettings(CommonSettings):
     """Images per step, over all processes."""
     micro_batch_size: Auto | Count = "auto"
     """Images per forward pass. `auto` splits a batch that would not fit in memory."""
-    optimizer: Literal["adam", "sgd", "lars", "muon"] = "adam"
-    """`muon` takes the weight matrices and leaves the rest to Adam."""
+    optimizer: Auto | Optimizer = "auto"
+    """`auto` is `muon` for `resnet_small`, unless a rate or decay is set, and otherwise `adam`."""
     learning_rate: Auto | Positive = "auto"
     """The peak rate, before scaling. `auto` suits the optimizer and the backbone."""
     learning_rate_scaling: Annotated[Literal["none", "linear", "sqrt"], NoneIsAWord] = "none"
@@ -177,7 +180,7 @@ class TrainingSettings(CommonSettings):
             raise SettingError("epochs", "the run needs one of " + ", ".join(LENGTH_KEYS))
         if self.fp16_precision and self.precision not in ("auto", "fp16"):
             raise SettingError("fp16_precision", f"precision is {self.precision}; drop one")
-        if self.coupled_weight_decay and self.optimizer != "adam":
+        if self.coupled_weight_decay and self.optimizer not in ("auto", "adam"):
             raise SettingError("coupled_weight_decay", "it is for Adam; drop it or the optimizer")
         if self.gpu_ids and len(set(self.gpu_ids)) < len(self.gpu_ids):
             raise SettingError("gpu_ids", "name each GPU once")

@@ -53,6 +53,13 @@ def with_precision(settings: S, world: World) -> S:
     return settings.updated(precision=choose_precision(name, world.device))
 
 
+def with_optimizer(settings: S, suits_muon: bool) -> S:
+    """A rate or a decay that comes without an optimizer is one for Adam."""
+    is_open = settings.learning_rate == settings.weight_decay == "auto"
+    usual = "muon" if suits_muon and is_open and not settings.coupled_weight_decay else "adam"
+    return settings.updated(optimizer=or_else(settings.optimizer, usual))
+
+
 def usual_rate(settings: TrainingSettings, boost: float) -> float:
     """`boost` is how much faster or slower than a stock ResNet this network should be moved."""
     at_256 = 1 / 16 if settings.learning_rate_scaling == "sqrt" else 1

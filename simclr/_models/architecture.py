@@ -1,6 +1,6 @@
 """What is needed to build a network again. This travels with the weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 SMALL = "resnet_small"
 OWN = "<python>"  # a module of the caller's, which only the caller can build
@@ -30,6 +30,11 @@ class Architecture:
     width: int | None = None  # of resnet_small
     image_size: tuple[int, int] | None = None  # that a timm transformer's positions are made for
     config: str | None = None  # of a transformers model, as JSON
+    readout: str = "last"  # of resnet_small
+
+    def unmirrored(self) -> "Architecture":
+        """For training without flips, where left and right may differ."""
+        return replace(self, readout="layers") if self.readout == "mirrored" else self
 
     @property
     def is_timm(self) -> bool:

@@ -21,7 +21,7 @@ from simclr._models.architecture import (
 )
 from simclr._models.families import FAMILIES
 from simclr._models.sizes import check_patches
-from simclr._models.small import SmallResNet
+from simclr._models.small import READOUTS, SmallResNet
 from simclr._models.transformers_backbone import TransformersBackbone, sides_of
 
 NORMS: dict[str, Callable[[int], nn.Module]] = {
@@ -44,15 +44,19 @@ def build_backbone(architecture: Architecture) -> tuple[nn.Module, int]:
             f"cannot build {architecture}. The stem is imagenet or small, and the norm is "
             "batch, group or instance."
         )
+    if architecture.readout not in (READOUTS if architecture.base_model == SMALL else ["last"]):
+        raise UserError(
+            f"{architecture} has no readout {architecture.readout}. Only {SMALL} has a choice: "
+            f"{', '.join(READOUTS)}."
+        )
     if architecture.is_timm:
         return _from_timm(architecture)
     if architecture.is_transformers:
         return _from_transformers(architecture)
     if architecture.base_model == SMALL:
         assert architecture.width
-        small = SmallResNet(
-            architecture.bands, architecture.width, architecture.stem, NORMS[architecture.norm]
-        )
+        shape = architecture.bands, architecture.width, architecture.stem
+        small = SmallResNet(*shape, NORMS[architecture.norm], architecture.readout)
         return small, small.num_features
     return _from_torchvision(architecture)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from simclr._errors import UserError, first_line
 from simclr._models.architecture import OWN, SMALL, TORCHVISION, Architecture, HeadShape
 from simclr._models.backbones import build_backbone
-from simclr._models.small import DEFAULT_WIDTH
+from simclr._models.small import DEFAULT_WIDTH, LAST_FEATURES, SmallResNet
 
 _WIDEST_AUTO_HEAD = 512
 
@@ -36,6 +36,7 @@ class ResNetSimCLR(nn.Module):
         head_layers: int = 2,
         head_width: int | str = "auto",
         head_norm: bool = True,
+        readout: str = "last",
     ) -> None:
         super().__init__()
         if isinstance(base_model, nn.Module):
@@ -46,9 +47,12 @@ class ResNetSimCLR(nn.Module):
         else:
             if isinstance(base_model, str):
                 own_width = width if base_model == SMALL else None
-                base_model = Architecture(base_model, bands, stem, norm, own_width, image_size)
+                base_model = Architecture(
+                    base_model, bands, stem, norm, own_width, image_size, readout=readout
+                )
             self._architecture = base_model
             self.backbone, features = build_backbone(base_model)
+            features = LAST_FEATURES if base_model.base_model == SMALL else features
         if head_width == "features" and not features:
             raise UserError("head_width='features' needs their number. Give image_size too.")
         widest = features or _WIDEST_AUTO_HEAD
@@ -67,7 +71,15 @@ class ResNetSimCLR(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         representation = self.backbone(images)  # [N, D]
-        return representation, self.head(representation)
+        is_small = self._architecture.base_model == SMALL
+        last = representation[:, :LAST_FEATURES] if is_small else representation
+        return representation, self.head(last)
+
+    def _for_head(self, images: Tensor) -> Tensor:
+        """The part of the representation that the head takes, without the work on the rest."""
+        if isinstance(self.backbone, SmallResNet) and not self._architecture.is_own:
+            return self.backbone.last_features(images)
+        return self.backbone(images)
 
 
 def _projection_head(features: int, shape: HeadShape) -> nn.Sequential:

@@ -6,17 +6,21 @@ import torch
 from torch import Tensor, nn
 
 DEFAULT_WIDTH = 64
-_FEATURES = 1024
+LAST_FEATURES = 1024
+READOUTS = ("last", "layers", "mirrored")
 
 
 class SmallResNet(nn.Module):
     """Three wide layers, the last with a shortcut, then a 1x1 layer and the mean.
 
     In minutes of training, width pays better than depth. Pooling comes before the norm, which
-    then has a quarter of the work.
+    then has a quarter of the work. The earlier layers keep the colour and texture that the last
+    learns to ignore, so the other readouts append theirs.
     """
 
-    def __init__(self, bands: int, width: int, stem: str, norm: Callable[[int], nn.Module]) -> None:
+    def __init__(
+        self, bands: int, width: int, stem: str, norm: Callable[[int], nn.Module], readout: str
+    ) -> None:
         super().__init__()
 
         def layer(inputs: int, outputs: int, size: int, stride: int, pool: bool) -> nn.Module:
@@ -28,18 +32,48 @@ class SmallResNet(nn.Module):
             )
 
         size, stride = (3, 1) if stem == "small" else (7, 2)
-        self.num_features = _FEATURES
+        self.readout = readout
+        self.num_features = LAST_FEATURES + (0 if readout == "last" else 20 * width)
         self.stem = layer(bands, width, size, stride, pool=True)
         self.layer1 = layer(width, 2 * width, 3, 1, pool=True)
         self.layer2 = layer(2 * width, 4 * width, 3, 1, pool=False)
         # The shortcut starts closed: open from the start, it slows early learning.
         self.gate = nn.Parameter(torch.zeros(4 * width))
-        self.expansion = layer(4 * width, self.num_features, 1, 1, pool=False)
+        self.expansion = layer(4 * width, LAST_FEATURES, 1, 1, pool=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = self.layer1(self.stem(images))
-        shortcut = torch.cat([maps, maps], dim=1) * self.gate.to(maps.dtype)[:, None, None]
-        maps = self.expansion(self.layer2(maps) + shortcut)
-        # A mean over the channels-last layout, whose gradient then needs no copy.
-        features: Tensor = maps.permute(0, 2, 3, 1).sum(dim=(1, 2))
-        return features / (maps.shape[2] * maps.shape[3])
+        if self.readout == "last":
+            return self.last_features(images)
+        if self.readout == "layers" or self.training:
+            return self._of_all_layers(images)
+        return (self._of_all_layers(images) + self._of_all_layers(images.flip(3))) / 2
+
+    def last_features(self, images: Tensor) -> Tensor:
+        """All that the projection head takes, whatever the readout."""
+        return _mean(self._maps(images)[-1])
+
+    def _of_all_layers(self, images: Tensor) -> Tensor:
+        *early, last = self._maps(images)
+        pooled = [pool(maps) for maps in early for pool in (_mean, _peak)]
+        return torch.cat([_mean(last), *pooled, *(_mean(_centre(maps)) for maps in early[1:])], 1)
+
+    def _maps(self, images: Tensor) -> list[Tensor]:
+        first = self.stem(images)
+        second = self.layer1(first)
+        shortcut = torch.cat([second, second], dim=1) * self.gate.to(second.dtype)[:, None, None]
+        third = self.layer2(second) + shortcut
+        return [first, second, third, self.expansion(third)]
+
+
+def _mean(maps: Tensor) -> Tensor:
+    """Over the channels-last layout, whose gradient then needs no copy."""
+    return maps.permute(0, 2, 3, 1).sum(dim=(1, 2)) / (maps.shape[2] * maps.shape[3])
+
+
+def _peak(maps: Tensor) -> Tensor:
+    return maps.permute(0, 2, 3, 1).amax(dim=(1, 2))
+
+
+def _centre(maps: Tensor) -> Tensor:
+    height, width = maps.shape[2:]
+    return maps[:, :, height // 4 : height - height // 4, width // 4 : width - width // 4]

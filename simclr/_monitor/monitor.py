@@ -26,7 +26,9 @@ from simclr._monitor.pictures import grid, thumbnails, view_grid
 from simclr._randomness import FIXED_VIEWS
 
 _WATCHED, _BANK, _NEIGHBOURS = 1024, 2048, 20
+_PROJECTOR_AXES = 128
 _DEAR = 8  # so many times fewer, where a CPU adapts a network that is made for a GPU
+_CLOSE_UP = 0.25  # of the area. Beside smaller views a whole image is dear, so half are looked at
 _BUDGET = 0.025  # the share of training that `auto` spends on looking
 
 
@@ -45,14 +47,16 @@ class Monitor:
         self._has_validation = len(valid) > 1
         # Shuffled, so that no batch is all of one class.
         shuffled = np.random.default_rng(0).permutation(valid if self._has_validation else train)
-        is_dear = settings.model.train_blocks != "all" and self._device.type == "cpu"
-        watched, bank = (_WATCHED // _DEAR, _BANK // _DEAR) if is_dear else (_WATCHED, _BANK)
-        self._watched = shuffled[: max(watched, settings.batch_size)]
+        self._area = math.prod(views.size) / math.prod(images.preprocessing.input_shape[:2])
+        fewer = 2 if self._area < _CLOSE_UP else 1
+        if settings.model.train_blocks != "all" and self._device.type == "cpu":
+            fewer = _DEAR
+        self._watched = shuffled[: max(_WATCHED // fewer, settings.batch_size)]
         labelled = train[images.labels[train] >= 0]
         self._has_labels = bool(
             self._has_validation and len(labelled) and (images.labels[self._watched] >= 0).any()
         )
-        self._bank = sample(labelled if self._has_labels else train, bank)
+        self._bank = sample(labelled if self._has_labels else train, _BANK // fewer)
         self._pass = batch_for(images.preprocessing.input_shape, self._device)
         self._check_watched_value()
 
@@ -77,8 +81,7 @@ class Monitor:
     def fewest_steps_between(self) -> float:
         if self._settings.monitor.patience:
             return 0
-        area = math.prod(self._views.size) / math.prod(self._images.preprocessing.input_shape[:2])
-        per_image, batch = self._views.count * area, self._settings.batch_size
+        per_image, batch = self._views.count * self._area, self._settings.batch_size
         looked_at = len(self._watched) * (per_image + 1) + len(self._bank)
         passes = 3 if self._settings.model.train_blocks == "all" else 1  # forward and backward
         replays = or_else(self._settings.replay_passes, 1)
@@ -121,7 +124,7 @@ class Monitor:
         )  # left by a kill at the very end
         classes = [images.classes[label] if label >= 0 else "none" for label in images.labels[rows]]
         board.add_embedding(
-            self._embed(step, rows),
+            _on_main_axes(self._embed(step, rows)),
             [
                 [_one_line(text) for text in pair]
                 for pair in zip(classes, images.names(rows), strict=True)
@@ -161,6 +164,12 @@ class Monitor:
         guesses = votes(similarities, labels[neighbours], classes, VOTE_TEMPERATURE).argmax(dim=1)
         truth = labels[self._watched]
         return 100 * float((guesses == truth)[truth >= 0].float().mean())
+
+
+def _on_main_axes(features: Tensor) -> Tensor:
+    """TensorBoard writes and reads each value as text, and draws from the first few axes alone."""
+    features = features.nan_to_num()
+    return features @ torch.linalg.svd(features, full_matrices=False).Vh[:_PROJECTOR_AXES].T
 
 
 def _one_line(text: str) -> str:

@@ -1,6 +1,6 @@
 """Chooses the network for a run, and gives it its first weights."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
 
@@ -40,7 +40,9 @@ def build_network(
     config, base = options.pop("config", None), options["base_model"]
     if config and module is None and Architecture(base).is_transformers:
         stem, norm = options["stem"], options["norm"]
-        options["base_model"] = Architecture(base, shape[2], stem, norm, config=config)
+        options["base_model"] = Architecture(
+            base, shape[2], stem, norm, config=config, readout=options["readout"]
+        )
     with seeded(settings.seed):
         network = ResNetSimCLR(**options)
     if source:
@@ -78,11 +80,16 @@ def _with_backbone(
             "simclr.pretrain(model=module)."
         )
     if base == SMALL:
-        stem = options.setdefault("stem", sizing.small_stem_for(max(size)))
+        stem = options.setdefault("stem", sizing.small_stem_for(settings, max(size)))
         budget = sizing.budget_of(settings, max(size), stem, device)
         options.setdefault("width", sizing.width_for(budget))
+        readout = options.setdefault("readout", "mirrored")
+        if settings.model.readout == "auto" and not settings.augment.flip_probability:
+            options["readout"] = Architecture(SMALL, readout=readout).unmirrored().readout
     elif settings.model.width != "auto":
         raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
+    elif settings.model.readout == "auto":
+        options["readout"] = "last"
     is_small = max(size) <= _STOCK_SMALL_STEM_UP_TO and base in TORCHVISION
     options.setdefault("stem", "small" if is_small else "imagenet")
     if needs_image_size(base):
@@ -99,6 +106,7 @@ def with_model(settings: PretrainSettings, network: ResNetSimCLR) -> PretrainSet
         width=architecture.width or "auto",
         stem=architecture.stem if architecture.stem in ("imagenet", "small") else "auto",
         norm=architecture.norm,
+        readout=architecture.readout if architecture.base_model == SMALL else "auto",
         out_dim=head.out_dim,
         head_layers=head.layers,
         head_width=head.width,
@@ -123,7 +131,8 @@ def _inherited(source: Weights) -> dict[str, Any]:
 
 
 def _take_weights(network: ResNetSimCLR, source: Weights) -> None:
-    if not network._architecture.is_own and network._architecture != source.architecture:
+    wanted = replace(network._architecture, readout=source.architecture.readout)
+    if not wanted.is_own and wanted != source.architecture:
         raise UserError(
             f"fine_tune_from: {source.origin} is {source.architecture}, but the settings ask for "
             f"{network._architecture}. Make the model settings agree, or leave them at auto."

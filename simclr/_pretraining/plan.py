@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from simclr._config.fields import or_else
 from simclr._config.schema import PretrainSettings
-from simclr._config.settled import SettledAugment, SettledPretraining
+from simclr._config.settled import USUAL_CROPS, SettledAugment, SettledPretraining
 from simclr._console import warn
 from simclr._data.history import History
 from simclr._data.sources.opening import source_name
@@ -139,6 +140,7 @@ def make_plan(
     network.to(memory_format=layout_for(device, method.is_callers))
 
     given = with_model(given, network).updated(dataset=data.settings, augment=augment)
+    given = planning.with_optimizer(given, suits_muon=architecture.base_model == SMALL)
     example = torch.zeros(views.count, shape[2], *views.size)
     work = _workload(given, network, example, len(data.train), max(shape[:2]), device)
     settings = planning.settle(SettledPretraining, given, work, world)
@@ -178,13 +180,15 @@ def _settled_augment(
             f"augment.quarter_turns needs a square input, and dataset.input_shape is {height} x "
             f"{width}. Change one of the two."
         )
-    side, scale = max(height, width), 1.0
+    side, scale, crops = max(height, width), 1.0, USUAL_CROPS
     if architecture.base_model == SMALL:
         budget = sizing.budget_of(settings, side, architecture.stem, device)
-        scale = sizing.view_scale_for(budget, side)
+        scale = sizing.view_scale_for(settings, budget, side, architecture.stem)
+        crops = sizing.crop_scale_for(or_else(augment.view_scale, scale))
     elif settings.model.train_blocks != "all" and device.type == "cpu" and height == width:
         scale = sizing.view_scale_for_patches(side, size_step(architecture))
-    return SettledAugment.of(augment, scale, 0.5 if min(height, width) >= _BLUR_FROM else 0.0)
+    blur = 0.5 if min(height, width) >= _BLUR_FROM else 0.0
+    return SettledAugment.of(augment, scale, blur, crops)
 
 
 def _workload(

@@ -5,7 +5,6 @@ dataset:
 augment:
   vertical_flip_probability: 0.5
   quarter_turns: true
-  crop_scale: [0.3, 1]
   saturation: 0.4
   hue: 0.1
   grey_probability: 0.05

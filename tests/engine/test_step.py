@@ -22,7 +22,7 @@ from simclr._optim.factory import build_optimizer
 
 META, IMAGES = torch.device("meta"), 6
 SETTLED = {"epochs": 1, "batch_size": IMAGES, "micro_batch_size": IMAGES, "compile": False}
-SETTLED |= {"learning_rate": 0.1, "weight_decay": 0.1, "precision": "fp32"}
+SETTLED |= {"learning_rate": 0.1, "weight_decay": 0.1, "precision": "fp32", "optimizer": "adam"}
 
 
 @pytest.fixture
@@ -106,9 +106,9 @@ def test_the_run_reads_values_only_on_the_steps_that_it_logs(shapes, monkeypatch
 
     def count(steps):
         reads.clear()
-        simclr.pretrain(
-            TINY, data=shapes, max_steps=steps, log_every_n_steps=100, eval_every_n_epochs=100
-        )
+        rarely = {"log_every_n_steps": 100, "eval_every_n_epochs": 100}
+        # An Adam that is not fused reads its count of steps, which it keeps on the host.
+        simclr.pretrain(TINY, data=shapes, max_steps=steps, optimizer="adam", **rarely)
         return len(reads)
 
     assert count(3) == count(9)

@@ -146,7 +146,11 @@ def test_the_first_weights_are_the_probes(task, run, hard):
     first = saved("out/checkpoints/previous.pt")
     head, (images, truth) = first["predictor"], data["val"]
     assert (first["step"], head["task"]) == (0, task)
-    outputs = simclr.load_encoder(run).embed(images) @ head["weight"].T + head["bias"]
+    encoder = simclr.load_encoder(run)
+    if task == "regression":  # it is not flipped, since left and right may matter to it
+        encoder.backbone.readout = "layers"
+    assert first["architecture"]["readout"] == encoder.backbone.readout
+    outputs = encoder.embed(images) @ head["weight"].T + head["bias"]
     loss = TASKS[task](head["classes"]).merit(outputs, truth)["loss"]
     assert loss == pytest.approx(found["probe"]["validation"]["loss"], rel=1e-3)
 

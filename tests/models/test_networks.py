@@ -55,3 +55,24 @@ def test_a_timm_backbone_and_an_unknown_name():
     assert ResNetSimCLR("mobilenetv3_small_050", 6)(torch.randn(2, 3, 32, 32))[1].shape == (2, 6)
     with pytest.raises(ValueError, match="Did you mean resnet18"):
         ResNetSimCLR("resnett18")
+
+
+def test_the_readouts_pool_what_they_say():
+    networks = {
+        readout: ResNetSimCLR("resnet_small", width=8, stem="small", readout=readout).eval()
+        for readout in ("last", "layers", "mirrored")
+    }
+    for network in networks.values():
+        network.load_state_dict(networks["last"].state_dict())
+    images = torch.randn(2, 3, 16, 32, generator=torch.Generator().manual_seed(0))
+    (last, projection), (layers, same), (mirrored, _) = (n(images) for n in networks.values())
+    parts = networks["last"].backbone
+    second = parts.layer1(first := parts.stem(images))
+    third = parts.layer2(second)  # the shortcut starts closed
+    pooled = [x for maps in (first, second, third) for x in (maps.mean((2, 3)), maps.amax((2, 3)))]
+    centres = [maps[:, :, 1:3, 2:6].mean((2, 3)) for maps in (second, third)]
+    torch.testing.assert_close(layers, torch.cat([last, *pooled, *centres], dim=1))
+    torch.testing.assert_close(same, projection)
+    torch.testing.assert_close(mirrored, (layers + networks["layers"](images.flip(3))[0]) / 2)
+    with pytest.raises(ValueError, match="has no readout layers"):
+        ResNetSimCLR("resnet18", readout="layers")

@@ -23,7 +23,7 @@ from simclr.export import export_encoder
 
 QUICK = {"batch_size": 16, "precision": "fp32", "device": "cpu", "max_steps": 4}
 SETTLED = {"epochs": 1, "batch_size": 4, "micro_batch_size": 4, "compile": False}
-SETTLED |= {"learning_rate": 0.1, "weight_decay": 0.1, "precision": "fp32"}
+SETTLED |= {"learning_rate": 0.1, "weight_decay": 0.1, "precision": "fp32", "optimizer": "adam"}
 
 
 def transformer():

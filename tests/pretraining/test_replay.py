@@ -25,6 +25,13 @@ REPLAYED = {key: TINY[key] for key in ("batch_size", "precision", "device")}
 REPLAYED |= {"model.train_blocks": 1, "replay_passes": 3, "max_steps": 9, "monitor.enabled": False}
 
 
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, shapes):
+    """Its features come through its last layer alone, so it can be cut."""
+    out = tmp_path_factory.mktemp("runs") / "last"
+    return simclr.pretrain(TINY, data=shapes, out=out, max_steps=5, model={"readout": "last"})
+
+
 def vit(pool):
     sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 8, "depth": 2, "num_heads": 2}
     return timm.models.VisionTransformer(**sizes, num_classes=0, global_pool=pool, init_values=1e-9)

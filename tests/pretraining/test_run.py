@@ -219,4 +219,36 @@ def test_the_network_and_the_views_grow_with_the_budget(capsys):
 
     (short, _), (long, text) = plan(0.25, 32), plan(600, 32)
     assert short[0] < long[0] and short[1] < long[1] < 32 and "small stem" in text
-    assert "imagenet stem" in plan(5, 64)[1]
+
+
+@pytest.mark.parametrize(
+    ("side", "stated", "stem", "view_scale", "crop_scale"),
+    [
+        (32, {}, "small", 0.625, [0.2, 1]),
+        (64, {}, "small", 0.375, [0.1125, 0.5625]),
+        (64, {"crop_scale": (0.3, 1)}, "imagenet", 0.625, [0.3, 1]),
+        (64, {"view_scale": 1}, "imagenet", 1, [0.2, 1]),
+    ],
+)
+def test_close_ups_are_taken_only_where_the_views_are_left_open(
+    side, stated, stem, view_scale, crop_scale
+):
+    data, quiet = patterns(range(8), side=side), {"enabled": False}
+    run = simclr.pretrain(TINY, data=data, max_steps=1, augment=stated, monitor=quiet)
+    used = saved(run / "encoder.pt")["settings"]
+    assert (used["model.stem"], used["augment.view_scale"]) == (stem, view_scale)
+    assert list(used["augment.crop_scale"]) == crop_scale
+
+
+@pytest.mark.parametrize(
+    ("stated", "optimizer", "readout"),
+    [
+        ({}, "muon", "mirrored"),
+        ({"learning_rate": 0.01, "model.readout": "last"}, "adam", "last"),
+        ({"coupled_weight_decay": True, "augment.flip_probability": 0}, "adam", "layers"),
+    ],
+)
+def test_the_optimizer_and_the_readout_follow_what_is_stated(stated, optimizer, readout):
+    settings = TINY | stated | {"max_steps": 1, "monitor.enabled": False}
+    used = saved(simclr.pretrain(settings, data=patterns(range(8))) / "encoder.pt")["settings"]
+    assert (used["optimizer"], used["model.readout"]) == (optimizer, readout)
