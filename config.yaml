@@ -31,7 +31,7 @@ momentum: 0.9
 warmup_epochs: auto
 # Scale the gradient down to this norm where it is larger.
 clip_grad_norm: null
-# `auto` is bf16 where the hardware has it, fp16 on older GPUs, and otherwise fp32.
+# `auto` is bf16 where the hardware is faster in it, fp16 on older GPUs, and otherwise fp32.
 precision: auto
 # The classic switch: `true` means `precision: fp16`.
 fp16_precision: false

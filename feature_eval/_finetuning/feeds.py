@@ -37,9 +37,6 @@ class Feed(Protocol[T]):
     def views(self, images: T, key: tuple[int, ...], position: int) -> Tensor:
         """For training."""
 
-    def use_full_size(self) -> None:
-        """From now on, views are as large as what is scored."""
-
     def plain(self, batches: Iterable[np.ndarray]) -> Generator[Tensor, None, None]:
         """For scoring, without augmentation."""
 
@@ -62,10 +59,6 @@ class ImageFeed:
         if self._maker:
             return self._maker(images, key, position)
         return plain_view(images, self._images.preprocessing)
-
-    def use_full_size(self) -> None:
-        if (maker := self._maker) and maker.settings.view_scale < 1:
-            self.augment_by(maker.settings.updated(view_scale=1.0), maker.strength)
 
     def plain(self, batches: Iterable[np.ndarray]) -> Generator[Tensor, None, None]:
         return self._images.plain(batches, self._device)
@@ -100,9 +93,6 @@ class TensorFeed:
 
     def views(self, images: Inputs, key: tuple[int, ...], position: int) -> Tensor:
         return images.values
-
-    def use_full_size(self) -> None:
-        """They always are."""
 
     def plain(self, batches: Iterable[np.ndarray]) -> Generator[Tensor, None, None]:
         for rows in batches:

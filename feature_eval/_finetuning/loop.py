@@ -26,9 +26,7 @@ def train(run: Run[Any], plan: Plan, start: dict[str, Any] | None, world: World)
     valid, task = plan.labels.valid, plan.labels.task
     if start and len(valid):
         run.note_start(_logged(start), _merit(task, start, wins_ties=True))
-    plan.choose_views(run.clock.progress)
     for values in run.steps():
-        plan.choose_views(run.clock.progress)
         if len(valid) and run.is_evaluation_due():
             with run.evaluating() as step:
                 outputs = outputs_of(plan, partial(step.through, plan.method), valid, world)

@@ -78,11 +78,6 @@ class Plan:
         assert head
         self.classifier.take_head(head, self.method.units)
 
-    def choose_views(self, progress: float) -> None:
-        """The last steps fit the network, and BatchNorm's statistics, to what is scored."""
-        if self.is_from_probe and progress >= recipe.FULL_SIZE_FROM:
-            self.feed.use_full_size()
-
     def training(self, world: World) -> Training[Any]:
         settings, feed, labels, order = self.settings, self.feed, self.labels, self._order()
         if self.images:
@@ -147,14 +142,11 @@ class Plan:
             model = f"{self.origin.weights.architecture}, from {start}"
             head = "its linear probe as the head," if self.is_from_probe else "a new head"
             model += f"; {head} at rate {settings.head_learning_rate:.3g}"
-        scale = or_else(settings.augment.view_scale, 1.0)
-        views = f"{scale:.0%} of that side, until {recipe.FULL_SIZE_FROM:.0%} of the run"
         rows = [
             ("data", f"{source_name(settings.dataset)}: {labels.task}"),
             ("splits", f"{counts}, {len(labels.test):,} test{made}"),
             *([("input", str(self.images.preprocessing))] if self.images else []),
             ("model", model),
-            *([("views", views)] if self.is_from_probe and scale < 1 else []),
             *planning.training_rows(settings, given, len(labels.train), world),
         ]
         if self.own.optimizer:
@@ -196,10 +188,7 @@ def make_plan(
     if settings.dataset.valid_size and len(labels.valid) < 2:
         notice("there are too few labels to hold any out, so the last weights are kept")
         labels.valid = labels.valid[:0]
-    scale = 1.0
-    if weights and is_from_probe:
-        scale = recipe.usual_view_scale(weights, len(labels.train), world.device)
-    settings = _with_views(settings, scale)
+    settings = _with_views(settings)
     if images:
         settings = settings.updated(dataset=images.settings_used(settings.dataset))
     if isinstance(feed, ImageFeed) and settings.augmented:
@@ -223,12 +212,11 @@ def make_plan(
     return Plan(settled, origin, own, *parts, probe, is_from_probe)
 
 
-def _with_views(settings: FinetuneSettings, usual_scale: float) -> FinetuneSettings:
+def _with_views(settings: FinetuneSettings) -> FinetuneSettings:
     given = SettledAugment.of(settings.augment, view_scale=1.0, blur_probability=0.0)
     usual = SettledAugment.of(LightAugmentSettings(), view_scale=1.0, blur_probability=0.0)
     augmented = or_else(settings.augmented, TASKS[settings.task].is_augmented or given != usual)
-    augment = SettledAugment.of(settings.augment, usual_scale if augmented else 1.0, 0.0)
-    return settings.updated(augmented=augmented, augment=dict(augment))
+    return settings.updated(augmented=augmented, augment=dict(given))
 
 
 def _open_data(

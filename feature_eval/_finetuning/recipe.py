@@ -12,9 +12,7 @@ from simclr._interface.settings import or_else
 from simclr._interface.training import planning
 
 BATCH = 64
-FULL_SIZE_FROM = 0.8  # of the run
 _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 10, 300, 200
-_SMALL_VIEW, _SMALL_VIEWS_FROM = 0.75, 10_000  # a share of the side; training images
 _STAGES, _SLOWER_BY_STAGE = 6, 0.6
 _VALIDATION_SHARE = 0.03  # of the work
 
@@ -37,12 +35,6 @@ def usual_rates(settings: FinetuneSettings, weights: Weights | None) -> tuple[fl
     # BatchNorm absorbs much of a change in the weights, and a transformer has none.
     has_batch_norm = any(key.endswith("running_mean") for key in weights.backbone)
     return planning.usual_rate(settings, 0.2 if has_batch_norm else 0.03), 10
-
-
-def usual_view_scale(weights: Weights, images: int, device: torch.device) -> float:
-    """With many labels a CPU is short of steps, and small views buy more of them."""
-    pays = is_small(weights) and device.type == "cpu" and images >= _SMALL_VIEWS_FROM
-    return _SMALL_VIEW if pays else 1.0
 
 
 def usual_epochs(steps_per_epoch: int) -> int:

@@ -23,8 +23,8 @@ from simclr._interface.settings import (
 class LightAugmentSettings(AugmentSettings):
     views: Annotated[Count, Field(le=1)] = 1
     """Fine-tuning takes one view of each image."""
-    view_scale: Auto | Fraction = "auto"
-    """A view's side until the last fifth of the run. `auto` is 1, or less where a CPU gains."""
+    view_scale: Auto | Fraction = 1.0
+    """A view's side, as a share of the input's."""
     crop_scale: FractionInterval = (0.6, 1.0)
     """The least and the most of the image's area that a crop covers."""
     jitter_probability: Probability = 0.0

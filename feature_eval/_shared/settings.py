@@ -25,7 +25,7 @@ from simclr._interface.settings import (
 
 class FrozenSettings(CommonSettings):
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """Of the frozen encoder. `auto` is bf16 where the hardware has it: faster, but not exact."""
+    """Of the frozen encoder. `auto` is bf16 where that is faster. It is not exact."""
 
 
 class TaskSettings(Section):

@@ -150,7 +150,7 @@ class TrainingSettings(CommonSettings):
     clip_grad_norm: Positive | None = None
     """Scale the gradient down to this norm where it is larger."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 where the hardware has it, fp16 on older GPUs, and otherwise fp32."""
+    """`auto` is bf16 where the hardware is faster in it, fp16 on older GPUs, and otherwise fp32."""
     fp16_precision: bool = False
     """The classic switch: `true` means `precision: fp16`."""
     amp_backend: Literal["native", "apex"] = "native"

@@ -1,8 +1,10 @@
 """Chooses the device and the precision, and sets the process up for them."""
 
 import os
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -64,10 +66,18 @@ def layout_for(device: torch.device, is_callers: bool) -> torch.memory_format:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
+    """In hardware that is faster in it than in float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+    if device.type != "cpu" or not torch.cpu._is_avx512_bf16_supported():
+        return False
+    # Intel's speed in bf16 comes from AMX, which many virtual machines hide.
+    return bool(torch.cpu._is_amx_tile_supported()) or "Intel" not in _processor()
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    return info.read_text() if info.exists() else platform.processor()
 
 
 def choose_precision(name: str, device: torch.device) -> str:
@@ -76,7 +86,7 @@ def choose_precision(name: str, device: torch.device) -> str:
     if name == "bf16" and device.type == "cuda" and not has_bf16(device):
         raise UserError(f"{describe_device(device)} has no bf16. Set precision=fp16.")
     if device.type == "cpu" and name != "fp32" and not (name == "bf16" and has_bf16(device)):
-        warn(f"most CPUs, and perhaps this one, only emulate {name}; precision=auto is faster")
+        warn(f"most CPUs, and perhaps this one, are slow in {name}; precision=auto is faster")
     return name
 
 

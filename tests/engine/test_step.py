@@ -150,3 +150,21 @@ def test_a_machine_that_cannot_compile_says_so_before_the_run(shapes, monkeypatc
     long_run = TrainingSettings(epochs=None, max_minutes=60)
     assert not planning._is_compiled(long_run, None, World(torch.device("cuda")))
     assert "so the run goes without" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("processor", "has_instructions", "has_amx", "chosen"),
+    [
+        ("AuthenticAMD", True, False, "bf16"),
+        ("AuthenticAMD", False, False, "fp32"),
+        ("GenuineIntel", True, True, "bf16"),
+        ("GenuineIntel", True, False, "fp32"),
+    ],
+)
+def test_a_cpu_gets_bf16_only_where_it_is_faster(
+    processor, has_instructions, has_amx, chosen, monkeypatch
+):
+    monkeypatch.setattr(devices, "_processor", lambda: processor)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_instructions)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
+    assert devices.choose_precision("auto", torch.device("cpu")) == chosen

@@ -124,8 +124,9 @@ def test_step_0_is_not_fitted_on_the_images_that_judge_it(run, hard):
     assert held.sum() == 60 and "top1" not in found["probe"]
 
 
-def test_it_beats_the_probe_and_is_calibrated_on_validation(run, hard, capsys):
-    data = hard | {"val": (valid := noisy(90, 3))}
+def test_it_beats_the_probe_and_is_calibrated_on_validation(run, capsys):
+    valid = noisy(90, 3, signal=0.25)
+    data = {"train": noisy(150, 0, signal=0.25), "val": valid, "test": noisy(60, 1, signal=0.25)}
     found = fine_tune(run, data, out="out", **QUICK | {"max_steps": 100})
     gain = found["top1"] - found["probe"]["top1"]
     assert gain > 0 and f"{gain:+.1f} points on test" in capsys.readouterr().out
@@ -153,21 +154,6 @@ def test_the_first_weights_are_the_probes(task, run, hard):
     outputs = encoder.embed(images) @ head["weight"].T + head["bias"]
     loss = TASKS[task](head["classes"]).merit(outputs, truth)["loss"]
     assert loss == pytest.approx(found["probe"]["validation"]["loss"], rel=1e-3)
-
-
-def test_small_views_end_at_full_size_across_a_resume(run, monkeypatch):
-    sides, views = [], ImageFeed.views
-
-    def recording(*arguments):
-        sides.append((made := views(*arguments)).shape[-1])
-        return made
-
-    monkeypatch.setattr(ImageFeed, "views", recording)
-    stop_after(monkeypatch, 9)
-    with pytest.raises(StoppedError):
-        fine_tune(run, out="out", augment={"view_scale": 0.5}, **QUICK | {"max_steps": 10})
-    fine_tune(run, out="out", resume=True)
-    assert sides == [8] * 8 + [16] * 2
 
 
 def test_early_layers_learn_more_slowly():
