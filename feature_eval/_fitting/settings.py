@@ -10,7 +10,7 @@ class FitSettings(LabelSettings, FrozenSettings):
     max_minutes: Positive = 10.0
     """The time for everything, on the wall clock."""
     precision: Literal["fp32", "bf16", "auto"] = "auto"
-    """Of the encoders, in training and frozen. `auto` is bf16 where that is faster."""
+    """Of the encoders, in training and frozen. `auto` is the fastest that the device has."""
     public: Annotated[Text, NoneIsAWord] = "auto"
     """The public encoder to try, or `none`. `auto` is DINOv2-small. `--ckpt` takes its place."""
     views: Literal["auto", "photos", "satellite", "pathology"] = "auto"

@@ -17,7 +17,7 @@ from simclr._interface.commands import Progress, UserError, notice
 from simclr._interface.data import CacheEntry, ImageSet, in_batches
 from simclr._interface.encoders import Frozen, Weights, fingerprint, side_by_side
 from simclr._interface.settings import DatasetSettings
-from simclr._interface.training import World, choose_device, choose_precision, has_bf16, joined
+from simclr._interface.training import World, choose_device, choose_frozen_precision, joined
 
 Inputs = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
 _VERSION = 2  # raise it whenever the same weights and images give other features or baselines
@@ -26,7 +26,7 @@ _VERSION = 2  # raise it whenever the same weights and images give other feature
 @contextmanager
 def world_for(settings: FrozenSettings) -> Iterator[World]:
     device, wanted = choose_device(settings.device), settings.precision
-    precision = choose_precision(wanted, device) if wanted != "auto" or has_bf16(device) else "fp32"
+    precision = choose_frozen_precision(wanted, device)
     if wanted == "auto":
         notice(f"features are computed in {precision}; the setting precision changes that")
     with joined(device) as world:

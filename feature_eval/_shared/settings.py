@@ -24,8 +24,8 @@ from simclr._interface.settings import (
 
 
 class FrozenSettings(CommonSettings):
-    precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """Of the frozen encoder. `auto` is bf16 where that is faster. It is not exact."""
+    precision: Literal["fp32", "bf16", "int8", "auto"] = "fp32"
+    """Of the frozen encoder. `auto` is the fastest that the device has. Only fp32 is exact."""
 
 
 class TaskSettings(Section):

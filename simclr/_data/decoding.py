@@ -112,7 +112,7 @@ class _Reading:
     def _resized_bytes(self, block: Block) -> Iterator[np.ndarray]:
         """The usual picture, which Pillow resizes faster with its bands together."""
         if isinstance(block, Image.Image) and block.size[::-1] == self._spec.shape[:2]:
-            block = block if self._spec.resize else np.atleast_3d(block)  # one copy serves all
+            block = block if self._spec.resize else np.atleast_3d(np.asarray(block))  # copied once
         for values in planes(block) if self._spec.digest_pixels else ():
             self.digest.update(values.data)
         if isinstance(block, np.ndarray) and keeps_size(block, self._spec):

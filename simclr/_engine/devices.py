@@ -90,6 +90,19 @@ def choose_precision(name: str, device: torch.device) -> str:
     return name
 
 
+def _has_int8(device: torch.device) -> bool:
+    """Without AVX-512's VNNI, torch multiplies integers in a plain loop."""
+    return device.type == "cpu" and bool(torch.cpu._is_vnni_supported())
+
+
+def choose_frozen_precision(name: str, device: torch.device) -> str:
+    if name == "auto":
+        return "bf16" if has_bf16(device) else "int8" if _has_int8(device) else "fp32"
+    if name == "int8" and not _has_int8(device):
+        raise UserError("int8 needs a CPU with AVX-512 VNNI as the device. Set precision=auto.")
+    return name if name == "int8" else choose_precision(name, device)
+
+
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, _DTYPES.get(precision), enabled=precision in _DTYPES)
 

@@ -3,7 +3,7 @@
 from simclr._engine import planning
 from simclr._engine.batches import Batches, Order, T
 from simclr._engine.claim import Claim, Request, claimed
-from simclr._engine.devices import choose_device, choose_precision, has_bf16, layout_for
+from simclr._engine.devices import choose_device, choose_frozen_precision, layout_for
 from simclr._engine.launch import launch
 from simclr._engine.method import Measures, Method
 from simclr._engine.recorder import LeftOut

@@ -1,8 +1,10 @@
 """An encoder for pure inference, which does no work twice and none that is never used."""
 
 import time
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +13,17 @@ from simclr._models.attention import PlainAttention
 from simclr._models.class_token import class_token_parts, first_token_only
 from simclr._models.cut import Cut
 from simclr._models.encoder import Encoder, batch_for
+from simclr._models.integers import IntegerLinears
 from simclr._models.network import example_for
 from simclr._models.weights import Weights
 
 # Than a usual batch. Matrix products want more rows, and a cut costs one blank image a call.
 LARGER_BATCH = 3
+_KERNELS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
+    "fp32": nullcontext,
+    "bf16": PlainAttention,
+    "int8": IntegerLinears,
+}
 
 
 class Frozen:
@@ -24,7 +32,8 @@ class Frozen:
     def __init__(
         self, weights: Weights, device: torch.device, precision: str, with_start: bool
     ) -> None:
-        self._is_rounded = precision == "bf16"
+        self._is_bf16 = precision == "bf16"
+        self._kernels = _KERNELS[precision]()
         self.weights, self._device, self._with_start = weights, device, with_start
         self._encoder = Encoder(weights).to(device)
         self.width = self._encoder.num_features
@@ -42,8 +51,8 @@ class Frozen:
     def __call__(self, images: Tensor) -> Tensor:
         with (
             first_token_only(self._class_token_parts),  # found in float32, as the cuts are
-            torch.autocast(self._device.type, torch.bfloat16, enabled=self._is_rounded),
-            PlainAttention() if self._is_rounded else nullcontext(),
+            torch.autocast(self._device.type, torch.bfloat16, enabled=self._is_bf16),
+            self._kernels,
         ):
             if not self._cuts:
                 return self._encoder(images)[None]

@@ -1,0 +1,47 @@
+"""Linear layers in 8-bit integers, for frozen transformers on a CPU that is slow in bf16."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+_LARGEST = 127
+
+
+class IntegerLinears(TorchFunctionMode):
+    """Inside this context, linear layers take that way. Their weights must not change."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._rounded: dict[nn.Parameter, tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is F.linear and len(args) == 3 and isinstance(args[1], nn.Parameter):
+            return self._linear(*args)
+        return func(*args, **kwargs or {})
+
+    def _linear(self, inputs: Tensor, weight: nn.Parameter, bias: Tensor | None) -> Tensor:
+        if weight not in self._rounded:
+            self._rounded[weight] = _round_rows(weight.detach())
+        matrix, matrix_units = self._rounded[weight]
+        rows, row_units = _round_rows(inputs.reshape(-1, inputs.shape[-1]))
+        outputs = torch._int_mm(rows, matrix.T).float().mul_(row_units)
+        shift = outputs.new_zeros(()) if bias is None else bias
+        torch.addcmul(shift, outputs, matrix_units.T, out=outputs)
+        return outputs.view(*inputs.shape[:-1], -1)
+
+
+def _round_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each has a unit of its own, so no token's outliers spoil another's, or another image's."""
+    largest = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True))
+    units = largest.clamp(min=1e-20) / _LARGEST
+    return (rows * units.reciprocal()).round_().to(torch.int8), units
