@@ -1,25 +1,32 @@
-"""The `fast` recipe with one part changed at a time, scored on held-out training images."""
+"""`fast`, or the fair peer, with one part changed at a time, on held-out training images."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from torchvision.datasets import ImageFolder
 
-import simclr
-from benchmarks import runs
+from benchmarks.contestants import Ours, cells, contest
 from benchmarks.judge import Judge
 from benchmarks.measuring import default_device, scratch, show
+from benchmarks.peer import Peer
 
 CHANGES = {
-    "fast": [],
-    "another seed": ["seed=1"],
-    "Adam for Muon": ["optimizer=adam", "learning_rate=auto"],
-    "two views": ["augment.views=2"],
-    "views at full size": ["augment.view_scale=1"],
-    "the default's crops and jitter": ["augment.crop_scale=0.3,1", "dataset.s=0.5"],
-    "temperature 0.5": ["loss.temperature=0.5"],
-    "stock ResNet-18": ["model.base_model=resnet18", "model.stem=imagenet"],
-    "no learning": ["learning_rate=1e-9"],  # BatchNorm still gathers its statistics
+    "fast": "",
+    "two-views": "augment.views=2",
+    "weaker-views": "dataset.s=0.5 augment.crop_scale=0.3,1",
+    "adam": "optimizer=adam",
+    "full-size-views": "augment.view_scale=1",
+    "last-layer-only": "model.readout=last",
+    "no-learning": "learning_rate=1e-9",  # BatchNorm still gathers its statistics
+}
+UNWATCHED = "--config fast dataset.labels=none monitor.enabled=false"
+ROWS: dict[str, Ours | Peer] = {
+    **{name: Ours(f"{UNWATCHED} {change}") for name, change in CHANGES.items()},
+    "peer": Peer(),
+    **{f"peer-width-{width}": Peer(width=width) for width in (32, 64)},
+    **{f"peer-rate-{rate:g}": Peer(rate=rate) for rate in (3e-4, 3e-3)},
+    **{f"peer-views-{scale:g}": Peer(view_scale=scale) for scale in (0.5, 0.75)},
 }
 
 
@@ -35,29 +42,19 @@ def link_split(data: Path, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="with class folders in train/")
-    parser.add_argument("--minutes", type=float, default=1)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(CHANGES))
+    parser.add_argument("--minutes", type=float, default=5)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--side", type=int, default=32)
     given, rows = parser.parse_args(), []
-    shape = f"dataset.input_shape={given.side},{given.side},3"
-    with scratch() as folder:
-        link_split(given.data, data := folder / "data")
+    with scratch() as data:
+        link_split(given.data, data)
         judge = Judge(data / "train", data / "val", given.side, default_device())
-        for number, (name, change) in enumerate(CHANGES.items()):
-            run, length = folder / str(number), f"max_minutes={given.minutes}"
-            runs.pretrain(
-                data / "train",
-                run,
-                "--config",
-                "fast",
-                length,
-                shape,
-                "dataset.labels=none",
-                "monitor.enabled=false",
-                *change,
-            )
-            encoder = simclr.load_encoder(run)
-            top1 = judge(encoder, encoder.preprocessing.mean, encoder.preprocessing.std)
-            rows.append([name, f"{runs.views_per_second(run):,.0f}", f"{top1:.1f}"])
+        for name in given.rows:
+            seeds = range(given.seeds)
+            outcomes = [contest(ROWS[name], data, given.minutes, seed, judge) for seed in seeds]
+            rows.append([name, *cells(outcomes)[1:]])
+            print(rows[-1], file=sys.stderr)
     show(["", "views/s", "validation top-1"], rows)
 
 

@@ -17,11 +17,11 @@ class Judge:
     """Logistic regression on standardised features, its decay picked on training images."""
 
     def __init__(self, train: Path, test: Path, side: int, device: str) -> None:
-        self._device = device
+        self.side, self._device = side, device
         self._splits = [_read(folder, side) for folder in (train, test)]
 
     def __call__(self, backbone: nn.Module, mean: Sequence[float], std: Sequence[float]) -> float:
-        backbone = backbone.to(self._device).eval()
+        backbone = backbone.to(self._device).to(memory_format=torch.channels_last).eval()
         centre, spread = (torch.tensor(v, device=self._device).view(-1, 1, 1) for v in (mean, std))
         with torch.no_grad():
             train, test = (

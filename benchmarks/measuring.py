@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from simclr._engine.devices import choose_precision
+
 T = TypeVar("T")
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # importing lightly would otherwise go online
 
@@ -28,6 +30,7 @@ def machine() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     parts = [name[1] if name else platform.processor(), f"{torch.get_num_threads()} threads"]
+    parts.append(f"trains in {choose_precision('auto', torch.device(default_device()))}")
     parts += [torch.cuda.get_device_name()] if torch.cuda.is_available() else []
     for package in ("torch", "lightly", "scikit-learn"):
         try:

@@ -9,39 +9,39 @@ import torch
 import torchvision
 from torch import nn
 
+from simclr._engine.devices import has_bf16
+from simclr._models.small import LAST_FEATURES, SmallResNet
+
 BATCH = 128
 
 
 @dataclass(frozen=True)
 class Peer:
-    stock: bool  # ResNet-18 with SGD, or else a small tuned net with AdamW
+    stock: bool = False  # ResNet-18 with SGD and lightly's views, or else our own network
     workers: int = 0
-    least_crop: float = 0.08
-    bf16: bool = False  # and channels-last
+    width: int = 48
+    rate: float = 1e-3
+    view_scale: float = 0.625
 
-    def backbone(self) -> tuple[nn.Module, int]:
+    def backbone(self, readout: str) -> tuple[nn.Module, int]:
         if self.stock:
             resnet = torchvision.models.resnet18()
             return nn.Sequential(*list(resnet.children())[:-1], nn.Flatten()), 512
-        layers, inputs = nn.Sequential(), 3
-        for outputs, size, stride in ((24, 3, 2), (48, 3, 2), (48, 3, 1), (96, 3, 2), (384, 1, 1)):
-            layers.append(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False))
-            layers.extend([nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)])
-            inputs = outputs
-        return layers.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten()]), inputs
+        return SmallResNet(3, self.width, "small", nn.BatchNorm2d, readout), LAST_FEATURES
 
-    def train(self, folder: Path, side: int, seconds: float, device: str, out: Path) -> float:
+    def train(
+        self, folder: Path, side: int, seconds: float, device: str, out: Path, seed: int = 0
+    ) -> float:
         """Saves the backbone's weights, and gives the views a second after the first step."""
         from lightly.data import LightlyDataset
         from lightly.loss import NTXentLoss
         from lightly.models.modules import SimCLRProjectionHead
         from lightly.transforms import SimCLRTransform
 
-        torch.manual_seed(0)
-        blur = 0.5 if side >= 96 else 0
-        transform = SimCLRTransform(
-            side, cj_strength=0.5, min_scale=self.least_crop, gaussian_blur=blur
-        )
+        torch.manual_seed(seed)
+        view, least_crop = (side, 0.08) if self.stock else (round(side * self.view_scale), 0.3)
+        blur = 0.5 if view >= 96 else 0
+        transform = SimCLRTransform(view, cj_strength=0.5, min_scale=least_crop, gaussian_blur=blur)
         loader = torch.utils.data.DataLoader(
             LightlyDataset(str(folder), transform=transform),
             BATCH,
@@ -50,15 +50,15 @@ class Peer:
             num_workers=self.workers,
             persistent_workers=self.workers > 0,
         )
-        backbone, features = self.backbone()
+        backbone, features = self.backbone("last")
         model = nn.Sequential(backbone, SimCLRProjectionHead(features, features, 128)).to(device)
-        if self.bf16:
-            model.to(memory_format=torch.channels_last)
-        optimizer: torch.optim.Optimizer = torch.optim.AdamW(
-            model.parameters(), 5e-3, weight_decay=0.05
-        )
+        optimizer: torch.optim.Optimizer
         if self.stock:
             optimizer = torch.optim.SGD(model.parameters(), 0.06, 0.9, weight_decay=5e-4)
+        else:
+            model.to(memory_format=torch.channels_last)
+            optimizer = torch.optim.AdamW(model.parameters(), self.rate, weight_decay=0.05)
+        is_bf16 = not self.stock and has_bf16(torch.device(device))
         loss, group = NTXentLoss(0.5 if self.stock else 0.2), optimizer.param_groups[0]
 
         peak, ends = group["lr"], list[float]()
@@ -67,7 +67,7 @@ class Peer:
             if progress >= 1:
                 break
             group["lr"] = peak * min(progress / 0.05, (1 + math.cos(math.pi * progress)) / 2)
-            with torch.autocast(device, torch.bfloat16, enabled=self.bf16):
+            with torch.autocast(device, torch.bfloat16, enabled=is_bf16):
                 projections = [model(view.to(device)).float() for view in views]
             optimizer.zero_grad()
             loss(*projections).backward()

@@ -10,10 +10,11 @@ from benchmarks.measuring import timed
 from simclr._models.loading import read_weights
 
 
-def pretrain(data: Path, out: Path, *arguments: str) -> float:
-    """The seconds from the start of the process to its end."""
-    words = [sys.executable, "-m", "simclr", "--data", str(data), "--out", str(out), *arguments]
-    return timed(lambda: subprocess.run(words, check=True, stdout=sys.stderr))[0]
+def pretrain(data: Path, out: Path, *arguments: str, checkout: Path | None = None) -> float:
+    """The seconds from the start of the process to its end. `checkout` has another version."""
+    words = [sys.executable, "-m", "simclr", *arguments]
+    words += ["--data", str(data.resolve()), "--out", str(out.resolve())]
+    return timed(lambda: subprocess.run(words, check=True, stdout=sys.stderr, cwd=checkout))[0]
 
 
 def views_per_second(run: Path) -> float:
