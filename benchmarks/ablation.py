@@ -20,21 +20,22 @@ CHANGES = {
     "last-layer-only": "model.readout=last",
     "no-learning": "learning_rate=1e-9",  # BatchNorm still gathers its statistics
 }
+PARTS = {"train": (1, 2, 3, 4), "labelled": (1,), "held": (0,)}
 UNWATCHED = "--config fast dataset.labels=none monitor.enabled=false"
 ROWS: dict[str, Ours | Peer] = {
     **{name: Ours(f"{UNWATCHED} {change}") for name, change in CHANGES.items()},
     "peer": Peer(),
-    **{f"peer-width-{width}": Peer(width=width) for width in (32, 64)},
+    **{f"peer-width-{width}": Peer(width=width) for width in (32, 48)},
     **{f"peer-rate-{rate:g}": Peer(rate=rate) for rate in (3e-4, 3e-3)},
     **{f"peer-views-{scale:g}": Peer(view_scale=scale) for scale in (0.5, 0.75)},
 }
 
 
 def link_split(data: Path, folder: Path) -> None:
-    """Of every ten training images, four train and one validates. The test split is not read."""
+    """By each training image's place among ten. The test split is not read."""
     for number, (name, label) in enumerate(ImageFolder(data / "train").samples):
-        if number % 10 < 5:
-            link = folder / ("train" if number % 10 else "val") / str(label) / Path(name).name
+        for part in (part for part, places in PARTS.items() if number % 10 in places):
+            link = folder / part / str(label) / Path(name).name
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(Path(name).resolve())
 
@@ -49,7 +50,7 @@ def main() -> None:
     given, rows = parser.parse_args(), []
     with scratch() as data:
         link_split(given.data, data)
-        judge = Judge(data / "train", data / "val", given.side, default_device())
+        judge = Judge(data / "labelled", data / "held", given.side, default_device())
         for name in given.rows:
             seeds = range(given.seeds)
             outcomes = [contest(ROWS[name], data, given.minutes, seed, judge) for seed in seeds]

@@ -35,8 +35,8 @@ def contest(who: Ours | Peer, data: Path, minutes: float, seed: int, judge: Judg
             backbone.load_state_dict(torch.load(out))
             return Outcome(seconds, rate, judge(backbone, IMAGENET_MEAN, IMAGENET_STD))
         words = f"{who.arguments} max_minutes={minutes} seed={seed}".split()
-        words.append(f"dataset.input_shape={side},{side},3")
-        seconds = runs.pretrain(data, out, *words, checkout=who.checkout)
+        words += [f"dataset.input_shape={side},{side},3", "dataset.test_size=0"]
+        seconds = runs.pretrain(data / "train", out, *words, checkout=who.checkout)
         encoder = simclr.load_encoder(out)
         top1 = judge(encoder, encoder.preprocessing.mean, encoder.preprocessing.std)
         return Outcome(seconds, runs.views_per_second(out), top1)

@@ -19,7 +19,7 @@ BATCH = 128
 class Peer:
     stock: bool = False  # ResNet-18 with SGD and lightly's views, or else our own network
     workers: int = 0
-    width: int = 48
+    width: int = 64
     rate: float = 1e-3
     view_scale: float = 0.625
 
