@@ -1,6 +1,7 @@
 """Opens the labelled data, builds the network and settles every `auto`."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -188,7 +189,8 @@ def make_plan(
     if settings.dataset.valid_size and len(labels.valid) < 2:
         notice("there are too few labels to hold any out, so the last weights are kept")
         labels.valid = labels.valid[:0]
-    settings = _with_views(settings)
+    side = max(images.preprocessing.input_shape[:2]) if images else 0
+    settings = _with_views(settings, recipe.usual_crops(settings, weights, side))
     if images:
         settings = settings.updated(dataset=images.settings_used(settings.dataset))
     if isinstance(feed, ImageFeed) and settings.augmented:
@@ -212,11 +214,14 @@ def make_plan(
     return Plan(settled, origin, own, *parts, probe, is_from_probe)
 
 
-def _with_views(settings: FinetuneSettings) -> FinetuneSettings:
-    given = SettledAugment.of(settings.augment, view_scale=1.0, blur_probability=0.0)
-    usual = SettledAugment.of(LightAugmentSettings(), view_scale=1.0, blur_probability=0.0)
-    augmented = or_else(settings.augmented, TASKS[settings.task].is_augmented or given != usual)
-    return settings.updated(augmented=augmented, augment=dict(given))
+def _with_views(settings: FinetuneSettings, crops: tuple[float, float]) -> FinetuneSettings:
+    settle = partial(
+        SettledAugment.of, view_scale=1.0, blur_probability=0.0, crop_scale=recipe.LIGHT_CROPS
+    )
+    is_changed = settle(settings.augment) != settle(LightAugmentSettings())
+    augmented = or_else(settings.augmented, TASKS[settings.task].is_augmented or is_changed)
+    augment = settle(settings.augment, crop_scale=crops)
+    return settings.updated(augmented=augmented, augment=dict(augment))
 
 
 def _open_data(

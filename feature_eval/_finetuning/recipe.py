@@ -12,6 +12,8 @@ from simclr._interface.settings import or_else
 from simclr._interface.training import planning
 
 BATCH = 64
+LIGHT_CROPS = (0.6, 1.0)
+_UNCROPPED_UP_TO = 40  # px
 _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 10, 300, 200
 _STAGES, _SLOWER_BY_STAGE = 6, 0.6
 _VALIDATION_SHARE = 0.03  # of the work
@@ -35,6 +37,14 @@ def usual_rates(settings: FinetuneSettings, weights: Weights | None) -> tuple[fl
     # BatchNorm absorbs much of a change in the weights, and a transformer has none.
     has_batch_norm = any(key.endswith("running_mean") for key in weights.backbone)
     return planning.usual_rate(settings, 0.2 if has_batch_norm else 0.03), 10
+
+
+def usual_crops(
+    settings: FinetuneSettings, weights: Weights | None, side: int
+) -> tuple[float, float]:
+    """An enlarged crop of a tiny image is blurred, unlike what the probe was fitted on."""
+    is_whole = is_small(weights) and not settings.from_scratch and side <= _UNCROPPED_UP_TO
+    return (1.0, 1.0) if is_whole else LIGHT_CROPS
 
 
 def usual_epochs(steps_per_epoch: int) -> int:

@@ -25,8 +25,8 @@ class LightAugmentSettings(AugmentSettings):
     """Fine-tuning takes one view of each image."""
     view_scale: Auto | Fraction = 1.0
     """A view's side, as a share of the input's."""
-    crop_scale: FractionInterval = (0.6, 1.0)
-    """The least and the most of the image's area that a crop covers."""
+    crop_scale: Auto | FractionInterval = "auto"
+    """The least and the most of the area in a crop. `auto` is 0.6 to 1, or all of a tiny image."""
     jitter_probability: Probability = 0.0
     """The chance of colour jitter."""
     grey_probability: Probability = 0.0

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from support import (
     CLASSES,
     assert_same_weights,
@@ -101,6 +102,24 @@ def test_a_ruinous_rate_leaves_what_the_linear_command_gives(budget, run, capsys
 @pytest.mark.parametrize("aim", [{"balanced": True}, {"loss": nn.CrossEntropyLoss()}], ids=str)
 def test_the_probe_does_not_compete_with_another_aim(aim, run):
     assert fine_tune(run, out="out", **QUICK | {"max_steps": 1} | aim)["selected"] == {"step": 1}
+
+
+@pytest.mark.parametrize(
+    ("stated", "crops", "augmented"),
+    [
+        ({}, [1, 1], True),
+        ({"from_scratch": True}, [0.6, 1], True),
+        ({"dataset": {"input_shape": (48, 48, 3)}}, [0.6, 1], True),
+        ({"task": "regression"}, [1, 1], False),
+        ({"task": "regression", "augment": {"crop_scale": (0.6, 1)}}, [0.6, 1], False),
+        ({"task": "regression", "augment": {"crop_scale": (0.8, 1)}}, [0.8, 1], True),
+    ],
+    ids=str,
+)
+def test_only_tiny_images_of_a_trained_network_stay_whole(stated, crops, augmented, run, hard):
+    fine_tune(run, hard, out="out", **QUICK | {"max_steps": 1} | stated)
+    used = yaml.safe_load(Path("out/config.yaml").read_text())
+    assert (used["augment"]["crop_scale"], used["augmented"]) == (crops, augmented)
 
 
 def test_the_probe_still_competes_after_a_resume(run, hard, monkeypatch):
