@@ -22,7 +22,13 @@ from simclr._engine.step import Step
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ["bars", "checks", "stripes"]
-TINY = {"model.width": 8, "batch_size": 16, "precision": "fp32", "device": "cpu"}
+TINY = {
+    "model.width": 8,
+    "model.head_width": 64,
+    "batch_size": 16,
+    "precision": "fp32",
+    "device": "cpu",
+}
 
 
 def words(settings):

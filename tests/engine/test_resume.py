@@ -94,6 +94,7 @@ def test_other_optimizers_and_precisions_resume_exactly(settings, shapes, monkey
     )
 
 
+@pytest.mark.slow
 def test_one_command_serves_a_requeued_job(shapes, capsys):
     command = ["--data", shapes, "--out", "run", "--resume", *words(TINY), "max_steps=2"]
     assert call("simclr", *command) == 0 and "from the beginning" in capsys.readouterr().err
@@ -102,6 +103,7 @@ def test_one_command_serves_a_requeued_job(shapes, capsys):
     assert before == {path: path.read_bytes() for path in before}
 
 
+@pytest.mark.slow
 def test_a_time_budget_goes_on_with_the_time_left(shapes, monkeypatch):
     stop_after(monkeypatch, 3)
     with pytest.raises(StoppedError):
@@ -128,6 +130,7 @@ def test_a_damaged_checkpoint_falls_back(damage, stopped, run, capsys):
     assert_as_if_uninterrupted(stopped, run)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_checkpoint_whole(stopped, run, monkeypatch):
     def full(_, file):
         file.write(b"half")

@@ -58,6 +58,7 @@ def test_the_probe_prints_and_writes_its_results(run, capsys):
     )
 
 
+@pytest.mark.slow
 def test_probing_leaves_the_backbone_unchanged(run, own_cache, monkeypatch):
     encoders = []
     monkeypatch.setattr(
@@ -213,6 +214,7 @@ def test_predict_needs_a_head_and_a_new_file(run, shapes, capsys):
     assert "already exists" in refusal(capsys, *arguments)
 
 
+@pytest.mark.slow
 def test_regression_from_a_list_to_predicted_values(run, capsys):
     pixels = patterns(range(80))
     values = {
@@ -235,6 +237,7 @@ def test_regression_from_a_list_to_predicted_values(run, capsys):
     )
 
 
+@pytest.mark.slow
 def test_a_saved_model_is_scored_on_other_data_by_class_name(run):
     linear_probe(run, out="probe", baselines=False)
     shutil.rmtree(write_classes("other", 10, seed=5) / "bars")
@@ -284,6 +287,7 @@ def test_regression_keeps_targets_of_minus_one(run):
     assert found["n_train"] + found["n_test"] == 40
 
 
+@pytest.mark.slow
 def test_a_later_encoder_that_saw_the_test_split_is_named(capsys):
     data = write_classes("data", 10)
     runs = [

@@ -73,6 +73,7 @@ def test_fitted_images_are_left_out_of_a_given_split(way, tuned, shapes):
     assert (found["n_test"], found["n_test_copies"]) == (6, 24)
 
 
+@pytest.mark.slow
 def test_a_head_to_start_from_and_labelled_pretraining_count_too(run, shapes):
     swapped = {"train": as_arrays(shapes / "test"), "test": as_arrays(shapes / "train")}
     linear_probe(run, as_arrays(shapes / "train"), out="head", **BARE)

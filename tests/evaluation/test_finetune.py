@@ -88,6 +88,7 @@ def test_it_learns_keeps_the_best_step_and_scores_again(run):
 
 
 @pytest.mark.parametrize("budget", [{}, {"labels_per_class": 20}], ids=str)
+@pytest.mark.slow
 def test_a_ruinous_rate_leaves_what_the_linear_command_gives(budget, run, capsys):
     hard = {"train": noisy(150, 0, signal=0.4), "test": noisy(60, 1, signal=0.4)}
     found = fine_tune(run, hard, out="out", **QUICK | RUINOUS | budget)
@@ -100,6 +101,7 @@ def test_a_ruinous_rate_leaves_what_the_linear_command_gives(budget, run, capsys
 
 
 @pytest.mark.parametrize("aim", [{"balanced": True}, {"loss": nn.CrossEntropyLoss()}], ids=str)
+@pytest.mark.slow
 def test_the_probe_does_not_compete_with_another_aim(aim, run):
     assert fine_tune(run, out="out", **QUICK | {"max_steps": 1} | aim)["selected"] == {"step": 1}
 
@@ -116,12 +118,14 @@ def test_the_probe_does_not_compete_with_another_aim(aim, run):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_only_tiny_images_of_a_trained_network_stay_whole(stated, crops, augmented, run, hard):
     fine_tune(run, hard, out="out", **QUICK | {"max_steps": 1} | stated)
     used = yaml.safe_load(Path("out/config.yaml").read_text())
     assert (used["augment"]["crop_scale"], used["augmented"]) == (crops, augmented)
 
 
+@pytest.mark.slow
 def test_the_probe_still_competes_after_a_resume(run, hard, monkeypatch):
     stop_after(monkeypatch, 2)
     with pytest.raises(StoppedError):
@@ -143,6 +147,7 @@ def test_step_0_is_not_fitted_on_the_images_that_judge_it(run, hard):
     assert held.sum() == 60 and "top1" not in found["probe"]
 
 
+@pytest.mark.slow
 def test_it_beats_the_probe_and_is_calibrated_on_validation(run, capsys):
     valid = noisy(90, 3, signal=0.25)
     data = {"train": noisy(150, 0, signal=0.25), "val": valid, "test": noisy(60, 1, signal=0.25)}
@@ -215,12 +220,14 @@ def test_validation_comes_out_of_the_label_budget(budget, count, run, trained_on
     )
 
 
+@pytest.mark.slow
 def test_balanced_sampling(run, trained_on):
     labels = np.repeat([0, 1], [90, 10])
     fine_tune(run, (patterns(labels), labels), out="out", balanced=True, **QUICK)
     assert np.mean([int(name) >= 90 for name in trained_on]) == pytest.approx(0.5, abs=0.08)
 
 
+@pytest.mark.slow
 def test_regression_predicts_in_the_targets_units(run):
     pixels = patterns(range(120))
     values = 5000 + 10 * pixels[..., 0].mean(axis=(1, 2))
@@ -232,6 +239,7 @@ def test_regression_predicts_in_the_targets_units(run):
     assert np.abs(predicted.numpy() - values[100:]).mean() == pytest.approx(found["mae"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly(run, monkeypatch):
     settings = QUICK | {"max_steps": 12, "balanced": True, "eval_every_n_epochs": 1}
     whole = fine_tune(run, out="whole", **settings)
@@ -314,6 +322,7 @@ def test_two_ranks_give_one_processs_metrics(shapes):
     assert len(list(Path("two").glob("events*"))) == 1
 
 
+@pytest.mark.slow
 def test_a_resume_remembers_its_data(run, shapes, monkeypatch):
     stop_after(monkeypatch, 2)
     with pytest.raises(StoppedError):

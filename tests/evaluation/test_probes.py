@@ -169,6 +169,7 @@ def test_folds_keep_groups_whole():
     assert set(folds) == set(range(5)) and (folds == folds[rows % 17]).all()
 
 
+@pytest.mark.slow
 def test_a_saved_head_is_scored_and_started_from():
     first = linear_probe(**files(TRAIN, TEST))
     scored = linear_probe(test_features="test.pt", head=first["out"], score_only=True)
@@ -178,6 +179,7 @@ def test_a_saved_head_is_scored_and_started_from():
     assert again["confusion"] == first["confusion"]
 
 
+@pytest.mark.slow
 def test_classes_are_matched_by_name_between_files():
     expected = linear_probe(**files(TRAIN, TEST, classes=list("abcdefg")), weight_decays=0.01)
     np.savez("other.npz", features=TEST[0], targets=6 - TEST[1], classes=list("gfedcba"))
@@ -234,6 +236,7 @@ def test_whole_groups_get_an_auroc_for_any_number_of_classes():
     assert labels.score(logits)["auroc"] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_text_targets_in_another_tools_npz():
     names = np.arange(5, 12).astype("S")
     for name, (features, targets) in {"train": TRAIN, "test": TEST}.items():

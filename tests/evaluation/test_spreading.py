@@ -66,6 +66,7 @@ def test_what_cannot_be_spread_is_refused(setting, run, capsys):
     assert "unlabeled" in refusal(capsys, "feature_eval.linear", *words)
 
 
+@pytest.mark.slow
 def test_only_training_images_enter_the_graph(run, monkeypatch, capsys):
     sizes, build = [], spreading.Graph.__init__
 

@@ -33,6 +33,7 @@ def test_each_side_has_its_own_features_at_the_length_one(run, other, shapes):
     torch.testing.assert_close(found["features"], expected)
 
 
+@pytest.mark.slow
 def test_a_probe_stands_alone_and_predicts_as_it_scored(run, other, shapes, capsys):
     shutil.copytree(other, "gone")
     found = linear_probe(f"{run}+gone", out="probe", weight_decays=0.1)

@@ -50,6 +50,7 @@ def test_the_last_blocks_and_what_follows_them_are_trained():
         trained(transformer(), 4, 16)
 
 
+@pytest.mark.slow
 def test_the_rest_keeps_its_weights_and_statistics_through_a_resume(run, monkeypatch):
     settings = QUICK | {"fine_tune_from": run, "model.train_blocks": 1, "micro_batch_size": 8}
     whole = simclr.pretrain(settings, out="whole")

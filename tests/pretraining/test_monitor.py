@@ -58,12 +58,14 @@ def test_measures_match_their_definitions():
     assert measures.uniformity(torch.eye(3)) == pytest.approx(-4)
 
 
+@pytest.mark.slow
 def test_a_collapsed_run_warns(shapes, capsys):
     crushing = {"optimizer": "sgd", "learning_rate": 0.1, "weight_decay": 5, "model.norm": "group"}
     simclr.pretrain(TINY | crushing, data=shapes, max_steps=50, log_every_n_steps=5)
     assert "collapsed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_views_that_are_too_easy_warn(shapes, capsys):
     augment = {
         "crop_scale": (1, 1),
@@ -100,6 +102,7 @@ def test_the_default_settings_do_not_warn(capsys):
     assert "warning" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_the_best_weights():
     noise = patterns(range(60), noise=5)
     run = simclr.pretrain(
@@ -110,6 +113,7 @@ def test_early_stopping_keeps_the_best_weights():
     assert_same_weights(run / "encoder.pt", run / "checkpoints/best.pt")
 
 
+@pytest.mark.slow
 def test_two_validation_images_are_no_collapse(capsys):
     run = simclr.pretrain(TINY, data=patterns(range(40)), max_steps=40)
     assert metrics(run, "effective_rank")[40] > 3 and "collapsed" not in capsys.readouterr().err

@@ -94,6 +94,7 @@ def test_our_own_loss_as_a_callable_changes_nothing(shapes):
     assert metrics(stock, "chance_loss") and not metrics(own, "chance_loss")
 
 
+@pytest.mark.slow
 def test_they_resume_exactly_and_never_without_a_part(shapes, monkeypatch):
     whole = simclr.pretrain(QUICK, data=shapes, **parts())
     assert metrics(whole, "knn_top1") and metrics(whole, "validation_loss")
@@ -120,6 +121,7 @@ def test_they_resume_exactly_and_never_without_a_part(shapes, monkeypatch):
     [{"micro_batch_size": 4}, pytest.param({"n_gpu": 2}, marks=pytest.mark.slow)],
     ids=["passes", "processes"],
 )
+@pytest.mark.slow
 def test_a_split_batch_trains_alike(split, shapes):
     settings, one, several = WITHOUT_NORM | {"augment.views": 3}, parts(), parts()
     runs = [

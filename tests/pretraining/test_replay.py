@@ -136,6 +136,7 @@ def test_what_cannot_be_replayed_is_refused(shapes):
         simclr.pretrain(REPLAYED, data=shapes, model=Skipping())
 
 
+@pytest.mark.slow
 def test_the_starting_weights_features_come_with_the_runs(run, own_cache, monkeypatch):
     second = simclr.pretrain(REPLAYED, fine_tune_from=run, out="second")
     assert saved(second / "encoder.pt")["start"]["changed"]

@@ -28,6 +28,7 @@ from simclr._engine.step import Step
 from simclr._errors import UserError
 
 
+@pytest.mark.slow
 def test_the_run_folder_is_whole_and_its_config_repeats_it(run):
     names = {path.name for path in run.rglob("*")}
     assert {"encoder.pt", "last.pt", "best.pt", "train.log"} <= names
@@ -172,6 +173,7 @@ def test_a_time_budget_is_kept(shapes, monkeypatch):
     assert metrics(run, "cosine_lr_decay")[10] == pytest.approx(0, abs=1e-12)
 
 
+@pytest.mark.slow
 def test_going_on_from_a_run_keeps_its_data_and_its_split(capsys):
     dataset = {"split_seed": 3, "test_size": 0.3, "valid_size": 0.2}
     first = simclr.pretrain(TINY, data=write_classes("data", 10), max_steps=1, dataset=dataset)

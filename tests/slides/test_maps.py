@@ -64,6 +64,7 @@ def test_several_labels_get_a_band_each_and_a_tile_without_one_no_colour():
     assert painted > 0 == bare
 
 
+@pytest.mark.slow
 def test_a_patients_slides_stay_in_one_split_and_keep_their_own_maps_and_bags(run):
     for number in range(12):
         patient = f"slides/{'ab'[number // 6]}/p{number // 2}"
