@@ -8,12 +8,12 @@ import torch
 from benchmarks.measuring import scratch, show, timed
 from benchmarks.samples import write_photos
 from simclr._config.dataset import DatasetSettings
-from simclr._config.settled import SettledAugment
-from simclr._data.choosing import open_for_training
-from simclr._data.images import in_batches
-from simclr._data.sources.opening import open_catalog
+from simclr._config.schema import SettledAugment
+from simclr._data.auto_preprocessing import open_for_training
+from simclr._data.image_set import in_batches
+from simclr._data.sources.dispatch import open_catalog
 from simclr._data.views.pipeline import ViewMaker
-from simclr._engine.heap import reusing_freed_memory
+from simclr._processes import reusing_freed_memory
 
 COUNT, BATCH, SIDE, PHOTO = 256, 32, 224, (2048, 1536)
 

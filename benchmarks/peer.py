@@ -10,7 +10,7 @@ import torchvision
 from torch import nn
 
 from simclr._engine.devices import has_bf16
-from simclr._models.small import LAST_FEATURES, SmallResNet
+from simclr._models.small_resnet import LAST_FEATURES, SmallResNet
 
 BATCH = 128
 

@@ -10,7 +10,7 @@ import simclr
 from benchmarks.measuring import in_new_process, memory, scratch, show, timed
 from benchmarks.samples import write_photos
 from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.opening import open_catalog
+from simclr._data.sources.dispatch import open_catalog
 from simclr._engine.run import Run
 
 # The smallest network and views, so that the epochs are mostly data.

@@ -5,10 +5,10 @@ import torch
 
 from benchmarks.measuring import median_seconds, show
 from benchmarks.samples import photo
-from simclr._config.settled import SettledAugment
+from simclr._config.schema import SettledAugment
 from simclr._data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Pixels, Preprocessing
 from simclr._data.views.pipeline import ViewMaker
-from simclr._engine.heap import reusing_freed_memory
+from simclr._processes import reusing_freed_memory
 
 BATCH = 128
 

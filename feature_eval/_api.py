@@ -78,12 +78,12 @@ def fine_tune(
     value. It takes tensors as they are, is trained in place and ends with its best weights.
     `loss` takes (outputs, targets) and gives their mean loss.
     """
-    from feature_eval._finetuning.command import OwnParts, finetune
+    from feature_eval._finetuning.command import CustomParts, finetune
 
     if isinstance(optimizer, str):
         settings["optimizer"], optimizer = optimizer, None
     call = Call.from_python(ckpt, data, out, settings)
-    return finetune(call, resume, OwnParts(model, loss, optimizer))
+    return finetune(call, resume, CustomParts(model, loss, optimizer))
 
 
 def fit_classifier(

@@ -17,9 +17,12 @@ from feature_eval._shared.opening import borrowing, choose_source, open_origin, 
 from feature_eval._shared.results import check_out
 from feature_eval._shared.settings import ExtractSettings
 from feature_eval._tasks import TASKS, Numbers
-from simclr._interface.commands import Progress, refuse_existing, say, unused_path, warn
-from simclr._interface.data import ImageSet, is_among
-from simclr._interface.encoders import Origin, fingerprint
+from simclr._console import Progress, say, warn
+from simclr._data.history import is_among
+from simclr._data.image_set import ImageSet
+from simclr._files import refuse_existing, unused_path
+from simclr._fingerprints import fingerprint
+from simclr._inputs import EncoderSource
 
 
 def extract(call: Call) -> Contents:
@@ -69,7 +72,7 @@ def extract(call: Call) -> Contents:
 
 
 def _columns(
-    images: ImageSet, rows: np.ndarray, targets: np.ndarray, origin: Origin
+    images: ImageSet, rows: np.ndarray, targets: np.ndarray, origin: EncoderSource
 ) -> dict[str, Any]:
     groups, positions = images.catalog.groups, images.catalog.positions
     contents, is_seen = images.contents(rows), origin.pretrained_on(images)

@@ -17,9 +17,11 @@ from feature_eval._shared.heads import read_head
 from feature_eval._shared.opening import choose_source, open_origin, sized
 from feature_eval._shared.settings import PredictSettings
 from feature_eval._tasks import Task
-from simclr._interface.commands import UserError, refuse_existing, say, write_csv
-from simclr._interface.data import ImageSet, in_batches
-from simclr._interface.maps import Maps
+from simclr._console import say
+from simclr._data.image_set import ImageSet, in_batches
+from simclr._errors import UserError
+from simclr._files import refuse_existing, write_csv
+from simclr._slides.maps import Maps
 
 _ROWS_AT_ONCE, _BATCH = 50_000, 1024
 Table = tuple[list[str], Iterator[list[Any]]]  # the header, then the lines

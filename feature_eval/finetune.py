@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from feature_eval._shared.call import Call, encoder_parser
-from simclr._interface.commands import RESUME_HELP, run_command
+from simclr._command import RESUME_HELP, run_command
 
 __all__: list[str] = []
 
@@ -19,9 +19,9 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: argparse.Namespace, words: tuple[str, ...]) -> None:
-    from feature_eval._finetuning.command import OwnParts, finetune
+    from feature_eval._finetuning.command import CustomParts, finetune
 
-    finetune(Call.from_command_line(given), given.resume, OwnParts(), words)
+    finetune(Call.from_command_line(given), given.resume, CustomParts(), words)
 
 
 if __name__ == "__main__":

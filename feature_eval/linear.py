@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from feature_eval._shared.call import Call, probe_parser
-from simclr._interface.commands import run_command
+from simclr._command import run_command
 
 __all__: list[str] = []
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from feature_eval._shared.call import Call
-from simclr._interface.commands import CKPT_HELP, DATA_HELP, new_parser, run_command
+from simclr._command import CKPT_HELP, DATA_HELP, new_parser, run_command
 
 __all__: list[str] = []
 

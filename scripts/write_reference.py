@@ -10,9 +10,8 @@ from feature_eval._browsing.settings import PickSettings, SimilarSettings
 from feature_eval._finetuning.settings import FinetuneSettings
 from feature_eval._fitting.settings import FitSettings
 from feature_eval._shared import settings as evaluation
-from simclr._config.describe import describe
-from simclr._config.fields import Section
-from simclr._config.loading import fields_of, flatten
+from simclr._config.fields import Section, describe
+from simclr._config.layers import fields_of, flatten
 from simclr._config.schema import CommonSettings, PretrainSettings, TrainingSettings
 from simclr._slides.settings import TileSettings
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from simclr._console import is_lead
 from simclr._errors import ReportedError
-from simclr._startup import prepare_process
+from simclr._processes import prepare_process
 
 CKPT_HELP = "a run folder, a weights file, a transformers folder, hf:NAME or timm:NAME"
 DATA_HELP = "a folder, list, array, archive or Parquet table of images, or a data set's name"

@@ -1,12 +1,13 @@
-"""Files that are whole or absent, whenever the process dies."""
+"""Reads text files, and writes text, JSON and CSV files atomically."""
 
 import codecs
+import csv
 import errno
 import json
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
@@ -121,3 +122,25 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         return decode_text(read_bytes(path), str(path), encoding)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*(\s*[=+\-@＝＋－＠]|[\t\r])")
+
+
+def as_text(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def as_written(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    with (
+        atomic(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        # All text is quoted, since some spreadsheets also split at semicolons.
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        (csv.writer(file) if all(map(str.isidentifier, header)) else writer).writerow(header)
+        writer.writerows(map(as_text, row) for row in rows)

@@ -12,7 +12,7 @@ from torch import Tensor
 from simclr._config.schema import LossSettings
 from simclr._engine.method import Measures, Method
 from simclr._loss import chance_level, nt_xent
-from simclr._measures import contrast_measures
+from simclr._metrics import contrast_measures
 from simclr._models.network import ResNetSimCLR
 
 PairLoss = Callable[[Tensor, Tensor], Tensor]
@@ -25,7 +25,7 @@ class SimCLR(Method):
         self, network: ResNetSimCLR, views: int, settings: LossSettings, pair_loss: PairLoss | None
     ) -> None:
         """`pair_loss` is the caller's own, in the place of NT-Xent."""
-        super().__init__(network, is_callers=network._architecture.is_own)
+        super().__init__(network, is_custom=network._architecture.is_custom)
         self.views, self.settings, self.pair_loss = views, settings, pair_loss
         self.uses_labels = settings.positives == "labels"  # SupCon (Khosla et al., 2020)
 

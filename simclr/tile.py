@@ -18,7 +18,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 def _tile(given: argparse.Namespace) -> None:
     from simclr._config.layers import from_arguments, from_data
-    from simclr._slides.command import tile
+    from simclr._slides.tile_command import tile
 
     tile(given.out, [from_arguments(given.settings), from_data(given.data)[0]])
 

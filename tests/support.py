@@ -15,8 +15,8 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from simclr._config.dataset import DatasetSettings
-from simclr._data.choosing import open_for_training
-from simclr._data.sources.opening import open_catalog, with_absolute_paths
+from simclr._data.auto_preprocessing import open_for_training
+from simclr._data.sources.dispatch import open_catalog, with_absolute_paths
 from simclr._data.views.pipeline import center_view
 from simclr._engine.step import Step
 

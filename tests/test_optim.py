@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from simclr._config.schema import TrainingSettings
-from simclr._optim.factory import build_optimizer
-from simclr._optim.muon import orthogonalise
+from simclr._optim.optimizers import build_optimizer, orthogonalise
 from simclr._optim.schedule import Schedule
 
 

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from feature_eval._shared.heads import Head
-from simclr._interface.data import sample
-from simclr._interface.encoders import nearest
-from simclr._interface.training import seeded
+from simclr._data.image_set import sample
+from simclr._monitor.knn import nearest
+from simclr._randomness import seeded
 
 _DIRECTIONS, _ROWS_AT_ONCE = 64, 4096
 _DRAWS, _ROUNDS = 16, 10

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from feature_eval._shared.call import Call
-from simclr._interface.commands import UserError, refuse_existing
+from simclr._errors import UserError
+from simclr._files import refuse_existing
 
 
 def new_csv(call: Call) -> Path:

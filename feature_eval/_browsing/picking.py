@@ -11,18 +11,15 @@ from feature_eval._shared.call import Call
 from feature_eval._shared.features import Extractor, world_for
 from feature_eval._shared.heads import read_head
 from feature_eval._shared.opening import choose_source, open_origin, sized
-from simclr._interface.commands import (
-    UserError,
-    command,
-    notice,
-    refuse_existing,
-    say,
-    some,
-    write_csv,
-)
-from simclr._interface.data import ImageSet, is_among, source_name
-from simclr._interface.encoders import Origin, Source, read_predictor
-from simclr._interface.settings import DatasetSettings
+from simclr._config.dataset import DatasetSettings
+from simclr._console import command, notice, say, some
+from simclr._data.history import is_among
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.dispatch import source_name
+from simclr._errors import UserError
+from simclr._export.predictor import read_predictor
+from simclr._files import refuse_existing, write_csv
+from simclr._inputs import DataSource, EncoderSource
 
 
 def pick(call: Call) -> None:
@@ -70,11 +67,11 @@ def _held_out(images: ImageSet) -> np.ndarray:
     return np.unique(images.contents(np.union1d(images.splits.valid, images.splits.test)))
 
 
-def _held_out_by(origin: Origin, given: DatasetSettings) -> np.ndarray:
+def _held_out_by(origin: EncoderSource, given: DatasetSettings) -> np.ndarray:
     """Those of a classifier's own data. Its file knows only the images that it was fitted on."""
     machine = DatasetSettings(**given.model_dump(include={"cache", "cache_gb", "num_workers"}))
     try:
-        own = Source.choose(machine, ["dataset.unlabeled"], None, origin)
+        own = DataSource.choose(machine, ["dataset.unlabeled"], None, origin)
         return _held_out(own.images(own.catalog(), origin.weights.preprocessing))
     except UserError:
         notice(
@@ -97,7 +94,7 @@ def _pool(
     return rows, is_among(contents[rows], np.union1d(known, contents[has_label]))
 
 
-def _possible(wanted: int, available: int, source: Source) -> int:
+def _possible(wanted: int, available: int, source: DataSource) -> int:
     if not available:
         raise UserError(
             f"every image of {source_name(source.settings)} is labelled already, or is for "

@@ -14,9 +14,15 @@ from feature_eval._browsing.settings import SimilarSettings
 from feature_eval._shared.call import Call
 from feature_eval._shared.features import Extractor, world_for
 from feature_eval._shared.opening import choose_source, open_origin, sized
-from simclr._interface.commands import Progress, UserError, notice, say, write_csv
-from simclr._interface.data import Catalog, ImageSet, file_of, in_batches, with_absolute_paths
-from simclr._interface.encoders import Source, nearest
+from simclr._console import Progress, notice, say
+from simclr._data.image_set import ImageSet, in_batches
+from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.dispatch import with_absolute_paths
+from simclr._data.sources.unlabeled import file_of
+from simclr._errors import UserError
+from simclr._files import write_csv
+from simclr._inputs import DataSource
+from simclr._monitor.knn import nearest
 
 _QUERIES_AT_ONCE = 4096
 
@@ -29,7 +35,7 @@ def list_similar(call: Call, query: str | None) -> None:
     sources = [choose_source(call, settings.dataset, origin).unsplit()]
     if query:
         sources.append(
-            Source(with_absolute_paths(settings.dataset.updated(source=query))).unsplit()
+            DataSource(with_absolute_paths(settings.dataset.updated(source=query))).unsplit()
         )
     catalogs = list(map(_images_alone, sources))
     with world_for(settings) as world:
@@ -58,7 +64,7 @@ def list_similar(call: Call, query: str | None) -> None:
     say(f"Wrote the neighbours of {len(selves):,} images to {out}, the most alike first")
 
 
-def _images_alone(source: Source) -> Catalog:
+def _images_alone(source: DataSource) -> Catalog:
     catalog = source.catalog()
     return replace(catalog, labels=None, targets=None, label_sets=None, splits=None, groups=None)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from feature_eval._shared.settings import FrozenSettings
-from simclr._interface.settings import Count
+from simclr._config.fields import Count
 
 
 class PickSettings(FrozenSettings):

@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from simclr._interface.commands import atomic
-from simclr._interface.data import ImageSet, catalog_of_files, in_batches, thumbnails
-from simclr._interface.encoders import Source
+from simclr._data.image_set import ImageSet, in_batches
+from simclr._data.sources.catalog import catalog_of_files
+from simclr._files import atomic
+from simclr._inputs import DataSource
+from simclr._monitor.thumbnails import thumbnails
 
 _SIDE, _GAP, _CAPTION = 160, 8, 34  # pixels
 _COLUMNS, _PICTURES_A_SHEET = 10, 200
@@ -22,7 +24,7 @@ def sheet_paths(out: Path, count: int) -> list[Path]:
     return [out.with_suffix(".png"), *(out.with_name(f"{out.stem}-{n}.png") for n in later)]
 
 
-def write_sheets(out: Path, files: list[str], images: ImageSet, source: Source) -> None:
+def write_sheets(out: Path, files: list[str], images: ImageSet, source: DataSource) -> None:
     """The files are decoded afresh, since an encoder may see only a small central part."""
     whole = replace(
         images.preprocessing,
@@ -34,7 +36,7 @@ def write_sheets(out: Path, files: list[str], images: ImageSet, source: Source) 
         interpolation="bicubic",
     )
     settings = source.unsplit().settings.updated(cache=False, num_workers=0)
-    shown = Source(settings).images(catalog_of_files(Path(), files), whole)
+    shown = DataSource(settings).images(catalog_of_files(Path(), files), whole)
     pages = in_batches(np.arange(len(files)), _PICTURES_A_SHEET)
     for path, rows in zip(sheet_paths(out, len(files)), pages, strict=True):
         pictures = thumbnails(shown, rows, _SIDE).permute(0, 2, 3, 1).numpy()

@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from simclr._interface.commands import atomic, notice
-from simclr._interface.data import ImageSet, file_of, open_image
+from simclr._console import notice
+from simclr._data.decoding import open_image
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.unlabeled import file_of
+from simclr._files import atomic
 
 # A list is UTF-8, in which a backslash separates folders and a line is a row.
 _UNLISTABLE = re.compile(r"[\ud800-\udfff\\\r\n]")

@@ -6,20 +6,27 @@ from typing import Any
 
 from feature_eval._finetuning.ending import finish
 from feature_eval._finetuning.loop import begin_with_probe, train
-from feature_eval._finetuning.plan import OwnParts, fingerprint_of, make_plan
+from feature_eval._finetuning.plan import CustomParts, fingerprint_of, make_plan
 from feature_eval._finetuning.settings import FinetuneSettings
 from feature_eval._shared.call import Call
 from feature_eval._shared.opening import choose_source, open_origin
 from feature_eval._shared.results import RESULTS, check_out
 from feature_eval._shared.scoring import score_saved
-from simclr._interface.commands import UserError, read_text, say
-from simclr._interface.data import Past, with_absolute_paths
-from simclr._interface.encoders import MODEL, RUNS, Origin, Source
-from simclr._interface.training import Claim, Request, Run, World, claimed, launch
+from simclr._console import say
+from simclr._data.sources.dispatch import with_absolute_paths
+from simclr._data.splits import Past
+from simclr._engine.distributed import World
+from simclr._engine.launch import launch
+from simclr._engine.recorder import Claim, Request, claimed
+from simclr._engine.run import Run
+from simclr._errors import UserError
+from simclr._files import read_text
+from simclr._inputs import DataSource, EncoderSource
+from simclr._runs.run_folder import MODEL, RUNS
 
 
 def finetune(
-    call: Call, resume: bool, own: OwnParts, words: tuple[str, ...] = ()
+    call: Call, resume: bool, own: CustomParts, words: tuple[str, ...] = ()
 ) -> dict[str, Any]:
     settings = call.settings(FinetuneSettings)
     _check_parts(call, own)
@@ -27,7 +34,7 @@ def finetune(
         check_out(call.out, [RESULTS])
         return launch(partial(score_saved, call, settings.dataset, None), settings)
     origin = open_origin(call, call.ckpts[0], settings.dataset) if call.ckpts else None
-    source = Source(with_absolute_paths(settings.dataset), call.python_data)
+    source = DataSource(with_absolute_paths(settings.dataset), call.python_data)
     if origin:
         source = choose_source(call, settings.dataset, origin)
     settings = settings.updated(dataset=source.settings)
@@ -43,7 +50,7 @@ def finetune(
                 group["lr"] = rate
 
 
-def _check_parts(call: Call, own: OwnParts) -> None:
+def _check_parts(call: Call, own: CustomParts) -> None:
     if bool(call.ckpts) == (own.model is not None):
         raise UserError("give either ckpt or model, and not both.")
     if not all(isinstance(ckpt, str) for ckpt in call.ckpts):
@@ -62,15 +69,15 @@ def _check_parts(call: Call, own: OwnParts) -> None:
 
 def _run(
     request: Request[FinetuneSettings],
-    origin: Origin | None,
-    source: Source,
-    own: OwnParts,
+    origin: EncoderSource | None,
+    source: DataSource,
+    own: CustomParts,
     world: World,
 ) -> dict[str, Any]:
     with claimed(request, MODEL, world) as claim:
         if claim.saved:
             recorded = claim.folder.recorded("test")
-            source = Source(claim.settings.dataset, source.python_data, past=Past(recorded))
+            source = DataSource(claim.settings.dataset, source.python_data, past=Past(recorded))
         if claim.is_finished:
             return _earlier_results(claim, origin, source, own, world)
         plan = make_plan(claim, origin, source, own, world)
@@ -83,9 +90,9 @@ def _run(
 
 def _earlier_results(
     claim: Claim[FinetuneSettings],
-    origin: Origin | None,
-    source: Source,
-    own: OwnParts,
+    origin: EncoderSource | None,
+    source: DataSource,
+    own: CustomParts,
     world: World,
 ) -> dict[str, Any]:
     if claim.request.names_data:

@@ -11,8 +11,9 @@ from torch import Tensor
 from feature_eval._finetuning.judging import outputs_of, rates_in, scores_of
 from feature_eval._finetuning.plan import Plan
 from feature_eval._shared.results import say_how_to_predict, say_scores, write_results
-from simclr._interface.commands import say
-from simclr._interface.training import Run, World
+from simclr._console import say
+from simclr._engine.distributed import World
+from simclr._engine.run import Run
 
 
 def finish(run: Run[Any], plan: Plan, world: World) -> dict[str, Any]:

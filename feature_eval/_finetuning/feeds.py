@@ -11,21 +11,15 @@ from torch import Tensor
 from feature_eval._finetuning.settings import FinetuneSettings
 from feature_eval._shared.labels import Labels
 from feature_eval._tasks import TASKS
-from simclr._interface.commands import UserError, first_line
-from simclr._interface.data import (
-    TRAIN,
-    Catalog,
-    ImageSet,
-    JoinedReader,
-    Pixels,
-    Splits,
-    ViewMaker,
-    divide,
-    plain_view,
-    python_parts,
-)
-from simclr._interface.settings import SettledAugment
-from simclr._interface.training import T
+from simclr._config.schema import SettledAugment
+from simclr._data.image_set import ImageSet
+from simclr._data.preprocessing import Pixels
+from simclr._data.sources.arrays import JoinedReader, python_parts
+from simclr._data.sources.catalog import TRAIN, Catalog
+from simclr._data.splits import Splits, divide
+from simclr._data.views.pipeline import ViewMaker, plain_view
+from simclr._engine.batches import T
+from simclr._errors import UserError, first_line
 
 
 class Feed(Protocol[T]):

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from feature_eval._finetuning.plan import Plan
 from feature_eval._shared.features import outputs_in_order
-from simclr._interface.data import in_batches
-from simclr._interface.training import World
+from simclr._data.image_set import in_batches
+from simclr._engine.distributed import World
 
 
 def outputs_of(

@@ -7,7 +7,8 @@ from typing import Any
 from feature_eval._finetuning.judging import outputs_of, rates_in, scores_of
 from feature_eval._finetuning.plan import Plan
 from feature_eval._tasks import Task
-from simclr._interface.training import Run, World
+from simclr._engine.distributed import World
+from simclr._engine.run import Run
 
 
 def begin_with_probe(plan: Plan) -> dict[str, Any] | None:

@@ -6,17 +6,17 @@ from functools import partial
 from torch import Tensor, nn
 
 from feature_eval._tasks import Task, Units
-from simclr._interface.commands import UserError
-from simclr._interface.training import Measures, Method
+from simclr._engine.method import Measures, Method
+from simclr._errors import UserError
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Supervised(Method):
     def __init__(
-        self, network: nn.Module, is_callers: bool, task: Task, units: Units, loss: Loss | None
+        self, network: nn.Module, is_custom: bool, task: Task, units: Units, loss: Loss | None
     ) -> None:
-        super().__init__(network, is_callers)
+        super().__init__(network, is_custom)
         self.task, self.units = task, units
         self._loss = partial(loss or task.loss)  # as a submodule, it would enter the checkpoints
 

@@ -5,8 +5,12 @@ from torch import Tensor, nn
 
 from feature_eval._shared.heads import Head
 from feature_eval._tasks import Units
-from simclr._interface.encoders import SMALL, Weights, build_backbone, count_features, state_of
-from simclr._interface.training import seeded
+from simclr._models.architecture import SMALL
+from simclr._models.backbones import build_backbone
+from simclr._models.network import count_features
+from simclr._models.state_dict import state_of
+from simclr._models.weights import Weights
+from simclr._randomness import seeded
 
 
 class Classifier(nn.Module):

@@ -23,28 +23,34 @@ from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import LARGEST_SIDE
 from feature_eval._tasks import TASKS, Units
-from simclr._interface.commands import UserError, notice, table
-from simclr._interface.data import History, ImageSet, hold_out, open_for_training, source_name
-from simclr._interface.encoders import FORMAT, Origin, Source, Start, fingerprint, state_of
-from simclr._interface.settings import SettledAugment, or_else
-from simclr._interface.training import (
-    Batches,
-    Claim,
-    Fingerprints,
-    LeftOut,
-    Order,
-    Step,
-    Training,
-    World,
-    build_optimizer,
-    layout_for,
-    planning,
-)
+from simclr._config.fields import or_else
+from simclr._config.schema import SettledAugment
+from simclr._console import notice, table
+from simclr._data.auto_preprocessing import open_for_training
+from simclr._data.history import History
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.dispatch import source_name
+from simclr._data.splits import hold_out
+from simclr._engine import planning
+from simclr._engine.batches import Batches, Order
+from simclr._engine.devices import layout_for
+from simclr._engine.distributed import World
+from simclr._engine.recorder import Claim, LeftOut
+from simclr._engine.run import Training
+from simclr._engine.step import Step
+from simclr._errors import UserError
+from simclr._fingerprints import fingerprint
+from simclr._inputs import DataSource, EncoderSource
+from simclr._models.state_dict import state_of
+from simclr._models.weights import Start
+from simclr._optim.optimizers import build_optimizer
+from simclr._runs.resume import Fingerprints
+from simclr._tensor_files import FORMAT
 
 _FROM_PROBE = "from_probe"  # in a checkpoint; those of the first release began with a random head
 
 
-class OwnParts(NamedTuple):
+class CustomParts(NamedTuple):
     """What a Python caller brings."""
 
     model: nn.Module | None = None
@@ -55,8 +61,8 @@ class OwnParts(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     settings: SettledFinetune
-    origin: Origin | None
-    own: OwnParts
+    origin: EncoderSource | None
+    own: CustomParts
     images: ImageSet | None
     feed: Feed[Any]
     labels: Labels  # with `train` and `valid` as this run uses them
@@ -163,7 +169,7 @@ def _fingerprints(labels: Labels, feed: Feed[Any]) -> Fingerprints:
     }
 
 
-def fingerprint_of(origin: Origin | None) -> Fingerprints:
+def fingerprint_of(origin: EncoderSource | None) -> Fingerprints:
     if not origin:
         return {}
     return {"tensors in --ckpt": (len(origin.weights.backbone), origin.weights.digest())}
@@ -171,9 +177,9 @@ def fingerprint_of(origin: Origin | None) -> Fingerprints:
 
 def make_plan(
     claim: Claim[FinetuneSettings],
-    origin: Origin | None,
-    source: Source,
-    own: OwnParts,
+    origin: EncoderSource | None,
+    source: DataSource,
+    own: CustomParts,
     world: World,
 ) -> Plan:
     weights = origin.weights if origin else None
@@ -225,7 +231,7 @@ def _with_views(settings: FinetuneSettings, crops: tuple[float, float]) -> Finet
 
 
 def _open_data(
-    settings: FinetuneSettings, origin: Origin | None, source: Source, world: World
+    settings: FinetuneSettings, origin: EncoderSource | None, source: DataSource, world: World
 ) -> tuple[ImageSet | None, Feed[Any], Labels]:
     if not origin and source.python_data is not None:
         tensors = TensorFeed(source.python_data, settings, world.device)
@@ -262,8 +268,8 @@ def _within_budget(labels: Labels, feed: Feed[Any], settings: FinetuneSettings) 
 
 def _method(
     settings: FinetuneSettings,
-    origin: Origin | None,
-    own: OwnParts,
+    origin: EncoderSource | None,
+    own: CustomParts,
     labels: Labels,
     device: torch.device,
 ) -> Supervised:
@@ -271,7 +277,7 @@ def _method(
     if network is None:
         assert origin
         network = Classifier(origin.weights, task.width, settings.from_scratch, settings.seed)
-        network.to(memory_format=layout_for(device, is_callers=False))
+        network.to(memory_format=layout_for(device, is_custom=False))
     # The caller's own model or loss sees the targets as they are.
     is_ours = own.model is None and own.loss is None
     units = task.units(labels.targets[labels.train]) if is_ours else Units()

@@ -15,9 +15,9 @@ from feature_eval._shared.fairness import with_near_copies
 from feature_eval._shared.features import Extractor
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.settings import LinearSettings
-from simclr._interface.data import ImageSet
-from simclr._interface.encoders import Weights
-from simclr._interface.training import World
+from simclr._data.image_set import ImageSet
+from simclr._engine.distributed import World
+from simclr._models.weights import Weights
 
 _IMAGES_FOR_MOMENTS = 2048
 

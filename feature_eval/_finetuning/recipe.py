@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from feature_eval._finetuning.settings import FinetuneSettings, SettledFinetune
-from simclr._interface.encoders import SMALL, Weights
-from simclr._interface.settings import or_else
-from simclr._interface.training import planning
+from simclr._config.fields import or_else
+from simclr._engine import planning
+from simclr._models.architecture import SMALL
+from simclr._models.weights import Weights
 
 BATCH = 64
 LIGHT_CROPS = (0.6, 1.0)

@@ -5,19 +5,17 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from feature_eval._shared.settings import LabelSettings
-from simclr._interface.settings import (
-    AugmentSettings,
+from simclr._config.dataset import DatasetSettings
+from simclr._config.fields import (
     Auto,
     Count,
-    DatasetSettings,
     Fraction,
     FractionInterval,
     Positive,
     Probability,
     SettingError,
-    SettledTraining,
-    TrainingSettings,
 )
+from simclr._config.schema import AugmentSettings, SettledTraining, TrainingSettings
 
 
 class LightAugmentSettings(AugmentSettings):

@@ -31,18 +31,17 @@ from feature_eval._shared.results import (
     say_scores,
     write_results,
 )
-from simclr._interface.commands import StoppedError, UserError, read_text, say, table, unused_path
-from simclr._interface.data import is_among, with_absolute_paths
-from simclr._interface.encoders import (
-    MODEL,
-    RUNS,
-    RunFolder,
-    Weights,
-    fingerprint,
-    save_tensors,
-)
-from simclr._interface.settings import flatten, from_python
-from simclr._interface.training import job_size
+from simclr._config.layers import flatten, from_python
+from simclr._console import say, table
+from simclr._data.history import is_among
+from simclr._data.sources.dispatch import with_absolute_paths
+from simclr._engine.distributed import job_size
+from simclr._errors import StoppedError, UserError
+from simclr._files import read_text, unused_path
+from simclr._fingerprints import fingerprint
+from simclr._models.weights import Weights
+from simclr._runs.run_folder import MODEL, RUNS, RunFolder
+from simclr._tensor_files import save_tensors
 
 _FILES = (RESULTS, MODEL, REPORT, "splits.json", "confusion.png", OWN, ADAPTED)
 _FREE = ("device", "dataset.cache", "dataset.cache_gb", "dataset.num_workers")  # on a resume

@@ -20,8 +20,8 @@ from feature_eval._probing.spreading import Graph, Spreading
 from feature_eval._probing.subject import method_for
 from feature_eval._shared.heads import Head
 from feature_eval._shared.settings import LinearSettings
-from simclr._interface.commands import notice
-from simclr._interface.data import in_batches
+from simclr._console import notice
+from simclr._data.image_set import in_batches
 
 _PLAIN = LinearSettings(weight_decays=[10, 1, 0.1, 0.01, 1e-3, 1e-4])
 _SPREAD = LinearSettings(weight_decays=[0.1])

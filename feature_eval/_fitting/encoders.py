@@ -15,11 +15,15 @@ from feature_eval._fitting.settings import FitSettings
 from feature_eval._fitting.upright import can_be_turned
 from feature_eval._shared.labels import Labels
 from feature_eval._tasks import Classes
-from simclr._interface.commands import UserError, notice, warn
-from simclr._interface.data import sample
-from simclr._interface.encoders import RunFolder, Weights, read_weights
-from simclr._interface.settings import DatasetSettings
-from simclr._interface.training import World, pretrain_without
+from simclr._config.dataset import DatasetSettings
+from simclr._console import notice, warn
+from simclr._data.image_set import sample
+from simclr._engine.distributed import World
+from simclr._errors import UserError
+from simclr._models.loading import read_weights
+from simclr._models.weights import Weights
+from simclr._pretraining.api import pretrain_without
+from simclr._runs.run_folder import RunFolder
 
 # Shares of the budget.
 _LABELLED, _TEST = 0.4, 0.2  # the most for embedding those images

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from simclr._interface.commands import UserError, read_text, write_json
-from simclr._interface.encoders import FORMAT, check_version
+from simclr._errors import UserError
+from simclr._files import read_text, write_json
+from simclr._tensor_files import FORMAT, check_version
 
 JOURNAL = "fit.json"
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from torch import Tensor
 from feature_eval._probing.protocol import Choice, Features, Method, held_out, select
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
-from simclr._interface.commands import UserError
+from simclr._errors import UserError
 
 _REPEATS, _REPEATED_UP_TO = 3, 500  # labels
 _LEAST_WEIGHT = 0.2  # beside the best's. A smaller one is not worth a further encoder's time

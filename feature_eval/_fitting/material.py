@@ -13,24 +13,29 @@ from feature_eval._shared.fairness import without_fitted
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import choose_source, open_origin, sized
 from feature_eval._tasks import TASKS
-from simclr._interface.commands import UserError, warn
-from simclr._interface.data import History, ImageSet, open_for_training, with_absolute_paths
-from simclr._interface.encoders import Origin, Source, is_hub_name
-from simclr._interface.training import largest_side_for
+from simclr._console import warn
+from simclr._data.auto_preprocessing import open_for_training
+from simclr._data.history import History
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.dispatch import with_absolute_paths
+from simclr._errors import UserError
+from simclr._inputs import DataSource, EncoderSource
+from simclr._models.architecture import is_hub_name
+from simclr._pretraining.data import largest_side_for
 
 
 @dataclass(frozen=True)
 class Material:
-    source: Source
+    source: DataSource
     images: ImageSet
     labels: Labels  # those that are not drawn count as none
-    given: list[Origin]
+    given: list[EncoderSource]
     notes: list[str]  # on what could not be tried
 
 
 def open_material(call: Call, settings: FitSettings, device: torch.device) -> Material:
     origins, notes = _opened(call, settings)
-    source = Source(with_absolute_paths(settings.dataset), call.python_data)
+    source = DataSource(with_absolute_paths(settings.dataset), call.python_data)
     if origins:
         source = choose_source(call, settings.dataset, origins[0])
     history = reduce(or_, (origin.weights.history for origin in origins), History())
@@ -61,7 +66,7 @@ def open_material(call: Call, settings: FitSettings, device: torch.device) -> Ma
     return Material(source, images, labels, fitting, notes)
 
 
-def _opened(call: Call, settings: FitSettings) -> tuple[list[Origin], list[str]]:
+def _opened(call: Call, settings: FitSettings) -> tuple[list[EncoderSource], list[str]]:
     """A hub may be out of reach, but a file that cannot be opened is a mistake."""
     named = {"auto": [USUAL], "none": []}.get(settings.public.lower(), [settings.public])
     origins, notes = [], []

@@ -14,10 +14,11 @@ from feature_eval._probing.protocol import Features
 from feature_eval._shared.features import Extractor
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels
-from simclr._interface.data import ImageSet
-from simclr._interface.encoders import SMALL, Weights
-from simclr._interface.settings import DatasetSettings
-from simclr._interface.training import World
+from simclr._config.dataset import DatasetSettings
+from simclr._data.image_set import ImageSet
+from simclr._engine.distributed import World
+from simclr._models.architecture import SMALL
+from simclr._models.weights import Weights
 
 ADAPTED, OWN = "adapted", "own"
 

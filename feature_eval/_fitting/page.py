@@ -12,8 +12,10 @@ from feature_eval._report import charts, sections, verdict
 from feature_eval._report.markup import Html, chart, page, section, table, tag
 from feature_eval._shared.results import name_with_size
 from feature_eval._tasks import Task
-from simclr._interface.commands import command, write_text
-from simclr._interface.encoders import RunFolder, read_metrics
+from simclr._console import command
+from simclr._files import write_text
+from simclr._runs.logs import read_metrics
+from simclr._runs.run_folder import RunFolder
 
 REPORT = "report.html"
 _STANDINGS = {

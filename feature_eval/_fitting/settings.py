@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from feature_eval._shared.settings import FrozenSettings, LabelSettings
-from simclr._interface.settings import NoneIsAWord, Positive, Text
+from simclr._config.fields import NoneIsAWord, Positive, Text
 
 
 class FitSettings(LabelSettings, FrozenSettings):

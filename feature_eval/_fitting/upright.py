@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from simclr._interface.data import ImageSet, in_batches, sample
+from simclr._data.image_set import ImageSet, in_batches, sample
 
 _LOOKED_AT, _STRIPS = 1000, 8
 # Satellite and tissue tiles give about 0.5, and photos from 0.63 up.

@@ -18,8 +18,9 @@ from feature_eval._groups.members import (
 )
 from feature_eval._shared.feature_files import Contents, Writers
 from feature_eval._tasks import Classes, Task
-from simclr._interface.commands import UserError, atomic, needs_extra, write_csv
-from simclr._interface.data import Catalog
+from simclr._data.sources.catalog import Catalog
+from simclr._errors import UserError, needs_extra
+from simclr._files import atomic, write_csv
 
 _LIST, _UNLABELLED = "slide_list", "unlabeled"
 _UNSAFE = re.compile(r"[^\w .()+-]|\A[ .+-]|[ .]\Z")

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from feature_eval._tasks import Task
-from simclr._interface.commands import UserError, some
+from simclr._console import some
+from simclr._errors import UserError
 
 Members = dict[str, np.ndarray]  # rows by group, in the order in which the groups first appear
 _HOW_TO_GROUP = (

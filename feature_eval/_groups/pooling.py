@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from feature_eval._shared.heads import Head
-from simclr._interface.commands import notice
+from simclr._console import notice
 
 
 def attended(outputs: Tensor, relevance: Tensor, owners: Tensor, count: int) -> Tensor:

@@ -17,9 +17,9 @@ from feature_eval._probing.scaling import Linear, Scaling
 from feature_eval._shared.heads import Head
 from feature_eval._shared.settings import LinearSettings
 from feature_eval._tasks import Task
-from simclr._interface.commands import Progress
-from simclr._interface.data import in_batches
-from simclr._interface.settings import or_else
+from simclr._config.fields import or_else
+from simclr._console import Progress
+from simclr._data.image_set import in_batches
 
 _DECAYS = [1.0, 0.1, 0.01]
 _QUERY_DECAY = 0.1  # as a share of the head's

@@ -32,10 +32,16 @@ from feature_eval._shared.results import (
 from feature_eval._shared.scoring import score_head, score_saved
 from feature_eval._shared.settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval._tasks import TASKS
-from simclr._interface.commands import UserError, say, unused_path, warn
-from simclr._interface.data import History
-from simclr._interface.encoders import RUNS, Origin, RunFolder, Weights, adjusted, save_tensors
-from simclr._interface.training import World
+from simclr._console import say, warn
+from simclr._data.history import History
+from simclr._engine.distributed import World
+from simclr._errors import UserError
+from simclr._files import unused_path
+from simclr._inputs import EncoderSource
+from simclr._models.loading import adjusted
+from simclr._models.weights import Weights
+from simclr._runs.run_folder import RUNS, RunFolder
+from simclr._tensor_files import save_tensors
 
 _TITLES = {"linear": "Linear probe", "knn": "kNN"}
 
@@ -121,7 +127,7 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
     history = reduce(or_, histories, History(head.fitted_on) if head else History())
     source = replace(source, past=source.past._replace(history=history))
     catalog = TASKS[settings.task].prepared(source.catalog())
-    done: list[tuple[Origin, Outcome, list[str]]] = []
+    done: list[tuple[EncoderSource, Outcome, list[str]]] = []
     if settings.input_sizes:
         origins = [
             _at_size(each, side, settings) for each in origins for side in settings.input_sizes
@@ -164,14 +170,14 @@ def _probe_encoders(kind: str, call: Call, settings: ProbeSettings, world: World
             say(f"Results: {out}")
             return write_results(out, {"comparison": saved})
         _say_choice(saved[0])
-        if kind == "linear" and not origins[0].weights.is_callers:
+        if kind == "linear" and not origins[0].weights.is_custom:
             say_how_to_predict(out, *["level=group"] * _is_by_group(settings))
         return saved[0]
 
     return world.lead(finish)
 
 
-def _at_size(origin: Origin, side: int, settings: ProbeSettings) -> Origin:
+def _at_size(origin: EncoderSource, side: int, settings: ProbeSettings) -> EncoderSource:
     def resized(weights: Weights) -> Weights:
         shape = (side, side, weights.architecture.bands)
         return adjusted(weights, settings.dataset.updated(input_shape=shape))

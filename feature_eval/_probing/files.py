@@ -11,7 +11,8 @@ from feature_eval._shared.feature_files import FeatureFile, read_features
 from feature_eval._shared.heads import Head
 from feature_eval._shared.labels import Labels, group_numbers
 from feature_eval._tasks import Task
-from simclr._interface.commands import UserError, some, warn
+from simclr._console import some, warn
+from simclr._errors import UserError
 
 
 def open_feature_files(

@@ -12,7 +12,7 @@ from feature_eval._probing.scaling import Linear, Scaling
 from feature_eval._shared.heads import Head
 from feature_eval._shared.settings import LinearSettings
 from feature_eval._tasks import Task
-from simclr._interface.settings import or_else
+from simclr._config.fields import or_else
 
 _DECAYS = [10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6]
 _MOST_PASSES = 300

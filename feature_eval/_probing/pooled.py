@@ -28,9 +28,9 @@ from feature_eval._shared.features import Extractor
 from feature_eval._shared.heads import Head
 from feature_eval._shared.settings import LinearSettings
 from feature_eval._tasks import Task
-from simclr._interface.data import ImageSet
-from simclr._interface.encoders import Weights
-from simclr._interface.training import World
+from simclr._data.image_set import ImageSet
+from simclr._engine.distributed import World
+from simclr._models.weights import Weights
 
 _DETAILS = DETAILS | {"level"}
 

@@ -13,9 +13,9 @@ from feature_eval._probing.scaling import Linear, Scaling
 from feature_eval._shared.heads import Head
 from feature_eval._shared.settings import LinearSettings
 from feature_eval._tasks import Task
-from simclr._interface.commands import UserError
-from simclr._interface.data import in_batches
-from simclr._interface.settings import or_else
+from simclr._config.fields import or_else
+from simclr._data.image_set import in_batches
+from simclr._errors import UserError
 
 _DECAYS = [1e-1, 1e-2, 1e-3, 1e-4, 0.0]
 _MOMENTUM = 0.9

@@ -14,7 +14,7 @@ from feature_eval._probing.protocol import Choice, Fitted, Method
 from feature_eval._probing.scaling import Scaling
 from feature_eval._shared.settings import LinearSettings
 from feature_eval._tasks import Task
-from simclr._interface.encoders import nearest
+from simclr._monitor.knn import nearest
 
 _NEIGHBOURS, _SHARPNESS, _ROUNDS, _PASSED_ON = 10, 3, 20, 0.9
 _AXES, _ROWS_FOR_AXES = 128, 8192

@@ -27,10 +27,13 @@ from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import starting_weights, untrained
 from feature_eval._shared.settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval._tasks import Task
-from simclr._interface.commands import UserError, write_json
-from simclr._interface.data import CacheEntry, ImageSet, in_batches, sample
-from simclr._interface.encoders import Weights, batch_for
-from simclr._interface.training import World
+from simclr._data.cache import CacheEntry
+from simclr._data.image_set import ImageSet, in_batches, sample
+from simclr._engine.distributed import World
+from simclr._errors import UserError
+from simclr._files import write_json
+from simclr._models.encoder import batch_for
+from simclr._models.weights import Weights
 
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072
 _MOST_IMAGES, _MOST_IMAGES_IF_COSTLY = (50_000, 20_000), (1000, 500)  # to train and test a baseline
@@ -201,7 +204,7 @@ class Subject:
             results = {key: value for key, value in found.results.items() if key not in DETAILS}
             return results | {"marks": found.marks.values.tolist()}
 
-        if not settings.dataset.may_cache or (rival and rival.is_callers):
+        if not settings.dataset.may_cache or (rival and rival.is_custom):
             return work_out()
         splits = (*draws, labels.valid, labels.test, *[labels.spare] * _is_spread(settings))
         key = cache_key(

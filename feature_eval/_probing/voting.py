@@ -10,8 +10,8 @@ from feature_eval._probing.examples import Examples
 from feature_eval._probing.protocol import Choice, Curves, Fitted
 from feature_eval._shared.settings import KnnSettings
 from feature_eval._tasks import Task
-from simclr._interface.data import in_batches
-from simclr._interface.encoders import nearest
+from simclr._data.image_set import in_batches
+from simclr._monitor.knn import nearest
 
 _QUERIES, _BANK_PIECE = 8192, 8192
 _VOTERS = 256  # images whose neighbours' targets are gathered at once

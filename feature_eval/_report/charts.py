@@ -12,7 +12,8 @@ from matplotlib.ticker import StrMethodFormatter
 
 from feature_eval._shared.results import plain_label, short_label
 from feature_eval._tasks import Task
-from simclr._interface.data import ImageSet, thumbnails
+from simclr._data.image_set import ImageSet
+from simclr._monitor.thumbnails import thumbnails
 
 Lines = Mapping[str, Sequence[Mapping[str, Any]]]  # results with ever more labels, by name
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#6b7280"

@@ -13,10 +13,13 @@ from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import choose_source, open_origin, sized
 from feature_eval._shared.settings import LinearSettings, ReportSettings
 from feature_eval._tasks import TASKS
-from simclr._interface.commands import UserError, refuse_existing, say, unused_path, write_text
-from simclr._interface.data import ImageSet
-from simclr._interface.encoders import Origin, Source, is_hub_name
-from simclr._interface.training import World, job_size
+from simclr._console import say
+from simclr._data.image_set import ImageSet
+from simclr._engine.distributed import World, job_size
+from simclr._errors import UserError
+from simclr._files import refuse_existing, unused_path, write_text
+from simclr._inputs import DataSource, EncoderSource
+from simclr._models.architecture import is_hub_name
 
 _FEWEST_IMAGES, _FEWEST_HELD_OUT = 4, 50
 
@@ -91,7 +94,7 @@ def _write_report(call: Call, settings: ReportSettings, world: World) -> None:
 
 
 def _against_public(
-    choice: str, subject: Subject, source: Source, settings: LinearSettings
+    choice: str, subject: Subject, source: DataSource, settings: LinearSettings
 ) -> tuple[list[public.Contender], str]:
     if choice.lower() == "none" or (choice == "auto" and subject.weights.is_public):
         return [], ""
@@ -104,7 +107,7 @@ def _against_public(
     return contenders, verdict.advice(contenders, subject.labels.task)
 
 
-def _held_out(images: ImageSet, origin: Origin, source: Source) -> np.ndarray:
+def _held_out(images: ImageSet, origin: EncoderSource, source: DataSource) -> np.ndarray:
     """The images that the run is known not to have trained on."""
     if not (source.is_own and origin.run):
         return images.splits.train[:0]

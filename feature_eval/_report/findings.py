@@ -13,10 +13,12 @@ from feature_eval._probing.subject import Rivals, Subject, pixel_features
 from feature_eval._shared.features import Extractor
 from feature_eval._shared.labels import group_numbers, shared_groups
 from feature_eval._shared.settings import LinearSettings
-from simclr._interface.data import ImageSet, ViewMaker, in_batches, sample
-from simclr._interface.encoders import Encoder, batch_for, nearest
-from simclr._interface.settings import SettledAugment
-from simclr._interface.training import FIXED_VIEWS
+from simclr._config.schema import SettledAugment
+from simclr._data.image_set import ImageSet, in_batches, sample
+from simclr._data.views.pipeline import ViewMaker
+from simclr._models.encoder import Encoder, batch_for
+from simclr._monitor.knn import nearest
+from simclr._randomness import FIXED_VIEWS
 
 _SURVEYED, _SURVEY_AXES, _NEIGHBOURS = 20_000, 128, 7
 _MATCHED, _MAPPED = 1000, 1500

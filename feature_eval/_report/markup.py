@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from feature_eval._shared.results import save_figure
-from simclr._interface.data import ImageSet, thumbnails
+from simclr._data.image_set import ImageSet
+from simclr._monitor.thumbnails import thumbnails
 
 _TILE = 96
 

@@ -7,9 +7,11 @@ from feature_eval._probing.subject import Subject
 from feature_eval._report.findings import probe_by_labels
 from feature_eval._shared.fairness import without_fitted
 from feature_eval._shared.settings import LinearSettings
-from simclr._interface.commands import UserError
-from simclr._interface.encoders import Source, Weights, adjusted, read_weights
-from simclr._interface.settings import DatasetSettings
+from simclr._config.dataset import DatasetSettings
+from simclr._errors import UserError
+from simclr._inputs import DataSource
+from simclr._models.loading import adjusted, read_weights
+from simclr._models.weights import Weights
 
 USUAL = "hf:facebook/dinov2-small"
 _MOST_IMAGES = {"cpu": (2000, 1000), "other": (20_000, 10_000)}  # to train and to test on
@@ -22,7 +24,7 @@ class Contender:
     curve: list[Outcome]
 
 
-def open_public(choice: str, subject: Subject, source: Source) -> Weights:
+def open_public(choice: str, subject: Subject, source: DataSource) -> Weights:
     """With `auto`, a run that adapted a public encoder is held against that one."""
     own, device = subject.weights, subject.world.device
     if choice == "auto" and own.start and own.preprocessing.resize_like:

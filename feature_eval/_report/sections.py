@@ -15,10 +15,16 @@ from feature_eval._report.verdict import Verdict
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.results import BASELINE_NAMES, confusion_figure, name_with_size
 from feature_eval._tasks import Task
-from simclr._interface.commands import command, read_text, unused_path
-from simclr._interface.data import ImageSet, ViewMaker, sample, view_grid
-from simclr._interface.encoders import Origin, Weights, read_metrics
-from simclr._interface.settings import PretrainSettings, SettledAugment, from_python, load_settings
+from simclr._config.layers import from_python, load_settings
+from simclr._config.schema import PretrainSettings, SettledAugment
+from simclr._console import command
+from simclr._data.image_set import ImageSet, sample
+from simclr._data.views.pipeline import ViewMaker
+from simclr._files import read_text, unused_path
+from simclr._inputs import EncoderSource
+from simclr._models.weights import Weights
+from simclr._monitor.thumbnails import view_grid
+from simclr._runs.logs import read_metrics
 
 _QUERIES, _PAIRS, _TILES, _CLASSES = 6, 8, 18, 20
 _PRETRAINING_KEY = "loss.temperature"
@@ -72,7 +78,7 @@ def _scores_by_labels(lines: charts.Lines, task: Task, description: str) -> list
     return [chart(charts.by_labels(lines, task), description), table(["labels", *lines], rows)]
 
 
-def curves(origin: Origin) -> Html:
+def curves(origin: EncoderSource) -> Html:
     figure = origin.run and charts.curves(read_metrics(origin.run))
     if not figure:
         return NOTHING
@@ -85,7 +91,7 @@ def curves(origin: Origin) -> Html:
     )
 
 
-def views(origin: Origin, images: ImageSet, rows: np.ndarray) -> Html:
+def views(origin: EncoderSource, images: ImageSet, rows: np.ndarray) -> Html:
     stated = origin.weights.settings
     if _PRETRAINING_KEY not in stated or "augment" in stated.get("own_parts", ()):
         return NOTHING
@@ -199,7 +205,7 @@ def oddities(images: ImageSet, survey: Survey) -> Html:
     )
 
 
-def settings(origin: Origin, images: ImageSet) -> Html:
+def settings(origin: EncoderSource, images: ImageSet) -> Html:
     weights, run, content = origin.weights, origin.run, []
     counts = ", ".join(f"{len(rows):,} {name}" for name, rows in images.splits.named().items())
     facts = f"{weights.architecture}. Input: {weights.preprocessing}. Images: {counts}."

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from simclr._interface.commands import CKPT_HELP, DATA_HELP, UserError, new_parser
+from simclr._command import CKPT_HELP, DATA_HELP, new_parser
+from simclr._errors import UserError
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from simclr._interface.settings import Layer, Section
+    from simclr._config.fields import Section
+    from simclr._config.layers import Layer
 
 S = TypeVar("S", bound="Section")
 Ckpt: TypeAlias = "str | nn.Module"
@@ -27,19 +29,19 @@ class Call:
 
     @classmethod
     def from_python(cls, ckpt: Any, data: Any, out: Any, settings: Mapping[str, Any]) -> "Call":
-        from simclr._interface.settings import from_python
+        from simclr._config.layers import from_python
 
         return cls._of(ckpt, data, out, from_python(settings))
 
     @classmethod
     def from_command_line(cls, given: argparse.Namespace) -> "Call":
-        from simclr._interface.settings import from_arguments
+        from simclr._config.layers import from_arguments
 
         return cls._of(given.ckpt, given.data, given.out, from_arguments(given.settings))
 
     @classmethod
     def _of(cls, ckpt: Any, data: Any, out: Any, layer: "Layer") -> "Call":
-        from simclr._interface.settings import from_data
+        from simclr._config.layers import from_data
 
         data_layer, python_data = from_data(data)
         ckpts = [] if ckpt is None else ckpt if isinstance(ckpt, list | tuple) else [ckpt]
@@ -47,8 +49,8 @@ class Call:
         return cls(list(map(_as_ckpt, ckpts)), layer | data_layer, python_data, folder)
 
     def with_unlabeled(self, images: Any) -> "Call":
-        from simclr._interface.data import WithUnlabeled
-        from simclr._interface.settings import from_data
+        from simclr._config.layers import from_data
+        from simclr._data.sources.unlabeled import WithUnlabeled
 
         if isinstance(images, str) and not images:
             raise UserError("--unlabeled is empty. Give it a folder or file of images.")
@@ -60,7 +62,7 @@ class Call:
         return replace(self, layer=layer, python_data=data)
 
     def settings(self, schema: type[S]) -> S:
-        from simclr._interface.settings import load_settings
+        from simclr._config.layers import load_settings
 
         return load_settings(schema, [self.layer])
 

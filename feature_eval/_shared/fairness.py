@@ -6,8 +6,9 @@ import numpy as np
 
 from feature_eval._shared.labels import Labels
 from feature_eval._shared.near_copies import Rows, near_copies
-from simclr._interface.commands import UserError, notice, warn
-from simclr._interface.data import is_among
+from simclr._console import notice, warn
+from simclr._data.history import is_among
+from simclr._errors import UserError
 
 
 def without_fitted(labels: Labels, fitted_on: np.ndarray, is_fitting: bool = True) -> Labels:

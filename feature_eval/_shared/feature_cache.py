@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from simclr._interface.commands import atomic
-from simclr._interface.data import ImageSet
+from simclr._data.image_set import ImageSet
+from simclr._files import atomic
 
 ROWS_A_PIECE = 4096
 _SECONDS_A_PIECE = 20  # the most that a kill can lose

@@ -14,16 +14,10 @@ import torch
 from torch import Tensor
 
 from feature_eval._tasks import Numbers, Task
-from simclr._interface.commands import (
-    UserError,
-    as_written,
-    atomic,
-    first_line,
-    read_text,
-    warn,
-    write_csv,
-)
-from simclr._interface.encoders import FORMAT, check_version, load_tensors, save_tensors
+from simclr._console import warn
+from simclr._errors import UserError, first_line
+from simclr._files import as_written, atomic, read_text, write_csv
+from simclr._tensor_files import FORMAT, check_version, load_tensors, save_tensors
 
 Contents = dict[str, dict[str, Any]]  # by split
 Writers = dict[Path, Callable[[Path, Contents], None]]  # each writes its file to any path given

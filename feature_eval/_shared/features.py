@@ -13,11 +13,17 @@ from torch import Tensor
 
 from feature_eval._shared.feature_cache import ROWS_A_PIECE, FeatureCache, image_keys
 from feature_eval._shared.settings import FrozenSettings
-from simclr._interface.commands import Progress, UserError, notice
-from simclr._interface.data import CacheEntry, ImageSet, in_batches
-from simclr._interface.encoders import Frozen, Weights, fingerprint, side_by_side
-from simclr._interface.settings import DatasetSettings
-from simclr._interface.training import World, choose_device, choose_frozen_precision, joined
+from simclr._config.dataset import DatasetSettings
+from simclr._console import Progress, notice
+from simclr._data.cache import CacheEntry
+from simclr._data.image_set import ImageSet, in_batches
+from simclr._engine.devices import choose_device, choose_frozen_precision
+from simclr._engine.distributed import World, joined
+from simclr._errors import UserError
+from simclr._fingerprints import fingerprint
+from simclr._models.ensemble import side_by_side
+from simclr._models.frozen import Frozen
+from simclr._models.weights import Weights
 
 Inputs = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
 _VERSION = 2  # raise it whenever the same weights and images give other features or baselines
@@ -90,7 +96,7 @@ class _Member:
     def __init__(
         self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
     ) -> None:
-        self._is_cached = settings.may_cache and not weights.is_callers  # no digest covers its code
+        self._is_cached = settings.may_cache and not weights.is_custom  # no digest covers its code
         self.frozen = Frozen(weights, world.device, world.frozen_precision, self._is_cached)
         self._images, self._world, self._limit = images, world, settings.cache_gb
         self._origin, self.width = weights.origin, self.frozen.width

@@ -11,16 +11,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from feature_eval._tasks import TASKS, Calibration, Classes, Numbers, Task
-from simclr._interface.commands import UserError, some
-from simclr._interface.encoders import (
-    FORMAT,
-    check_version,
-    is_hub_name,
-    is_ours,
-    joined_names,
-    locate,
-    read_content,
-)
+from simclr._console import some
+from simclr._errors import UserError
+from simclr._models.architecture import is_hub_name
+from simclr._models.loading import joined_names, locate, read_content
+from simclr._tensor_files import FORMAT, check_version, is_ours
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from feature_eval._shared.settings import LabelSettings
 from feature_eval._tasks import Task
-from simclr._interface.commands import UserError, notice
-from simclr._interface.data import ImageSet, source_name
-from simclr._interface.encoders import Origin, Source
+from simclr._console import notice
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.dispatch import source_name
+from simclr._errors import UserError
+from simclr._inputs import DataSource, EncoderSource
 
 _HOW_TO_LABEL = (
     "Give --data a folder with a subfolder for each class, or a CSV with the columns path and "
@@ -39,7 +41,7 @@ class Labels:
 
     @classmethod
     def of(
-        cls, images: ImageSet, kind: type[Task], source: Source, origin: Origin | None
+        cls, images: ImageSet, kind: type[Task], source: DataSource, origin: EncoderSource | None
     ) -> "Labels":
         task, targets = kind.of_images(images)
         splits, has_label = images.splits, task.is_labelled(targets)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from simclr._interface.encoders import nearest
-from simclr._interface.training import seeded
+from simclr._monitor.knn import nearest
+from simclr._randomness import seeded
 
 _GAP = 0.65  # a copy's distance is at most this share of the next image's
 _CHANCE = 1e-7  # and so wide a gap is at most this likely among merely similar images

@@ -10,37 +10,34 @@ from torch import nn
 
 from feature_eval._shared.call import Call, Ckpt
 from feature_eval._shared.heads import Head
-from simclr._interface.commands import UserError, notice
-from simclr._interface.data import Catalog, open_for_training, with_absolute_paths
-from simclr._interface.encoders import (
-    OWN,
-    Architecture,
-    Encoder,
-    Origin,
-    Source,
-    Weights,
-    adjusted,
-    build_backbone,
-    device_of,
-    differences,
-    in_eval_mode,
-    read_weights,
-    state_of,
-)
-from simclr._interface.settings import DatasetSettings, or_else
-from simclr._interface.training import seeded
+from simclr._config.dataset import DatasetSettings
+from simclr._config.fields import or_else
+from simclr._console import notice
+from simclr._data.auto_preprocessing import open_for_training
+from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.dispatch import with_absolute_paths
+from simclr._errors import UserError
+from simclr._inputs import DataSource, EncoderSource
+from simclr._models.architecture import CUSTOM, Architecture
+from simclr._models.backbones import build_backbone
+from simclr._models.encoder import Encoder
+from simclr._models.loading import adjusted, read_weights
+from simclr._models.network import device_of, in_eval_mode
+from simclr._models.state_dict import differences, state_of
+from simclr._models.weights import Weights
+from simclr._randomness import seeded
 
 LARGEST_SIDE = 224  # of images for a module that states no size
 
 
-def open_origin(call: Call, ckpt: Ckpt, dataset: DatasetSettings) -> Origin:
+def open_origin(call: Call, ckpt: Ckpt, dataset: DatasetSettings) -> EncoderSource:
     if isinstance(ckpt, str | Encoder):
-        return Origin.open(ckpt, dataset)
+        return EncoderSource.open(ckpt, dataset)
     name = type(ckpt).__name__
     if "dataset.source" not in call.layer:
         raise UserError(f"your {name} comes with no data. Give the images as data.")
     stated = dataset.updated(mean=or_else(dataset.mean, [0.0]), std=or_else(dataset.std, [1.0]))
-    source = Source(with_absolute_paths(stated), call.python_data)
+    source = DataSource(with_absolute_paths(stated), call.python_data)
     preprocessing = open_for_training(
         source.catalog(), source.settings, LARGEST_SIDE, None
     ).preprocessing
@@ -49,14 +46,18 @@ def open_origin(call: Call, ckpt: Ckpt, dataset: DatasetSettings) -> Origin:
         "dataset.mean and dataset.std. For a module that simclr.pretrain trained, give "
         "simclr.load_encoder(run, model=module) instead."
     )
-    architecture = Architecture(OWN, preprocessing.input_shape[2])
+    architecture = Architecture(CUSTOM, preprocessing.input_shape[2])
     weights = Weights(architecture, preprocessing, state_of(ckpt), origin=name, module=ckpt)
-    return Origin(name, weights, None)
+    return EncoderSource(name, weights, None)
 
 
 def sized(
-    origin: Origin, source: Source, catalog: Catalog, head: Head | None, device: torch.device
-) -> Origin:
+    origin: EncoderSource,
+    source: DataSource,
+    catalog: Catalog,
+    head: Head | None,
+    device: torch.device,
+) -> EncoderSource:
     """A public encoder takes the size that a head was fitted at, or else one to suit the data."""
     if (
         head
@@ -69,8 +70,8 @@ def sized(
     return replace(origin, weights=source.sized(origin.weights, catalog, device))
 
 
-def choose_source(call: Call, dataset: DatasetSettings, origin: Origin) -> Source:
-    return Source.choose(dataset, call.layer, call.python_data, origin)
+def choose_source(call: Call, dataset: DatasetSettings, origin: EncoderSource) -> DataSource:
+    return DataSource.choose(dataset, call.layer, call.python_data, origin)
 
 
 @contextmanager

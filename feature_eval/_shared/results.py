@@ -6,18 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from simclr._interface.commands import (
-    UserError,
-    atomic,
-    command,
-    notice,
-    refuse_existing,
-    say,
-    table,
-    warn,
-    write_json,
-)
-from simclr._interface.encoders import FORMAT, RunFolder, Weights
+from simclr._console import command, notice, say, table, warn
+from simclr._errors import UserError
+from simclr._files import atomic, refuse_existing, write_json
+from simclr._models.weights import Weights
+from simclr._runs.run_folder import RunFolder
+from simclr._tensor_files import FORMAT
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -17,10 +17,13 @@ from feature_eval._shared.labels import Labels
 from feature_eval._shared.opening import choose_source, open_origin, sized
 from feature_eval._shared.results import name_with_size, say_scores, write_results
 from feature_eval._tasks import TASKS
-from simclr._interface.commands import UserError, say, some, unused_path
-from simclr._interface.data import ImageSet, is_among
-from simclr._interface.settings import DatasetSettings
-from simclr._interface.training import World
+from simclr._config.dataset import DatasetSettings
+from simclr._console import say, some
+from simclr._data.history import is_among
+from simclr._data.image_set import ImageSet
+from simclr._engine.distributed import World
+from simclr._errors import UserError
+from simclr._files import unused_path
 
 
 class _Whole(NamedTuple):

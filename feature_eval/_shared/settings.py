@@ -4,10 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from simclr._interface.settings import (
-    VOTE_TEMPERATURE,
+from simclr._config.fields import (
     Auto,
-    CommonSettings,
     Count,
     Counts,
     Fraction,
@@ -21,6 +19,7 @@ from simclr._interface.settings import (
     Temperature,
     Text,
 )
+from simclr._config.schema import VOTE_TEMPERATURE, CommonSettings
 
 
 class FrozenSettings(CommonSettings):

@@ -12,9 +12,12 @@ from feature_eval._tasks.calibration import SPARE_VOTE, Calibration, temperature
 from feature_eval._tasks.intervals import accuracy_interval
 from feature_eval._tasks.rates import auroc_of, rates_of
 from feature_eval._tasks.task import Task, Units, one_each
-from simclr._interface.commands import UserError, notice
-from simclr._interface.data import SEPARATOR, Catalog, ImageSet, in_class_order
-from simclr._interface.encoders import votes
+from simclr._console import notice
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.labels import SEPARATOR, in_class_order
+from simclr._errors import UserError
+from simclr._monitor.knn import votes
 
 _LABELS_A_CLASS = (1, 5, 25, 100)
 

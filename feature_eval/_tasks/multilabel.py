@@ -14,8 +14,11 @@ from feature_eval._tasks.classes import Classes
 from feature_eval._tasks.ranking import mean_average_precision, precision_marks
 from feature_eval._tasks.rates import auroc_of, rates_of_sets
 from feature_eval._tasks.task import Task, Units
-from simclr._interface.commands import UserError, some
-from simclr._interface.data import SEPARATOR, Catalog, ImageSet, LabelSets, cell_of, with_label_sets
+from simclr._console import some
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.labels import SEPARATOR, LabelSets, cell_of, with_label_sets
+from simclr._errors import UserError
 
 
 class Multilabel(Task):

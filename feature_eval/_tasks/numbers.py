@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 from feature_eval._tasks.calibration import Calibration
 from feature_eval._tasks.task import Task, Units, one_each
-from simclr._interface.commands import UserError
-from simclr._interface.data import Catalog, ImageSet
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.catalog import Catalog
+from simclr._errors import UserError
 
 _FRACTIONS, _FEWEST_LABELS = (0.01, 0.1), 10
 

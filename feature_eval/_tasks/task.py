@@ -9,8 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from feature_eval._tasks.calibration import Calibration
-from simclr._interface.commands import UserError, some, warn
-from simclr._interface.data import Catalog, ImageSet
+from simclr._console import some, warn
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.catalog import Catalog
+from simclr._errors import UserError
 
 
 class Units(NamedTuple):

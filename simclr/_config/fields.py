@@ -1,10 +1,11 @@
-"""The value types that settings are made of."""
+"""The value types that settings are made of, and their descriptions in words."""
 
 import math
 import os
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 T = TypeVar("T")
 Auto = Literal["auto"]
@@ -109,3 +110,45 @@ Positives = Annotated[list[Positive], Field(min_length=1), Listed]
 Interval = Annotated[tuple[Real, Real], Listed, Ordered]
 PositiveInterval = Annotated[tuple[Positive, Positive], Listed, Ordered]
 FractionInterval = Annotated[tuple[Fraction, Fraction], Listed, Ordered]
+
+
+_NOUNS = {
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    bool: "true or false",
+    type(None): "null",
+}
+_LIMITS = {
+    "ge": "at least",
+    "gt": "above",
+    "le": "at most",
+    "lt": "below",
+    "multiple_of": "a multiple of",
+}
+
+
+def describe(field: FieldInfo) -> str:
+    return _words(field.annotation, field.metadata)
+
+
+def _words(kind: Any, metadata: list[Any]) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        extras = [item for extra in arguments[1:] for item in getattr(extra, "metadata", [extra])]
+        return _words(arguments[0], metadata + extras)
+    if origin is Literal:
+        return " or ".join(arguments)
+    if origin is Union or isinstance(kind, type(int | None)):
+        return ", or ".join(_words(option, []) for option in arguments)
+    if origin in (tuple, list):
+        count = f" of {len(arguments)}" if origin is tuple else ""
+        order = ", the smaller first" if Ordered in metadata else ""
+        return f"a list{count}, each {_words(arguments[0], [])}{order}"
+    limits = [
+        f"{phrase} {getattr(item, name):g}"
+        for item in metadata
+        for name, phrase in _LIMITS.items()
+        if hasattr(item, name)
+    ]
+    return _NOUNS[kind] + (f" ({', '.join(limits)})" if limits else "")

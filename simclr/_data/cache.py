@@ -1,33 +1,148 @@
-"""Decodes a source once, into a memory-mapped file.
+"""The image cache: sources decoded once into memory-mapped files, kept under a size limit.
 
 A cache folder holds index.npz and the file of pixels that it names. The index is replaced
 last and under a lock, so a killed or concurrent build never leaves a wrong cache.
-"""
+
+The entries that were used longest ago are dropped first. An entry is a file or folder directly
+inside images, features or baselines, and its modification time is its last use. A process that has
+one open keeps a file in `holds` locked, which the system unlocks however the process ends. Holds
+are taken, and entries dropped, under one lock."""
 
 import math
 import os
 import shutil
 import tempfile
 import uuid
+import weakref
 import zipfile
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Self
 
 import numpy as np
-from filelock import FileLock, Timeout
+import platformdirs
+from filelock import BaseFileLock, FileLock, Timeout
 
 from simclr._console import Progress, notice, some
-from simclr._data.bands import BandError
-from simclr._data.cache_entries import CacheEntry, unusable
-from simclr._data.opened import TooLargeError
-from simclr._data.preprocessing import DEPTHS
+from simclr._data.preprocessing import DEPTHS, DecodeSpec
+from simclr._data.raw_image import BandError, TooLargeError
 from simclr._data.sources.catalog import Catalog, hash64
-from simclr._data.spec import DecodeSpec
 from simclr._data.workers import FACTS, chunk_rows, decode_chunks, workers_for
-from simclr._errors import UserError
+from simclr._errors import UserError, first_line
 from simclr._files import atomic, remove_drafts
+
+_LIMITED = ("images", "features", "baselines")
+_SECONDS_TO_TIDY = 2
+
+
+def cache_folder(name: str) -> Path:
+    if moved := os.environ.get("XDG_CACHE_HOME"):  # platformdirs ignores it on Windows
+        return Path(moved) / "simclr" / name
+    return platformdirs.user_cache_path("simclr", appauthor=False) / name
+
+
+class CacheEntry:
+    """While it is entered, nothing drops `path`. Leaving it trims the cache to the limit."""
+
+    def __init__(self, kind: str, name: str, limit_gb: float) -> None:
+        assert kind in _LIMITED
+        self.path, self.limit = cache_folder(kind) / name, round(limit_gb * 1e9)
+        self._root, self._held = self.path.parent.parent, ExitStack()
+
+    def __enter__(self) -> Self:
+        with self._explained():
+            for folder in (self.path.parent, self._root / "holds"):
+                folder.mkdir(parents=True, exist_ok=True)
+            file = self._root / "holds" / f"{self.path.name}.{uuid.uuid4().hex}"
+            hold = FileLock(file, thread_local=False)
+            with FileLock(self._root / "lock"):
+                hold.acquire()
+            self._held.callback(self._release, hold, os.getpid())
+            self._mark_used()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def make_room(self, size: int, replacing: int = 0) -> None:
+        """Drops others, so that `size` bytes fit. What could never fit costs them nothing."""
+        with self._explained(), FileLock(self._root / "lock"):
+            _trim(self._root, self.limit, max(0, size - replacing) if size <= self.limit else 0)
+
+    def hold_for(self, mapped: np.memmap) -> None:
+        """Goes on holding it for as long as this array, or any view or tensor of it, lives."""
+        weakref.finalize(mapped.base, self._held.pop_all().close)
+
+    def _mark_used(self) -> None:
+        with suppress(FileNotFoundError):  # it has yet to be written
+            os.utime(self.path)
+
+    def _release(self, hold: BaseFileLock, owner: int) -> None:
+        if os.getpid() != owner:
+            return
+        # The collector may call this while the lock is taken. The next use then tidies up.
+        with suppress(OSError):
+            hold.release()
+            self._mark_used()
+            if self._root.is_dir():
+                with FileLock(self._root / "lock", timeout=_SECONDS_TO_TIDY):
+                    _trim(self._root, self.limit, 0)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise unusable(self._root, error) from error
+
+
+def unusable(folder: Path, error: OSError) -> UserError:
+    return UserError(
+        f"cannot keep the cache in {folder}: {error.strerror or first_line(error)}. Point "
+        "XDG_CACHE_HOME at a writable disk with room, or set dataset.cache=false."
+    )
+
+
+class _Use(NamedTuple):
+    time: int
+    size: int
+    path: Path
+
+
+def _trim(root: Path, limit: int, coming: int) -> None:
+    held, uses = _held_names(root), sorted(_uses(root))
+    # What is over the limit by itself goes as soon as it is free, and displaces nothing.
+    total = coming + sum(use.size for use in uses if use.size <= limit)
+    for use in uses:
+        # The draft of a file has that file's name within its own.
+        if (total > limit or use.size > limit) and not any(name in use.path.name for name in held):
+            with suppress(OSError):  # Windows keeps a file that is still mapped
+                shutil.rmtree(use.path) if use.path.is_dir() else use.path.unlink()
+                total -= use.size if use.size <= limit else 0
+
+
+def _held_names(root: Path) -> set[str]:
+    """Also clears the holds that have ended."""
+    names = set()
+    for file in (root / "holds").iterdir():
+        try:
+            with FileLock(file, timeout=0):
+                pass
+            file.unlink(missing_ok=True)
+        except Timeout:
+            names.add(file.stem)
+    return names
+
+
+def _uses(root: Path) -> Iterator[_Use]:
+    for kind in _LIMITED:
+        for path in (root / kind).glob("*"):
+            with suppress(FileNotFoundError):  # its writer has just renamed or removed a file
+                files = path.iterdir() if path.is_dir() else [path]
+                yield _Use(path.stat().st_mtime_ns, sum(f.stat().st_size for f in files), path)
+
 
 _VERSION = 3  # raise it whenever decoding gives other pixels
 _DISK_SHARE = 0.8

@@ -6,8 +6,7 @@ import numpy as np
 
 from simclr._console import notice, some
 from simclr._data.sources.catalog import Catalog
-from simclr._data.sources.cells import identity, in_class_order, read_class_list
-from simclr._data.sources.label_sets import LabelSets
+from simclr._data.sources.labels import LabelSets, identity, in_class_order, read_class_list
 from simclr._errors import UserError
 
 

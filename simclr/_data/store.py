@@ -14,12 +14,11 @@ from simclr._config.dataset import DatasetSettings
 from simclr._config.fields import or_else
 from simclr._console import notice, warn
 from simclr._data.cache import Decoder, NoRoomError
-from simclr._data.preprocessing import Pixels, Preprocessing
-from simclr._data.processes import usable_cores
+from simclr._data.preprocessing import DecodeSpec, Pixels, Preprocessing
 from simclr._data.sources.catalog import Catalog
-from simclr._data.spec import DecodeSpec
 from simclr._data.workers import chunk_rows, decode_chunks
 from simclr._errors import UserError
+from simclr._processes import usable_cores
 
 _DEVICE_SHARE = 0.25  # of a GPU's free memory that the whole data set may take
 

@@ -9,8 +9,7 @@ from typing import IO, Any
 import numpy as np
 import tifffile
 
-from simclr._data.geotiff import with_map_tags
-from simclr._data.opened import (
+from simclr._data.raw_image import (
     CUT_IT,
     MAX_PIXELS,
     BandAxis,
@@ -22,9 +21,10 @@ from simclr._data.opened import (
     check_size,
     from_array,
     has_bands_first,
+    open_with_pillow,
     upright,
+    with_map_tags,
 )
-from simclr._data.pillow import open_with_pillow
 
 _MAX_VALUES = 16 * MAX_PIXELS
 _MAX_BYTES_AT_ONCE = 4 * 10**9

@@ -15,15 +15,13 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from simclr._data.bands import BandError
-from simclr._data.decoding import DecodeSpec, decode
-from simclr._data.formats import raw_image
-from simclr._data.opened import TooLargeError
+from simclr._data.decoding import DecodeSpec, decode, raw_image
 from simclr._data.preprocessing import DEPTHS
-from simclr._data.processes import main_hidden, prepare_worker
+from simclr._data.raw_image import BandError, TooLargeError
 from simclr._data.sources.catalog import Reader, hash64
 from simclr._errors import UserError, first_line
 from simclr._files import open_regular
+from simclr._processes import main_hidden, prepare_worker
 
 # What is known of an image once it has been decoded. `bands` is 0 if that failed.
 FACTS = np.dtype(

@@ -9,7 +9,7 @@ from typing import Generic, Protocol, Self, TypeVar
 import numpy as np
 from torch import Tensor
 
-from simclr._engine.world import World
+from simclr._engine.distributed import World
 from simclr._randomness import ORDER
 
 

@@ -14,11 +14,11 @@ import torch
 
 from simclr._config.schema import TrainingSettings
 from simclr._console import warn
-from simclr._data.processes import main_hidden
 from simclr._engine.devices import choose_device, device_kind, kernel_choice
+from simclr._engine.distributed import World, joined
 from simclr._engine.signals import handling_stop_signals
-from simclr._engine.world import World, joined
 from simclr._errors import ReportedError, StoppedError, TrainingError, UserError, first_line
+from simclr._processes import main_hidden
 
 T = TypeVar("T")
 

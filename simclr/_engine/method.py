@@ -10,10 +10,10 @@ Measures = dict[str, Tensor | float]
 class Method(nn.Module, ABC):
     """It knows nothing of processes, precision or clocks."""
 
-    def __init__(self, network: nn.Module, is_callers: bool) -> None:
+    def __init__(self, network: nn.Module, is_custom: bool) -> None:
         """A caller's network may rely on a memory layout, recompute, or leave weights unused."""
         super().__init__()
-        self.network, self.is_callers = network, is_callers
+        self.network, self.is_custom = network, is_custom
 
     @abstractmethod
     def forward(self, inputs: Tensor) -> Tensor:

@@ -8,16 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from simclr._config.fields import or_else
-from simclr._config.schema import TrainingSettings
-from simclr._config.settled import SettledTraining
+from simclr._config.schema import SettledTraining, TrainingSettings
 from simclr._console import notice
 from simclr._engine.clock import Cadence
-from simclr._engine.devices import choose_precision, describe_device
-from simclr._engine.memory import images_that_fit
+from simclr._engine.devices import choose_precision, describe_device, images_that_fit
+from simclr._engine.distributed import World
 from simclr._engine.precision import find_apex_amp
-from simclr._engine.world import World
 from simclr._errors import UserError, first_line
-from simclr._optim.factory import scaled_rate
+from simclr._optim.optimizers import scaled_rate
 from simclr._optim.schedule import AUTO_WARMUP, Schedule, total_steps
 
 S = TypeVar("S", bound=TrainingSettings)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from simclr._config.settled import SettledTraining
+from simclr._config.schema import SettledTraining
 from simclr._engine.devices import autocast
 from simclr._errors import UserError, first_line
 

@@ -1,16 +1,117 @@
-"""Writes a run's folder. Only the lead process has a recorder."""
+"""Claims a run's folder before any work is done, and writes to it from the lead process."""
 
-from contextlib import suppress
-from typing import Any, NamedTuple
+import errno
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from simclr._config.loading import to_yaml
+from simclr._config.layers import flatten, to_yaml
 from simclr._config.schema import TrainingSettings
-from simclr._engine.claim import Claim
+from simclr._console import command, notice, transcript
 from simclr._engine.devices import describe_device
-from simclr._engine.world import World
-from simclr._files import write_text
-from simclr._runs.folder import RunFolder
+from simclr._engine.distributed import World
+from simclr._errors import UserError
+from simclr._files import unwritable, write_text
 from simclr._runs.logs import Logs
+from simclr._runs.resume import (
+    SOURCE_KEYS,
+    Fingerprints,
+    check_same_inputs,
+    check_same_kind,
+    resumed_settings,
+)
+from simclr._runs.run_folder import RunFolder
+from simclr._tensor_files import load_tensors
+
+S = TypeVar("S", bound=TrainingSettings, covariant=True)
+
+
+@dataclass(frozen=True)
+class Request(Generic[S]):
+    """What the user asked for."""
+
+    settings: S
+    named: Collection[str]  # the keys that the user set
+    out: Path | None
+    default_out: Path
+    resume: bool
+    words: tuple[str, ...] = ()  # the command line; empty from Python
+    made_test: Collection[str] | None = None  # a test split that the caller has made already
+
+    @property
+    def names_data(self) -> bool:
+        return any(key in self.named for key in SOURCE_KEYS)
+
+    def how_to_resume(self, folder: Path) -> str:
+        if not self.words:
+            return f"the same call with out={str(folder)!r}, resume=True"
+        out = () if self.out else ("--out", folder)
+        return command(*self.words, *out, *(() if self.resume else ("--resume",)))
+
+
+@dataclass(frozen=True)
+class Claim(Generic[S]):
+    request: Request[S]
+    folder: RunFolder
+    settings: S  # as asked for, or on a resume, as saved
+    saved: dict[str, Any] | None  # the checkpoint that is being resumed, or the final weights
+    is_finished: bool
+    said: list[str]  # what has been printed and is not yet in train.log
+
+    @property
+    def requested(self) -> dict[str, Any]:
+        """The settings of the run's first start, as they were given."""
+        return self.saved["requested"] if self.saved else flatten(self.request.settings)
+
+    def check_inputs(self, fingerprints: Fingerprints) -> None:
+        if self.saved:
+            check_same_inputs(fingerprints, self.saved["training"]["data"], self.folder.path)
+
+
+@contextmanager
+def claimed(request: Request[S], final_name: str, world: World) -> Iterator[Claim[S]]:
+    """Refuses a folder that is taken. A run is finished once it has the file `final_name`."""
+    if request.resume and not request.out:
+        raise UserError("--resume needs --out, the folder of the run to continue.")
+    folder = RunFolder(request.out or request.default_out)
+    with transcript() as said:
+        try:
+            is_finished, saved = world.lead(lambda: _look(request, folder, final_name))
+            settings = request.settings
+            if saved:
+                settings = resumed_settings(settings, request.named, saved)
+            elif request.resume:
+                notice(f"{folder.path} has no checkpoint, so the run starts from the beginning")
+            yield Claim(request, folder, settings, saved, is_finished, said)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise unwritable(folder.path, error) from error
+        finally:
+            folder.unlock()
+
+
+def _look(
+    request: Request[S], folder: RunFolder, final_name: str
+) -> tuple[bool, dict[str, Any] | None]:
+    if not request.out:
+        return False, None
+    if folder.environment.exists():
+        folder.lock()
+    folder.refuse_if_taken(request.resume)
+    check_same_kind(request.settings, folder)
+    if (final := folder.path / final_name).exists():
+        content = load_tensors(final)
+        if "training" not in content:  # the first release kept the fingerprints in checkpoints only
+            found = folder.checkpoints.newest()
+            content["training"] = found[1]["training"] if found else {"data": {}}
+        return True, content
+    found = folder.checkpoints.newest()
+    if found and found[1]["step"] == found[1]["training"]["best"]["step"]:
+        folder.checkpoints.keep_as_best(found[0])  # a kill may have come between the two
+    return False, found and found[1]
 
 
 class LeftOut(NamedTuple):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from simclr._console import Progress
 from simclr._engine.batches import Batch, Batches, T
-from simclr._engine.world import World
+from simclr._engine.distributed import World
 from simclr._optim.schedule import Schedule
 from simclr._randomness import REPLAY, VIEWS
 

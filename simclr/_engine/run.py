@@ -11,22 +11,20 @@ from typing import Any, Generic, Self
 
 from torch.utils.tensorboard import SummaryWriter
 
-from simclr._config.loading import flatten
-from simclr._config.schema import TrainingSettings
-from simclr._config.settled import SettledTraining
+from simclr._config.layers import flatten
+from simclr._config.schema import SettledTraining, TrainingSettings
 from simclr._console import Progress, notice
 from simclr._engine.batches import Batch, Feed, T
-from simclr._engine.claim import Claim
 from simclr._engine.clock import Cadence, Clock, Speedometer
-from simclr._engine.memory import explaining_batch_errors
-from simclr._engine.recorder import LeftOut, Recorder
+from simclr._engine.devices import explaining_batch_errors
+from simclr._engine.distributed import World
+from simclr._engine.recorder import Claim, LeftOut, Recorder
 from simclr._engine.signals import listening_for_a_stop
 from simclr._engine.step import Step
-from simclr._engine.world import World
 from simclr._errors import ReportedError, StoppedError
 from simclr._optim.schedule import Schedule
-from simclr._runs.folder import RunFolder
-from simclr._runs.resuming import Fingerprints
+from simclr._runs.resume import Fingerprints
+from simclr._runs.run_folder import RunFolder
 from simclr._tensor_files import load_tensors, save_tensors
 
 

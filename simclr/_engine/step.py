@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from simclr._config.settled import SettledTraining
+from simclr._config.schema import SettledTraining
 from simclr._engine.batches import Batch, T, Views
+from simclr._engine.cpu_kernels import Shortcuts
 from simclr._engine.devices import layout_for, tensor_float32
+from simclr._engine.distributed import World
+from simclr._engine.gradient_cache import Passes, split_evenly, with_shared_batch_norm
 from simclr._engine.method import Measures, Method
-from simclr._engine.passes import Passes, split_evenly, with_shared_batch_norm
 from simclr._engine.precision import precision_for
-from simclr._engine.shortcuts import Shortcuts
-from simclr._engine.world import World
 from simclr._errors import TrainingError
 from simclr._randomness import NETWORK, VIEWS, seed_generator, seed_of
 
@@ -40,8 +40,8 @@ class Step(Generic[T]):
         self._precision = precision_for(method.network, optimizer, settings, world.device)
         self._passes = Passes(method.train(), self._precision, world, settings.compile)
         self._loss = torch.compile(method.loss) if settings.compile else method.loss
-        self._layout = layout_for(world.device, method.is_callers)
-        is_plain_cpu = world.device.type == "cpu" and not (settings.compile or method.is_callers)
+        self._layout = layout_for(world.device, method.is_custom)
+        is_plain_cpu = world.device.type == "cpu" and not (settings.compile or method.is_custom)
         self._shortcuts = Shortcuts if is_plain_cpu else nullcontext
         self._first_bad_step = torch.zeros((), dtype=torch.int64, device=world.device)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from simclr._errors import UserError
-from simclr._models.descriptions import read_tensor_file
+from simclr._models.weights import read_tensor_file
 from simclr._tensor_files import is_ours
 
 # By task: the name of what a user sees of the head's outputs, and how they become that.

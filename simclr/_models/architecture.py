@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 SMALL = "resnet_small"
-OWN = "<python>"  # a module of the caller's, which only the caller can build
+CUSTOM = "<python>"  # a module of the caller's, which only the caller can build
 JOINED = "<joined>"  # several encoders side by side
 HUB_PREFIX = "timm:"
 HF_PREFIX = "hf:"
@@ -39,7 +39,8 @@ class Architecture:
     @property
     def is_timm(self) -> bool:
         return (
-            self.base_model not in (SMALL, OWN, JOINED, *TORCHVISION) and not self.is_transformers
+            self.base_model not in (SMALL, CUSTOM, JOINED, *TORCHVISION)
+            and not self.is_transformers
         )
 
     @property
@@ -47,11 +48,11 @@ class Architecture:
         return self.base_model.startswith(HF_PREFIX)
 
     @property
-    def is_own(self) -> bool:
-        return self.base_model == OWN
+    def is_custom(self) -> bool:
+        return self.base_model == CUSTOM
 
     def __str__(self) -> str:
-        if self.is_own:
+        if self.is_custom:
             return "your own module"
         if self.base_model == JOINED:
             return "several encoders joined"

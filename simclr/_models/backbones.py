@@ -19,10 +19,13 @@ from simclr._models.architecture import (
     TORCHVISION,
     Architecture,
 )
-from simclr._models.families import FAMILIES
-from simclr._models.sizes import check_patches
-from simclr._models.small import READOUTS, SmallResNet
-from simclr._models.transformers_backbone import TransformersBackbone, sides_of
+from simclr._models.small_resnet import READOUTS, SmallResNet
+from simclr._models.transformers_backbone import (
+    FAMILIES,
+    TransformersBackbone,
+    check_patches,
+    sides_of,
+)
 
 NORMS: dict[str, Callable[[int], nn.Module]] = {
     "batch": nn.BatchNorm2d,
@@ -33,7 +36,7 @@ NORMS: dict[str, Callable[[int], nn.Module]] = {
 
 def build_backbone(architecture: Architecture) -> tuple[nn.Module, int]:
     """The module, and the number of its features."""
-    if architecture.is_own:
+    if architecture.is_custom:
         raise UserError(
             "these are the weights of a module of your own, and no file holds code. In Python, "
             "simclr.load_encoder(run, model=module) gives an encoder that the probes and "

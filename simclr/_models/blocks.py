@@ -1,8 +1,10 @@
-"""Freezes all of a backbone but its last blocks. It goes by the order in which the parts run."""
+"""A backbone's blocks in running order: freezing the first ones, and running them apart."""
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -60,3 +62,136 @@ def _in_running_order(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
             hooks.enter_context(part.register_forward_pre_hook(lambda ran, _: order.append(ran)))
         backbone(example)
     return list(dict.fromkeys(order))
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the cut."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """It works by hooks, so it needs to know nothing of a library's own forward pass."""
+
+    backbone: nn.Module
+    block: nn.Module  # the first of the second half
+    blank: Tensor  # one image, which carries the forward pass up to the cut
+
+    @classmethod
+    def before_last(cls, count: int, backbone: nn.Module, example: Tensor) -> Self | None:
+        """None if the second half takes more from the first than that block's input."""
+        block = blocks_in_order(backbone, example)[-count]
+        cut = cls(backbone, block, torch.zeros_like(example[:1]))
+        return cut if cut.completes(cut, example) else None
+
+    @torch.no_grad()
+    def completes(self, first: "Cut", example: Tensor) -> bool:
+        """Whether this second half, after the other's first, gives this backbone's features."""
+        with (
+            in_eval_mode(self.backbone),
+            in_eval_mode(first.backbone),
+            suppress(RuntimeError, IndexError),
+        ):
+            whole, halves = self.backbone(example), self.back(first.front(example))
+            return halves.shape == whole.shape and halves.allclose(whole, rtol=1e-4, atol=1e-6)
+        return False
+
+    def front(self, images: Tensor) -> Tensor:
+        taken: list[Tensor] = []
+
+        def stop(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+            taken.append(inputs[0])
+            raise _Reached
+
+        with self.block.register_forward_pre_hook(stop), suppress(_Reached):
+            self.backbone(images)
+        return taken[0]
+
+    def back(self, middle: Tensor) -> Tensor:
+        with self.entering(middle):
+            features: Tensor = self.backbone(self.blank)
+        return features
+
+    @contextmanager
+    def entering(self, middle: Tensor) -> Iterator[None]:
+        """Inside, a forward pass on `blank` goes on from `middle`."""
+        with self.block.register_forward_pre_hook(lambda _, inputs: (middle, *inputs[1:])):
+            yield
+
+    @contextmanager
+    def passing(self) -> Iterator[list[Tensor]]:
+        """Inside, a forward pass leaves what it had at the cut in this list."""
+        taken: list[Tensor] = []
+        with self.block.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])):
+            yield taken
+
+
+@torch.no_grad()
+def class_token_parts(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
+    """The parts of the last block that the features need for the first token alone."""
+
+    def within(module: nn.Module) -> Iterator[nn.Module]:
+        for part in filter(has_weights, module.children()):
+            yield from [part] if _needs_first_token_only(part, backbone, example) else within(part)
+
+    with in_eval_mode(backbone):
+        return [
+            part
+            for last in blocks_in_order(backbone, example)[-1:]
+            if _gives_tokens(last, backbone, example)
+            for part in within(last)
+        ]
+
+
+@contextmanager
+def first_token_only(parts: Sequence[nn.Module]) -> Iterator[None]:
+    """Inside, these parts work on the first token, and give its result for all."""
+    counts: list[int] = []
+
+    def narrow(_: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        counts.append(inputs[0].shape[1])
+        return (inputs[0][:, :1],)
+
+    def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        return output.expand(-1, counts.pop(), -1)
+
+    with ExitStack() as hooks:
+        for part in parts:
+            hooks.enter_context(part.register_forward_pre_hook(narrow))
+            hooks.enter_context(part.register_forward_hook(widen))
+        yield
+
+
+def _is_tokens(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 3
+
+
+def _gives_tokens(block: nn.Module, backbone: nn.Module, example: Tensor) -> bool:
+    inputs: list[Any] = []
+    with block.register_forward_pre_hook(lambda _, given: inputs.extend(given[:1])):
+        backbone(example)
+    return any(map(_is_tokens, inputs))
+
+
+def _needs_first_token_only(part: nn.Module, backbone: nn.Module, example: Tensor) -> bool:
+    """NaN in the part's other tokens would reach the features by any path, however faint."""
+    fits: list[bool] = []
+
+    def spoil(_: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        fits.append(len(inputs) == 1 and not named and _is_tokens(inputs[0]))
+        fits[-1] = fits[-1] and inputs[0].shape[1] > 1  # else that axis may be the images'
+        return ((_spoilt(inputs[0]),), named) if fits[-1] else None
+
+    def check(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+        fits[-1] = fits[-1] and _is_tokens(output) and output.shape[:2] == inputs[0].shape[:2]
+        return _spoilt(output) if fits[-1] else None
+
+    with (
+        part.register_forward_pre_hook(spoil, with_kwargs=True),
+        part.register_forward_hook(check),
+    ):
+        features = backbone(example)
+    return fits == [True] and bool(features.isfinite().all())
+
+
+def _spoilt(tokens: Tensor) -> Tensor:
+    return torch.cat([tokens[:, :1], tokens[:, 1:] * torch.nan], dim=1)

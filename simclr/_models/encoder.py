@@ -12,18 +12,16 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from simclr._data.choosing import check_ranges
-from simclr._data.preprocessing import Pixels, Preprocessing
+from simclr._data.auto_preprocessing import check_ranges
+from simclr._data.preprocessing import DecodeSpec, Pixels, Preprocessing
 from simclr._data.sources.arrays import image_and_label
-from simclr._data.sources.catalog import is_image_path
-from simclr._data.sources.folder import list_files
-from simclr._data.spec import DecodeSpec
+from simclr._data.sources.catalog import is_image_path, list_files
 from simclr._data.views.pipeline import plain_view
 from simclr._data.workers import decode_chunks
 from simclr._errors import UserError
-from simclr._models.joined import JoinedBackbone, side_by_side
+from simclr._models.ensemble import JoinedBackbone, side_by_side
 from simclr._models.network import count_features, device_of, in_eval_mode
-from simclr._models.state import state_of
+from simclr._models.state_dict import state_of
 from simclr._models.weights import Weights
 
 _PIXELS_A_BATCH = {"cpu": 2**17, "cuda": 2**23, "mps": 2**21}
@@ -40,13 +38,13 @@ class Encoder(nn.Module):
             weights.mapped(lambda each: replace(each, is_in_use=True)), backbone={}
         )
         count_features(self.backbone, weights.architecture, self.preprocessing.input_shape)
-        if not weights.is_callers:
+        if not weights.is_custom:
             self.to(memory_format=torch.channels_last)
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
         # A caller's module may rely on the usual memory layout.
-        features: Tensor = self.backbone(images.contiguous() if self._source.is_callers else images)
+        features: Tensor = self.backbone(images.contiguous() if self._source.is_custom else images)
         return features
 
     def _weights(self) -> Weights:

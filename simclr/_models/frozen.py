@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from simclr._models.attention import PlainAttention
-from simclr._models.class_token import class_token_parts, first_token_only
-from simclr._models.cut import Cut
+from simclr._models.blocks import Cut, class_token_parts, first_token_only
 from simclr._models.encoder import Encoder, batch_for
-from simclr._models.integers import IntegerLinears
 from simclr._models.network import example_for
+from simclr._models.quantization import IntegerLinears
 from simclr._models.weights import Weights
 
 # Than a usual batch. Matrix products want more rows, and a cut costs one blank image a call.
@@ -86,7 +85,7 @@ class Frozen:
 
     @cached_property
     def _class_token_parts(self) -> list[nn.Module]:
-        if self.weights.is_callers:
+        if self.weights.is_custom:
             return []
         backbones = [cut.backbone for cut in self._cuts or ()] or [self._encoder.backbone]
         return [part for each in backbones for part in class_token_parts(each, self._example[:1])]

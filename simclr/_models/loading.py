@@ -8,28 +8,25 @@ from typing import Any
 from torch import nn
 
 from simclr._config.dataset import DatasetSettings
-from simclr._config.layers import from_python
-from simclr._config.loading import load_settings
+from simclr._config.layers import from_python, load_settings
 from simclr._config.schema import CommonSettings
 from simclr._console import notice
-from simclr._data.choosing import PREPROCESSING_KEYS, with_settings
+from simclr._data.auto_preprocessing import PREPROCESSING_KEYS, with_settings
 from simclr._errors import UserError
+from simclr._models.adaptation import reading_bands, takers_of
 from simclr._models.architecture import is_hub_name
-from simclr._models.bands import reading_bands, takers_of
-from simclr._models.descriptions import (
+from simclr._models.encoder import Encoder
+from simclr._models.ensemble import check_bands
+from simclr._models.foreign.reader import read_foreign
+from simclr._models.hub import CONFIG, read_hub, read_library_folder
+from simclr._models.weights import (
+    Weights,
     read_description,
     read_tensor_file,
     sidecar_of,
     with_description,
 )
-from simclr._models.encoder import Encoder
-from simclr._models.folders import read_library_folder
-from simclr._models.foreign import read_foreign
-from simclr._models.hub import read_hub
-from simclr._models.joined import check_bands
-from simclr._models.transformers_reading import CONFIG
-from simclr._models.weights import Weights
-from simclr._runs.folder import RUNS, RunFolder
+from simclr._runs.run_folder import RUNS, RunFolder
 from simclr._tensor_files import is_ours, load_tensors
 
 

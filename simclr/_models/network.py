@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from simclr._errors import UserError, first_line
-from simclr._models.architecture import OWN, SMALL, TORCHVISION, Architecture, HeadShape
+from simclr._models.architecture import CUSTOM, SMALL, TORCHVISION, Architecture, HeadShape
 from simclr._models.backbones import build_backbone
-from simclr._models.small import DEFAULT_WIDTH, LAST_FEATURES, SmallResNet
+from simclr._models.small_resnet import DEFAULT_WIDTH, LAST_FEATURES, SmallResNet
 
 _WIDEST_AUTO_HEAD = 512
 
@@ -40,7 +40,7 @@ class ResNetSimCLR(nn.Module):
     ) -> None:
         super().__init__()
         if isinstance(base_model, nn.Module):
-            self._architecture, self.backbone = Architecture(OWN, bands, norm=norm), base_model
+            self._architecture, self.backbone = Architecture(CUSTOM, bands, norm=norm), base_model
             features = (
                 count_features(base_model, self._architecture, image_size) if image_size else 0
             )
@@ -77,7 +77,7 @@ class ResNetSimCLR(nn.Module):
 
     def _for_head(self, images: Tensor) -> Tensor:
         """The part of the representation that the head takes, without the work on the rest."""
-        if isinstance(self.backbone, SmallResNet) and not self._architecture.is_own:
+        if isinstance(self.backbone, SmallResNet) and not self._architecture.is_custom:
             return self.backbone.last_features(images)
         return self.backbone(images)
 

@@ -3,14 +3,55 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from simclr._errors import UserError, needs_extra
-from simclr._models.families import FAMILIES
-from simclr._models.sizes import check_patches
+
+
+class Family(NamedTuple):
+    # `optional pooler` is a trained layer that some checkpoints lack; the class token then serves.
+    pooling: Literal["pooler", "optional pooler", "class token", "mean"]
+    # With `patches on request`, the library interpolates the positions only if it is asked to.
+    sizes: Literal["any", "patches", "patches on request", "one"]
+
+
+FAMILIES = {
+    "bit": Family("pooler", "any"),
+    "clip_vision_model": Family("pooler", "patches on request"),
+    "convnext": Family("pooler", "any"),
+    "convnextv2": Family("pooler", "any"),
+    "deit": Family("optional pooler", "patches on request"),
+    "dinov2": Family("pooler", "patches"),
+    "dinov2_with_registers": Family("pooler", "patches"),
+    "dinov3_convnext": Family("pooler", "any"),
+    "dinov3_vit": Family("pooler", "patches"),
+    "ijepa": Family("mean", "patches on request"),
+    "mobilenet_v2": Family("pooler", "any"),
+    "regnet": Family("pooler", "any"),
+    "resnet": Family("pooler", "any"),
+    "siglip_vision_model": Family("pooler", "patches on request"),
+    # A Swin keeps the windows of the smallest image that it has seen, which alters later features.
+    "swin": Family("pooler", "one"),
+    "swinv2": Family("pooler", "one"),
+    "vit": Family("optional pooler", "patches on request"),
+    "vit_mae": Family("class token", "patches on request"),
+    "vit_msn": Family("class token", "patches on request"),
+}
+VISION_TOWERS = {"clip": "clip_vision_model", "siglip": "siglip_vision_model"}
+
+
+def check_patches(height: int, width: int, patch: int) -> None:
+    if odd := [side for side in (height, width) if side % patch]:
+        below = odd[0] // patch * patch
+        nearest = f"{below} or {below + patch}" if below else patch
+        raise UserError(
+            f"patches of {patch} px do not divide a side of {odd[0]}; the nearest that works is "
+            f"{nearest}"
+        )
+
 
 POOLER = "add_pooling_layer"  # an argument of the model, which we store among its config
 

@@ -2,10 +2,12 @@
 
 import copy
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
 from operator import or_
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +15,15 @@ from torch import nn
 
 from simclr._data.history import History
 from simclr._data.preprocessing import Preprocessing
-from simclr._errors import UserError
+from simclr._errors import UserError, first_line
+from simclr._files import read_text
 from simclr._fingerprints import spelled
 from simclr._models.architecture import JOINED, Architecture, HeadShape
 from simclr._models.backbones import build_backbone
-from simclr._models.joined import JoinedBackbone, common_input
+from simclr._models.ensemble import JoinedBackbone, common_input
 from simclr._models.network import count_features
-from simclr._models.state import State, load_exactly, under
-from simclr._tensor_files import FORMAT, check_version
+from simclr._models.state_dict import State, load_exactly, under
+from simclr._tensor_files import FORMAT, check_version, is_ours, load_tensors
 
 
 class Start(NamedTuple):
@@ -97,7 +100,7 @@ class Weights:
         return self.preprocessing.resize_like is not None and not (self.settings or self.is_in_use)
 
     @property
-    def is_callers(self) -> bool:
+    def is_custom(self) -> bool:
         return any(each.module is not None for each in (self, *self.parts))
 
     def description(self) -> dict[str, Any]:
@@ -186,3 +189,41 @@ def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
     }
+
+
+METADATA_KEY = "simclr"
+_NOT_TOLD_BY_TENSORS = ("format_version", "preprocessing", "settings", "history")
+
+
+def read_tensor_file(path: Path) -> Any:
+    """A safetensors file under any name, or else one of PyTorch."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+            description = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
+    except (SafetensorError, OSError, ValueError) as error:
+        if path.suffix != ".safetensors":
+            return load_tensors(path)
+        raise UserError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
+    return description | {"backbone": tensors, "head": {}} if is_ours(description) else tensors
+
+
+def sidecar_of(path: Path) -> Path:
+    return path.with_suffix(".json")
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file, or if it is some other tool's."""
+    try:
+        content = json.loads(read_text(path)) if path.is_file() else {}
+    except ValueError:
+        return {}
+    return content if is_ours(content) and "preprocessing" in content else {}
+
+
+def with_description(weights: Weights, description: dict[str, Any]) -> Weights:
+    stated = {key: description[key] for key in _NOT_TOLD_BY_TENSORS if key in description}
+    return Weights.from_content(weights.to_content() | stated, weights.origin)

@@ -1,8 +1,11 @@
-"""Looks at a network between steps. It works on fixed samples, so its cost is bounded."""
+"""Measures a network between steps, on fixed samples, and warns when a run goes wrong."""
 
 import math
 import shutil
+from collections import deque
+from collections.abc import Mapping
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -11,18 +14,18 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from simclr._config.fields import or_else
-from simclr._config.schema import VOTE_TEMPERATURE
-from simclr._config.settled import SettledPretraining
-from simclr._data.images import ImageSet, in_batches, sample
+from simclr._config.schema import VOTE_TEMPERATURE, SettledPretraining
+from simclr._console import warn
+from simclr._data.image_set import ImageSet, in_batches, sample
 from simclr._data.views.pipeline import RandomViews
 from simclr._engine.step import Step
 from simclr._errors import UserError
-from simclr._measures import alignment, effective_rank, uniformity
 from simclr._method import SimCLR
+from simclr._metrics import alignment, effective_rank, uniformity
 from simclr._models.encoder import batch_for
 from simclr._models.network import device_of
-from simclr._monitor.neighbours import nearest, votes
-from simclr._monitor.pictures import grid, thumbnails, view_grid
+from simclr._monitor.knn import nearest, votes
+from simclr._monitor.thumbnails import grid, thumbnails, view_grid
 from simclr._randomness import FIXED_VIEWS
 
 _WATCHED, _BANK, _NEIGHBOURS = 1024, 2048, 20
@@ -174,3 +177,63 @@ def _on_main_axes(features: Tensor) -> Tensor:
 
 def _one_line(text: str) -> str:
     return " ".join(text.encode("utf-8", "replace").decode().split())
+
+
+_SETTLING_STEPS = 30  # before this, a healthy run can look like any of these
+_EARLY_STEPS, _EARLY_SHARE = 400, 0.5
+_ALIKE, _LOWEST_RANK = 0.99, 2.0
+_LEAST_GAIN = 0.05  # of the most that the loss could fall
+_SOLVED_TOP1 = 99.0
+_LONGEST_WAIT = 0.4
+
+_ADVICE = {
+    "collapse": "the features have collapsed: all images get nearly the same ones. Lower "
+    "learning_rate or weight_decay, lengthen warmup_epochs, and check that the images differ.",
+    "stuck": "the loss is stuck at chance, so nothing is being learnt. Look at the views "
+    "(--dry-run), and weaken them (dataset.s, augment.crop_scale) if you cannot match them "
+    "yourself. Otherwise try learning_rate ten times higher or lower.",
+    "easy": "the views are so easy to match that little will be learnt. Strengthen them: raise "
+    "dataset.s, lower augment.crop_scale, or raise batch_size.",
+    "starved": "the device is starved: it spends much of its time waiting for data. Keep "
+    "dataset.cache on and on a fast disk (XDG_CACHE_HOME), or raise dataset.num_workers.",
+}
+
+
+class Health:
+    """Takes each step's logged values in turn, and finds each problem once."""
+
+    def __init__(self, temperature: float) -> None:
+        self._found: list[str] = []
+        self._temperature = temperature
+        self._recent: deque[Mapping[str, float]] = deque(maxlen=3)
+
+    def check(self, values: Mapping[str, float], step: int, progress: float) -> None:
+        if step < _SETTLING_STEPS:
+            return
+        signs = {"collapse": values.get("effective_rank", _LOWEST_RANK) < _LOWEST_RANK}
+        if "train_loss" in values:
+            self._recent.append(values)
+            if len(self._recent) == self._recent.maxlen or progress == 1:
+                signs = self._signs(step, progress, signs["collapse"])
+        for name, is_shown in signs.items():
+            if is_shown and name not in self._found:
+                self._found.append(name)
+                warn(f"at step {step:,}, {_ADVICE[name]}")
+
+    def _signs(self, step: int, progress: float, has_low_rank: bool) -> dict[str, bool]:
+        def recent(name: str) -> float:
+            return mean(values[name] for values in self._recent)
+
+        is_early = step <= _EARLY_STEPS and (progress <= _EARLY_SHARE or step <= _EARLY_STEPS / 4)
+        is_stuck = False
+        if "chance_loss" in self._recent[-1]:  # that of a caller's own loss is not known
+            chance = recent("chance_loss")
+            # Similarities are bounded, so a high temperature leaves the loss little room to fall.
+            room = min(chance, 1 / self._temperature)
+            is_stuck = chance - recent("train_loss") < _LEAST_GAIN * room and progress > 0.1
+        return {
+            "collapse": has_low_rank or recent("negative_similarity") > _ALIKE,
+            "stuck": is_stuck,
+            "easy": recent("contrastive_top1") > _SOLVED_TOP1 and is_early,
+            "starved": min(values["data_wait_share"] for values in self._recent) > _LONGEST_WAIT,
+        }

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from simclr._command import DATA_HELP, RESUME_HELP, new_parser, run_command
-from simclr._pretraining.own import OwnParts
+from simclr._pretraining.custom_parts import CustomParts
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -40,7 +40,7 @@ def pretrain(
     several = isinstance(config, list | tuple)
     configs: Any = [] if config is None else config if several else [config]
     layers = _layers_of(configs)
-    own = OwnParts.take_from(overrides)
+    own = CustomParts.take_from(overrides)
     layers.append(from_python(overrides | ({"own_parts": own.names} if own.names else {})))
     with own.thawed_afterwards():
         run = _start({}, layers, data, own, out, resume, dry_run, words=())
@@ -54,7 +54,7 @@ def pretrain(
 def pretrain_without(made_test: list[str], configs: Sequence[Config], data: Any, out: Path) -> Path:
     """For a caller that has made its own test split. It goes on with any run in `out`."""
     return _start(
-        {}, _layers_of(configs), data, OwnParts(), out, out.exists(), False, (), made_test
+        {}, _layers_of(configs), data, CustomParts(), out, out.exists(), False, (), made_test
     )
 
 
@@ -92,22 +92,21 @@ def _from_command_line(
 
     base = from_config(Path(script).with_name("config.yaml")) if script and not given.config else {}
     layers = [*map(from_config, given.config or []), from_arguments(given.settings)]
-    _start(base, layers, given.data, OwnParts(), given.out, given.resume, given.dry_run, words)
+    _start(base, layers, given.data, CustomParts(), given.out, given.resume, given.dry_run, words)
 
 
 def _start(
     base: dict[str, Any],
     layers: list[dict[str, Any]],
     data: Any,
-    own: OwnParts,
+    own: CustomParts,
     out: str | os.PathLike[str] | None,
     resume: bool,
     dry_run: bool,
     words: tuple[str, ...],
     made_test: list[str] | None = None,
 ) -> Path:
-    from simclr._config.layers import from_data
-    from simclr._config.loading import flatten, load_settings, named_keys
+    from simclr._config.layers import flatten, from_data, load_settings, named_keys
     from simclr._config.schema import PretrainSettings
 
     data_layer, python_data = from_data(data)
@@ -119,11 +118,11 @@ def _start(
     own.note_replaced(edited)
 
     # Imported last, so that a mistake in the settings is reported before torch has loaded.
-    from simclr._data.sources.opening import with_absolute_paths
-    from simclr._engine.claim import Request
+    from simclr._data.sources.dispatch import with_absolute_paths
     from simclr._engine.launch import launch
+    from simclr._engine.recorder import Request
     from simclr._pretraining.loop import run_pretraining
-    from simclr._runs.folder import RUNS
+    from simclr._runs.run_folder import RUNS
 
     settings = settings.updated(dataset=with_absolute_paths(settings.dataset))
     folder, default = Path(out).expanduser() if out else None, RUNS / time.strftime("%Y%m%d-%H%M%S")

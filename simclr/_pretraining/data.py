@@ -9,18 +9,18 @@ import torch
 from simclr._config.dataset import DatasetSettings
 from simclr._config.schema import PretrainSettings
 from simclr._console import notice
-from simclr._data.choosing import open_for_training
-from simclr._data.images import ImageSet
-from simclr._data.measuring import typical_image
+from simclr._data.auto_preprocessing import open_for_training
+from simclr._data.image_set import ImageSet
 from simclr._data.preprocessing import Preprocessing
 from simclr._data.sources.catalog import Catalog
-from simclr._data.sources.label_sets import with_label_sets
-from simclr._data.sources.opening import source_name
+from simclr._data.sources.dispatch import source_name
+from simclr._data.sources.labels import with_label_sets
 from simclr._data.splits import Past, training_and_validation
-from simclr._data.views.own import Augment, size_of_views
-from simclr._engine.claim import Claim
+from simclr._data.statistics import typical_image
+from simclr._data.views.custom import Augment, size_of_views
+from simclr._engine.recorder import Claim
 from simclr._errors import UserError
-from simclr._origin import Origin, Source
+from simclr._inputs import DataSource, EncoderSource
 
 _FEWEST_IMAGES = 4
 CPU_SIDE, _GPU_SIDE = 64, 224
@@ -34,23 +34,25 @@ class Data:
     valid: np.ndarray
 
 
-def source_of(claim: Claim[PretrainSettings], origin: Origin | None, python_data: Any) -> Source:
+def source_of(
+    claim: Claim[PretrainSettings], origin: EncoderSource | None, python_data: Any
+) -> DataSource:
     """A run that starts from another goes on with its data and its split, unless told otherwise."""
     given, named = claim.settings.dataset, claim.request.named
     if claim.saved:
-        return Source(given, python_data, past=Past(claim.folder.recorded("test")))
+        return DataSource(given, python_data, past=Past(claim.folder.recorded("test")))
     if claim.request.made_test is not None:
-        return Source(given, python_data, past=Past(claim.request.made_test), is_shown=True)
+        return DataSource(given, python_data, past=Past(claim.request.made_test), is_shown=True)
     stated = origin.weights.settings if origin else {}
     is_named = "dataset.source" in named
     if not origin or (is_named and stated.get("dataset.source", "") != given.source):
-        return Source(given, python_data)
+        return DataSource(given, python_data)
     if "dataset.source" not in stated:
         notice(f"{origin.name} comes with no data, and --data names none, so the sample is used")
-        return Source(given)
+        return DataSource(given)
     if "dataset.valid_size" not in named:
         given = given.updated(valid_size=stated.get("dataset.valid_size", given.valid_size))
-    return Source.choose(given, named, python_data, origin)
+    return DataSource.choose(given, named, python_data, origin)
 
 
 def largest_side_for(device: torch.device) -> int:
@@ -58,7 +60,7 @@ def largest_side_for(device: torch.device) -> int:
 
 
 def open_data(
-    source: Source,
+    source: DataSource,
     catalog: Catalog,
     inherited: Preprocessing | None,
     augment: Augment | None,

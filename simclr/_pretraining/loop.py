@@ -9,26 +9,28 @@ from PIL import Image
 from simclr._config.layers import FROM_PYTHON
 from simclr._config.schema import PretrainSettings
 from simclr._console import command, notice, say
-from simclr._engine.claim import Claim, Request, claimed
+from simclr._engine.distributed import World
+from simclr._engine.recorder import Claim, Request, claimed
 from simclr._engine.run import Run
-from simclr._engine.world import World
 from simclr._errors import UserError
 from simclr._files import atomic
-from simclr._models.state import state_of
+from simclr._inputs import EncoderSource
+from simclr._models.state_dict import state_of
 from simclr._models.weights import Start, Weights
-from simclr._monitor.health import Health
-from simclr._monitor.monitor import Monitor
-from simclr._monitor.pictures import view_grid
-from simclr._origin import Origin
+from simclr._monitor.monitor import Health, Monitor
+from simclr._monitor.thumbnails import view_grid
+from simclr._pretraining.custom_parts import CustomParts
 from simclr._pretraining.data import source_of
-from simclr._pretraining.describing import describe
-from simclr._pretraining.own import OwnParts
-from simclr._pretraining.plan import Plan, make_plan
-from simclr._runs.folder import ENCODER, RUNS, RunFolder
+from simclr._pretraining.plan import Plan, describe, make_plan
+from simclr._runs.run_folder import ENCODER, RUNS, RunFolder
 
 
 def run_pretraining(
-    request: Request[PretrainSettings], python_data: Any, own: OwnParts, dry_run: bool, world: World
+    request: Request[PretrainSettings],
+    python_data: Any,
+    own: CustomParts,
+    dry_run: bool,
+    world: World,
 ) -> Path:
     with claimed(request, ENCODER, world) as claim:
         if claim.is_finished:
@@ -79,7 +81,7 @@ def _train(run: Run[Any], monitor: Monitor, settings: PretrainSettings, world: W
     run.save_final(run.folder.encoder)
 
 
-def _plan(claim: Claim[PretrainSettings], python_data: Any, own: OwnParts, world: World) -> Plan:
+def _plan(claim: Claim[PretrainSettings], python_data: Any, own: CustomParts, world: World) -> Plan:
     settings, origin, start, first = claim.settings, None, None, None
     own.check(settings)
     if claim.saved:
@@ -87,7 +89,7 @@ def _plan(claim: Claim[PretrainSettings], python_data: Any, own: OwnParts, world
         first = start.start and Start(start.start.name, start.at_start().backbone)
     elif settings.fine_tune_from:
         try:
-            origin = Origin.open(settings.fine_tune_from, settings.dataset)
+            origin = EncoderSource.open(settings.fine_tune_from, settings.dataset)
         except UserError as error:
             raise UserError(f"fine_tune_from: {error}") from error
         start = origin.single()
@@ -122,7 +124,7 @@ def _say_next_steps(plan: Plan, folder: RunFolder) -> None:
     kind = "multilabel" if images.catalog.is_multilabel else "regression"
     task = (f"task={kind}",) if not images.classes and (images.strata >= 0).any() else ()
     say("Next:")
-    if plan.method.is_callers:
+    if plan.method.is_custom:
         say(f"  encoder = simclr.load_encoder({str(folder.path)!r}, model=model)")
         say(f"  feature_eval.linear_probe({', '.join(('encoder', *labelled[1:]))})")
     else:

@@ -1,4 +1,4 @@
-"""Settles every `auto`, and builds the parts of a run."""
+"""Settles every `auto`, builds the parts of a run, and prints what it chose."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,38 +9,44 @@ import torch
 from torch import nn
 
 from simclr._config.fields import or_else
-from simclr._config.schema import PretrainSettings
-from simclr._config.settled import USUAL_CROPS, SettledAugment, SettledPretraining
-from simclr._console import warn
+from simclr._config.schema import USUAL_CROPS, PretrainSettings, SettledAugment, SettledPretraining
+from simclr._console import table, warn
 from simclr._data.history import History
-from simclr._data.sources.opening import source_name
-from simclr._data.views.own import OwnViews
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.dispatch import source_name
+from simclr._data.views.custom import CustomViews
 from simclr._data.views.pipeline import RandomViews, ViewMaker
 from simclr._engine import planning
 from simclr._engine.batches import Batches, Feed, Order
 from simclr._engine.devices import layout_for
-from simclr._engine.planning import Workload
+from simclr._engine.distributed import World
+from simclr._engine.planning import Workload, because, training_rows
 from simclr._engine.recorder import LeftOut
 from simclr._engine.run import Training
 from simclr._engine.step import Step
-from simclr._engine.world import World
 from simclr._errors import UserError
 from simclr._fingerprints import fingerprint
+from simclr._inputs import DataSource
 from simclr._method import SimCLR
 from simclr._models.architecture import SMALL, Architecture
 from simclr._models.backbones import size_step
 from simclr._models.network import ResNetSimCLR, count_features
-from simclr._models.state import state_of
+from simclr._models.state_dict import state_of
 from simclr._models.weights import Start, Weights
-from simclr._optim.factory import build_optimizer
+from simclr._optim.optimizers import build_optimizer
 from simclr._optim.schedule import Schedule
-from simclr._origin import Source
-from simclr._pretraining import sizing
+from simclr._pretraining.custom_parts import CustomParts
 from simclr._pretraining.data import CPU_SIDE, Data, open_data
-from simclr._pretraining.network import build_network, with_model
-from simclr._pretraining.own import OwnParts
-from simclr._pretraining.replaying import Replaying, plan_replay
-from simclr._runs.resuming import Fingerprints
+from simclr._pretraining.model import (
+    budget_of,
+    build_network,
+    crop_scale_for,
+    view_scale_for,
+    view_scale_for_patches,
+    with_model,
+)
+from simclr._pretraining.replay_plan import Replaying, plan_replay
+from simclr._runs.resume import Fingerprints
 
 _BLUR_FROM = 96
 _HEAD_BOOST = 3  # over the rate of the last blocks
@@ -116,8 +122,8 @@ def make_plan(
     given: PretrainSettings,
     start: Weights | None,
     first: Start | None,
-    source: Source,
-    own: OwnParts,
+    source: DataSource,
+    own: CustomParts,
     world: World,
 ) -> Plan:
     """`start` has the weights to go on from. On a resume, they are not the run's `first`."""
@@ -133,11 +139,11 @@ def make_plan(
     augment = _settled_augment(given, architecture, shape, device)
     views: RandomViews = ViewMaker(augment, given.dataset.s, preprocessing)
     if own.augment is not None:
-        views = OwnViews(own.augment, augment.views, preprocessing)
+        views = CustomViews(own.augment, augment.views, preprocessing)
     for size in {views.size, shape[:2]}:
         count_features(network.backbone, architecture, size)
     method = SimCLR(network, augment.views, given.loss, own.loss).to(device)
-    network.to(memory_format=layout_for(device, method.is_callers))
+    network.to(memory_format=layout_for(device, method.is_custom))
 
     given = with_model(given, network).updated(dataset=data.settings, augment=augment)
     given = planning.with_optimizer(given, suits_muon=architecture.base_model == SMALL)
@@ -145,7 +151,7 @@ def make_plan(
     work = _workload(given, network, example, len(data.train), max(shape[:2]), device)
     settings = planning.settle(SettledPretraining, given, work, world)
     own.check_loss(settings.batch_size, network._head_shape.out_dim, world)
-    if isinstance(views, OwnViews):
+    if isinstance(views, CustomViews):
         _check_repeatable(views, data, settings, world)
     elif settings.compile:
         views = ViewMaker(augment, given.dataset.s, preprocessing, compiled=True)
@@ -155,7 +161,7 @@ def make_plan(
     return Plan(settings, data, network, method, views, history, first, replaying)
 
 
-def _seen_in(data: Data, uses_labels: bool, own: OwnParts) -> History:
+def _seen_in(data: Data, uses_labels: bool, own: CustomParts) -> History:
     images = data.images
     labelled = data.train[(images.labels[data.train] >= 0) & uses_labels]
     if uses_labels and own.loss is not None:
@@ -182,11 +188,11 @@ def _settled_augment(
         )
     side, scale, crops = max(height, width), 1.0, USUAL_CROPS
     if architecture.base_model == SMALL:
-        budget = sizing.budget_of(settings, side, architecture.stem, device)
-        scale = sizing.view_scale_for(settings, budget, side, architecture.stem)
-        crops = sizing.crop_scale_for(or_else(augment.view_scale, scale))
+        budget = budget_of(settings, side, architecture.stem, device)
+        scale = view_scale_for(settings, budget, side, architecture.stem)
+        crops = crop_scale_for(or_else(augment.view_scale, scale))
     elif settings.model.train_blocks != "all" and device.type == "cpu" and height == width:
-        scale = sizing.view_scale_for_patches(side, size_step(architecture))
+        scale = view_scale_for_patches(side, size_step(architecture))
     blur = 0.5 if min(height, width) >= _BLUR_FROM else 0.0
     return SettledAugment.of(augment, scale, blur, crops)
 
@@ -210,7 +216,7 @@ def _workload(
 
 
 def _check_repeatable(
-    views: OwnViews, data: Data, settings: SettledPretraining, world: World
+    views: CustomViews, data: Data, settings: SettledPretraining, world: World
 ) -> None:
     if views.is_repeatable(data.images.pixels(data.train[:4])):
         return
@@ -221,3 +227,64 @@ def _check_repeatable(
             "micro_batch_size to the batch size."
         )
     warn(f"{problem}, so this run cannot be repeated or resumed exactly")
+
+
+def describe(plan: Plan, given: PretrainSettings, world: World) -> str:
+    rows = [
+        *_data_rows(plan, given),
+        ("views", _views(plan, given)),
+        ("model", _model(plan, given, world)),
+        ("head", str(plan.network._head_shape)),
+        *training_rows(plan.settings, given, len(plan.data.train), world),
+    ]
+    return f"Plan\n{table(rows)}"
+
+
+def _data_rows(plan: Plan, given: PretrainSettings) -> list[tuple[str, str]]:
+    data, images = plan.data, plan.data.images
+    classes = f"{len(images.classes):,} classes" if images.classes else "no classes"
+    place = "streamed" if images.store.pixels is None else "decoded once"
+    splits = f"{len(data.train):,} training, {len(data.valid):,} validation"
+    if count := len(images.splits.test):
+        made = "made from the training images, " * bool(len(images.splits.made_test))
+        splits += f", {count:,} test ({made}left out)"
+    reason = "for those weights" if plan.settings.fine_tune_from else "from the images and device"
+    chosen = because(given.dataset.input_shape, reason)
+    return [
+        ("data", f"{source_name(data.settings)}: {classes}, {place}"),
+        ("splits", splits),
+        ("input", f"{images.preprocessing}{_scales(images)}{chosen}"),
+    ]
+
+
+def _scales(images: ImageSet) -> str:
+    depths, preprocessing = set(images.store.facts["depth"].tolist()), images.preprocessing
+    ranges = {1: ("16-bit", preprocessing.uint16_range), 2: ("float", preprocessing.float_range)}
+    return "".join(
+        f"; {name} values from {low:g} to {high:g}"
+        for depth, (name, (low, high)) in ranges.items()
+        if depth in depths
+    )
+
+
+def _views(plan: Plan, given: PretrainSettings) -> str:
+    own, (height, width) = plan.settings.own_parts, plan.views.size
+    loss = "your own loss" if "loss" in own else f"temperature {plan.settings.loss.temperature}"
+    loss += ", with a class's images as positives" * plan.method.uses_labels
+    views = f"{plan.views.count} of {height} x {width}"
+    if plan.replaying:
+        views += f", each trained on about {plan.replaying.passes} times"
+    if "augment" in own:
+        return f"{views} by your own augment, {loss}"
+    return f"{views}, {loss}{because(given.augment.view_scale, 'suits this backbone and length')}"
+
+
+def _model(plan: Plan, given: PretrainSettings, world: World) -> str:
+    settings, weights = plan.settings, list(plan.network.backbone.parameters())
+    text = f"{plan.network._architecture}, {sum(w.numel() for w in weights) / 1e6:.1f}M weights"
+    if settings.model.train_blocks != "all":
+        text += f", {sum(w.numel() for w in weights if w.requires_grad) / 1e6:.1f}M of them trained"
+    reason = "sized for a CPU" if world.device.type == "cpu" else "a stock ResNet for a GPU"
+    if settings.fine_tune_from:
+        text, reason = f"{text}; from {settings.fine_tune_from}", "as in those weights"
+    return text if plan.method.is_custom else text + because(given.model.base_model, reason)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from simclr._runs.folder import RunFolder
+from simclr._runs.run_folder import RunFolder
 
 
 class Logs:

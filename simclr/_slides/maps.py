@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from simclr._console import Progress, some
-from simclr._data.sources.cells import identity
+from simclr._data.sources.labels import identity
 from simclr._errors import UserError, needs_extra
-from simclr._slides.cells import Cells
-from simclr._slides.folder import Record, TileFolder, read_record
+from simclr._slides.grid import Cells
+from simclr._slides.tile_folder import Record, TileFolder, read_record
 
 
 class Maps:
@@ -66,7 +66,7 @@ class Maps:
         self, rows: np.ndarray, scores: np.ndarray, classes: Sequence[str], is_multilabel: bool
     ) -> list[Path]:
         """The rows' `scores` are probabilities [N, classes] or, with no classes, values [N, 1]."""
-        from simclr._slides.drawing import draw, legend_for
+        from simclr._slides.heatmap import draw, legend_for
 
         legend, files = legend_for(scores, classes, is_multilabel), []
         with Progress("drawing maps", len(self._rows_of)) as progress:
@@ -78,7 +78,7 @@ class Maps:
                 files.append(self._folder / f"{name}.png")
                 draw(files[-1], self._tiles.thumbnail(name), record.grid, cells, own, legend)
                 if record.place:
-                    from simclr._slides.raster import write_raster
+                    from simclr._slides.geography import write_raster
 
                     files.append(self._folder / f"{name}.tif")
                     write_raster(files[-1], record.place, cells, own, classes, is_multilabel)

@@ -18,12 +18,12 @@ from rasterio.windows import Window
 
 from simclr._config.fields import or_else
 from simclr._console import warn
-from simclr._data.geotiff import is_mask
 from simclr._data.nodata import holes
+from simclr._data.raw_image import is_mask
 from simclr._errors import first_line
 from simclr._slides.geography import georeference, place_of, using_gdal
 from simclr._slides.grid import Grid, Position
-from simclr._slides.original import LeftOutError, Original
+from simclr._slides.large_image import LeftOutError, Original
 from simclr._slides.settings import TileSettings
 
 _MIN_COVER = 0.5

@@ -1,10 +1,11 @@
-"""A whole slide, read with OpenSlide."""
+"""A whole slide, read with OpenSlide: its scale, its tissue and its tiles."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import imagecodecs
 import numpy as np
@@ -13,11 +14,94 @@ from PIL import Image
 
 from simclr._config.fields import or_else
 from simclr._errors import first_line
-from simclr._slides import tissue
 from simclr._slides.grid import Grid, Position
-from simclr._slides.original import LeftOutError, Original
-from simclr._slides.scale import Scan
+from simclr._slides.large_image import LeftOutError, Original
 from simclr._slides.settings import TileSettings
+
+_MAGNIFICATION = 20.0
+_MICRONS_AT_1X = 10.0  # the convention by which 20x is 0.5 microns a pixel
+_COARSEST_SCAN = 16.0  # beyond it lie the 72 or 300 dpi that programs write when they know nothing
+_TOLERANCE = 0.05
+
+
+class Scan(NamedTuple):
+    microns: float | None
+    objective: float | None
+
+    @classmethod
+    def of(cls, properties: Mapping[str, str], settings: TileSettings) -> Self:
+        microns, objective = (
+            float(properties.get(f"openslide.{key}", 0)) for key in ("mpp-x", "objective-power")
+        )
+        return cls(
+            microns if 0 < microns < _COARSEST_SCAN else settings.scan_microns,
+            objective if objective > 0 else None,
+        )
+
+    def reduction(self, settings: TileSettings, levels: Sequence[float]) -> float:
+        """One near a stored level or a power of two becomes that, as 0.499 microns pass for 0.5."""
+        exact = self._exact_reduction(settings)
+        power = 2.0 ** max(0, round(math.log2(exact)))
+        return next(
+            (near for near in (*levels, power) if abs(near / exact - 1) <= _TOLERANCE), exact
+        )
+
+    def _exact_reduction(self, settings: TileSettings) -> float:
+        if settings.microns and self.microns:
+            reduction, finest = settings.microns / self.microns, f"microns={self.microns:.4g}"
+        elif settings.microns and self.objective:
+            raise LeftOutError(
+                f"it states {self.objective:g}x, but no microns a pixel. Cut it by magnification, "
+                "or set scan_microns to what it was scanned at"
+            )
+        elif power := self.objective or (self.microns and _MICRONS_AT_1X / self.microns):
+            reduction = power / or_else(settings.magnification, _MAGNIFICATION)
+            finest = f"magnification={power:.3g}"
+        else:
+            raise LeftOutError(
+                "it states no scale. Set scan_microns to the microns a pixel that it was scanned "
+                "at (about 0.25 at 40x, 0.5 at 20x). If it is not a slide, set kind=scene"
+            )
+        if reduction * (1 + _TOLERANCE) < 1:
+            raise LeftOutError(
+                f"the tiles would be finer than the scan. The finest that it gives is {finest}"
+            )
+        return reduction
+
+
+_USUAL_GLASS = (245, 245, 245)
+_DARKEST_GLASS, _STRONGEST_TINT = 170, 14
+_BLACK = 20  # some scanners fill what they pass over with black, and others with pure white
+_STAINED = 14  # darker than glass by this much in any colour, as even pale tissue is
+_TRACE = 4  # what a little of it leaves in a thumbnail
+
+
+def glass_colour(thumbnail: np.ndarray) -> np.ndarray:
+    """That of the brighter among the pixels that are bright and nearly grey."""
+    pixels = thumbnail[::4, ::4].reshape(-1, 3)
+    low, high = pixels.min(axis=1), pixels.max(axis=1)
+    clear = pixels[(low >= _DARKEST_GLASS) & (high - low <= _STRONGEST_TINT) & (low < 254)]
+    if len(clear) < 0.01 * len(pixels):
+        return np.array(_USUAL_GLASS)
+    return np.percentile(clear, 75, axis=0).astype(int)
+
+
+def may_hold_tissue(thumbnail: np.ndarray, glass: np.ndarray) -> np.ndarray:
+    """For each pixel. It errs towards yes: the tile itself decides."""
+    return _is_darker(thumbnail, glass - _TRACE)
+
+
+def cover(tile: np.ndarray, glass: np.ndarray) -> float:
+    step = max(1, len(tile) // 56)
+    return float(_is_darker(tile[::step, ::step], glass - _STAINED).mean())
+
+
+def _is_darker(pixels: np.ndarray, colour: np.ndarray) -> np.ndarray:
+    red, green, blue = np.moveaxis(pixels, 2, 0)
+    most_red, most_green, most_blue = colour.tolist()
+    is_lit = (red > _BLACK) | (green > _BLACK) | (blue > _BLACK)
+    return is_lit & ((red < most_red) | (green < most_green) | (blue < most_blue))
+
 
 _MIN_COVER = 0.1  # fat and alveoli are mostly empty
 _READ_SIDE = 1024  # of the pieces that the thumbnail is made from
@@ -72,8 +156,8 @@ class Slide(Original):
         for corner, image in zip(corners, pool.map(piece, corners), strict=True):
             thumbnail.paste(image, corner)
         pixels = np.asarray(thumbnail)
-        self._glass = tissue.glass_colour(pixels)
-        self._worth_reading = tissue.may_hold_tissue(pixels, self._glass)
+        self._glass = glass_colour(pixels)
+        self._worth_reading = may_hold_tissue(pixels, self._glass)
         return thumbnail
 
     def tiles(self, positions: Sequence[Position]) -> Iterator[tuple[Position, bytes]]:
@@ -83,7 +167,7 @@ class Slide(Original):
                 continue
             image = self._read(position, self._level, (self._side, self._side))
             pixels = np.asarray(image.resize((self._size, self._size), Image.Resampling.LANCZOS))
-            if tissue.cover(pixels, self._glass) >= self.min_cover:
+            if cover(pixels, self._glass) >= self.min_cover:
                 yield position, _as_png(pixels)
 
     def close(self) -> None:

@@ -7,8 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, call
 
-from simclr._config.layers import RECIPES, from_arguments, from_config
-from simclr._config.loading import fields_of, load_settings, to_yaml
+from simclr._config.layers import (
+    RECIPES,
+    fields_of,
+    from_arguments,
+    from_config,
+    load_settings,
+    to_yaml,
+)
 from simclr._config.schema import PretrainSettings
 from simclr._errors import UserError
 

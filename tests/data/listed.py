@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.opening import open_catalog, with_absolute_paths
+from simclr._data.sources.dispatch import open_catalog, with_absolute_paths
 
 
 def touch(*paths):

@@ -12,7 +12,7 @@ from PIL import Image
 from support import finish, open_source, patterns, save_image, start, unit_pixels, write_classes
 
 from simclr._data import workers
-from simclr._data.cache_entries import CacheEntry, cache_folder
+from simclr._data.cache import CacheEntry, cache_folder
 from simclr._errors import UserError
 
 pytestmark = pytest.mark.usefixtures("own_cache")

@@ -10,11 +10,11 @@ from listed import catalog_of, touch
 from support import open_source, patterns, save_image
 
 from simclr._config.dataset import DatasetSettings
-from simclr._data.choosing import open_for_training
-from simclr._data.sources.appending import WithUnlabeled
-from simclr._data.sources.opening import open_catalog
+from simclr._data.auto_preprocessing import open_for_training
+from simclr._data.sources.dispatch import open_catalog
+from simclr._data.sources.unlabeled import WithUnlabeled
 from simclr._errors import UserError
-from simclr._origin import Source
+from simclr._inputs import DataSource
 from simclr._pretraining.data import open_data
 
 
@@ -30,7 +30,7 @@ def named(images):
 
 
 def for_pretraining(source, **dataset):
-    source = Source(DatasetSettings(source=source, num_workers=0, **dataset))
+    source = DataSource(DatasetSettings(source=source, num_workers=0, **dataset))
     return open_data(source, source.catalog(), None, None, torch.device("cpu"))
 
 

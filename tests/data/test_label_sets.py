@@ -10,11 +10,11 @@ from listed import catalog_of, touch
 from support import patterns
 
 from simclr._config.dataset import DatasetSettings
-from simclr._data.choosing import open_for_training
-from simclr._data.sources.label_sets import with_label_sets
+from simclr._data.auto_preprocessing import open_for_training
+from simclr._data.sources.labels import with_label_sets
 from simclr._data.splits import Past
 from simclr._errors import UserError
-from simclr._origin import Source
+from simclr._inputs import DataSource
 from simclr._pretraining.data import open_data
 
 # Both classes, the second, neither, and not labelled.
@@ -97,13 +97,13 @@ def test_pretraining_sets_aside_the_test_split_that_evaluation_makes():
     settings, data = DatasetSettings(), (patterns([0] * 25, side=8), marks)
 
     def test_rows(past):
-        source = Source(settings, data, past=past)
+        source = DataSource(settings, data, past=past)
         return open_data(
             source, source.catalog(), None, None, torch.device("cpu")
         ).images.splits.test
 
     Path("classes.txt").write_text("2\n0\n1\n")
-    catalog = with_label_sets(Source(settings, data).catalog())
+    catalog = with_label_sets(DataSource(settings, data).catalog())
     images = open_for_training(catalog, settings.updated(classes="classes.txt"), 8, None)
     assert images.catalog.label_sets.marks.tolist() == marks[:, [2, 0, 1]].tolist()
     assert marks[images.splits.test].sum(axis=0).tolist() == [4, 1, 1]

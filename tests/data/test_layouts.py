@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from listed import catalog_of, touch
 
 from simclr._config.dataset import DatasetSettings
+from simclr._data.sources.archives import splits_of_shards
 from simclr._data.sources.layout import read_layout
-from simclr._data.sources.shards import splits_of_shards
 from simclr._errors import UserError
 
 

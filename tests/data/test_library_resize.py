@@ -9,8 +9,7 @@ from PIL import Image
 from support import patterns, save_image
 
 import simclr
-from simclr._data.preprocessing import Preprocessing
-from simclr._data.spec import DecodeSpec
+from simclr._data.preprocessing import DecodeSpec, Preprocessing
 from simclr._data.workers import decode_chunks
 from simclr._models.hub import timm_preprocessing
 

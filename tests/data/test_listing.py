@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.delimited import parse_numbers
-from simclr._data.sources.listing import read_listing
+from simclr._data.sources.annotations import read_listing
+from simclr._data.sources.tables import parse_numbers
 from simclr._errors import UserError
 
 PATHS, LABELS = ["im/a 1.png", "im/b.png", "im/é.png"], ["cat", "dog", "bär"]

@@ -9,7 +9,7 @@ import torch
 from support import TINY, open_source, unit_pixels
 
 import simclr
-from simclr._data.choosing import check_ranges
+from simclr._data.auto_preprocessing import check_ranges
 from simclr._data.preprocessing import Preprocessing
 from simclr._errors import UserError
 

@@ -5,9 +5,9 @@ from scipy.stats import ks_2samp
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as tv
 
-from simclr._config.settled import SettledAugment
+from simclr._config.schema import SettledAugment
 from simclr._data.preprocessing import Pixels, Preprocessing
-from simclr._data.views import geometry
+from simclr._data.views import transforms
 from simclr._data.views.parameters import draw_parameters
 from simclr._data.views.pipeline import ViewMaker, center_view
 
@@ -62,7 +62,7 @@ def test_each_operation_matches_torchvision(
     operations, shape, side, scale, as_on_a_gpu, monkeypatch
 ):
     if as_on_a_gpu:
-        monkeypatch.setattr(geometry, "is_eager_cpu", lambda _: False)
+        monkeypatch.setattr(transforms, "is_eager_cpu", lambda _: False)
     pixels, views = batch(6, *shape), maker(side, shape[2], views=3, view_scale=scale, **operations)
     chosen = draw_parameters(views.settings, 1.0, pixels.sizes, shape, (5,))
     expected = [by_torchvision(pixels.values[row // 3], chosen, row, views) for row in range(18)]

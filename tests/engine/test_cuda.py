@@ -16,7 +16,7 @@ from support import (
 
 import feature_eval
 import simclr
-from simclr._config.settled import SettledAugment
+from simclr._config.schema import SettledAugment
 from simclr._data import store
 from simclr._data.views.pipeline import ViewMaker
 from simclr._engine.step import Step

@@ -26,10 +26,10 @@ from support import (
 from torch import nn
 
 import simclr
-from simclr._engine import memory
-from simclr._engine.passes import Passes, split_evenly, with_shared_batch_norm
+from simclr._engine import devices
+from simclr._engine.distributed import World
+from simclr._engine.gradient_cache import Passes, split_evenly, with_shared_batch_norm
 from simclr._engine.precision import NativePrecision
-from simclr._engine.world import World
 from simclr._errors import StoppedError, UserError
 
 # After a step of plain SGD, the weights differ exactly as the gradients do.
@@ -132,7 +132,7 @@ def test_clipping_bounds_the_step(shapes):
 
 
 def test_auto_splits_a_batch_that_would_not_fit(shapes, monkeypatch, capsys):
-    monkeypatch.setattr(memory, "_memory_for_activations", lambda _: 2e6)
+    monkeypatch.setattr(devices, "_memory_for_activations", lambda _: 2e6)
     run = simclr.pretrain(PLAIN, data=shapes)
     assert "would not fit in memory" in capsys.readouterr().err
     assert 1 < saved(run / "encoder.pt")["settings"]["micro_batch_size"] < 15

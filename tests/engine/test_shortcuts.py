@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import simclr
-from simclr._engine import step, winograd
-from simclr._engine.shortcuts import Shortcuts
+from simclr._engine import cpu_kernels, step
+from simclr._engine.cpu_kernels import Shortcuts
 
 
 def run(network, maps):
@@ -94,18 +94,18 @@ def test_products_that_may_round_keep_the_direct_convolution(request):
 @pytest.mark.slow
 def test_a_stock_resnet_trains_alike(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(winograd, "convolve", Mock(wraps=winograd.convolve))
+    monkeypatch.setattr(cpu_kernels, "convolve", Mock(wraps=cpu_kernels.convolve))
     found, expected, _ = both_ways(torchvision.models.resnet18(), 64, 3, 32, 32)
-    assert winograd.convolve.call_count == 7  # those of stride 1 in the first two stages
+    assert cpu_kernels.convolve.call_count == 7  # those of stride 1 in the first two stages
     torch.testing.assert_close(found, expected)
 
 
 def test_a_run_takes_them_and_follows_the_same_path(shapes, monkeypatch):
     settings = TINY | {"max_steps": 3, "log_every_n_steps": 1}
     settings |= {"optimizer": "sgd", "learning_rate": 0.01}
-    monkeypatch.setattr(winograd, "convolve", Mock(wraps=winograd.convolve))
+    monkeypatch.setattr(cpu_kernels, "convolve", Mock(wraps=cpu_kernels.convolve))
     found = simclr.pretrain(settings, data=shapes, out="with")
-    assert winograd.convolve.call_count >= 3
+    assert cpu_kernels.convolve.call_count >= 3
     monkeypatch.setattr(step, "Shortcuts", nullcontext)
     expected = simclr.pretrain(settings, data=shapes, out="without")
     for name in ("train_loss", "gradient_norm"):

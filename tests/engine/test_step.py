@@ -8,17 +8,16 @@ from support import TINY, assert_similar_change
 import simclr
 from feature_eval._finetuning.method import Supervised
 from feature_eval._tasks import Classes, Units
-from simclr._config.schema import LossSettings, TrainingSettings
-from simclr._config.settled import SettledAugment, SettledTraining
+from simclr._config.schema import LossSettings, SettledAugment, SettledTraining, TrainingSettings
 from simclr._data.preprocessing import Pixels, Preprocessing
 from simclr._data.views.pipeline import ViewMaker
 from simclr._engine import devices, planning, precision
 from simclr._engine.batches import Batch
+from simclr._engine.distributed import World
 from simclr._engine.step import Step
-from simclr._engine.world import World
 from simclr._errors import UserError
 from simclr._method import SimCLR
-from simclr._optim.factory import build_optimizer
+from simclr._optim.optimizers import build_optimizer
 
 META, IMAGES = torch.device("meta"), 6
 SETTLED = {"epochs": 1, "batch_size": IMAGES, "micro_batch_size": IMAGES, "compile": False}

@@ -31,7 +31,7 @@ from feature_eval._finetuning.settings import FinetuneSettings
 from feature_eval._tasks import TASKS, Classes
 from simclr._errors import StoppedError, UserError
 from simclr._models.loading import read_weights
-from simclr._runs.folder import RunFolder
+from simclr._runs.run_folder import RunFolder
 
 QUICK = {"batch_size": 16, "precision": "fp32", "device": "cpu", "max_steps": 30}
 

@@ -16,7 +16,7 @@ from feature_eval._probing.paired import Marks, difference
 from feature_eval._report import public, verdict
 from feature_eval._tasks import Classes
 from simclr._errors import UserError
-from simclr._monitor.pictures import thumbnails
+from simclr._monitor.thumbnails import thumbnails
 
 HOSTILE = ["<img src=x onerror=document.title=1>", 'a&b "$\\frac$"', "_猫"]
 

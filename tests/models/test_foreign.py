@@ -10,7 +10,7 @@ from torch import nn
 import simclr
 from simclr._data.preprocessing import IMAGENET_MEAN
 from simclr._errors import UserError
-from simclr._models.foreign import read_foreign
+from simclr._models.foreign.reader import read_foreign
 
 IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 WIDER = torch.rand(2, 3, 40, 40, generator=torch.Generator().manual_seed(1))  # for instance norm

@@ -4,7 +4,7 @@ from torch import nn
 
 from simclr._engine import devices
 from simclr._errors import UserError
-from simclr._models.integers import IntegerLinears
+from simclr._models.quantization import IntegerLinears
 
 CPU = torch.device("cpu")
 

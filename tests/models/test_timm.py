@@ -8,7 +8,7 @@ from simclr._data.preprocessing import Preprocessing
 from simclr._errors import UserError
 from simclr._models.architecture import Architecture
 from simclr._models.backbones import size_step
-from simclr._models.state import state_of
+from simclr._models.state_dict import state_of
 from simclr._models.weights import Weights
 from simclr.export import export_encoder
 

@@ -9,16 +9,16 @@ from torch import nn
 
 import simclr
 from feature_eval import knn_probe, linear_probe
-from simclr._config.settled import SettledTraining
+from simclr._config.schema import SettledTraining
 from simclr._data.preprocessing import Preprocessing
-from simclr._engine.passes import with_shared_batch_norm
+from simclr._engine.gradient_cache import with_shared_batch_norm
 from simclr._errors import StoppedError, UserError
+from simclr._models.adaptation import sized_for
 from simclr._models.architecture import Architecture
 from simclr._models.blocks import freeze_all_but
-from simclr._models.input_size import sized_for
-from simclr._models.state import state_of
+from simclr._models.state_dict import state_of
 from simclr._models.weights import Weights
-from simclr._optim.factory import build_optimizer
+from simclr._optim.optimizers import build_optimizer
 from simclr.export import export_encoder
 
 QUICK = {"batch_size": 16, "precision": "fp32", "device": "cpu", "max_steps": 4}

@@ -6,8 +6,8 @@ import torch
 from support import TINY, assert_same_weights, events, metrics, patterns, saved
 
 import simclr
-from simclr import _measures as measures
-from simclr._monitor.health import Health
+from simclr import _metrics as measures
+from simclr._monitor.monitor import Health
 
 SCALARS = {
     *("train_loss", "validation_loss", "chance_loss", "cosine_lr_decay", "contrastive_top1"),

@@ -11,13 +11,12 @@ from torch import nn
 import simclr
 from feature_eval import extract_features
 from simclr._engine.batches import Batches, Order
+from simclr._engine.distributed import World
 from simclr._engine.replay import Replay
 from simclr._engine.step import Step
-from simclr._engine.world import World
 from simclr._errors import StoppedError, UserError
-from simclr._models.class_token import class_token_parts, first_token_only
-from simclr._models.cut import Cut
-from simclr._models.small import SmallResNet
+from simclr._models.blocks import Cut, class_token_parts, first_token_only
+from simclr._models.small_resnet import SmallResNet
 from simclr._optim.schedule import Schedule
 
 IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))

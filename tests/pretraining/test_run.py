@@ -23,7 +23,7 @@ from support import (
 )
 
 import simclr
-from simclr._data.images import ImageSet
+from simclr._data.image_set import ImageSet
 from simclr._engine.step import Step
 from simclr._errors import UserError
 

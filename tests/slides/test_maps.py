@@ -11,8 +11,8 @@ from PIL import Image
 from support import ROOT, TINY, call, words
 
 from simclr._errors import UserError
-from simclr._interface.maps import Maps
-from simclr._slides.drawing import legend_for
+from simclr._slides.heatmap import legend_for
+from simclr._slides.maps import Maps
 
 TURNED = rasterio.Affine(8, 6, 500_000, 6, -8, 4_600_000)
 

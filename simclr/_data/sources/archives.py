@@ -1,19 +1,42 @@
-"""Zip files, and what the readers of all archives share."""
+"""Zip files, and tar shards in the WebDataset layout."""
 
+import json
 import os
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.catalog import Catalog, file_stamp, hash64, is_clutter
-from simclr._data.sources.tree import name_other_images, read_tree
+from simclr._console import notice, some
+from simclr._data.sources.catalog import (
+    TRAIN,
+    Catalog,
+    file_stamp,
+    hash64,
+    is_clutter,
+    is_image_path,
+    labels_or_targets,
+    member_stamps,
+)
+from simclr._data.sources.labels import clean_labels, clean_names
+from simclr._data.sources.layout import read_layout
+from simclr._data.sources.split_names import (
+    COMPANION_WORDS,
+    IMAGE_WORDS,
+    PLAIN_SPLITS,
+    SPLIT_WORDS,
+    parse_name,
+    splits_of_words,
+)
+from simclr._data.sources.tree import hint_at_tables, name_other_images, read_tree
 from simclr._errors import UserError, first_line
 from simclr._files import decode_text
 
@@ -96,3 +119,222 @@ def _members_by_name(archive: zipfile.ZipFile, encoding: str | None) -> dict[str
         text = decode_text("\x1f".join(unflagged).encode("cp437"), what, encoding, usual="cp437")
         names |= zip(unflagged, text.split("\x1f"), strict=True)
     return {name.replace("\\", "/").removeprefix("./"): member for member, name in names.items()}
+
+
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_LABEL_WORDS = ("cls", "class", "label")
+
+
+class _TarReader:
+    def __init__(self, shards: Sequence[Path], places: np.ndarray) -> None:
+        self._shards, self._places, self._open = shards, places, LastOpened(tarfile.open)
+
+    def __getitem__(self, row: int) -> Any:
+        shard, offset, size = self._places[row].tolist()
+        stream = self._open(self._shards[shard]).fileobj
+        stream.seek(offset)
+        return stream.read(size)
+
+
+@dataclass
+class _Shard:
+    images: dict[str, tuple[int, int]] = field(default_factory=dict)  # offset and size
+    # By sample, then by part, such as `cls` or `output.json`.
+    labels: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    groups: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    others: list[str] = field(default_factory=list)
+    fields: set[str] = field(default_factory=set)  # what dataset.label_column could name
+
+
+def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> Catalog:
+    members, places, values, groups, stamps, others = [], [], [], [], [], []
+    fields, extras = set[str](), set[str]()
+    for number, path in enumerate(shards):
+        with reading(path):
+            shard = _index_shard(path, settings)
+        samples = _samples(list(shard.images), path, settings)
+        extras |= {_key_and_part(name)[1] for name in shard.images.keys() - samples}
+        members += samples
+        places += [(number, *shard.images[name]) for name in samples]
+        values += [_value_for(name, shard.labels) for name in samples]
+        groups += [_value_for(name, shard.groups) for name in samples]
+        positions = {name: position for position, name in enumerate(shard.images)}
+        stamps.append(member_stamps(path, len(positions))[[positions[name] for name in samples]])
+        others += shard.others
+        fields |= shard.fields
+    name_other_images(others)
+    if extras:
+        notice(f"the members {some(sorted(extras))} go with other images, and are not samples")
+
+    layout = read_layout(members, settings)
+    rows, splits = layout.rows, layout.splits
+    if splits is None and (given := splits_of_shards(shards, root, settings)):
+        splits = [given[places[row][0]] for row in rows]
+    prefixes = [f"{shard.relative_to(root).as_posix()}/" * (len(shards) > 1) for shard in shards]
+    catalog = Catalog(
+        _TarReader(shards, np.array(places, np.int64)[rows]),
+        [prefixes[places[row][0]] + members[row] for row in rows],
+        np.concatenate(stamps)[rows],
+        labels=layout.labels,
+        splits=splits,
+        sequential=any(shard.suffix.lower() != ".tar" for shard in shards),
+    )
+    choices = some(sorted(fields), 8) or "none"
+    for role, found in {"label": values, "group": groups}.items():
+        if (name := getattr(settings, f"{role}_column")) and set(found) <= {None}:
+            raise UserError(
+                f"{shards[0]} has no part or JSON key {name}. Set dataset.{role}_column to one "
+                f"that it has: {choices}."
+            )
+    if settings.group_column:
+        cells = ["" if groups[row] is None else str(groups[row]) for row in rows]
+        catalog.groups = clean_names(cells, "the groups of the shards")
+    if settings.labels != "folders" and any(value is not None for value in values):
+        labels, catalog.targets = labels_or_targets([values[row] for row in rows])
+        catalog.labels = labels and clean_labels(labels, "the shards", settings)
+    elif not catalog.labels:
+        hint = (
+            f"If a part or JSON key of the shards has them ({choices}), set dataset.label_column."
+        )
+        catalog.label_hint = hint if fields else hint_at_tables(others)
+    return catalog
+
+
+def splits_of_shards(
+    shards: Sequence[Path], root: Path, settings: DatasetSettings
+) -> list[str] | None:
+    """From names such as `train-0001.tar` or `test/0.parquet`. Other shards are for training."""
+    if settings.layout == "classes":
+        return None
+    names = [parse_name(shard.relative_to(root).as_posix()) for shard in shards]
+    common = set.intersection(*(set(name.words) for name in names))
+
+    def split_word(words: Sequence[str]) -> str:
+        """The last of those that tell the shards apart. `dev` in all of them names the data."""
+        own = [word for word in words if word in SPLIT_WORDS and word not in common]
+        plain = [word for word in own or words if word in PLAIN_SPLITS]
+        return next(reversed(plain or own), "")
+
+    words = [split_word(name.words) for name in names]
+    unsplit = [set(name.core) for name, word in zip(names, words, strict=True) if not word]
+    if unsplit and settings.layout == "auto":
+        usual = set.union(*unsplit)
+        for shard, name, word in zip(shards, names, words, strict=True):
+            if word and not set(name.core) <= usual | SPLIT_WORDS.keys():
+                raise UserError(
+                    f"{shard.name} may be named after a split or after what it shows, since other "
+                    "shards name no split. Set dataset.layout=splits or dataset.layout=classes."
+                )
+    splits = splits_of_words(words)
+    return [splits.get(word, TRAIN) for word in words] if splits else None
+
+
+def _key_and_part(name: str) -> tuple[str, str]:
+    """WebDataset pairs files whose names agree up to the first dot."""
+    folder, _, file = name.rpartition("/")
+    stem, _, part = file.partition(".")
+    return f"{folder}/{stem}", part.lower()
+
+
+def _title(part: str) -> str:
+    """`mask` of `mask.png`, and "" of `png`."""
+    return part.rpartition(".")[0]
+
+
+def _samples(images: list[str], shard: Path, settings: DatasetSettings) -> list[str]:
+    """One image of each sample. In a plain tar file, cat.1.jpg and cat.2.jpg are two samples."""
+    if wanted := (settings.path_column or "").lower():
+        parts = [_key_and_part(name)[1] for name in images]
+        chosen = [n for n, p in zip(images, parts, strict=True) if wanted in (p, _title(p))]
+        if images and not chosen:
+            raise UserError(
+                f"{shard} has no images called {wanted}. Set dataset.path_column to one of "
+                f"{some(sorted(set(parts)), 8)}."
+            )
+        return chosen
+    by_key: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in images:
+        key, part = _key_and_part(name)
+        by_key[key][part] = name
+    extras, several = set[str](), []
+    for sample in by_key.values():
+        words = {part: parse_name(_title(part)).words for part in sample} if len(sample) > 1 else {}
+        main = [part for part in words if not COMPANION_WORDS.intersection(words[part])]
+        if main:
+            extras.update(sample[part] for part in words if part not in main)
+        if len(main) > 1 and all(
+            "".join(words[part]).isalpha() or not words[part] for part in main
+        ):
+            several.append({part: sample[part] for part in main})
+    # Where only a few files share a stem, that is chance.
+    for sample in several if 2 * len(several) > len(by_key) else ():
+        main = [part for part in sample if not _title(part)]
+        main = main or [part for part in sample if _title(part) in IMAGE_WORDS]
+        if len(main) != 1:
+            raise UserError(
+                f"the samples of {shard} have several images, which may be masks or other views: "
+                f"{', '.join(sample)}. Set dataset.path_column to the one to use."
+            )
+        extras.update(name for part, name in sample.items() if part != main[0])
+    return [name for name in images if name not in extras]
+
+
+def _value_for(image: str, values: dict[str, dict[str, Any]]) -> Any:
+    """That of the part titled as the image is, or of an untitled part, or of the only one."""
+    key, own = _key_and_part(image)
+    found = values.get(key, {})
+    parts = sorted(found, key=lambda part: part.endswith("json"))
+    for title in (_title(own), ""):
+        if alike := [part for part in parts if _title(part) == title]:
+            return found[alike[0]]
+    titled = {found[part] for part in parts if not any(map(str.isdigit, part))}
+    return titled.pop() if len(titled) == 1 else None
+
+
+def _index_shard(path: Path, settings: DatasetSettings) -> _Shard:
+    shard = _Shard()
+    with tarfile.open(path) as archive:
+        for member in archive:
+            name = member.name.removeprefix("./")
+            if not member.isfile() or any(map(is_clutter, name.split("/"))):
+                continue
+            if is_image_path(name):
+                shard.images[name] = (member.offset_data, member.size)
+            elif name.lower().endswith((*_LABEL_WORDS, ".json", ".txt")):
+                file = archive.extractfile(member)
+                assert file
+                _note_values(shard, name, file.read(), settings)
+            else:
+                shard.others.append(name)
+        # tarfile takes a file that is cut inside a header for one that has ended.
+        assert archive.fileobj
+        archive.fileobj.seek(archive.offset)
+        if archive.fileobj.read(512) != bytes(512):
+            raise EOFError("its end marker is missing")
+    return shard
+
+
+def _note_values(shard: _Shard, name: str, content: bytes, settings: DatasetSettings) -> None:
+    key, part = _key_and_part(name)
+    record: dict[str, Any] = {}
+    if not part.endswith("json"):
+        record = {part: content}
+    elif part == "json":
+        record = loaded if isinstance(loaded := json.loads(content), dict) else {}
+    else:
+        with suppress(ValueError):  # it need not be about the sample at all
+            loaded = json.loads(content)
+            record = loaded if isinstance(loaded, dict) else {part: loaded}
+    record = {k: value for k, value in record.items() if not isinstance(value, list | dict | None)}
+    if len(shard.fields) < 100:
+        shard.fields.update(record)
+
+    def note(values: dict[str, dict[str, Any]], wanted: Sequence[str]) -> None:
+        for each in map(str.lower, wanted):
+            for title, value in record.items():
+                if each == title.lower() or (title == part and each in part.split(".")):
+                    text = value.decode("utf-8-sig").strip() if isinstance(value, bytes) else value
+                    values[key].setdefault(part, text)
+
+    note(shard.labels, [settings.label_column] if settings.label_column else _LABEL_WORDS[::-1])
+    note(shard.groups, [settings.group_column] if settings.group_column else [])

@@ -12,8 +12,8 @@ import torch
 
 from simclr._console import notice, some
 from simclr._data.sources.catalog import Catalog, labels_or_targets, member_stamps
-from simclr._data.sources.label_sets import LabelSets
-from simclr._data.sources.words import SPLIT_WORDS, splits_of_names, splits_of_words
+from simclr._data.sources.labels import LabelSets
+from simclr._data.sources.split_names import SPLIT_WORDS, splits_of_names, splits_of_words
 from simclr._errors import UserError, first_line
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
 from simclr._data.sources.catalog import TRAIN, UNLABELED, VALID
-from simclr._data.sources.words import (
+from simclr._data.sources.split_names import (
     COMPANION_WORDS,
     IMAGE_WORDS,
     PLAIN_SPLITS,

@@ -8,15 +8,12 @@ from typing import Any
 import numpy as np
 
 from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.annotating import label_by_columns, positions_among, several_hint
-from simclr._data.sources.archives import LastOpened
+from simclr._data.sources.annotations import label_by_columns, positions_among, several_hint
+from simclr._data.sources.archives import LastOpened, splits_of_shards
 from simclr._data.sources.arrays import with_class_names
 from simclr._data.sources.catalog import Catalog, labels_or_targets, member_stamps
-from simclr._data.sources.cells import clean_labels, clean_names
-from simclr._data.sources.columns import find_columns, plain, split_column
-from simclr._data.sources.delimited import SAMPLE_ROWS
-from simclr._data.sources.label_sets import LabelSets, column_marks
-from simclr._data.sources.shards import splits_of_shards
+from simclr._data.sources.labels import LabelSets, clean_labels, clean_names, column_marks
+from simclr._data.sources.tables import SAMPLE_ROWS, find_columns, plain, split_column
 from simclr._errors import UserError, first_line, needs_extra
 from simclr._files import read_bytes
 

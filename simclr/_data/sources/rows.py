@@ -11,12 +11,19 @@ from typing import NamedTuple
 from simclr._config.dataset import DatasetSettings
 from simclr._console import some, warn
 from simclr._data.sources.catalog import IMAGE_SUFFIXES
-from simclr._data.sources.columns import USUAL_NAMES, chosen_name, find_columns, plain
-from simclr._data.sources.delimited import SAMPLE_ROWS, Table, read_table
-from simclr._data.sources.label_sets import cell_of
-from simclr._data.sources.words import parse_name
+from simclr._data.sources.labels import cell_of
+from simclr._data.sources.split_names import parse_name
+from simclr._data.sources.tables import (
+    SAMPLE_ROWS,
+    USUAL_NAMES,
+    Table,
+    chosen_name,
+    find_columns,
+    plain,
+    read_table,
+)
 from simclr._errors import UserError
-from simclr._spreadsheet import as_written
+from simclr._files import as_written
 
 LISTS = "labels[]"  # the spare column that holds the lists of labels in JSON Lines
 _TOTAL = re.compile(r"\b((sub)?totals?|sum|count|average|mean)\b[^./\\]*$", re.IGNORECASE)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
-from simclr._data.sources.annotating import annotate
+from simclr._data.sources.annotations import annotate
 from simclr._data.sources.catalog import IMAGE_SUFFIXES, Catalog, is_image_path
 from simclr._data.sources.layout import read_layout
 from simclr._data.sources.rows import Finder, Rows, read_rows

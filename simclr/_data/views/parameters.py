@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simclr._config.settled import SettledAugment
+from simclr._config.schema import SettledAugment
 
 _CROP_ATTEMPTS = 10
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simclr._config.settled import SettledAugment
+from simclr._config.schema import SettledAugment
 from simclr._data.preprocessing import Pixels, Preprocessing
-from simclr._data.views import colour, geometry
+from simclr._data.views import transforms
 from simclr._data.views.parameters import HUE, ViewParameters, center_boxes, draw_parameters
 
 # A CPU works through a batch in pieces of about this many values, which stay in its cache.
@@ -68,24 +68,24 @@ class ViewMaker:
     def apply(self, values: Tensor, bounds: Tensor, chosen: ViewParameters) -> Tensor:
         """Views in [0, 1]."""
         settings, bands = self.settings, values.shape[3]
-        views = geometry.resample(values, chosen.box, chosen.flips, self.size)
+        views = transforms.resample(values, chosen.box, chosen.flips, self.size)
         views = to_unit_(views, bounds)
         if settings.quarter_turns:
             for turns in (1, 2, 3):
                 turn = partial(torch.rot90, k=turns, dims=(2, 3))
                 views = _where(chosen.turns == turns, turn, views)
         if settings.jitter_probability and self.strength:
-            weights = colour.blend_weights(chosen.factors, chosen.order)
+            weights = transforms.blend_weights(chosen.factors, chosen.order)
             for position in range(4):
                 if bands > 1 and settings.hue:
                     due = chosen.jitter & (chosen.order[:, position] == HUE)
-                    views = _where(due, colour.shift_hue, views, chosen.hue)
+                    views = _where(due, transforms.shift_hue, views, chosen.hue)
                 if position < 3:
-                    views = colour.blend_(views, weights[position])
+                    views = transforms.blend_(views, weights[position])
         if settings.grey_probability and bands > 1:
-            views = _where(chosen.grey, colour.greyscale, views)
+            views = _where(chosen.grey, transforms.greyscale, views)
         if settings.blur_probability:
-            blur = partial(geometry.blur, radius=self.blur_radius)
+            blur = partial(transforms.blur, radius=self.blur_radius)
             views = _where(chosen.sigma > 0, blur, views, chosen.sigma)
         return views
 
@@ -107,7 +107,7 @@ def center_view(pixels: Pixels, preprocessing: Preprocessing) -> Tensor:
         views = values.permute(0, 3, 1, 2).to(torch.float32, copy=True)
     else:
         flips = torch.zeros(len(values), 2, dtype=torch.bool, device=values.device)
-        views = geometry.resample(values, box.to(values.device), flips, size)
+        views = transforms.resample(values, box.to(values.device), flips, size)
     return to_unit_(views, pixels.bounds).contiguous(memory_format=torch.channels_last)
 
 
@@ -120,7 +120,7 @@ def _where(
     chosen: Tensor, operation: Callable[..., Tensor], views: Tensor, *parameters: Tensor
 ) -> Tensor:
     """Applies an operation to the chosen views only."""
-    if not geometry.is_eager_cpu(views):
+    if not transforms.is_eager_cpu(views):
         # Fixed shapes keep a GPU from waiting for the host, and compile to one kernel.
         return torch.where(chosen[:, None, None, None], operation(views, *parameters), views)
     rows = chosen.nonzero()[:, 0]

@@ -1,0 +1,157 @@
+"""A source, decoded, labelled and split: what pretraining and evaluation both start from."""
+
+import hashlib
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simclr._config.dataset import DatasetSettings
+from simclr._console import notice, some, table, warn
+from simclr._data.classes import in_listed_order, number_classes
+from simclr._data.history import contents_of
+from simclr._data.preprocessing import DecodeSpec, Pixels, Preprocessing
+from simclr._data.sources.catalog import TEST, Catalog
+from simclr._data.splits import NO_PAST, Past, Splits, divide
+from simclr._data.store import Store, open_store
+from simclr._data.views.pipeline import plain_view
+
+CPU = torch.device("cpu")
+
+
+@dataclass
+class ImageSet:
+    catalog: Catalog
+    store: Store
+    preprocessing: Preprocessing
+    classes: list[str]
+    labels: np.ndarray  # -1 without a class
+    targets: np.ndarray  # NaN without a number
+    strata: np.ndarray  # -1 with neither
+    splits: Splits
+
+    def load(
+        self, batches: Iterable[np.ndarray], device: torch.device = CPU
+    ) -> Generator[Pixels, None, None]:
+        """The pixels of each batch of rows."""
+        with closing(self.batches(batches, device)) as loaded:
+            yield from (pixels for _, pixels in loaded)
+
+    def plain(
+        self, batches: Iterable[np.ndarray], device: torch.device = CPU
+    ) -> Generator[Tensor, None, None]:
+        """Likewise, an encoder's inputs without augmentation."""
+        with closing(self.load(batches, device)) as loaded:
+            yield from (plain_view(pixels, self.preprocessing) for pixels in loaded)
+
+    def batches(
+        self, batches: Iterable[np.ndarray], device: torch.device = CPU
+    ) -> Generator[tuple[np.ndarray, Pixels], None, None]:
+        return self.store.batches(batches, self.preprocessing, device)
+
+    def pixels(self, rows: np.ndarray, device: torch.device = CPU) -> Pixels:
+        (pixels,) = self.load([rows], device)
+        return pixels
+
+    def seen_as(self, preprocessing: Preprocessing, settings: DatasetSettings) -> "ImageSet":
+        """The same images, labels and splits, for another encoder."""
+        spec = DecodeSpec.of(preprocessing)
+        store = self.store if spec == self.store.spec else open_store(self.catalog, spec, settings)
+        return replace(self, store=store, preprocessing=preprocessing)
+
+    def names(self, rows: np.ndarray) -> list[str]:
+        return [self.catalog.names[row] for row in rows.tolist()]
+
+    def unreadable(self) -> list[str]:
+        return [
+            f"{self.catalog.names[row]}\t{why}" for row, why in sorted(self.store.errors.items())
+        ]
+
+    def settings_used(self, settings: DatasetSettings) -> DatasetSettings:
+        """With what was measured or chosen in the place of each `auto`."""
+        used = asdict(self.preprocessing) | {"bands": self.preprocessing.bands or "auto"}
+        return settings.updated(
+            **{key: value for key, value in used.items() if key in dict(settings)},
+            cache=self.store.pixels is not None,
+            num_workers=self.store.workers,
+        )
+
+    def contents(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return contents_of(self.store.facts[rows])
+
+    def fingerprint(self, rows: np.ndarray) -> str:
+        """Follows the images' content and order, not where or when they were saved."""
+        digests = self.store.facts["digest"][rows]
+        return hashlib.blake2b(digests.tobytes(), digest_size=16).hexdigest()
+
+
+def in_batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def sample(rows: np.ndarray, most: int, seed: int = 0) -> np.ndarray:
+    """A sorted random choice, since rows tend to come class by class."""
+    return np.sort(np.random.default_rng(seed).permutation(rows)[:most])
+
+
+def open_images(
+    catalog: Catalog,
+    preprocessing: Preprocessing,
+    settings: DatasetSettings,
+    past: Past = NO_PAST,
+    store: Store | None = None,
+) -> ImageSet:
+    store = store or open_store(catalog, DecodeSpec.of(preprocessing), settings)
+    if store.errors:
+        listed = [f"{catalog.names[row]} ({why})" for row, why in sorted(store.errors.items())]
+        warn(f"left out {len(listed):,} unreadable images: {some(listed, 10)}")
+    if preprocessing.input_shape[2] == 1 and (store.facts["bands"] == 3).any():
+        notice("the encoder takes one band, so colour images are turned grey")
+    readable = np.flatnonzero(store.facts["bands"] > 0)
+    classes, labels = number_classes(catalog, readable, settings.classes, settings.encoding)
+    targets = np.full(len(labels), np.nan) if catalog.targets is None else catalog.targets
+    strata = labels if classes else np.where(np.isnan(targets), -1, 0)
+    if 2 * len(classes) > (labels >= 0).sum():  # values that happen to be whole numbers
+        strata = strata.clip(max=0)
+    if catalog.is_multilabel and (sets := catalog.label_sets):
+        strata = sets.strata()
+        if settings.classes:
+            sets = in_listed_order(sets, settings.classes, settings.encoding)
+            catalog = replace(catalog, label_sets=sets)
+    splits = divide(catalog, readable, strata, settings, past, contents_of(store.facts))
+    return ImageSet(catalog, store, preprocessing, classes, labels, targets, strata, splits)
+
+
+_MOST_CLASSES = 12
+
+
+def show_overview(images: ImageSet, source: str) -> None:
+    splits, classes = images.splits.named(), images.classes
+    # The first row counts the images without a class.
+    counts = np.array(
+        [
+            np.bincount(images.labels[rows] + 1, minlength=len(classes) + 1)
+            for rows in splits.values()
+        ]
+    ).T
+    if images.catalog.is_multilabel and (sets := images.catalog.label_sets):
+        has = np.c_[images.strata < 0, sets.marks == 1, (sets.marks == 0).all(axis=1)]
+        has = has[:, : None if has[:, -1].any() else -1]
+        classes = [*sets.classes, "none of these"][: has.shape[1] - 1]
+        counts = np.array([has[rows].sum(axis=0) for rows in splits.values()]).T
+    lines = list(zip(classes[:_MOST_CLASSES], counts[1:], strict=False))
+    if rest := len(classes[_MOST_CLASSES:]):
+        lines.append((f"{rest:,} more classes", counts[-rest:].sum(axis=0)))
+    numbered = np.array([np.isfinite(images.targets[rows]).sum() for rows in splits.values()])
+    if not classes and numbered.any():
+        lines.append(("with a number", numbered))
+        counts[0] -= numbered
+    if counts[0].any():
+        lines.append(("no label", counts[0]))
+    is_made = bool(len(images.splits.made_test))
+    header = ["", *(name + " (made)" * (name == TEST and is_made) for name in splits)]
+    cells = ([name, *(f"{count:,}" for count in row)] for name, row in lines)
+    notice(f"read {source} as\n{table([header, *cells])}")

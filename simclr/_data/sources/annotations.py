@@ -1,0 +1,210 @@
+"""Reads lists of images, and turns a table's columns into labels, splits, groups and positions."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from simclr._config.dataset import DatasetSettings
+from simclr._console import notice, some, warn
+from simclr._data.sources.catalog import IMAGE_SUFFIXES, UNLABELED, Catalog, catalog_of_files
+from simclr._data.sources.labels import LabelSets, clean_labels, clean_names, is_no_number, tidy
+from simclr._data.sources.rows import LISTS, Finder, Rows, read_rows
+from simclr._data.sources.split_names import PLAIN_SPLITS
+from simclr._data.sources.tables import parse_numbers, plain, split_column
+from simclr._errors import UserError
+from simclr._files import read_text
+
+_NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
+_MULTILABEL = "task=multilabel"
+_ZERO_DECIMALS = re.compile(r"[+-]?\d+[.,]0+")
+
+
+def annotate(catalog: Catalog, rows: Rows, settings: DatasetSettings) -> Catalog:
+    """Sets what the table has, for a catalog with the same rows."""
+    cells = rows.by_role
+    if "split" in cells:
+        catalog.splits = split_column(cells["split"], rows.table, rows.lines)
+    if "group" in cells:
+        catalog.groups = clean_names(cells["group"], f"the groups of {rows.table}")
+    catalog.positions = positions_among(rows.spare, rows.delimiter, rows.table, rows.lines)
+    passed_over = [cells for name, cells in rows.spare.items() if plain(name) == "group"]
+    if passed_over and catalog.positions is not None:
+        catalog.slides = clean_names(passed_over[0], f"the column group of {rows.table}")
+    if settings.labels == "none":
+        return catalog
+    labels, targets = cells.get("label"), cells.get("target")
+    if labels is None and targets and not settings.target_column and not _mostly_numbers(targets):
+        labels, targets = targets, None
+    elif labels:
+        may_be_targets = targets is None and not settings.label_column
+        labels, fractions = _classes_or_fractions(labels, rows, may_be_targets)
+        targets = targets or fractions
+    if labels:
+        catalog.labels = clean_labels(labels, rows.table, settings)
+    if targets:
+        catalog.targets = parse_numbers(targets, rows.delimiter, rows.table, rows.lines)
+    if not labels and not targets:
+        label_by_columns(catalog, rows.spare, rows.table)
+    if LISTS in rows.spare:
+        catalog.label_sets = LabelSets.of_cells(rows.spare[LISTS])
+        catalog.label_hint = several_hint(rows.table)
+    return catalog
+
+
+def positions_among(
+    columns: Mapping[str, Sequence[str]], delimiter: str, table: str, lines: Sequence[int]
+) -> np.ndarray | None:
+    """Columns called x and y may mean something else, so they are never refused."""
+    by_name = {plain(name): cells for name, cells in columns.items()}
+    pair = [by_name[name] for name in "xy" if name in by_name]
+    if len(pair) < 2 or not all(map(_mostly_numbers, pair)):
+        return None
+    try:
+        positions = np.stack([parse_numbers(cells, delimiter, table, lines) for cells in pair], 1)
+    except UserError:
+        warn(f"the columns x and y of {table} are not all plain numbers, so they give no positions")
+        return None
+    positions[np.isnan(positions).any(axis=1)] = np.nan
+    return positions
+
+
+def label_by_columns(
+    catalog: Catalog,
+    columns: Mapping[str, Sequence[str]],
+    table: str,
+    unread: Sequence[str] = (),
+    worded: Mapping[str, Sequence[str]] | None = None,
+) -> None:
+    """For a table without a column of labels. `worded` are further columns, of yes and no."""
+    catalog.labels, catalog.label_hint = _labels_among(columns, table, unread)
+    marked = {**columns, **(worded or {})}
+    if catalog.positions is not None and np.nanmax(catalog.positions, initial=0) > 1:
+        marked = {name: cells for name, cells in marked.items() if plain(name) not in ("x", "y")}
+    catalog.label_sets = sets = LabelSets.of_columns(marked, table)
+    if sets and not catalog.labels and _MULTILABEL not in (catalog.label_hint or ""):
+        hint = f"If the columns {some(sets.classes)} are classes, set {_MULTILABEL}."
+        catalog.label_hint = f"{catalog.label_hint or ''} {hint}".lstrip()
+
+
+def several_hint(table: str) -> str:
+    return (
+        f"{table} has a list of labels for each image. Set {_MULTILABEL}, or set "
+        "dataset.label_column to another column."
+    )
+
+
+def _labels_among(
+    columns: Mapping[str, Sequence[str]], table: str, unread: Sequence[str]
+) -> tuple[list[str] | None, str | None]:
+    """The labels that a 0/1 column for each class gives, or else a hint at where they may be."""
+    counts = {name: Counter(cells) for name, cells in columns.items() if any(cells)}
+    flags = {name: _flags(columns[name], counts[name]) for name in counts}
+    labels, problem = _one_hot({name: found for name, found in flags.items() if found.size}, table)
+    if labels:
+        return labels, None
+    if problem:
+        if _MULTILABEL not in problem:
+            warn(f"no labels are used: {problem}")
+        return None, problem
+    likely = sorted(counts, key=lambda name: (len(counts[name]) < 2, len(counts[name])))
+    if not (likely := likely + [name for name in unread if name not in counts]):
+        return None, None
+    return None, f"If {table} has them in a column ({some(likely, 8)}), set dataset.label_column."
+
+
+def _flags(cells: Sequence[str], counts: Counter[str]) -> np.ndarray:
+    """0, 1, or -1 for anything else. Empty unless most cells are 0 or 1."""
+
+    def flag(cell: str) -> int:
+        if is_no_number(cell) or cell.lower() in ("true", "false"):
+            return int(cell.lower() == "true")
+        try:
+            return {0.0: 0, 1.0: 1}.get(float(cell.replace(",", ".")), -1)
+        except ValueError:
+            return -1
+
+    known = {cell: flag(cell) for cell in counts}
+    filled = [(known[cell], count) for cell, count in counts.items() if not is_no_number(cell)]
+    if sum(count if value >= 0 else -count for value, count in filled) <= 0:
+        return np.empty(0, np.int8)
+    return np.array([known[cell] for cell in cells], np.int8)
+
+
+def _one_hot(flags: dict[str, np.ndarray], table: str) -> tuple[list[str] | None, str | None]:
+    """The labels, or what is wrong with columns that look as if they held them."""
+    names = [name for name, column in flags.items() if column.min() >= 0]
+    if not names or len(flags) < 2:
+        return None, None
+    marked = np.stack([flags[name] for name in names])
+    ones = marked.sum(axis=0)
+    if several := int((ones > 1).sum()):
+        return None, (
+            f"{table} has several ones among {some(names)} in {several:,} rows. Set "
+            f"{_MULTILABEL}, or set dataset.label_column to one of those columns."
+        )
+    for name in flags.keys() - names:
+        if not ones[flags[name] == 1].any():  # so it is one of the classes
+            return None, f"The column {name} of {table} has cells other than 0 and 1; correct them."
+    if len(names) < 2 or 2 * ones.sum() <= len(ones):  # rare ones are remarks, such as `blurred`
+        return None, None
+    notice(f"{table} has a column for each class: {some(names)}")
+    names = ["" if PLAIN_SPLITS.get(name.lower()) == UNLABELED else tidy(name) for name in names]
+    firsts = zip(marked.argmax(axis=0).tolist(), ones.tolist(), strict=True)
+    return [names[first] if count else "" for first, count in firsts], None
+
+
+def _mostly_numbers(cells: Sequence[str]) -> bool:
+    filled = [cell for cell in cells if not is_no_number(cell)]
+    return 2 * sum(bool(re.search(r"^\W*\d", cell)) for cell in filled) > len(filled)
+
+
+def _classes_or_fractions(
+    cells: list[str], rows: Rows, may_be_targets: bool
+) -> tuple[list[str] | None, list[str] | None]:
+    """Numbers with fractions are targets. Whether 1,000 has one is for `parse_numbers` to say."""
+    filled = {cell for cell in set(cells) if not is_no_number(cell)}
+    marked = {cell for cell in filled if not cell.lstrip("+-").isdecimal()}
+    if not marked or not all(map(_NUMBER.fullmatch, filled)):
+        return cells, None
+    if all(map(_ZERO_DECIMALS.fullmatch, marked)):
+        doubtful = {cell for cell in marked if re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]000", cell)}
+        if not doubtful:
+            return [re.sub(r"[.,]0+$", "", cell) for cell in cells], None
+        if doubtful == marked != filled:
+            row = next(row for row, cell in enumerate(cells) if cell in doubtful)
+            raise UserError(
+                f"{rows.table}, line {rows.lines[row]}: the label {cells[row]} may be a fraction "
+                "or thousands. Save the column without thousands separators and decimals."
+            )
+    elif not may_be_targets:
+        return cells, None
+    numbers = parse_numbers(cells, rows.delimiter, rows.table, rows.lines)
+    if np.nan_to_num(numbers % 1).any():
+        return None, cells
+    whole = zip(cells, numbers.tolist(), strict=True)
+    return [str(int(number)) if cell in marked else cell for cell, number in whole], None
+
+
+def read_listing(
+    path: Path, settings: DatasetSettings, suffixes: tuple[str, ...] = IMAGE_SUFFIXES
+) -> Catalog:
+    root = Path(settings.root).expanduser() if settings.root else path.parent
+
+    def list_folder(folder: str) -> list[str]:
+        try:
+            return os.listdir(os.path.join(root, folder))
+        except (OSError, ValueError):  # any cell is tried as a path
+            return []
+
+    finder = Finder(lambda name: os.path.isfile(os.path.join(root, name)), list_folder, suffixes)
+    rows = read_rows(read_text(path, settings.encoding), str(path), finder, settings)
+    if rows is None or not rows.names:
+        raise UserError(
+            f"{path} lists no images in {root}. Each row needs a file's path or id. "
+            "Set dataset.root to the folder that they start from."
+        )
+    return annotate(catalog_of_files(root, rows.names), rows, settings)

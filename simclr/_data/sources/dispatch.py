@@ -1,0 +1,198 @@
+"""Picks the reader for a source."""
+
+import glob
+import os
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from simclr._config.dataset import DatasetSettings
+from simclr._config.layers import FROM_PYTHON
+from simclr._console import notice, some
+from simclr._data.sources.annotations import read_listing
+from simclr._data.sources.archives import TAR_SUFFIXES, read_tars, read_zip
+from simclr._data.sources.arrays import read_array_file, read_python_data
+from simclr._data.sources.builtin import NAMED, read_bundled, read_named
+from simclr._data.sources.catalog import (
+    IMAGE_SUFFIXES,
+    UNLABELED,
+    Catalog,
+    FileReader,
+    catalog_of_files,
+    is_image_path,
+    list_files,
+)
+from simclr._data.sources.groups import set_groups
+from simclr._data.sources.parquet import read_parquet
+from simclr._data.sources.tables import MissingColumnError
+from simclr._data.sources.tree import (
+    CUT_SLIDES,
+    SLIDE_SUFFIXES,
+    hint_at_tables,
+    name_other_images,
+    read_tree,
+)
+from simclr._data.sources.unlabeled import WithUnlabeled, with_unlabeled
+from simclr._errors import UserError
+from simclr._files import read_text
+
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
+_TILING, _TILES = "tiling.json", "tiles.csv"  # in a folder that simclr.tile wrote
+_SHARD_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
+
+
+def with_absolute_paths(settings: DatasetSettings) -> DatasetSettings:
+    """So that a run can be evaluated from any working directory."""
+    paths = {key: getattr(settings, key) for key in ("source", "unlabeled", "root", "classes")}
+    for key in ("source", "unlabeled"):
+        if paths[key] == FROM_PYTHON or _is_named(paths[key]):
+            del paths[key]
+    return settings.updated(
+        **{key: os.path.abspath(os.path.expanduser(path)) for key, path in paths.items() if path}
+    )
+
+
+def source_name(settings: DatasetSettings) -> str:
+    names = {None: "the bundled Fashion-MNIST sample", FROM_PYTHON: "data from Python"}
+    return names.get(settings.source, str(settings.source))
+
+
+def open_catalog(settings: DatasetSettings, python_data: Any = None) -> Catalog:
+    """The source, followed by the images of `dataset.unlabeled`."""
+    if not isinstance(python_data, WithUnlabeled):
+        python_data = WithUnlabeled(python_data, None)
+    catalog = _open_one(settings.updated(unlabeled=None), python_data.data)
+    if not (name := settings.unlabeled):
+        return catalog
+    if name == FROM_PYTHON and python_data.unlabeled is None:
+        notice("this run took further unlabelled images from Python; they are not here")
+        return catalog
+    own = {"labels": "none", "classes": None, "label_column": None, "target_column": None}
+    try:
+        other = _open_unlabeled(settings.updated(source=name, **own), python_data.unlabeled)
+    except UserError as error:
+        raise UserError(
+            f"dataset.unlabeled: {error} To go without these images, set dataset.unlabeled=null."
+        ) from error
+    return with_unlabeled(catalog, other, UNLABELED if name == FROM_PYTHON else name)
+
+
+def _open_unlabeled(settings: DatasetSettings, python_data: Any) -> Catalog:
+    """The columns and the root that the settings name are the first source's, and may not fit."""
+    try:
+        catalog = _open_one(settings, python_data)
+    except MissingColumnError as error:
+        return _open_unlabeled(settings.updated(**{error.key: None}), python_data)
+    if not settings.root or not isinstance(reader := catalog.reader, FileReader):
+        return catalog
+    is_found = any(os.path.exists(reader.path(row)) for row in range(len(catalog.names)))
+    return catalog if is_found else _open_one(settings.updated(root=None), python_data)
+
+
+def _open_one(settings: DatasetSettings, python_data: Any) -> Catalog:
+    source = settings.source
+    if python_data is not None:
+        catalog = read_python_data(python_data)
+    elif source is None:
+        catalog = read_bundled()
+    elif source == FROM_PYTHON:
+        raise UserError("this run took its images from Python. Give them again, or use --data.")
+    elif _is_named(source):
+        catalog = read_named(source.lower(), settings.root)
+    else:
+        catalog = _read_path(Path(source), settings)
+    if not catalog.names:
+        raise UserError(f"{source_name(settings)} holds no images. Check --data.")
+    if settings.labels == "none":
+        catalog.labels = catalog.targets = catalog.label_sets = catalog.label_hint = None
+    set_groups(catalog, settings)
+    return catalog
+
+
+def _is_named(source: str | None) -> bool:
+    return source is not None and source.lower() in NAMED and not os.path.exists(source)
+
+
+def _read_path(path: Path, settings: DatasetSettings) -> Catalog:
+    if os.path.isdir(path):
+        return _read_directory(path, settings)
+    if not os.path.exists(path):
+        if shards := _matching_shards(str(path)):
+            root = Path(os.path.commonpath([shard.parent for shard in shards]))
+            return _read_shards(shards, root, settings)
+        raise UserError(
+            f"{path} does not exist. Give --data a folder, a file, or one of: {', '.join(NAMED)}."
+        )
+    _refuse_special(path)
+    name = path.name.lower()
+    if name.endswith(_SHARD_SUFFIXES):
+        return _read_shards([path], path.parent, settings)
+    if name.endswith(".zip"):
+        return read_zip(path, settings)
+    if name.endswith((".npy", ".npz")):
+        return read_array_file(path)
+    if name.endswith(IMAGE_SUFFIXES):
+        return catalog_of_files(path.parent, [path.name])
+    if name.endswith(_LIST_SUFFIXES) or not path.suffix:
+        return read_listing(path, settings)
+    if name.endswith(SLIDE_SUFFIXES):
+        raise UserError(f"{path} is a whole slide. {CUT_SLIDES}, and give its folder as --data.")
+    raise UserError(
+        f"cannot take images from a {path.suffix} file such as {path}. Give a folder, or a "
+        ".csv, .tsv, .txt, .jsonl, .npy, .npz, .zip, .tar or .parquet file."
+    )
+
+
+def _refuse_special(path: Path) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UserError(f"{path} is not a regular file. If it is a pipe, save its content first.")
+
+
+def _read_directory(root: Path, settings: DatasetSettings) -> Catalog:
+    if (root / _TILING).is_file():
+        if not (root / _TILES).is_file():
+            raise UserError(f"the tiling in {root} is unfinished. Run python -m simclr.tile again.")
+        return read_listing(root / _TILES, settings.updated(root=None))
+    files = list_files(root)
+    name_other_images(files)
+    images = list(filter(is_image_path, files))
+    shards = [root / name for name in files if name.lower().endswith(_SHARD_SUFFIXES)]
+    if shards and len(images) <= len(shards):  # a picture or two may illustrate a data set
+        return _read_shards(shards, root, settings)
+    if not images:
+        held = f"only {some(files)}" if files else "nothing"
+        raise UserError(
+            f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}); it has {held}. "
+            "Give --data the folder of images, or the list, array or archive itself."
+        )
+    catalog = read_tree(
+        files,
+        partial(catalog_of_files, root),
+        lambda name: read_text(root / name, settings.encoding),
+        settings,
+    )
+    if not catalog.labels and not catalog.label_hint:  # as train.csv lies beside train/
+        catalog.label_hint = hint_at_tables(
+            sorted(glob.glob(f"{glob.escape(str(root.parent))}/*.*"))
+        )
+    return catalog
+
+
+def _read_shards(shards: list[Path], root: Path, settings: DatasetSettings) -> Catalog:
+    for shard in shards:
+        _refuse_special(shard)
+    tables = [shard for shard in shards if shard.suffix.lower() == ".parquet"]
+    tars = [shard for shard in shards if shard.suffix.lower() != ".parquet"]
+    # Beside tar shards, Parquet files hold only their metadata.
+    return read_tars(tars, root, settings) if tars else read_parquet(tables, root, settings)
+
+
+def _matching_shards(pattern: str) -> list[Path]:
+    """Expands `shard-*.tar` and `shard-{000..009}.tar`."""
+    if not pattern.lower().endswith(_SHARD_SUFFIXES):
+        return []
+    if span := re.search(r"\{(\d{1,6})\.\.(\d{1,6})\}", pattern):
+        numbers = range(int(span[1]), int(span[2]) + 1)
+        return [Path(pattern.replace(span[0], str(n).zfill(len(span[1])))) for n in numbers]
+    return sorted(map(Path, glob.glob(pattern)))

@@ -1,0 +1,147 @@
+"""An encoder as `--ckpt` names it, and the data that goes with it."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from simclr._config.dataset import DatasetSettings
+from simclr._config.layers import FROM_PYTHON
+from simclr._console import notice
+from simclr._data.auto_preprocessing import check_ranges
+from simclr._data.history import is_among
+from simclr._data.image_set import ImageSet, open_images, show_overview
+from simclr._data.preprocessing import Preprocessing
+from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.dispatch import open_catalog, source_name, with_absolute_paths
+from simclr._data.splits import NO_PAST, Past
+from simclr._data.statistics import typical_image
+from simclr._errors import UserError
+from simclr._models.adaptation import scaled_for, sized_for
+from simclr._models.encoder import Encoder
+from simclr._models.loading import adjusted, read_weights
+from simclr._models.weights import Weights
+from simclr._runs.run_folder import RUNS, RunFolder
+
+_SPLIT_KEYS = ("test_size", "split_seed")
+_SOURCE_KEYS = (
+    *("source", "root", "labels", "classes", "max_unreadable", "layout", "encoding"),
+    *("groups", "unlabeled"),
+    *(f"{role}_column" for role in ("path", "label", "target", "split", "group")),
+)
+
+
+@dataclass(frozen=True)
+class EncoderSource:
+    name: str
+    weights: Weights
+    run: RunFolder | None
+
+    @classmethod
+    def open(cls, ckpt: str | Encoder, settings: DatasetSettings) -> "EncoderSource":
+        weights = adjusted(read_weights(ckpt), settings)
+        # Joined encoders go with the run whose settings they took.
+        owners = [weights, *(part for part in weights.parts if part.settings == weights.settings)]
+        files = [Path(each.origin) for each in owners if os.path.exists(each.origin)]
+        run = RunFolder.around(files[0]) if files else None
+        return cls(ckpt if isinstance(ckpt, str) else weights.origin, weights, run)
+
+    def single(self) -> Weights:
+        if self.weights.parts:
+            raise UserError(
+                f"{self.name} is several encoders, and only one can be trained. Pick one."
+            )
+        return self.weights
+
+    def pretrained_on(self, images: ImageSet) -> np.ndarray | None:
+        """Whether pretraining saw each image. None for weights that do not say."""
+        if len(digests := self.weights.history.pretrained_on):
+            return is_among(images.contents(), digests)
+        return None
+
+    def default_out(self, name: str) -> Path:
+        return (self.run.path if self.run else RUNS) / "eval" / name
+
+
+@dataclass(frozen=True)
+class DataSource:
+    settings: DatasetSettings
+    python_data: Any = None
+    is_own: bool = False  # the encoder was trained on it
+    past: Past = NO_PAST
+    is_shown: bool = False  # the user has seen how it is read
+
+    @classmethod
+    def choose(
+        cls, given: DatasetSettings, named: Collection[str], python_data: Any, origin: EncoderSource
+    ) -> "DataSource":
+        """The run's own source and split, but for the keys that the user `named`."""
+        given, own = with_absolute_paths(given), origin.weights.settings
+        is_given = "dataset.source" in named
+        if not is_given and "dataset.source" not in own:
+            raise UserError(f"{origin.name} comes with no data. Give the images as --data.")
+        is_own = "dataset.source" in own and (not is_given or given.source == own["dataset.source"])
+        # Other data may be a moved copy, which the run's way of splitting divides alike.
+        splits_alike = is_own or bool(own.get("dataset.test_size"))
+        keys = (f"dataset.{key}" for key in _SPLIT_KEYS * splits_alike + _SOURCE_KEYS * is_own)
+        taken = [key for key in keys if key in own and key not in named]
+        settings = given.updated(**{key.removeprefix("dataset."): own[key] for key in taken})
+        is_own = is_own and settings.source != FROM_PYTHON  # other objects have the same names
+        is_same_split = is_own and all(
+            getattr(settings, key) == own[f"dataset.{key}"] for key in _SPLIT_KEYS
+        )
+        # A split that was made without regard to folders has an image of nearly each.
+        is_same_split &= settings.groups != "folder" or own.get("dataset.groups") == "folder"
+        recorded = origin.run.recorded("test") if origin.run and is_same_split else None
+        return cls(settings, python_data, is_own, Past(recorded, origin.weights.history))
+
+    def unsplit(self) -> "DataSource":
+        """Its own images alone, with no test split made."""
+        settings = self.settings.updated(test_size=0, unlabeled=None)
+        return replace(self, settings=settings, past=NO_PAST)
+
+    def catalog(self) -> Catalog:
+        return open_catalog(self.settings, self.python_data)
+
+    def sized(self, weights: Weights, catalog: Catalog, device: torch.device) -> Weights:
+        """A public encoder's input is chosen for these images, unless the settings state it."""
+        if any(each.is_unscaled for each in weights.members()):
+            weights = weights.mapped(lambda each: scaled_for(each, catalog, self.settings))
+        if self.settings.input_shape != "auto" or not any(m.is_public for m in weights.members()):
+            return weights
+        size = typical_image(catalog, self.settings.band_axis).size
+        return weights.mapped(
+            lambda each: sized_for(each, size, device) if each.is_public else each
+        )
+
+    def images(self, catalog: Catalog, preprocessing: Preprocessing) -> ImageSet:
+        images = open_images(catalog, preprocessing, self.settings, self.past)
+        check_ranges(images.store.facts, preprocessing)
+        return images
+
+    def note_other_split(self, images: ImageSet, origin: EncoderSource) -> None:
+        source, made = self.settings.source, images.splits.made_test
+        is_its_source = origin.weights.settings.get("dataset.source", "") == source != FROM_PYTHON
+        is_seen = origin.pretrained_on(images)
+        if not (is_its_source and origin.run) or (is_seen is not None and not is_seen[made].any()):
+            return
+        if not set(images.names(made)) <= set(origin.run.recorded("test") or ()):
+            notice(
+                f"{origin.name} did not set this test split aside, so it may have trained on "
+                "those images. Scores may be a little high."
+            )
+
+    def show(self, images: ImageSet) -> None:
+        if not self.is_shown:
+            show_overview(images, source_name(self.settings))
+
+    def recorded_in(self, weights: Weights) -> Weights:
+        """So that a saved model finds this data again."""
+        stated = self.settings.model_dump(mode="json", include={*_SPLIT_KEYS, *_SOURCE_KEYS})
+        ours = {f"dataset.{key}": value for key, value in stated.items()}
+        noted = weights.mapped(lambda each: replace(each, settings=each.settings | ours))
+        return replace(noted, settings=weights.settings | ours)

@@ -1,0 +1,211 @@
+"""Chooses the network and the size of its views for a run, and gives it its first weights.
+
+A short run learns most from many cheap steps, and a long one can afford a better network.
+Speeds are nominal, not measured, so that one command always builds one network."""
+
+import math
+from dataclasses import asdict, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from simclr._config.schema import PretrainSettings
+from simclr._console import notice
+from simclr._errors import UserError
+from simclr._models.architecture import CUSTOM, SMALL, TORCHVISION, Architecture
+from simclr._models.backbones import needs_image_size, size_step
+from simclr._models.blocks import freeze_all_but
+from simclr._models.network import ResNetSimCLR, device_of
+from simclr._models.state_dict import load_exactly
+from simclr._models.weights import Weights
+from simclr._randomness import seeded
+
+_SMALL_STEM_UP_TO, _CLOSE_UPS_UP_TO = 40, 64
+_USUAL_SECONDS = 180  # stands in for a length in epochs or steps
+_FP32_SPEED, _GPU_SPEED = 0.4, 100  # beside two cores with bf16
+_WIDTH_AT_A_MINUTE, _WIDTHS = 52, (32, 192)
+_WIDTH_STEP = 16  # of a vector register: width 56 is no quicker than 64
+_VIEW_SCALES = {120: 0.5, 1200: 0.625, np.inf: 0.75}  # up to each budget
+_CLOSER_BY, _CROPS = 0.125, (0.2, 1.0)
+_SMALLEST_VIEW, _FEWEST_PATCHES = 16, 4  # along a side
+
+
+def small_stem_for(settings: PretrainSettings, side: int) -> str:
+    """Close-ups make the full resolution affordable, if the choice of views is ours."""
+    augment = settings.augment
+    is_ours = augment.crop_scale == augment.view_scale == "auto"
+    may_close_up = is_ours and "augment" not in settings.own_parts
+    limit = _CLOSE_UPS_UP_TO if may_close_up else _SMALL_STEM_UP_TO
+    return "small" if side <= limit else "imagenet"
+
+
+def budget_of(settings: PretrainSettings, side: int, stem: str, device: torch.device) -> float:
+    """In seconds on two cores with bf16, at 32 px."""
+    seconds: float = _USUAL_SECONDS
+    if settings.max_minutes:
+        cpu_speed = (
+            torch.get_num_threads() / 2 * (1 if settings.precision == "bf16" else _FP32_SPEED)
+        )
+        seconds = 60 * settings.max_minutes * (cpu_speed if device.type == "cpu" else _GPU_SPEED)
+    first_map = side if stem == "small" else side / 2
+    return seconds / max(1, first_map / 32) ** 2
+
+
+def width_for(budget: float) -> int:
+    width = _WIDTH_AT_A_MINUTE * (budget / 60) ** 0.2
+    return int(np.clip(_WIDTH_STEP * round(width / _WIDTH_STEP), *_WIDTHS))
+
+
+def view_scale_for(settings: PretrainSettings, budget: float, side: int, stem: str) -> float:
+    """The side of a view is a multiple of four, so that both poolings divide it."""
+    scale = next(scale for limit, scale in _VIEW_SCALES.items() if budget <= limit)
+    if stem == "small" and side > _SMALL_STEM_UP_TO and settings.augment.crop_scale == "auto":
+        scale -= _CLOSER_BY
+    return round(min(1, max(_SMALLEST_VIEW, 4 * math.ceil(side * scale / 4)) / side), 4)
+
+
+def crop_scale_for(view_scale: float) -> tuple[float, float]:
+    """A view shrinks its crop by half at most, so training sees detail as evaluation does."""
+    least, most = (round(share * min(1, 2 * view_scale) ** 2, 4) for share in _CROPS)
+    return least, most
+
+
+def view_scale_for_patches(side: int, patch: int | None) -> float:
+    """A transformer adapts as well on views of half the side, at under a third of the cost."""
+    if patch is None or patch == 1:
+        return 1.0
+    return min(1.0, max(_FEWEST_PATCHES, side // (2 * patch)) * patch / side)
+
+
+_STOCK_SMALL_STEM_UP_TO = 64
+
+
+def build_network(
+    settings: PretrainSettings,
+    shape: tuple[int, int, int],
+    source: Weights | None,
+    module: nn.Module | None,
+    device: torch.device,
+) -> ResNetSimCLR:
+    stated = {key: value for key, value in settings.model if value != "auto"}
+    blocks = stated.pop("train_blocks")
+    options = (_inherited(source) if source else {}) | stated
+    if module is None:
+        options = _with_backbone(options, settings, shape[:2], device)
+    else:
+        options |= {"base_model": module, "image_size": shape[:2]}
+    options["bands"] = shape[2]
+    config, base = options.pop("config", None), options["base_model"]
+    if config and module is None and Architecture(base).is_transformers:
+        stem, norm = options["stem"], options["norm"]
+        options["base_model"] = Architecture(
+            base, shape[2], stem, norm, config=config, readout=options["readout"]
+        )
+    with seeded(settings.seed):
+        network = ResNetSimCLR(**options)
+    if source:
+        _take_weights(network, source)
+    if blocks != "all":
+        if not source and module is None:
+            raise UserError(
+                "model.train_blocks would keep the other blocks at random weights. Set "
+                "fine_tune_from, or drop it."
+            )
+        example = torch.zeros(2, shape[2], *shape[:2], device=device_of(network.backbone))
+        network._frozen = freeze_all_but(network.backbone, blocks, example)
+        if source and source.preprocessing.bands and shape[2] > 3 and module is None:
+            notice(
+                "the first layer is trained as well as the last blocks, or bands that are new to "
+                "it would go unseen. That makes a step slower"
+            )
+            _first_layer(network).requires_grad_()
+    return network
+
+
+def _first_layer(network: ResNetSimCLR) -> nn.Module:
+    convolutions = (part for part in network.backbone.modules() if isinstance(part, nn.Conv2d))
+    bands = network._architecture.bands
+    return nn.ModuleList(islice((part for part in convolutions if part.in_channels == bands), 1))
+
+
+def _with_backbone(
+    options: dict[str, Any], settings: PretrainSettings, size: tuple[int, int], device: torch.device
+) -> dict[str, Any]:
+    base = options.setdefault("base_model", SMALL if device.type == "cpu" else "resnet18")
+    if base == CUSTOM:
+        raise UserError(
+            "these weights are of a module of your own, and no file holds code. Give it again, as "
+            "simclr.pretrain(model=module)."
+        )
+    if base == SMALL:
+        stem = options.setdefault("stem", small_stem_for(settings, max(size)))
+        budget = budget_of(settings, max(size), stem, device)
+        options.setdefault("width", width_for(budget))
+        readout = options.setdefault("readout", "mirrored")
+        if settings.model.readout == "auto" and not settings.augment.flip_probability:
+            options["readout"] = Architecture(SMALL, readout=readout).unmirrored().readout
+    elif settings.model.width != "auto":
+        raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
+    elif settings.model.readout == "auto":
+        options["readout"] = "last"
+    is_small = max(size) <= _STOCK_SMALL_STEM_UP_TO and base in TORCHVISION
+    options.setdefault("stem", "small" if is_small else "imagenet")
+    if needs_image_size(base):
+        # Made for whole patches, it refuses a size with a remainder, and does not drop that.
+        step = size_step(Architecture(base)) or 1
+        options.setdefault("image_size", tuple(max(step, side - side % step) for side in size))
+    return options
+
+
+def with_model(settings: PretrainSettings, network: ResNetSimCLR) -> PretrainSettings:
+    architecture, head = network._architecture, network._head_shape
+    model = settings.model.updated(
+        base_model=architecture.base_model,
+        width=architecture.width or "auto",
+        stem=architecture.stem if architecture.stem in ("imagenet", "small") else "auto",
+        norm=architecture.norm,
+        readout=architecture.readout if architecture.base_model == SMALL else "auto",
+        out_dim=head.out_dim,
+        head_layers=head.layers,
+        head_width=head.width,
+        head_norm=head.norm,
+    )
+    is_first_trained = any(weight.requires_grad for weight in _first_layer(network).parameters())
+    if model.train_blocks == "all" or architecture.bands <= 3 or not is_first_trained:
+        return settings.updated(model=model)
+    if settings.replay_passes not in ("auto", 1):
+        raise UserError(
+            "the first layer is trained, so nothing can be replayed. Drop replay_passes."
+        )
+    return settings.updated(model=model, replay_passes=1)
+
+
+def _inherited(source: Weights) -> dict[str, Any]:
+    options = {key: value for key, value in asdict(source.architecture).items() if value}
+    if head := source.head_shape:
+        options |= {"out_dim": head.out_dim, "head_layers": head.layers}
+        options |= {"head_width": head.width, "head_norm": head.norm}
+    return options
+
+
+def _take_weights(network: ResNetSimCLR, source: Weights) -> None:
+    wanted = replace(network._architecture, readout=source.architecture.readout)
+    if not wanted.is_custom and wanted != source.architecture:
+        raise UserError(
+            f"fine_tune_from: {source.origin} is {source.architecture}, but the settings ask for "
+            f"{network._architecture}. Make the model settings agree, or leave them at auto."
+        )
+    load_exactly(network.backbone, source.backbone, f"{source.origin} does not fit its backbone")
+    if not source.head_shape:
+        notice(f"{source.origin} gives the backbone only, so the projection head starts afresh")
+    elif source.head_shape != network._head_shape:
+        raise UserError(
+            f"fine_tune_from: the head of {source.origin} is {source.head_shape}, but the settings "
+            f"ask for {network._head_shape}. Leave model.out_dim and model.head_* at auto, or, for "
+            "a new head, start from a safetensors export, which holds the backbone alone."
+        )
+    else:
+        load_exactly(network.head, source.head, f"{source.origin} does not fit its head")

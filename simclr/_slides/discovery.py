@@ -1,0 +1,165 @@
+"""Finds the slides and scenes in a folder or a list, names each, and opens it."""
+
+import os
+import re
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from itertools import compress
+from pathlib import Path
+from typing import NamedTuple
+
+import tifffile
+
+from simclr._config.dataset import DatasetSettings
+from simclr._console import notice, some
+from simclr._data.sources.annotations import read_listing
+from simclr._data.sources.catalog import (
+    Catalog,
+    FileReader,
+    catalog_of_files,
+    is_image_path,
+    list_files,
+)
+from simclr._data.sources.groups import set_groups
+from simclr._data.sources.labels import cell_of, identity, is_no_number, tidy
+from simclr._data.sources.tree import read_tree
+from simclr._errors import UserError, first_line, needs_extra
+from simclr._files import as_text, open_regular, read_text
+from simclr._slides.large_image import LeftOutError, Original
+from simclr._slides.settings import TileSettings
+from simclr._slides.tile_folder import MARK, TileFolder
+
+_SLIDES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".czi", ".avs")
+_OTHER_SLIDES = (".qptiff", ".vsi", ".isyntax")  # found, so that those not read are named
+_TIFFS = (".tif", ".tiff", ".btf")
+SUFFIXES = (*_SLIDES, *_OTHER_SLIDES, *_TIFFS, ".jp2", ".vrt", ".img", ".ntf")
+_PLACE_TAGS = (33550, 33922, 34264, 34735, 42113, 50844)  # GeoTIFF's, GDAL's no-data value, RPC
+
+
+def open_original(path: str, settings: TileSettings) -> Original:
+    if _is_slide(path) if settings.kind == "auto" else settings.kind == "slide":
+        with needs_extra("slides", f"the slide {path}"):
+            from simclr._slides.slide import Slide
+        return Slide(path, settings)
+    with needs_extra("geo", f"the scene {path}"):
+        from simclr._slides.scene import Scene
+    return Scene(path, settings)
+
+
+def _is_slide(path: str) -> bool:
+    """A TIFF is one if it is tiled, in 8-bit colour, and has no place on Earth."""
+    if not path.lower().endswith(_TIFFS):
+        # A DICOM slide is many files, so it is cut only where one of them is named.
+        return path.lower().endswith((*_SLIDES, *_OTHER_SLIDES, ".dcm"))
+    try:
+        with open_regular(path) as file, tifffile.TiffFile(file) as tiff:
+            page = tiff.pages.first
+            is_colour = page.bitspersample == 8 and page.samplesperpixel in (3, 4)
+            return page.is_tiled and is_colour and not any(tag in page.tags for tag in _PLACE_TAGS)
+    except (ValueError, IndexError, struct.error) as error:
+        raise LeftOutError(
+            f"it is not a whole TIFF file ({first_line(error)}). Copy it again"
+        ) from error
+
+
+LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
+_LONGEST_NAME = 180  # in bytes, which leaves room for what drafts add
+
+
+class Found(NamedTuple):
+    path: str
+    name: str
+    cells: dict[str, str]  # what its tiles' rows take over, by column
+
+
+def find(settings: DatasetSettings) -> list[Found]:
+    catalog = _catalog(Path(str(settings.source)).expanduser(), settings)
+    assert isinstance(catalog.reader, FileReader)
+    set_groups(catalog, settings)
+    columns = {} if settings.labels == "none" else _label_columns(catalog)
+    columns["split"] = catalog.splits
+    if any(count > 1 for group, count in Counter(catalog.groups or ()).items() if group):
+        columns["patient"] = catalog.groups
+    return [
+        Found(
+            catalog.reader.path(row),
+            name,
+            {column: cells[row] for column, cells in columns.items() if cells},
+        )
+        for row, name in enumerate(_own_names(catalog.names))
+    ]
+
+
+def _label_columns(catalog: Catalog) -> dict[str, list[str] | None]:
+    numbers = [] if catalog.targets is None else catalog.targets.tolist()
+    labels, sets = catalog.labels, catalog.label_sets
+    if not labels and sets and not sets.flaw:
+        labels = [
+            cell_of(None if min(marks) < 0 else list(compress(sets.classes, marks)))
+            for marks in sets.marks.tolist()
+        ]
+    if not labels and not numbers and catalog.label_hint:
+        notice(f"the tiles get no labels. {catalog.label_hint}")
+    targets = [repr(number) if number == number else "" for number in numbers]
+    return {"label": labels, "target": targets}
+
+
+def _catalog(source: Path, settings: DatasetSettings) -> Catalog:
+    if not os.path.exists(source):
+        raise UserError(f"{source} does not exist. Give --data a file, a folder or a list.")
+    if not source.is_dir():
+        if source.name.lower().endswith(LIST_SUFFIXES):
+            return read_listing(source, settings, SUFFIXES)
+        return catalog_of_files(source.parent, [source.name])
+    files = list_files(source)
+    cut = (TileFolder(Path(name).parent) for name in files if Path(name).name == MARK)
+    written = {path for folder in cut for path in folder.own_paths}
+    own = [name for name in files if written.isdisjoint((Path(name), *Path(name).parents))]
+    if not any(is_image_path(name, SUFFIXES) for name in own):
+        raise UserError(
+            f"{source} holds no slides or scenes ({', '.join(SUFFIXES)}); it has "
+            f"{some(files) or 'nothing'}. Name files of another type one by one, in a list."
+        )
+    return read_tree(
+        own,
+        partial(catalog_of_files, source),
+        lambda name: read_text(source / name, settings.encoding),
+        settings,
+        SUFFIXES,
+    )
+
+
+def name_key(name: str) -> str:
+    """Equal for names that a list's reader, or a file system, would take for one."""
+    return identity(name).casefold()
+
+
+def _own_names(paths: Sequence[str]) -> list[str]:
+    """A file's stem. Where those clash, the nearest folders and the suffix tell them apart."""
+    choices = [_names_for(path) for path in paths]
+    while True:
+        counts = Counter(name_key(names[0]) for names in choices)
+        clashing = [row for row, names in enumerate(choices) if counts[name_key(names[0])] > 1]
+        if not clashing:
+            return [names[0] for names in choices]
+        if not (open_ended := [row for row in clashing if len(choices[row]) > 1]):
+            listed = some([paths[row] for row in clashing])
+            raise UserError(f"the names of {listed} are too much alike. Rename one.")
+        for row in open_ended:
+            del choices[row][0]
+
+
+def _names_for(path: str) -> list[str]:
+    *folders, file = path.split("/")
+    stem, suffix = os.path.splitext(file)
+    names = ["_".join([*folders[start:], stem]) for start in range(len(folders), -1, -1)]
+    return [_as_group(name) for name in (*names, f"{names[-1]}_{suffix[1:]}")]
+
+
+def _as_group(name: str) -> str:
+    """Safe as a file's name and as a cell, which must not pass for a formula or for no value."""
+    name = re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", tidy(name))
+    name = name.encode()[-_LONGEST_NAME:].decode(errors="ignore").strip(" .")
+    return f"slide_{name}" if is_no_number(name) or as_text(name) != name else name
