@@ -14,6 +14,7 @@ from simclr._engine.devices import describe_device
 from simclr._engine.distributed import World
 from simclr._errors import UserError
 from simclr._files import unwritable, write_text
+from simclr._migrations import with_training_record
 from simclr._runs.logs import Logs
 from simclr._runs.resume import (
     SOURCE_KEYS,
@@ -103,11 +104,7 @@ def _look(
     folder.refuse_if_taken(request.resume)
     check_same_kind(request.settings, folder)
     if (final := folder.path / final_name).exists():
-        content = load_tensors(final)
-        if "training" not in content:  # the first release kept the fingerprints in checkpoints only
-            found = folder.checkpoints.newest()
-            content["training"] = found[1]["training"] if found else {"data": {}}
-        return True, content
+        return True, with_training_record(load_tensors(final), folder.checkpoints)
     found = folder.checkpoints.newest()
     if found and found[1]["step"] == found[1]["training"]["best"]["step"]:
         folder.checkpoints.keep_as_best(found[0])  # a kill may have come between the two

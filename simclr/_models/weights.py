@@ -18,6 +18,7 @@ from simclr._data.preprocessing import Preprocessing
 from simclr._errors import UserError, first_line
 from simclr._files import read_text
 from simclr._fingerprints import spelled
+from simclr._migrations import stored_history, stored_preprocessing
 from simclr._models.architecture import JOINED, Architecture, HeadShape
 from simclr._models.backbones import build_backbone
 from simclr._models.ensemble import JoinedBackbone, common_input
@@ -128,13 +129,13 @@ class Weights:
         try:
             return cls(
                 Architecture(**_with_tuples(content["architecture"])),
-                _preprocessing_in(content),
+                Preprocessing(**_with_tuples(stored_preprocessing(content))),
                 content["backbone"],
                 content["head_shape"] and HeadShape(**content["head_shape"]),
                 content["head"],
                 content["settings"],
                 origin,
-                history=_history_in(content),
+                history=History.from_content(stored_history(content)),
                 start=Start(**content["start"]) if content.get("start") else None,
                 parts=tuple(
                     cls.from_content(part | {"backbone": {}, "head": {}}, part["name"])
@@ -169,20 +170,6 @@ class Weights:
         for name, tensor in sorted(self.backbone.items()):
             digest.update(name.encode() + tensor.float().contiguous().numpy(force=True).tobytes())
         return digest.hexdigest()
-
-
-def _preprocessing_in(content: Mapping[str, Any]) -> Preprocessing:
-    earlier = {"band_axis": content["settings"].get("dataset.band_axis", "auto")}
-    return Preprocessing(**earlier | _with_tuples(content["preprocessing"]))
-
-
-def _history_in(content: Mapping[str, Any]) -> History:
-    if "history" in content:
-        return History.from_content(content["history"])
-    # The first release noted the images with the head alone. A fine-tune fitted both on them.
-    fitted_on = content.get("predictor", {}).get("fitted_on")
-    is_fine_tune = "from_scratch" in content["settings"] and fitted_on is not None
-    return History(fitted_on.numpy()) if is_fine_tune else History()
 
 
 def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:

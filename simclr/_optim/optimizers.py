@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from simclr._config.schema import SettledTraining
+from simclr._migrations import regrouped_optimizer_state
 
 
 @contextmanager
@@ -131,7 +132,7 @@ def build_optimizer(
 
     def as_chosen_now(_: object, state: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint may come from a device or a release that chose otherwise."""
-        state = _with_embeddings_moved(state, optimizer, [part for part, _ in parts])
+        state = regrouped_optimizer_state(state, optimizer, [part for part, _ in parts])
         return state | {"param_groups": [each | {"fused": fused} for each in state["param_groups"]]}
 
     optimizer.register_load_state_dict_pre_hook(as_chosen_now)
@@ -158,31 +159,6 @@ def _optimizer(
 
 def _is_matrix(name: str, weight: torch.Tensor) -> bool:
     return weight.ndim > 1 and not _EMBEDDING.search(name)
-
-
-def _with_embeddings_moved(
-    state: dict[str, Any], optimizer: torch.optim.Optimizer, parts: Sequence[nn.Module]
-) -> dict[str, Any]:
-    """The first release kept tokens and positions among the matrices. Their state starts anew."""
-    groups, theirs = optimizer.param_groups, state["param_groups"]
-    if [len(group["params"]) for group in groups] == [len(group["params"]) for group in theirs]:
-        return state
-    earlier = [
-        weight
-        for part in parts
-        for is_matrix in (True, False)
-        for weight in part.parameters()
-        if weight.requires_grad and (weight.ndim > 1) == is_matrix
-    ]
-    number_of = {weight: number for number, weight in enumerate(earlier)}
-    moved = {number_of[w] for g in groups if not g["matrices"] for w in g["params"] if w.ndim > 1}
-    return {
-        "state": {number: each for number, each in state["state"].items() if number not in moved},
-        "param_groups": [
-            saved | {"params": [number_of[weight] for weight in group["params"]]}
-            for saved, group in zip(theirs, groups, strict=True)
-        ],
-    }
 
 
 def _groups(part: nn.Module, rate: float, settings: SettledTraining) -> list[dict[str, Any]]:

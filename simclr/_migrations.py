@@ -1,0 +1,66 @@
+"""Reads what earlier releases stored. No other module knows how their files differ from today's.
+
+Each function passes today's files through unchanged. This module imports nothing heavy.
+"""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+    from simclr._runs.run_folder import Checkpoints
+
+
+def stored_preprocessing(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The preprocessing in a file of weights. `band_axis` used to be among the settings alone."""
+    band_axis = content["settings"].get("dataset.band_axis", "auto")
+    return {"band_axis": band_axis, **content["preprocessing"]}
+
+
+def stored_history(content: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The history in a file of weights. A fine-tune used to note its images with the head alone."""
+    if "history" in content:
+        return content["history"]
+    fitted_on = content.get("predictor", {}).get("fitted_on")
+    if fitted_on is None or "from_scratch" not in content["settings"]:
+        return {}
+    return {"fitted_on": base64.b64encode(fitted_on.numpy().astype("<i8").tobytes()).decode()}
+
+
+def with_training_record(final: dict[str, Any], checkpoints: Checkpoints) -> dict[str, Any]:
+    """A run's final weights, with the data's fingerprints. Only checkpoints used to hold those."""
+    if "training" in final:
+        return final
+    found = checkpoints.newest()
+    return final | {"training": found[1]["training"] if found else {"data": {}}}
+
+
+def regrouped_optimizer_state(
+    state: dict[str, Any], optimizer: torch.optim.Optimizer, parts: Sequence[torch.nn.Module]
+) -> dict[str, Any]:
+    """An optimizer's state in today's groups.
+
+    Tokens and positions used to be among the matrices. Their state starts anew."""
+    groups, theirs = optimizer.param_groups, state["param_groups"]
+    if [len(group["params"]) for group in groups] == [len(group["params"]) for group in theirs]:
+        return state
+    earlier = [
+        weight
+        for part in parts
+        for is_matrix in (True, False)
+        for weight in part.parameters()
+        if weight.requires_grad and (weight.ndim > 1) == is_matrix
+    ]
+    number_of = {weight: number for number, weight in enumerate(earlier)}
+    moved = {number_of[w] for g in groups if not g["matrices"] for w in g["params"] if w.ndim > 1}
+    return {
+        "state": {number: each for number, each in state["state"].items() if number not in moved},
+        "param_groups": [
+            saved | {"params": [number_of[weight] for weight in group["params"]]}
+            for saved, group in zip(theirs, groups, strict=True)
+        ],
+    }
