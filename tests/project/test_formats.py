@@ -1,16 +1,18 @@
 """Files that a release stored must open in every later one. Never write format-1 again."""
 
+import csv
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import metrics, results, saved, weights_of
+from support import call, metrics, results, saved, weights_of
 
 import simclr
-from feature_eval import extract_features, fine_tune, linear_probe
+from feature_eval import extract_features, fine_tune, fit_classifier, linear_probe
 from feature_eval._shared import features
 from simclr._fingerprints import fingerprint
 from simclr._models import weights
@@ -63,6 +65,48 @@ def test_a_new_cache_or_a_new_field_changes_no_stored_fingerprint(monkeypatch):
     found = extract_features(STORED / "probe", data, out="features")["test"]
     assert found["encoder"] == saved(STORED / "test.pt")["encoder"]
     assert fingerprint(grown("resnet18", depth=2)) != fingerprint(grown("resnet18"))
+
+
+@pytest.mark.parametrize("name", ["fit", "joined", "multilabel", "groups"])
+def test_a_classifier_gives_the_predictions_that_were_stored(name):
+    data = (
+        [STORED / "tiles/tiles.csv", "level=group"] if name == "groups" else [STORED / "data.npz"]
+    )
+    words = ("--ckpt", STORED / name, "--out", "p.csv", "--data", *data, "all_scores=true")
+    assert call("feature_eval.predict", *words) == 0
+    found, expected = (
+        list(csv.DictReader(path.read_text().splitlines()))
+        for path in (Path("p.csv"), STORED / name / "predictions.csv")
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert list(ours)[: len(theirs)] == list(theirs)
+        for key, cell in theirs.items():
+            is_number = key.startswith(("score_", "confidence"))
+            assert abs(float(ours[key]) - float(cell)) < 1e-3 if is_number else ours[key] == cell
+
+
+def test_a_tile_folder_is_drawn_as_maps():
+    words = ("--data", STORED / "tiles/tiles.csv", "--out", "p.csv", "maps=maps")
+    assert call("feature_eval.predict", "--ckpt", STORED / "groups", *words) == 0
+    assert len(list(Path("maps").glob("*.png"))) == 6
+
+
+@pytest.mark.slow
+def test_a_stopped_fit_goes_on_to_the_results_that_were_stored():
+    shutil.copytree(STORED / "stopped-fit", "fit")
+    arrays = np.load(STORED / "data.npz")
+    data = {
+        name: (arrays[f"{name}_images"], arrays[f"{name}_labels"]) for name in ("train", "test")
+    }
+    found = fit_classifier(data, out="fit", resume=True)
+    expected = json.loads((STORED / "stopped-fit-end.json").read_text())
+    assert found["selected"] == expected["selected"]
+    assert found["loss"] == pytest.approx(expected["loss"], abs=1e-3)
+
+
+def test_a_finished_fit_gives_its_results():
+    shutil.copytree(STORED / "fit", "fit")
+    assert fit_classifier(None, out="fit", resume=True) == results(STORED / "fit")
 
 
 def assert_same_end(found, expected):
