@@ -34,8 +34,8 @@ dataset:
   cache_gb: 20.0
   num_workers: 0
 epochs: null
-max_steps: 2
-max_minutes: null
+max_steps: null
+max_minutes: 0.03333333333333333
 batch_size: 8
 micro_batch_size: 8
 optimizer: muon
@@ -44,7 +44,7 @@ learning_rate_scaling: none
 weight_decay: 0.01
 coupled_weight_decay: false
 momentum: 0.9
-warmup_epochs: 0.0333
+warmup_epochs: auto
 clip_grad_norm: null
 precision: fp32
 fp16_precision: false
