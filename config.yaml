@@ -27,7 +27,7 @@ weight_decay: auto
 coupled_weight_decay: false
 # For SGD, LARS and Muon.
 momentum: 0.9
-# The linear rise before the cosine. `auto` is a twentieth of the run.
+# The linear rise before the cosine. `auto` is 5% of the run.
 warmup_epochs: auto
 # Scale the gradient down to this norm where it is larger.
 clip_grad_norm: null
@@ -49,7 +49,7 @@ n_gpu: 1
 gpu_ids: null
 # How often the loss is logged.
 log_every_n_steps: 20
-# How often validation runs. `auto` is ten times a run, or less if that would slow it.
+# How often validation runs. `auto` is 10%. A percentage is raised if it slows the run.
 eval_every_n_epochs: auto
 # Save last.pt this often.
 checkpoint_every_n_steps: null

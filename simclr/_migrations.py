@@ -39,6 +39,11 @@ def with_training_record(final: dict[str, Any], checkpoints: Checkpoints) -> dic
     return final | {"training": found[1]["training"] if found else {"data": {}}}
 
 
+def stored_clock(state: Sequence[Any]) -> Sequence[Any]:
+    """A checkpoint's clock. It used to end before the fifth value, a replay's last fresh step."""
+    return [*state, None][:5]
+
+
 def regrouped_optimizer_state(
     state: dict[str, Any], optimizer: torch.optim.Optimizer, parts: Sequence[torch.nn.Module]
 ) -> dict[str, Any]:

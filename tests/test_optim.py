@@ -29,6 +29,10 @@ def test_the_schedule_is_a_line_and_then_a_cosine_to_zero(steps, warmup):
     assert factors(steps, warmup) == pytest.approx(expected, abs=1e-9)
 
 
+def test_a_warm_up_may_be_a_percentage_of_the_run():
+    assert factors(40, "25%") == pytest.approx(factors(40, 10))
+
+
 def test_a_single_step_trains():
     assert factors(1, 0) == factors(1, 5) == [1]
 

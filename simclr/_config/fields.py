@@ -38,6 +38,17 @@ def or_else(value: T | Auto, choice: T) -> T:
     return choice if value == "auto" else value
 
 
+def share_of(percentage: str) -> float:
+    """0.05 for `5%`."""
+    return float(percentage.removesuffix("%")) / 100
+
+
+def _a_percentage(text: str) -> str:
+    if not (text.endswith("%") and 1e-6 <= share_of(text) <= 1):
+        raise ValueError("not a percentage")
+    return text
+
+
 def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("not a number")
@@ -84,6 +95,7 @@ Number = BeforeValidator(_not_a_switch)
 Reasonable = BeforeValidator(_within_reason)
 Listed = BeforeValidator(_as_list)
 Ordered = AfterValidator(_ordered)
+InPercent = AfterValidator(_a_percentage)
 NoneIsAWord = BeforeValidator(lambda value: "none" if value is None else value)
 
 Text = Annotated[str, BeforeValidator(_as_text)]
@@ -100,6 +112,7 @@ NonNegative = Annotated[float, Field(ge=0), Number, Reasonable]
 Probability = Annotated[float, Field(ge=0, le=1), Number]
 Fraction = Annotated[float, Field(gt=0, le=1), Number]
 Share = Annotated[float, Field(ge=0, lt=1), Number]
+Percentage = Annotated[str, InPercent]
 
 # NaN is kept as a word, since it equals nothing and JSON cannot hold it.
 NoData = Annotated[Literal["nan"] | Real, BeforeValidator(_nan_as_a_word)]
@@ -137,6 +150,8 @@ def _words(kind: Any, metadata: list[Any]) -> str:
     if origin is Annotated:
         extras = [item for extra in arguments[1:] for item in getattr(extra, "metadata", [extra])]
         return _words(arguments[0], metadata + extras)
+    if InPercent in metadata:
+        return "a percentage of the run, such as 5%"
     if origin is Literal:
         return " or ".join(arguments)
     if origin is Union or isinstance(kind, type(int | None)):

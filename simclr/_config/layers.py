@@ -13,7 +13,6 @@ from pydantic.fields import FieldInfo
 
 from simclr._config.fields import OutOfReasonError, Section, SettingError, describe
 from simclr._config.schema import LENGTH_KEYS
-from simclr._console import warn
 from simclr._errors import UserError
 from simclr._files import read_text
 
@@ -22,10 +21,14 @@ MAX_DEPTH = 8
 FROM_PYTHON = "<python>"
 _MAX_VALUES = 10_000  # aliases can make a small file expand without bound
 _NULLS = {"", "~", "null", "none"}
+# Text from a web page has no-break spaces. Those inside a value, such as a path, are kept.
+_PASTED_SPACE = re.compile(r"(?<![^\s:,])[\u00a0\u202f]|[\u00a0\u202f](?![^\s#])")
 RECIPES = Path(__file__).parent.parent / "recipes"
 
 
 class Entry(NamedTuple):
+    """A setting's value, and where it was given, for error messages."""
+
     value: Any
     origin: str
 
@@ -34,7 +37,7 @@ Layer = dict[str, Entry]
 
 
 def from_config(config: str | Path) -> Layer:
-    """A YAML file, or a recipe by name."""
+    """A YAML file, or a recipe by name, as a layer."""
     recipes = sorted(path.stem for path in RECIPES.glob("*.yaml"))
     path = Path(os.path.expanduser(config))
     if not os.path.isfile(path) and str(config) in recipes:
@@ -50,11 +53,7 @@ def from_config(config: str | Path) -> Layer:
             f"{path} is too large for a config (the limit is {MAX_BYTES // 1024} KiB). "
             "If it is data, give it as --data."
         )
-    text = read_text(path)
-    if space := re.search("^[^#\n]*[\u00a0\u202f]", text, re.MULTILINE):
-        line = text.count("\n", 0, space.end()) + 1
-        warn(f"{path}, line {line} has a no-break space, which YAML does not take for a space")
-    root = _compose(text, str(path))
+    root = _compose(_PASTED_SPACE.sub(" ", read_text(path)), str(path))
     if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):
@@ -82,7 +81,7 @@ def from_arguments(arguments: Iterable[str]) -> Layer:
 
 
 def from_python(values: Mapping[str, Any], prefix: str = "") -> Layer:
-    """Keys may be dotted, or sections may be dicts."""
+    """Keyword arguments as a layer. Keys may be dotted, or sections may be dicts."""
     layer: Layer = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
@@ -133,7 +132,9 @@ def _too_deep(name: str) -> UserError:
 
 
 class _Walker:
-    """Keeps every scalar as text, so that the key's type decides what `10e-6` or `no` means."""
+    """Lists a YAML tree's values by dotted key.
+
+    Every scalar stays text, so that the key's type decides what `10e-6` or `no` means."""
 
     def __init__(self, name: str) -> None:
         self._name, self._visited = name, 0
@@ -186,14 +187,27 @@ def flatten(settings: Section) -> dict[str, Any]:
 
 
 def to_yaml(settings: Section) -> str:
+    """A config that repeats these settings.
+
+    Keys that are still `auto` are left out. In settled settings, those follow the machine or each
+    file, or do not apply to the model."""
+
     class Dumper(yaml.SafeDumper):
         pass
 
     Dumper.add_representer(
         list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True)
     )
-    content = settings.model_dump(mode="json")
-    return yaml.dump(content, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(_stated(settings), Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _stated(settings: Section) -> dict[str, Any]:
+    values, fields = settings.model_dump(mode="json"), type(settings).model_fields
+    return {
+        name: _stated(value) if isinstance(value, Section) else values[name]
+        for name, value in settings
+        if not value == fields[name].default == "auto"
+    }
 
 
 def load_settings(schema: type[S], layers: Sequence[Layer]) -> S:
@@ -245,7 +259,7 @@ def _suggestion(key: str, known: list[str]) -> str:
 
 
 def _with_one_length(layer: Layer, fields: dict[str, FieldInfo]) -> Layer:
-    """A layer that names a length replaces the lengths of the layers before it."""
+    """The layer, with null for the other lengths if it names one, so that it replaces them."""
     lengths = [key for key in LENGTH_KEYS if key in layer and layer[key].value is not None]
     named = [key for key in lengths if layer[key].value != "auto"] or lengths
     if len(named) > 1:

@@ -14,6 +14,7 @@ from simclr._config.fields import (
     Natural,
     NoneIsAWord,
     NonNegative,
+    Percentage,
     Plural,
     Positive,
     PositiveInterval,
@@ -28,6 +29,7 @@ from simclr._config.fields import (
 )
 
 LENGTH_KEYS = ("epochs", "max_steps", "max_minutes")
+AUTO_WARMUP, AUTO_EVAL_EVERY = "5%", "10%"
 VOTE_TEMPERATURE = 0.07  # of kNN, in the monitor and by default in evaluation
 Norm = Literal["batch", "group", "instance"]
 Stem = Literal["imagenet", "small"]
@@ -146,8 +148,8 @@ class TrainingSettings(CommonSettings):
     """For Adam: add the decay to the gradient, as `torch.optim.Adam` does."""
     momentum: Share = 0.9
     """For SGD, LARS and Muon."""
-    warmup_epochs: Auto | NonNegative = "auto"
-    """The linear rise before the cosine. `auto` is a twentieth of the run."""
+    warmup_epochs: Auto | NonNegative | Percentage = "auto"
+    """The linear rise before the cosine. `auto` is 5% of the run."""
     clip_grad_norm: Positive | None = None
     """Scale the gradient down to this norm where it is larger."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -168,8 +170,8 @@ class TrainingSettings(CommonSettings):
     """Start one process on each of these GPUs."""
     log_every_n_steps: Count = 20
     """How often the loss is logged."""
-    eval_every_n_epochs: Auto | Positive = "auto"
-    """How often validation runs. `auto` is ten times a run, or less if that would slow it."""
+    eval_every_n_epochs: Auto | Positive | Percentage = "auto"
+    """How often validation runs. `auto` is 10%. A percentage is raised if it slows the run."""
     checkpoint_every_n_steps: Count | None = None
     """Save last.pt this often."""
     checkpoint_every_n_minutes: Positive = 5.0
@@ -213,6 +215,8 @@ USUAL_CROPS = (0.3, 1.0)
 
 
 class SettledAugment(AugmentSettings):
+    """The views' settings with a value for each `auto`."""
+
     views: int = 2
     view_scale: float
     crop_scale: tuple[float, float] = USUAL_CROPS
@@ -236,12 +240,16 @@ class SettledAugment(AugmentSettings):
 
 
 class SettledTraining(TrainingSettings):
+    """The training settings with a value for each `auto`. Making one fails if any is left."""
+
     epochs: int | None
     batch_size: int
     micro_batch_size: int
     optimizer: Optimizer
     learning_rate: float
     weight_decay: float
+    warmup_epochs: float | Percentage = AUTO_WARMUP
+    eval_every_n_epochs: float | Percentage = AUTO_EVAL_EVERY
     precision: Literal["fp32", "bf16", "fp16"]
     compile: bool
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from simclr._migrations import stored_clock
 from simclr._optim.schedule import Schedule
 
 
@@ -31,23 +32,24 @@ class Clock:
         return [self.step, self.seconds, self.progress, schedule.peak_at, schedule.last_fresh_step]
 
     def restore(self, state: Sequence[Any]) -> None:
-        self.step, self.seconds, self.progress, self.schedule.peak_at, *later = state
-        self.schedule.last_fresh_step = later[0] if later else None
+        self.step, self.seconds, self.progress, *marks = stored_clock(state)
+        self.schedule.peak_at, self.schedule.last_fresh_step = marks
 
 
 @dataclass(frozen=True)
 class Cadence:
-    """Evaluation comes `every` so many steps, or else at each tenth of the run, and at its end."""
+    """Evaluation comes `every` so many steps, or else so many `times` a run, and at its end."""
 
     every: int | None
-    fewest_steps_between: float = 0  # keeps the tenths cheap
+    fewest_steps_between: float = 0  # keeps those times cheap
+    times: float = 10
 
     def is_due(self, clock: Clock, last_step: float, last_progress: float) -> bool:
         if self.every:
             return clock.step % self.every == 0 or clock.progress == 1
-        is_next_tenth = int(10 * clock.progress + 1e-9) > int(10 * last_progress + 1e-9)
+        now, last = (int(self.times * each + 1e-9) for each in (clock.progress, last_progress))
         is_cheap = clock.step - last_step >= self.fewest_steps_between
-        return (is_next_tenth and is_cheap) or clock.progress == 1
+        return (now > last and is_cheap) or clock.progress == 1
 
 
 class Speedometer:

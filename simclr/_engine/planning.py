@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from simclr._config.fields import or_else
-from simclr._config.schema import SettledTraining, TrainingSettings
+from simclr._config.fields import or_else, share_of
+from simclr._config.schema import AUTO_EVAL_EVERY, AUTO_WARMUP, SettledTraining, TrainingSettings
 from simclr._console import notice
 from simclr._engine.clock import Cadence
 from simclr._engine.devices import choose_precision, describe_device, images_that_fit
@@ -16,7 +16,7 @@ from simclr._engine.distributed import World
 from simclr._engine.precision import find_apex_amp
 from simclr._errors import UserError, first_line
 from simclr._optim.optimizers import scaled_rate
-from simclr._optim.schedule import AUTO_WARMUP, Schedule, total_steps
+from simclr._optim.schedule import Schedule, total_steps
 
 S = TypeVar("S", bound=TrainingSettings)
 Settled = TypeVar("Settled", bound=SettledTraining)
@@ -71,15 +71,17 @@ def settle(
     batch = _batch_size(settings, work, world)
     per_epoch = work.images // batch
     settings = settings.updated(epochs=or_else(settings.epochs, work.usual_epochs(per_epoch)))
-    if steps := total_steps(settings, per_epoch):
-        warmup = float(f"{AUTO_WARMUP * steps / per_epoch:.3g}")
-        settings = settings.updated(warmup_epochs=or_else(settings.warmup_epochs, warmup))
+    steps = total_steps(settings, per_epoch)
+    # Under a time budget, no number of epochs can state a share of the run.
+    warmup = float(f"{share_of(AUTO_WARMUP) * steps / per_epoch:.3g}") if steps else AUTO_WARMUP
     decay = _COUPLED_DECAY if settings.coupled_weight_decay else _DECAYS[settings.optimizer]
     chosen = {
         "batch_size": batch,
         "micro_batch_size": _micro_batch_size(settings, batch, work, world),
         "learning_rate": or_else(settings.learning_rate, work.usual_rate),
         "weight_decay": or_else(settings.weight_decay, decay),
+        "warmup_epochs": or_else(settings.warmup_epochs, warmup),
+        "eval_every_n_epochs": or_else(settings.eval_every_n_epochs, AUTO_EVAL_EVERY),
         "compile": _is_compiled(settings, steps, world),
     }
     return schema.model_validate(settings.model_dump() | chosen)
@@ -88,10 +90,11 @@ def settle(
 def timing(
     settings: SettledTraining, steps_per_epoch: int, fewest_steps_between: float = 0
 ) -> tuple[Schedule, Cadence]:
-    """Under a time budget, `auto` is a share of the run, which no number of epochs can state."""
-    epochs = settings.eval_every_n_epochs
-    every = None if epochs == "auto" else max(1, round(epochs * steps_per_epoch))
-    return Schedule.of(settings, steps_per_epoch), Cadence(every, fewest_steps_between)
+    """The learning rate's schedule, and when evaluations come."""
+    schedule, every = Schedule.of(settings, steps_per_epoch), settings.eval_every_n_epochs
+    if isinstance(every, str):
+        return schedule, Cadence(None, fewest_steps_between, times=1 / share_of(every))
+    return schedule, Cadence(max(1, round(every * steps_per_epoch)))
 
 
 def _batch_size(settings: TrainingSettings, work: Workload, world: World) -> int:

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from simclr._config.schema import TrainingSettings
+from simclr._config.fields import or_else, share_of
+from simclr._config.schema import AUTO_WARMUP, TrainingSettings
 from simclr._console import notice
 
-AUTO_WARMUP = 0.05
 _LONGEST_WARMUP = 0.5  # the share of the run that an overlong warm-up is cut to
 
 
@@ -29,9 +29,10 @@ class Schedule:
     def of(cls, settings: TrainingSettings, steps_per_epoch: int) -> "Schedule":
         steps = total_steps(settings, steps_per_epoch)
         seconds = None if settings.max_minutes is None else 60 * settings.max_minutes
-        if settings.warmup_epochs == "auto":
-            return cls(steps, seconds, warmup_share=AUTO_WARMUP)
-        warmup = max(1, round(settings.warmup_epochs * steps_per_epoch))
+        length: float | str = or_else(settings.warmup_epochs, AUTO_WARMUP)
+        if isinstance(length, str):
+            return cls(steps, seconds, warmup_share=share_of(length))
+        warmup = max(1, round(length * steps_per_epoch))
         if steps is None:
             return cls(steps, seconds, warmup, _LONGEST_WARMUP)
         if warmup >= steps > 1:

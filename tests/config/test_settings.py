@@ -148,9 +148,16 @@ def test_a_pipe_is_no_config():
         from_config("pipe.yaml")
 
 
-def test_a_no_break_space_is_named(capsys):
-    assert load("# a\u00a0b\ndataset:\n  source: my\u00a0data").dataset.source == "my\u00a0data"
-    assert "line 3 has a no-break space" in capsys.readouterr().err
+def test_no_break_spaces_are_spaces_except_inside_a_value():
+    text = "dataset:\n~~source:~my~data~# a~b\n~~bands:~[1,~2]~\nseed:~3".replace("~", "\u00a0")
+    found = load(text)
+    assert (found.dataset.source, found.dataset.bands, found.seed) == ("my\u00a0data", [1, 2], 3)
+
+
+@pytest.mark.parametrize("value", ["0%", "101%", "nan%", "%", "5%%", "five"])
+def test_a_bad_percentage_is_refused(value):
+    with pytest.raises(UserError, match="warmup_epochs .* or a percentage of the run"):
+        load("", f"warmup_epochs={value}")
 
 
 def test_the_last_layer_to_name_a_length_decides():

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -43,6 +44,20 @@ def test_the_run_folder_is_whole_and_its_config_repeats_it(run):
     ]
     again = simclr.pretrain(run / "config.yaml")
     assert_same_weights(run / "encoder.pt", again / "encoder.pt")
+
+
+@pytest.mark.slow
+def test_the_config_of_a_timed_run_has_no_auto_and_repeats_its_schedule(shapes, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: float(next(seconds)))
+    monkeypatch.setattr("simclr._engine.run.time", clock)
+    seconds = itertools.count()
+    timed = {"max_minutes": 1, "log_every_n_steps": 1, "monitor.patience": 99}
+    first = simclr.pretrain([TINY, timed], data=shapes)
+    text = (first / "config.yaml").read_text()
+    assert ": auto" not in text and yaml.safe_load(text)["warmup_epochs"] == "5%"
+    again = simclr.pretrain(first / "config.yaml")
+    for name in ("cosine_lr_decay", "validation_loss"):
+        assert len(metrics(first, name)) > 3 and metrics(first, name) == metrics(again, name)
 
 
 def test_it_learns(run):
