@@ -81,7 +81,8 @@ def scaled_for(weights: Weights, catalog: Catalog, settings: DatasetSettings) ->
 def _widened(weights: Weights, places: list[int], count: int) -> Weights:
     """Its own bands lie at `places` among `count`."""
     config, old = weights.architecture.config, weights.preprocessing
-    config = config and json.dumps(json.loads(config) | {"num_channels": count}, sort_keys=True)
+    if config and weights.architecture.is_transformers:
+        config = json.dumps(json.loads(config) | {"num_channels": count}, sort_keys=True)
     architecture = replace(weights.architecture, bands=count, config=config)
     with torch.random.fork_rng(devices=[]):
         backbone = build_backbone(architecture)[0].eval()

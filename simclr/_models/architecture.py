@@ -29,7 +29,7 @@ class Architecture:
     norm: str = "batch"
     width: int | None = None  # of resnet_small
     image_size: tuple[int, int] | None = None  # that a timm transformer's positions are made for
-    config: str | None = None  # of a transformers model, as JSON
+    config: str | None = None  # JSON: a transformers config, or a timm repository's arguments
     readout: str = "last"  # of resnet_small
 
     def unmirrored(self) -> "Architecture":

@@ -105,7 +105,8 @@ def _from_timm(architecture: Architecture) -> tuple[nn.Module, int]:
 
 
 def timm_options(architecture: Architecture) -> dict[str, Any]:
-    options: dict[str, Any] = {"in_chans": architecture.bands}
+    """The arguments with which timm builds this architecture."""
+    options = json.loads(architecture.config or "{}") | {"in_chans": architecture.bands}
     if architecture.image_size:
         options["img_size"] = architecture.image_size
     if needs_image_size(architecture.base_model) and size_step(architecture):
@@ -137,7 +138,7 @@ def _refuse_other_parts(architecture: Architecture) -> None:
 
 def size_step(architecture: Architecture) -> int | None:
     """What each side of an image must be a multiple of, or None if it takes its one size only."""
-    if architecture.config:
+    if architecture.is_transformers and architecture.config:
         values = json.loads(architecture.config)
         sizes = FAMILIES[values["model_type"]].sizes
         if sizes == "one":
@@ -145,17 +146,18 @@ def size_step(architecture: Architecture) -> int | None:
         return 1 if sizes == "any" else max(sides_of(values["patch_size"]))
     if not needs_image_size(architecture.base_model):
         return 1
-    patch = _timm_patch(architecture.base_model.removeprefix(HUB_PREFIX))
+    patch = _timm_patch(architecture.base_model.removeprefix(HUB_PREFIX), architecture.config)
     # One that was made for a size with a remainder drops that, which only a fixed size allows.
     return patch if patch and not any(x % patch for x in architecture.image_size or ()) else None
 
 
 @cache
-def _timm_patch(name: str) -> int | None:
+def _timm_patch(name: str, config: str | None) -> int | None:
     """The side of a patch, if timm can interpolate this model's positions."""
+    options = json.loads(config or "{}")
     try:
         with torch.device("meta"):
-            model = timm_knowing(name).create_model(name, dynamic_img_size=True)
+            model = timm_knowing(name).create_model(name, dynamic_img_size=True, **options)
     except (TypeError, RuntimeError):  # it has no such option, or cannot be built without values
         return None
     return _patch_of(model) if getattr(model, "dynamic_img_size", False) else None

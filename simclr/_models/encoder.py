@@ -1,11 +1,11 @@
 """A trained backbone that knows its own preprocessing."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from simclr._data.preprocessing import DecodeSpec, Pixels, Preprocessing
 from simclr._data.sources.arrays import image_and_label
 from simclr._data.sources.catalog import is_image_path, list_files
 from simclr._data.views.pipeline import plain_view
-from simclr._data.workers import decode_chunks
+from simclr._data.workers import Chunk, decode_chunks
 from simclr._errors import UserError
 from simclr._models.ensemble import JoinedBackbone, side_by_side
 from simclr._models.network import count_features, device_of, in_eval_mode
@@ -28,7 +28,7 @@ _PIXELS_A_BATCH = {"cpu": 2**17, "cuda": 2**23, "mps": 2**21}
 
 
 class Encoder(nn.Module):
-    """Call it on a normalised batch, or give `embed` the images themselves."""
+    """A backbone in eval mode. Call it on a normalised batch, or give `embed` the images."""
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
@@ -43,69 +43,93 @@ class Encoder(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        # A caller's module may rely on the usual memory layout.
+        # A custom module may rely on the usual memory layout.
         features: Tensor = self.backbone(images.contiguous() if self._source.is_custom else images)
         return features
 
     def _weights(self) -> Weights:
-        """As they are now, since the caller may have trained them."""
+        """The weights as they are now, since the caller may have trained them."""
         return replace(self._source, backbone=state_of(self.backbone))
 
-    @torch.no_grad()
     def embed(self, images: Any) -> Tensor:
-        """Features [N, D] on the CPU, for a folder, or one or many paths, PIL images or arrays."""
-        source, device = self._source, device_of(self)
-        members = [each.preprocessing for each in source.parts or [source]]
-        networks = self.backbone.parts if isinstance(self.backbone, JoinedBackbone) else [self]
-        size = batch_for(self.preprocessing.input_shape, device)
-        everything = _one_by_one(images, self.preprocessing)
-        items = (image_and_label(item)[0] for item in everything)
-        features, facts = [torch.empty(0, self.num_features)], list[list[np.ndarray]]()
-        with in_eval_mode(self):
-            while batch := list(islice(items, size)):
-                inputs, found = zip(
-                    *(_decoded(batch, len(facts) * size, each) for each in members), strict=True
-                )
-                parts = [
-                    network(x.to(device)).float().cpu()
-                    for network, x in zip(networks, inputs, strict=True)
-                ]
-                features.append(side_by_side(parts) if source.parts else parts[0])
-                facts.append(list(found))
-        for preprocessing, its_facts in zip(members, zip(*facts, strict=True), strict=False):
-            check_ranges(np.concatenate(its_facts), preprocessing)
-        return torch.cat(features)
+        """Features [N, D] on the CPU, for a folder, or one or many paths, PIL images or arrays.
+
+        It prints nothing, and several threads may call it at once while it is in eval mode.
+        """
+        return embed_readable(self, images, strict=True).features
 
 
-def _decoded(
-    batch: list[Any], first: int, preprocessing: Preprocessing
-) -> tuple[Tensor, np.ndarray]:
-    """The network's inputs, and what is known of each image."""
+class Embedded(NamedTuple):
+    """The features of the readable images among some, and what is wrong with the others."""
+
+    features: Tensor  # [readable, D]
+    names: list[str]  # of every image: its path, relative to a given folder, or else its position
+    errors: dict[int, str]  # by position
+
+
+@torch.no_grad()
+def embed_readable(encoder: Encoder, images: Any, strict: bool = False) -> Embedded:
+    """Embeds the images that can be read. With `strict`, the first that cannot is refused."""
+    source, device, backbone = encoder._source, device_of(encoder), encoder.backbone
+    members = [each.preprocessing for each in source.parts or [source]]
+    networks = backbone.parts if isinstance(backbone, JoinedBackbone) else [encoder]
+    items = _named_images(images, encoder.preprocessing)
+    size = batch_for(encoder.preprocessing.input_shape, device)
+    features, facts = [torch.empty(0, encoder.num_features)], list[list[np.ndarray]]()
+    names, errors = list[str](), dict[int, str]()
+    with in_eval_mode(encoder):
+        while batch := list(islice(items, size)):
+            chunks = [_decode([image for _, image in batch], each) for each in members]
+            failed = {row: str(error) for chunk in chunks for row, error in chunk.errors.items()}
+            errors |= {len(names) + row: failed[row] for row in sorted(failed)}
+            names += [name for name, _ in batch]
+            if errors and strict:
+                name, error = names[min(errors)], errors[min(errors)]
+                raise UserError(f"cannot embed image {name}: {error}. Mend it or leave it out.")
+            if not (rows := [row for row in range(len(batch)) if row not in failed]):
+                continue
+            parts = [
+                network(_network_input(chunk, rows, each).to(device)).float().cpu()
+                for network, chunk, each in zip(networks, chunks, members, strict=True)
+            ]
+            features.append(side_by_side(parts) if source.parts else parts[0])
+            facts.append([chunk.facts[rows] for chunk in chunks])
+    for preprocessing, its_facts in zip(members, zip(*facts, strict=True), strict=False):
+        check_ranges(np.concatenate(its_facts), preprocessing)
+    return Embedded(torch.cat(features), names, errors)
+
+
+def _decode(batch: list[Any], preprocessing: Preprocessing) -> Chunk:
     spec = DecodeSpec.of(preprocessing)
     (chunk,) = decode_chunks(batch, spec, [np.arange(len(batch))], 0, shared=False)
-    for row, error in chunk.errors.items():
-        name = batch[row] if isinstance(batch[row], str | os.PathLike) else f"image {first + row}"
-        raise UserError(f"cannot embed {name}: {error}. Mend it or leave it out.")
-    bounds = torch.from_numpy(preprocessing.bounds(chunk.facts["depth"]))
-    pixels = Pixels(torch.from_numpy(chunk.values), bounds, chunk.facts["size"])
-    return plain_view(pixels, preprocessing), chunk.facts
+    return chunk
+
+
+def _network_input(chunk: Chunk, rows: list[int], preprocessing: Preprocessing) -> Tensor:
+    facts = chunk.facts[rows]
+    bounds = torch.from_numpy(preprocessing.bounds(facts["depth"]))
+    pixels = Pixels(torch.from_numpy(chunk.values[rows]), bounds, facts["size"])
+    return plain_view(pixels, preprocessing)
 
 
 def batch_for(shape: Sequence[int], device: torch.device) -> int:
-    """Images for one pass without gradients. A CPU is fastest with few."""
+    """The batch size for inference. A CPU is fastest with few images."""
     return int(np.clip(_PIXELS_A_BATCH[device.type] // (shape[0] * shape[1]), 4, 1024))
 
 
-def _images_in(folder: Path) -> list[Path]:
-    """At any depth, sorted by their relative paths."""
-    if not (names := list(filter(is_image_path, list_files(folder)))):
-        raise UserError(f"{folder} holds no images. Check the path.")
-    return [folder / name for name in names]
+def _named_images(images: Any, preprocessing: Preprocessing) -> Iterator[tuple[str, Any]]:
+    """Each image with its name. Those of a folder are taken at any depth, sorted by that name."""
+    if isinstance(images, str | os.PathLike) and (folder := Path(images).expanduser()).is_dir():
+        if not (names := list(filter(is_image_path, list_files(folder)))):
+            raise UserError(f"{folder} holds no images. Check the path.")
+        yield from ((name, folder / name) for name in names)
+        return
+    for position, item in enumerate(_one_by_one(images, preprocessing)):
+        image = image_and_label(item)[0]
+        yield os.fspath(image) if isinstance(image, str | os.PathLike) else str(position), image
 
 
 def _one_by_one(images: Any, preprocessing: Preprocessing) -> Iterable[Any]:
-    if isinstance(images, str | os.PathLike) and (folder := Path(images).expanduser()).is_dir():
-        return _images_in(folder)
     if isinstance(images, np.ndarray | Tensor) and images.ndim == 3:
         # [H, W, C], [C, H, W], or else a stack of grey images.
         first, last, bands = images.shape[0], images.shape[2], preprocessing.input_shape[2]

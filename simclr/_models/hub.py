@@ -39,9 +39,18 @@ from simclr._models.transformers_backbone import (
 )
 from simclr._models.weights import Weights, read_description, read_tensor_file, with_description
 
+CONFIG, DESCRIPTION, TENSORS = "config.json", "simclr.json", "model.safetensors"
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_USUAL_SIDE = 224
+# These resize, crop, rescale and normalise, and do nothing else.
+_PLAIN = ("Beit", "Bit", "CLIP", "ConvNext", "DINOv3ViT", "DeiT", "MobileNetV2", "Siglip", "ViT")
+_CONVNEXT_SQUASHES_FROM = 384
+_OUR_TIMM_ARGUMENTS = {"num_classes", "in_chans", "img_size", "dynamic_img_size"}
+
 
 @contextmanager
 def fetching(ckpt: str) -> Iterator[None]:
+    """Turns an error of the hub or of a model library into a UserError."""
     try:
         yield
     except UserError:
@@ -87,12 +96,12 @@ def _explained(error: BaseException, ckpt: str) -> str:
         for cause in causes:
             if isinstance(cause, kinds):
                 return message.replace("{cause}", first_line(cause))
+    if "loading state_dict" in str(error):
+        return (
+            f"the weights of {ckpt} do not fit the network that its {CONFIG} describes. Build it "
+            "in Python as its page shows, and give that module as `model` or as `ckpt`."
+        )
     return f"cannot load {ckpt}: {first_line(error)}. Fetch or copy it again, or use another."
-
-
-# These resize, crop, rescale and normalise, and do nothing else.
-_PLAIN = ("Beit", "Bit", "CLIP", "ConvNext", "DINOv3ViT", "DeiT", "MobileNetV2", "Siglip", "ViT")
-_CONVNEXT_SQUASHES_FROM = 384
 
 
 def preprocessing_of(processor: Any, bands: int, origin: str) -> Preprocessing:
@@ -158,16 +167,23 @@ def processor_for(preprocessing: Preprocessing) -> Any:
     )
 
 
-CONFIG = "config.json"
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_USUAL_SIDE = 224
+def _read_repository(
+    source: str | Path, origin: str, revision: str | None = None, keep_pooler: bool = False
+) -> Weights:
+    """Reads a folder, or a name on the hub, with the library that its config is for."""
+    with fetching(origin):
+        stated = json.loads(read_text(_file(source, CONFIG, revision)))
+    if "architecture" in stated:
+        return _read_timm_repository(source, revision, stated, origin)
+    return _read_transformers(source, revision, stated, origin, keep_pooler)
 
 
-def read_transformers(source: str | Path, origin: str, revision: str | None = None) -> Weights:
-    """`source` is a folder, or a name on the hub."""
+def _read_transformers(
+    source: str | Path, revision: str | None, stated: dict[str, Any], origin: str, keep_pooler: bool
+) -> Weights:
     with quietly(), fetching(origin):
-        values = _vision_values(json.loads(read_text(_file(source, CONFIG, revision))), origin)
-        model, values = _load_model(source, revision, values, origin)
+        values = _vision_values(stated, origin)
+        model, values = _load_model(source, revision, values, origin, keep_pooler)
         bands = values.get("num_channels", 3)
         if is_stated := _has_processor(source, revision):
             from transformers import AutoImageProcessor
@@ -191,32 +207,45 @@ def read_transformers(source: str | Path, origin: str, revision: str | None = No
 
 
 def _file(source: str | Path, name: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
-
     if isinstance(source, Path):
         return source / name
+    with needs_extra("hub", source):
+        from huggingface_hub import hf_hub_download
     return Path(hf_hub_download(source, name, revision=revision))
 
 
 def _has_processor(source: str | Path, revision: str | None) -> bool:
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
     for name in _PROCESSOR_FILES:
-        # A hub that is out of reach must not pass for a model that states nothing.
-        with suppress(RemoteEntryNotFoundError):
+        try:
             if _file(source, name, revision).is_file():
                 return True
+        except RemoteEntryNotFoundError:
+            continue
+        except LocalEntryNotFoundError as error:
+            if not _is_known_absent(str(source), name, revision):
+                raise UserError(
+                    f"{source} was downloaded without {name}, and the hub is out of reach, so its "
+                    "preprocessing is not known. Load it once with a connection. If it has no "
+                    f"such file, give its folder: {_file(source, CONFIG, revision).parent}"
+                ) from error
     return False
+
+
+def _is_known_absent(repository: str, name: str, revision: str | None) -> bool:
+    """Whether the hub's cache records that a repository has no such file."""
+    import huggingface_hub as hub
+
+    with suppress(hub.errors.CachedRepoTreeNotFoundError):
+        files = hub.get_cached_repo_tree(repository, revision=revision)
+        return name not in {file.path for file in files}
+    return hub.try_to_load_from_cache(repository, name, revision=revision) is hub._CACHED_NO_EXIST
 
 
 def _vision_values(stated: dict[str, Any], origin: str) -> dict[str, Any]:
     """The config of the image encoder, once it is sure to be of a known family."""
     kind = stated.get("model_type")
-    if "pretrained_cfg" in stated:
-        raise UserError(
-            f"{origin} is one of timm's models. Give it by name, as "
-            f"{HUB_PREFIX}{stated.get('architecture', 'NAME')}.TAG."
-        )
     if "quantization_config" in stated:
         raise UserError(f"{origin} is quantised. Give the model that it was made from.")
     if kind in VISION_TOWERS:
@@ -235,7 +264,7 @@ def _vision_values(stated: dict[str, Any], origin: str) -> dict[str, Any]:
 
 
 def _load_model(
-    source: str | Path, revision: str | None, values: dict[str, Any], origin: str
+    source: str | Path, revision: str | None, values: dict[str, Any], origin: str, keep_pooler: bool
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The model with none but the checkpoint's weights, and the values that build it again."""
     with torch.random.fork_rng(devices=[]):
@@ -251,7 +280,10 @@ def _load_model(
     missing = {key for key in report["missing_keys"] if not key.endswith("_tracked")}
     if FAMILIES[values["model_type"]].pooling == "optional pooler":
         pooler = set(model.pooler.state_dict(prefix="pooler."))
-        values = values | {POOLER: not pooler <= missing}
+        # The library gives a checkpoint that lacks a pooler a random one, with a bias of zero,
+        # and saves that too. Any training moves the bias.
+        is_trained = bool(model.pooler.dense.bias.any())
+        values = values | {POOLER: not pooler <= missing and (is_trained or keep_pooler)}
         if not values[POOLER]:
             model.pooler, missing = None, missing - pooler
     faults = {
@@ -275,17 +307,15 @@ def _belongs_in(model: Any, key: str) -> bool:
     return any(each.partition(".")[0] in parts for each in (key, inner)) and not is_unused
 
 
-DESCRIPTION, TENSORS = "simclr.json", "model.safetensors"
-
-
 def read_library_folder(folder: Path) -> Weights:
+    """Reads a folder of transformers or timm, with what an export of ours has left in it."""
     origin, description = str(folder), read_description(folder / DESCRIPTION)
     if not description and (folder / DESCRIPTION).exists():
         raise UserError(f"{folder / DESCRIPTION} is damaged. Copy it again, or remove it.")
-    if description and not description.get("architecture", {}).get("config"):  # it is timm's
+    if description and not description["architecture"]["base_model"].startswith(HF_PREFIX):
         tensors = {"backbone": read_tensor_file(folder / TENSORS), "head": {}}
         return Weights.from_content(description | tensors, origin)
-    found = read_transformers(folder, origin)
+    found = _read_repository(folder, origin, keep_pooler=bool(description))  # as it was exported
     if not description:
         return found
     described = with_description(found, description)
@@ -297,12 +327,15 @@ def read_library_folder(folder: Path) -> Weights:
 
 
 def read_hub(ckpt: str) -> Weights:
+    """Reads `timm:NAME`, or a repository: `hf:`, `timm:hf-hub:` or `timm:local-dir:` and a name."""
     name, _, revision = ckpt.partition(":")[2].partition("@")
-    if not ckpt.startswith(HF_PREFIX):
-        return _read_timm(name, revision, ckpt)
+    if ckpt.startswith(HUB_PREFIX):
+        if not name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
+            return _read_timm(name, revision, ckpt)
+        name = name.partition(":")[2]
     if not (name and (folder := Path(name).expanduser()).is_dir()):
-        return read_transformers(name, ckpt, revision or None)
-    if revision:  # transformers would take the folder, and ignore the revision
+        return _read_repository(name, ckpt, revision or None)
+    if revision:  # the libraries would take the folder, and ignore the revision
         raise UserError(f"{name} is a folder here, which has no revisions. Leave out @{revision}.")
     return read_library_folder(folder)
 
@@ -319,13 +352,38 @@ def _read_timm(name: str, revision: str, ckpt: str) -> Weights:
         if revision:
             overlay["hf_hub_id"] = f"{timm.models.get_pretrained_cfg(name).hf_hub_id}@{revision}"
         model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, num_classes=0)
-    preprocessing = timm_preprocessing(model)
+    return _timm_weights(model, name, {}, ckpt)
+
+
+def _read_timm_repository(
+    source: str | Path, revision: str | None, stated: dict[str, Any], origin: str
+) -> Weights:
+    timm, arguments = timm_knowing(stated["architecture"]), stated.get("model_args") or {}
+    name = f"local-dir:{source}" if isinstance(source, Path) else f"hf-hub:{source}"
+    name += f"@{revision}" if revision else ""
+    with fetching(origin), torch.random.fork_rng(devices=[]):
+        # With the checkpoint's own classifier, since timm otherwise passes over unfit weights.
+        try:
+            model = timm.create_model(name, pretrained=True)
+        except RuntimeError as error:
+            if "blocks.0.ls1.gamma" not in str(error).partition("Unexpected key")[2]:
+                raise
+            arguments = arguments | {"init_values": 1.0}  # LayerScale, which UNI leaves unstated
+            model = timm.create_model(name, pretrained=True, init_values=1.0)
+        model.reset_classifier(0)
+    kept = {key: value for key, value in arguments.items() if key not in _OUR_TIMM_ARGUMENTS}
+    return _timm_weights(model, stated["architecture"], kept, origin)
+
+
+def _timm_weights(model: nn.Module, name: str, arguments: dict[str, Any], origin: str) -> Weights:
+    preprocessing, family = timm_preprocessing(model), name.partition(".")[0]
     height, width, bands = preprocessing.input_shape
     # timm's plain ResNets are torchvision's, key for key.
-    base_model = family if family in RESNETS else HUB_PREFIX + name
+    base_model = family if family in RESNETS and not arguments else HUB_PREFIX + name
     image_size = (height, width) if needs_image_size(base_model) else None
-    architecture = Architecture(base_model, bands, image_size=image_size)
-    return Weights(architecture, preprocessing, state_of(model), origin=ckpt)
+    config = json.dumps(arguments, sort_keys=True) if arguments else None
+    architecture = Architecture(base_model, bands, image_size=image_size, config=config)
+    return Weights(architecture, preprocessing, state_of(model), origin=origin)
 
 
 def timm_preprocessing(model: nn.Module) -> Preprocessing:

@@ -20,6 +20,7 @@ from simclr._models.ensemble import check_bands
 from simclr._models.foreign.reader import read_foreign
 from simclr._models.hub import CONFIG, read_hub, read_library_folder
 from simclr._models.weights import (
+    LOADING,
     Weights,
     read_description,
     read_tensor_file,
@@ -75,8 +76,14 @@ def _adjusted_members(weights: Weights, settings: DatasetSettings) -> Weights:
 
 
 def read_weights(ckpt: str | os.PathLike[str] | Encoder) -> Weights:
+    """Reads a run, a file, a model library's folder or a hub's model, or several joined by +."""
     if isinstance(ckpt, Encoder):
         return ckpt._weights()
+    with LOADING:
+        return _read_named(ckpt)
+
+
+def _read_named(ckpt: str | os.PathLike[str]) -> Weights:
     if len(names := joined_names(os.fspath(ckpt))) > 1:
         return Weights.joined([read_weights(name) for name in names])
     if is_hub_name(str(ckpt)):
@@ -107,9 +114,8 @@ def joined_names(ckpt: str) -> list[str]:
 
 def read_content(path: Path) -> tuple[Path, Any]:
     """The file that a path stands for, and what it holds."""
-    if path.is_dir():
-        return _read_folder(RunFolder(path))
-    return path, read_tensor_file(path)
+    with LOADING:
+        return _read_folder(RunFolder(path)) if path.is_dir() else (path, read_tensor_file(path))
 
 
 def locate(ckpt: str | os.PathLike[str]) -> Path:

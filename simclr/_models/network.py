@@ -129,8 +129,11 @@ def device_of(module: nn.Module) -> torch.device:
 
 @contextmanager
 def in_eval_mode(module: nn.Module) -> Iterator[None]:
-    """Afterwards, each part has its own mode again."""
+    """Puts a module in eval mode for a while. One that is in it already is not touched."""
     modes = {part: part.training for part in module.modules()}
+    if not any(modes.values()):
+        yield
+        return
     module.eval()
     try:
         yield

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
@@ -25,6 +26,9 @@ from simclr._models.ensemble import JoinedBackbone, common_input
 from simclr._models.network import count_features
 from simclr._models.state_dict import State, load_exactly, under
 from simclr._tensor_files import FORMAT, check_version, is_ours, load_tensors
+
+# Loading swaps process-wide state of torch and transformers: generators, filters and log levels.
+LOADING = threading.RLock()
 
 
 class Start(NamedTuple):
@@ -158,7 +162,7 @@ class Weights:
             size = self.preprocessing.input_shape
             backbone, features = self.module, count_features(self.module, self.architecture, size)
         else:
-            with torch.random.fork_rng(devices=[]):
+            with LOADING, torch.random.fork_rng(devices=[]):
                 backbone, features = build_backbone(self.architecture)
         load_exactly(backbone, self.backbone, f"{self.origin} does not fit {self.architecture}")
         return backbone, features

@@ -99,11 +99,9 @@ def build_network(
         options |= {"base_model": module, "image_size": shape[:2]}
     options["bands"] = shape[2]
     config, base = options.pop("config", None), options["base_model"]
-    if config and module is None and Architecture(base).is_transformers:
-        stem, norm = options["stem"], options["norm"]
-        options["base_model"] = Architecture(
-            base, shape[2], stem, norm, config=config, readout=options["readout"]
-        )
+    if config and source and base == source.architecture.base_model:
+        parts = {key: options[key] for key in ("bands", "stem", "norm", "readout")}
+        options["base_model"] = replace(source.architecture, **parts)
     with seeded(settings.seed):
         network = ResNetSimCLR(**options)
     if source:

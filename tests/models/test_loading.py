@@ -1,4 +1,6 @@
 import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from torch import nn
 
 import simclr
 from simclr._errors import UserError
+from simclr._models.encoder import embed_readable
 
 
 @cache
@@ -133,3 +136,30 @@ def test_a_hub_model_gives_timms_features():
     with torch.no_grad():
         torch.testing.assert_close(encoder(images), stock(images), atol=1e-4, rtol=1e-4)
     assert encoder.preprocessing.mean == stock.pretrained_cfg["mean"]
+
+
+def test_unreadable_images_keep_their_names_and_places(run):
+    encoder, pixels = simclr.load_encoder(run), patterns(range(2))
+    Path("images").mkdir()
+    Image.fromarray(pixels[0]).save("images/b.png")
+    Path("images/a.png").write_text("no image")
+    found = embed_readable(encoder, ["images/a.png", "images/b.png", b"x", pixels[1]])
+    assert (found.names, list(found.errors)) == (["images/a.png", "images/b.png", "2", "3"], [0, 2])
+    torch.testing.assert_close(found.features, encoder.embed(pixels))
+    assert embed_readable(encoder, "images").names == ["a.png", "b.png"]
+    assert embed_readable(encoder, b"x").features.shape == (0, encoder.num_features)
+    with pytest.raises(UserError, match="cannot embed image a.png"):
+        encoder.embed("images")
+
+
+def test_threads_load_and_embed_at_once_and_change_nothing(run):
+    shared, pixels = simclr.load_encoder(run), patterns(range(6))
+    expected, generator, filters = shared.embed(pixels), torch.get_rng_state(), warnings.filters[:]
+
+    def embed(number):
+        return (shared if number % 2 else simclr.load_encoder(run)).embed(pixels)
+
+    with ThreadPoolExecutor(6) as threads:
+        for found in threads.map(embed, range(24)):
+            torch.testing.assert_close(found, expected)
+    assert torch.equal(torch.get_rng_state(), generator) and warnings.filters == filters

@@ -58,6 +58,25 @@ def test_a_transformer_takes_the_sizes_that_its_patches_divide(name):
         simclr.load_encoder("model", input_shape=(30, 30, 3))
 
 
+def test_a_random_pooler_that_the_library_has_saved_is_not_used():
+    from transformers import AutoModel
+
+    model = save_model("ViTForImageClassification")
+    saved_again = AutoModel.from_pretrained("model")
+    saved_again.save_pretrained("model")
+    assert "pooler.dense.weight" in load_file("model/model.safetensors")
+    pixels, encoder = library_pixels("model"), simclr.load_encoder("model")
+    assert_same(encoder.embed(PICTURES), library_features(model, pixels))
+
+    stored = read_weights("model").to_content()  # to be as an earlier release stored it
+    config = json.loads(stored["architecture"]["config"]) | {"add_pooling_layer": True}
+    stored["architecture"]["config"] = json.dumps(config)
+    torch.save(stored | {"backbone": load_file("model/model.safetensors")}, "stored.pt")
+    export_encoder("stored.pt", "transformers", "out")
+    for ckpt in ("stored.pt", "out"):
+        assert_same(simclr.load_encoder(ckpt).embed(PICTURES), saved_again(pixels).pooler_output)
+
+
 def test_a_copy_of_a_backbone_has_its_own_state():
     save_model("Dinov2ForImageClassification")
     weights, images = read_weights("model"), torch.randn(2, 3, 32, 32)
