@@ -1,4 +1,4 @@
-"""Results go to standard output; progress and warnings go to standard error."""
+"""Prints results to standard output, and progress and warnings to standard error."""
 
 import os
 import shlex
@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 def is_lead() -> bool:
-    """Whether this process speaks and writes for the job."""
+    """Whether this process is rank 0, which prints and writes for the job."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -57,10 +57,12 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def command(*words: Any) -> str:
+    """A command line that can be pasted into a shell."""
     return shlex.join(map(str, words))
 
 
 def some(names: Sequence[Any], most: int = 3) -> str:
+    """The first few names, and how many more there are."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + more
 

@@ -1,6 +1,5 @@
 """Reads text files, and writes text, JSON and CSV files atomically."""
 
-import codecs
 import csv
 import errno
 import json
@@ -13,10 +12,10 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from simclr._console import notice
 from simclr._errors import UserError, first_line
 
 _NUMBERS = re.compile(r"\[\n[-+\d.,e\s]+\]")
+_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*(\s*[=+\-@＝＋－＠]|[\t\r])")
 
 
 @contextmanager
@@ -55,7 +54,7 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Indented, but with each list of numbers on one line."""
+    """Writes JSON, indented, but with each list of numbers on one line."""
     text = json.dumps(content, indent=2)
     write_text(path, _NUMBERS.sub(lambda numbers: "".join(numbers[0].split()), text) + "\n")
 
@@ -74,39 +73,27 @@ def refuse_existing(path: Path) -> None:
         raise UserError(f"{path} already exists. Choose another --out, or remove it first.")
 
 
-def decode_text(
-    content: bytes, name: str, encoding: str | None = None, usual: str = "windows-1252"
-) -> str:
-    """Unicode text, or else text in `encoding`. Without one, `usual` is taken with a notice."""
+def decode_text(content: bytes, name: str, encoding: str | None = None) -> str:
+    """Decodes UTF-8, UTF-16 with its byte-order mark, or else `encoding` or Windows-1252."""
     from bs4.dammit import UnicodeDammit
 
     if not content:
         return ""
-    # JSON's way of telling UTF-8 from UTF-16 needs no byte-order mark.
-    decoded = UnicodeDammit(
-        content, user_encodings=[json.detect_encoding(content), encoding or usual]
-    )
-    text, taken = (
-        decoded.unicode_markup or "",
-        codecs.lookup(decoded.original_encoding or usual).name,
-    )
-    is_unicode = taken.startswith("utf")
-    is_expected = is_unicode or taken == codecs.lookup(encoding or usual).name
-    if text and (decoded.contains_replacement_characters or not is_expected):
+    encoding = encoding or "Windows-1252"
+    # UTF-16 without its mark can pass for UTF-8, so a stated UTF is the only choice.
+    choices = [encoding] if encoding.lower().startswith("utf") else ["utf-8", encoding]
+    decoded = UnicodeDammit(content, user_encodings=choices)
+    text = decoded.unicode_markup or ""
+    if "\0" in text or (text and decoded.contains_replacement_characters):
         raise UserError(
-            f"{name} is neither Unicode nor {encoding or usual}. Save it as UTF-8, or set "
-            "dataset.encoding to the encoding of the data, such as cp1251 or shift_jis."
-        )
-    if not is_unicode and not encoding:
-        notice(
-            f"{name} is not Unicode, so it is read as {usual}. If names look wrong, save it as "
-            "UTF-8, or set dataset.encoding to the encoding of the data, such as cp1251"
+            f"{name} is not text in UTF-8, UTF-16 with a byte-order mark, or {encoding}. Save it "
+            "as UTF-8, or set dataset.encoding to its encoding, such as shift_jis or utf-16-le."
         )
     return text
 
 
 def open_regular(path: str | os.PathLike[str]) -> BufferedReader:
-    """Raises OSError for a pipe or a device, which might never end."""
+    """Opens a file to read. Raises OSError for a pipe or a device, which might never end."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise OSError(errno.EINVAL, "not a regular file")
     return open(path, "rb")
@@ -124,14 +111,13 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*(\s*[=+\-@＝＋－＠]|[\t\r])")
-
-
-def as_text(cell: Any) -> Any:
+def escape_formula(cell: Any) -> Any:
+    """Puts a quote before text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
-def as_written(cell: str) -> str:
+def unescape_formula(cell: str) -> str:
+    """Undoes `escape_formula`."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
 
 
@@ -143,4 +129,4 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
         # All text is quoted, since some spreadsheets also split at semicolons.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         (csv.writer(file) if all(map(str.isidentifier, header)) else writer).writerow(header)
-        writer.writerows(map(as_text, row) for row in rows)
+        writer.writerows(map(escape_formula, row) for row in rows)

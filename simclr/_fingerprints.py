@@ -18,14 +18,17 @@ _FIRST_FIELDS = {
 
 
 def fingerprint(*parts: Any) -> str:
-    """Of arrays, other digests, and records such as a Preprocessing."""
+    """A digest of arrays, other digests, and records such as a Preprocessing."""
     digest = hashlib.blake2b(_PREFACE, digest_size=16)
     for part in parts:
-        digest.update((part.tobytes() if isinstance(part, np.ndarray) else spelled(part)) + b"\0")
+        digest.update(
+            (part.tobytes() if isinstance(part, np.ndarray) else canonical_bytes(part)) + b"\0"
+        )
     return digest.hexdigest()
 
 
-def spelled(part: Any) -> bytes:
+def canonical_bytes(part: Any) -> bytes:
+    """A value as bytes that stay the same when its class gains a field."""
     return _text(part).encode()
 
 

@@ -37,6 +37,8 @@ _SOURCE_KEYS = (
 
 @dataclass(frozen=True)
 class EncoderSource:
+    """The weights that `--ckpt` names, and the run that they come from, if any."""
+
     name: str
     weights: Weights
     run: RunFolder | None
@@ -51,6 +53,7 @@ class EncoderSource:
         return cls(ckpt if isinstance(ckpt, str) else weights.origin, weights, run)
 
     def single(self) -> Weights:
+        """The weights, which must be those of one encoder."""
         if self.weights.parts:
             raise UserError(
                 f"{self.name} is several encoders, and only one can be trained. Pick one."
@@ -69,6 +72,8 @@ class EncoderSource:
 
 @dataclass(frozen=True)
 class DataSource:
+    """The images that a command works on, with the settings that read and split them."""
+
     settings: DatasetSettings
     python_data: Any = None
     is_own: bool = False  # the encoder was trained on it
@@ -108,7 +113,7 @@ class DataSource:
         return open_catalog(self.settings, self.python_data)
 
     def sized(self, weights: Weights, catalog: Catalog, device: torch.device) -> Weights:
-        """A public encoder's input is chosen for these images, unless the settings state it."""
+        """The weights, with a public encoder's input fitted to these images where it is `auto`."""
         if any(each.is_unscaled for each in weights.members()):
             weights = weights.mapped(lambda each: scaled_for(each, catalog, self.settings))
         if self.settings.input_shape != "auto" or not any(m.is_public for m in weights.members()):
@@ -140,7 +145,7 @@ class DataSource:
             show_overview(images, source_name(self.settings))
 
     def recorded_in(self, weights: Weights) -> Weights:
-        """So that a saved model finds this data again."""
+        """The weights with this source among their settings, so that a saved model finds it."""
         stated = self.settings.model_dump(mode="json", include={*_SPLIT_KEYS, *_SOURCE_KEYS})
         ours = {f"dataset.{key}": value for key, value in stated.items()}
         noted = weights.mapped(lambda each: replace(each, settings=each.settings | ours))

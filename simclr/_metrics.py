@@ -10,7 +10,9 @@ _MOST_ANCHORS = 512
 
 
 def contrast_measures(z: Tensor, cosine: bool) -> dict[str, Tensor]:
-    """For projections [N, V, D]. A large batch is judged by its first images."""
+    """Contrastive accuracy, and the mean similarities of positives and of negatives.
+
+    `z` holds projections [N, V, D]. The accuracy of a large batch is that of its first images."""
     images, views, _ = z.shape
     unit = F.normalize(z.float(), dim=2)
     compared = (unit if cosine else z.float()).flatten(0, 1)

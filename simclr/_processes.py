@@ -22,6 +22,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 def prepare_process() -> None:
     # torch's modules are a million objects, which Python would search again and again for garbage.
+    """Tunes the garbage collector and OpenMP for a command. Call it before torch is imported."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     # A waiting thread that spins holds a core that a busy one may need. One that sleeps is slow
@@ -31,7 +32,9 @@ def prepare_process() -> None:
 
 
 def _cores_are_taken() -> bool:
-    """Only Linux tells, and only there does torch use the OpenMP that spins so long."""
+    """Whether other jobs are using our cores.
+
+    Only Linux tells, and only there does torch use the OpenMP that spins so long."""
     if not _LOAD.exists():
         return False
     spare = (os.cpu_count() or 1) - len(os.sched_getaffinity(0))
@@ -50,7 +53,9 @@ _DEFAULTS = {_MMAP_MAX: 65536, _TRIM_THRESHOLD: 2**26}
 
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
-    """glibc returns large blocks to the system, so each step would fault them all in again."""
+    """Keeps freed memory in the process.
+
+    glibc returns large blocks to the system, so each step would fault them all in again."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return
@@ -72,7 +77,7 @@ def usable_cores() -> int:
 
 @contextmanager
 def main_hidden(start_method: str | None = None) -> Iterator[None]:
-    """A process spawned meanwhile does not run the user's script, which so needs no main guard."""
+    """Keeps spawned processes from running the user's script, which so needs no main guard."""
     if (start_method or multiprocessing.get_start_method()) == "fork":
         yield
         return
@@ -89,7 +94,9 @@ def prepare_worker(_: int) -> None:
 
 
 def _end_with_parent() -> None:
-    """torch's own watch is not enough: a worker never exits while a result waits in its pipe."""
+    """Ends this worker when its parent ends.
+
+    torch's own watch is not enough: a worker never exits while a result waits in its pipe."""
     parent, first_parent = multiprocessing.parent_process(), os.getppid()
     assert parent
     # Any other fork of the parent keeps it looking alive, and a fork server hides its end.
@@ -99,7 +106,7 @@ def _end_with_parent() -> None:
 
 
 def _outlive_stop_signals() -> None:
-    """A signal to the whole job must leave the training process time to finish a step and save."""
+    """Delays a stop signal to a worker, so that training has time to finish a step and save."""
     for name in ("SIGINT", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""Randomness is a function of the seed, the step and the place in the global batch."""
+"""Seeds that depend only on the run's seed, the step and the place in the global batch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ def seed_generator(device: torch.device, seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Networks built inside get the same weights each time."""
+    """Seeds torch on the CPU for a block, so that networks built in it get the same weights."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

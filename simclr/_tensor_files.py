@@ -37,7 +37,7 @@ _PLAIN_DATA: list[Any] = [
 ]
 
 
-def is_ours(content: Any) -> bool:
+def is_simclr_file(content: Any) -> bool:
     marker = content.get("format") if isinstance(content, Mapping) else None
     return isinstance(marker, str) and marker == FORMAT["format"]
 
@@ -68,7 +68,7 @@ def write_tensors(content: Mapping[str, Any], draft: Path) -> None:
 
 
 def load_tensors(path: Path, mapped: bool = False) -> Any:
-    """Checks each byte against the file's checksums, unless it is to be memory-mapped."""
+    """Loads a PyTorch file. Its checksums are checked, unless it is to be memory-mapped."""
     if not path.is_file():
         raise UserError(f"{path} is not a file. Check the path.")
     try:

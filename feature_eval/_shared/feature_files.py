@@ -16,7 +16,7 @@ from torch import Tensor
 from feature_eval._tasks import Numbers, Task
 from simclr._console import warn
 from simclr._errors import UserError, first_line
-from simclr._files import as_written, atomic, read_text, write_csv
+from simclr._files import atomic, read_text, unescape_formula, write_csv
 from simclr._tensor_files import FORMAT, check_version, load_tensors, save_tensors
 
 Contents = dict[str, dict[str, Any]]  # by split
@@ -158,7 +158,7 @@ def _read_numpy(path: Path) -> dict[str, Any]:
             "or path,target, perhaps with group or group,x,y after it, then those cells for each "
             "row of features."
         )
-    columns = {name: list(map(as_written, cells)) for name, *cells in zip(*rows, strict=True)}
+    columns = {name: list(map(unescape_formula, cells)) for name, *cells in zip(*rows, strict=True)}
     targets = np.array(columns[rows[0][1]], str)
     if "target" in columns:
         targets = Numbers.of_values(targets, [], str(table))[1]

@@ -15,7 +15,7 @@ from simclr._console import some
 from simclr._errors import UserError
 from simclr._models.architecture import is_hub_name
 from simclr._models.loading import joined_names, locate, read_content
-from simclr._tensor_files import FORMAT, check_version, is_ours
+from simclr._tensor_files import FORMAT, check_version, is_simclr_file
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def read_head(name: str) -> Head:
     is_file = not is_hub_name(name) and len(joined_names(name)) == 1
     path, content = read_content(locate(name)) if is_file else (Path(name), {})
     shape = pooling = None
-    if is_ours(content):
+    if is_simclr_file(content):
         check_version(content, path)
         if "preprocessing" in content and not content.get("parts"):
             shape = tuple(content["preprocessing"]["input_shape"])

@@ -13,6 +13,8 @@ _LARGEST, _COLDEST = 1e12, 1e-6
 
 
 class Section(BaseModel):
+    """A frozen group of settings that refuses unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", allow_inf_nan=False, frozen=True, use_attribute_docstrings=True
     )
@@ -23,7 +25,7 @@ class Section(BaseModel):
 
 
 class OutOfReasonError(ValueError):
-    """For a bound so wide that no description mentions it."""
+    """A value beyond a bound so wide that no description mentions it."""
 
 
 class SettingError(ValueError):
@@ -35,6 +37,7 @@ class SettingError(ValueError):
 
 
 def or_else(value: T | Auto, choice: T) -> T:
+    """`value`, or `choice` if that is `auto`."""
     return choice if value == "auto" else value
 
 
@@ -58,7 +61,7 @@ def _not_a_switch(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    """Classic files write lists as `(96,96,3)` or `(0)`, which YAML reads as text."""
+    """Splits text such as `(96,96,3)` or `(0)`, which is how classic files write lists."""
     if isinstance(value, str):
         return [part.strip() for part in value.strip("()[] ").split(",") if part.strip()]
     return [value] if isinstance(value, int | float) else value
@@ -142,6 +145,7 @@ _LIMITS = {
 
 
 def describe(field: FieldInfo) -> str:
+    """A setting's type in words, for error messages and the reference."""
     return _words(field.annotation, field.metadata)
 
 

@@ -71,7 +71,7 @@ class AugmentSettings(Section):
 
 
 class ModelSettings(Section):
-    """With `fine_tune_from`, `auto` means what those weights have."""
+    """The backbone and the head. With `fine_tune_from`, `auto` is what those weights have."""
 
     base_model: Text = "auto"
     """`resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm backbone."""
@@ -230,7 +230,7 @@ class SettledAugment(AugmentSettings):
         blur_probability: float,
         crop_scale: tuple[float, float] = USUAL_CROPS,
     ) -> Self:
-        """The values stand in for `auto`."""
+        """`given`, with these values in the place of `auto`."""
         chosen = {
             "crop_scale": or_else(given.crop_scale, crop_scale),
             "view_scale": or_else(given.view_scale, view_scale),

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from simclr._errors import UserError
 from simclr._models.weights import read_tensor_file
-from simclr._tensor_files import is_ours
+from simclr._tensor_files import is_simclr_file
 
 # By task: the name of what a user sees of the head's outputs, and how they become that.
 _SHOWN: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
@@ -41,7 +41,7 @@ class Predictor(nn.Module):
 def read_predictor(origin: str) -> Predictor | None:
     """`origin` is that of some weights. None unless it is one file of ours, with such a head."""
     content = read_tensor_file(Path(origin)) if Path(origin).is_file() else {}
-    if not (is_ours(content) and (found := content.get("predictor"))):
+    if not (is_simclr_file(content) and (found := content.get("predictor"))):
         return None
     if found["task"] not in _SHOWN:
         raise UserError(f"{origin} has a head for task={found['task']}. Upgrade simclr.")

@@ -28,7 +28,7 @@ from simclr._models.weights import (
     with_description,
 )
 from simclr._runs.run_folder import RUNS, RunFolder
-from simclr._tensor_files import is_ours, load_tensors
+from simclr._tensor_files import is_simclr_file, load_tensors
 
 
 def load_encoder(
@@ -92,7 +92,7 @@ def _read_named(ckpt: str | os.PathLike[str]) -> Weights:
     if (path / CONFIG).is_file() and not RunFolder.around(path):
         return read_library_folder(path)
     path, content = read_content(path)
-    if is_ours(content):
+    if is_simclr_file(content):
         return Weights.from_content(content, str(path))
     weights = read_foreign(content, path)
     description = read_description(sidecar_of(path))

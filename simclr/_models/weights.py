@@ -18,14 +18,14 @@ from simclr._data.history import History
 from simclr._data.preprocessing import Preprocessing
 from simclr._errors import UserError, first_line
 from simclr._files import read_text
-from simclr._fingerprints import spelled
+from simclr._fingerprints import canonical_bytes
 from simclr._migrations import stored_history, stored_preprocessing
 from simclr._models.architecture import JOINED, Architecture, HeadShape
 from simclr._models.backbones import build_backbone
 from simclr._models.ensemble import JoinedBackbone, common_input
 from simclr._models.network import count_features
 from simclr._models.state_dict import State, load_exactly, under
-from simclr._tensor_files import FORMAT, check_version, is_ours, load_tensors
+from simclr._tensor_files import FORMAT, check_version, is_simclr_file, load_tensors
 
 # Loading swaps process-wide state of torch and transformers: generators, filters and log levels.
 LOADING = threading.RLock()
@@ -168,9 +168,9 @@ class Weights:
         return backbone, features
 
     def digest(self) -> str:
-        digest = hashlib.blake2b(spelled(self.architecture), digest_size=16)
+        digest = hashlib.blake2b(canonical_bytes(self.architecture), digest_size=16)
         for part in self.parts:
-            digest.update(spelled(part.architecture) + spelled(part.preprocessing))
+            digest.update(canonical_bytes(part.architecture) + canonical_bytes(part.preprocessing))
         for name, tensor in sorted(self.backbone.items()):
             digest.update(name.encode() + tensor.float().contiguous().numpy(force=True).tobytes())
         return digest.hexdigest()
@@ -199,7 +199,9 @@ def read_tensor_file(path: Path) -> Any:
         if path.suffix != ".safetensors":
             return load_tensors(path)
         raise UserError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
-    return description | {"backbone": tensors, "head": {}} if is_ours(description) else tensors
+    return (
+        description | {"backbone": tensors, "head": {}} if is_simclr_file(description) else tensors
+    )
 
 
 def sidecar_of(path: Path) -> Path:
@@ -212,7 +214,7 @@ def read_description(path: Path) -> dict[str, Any]:
         content = json.loads(read_text(path)) if path.is_file() else {}
     except ValueError:
         return {}
-    return content if is_ours(content) and "preprocessing" in content else {}
+    return content if is_simclr_file(content) and "preprocessing" in content else {}
 
 
 def with_description(weights: Weights, description: dict[str, Any]) -> Weights:

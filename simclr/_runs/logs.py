@@ -13,8 +13,9 @@ from simclr._runs.run_folder import RunFolder
 
 
 class Logs:
+    """Writes metrics, having cut the logs back to the `sizes` that the checkpoint recorded."""
+
     def __init__(self, run: RunFolder, steps_done: int, sizes: Mapping[str, int]) -> None:
-        """`sizes` are those of the log files when the checkpoint was saved."""
         self._run = run
         for path in self._files():
             if path.name not in sizes:
@@ -45,6 +46,6 @@ class Logs:
 
 
 def read_metrics(run: RunFolder) -> list[dict[str, float]]:
-    """All whole lines. A run that is live or was killed may end in part of one."""
+    """The rows of metrics.jsonl. A live or killed run may end in part of one, which is skipped."""
     text = run.metrics.read_text() if run.metrics.is_file() else ""
     return [json.loads(line) for line in text.split("\n")[:-1]]

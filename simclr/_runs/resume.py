@@ -1,4 +1,4 @@
-"""Holds the settings and data of a resume against those of its checkpoint."""
+"""Checks the settings and data of a resume against those of its checkpoint."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -53,7 +53,7 @@ def resumed_settings(given: S, named: Collection[str], saved: Mapping[str, Any])
 
 
 def check_same_kind(given: Section, folder: RunFolder) -> None:
-    """Pretraining and fine-tuning each have keys that the other lacks."""
+    """Refuses to resume a fine-tune as pretraining, or the reverse. Their keys differ."""
     if folder.config.is_file() and not from_config(folder.config).keys() <= flatten(given).keys():
         raise UserError(
             f"{folder.path} holds another kind of run, which this command cannot continue. "

@@ -25,10 +25,12 @@ from simclr._files import (
     write_json,
     write_text,
 )
-from simclr._tensor_files import FORMAT, check_version, is_ours, load_tensors, write_tensors
+from simclr._tensor_files import FORMAT, check_version, is_simclr_file, load_tensors, write_tensors
 
 
 class Checkpoints:
+    """last.pt, previous.pt and best.pt. Whenever a save is cut off, one whole file remains."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.last, self.previous, self.best = (
@@ -55,7 +57,7 @@ class Checkpoints:
                 content = load_tensors(path)
             except UserError:
                 content = None
-            if not is_ours(content):
+            if not is_simclr_file(content):
                 damaged.append(path.name)
                 continue
             check_version(content, path)
@@ -76,6 +78,8 @@ ENCODER, MODEL = "encoder.pt", "model.pt"
 
 
 class RunFolder:
+    """The paths in a run's folder, its lock, and its records of the splits and the machine."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config, self.environment = path / "config.yaml", path / "environment.json"
@@ -107,7 +111,7 @@ class RunFolder:
                     raise unwritable(candidate, error) from error
 
     def lock(self) -> None:
-        """The system frees this lock when its process ends, however that happens."""
+        """Locks the folder. The system frees the lock when its process ends, however it ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
@@ -124,7 +128,7 @@ class RunFolder:
         self._lock.release(force=True)
 
     def refuse_if_taken(self, resume: bool) -> None:
-        """Other files may lie beside a run, such as a scheduler's log, but none that it writes."""
+        """Refuses a folder with files that a run writes. Others, such as a job's log, may stay."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a folder.")
         is_run = self.environment.exists()

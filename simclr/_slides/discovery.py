@@ -26,7 +26,7 @@ from simclr._data.sources.groups import set_groups
 from simclr._data.sources.labels import cell_of, identity, is_no_number, tidy
 from simclr._data.sources.tree import read_tree
 from simclr._errors import UserError, first_line, needs_extra
-from simclr._files import as_text, open_regular, read_text
+from simclr._files import escape_formula, open_regular, read_text
 from simclr._slides.large_image import LeftOutError, Original
 from simclr._slides.settings import TileSettings
 from simclr._slides.tile_folder import MARK, TileFolder
@@ -162,4 +162,4 @@ def _as_group(name: str) -> str:
     """Safe as a file's name and as a cell, which must not pass for a formula or for no value."""
     name = re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", tidy(name))
     name = name.encode()[-_LONGEST_NAME:].decode(errors="ignore").strip(" .")
-    return f"slide_{name}" if is_no_number(name) or as_text(name) != name else name
+    return f"slide_{name}" if is_no_number(name) or escape_formula(name) != name else name

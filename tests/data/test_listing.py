@@ -1,6 +1,5 @@
 import csv
 import io
-import re
 from pathlib import Path
 
 import numpy as np
@@ -30,9 +29,7 @@ def read(text, encoding="utf-8", name="list.csv", **settings):
     return read_listing(Path(name), DatasetSettings(**settings))
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -86,14 +83,16 @@ def test_split_cells_with_longer_names():
     assert read(text).splits == ["train", "val", "test"]
 
 
-def test_text_that_is_not_unicode(capsys):
+def test_text_that_is_not_unicode():
     text = "path,label\nim/b.png,берёза\n"
     read(text, "cp1251")
-    assert re.search("windows-1252.*dataset.encoding", capsys.readouterr().err)
     assert read_listing(Path("list.csv"), DatasetSettings(encoding="cp1251")).labels == ["берёза"]
-    assert read(text).labels == ["берёза"] and not capsys.readouterr().err
-    with pytest.raises(UserError, match="neither Unicode nor windows-1252"):
-        read("path,label\nim/b.png,猫、犬\n", "shift_jis")
+    assert read(text).labels == read("\ufeff" + text, "utf-16-be").labels == ["берёза"]
+    for encoding in ("shift_jis", "utf-16-le"):
+        with pytest.raises(UserError, match="is not text in UTF-8.*dataset.encoding"):
+            read("path,label\nim/b.png,猫、犬\n", encoding)
+        stated = DatasetSettings(encoding=encoding)
+        assert read_listing(Path("list.csv"), stated).labels == ["猫、犬"]
 
 
 def test_named_columns_and_a_root():

@@ -116,7 +116,7 @@ def _members_by_name(archive: zipfile.ZipFile, encoding: str | None) -> dict[str
     ]
     if unflagged:
         what = f"the list of names in {archive.filename}"
-        text = decode_text("\x1f".join(unflagged).encode("cp437"), what, encoding, usual="cp437")
+        text = decode_text("\x1f".join(unflagged).encode("cp437"), what, encoding or "cp437")
         names |= zip(unflagged, text.split("\x1f"), strict=True)
     return {name.replace("\\", "/").removeprefix("./"): member for member, name in names.items()}
 

@@ -23,7 +23,7 @@ from simclr._data.sources.tables import (
     read_table,
 )
 from simclr._errors import UserError
-from simclr._files import as_written
+from simclr._files import unescape_formula
 
 LISTS = "labels[]"  # the spare column that holds the lists of labels in JSON Lines
 _TOTAL = re.compile(r"\b((sub)?totals?|sum|count|average|mean)\b[^./\\]*$", re.IGNORECASE)
@@ -68,7 +68,7 @@ class Finder:
         return found[0] if found else path
 
     def _path(self, cell: str) -> str:
-        if (written := as_written(cell)) != cell and not self._is_file(cell):
+        if (written := unescape_formula(cell)) != cell and not self._is_file(cell):
             cell = written
         path = cell.replace("\\", "/").removeprefix("./")
         if path.isascii():
@@ -118,7 +118,7 @@ def read_rows(text: str, name: str, finder: Finder, settings: DatasetSettings) -
         if title and position not in found.values()
     }
     by_role = {
-        role: list(map(as_written, _column(table, at)))
+        role: list(map(unescape_formula, _column(table, at)))
         for role, at in found.items()
         if role != "path"
     }
