@@ -109,8 +109,12 @@ dataset:
   uint16_range: auto
   # Likewise, for float, signed and 32-bit images.
   float_range: auto
-  # The value of pixels that hold no data. `auto` is each file's own tag, or the encoder's.
+  # The value that means no data, beside each file's tag. `none` takes zero borders as data.
   nodata: auto
+  # Apply colour profiles, scales, offsets and significant bits. `auto` does as the encoder.
+  use_metadata: auto
+  # Refuse tiles whose microns differ from each other's or the model's. `auto` does.
+  check_scale: auto
   # The RGB colour behind transparent pixels. `auto` is white, or the encoder's own.
   background: auto
   # The bands to keep, from 1. RGB weights take the first three as red, green and blue.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 _PREFACE = b"1\0"
-# Fields beyond these count only where they differ from their default.
+# Fields beyond these count only where they differ from their default, and if they are compared.
 _FIRST_FIELDS = {
     "Architecture": {"base_model", "bands", "stem", "norm", "width", "image_size"},
     "Preprocessing": {
@@ -41,6 +41,6 @@ def _text(value: Any) -> str:
     pairs = (
         f"{field.name}={_text(getattr(value, field.name))}"
         for field in fields(value)
-        if field.name in first or getattr(value, field.name) != field.default
+        if field.name in first or (field.compare and getattr(value, field.name) != field.default)
     )
     return f"{type(value).__name__}({', '.join(pairs)})"

@@ -12,16 +12,17 @@ import torch
 from simclr._config.dataset import DatasetSettings
 from simclr._config.layers import FROM_PYTHON
 from simclr._console import notice
-from simclr._data.auto_preprocessing import check_ranges
+from simclr._data.auto_preprocessing import note_losses
 from simclr._data.history import is_among
 from simclr._data.image_set import ImageSet, open_images, show_overview
 from simclr._data.preprocessing import Preprocessing
+from simclr._data.ranges import at_scale_of, check_images, fitted_to
 from simclr._data.sources.catalog import Catalog
 from simclr._data.sources.dispatch import open_catalog, source_name, with_absolute_paths
 from simclr._data.splits import NO_PAST, Past
-from simclr._data.statistics import typical_image
+from simclr._data.statistics import sample_facts, typical_image
 from simclr._errors import UserError
-from simclr._models.adaptation import scaled_for, sized_for
+from simclr._models.adaptation import sized_for
 from simclr._models.encoder import Encoder
 from simclr._models.loading import adjusted, read_weights
 from simclr._models.weights import Weights
@@ -112,10 +113,15 @@ class DataSource:
     def catalog(self) -> Catalog:
         return open_catalog(self.settings, self.python_data)
 
-    def sized(self, weights: Weights, catalog: Catalog, device: torch.device) -> Weights:
-        """The weights, with a public encoder's input fitted to these images where it is `auto`."""
-        if any(each.is_unscaled for each in weights.members()):
-            weights = weights.mapped(lambda each: scaled_for(each, catalog, self.settings))
+    def sized(
+        self, weights: Weights, catalog: Catalog, device: torch.device, fitting: bool = False
+    ) -> Weights:
+        """The weights with their input chosen for these images, where nothing has settled it.
+
+        Value ranges and the scale of tiles are measured if something is `fitting` to the images.
+        """
+        if fitting or any(each.is_unscaled for each in weights.members()):
+            weights = weights.mapped(lambda each: _measured(each, catalog))
         if self.settings.input_shape != "auto" or not any(m.is_public for m in weights.members()):
             return weights
         size = typical_image(catalog, self.settings.band_axis).size
@@ -125,7 +131,8 @@ class DataSource:
 
     def images(self, catalog: Catalog, preprocessing: Preprocessing) -> ImageSet:
         images = open_images(catalog, preprocessing, self.settings, self.past)
-        check_ranges(images.store.facts, preprocessing)
+        check_images(images.store.facts, preprocessing)
+        note_losses(images.store.facts, preprocessing)
         return images
 
     def note_other_split(self, images: ImageSet, origin: EncoderSource) -> None:
@@ -150,3 +157,11 @@ class DataSource:
         ours = {f"dataset.{key}": value for key, value in stated.items()}
         noted = weights.mapped(lambda each: replace(each, settings=each.settings | ours))
         return replace(noted, settings=weights.settings | ours)
+
+
+def _measured(weights: Weights, catalog: Catalog) -> Weights:
+    facts = sample_facts(catalog, weights.preprocessing)
+    preprocessing = fitted_to(weights.preprocessing, facts)
+    if not (preprocessing.microns and preprocessing.check_scale):
+        preprocessing = at_scale_of(preprocessing, facts)
+    return replace(weights, preprocessing=preprocessing, is_unscaled=False)

@@ -16,9 +16,20 @@ if TYPE_CHECKING:
 
 
 def stored_preprocessing(content: Mapping[str, Any]) -> dict[str, Any]:
-    """The preprocessing in a file of weights. `band_axis` used to be among the settings alone."""
-    band_axis = content["settings"].get("dataset.band_axis", "auto")
-    return {"band_axis": band_axis, **content["preprocessing"]}
+    """The preprocessing in a file of weights.
+
+    `band_axis` used to be among the settings alone. Colour profiles, scales and offsets were
+    ignored, and nothing noted the values that a model had met: its mean and deviation tell
+    if they were dark or faint.
+    """
+    stored, settings = content["preprocessing"], content["settings"]
+    earlier = {"band_axis": settings.get("dataset.band_axis", "auto"), "use_metadata": False}
+    bright = max(mean + 2 * std for mean, std in zip(stored["mean"], stored["std"], strict=True))
+    if bright < 0.5 or max(stored["std"]) < 0.05:
+        for depth, usual in (("uint16", [0, 65535]), ("float", [0, 1])):
+            if list(stored[f"{depth}_range"]) == usual:
+                earlier[f"{depth}_seen"] = (0.0, bright)
+    return earlier | stored
 
 
 def stored_history(content: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -7,17 +7,16 @@ import numpy as np
 
 from simclr._config.dataset import DatasetSettings
 from simclr._config.fields import or_else
-from simclr._console import notice, warn
+from simclr._console import notice
 from simclr._data.image_set import ImageSet, open_images
-from simclr._data.preprocessing import DecodeSpec, Preprocessing
+from simclr._data.preprocessing import RANGES, SEEN, DecodeSpec, Preprocessing
+from simclr._data.ranges import check_images, fitted_to, refuse_distant_zeros, trained_on
 from simclr._data.sources.catalog import Catalog
 from simclr._data.splits import NO_PAST, Past
 from simclr._data.statistics import (
     band_statistics,
-    likely_nodata,
     stored_size_for,
     typical_image,
-    value_range,
 )
 from simclr._data.store import open_store
 from simclr._errors import UserError
@@ -26,7 +25,6 @@ from simclr._errors import UserError
 PREPROCESSING_KEYS = tuple(
     key for key in Preprocessing.__dataclass_fields__ if key in DatasetSettings.model_fields
 )
-RANGES = {1: "uint16_range", 2: "float_range"}
 _MOST_SHRINKING = 8
 
 
@@ -34,6 +32,7 @@ def with_settings(base: Preprocessing, settings: DatasetSettings) -> Preprocessi
     """`base`, but for the values that the settings state."""
     stated: dict[str, Any] = {key: getattr(settings, key) for key in PREPROCESSING_KEYS}
     stated = {key: value for key, value in stated.items() if value != "auto"}
+    stated |= {SEEN[depth]: () for depth, key in RANGES.items() if key in stated}
     if "bands" in stated:
         stated["bands"] = tuple(stated["bands"])
     if stated.get("input_shape", base.input_shape) != base.input_shape:
@@ -77,59 +76,24 @@ def open_for_training(
         chosen = with_settings(replace(chosen, input_shape=(side, side, 3)), settings)
         store = open_store(catalog, DecodeSpec.of(chosen), settings)
 
-    for depth, key in RANGES.items():
-        is_default = getattr(chosen, key) == getattr(Preprocessing, key)
-        measured = value_range(store.facts, depth)
-        if measured and is_default and getattr(settings, key) == "auto":
-            _refuse_likely_nodata(store.facts[store.facts["depth"] == depth], key)
-            change: dict[str, Any] = {key: measured}
-            chosen = replace(chosen, **change)
+    # The weights are about to learn the scale of these tiles.
+    chosen = replace(chosen, microns=None)
+    chosen = fitted_to(chosen, store.facts, from_scratch=not inherited)
+    check_images(store.facts, chosen)
+    chosen = trained_on(chosen, store.facts)
     images = open_images(catalog, chosen, settings, past, store)
-    check_ranges(store.facts, chosen)
+    note_losses(store.facts, chosen)
     rows = np.union1d(images.splits.train, images.splits.unlabeled)
     if not inherited and len(rows) and "auto" in (settings.mean, settings.std):
+        refuse_distant_zeros(store.facts)
         mean, std = band_statistics(images, rows)
-        images.preprocessing = with_settings(replace(chosen, mean=mean, std=std), settings)
+        stated = with_settings(replace(chosen, mean=mean, std=std), settings)
+        images.preprocessing = replace(chosen, mean=stated.mean, std=stated.std)
     return images
 
 
-def _refuse_likely_nodata(facts: np.ndarray, key: str) -> None:
-    """It would set the scale, and leave all the data one shade."""
-    marker = likely_nodata(facts)
-    if marker is None:
-        return
-    if not 0 < marker <= np.iinfo(np.uint16).max:
-        raise UserError(
-            f"{_holding(marker)} If it is data, state the scale as dataset.{key}=LOW,HIGH."
-        )
-    warn(f"{_holding(marker)} If it is a sensor's limit, all is well.")
-
-
-def _holding(marker: float) -> str:
-    return (
-        f"these images hold {marker:g}, far from their other values. If it means no data, set "
-        f"dataset.nodata={marker:g}."
-    )
-
-
-def check_ranges(facts: np.ndarray, preprocessing: Preprocessing) -> None:
-    """Says where the preprocessing loses much of these images: by its scale, size or bands."""
-    for depth, key in RANGES.items():
-        found = facts[facts["depth"] == depth]
-        if not len(found):
-            continue
-        low, high = getattr(preprocessing, key)
-        least, most, width = float(found["low"].min()), float(found["high"].max()), high - low
-        # Picked bands are scaled for the usual image, which a cloud or a glint far outshines.
-        usual = float(np.median(found["high"])) if preprocessing.bands else most
-        if (marker := likely_nodata(found)) and not low <= marker <= high:
-            warn(_holding(marker))
-        elif usual > high + width / 2 or least < low - width / 2 or 0 < usual - low < width / 10:
-            warn(
-                f"these images hold values from {least:g} to {most:g}, but the scale in use takes "
-                f"{low:g} as black and {high:g} as white. If that is wrong, set "
-                f"dataset.{key}=LOW,HIGH."
-            )
+def note_losses(facts: np.ndarray, preprocessing: Preprocessing) -> None:
+    """Says where the preprocessing loses much of these images: by its size or its bands."""
     _note_shrinking(facts, preprocessing)
     if count := facts["doubtful_alpha"].sum():
         height, width, bands = preprocessing.input_shape

@@ -38,13 +38,21 @@ _SECONDS_TO_TIDY = 2
 
 
 def cache_folder(name: str) -> Path:
+    """A folder within the cache, whose top only the owner can enter: it holds copies of images."""
+    root = platformdirs.user_cache_path("simclr", appauthor=False)
     if moved := os.environ.get("XDG_CACHE_HOME"):  # platformdirs ignores it on Windows
-        return Path(moved) / "simclr" / name
-    return platformdirs.user_cache_path("simclr", appauthor=False) / name
+        root = Path(moved) / "simclr"
+    try:
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        if root.stat().st_mode & 0o077:
+            root.chmod(0o700)
+    except OSError as error:
+        raise unusable(root, error) from error
+    return root / name
 
 
 class CacheEntry:
-    """While it is entered, nothing drops `path`. Leaving it trims the cache to the limit."""
+    """A file or folder in the cache, which is kept while it is entered. Leaving trims the cache."""
 
     def __init__(self, kind: str, name: str, limit_gb: float) -> None:
         assert kind in _LIMITED
@@ -124,7 +132,7 @@ def _trim(root: Path, limit: int, coming: int) -> None:
 
 
 def _held_names(root: Path) -> set[str]:
-    """Also clears the holds that have ended."""
+    """The entries that some process has open. It clears the holds that have ended."""
     names = set()
     for file in (root / "holds").iterdir():
         try:
@@ -144,11 +152,13 @@ def _uses(root: Path) -> Iterator[_Use]:
                 yield _Use(path.stat().st_mtime_ns, sum(f.stat().st_size for f in files), path)
 
 
-_VERSION = 3  # raise it whenever decoding gives other pixels
+_VERSION = 4  # raise it whenever decoding gives other pixels
 _DISK_SHARE = 0.8
 
 
 class Decoding(NamedTuple):
+    """A decoded source: its pixels, what is known of each image, and why some rows failed."""
+
     pixels: np.memmap  # [N, H, W, C]
     facts: np.ndarray
     errors: dict[int, str]
@@ -170,13 +180,15 @@ class _Stored(NamedTuple):
 
 @dataclass
 class Decoder:
+    """Decodes a whole source into a file, reusing the rows that have not changed."""
+
     catalog: Catalog
     spec: DecodeSpec
     workers: int
     max_unreadable: float
 
     def unstored(self) -> Decoding:
-        """For a source whose changes cannot be noticed, or when nothing may be kept."""
+        """Decodes into a temporary file, when changes cannot be noticed or nothing may be kept."""
         with tempfile.TemporaryFile() as file:
             return self._write(file, None, None)
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,13 +14,14 @@ import torch
 from PIL import ExifTags, Image
 
 from simclr._data import nodata
+from simclr._data.color_profiles import values_in_srgb
+from simclr._data.dicom import is_dicom, open_dicom
 from simclr._data.preprocessing import DEPTHS, DecodeSpec
 from simclr._data.raw_image import (
     BandAxis,
     Block,
-    Opened,
+    RawImage,
     bands_last,
-    check_size,
     from_array,
     from_pillow,
     is_mask,
@@ -29,6 +29,7 @@ from simclr._data.raw_image import (
     open_with_pillow,
     plane,
     planes,
+    read_header,
     upright,
     with_bands,
 )
@@ -42,6 +43,7 @@ from simclr._data.resizing import (
 )
 from simclr._data.sources.catalog import Reader
 from simclr._data.sources.unlabeled import file_of
+from simclr._data.value_summary import ValueSummary
 from simclr._files import open_regular
 
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -49,16 +51,21 @@ _LARGE_FILE = 2**25
 
 
 def raw_image(reader: Reader, row: int) -> Any:
-    """What the reader gives, but the path of a large file, which need not be in memory whole."""
+    """A row's image as the reader gives it, or the path of a file that is too large to hold."""
     path = file_of(reader, row)
     return path if path and os.path.getsize(path) > _LARGE_FILE else reader[row]
 
 
 @contextmanager
-def open_image(raw: Any, band_axis: BandAxis, at_least: int | None) -> Iterator[Opened]:
-    """JPEGs may come back reduced, to no less than `at_least` pixels a side. None forbids that."""
+def open_image(
+    raw: Any, band_axis: BandAxis, at_least: int | None, use_metadata: bool = True
+) -> Iterator[RawImage]:
+    """Opens a file, its bytes, a Pillow image or an array, upright and with all its bands.
+
+    JPEGs may come back reduced, to no less than `at_least` pixels a side. None forbids that.
+    """
     if isinstance(raw, Image.Image):
-        yield from_pillow(raw, raw.size)
+        yield from_pillow(raw, raw.size, use_metadata)
         return
     if not isinstance(raw, bytes | str | os.PathLike):
         if isinstance(raw, torch.Tensor):
@@ -66,31 +73,36 @@ def open_image(raw: Any, band_axis: BandAxis, at_least: int | None) -> Iterator[
         yield from_array(bands_last(np.asarray(raw), band_axis))
         return
     with io.BytesIO(raw) if isinstance(raw, bytes) else open_regular(raw) as file:
-        head = file.read(25)
+        head = file.read(132)
         file.seek(0)
         if not head:
             raise ValueError("the file is empty")
-        if head[:4] in _TIFF_MAGIC:
+        if is_dicom(head):  # whose first bytes may also make it a TIFF
+            yield open_dicom(file)
+        elif head[:4] in _TIFF_MAGIC:
             from simclr._data.tiff import open_tiff  # tifffile is slow to import
 
-            with open_tiff(file, band_axis) as opened:
+            with open_tiff(file, band_axis, use_metadata) as opened:
                 yield opened
-        elif head[:4] == b"\x89PNG" and head[24:] == b"\x10":
+        elif head[:4] == b"\x89PNG" and head[24:25] == b"\x10":
             yield _open_deep_png(file.read())
         else:
-            yield open_with_pillow(file, at_least)
+            yield open_with_pillow(file, at_least, use_metadata)
 
 
-def _open_deep_png(raw: bytes) -> Opened:
-    """Pillow would keep only the upper byte of 16-bit colour."""
+def _open_deep_png(raw: bytes) -> RawImage:
+    """Opens a 16-bit PNG, of whose colours Pillow would keep only the upper byte."""
     import imagecodecs
 
-    check_size(int.from_bytes(raw[20:24], "big"), int.from_bytes(raw[16:20], "big"))
+    header = read_header(io.BytesIO(raw))
     array = np.atleast_3d(imagecodecs.png_decode(raw))
     if b"eXIf" in raw:
-        exif = Image.open(io.BytesIO(raw)).getexif()
-        array = upright(array, exif.get(ExifTags.Base.Orientation, 1))
-    return from_array(array, has_alpha=array.shape[2] in (2, 4))
+        array = upright(array, header.getexif().get(ExifTags.Base.Orientation, 1))
+    # The standard has values stretched to 16 bits, but some cameras only state how many count.
+    at = raw.find(b"sBIT", 0, raw.find(b"IDAT"))
+    white = 2 ** raw[at + 4] - 1 if at > 0 and 8 <= raw[at + 4] < 16 else 0
+    opened = from_array(array, has_alpha=array.shape[2] in (2, 4))
+    return opened._replace(profile=header.info.get("icc_profile"), white=white)
 
 
 _STRIP_VALUES = 2**20
@@ -109,14 +121,27 @@ class Decoded(NamedTuple):
     has_holes: bool
     likely_nodata: float
     doubtful_alpha: bool
+    percentiles: tuple[float, ...]
+    has_zero_border: bool
+    white: int
+    is_rescaled: bool
+    microns: float
 
 
 def decode(raw: Any, spec: DecodeSpec) -> Decoded:
+    """An image at the size and with the bands that `spec` asks for, and what is known of it."""
     bands = spec.shape[2]
-    with open_image(raw, spec.band_axis, _least_side(spec)) as whole:
+    with open_image(raw, spec.band_axis, _least_side(spec), spec.use_metadata) as whole:
         opened = with_bands(whole, spec.bands, bands)
-        reading = _Reading(opened, spec)
-        values = np.dstack([part for block in opened.blocks for part in reading.resized(block)])
+        if not spec.use_metadata:
+            opened = opened._replace(profile=None, white=0, scales={})
+        resizer = _BandResizer(opened, spec)
+        parts = [part for block in opened.blocks for part in resizer.resized(block)]
+    values = parts[0] if len(parts) == 1 and parts[0].ndim == 3 else np.dstack(parts)
+    summary = resizer.summary
+    white = opened.white if summary.high <= opened.white else 0  # or else the file is mistaken
+    if opened.profile and values.dtype.kind == "u" and not (white or spec.presence):
+        values = values_in_srgb(values, opened.profile)
     if values.shape[2] > bands:
         values = rounded(values @ np.array([[0.299], [0.587], [0.114]]), values.dtype)
     elif values.shape[2] < bands:
@@ -127,36 +152,43 @@ def decode(raw: Any, spec: DecodeSpec) -> Decoded:
         opened.size,
         opened.bands,
         depth,
-        *((reading.low, reading.high) if depth else (0.0, 255.0)),
-        int.from_bytes(reading.digest.digest()[:8], "little"),
-        reading.has_holes,
-        reading.likely_nodata,
-        reading.doubtful_alpha,
+        *((summary.low, summary.high) if depth else (0.0, 255.0)),
+        int.from_bytes(resizer.digest.digest()[:8], "little"),
+        resizer.has_holes,
+        summary.likely_nodata,
+        resizer.doubtful_alpha,
+        summary.percentiles(),
+        summary.has_zero_border,
+        white if depth == 1 else 0,
+        bool(opened.scales),
+        opened.microns,
     )
 
 
 def _least_side(spec: DecodeSpec) -> int | None:
-    """No library reduces a JPEG as it opens it, and that would blur the edge of a hole."""
+    """How far a JPEG may be reduced as it opens. No model library does that, and it blurs holes."""
     if spec.resize or (not isinstance(spec.nodata, str) and 0 <= spec.nodata <= 255):
         return None
     return round(max(spec.shape[:2]) / (spec.center_crop or 1))
 
 
-class _Reading:
+class _BandResizer:
     """Resizes an image band by band, and notes what each held at full size."""
 
-    def __init__(self, opened: Opened, spec: DecodeSpec) -> None:
+    def __init__(self, opened: RawImage, spec: DecodeSpec) -> None:
         self._opened, self._spec = opened, spec
-        self._markers = [float(x) for x in (opened.nodata, spec.nodata) if x not in (None, "auto")]
+        stated = (opened.nodata, spec.nodata)
+        self._markers = [float(x) for x in stated if x is not None and x not in ("auto", "none")]
         self.digest = hashlib.sha1(repr(opened.size).encode(), usedforsecurity=False)
-        self.low, self.high, self.likely_nodata = math.inf, -math.inf, 0.0
+        self.summary, self._band = ValueSummary(), -1
         self.has_holes = self.doubtful_alpha = False
 
     def resized(self, block: Block) -> Iterator[np.ndarray]:
         is_bytes = isinstance(block, Image.Image) or block.dtype == np.uint8
         # In 8 bits the marker is also a colour's darkest or brightest, so all bands must hold it.
         shared = self._holes_in_all_bands(block) if is_bytes and self._markers else None
-        if is_bytes and shared is None and not (self._opened.has_alpha or self._spec.presence):
+        is_plain = not (self._opened.has_alpha or self._opened.scales or self._spec.presence)
+        if is_bytes and shared is None and is_plain:
             yield from self._resized_bytes(block)
             return
         alpha = self._alpha_of(block) if self._opened.has_alpha else None
@@ -166,6 +198,7 @@ class _Reading:
                 self.digest.update(values.data)
             if alpha is not None and band == self._opened.bands:
                 return
+            self._band += 1
             holes = shared if is_bytes else self._holes(own)
             if values.dtype.kind == "f":
                 _check_finite(own, values, holes)
@@ -177,7 +210,7 @@ class _Reading:
                 yield self._resized_band(_laid_over(values, alpha, behind), holes)
 
     def _resized_bytes(self, block: Block) -> Iterator[np.ndarray]:
-        """The usual picture, which Pillow resizes faster with its bands together."""
+        """Resizes the usual 8-bit picture, which Pillow does faster with its bands together."""
         if isinstance(block, Image.Image) and block.size[::-1] == self._spec.shape[:2]:
             block = block if self._spec.resize else np.atleast_3d(np.asarray(block))  # copied once
         for values in planes(block) if self._spec.digest_pixels else ():
@@ -192,15 +225,21 @@ class _Reading:
             yield from (resized_plane(values, self._spec) for values in planes(block))
 
     def _resized_band(self, values: np.ndarray, holes: np.ndarray | None) -> np.ndarray:
-        data = values if holes is None else values[~holes]
-        if data.size and values.dtype != np.uint8:
-            low, high = float(data.min()), float(data.max())
-            self.low, self.high = min(self.low, low), max(self.high, high)
-            self.likely_nodata = self.likely_nodata or nodata.likely_marker(data, low, high)
+        scale, offset = self._opened.scales.get(self._band, (1.0, 0.0))
+        if values.dtype != np.uint8 or self._opened.scales:
+            may_guess = not self._markers and self._spec.nodata == "auto"
+            border = values == 0 if may_guess and nodata.has_zero_border(values) else None
+            self.summary.has_zero_border |= border is not None
+            self.summary.add(values, holes if border is None else border, scale, offset)
+            if self._spec.presence and border is not None:
+                holes = border
+        if self._opened.scales:
+            with np.errstate(over="ignore"):  # only holes overflow
+                values = values.astype(np.float32) * np.float32(scale) + np.float32(offset)
         if holes is None:
             result = resized_plane(values, self._spec)
             return np.ones_like(result) if self._spec.presence else result
-        self.has_holes = True
+        self.has_holes, data = True, values[~holes]
         blank = self._spec.blank[DEPTHS.index(values.dtype.type)]
         fill = float(data.mean(dtype=np.float64)) if data.size else blank
         del data

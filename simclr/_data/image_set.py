@@ -14,6 +14,7 @@ from simclr._console import notice, some, table, warn
 from simclr._data.classes import in_listed_order, number_classes
 from simclr._data.history import contents_of
 from simclr._data.preprocessing import DecodeSpec, Pixels, Preprocessing
+from simclr._data.ranges import check_images
 from simclr._data.sources.catalog import TEST, Catalog
 from simclr._data.splits import NO_PAST, Past, Splits, divide
 from simclr._data.store import Store, open_store
@@ -60,6 +61,7 @@ class ImageSet:
         """The same images, labels and splits, for another encoder."""
         spec = DecodeSpec.of(preprocessing)
         store = self.store if spec == self.store.spec else open_store(self.catalog, spec, settings)
+        check_images(store.facts, preprocessing)
         return replace(self, store=store, preprocessing=preprocessing)
 
     def names(self, rows: np.ndarray) -> list[str]:

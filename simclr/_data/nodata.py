@@ -33,9 +33,24 @@ def likely_marker(values: np.ndarray, low: float, high: float) -> float:
             return end
         if int(end) in _USUAL:  # also -999.9 and its kin
             rest = np.abs(values[values != end] - np.float32(end))
-            if not rest.size or rest.min() > (0.2 if end < 0 else 0.75) * rest.max():
+            if not rest.size:
+                return end
+            is_mask = end > 0 and rest.min() == rest.max()  # of black and white alone
+            if rest.min() > (0.2 if end < 0 else 0.75) * rest.max() and not is_mask:
                 return end
     return 0.0
+
+
+def has_zero_border(plane: np.ndarray) -> bool:
+    """Whether zeros reach a corner and the other values stay clear of 0, as in a padded image."""
+    if plane[0, 0] and plane[0, -1] and plane[-1, 0] and plane[-1, -1]:
+        return False
+    sample = plane[:: max(1, plane.shape[0] // 64), :: max(1, plane.shape[1] // 64)]
+    data = sample[sample != 0]
+    if not data.size:
+        return True
+    is_clear = np.median(data) / 20 < data.min() < data.max()
+    return bool(is_clear and data.size < 0.99 * sample.size)
 
 
 def not_finite(value: float) -> ValueError:

@@ -1,8 +1,8 @@
 """How images become an encoder's input. This travels with the weights."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,9 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 WHITE = (255, 255, 255)
 # An image's depth is an index into this.
 DEPTHS = (np.uint8, np.uint16, np.float32)
-NoData = float | Literal["auto", "nan"]  # NaN is a word, as in the settings
+RANGES = {1: "uint16_range", 2: "float_range"}  # by depth, the fields of Preprocessing
+SEEN = {1: "uint16_seen", 2: "float_seen"}
+NoData = float | Literal["auto", "nan", "none"]  # NaN is a word, as in the settings
 Library = Literal["timm", "transformers"]
 CropMode = Literal["center", "squash", "border"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"]
@@ -22,6 +24,8 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lan
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """The size, value ranges and normalisation of an encoder's input."""
+
     input_shape: tuple[int, int, int]  # height, width, bands
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -38,28 +42,53 @@ class Preprocessing:
     crop_mode: CropMode = "center"  # that size is the short side's, both sides', or the long side's
     interpolation: Interpolation = "bilinear"
     bands: tuple[int, ...] | None = None  # of a file, from 1. None is all of them
-
-    def __repr__(self) -> str:
-        return cache_name(self)
+    # What follows is in no fingerprint.
+    use_metadata: bool = field(default=True, compare=False)
+    # The usual 1st and 99th percentile of the images that it was fitted on, with white at 1.
+    # None if it has met none of that depth, and empty if a setting vouches for the range.
+    uint16_seen: tuple[float, ...] | None = field(default=None, compare=False)
+    float_seen: tuple[float, ...] | None = field(default=None, compare=False)
+    # Of the slides' tiles that it was fitted on.
+    microns: float | None = field(default=None, compare=False)
+    tile_size: int | None = field(default=None, compare=False)
+    check_scale: bool = field(default=True, compare=False)
 
     def __str__(self) -> str:
         mean, std = (", ".join(f"{x:.3g}" for x in values) for values in (self.mean, self.std))
         crop = f", from the central {self.center_crop:.1%}" if self.center_crop < 1 else ""
         resize = f", {self.interpolation} ({self.crop_mode})"
         resize = resize if self.resize_like and not self.stored_size else ""
-        nodata = "" if self.nodata == "auto" else f"; no data is {float(self.nodata):g}"
+        nodata = "" if self.nodata in ("auto", "none") else f"; no data is {float(self.nodata):g}"
+        scale = f"; tiles of {self.microns:g} microns a pixel" if self.microns else ""
         shape = " x ".join(map(str, self.input_shape))
         shape += f" (bands {', '.join(map(str, self.bands))})" if self.bands else ""
-        return f"{shape}{crop}{resize}; mean {mean}; std {std}{nodata}"
+        return f"{shape}{crop}{resize}; mean {mean}; std {std}{nodata}{scale}"
 
     def reading_as(self, other: "Preprocessing") -> "Preprocessing":
-        """With the other's way of turning a file's values into [0, 1]."""
-        keys = ("uint16_range", "float_range", "background", "band_axis", "nodata", "bands")
+        """With the other's way of turning a file's values into [0, 1], and its checks of them."""
+        keys = (
+            *(*RANGES.values(), *SEEN.values(), "background", "band_axis", "nodata", "bands"),
+            *("use_metadata", "microns", "tile_size", "check_scale"),
+        )
         return replace(self, **{key: getattr(other, key) for key in keys})
 
-    def bounds(self, depths: np.ndarray) -> np.ndarray:
-        """The values that become 0 and 1, [N, 2], for images of these depths."""
-        return np.array([(0, 255), self.uint16_range, self.float_range], np.float32)[depths]
+    def is_open(self, depth: int) -> bool:
+        """Whether neither images nor a setting have settled the range of this depth."""
+        key = RANGES[depth]
+        is_default = getattr(self, key) == getattr(Preprocessing, key)
+        return is_default and getattr(self, SEEN[depth]) is None
+
+    @property
+    def ranges(self) -> np.ndarray:
+        """The values that become 0 and 1, [3, 2], for each depth."""
+        return np.array([(0, 255), self.uint16_range, self.float_range], np.float32)
+
+    def bounds(self, facts: np.ndarray) -> np.ndarray:
+        """Likewise [N, 2], for each image. A file's significant bits replace the default range."""
+        bounds = self.ranges[facts["depth"]]
+        if self.uint16_range == Preprocessing.uint16_range:
+            bounds[:, 1] = np.where(facts["white"], facts["white"], bounds[:, 1])
+        return bounds
 
     def normalise_(self, views: Tensor) -> Tensor:
         mean, std = _per_band(self.mean, self.std, views.device)
@@ -68,12 +97,6 @@ class Preprocessing:
     def denormalise(self, views: Tensor) -> Tensor:
         mean, std = _per_band(self.mean, self.std, views.device)
         return views * std + mean
-
-
-def cache_name(record: Any) -> str:
-    """A dataclass's usual repr. It names `bands` only if set, so older caches stay in use."""
-    names = (field.name for field in fields(record) if field.name != "bands" or record.bands)
-    return f"{type(record).__name__}({', '.join(f'{n}={getattr(record, n)!r}' for n in names)})"
 
 
 @lru_cache(maxsize=16)
@@ -93,6 +116,8 @@ class Pixels(NamedTuple):
 
 
 class LibraryResize(NamedTuple):
+    """How a model library resizes and crops."""
+
     library: Library
     crop_mode: CropMode
     interpolation: Interpolation
@@ -101,6 +126,8 @@ class LibraryResize(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodeSpec:
+    """All that decides which pixels an image is decoded to."""
+
     shape: tuple[int, int, int]  # height, width, bands
     background: tuple[int, int, int]
     band_axis: BandAxis
@@ -111,24 +138,22 @@ class DecodeSpec:
     presence: bool = False  # give 1 where there is data and 0 where it is filled, not the pixels
     digest_pixels: bool = True  # a fifth of the time that a JPEG takes
     bands: tuple[int, ...] | None = None
-
-    def __repr__(self) -> str:
-        return cache_name(self)
+    use_metadata: bool = True
 
     @classmethod
     def of(cls, preprocessing: Preprocessing) -> "DecodeSpec":
         stored, shape = preprocessing.stored_size, preprocessing.input_shape
-        bounds = preprocessing.bounds(np.arange(3))
+        bounds = preprocessing.ranges
         return cls(
             (*stored, shape[2]) if stored else shape,
             preprocessing.background,
             preprocessing.band_axis,
             None if stored else preprocessing.center_crop,
             preprocessing.nodata,
-            # Measured ranges hold 0, so measuring them does not change this.
             tuple(float(min(max(0.0, low), high)) for low, high in bounds),
             None if stored else _library_resize(preprocessing, bounds),
             bands=preprocessing.bands,
+            use_metadata=preprocessing.use_metadata,
         )
 
 

@@ -1,17 +1,22 @@
 """An image at its own depth with all its bands, made from an array or a Pillow image."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import IO, Any, Literal, NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from simclr._data.color_profiles import in_srgb
 from simclr._errors import UserError
 
 MAX_PIXELS = 500_000_000
 MAX_BANDS = 1024
 CUT_IT = "Cut it into tiles with python -m simclr.tile, or move it out of the data."
+MICRONS_KEY = "simclr:microns"  # of a PNG's text
 BandAxis = Literal["auto", "first", "last"]
 # Bands that are in memory together: an [H, W, C] array, or a PIL image in L, LA, RGB or RGBA.
 Block = Image.Image | np.ndarray
@@ -21,13 +26,19 @@ class TooLargeError(UserError):
     pass
 
 
-class Opened(NamedTuple):
+class RawImage(NamedTuple):
+    """An opened image before any resizing, with what its file says about its values."""
+
     blocks: Iterable[Block]  # a stack reads each page as it is asked for, and only once
     size: tuple[int, int]  # the true height and width, though a JPEG's block may be reduced
     bands: int  # without alpha
     has_alpha: bool = False  # if so there is one block, and that is its last band
     nodata: float | None = None  # by the file's own tag
     is_tiff: bool = False
+    profile: bytes | None = None  # ICC
+    white: int = 0  # the highest value of a 16-bit file that states fewer significant bits
+    scales: Mapping[int, tuple[float, float]] = {}  # scale and offset, by band from 0
+    microns: float = 0.0  # of a pixel, in a tile that was cut from a slide
 
 
 def check_size(height: int, width: int) -> None:
@@ -37,10 +48,10 @@ def check_size(height: int, width: int) -> None:
         )
 
 
-def from_array(array: np.ndarray, has_alpha: bool = False) -> Opened:
+def from_array(array: np.ndarray, has_alpha: bool = False) -> RawImage:
     check_array(array.shape, array.dtype)
     height, width, bands = array.shape
-    return Opened([array], (height, width), bands - has_alpha, has_alpha)
+    return RawImage([array], (height, width), bands - has_alpha, has_alpha)
 
 
 def check_array(shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -97,7 +108,7 @@ def listed(bands: Sequence[int]) -> str:
     return ",".join(map(str, bands))
 
 
-def with_bands(opened: Opened, chosen: tuple[int, ...] | None, count: int) -> Opened:
+def with_bands(opened: RawImage, chosen: tuple[int, ...] | None, count: int) -> RawImage:
     """For an encoder of `count` bands. Grey and colour stand for each other."""
     if chosen and not (opened.bands == 1 and len(chosen) == 3 >= max(chosen) > 1):
         opened = _picked(opened, chosen)
@@ -123,7 +134,7 @@ def _remedy(present: int, count: int) -> str:
     )
 
 
-def _picked(opened: Opened, chosen: tuple[int, ...]) -> Opened:
+def _picked(opened: RawImage, chosen: tuple[int, ...]) -> RawImage:
     """As if the file held only those. Alpha stays transparency unless it is one of them."""
     present = opened.bands + opened.has_alpha
     if max(chosen) > present:
@@ -136,18 +147,21 @@ def _picked(opened: Opened, chosen: tuple[int, ...]) -> Opened:
     every = (values for block in opened.blocks for values in planes(block))
     kept = {band: values for band, values in enumerate(every, 1) if band in wanted}
     block = np.dstack([kept[band] for band in wanted])
-    return opened._replace(blocks=[block], bands=len(chosen), has_alpha=has_alpha)
+    scales = {at: opened.scales[b - 1] for at, b in enumerate(chosen) if b - 1 in opened.scales}
+    return opened._replace(
+        blocks=[block], bands=len(chosen), has_alpha=has_alpha, scales=scales, profile=None
+    )
 
 
-_GDAL_NODATA = 42113
-# Pixel scale, tie points, transformation, geo keys, GDAL's metadata, RPC coefficients.
-_MAP_TAGS = (33550, 33922, 34264, 34735, 42112, 50844, _GDAL_NODATA)
+_GDAL_METADATA, _GDAL_NODATA = 42112, 42113
+# The numbers are pixel scale, tie points, transformation, geo keys and RPC coefficients.
+_MAP_TAGS = (33550, 33922, 34264, 34735, _GDAL_METADATA, 50844, _GDAL_NODATA)
 _MASK_SHARE = 0.9  # the rest allows for a mask's soft edge
 
 
-def with_map_tags(opened: Opened, tag: Callable[[int], Any]) -> Opened:
-    """`tag` gives the value of a TIFF tag, or None."""
-    opened = opened._replace(is_tiff=True)
+def with_map_tags(opened: RawImage, tag: Callable[[int], Any]) -> RawImage:
+    """With what GeoTIFF's and GDAL's tags state. `tag` gives the value of a TIFF tag, or None."""
+    opened = opened._replace(is_tiff=True, scales=_gdal_scales(tag(_GDAL_METADATA) or ""))
     if text := str(tag(_GDAL_NODATA) or "").strip("\0 "):
         opened = opened._replace(nodata=float(text.replace(",", ".")))
     # GDAL calls any fourth 8-bit band alpha, unless it is told otherwise.
@@ -156,6 +170,19 @@ def with_map_tags(opened: Opened, tag: Callable[[int], Any]) -> Opened:
         if not is_mask(plane(block, opened.bands)):
             return opened._replace(bands=opened.bands + 1, has_alpha=False)
     return opened
+
+
+def _gdal_scales(metadata: str) -> dict[int, tuple[float, float]]:
+    """The scale and offset of each band that has other ones than 1 and 0."""
+    if 'role="scale"' not in metadata and 'role="offset"' not in metadata:
+        return {}
+    stated = {
+        (int(item.get("sample", 0)), item.get("role")): float(item.text or "")
+        for item in ElementTree.fromstring(metadata.strip("\0"))
+        if item.get("role") in ("scale", "offset")
+    }
+    pairs = {b: (stated.get((b, "scale"), 1.0), stated.get((b, "offset"), 0.0)) for b, _ in stated}
+    return {band: pair for band, pair in pairs.items() if pair != (1, 0)}
 
 
 def is_mask(alpha: np.ndarray) -> bool:
@@ -168,44 +195,76 @@ def opaque(dtype: np.dtype) -> int:
     return int(np.iinfo(dtype).max) if dtype.kind == "u" and dtype.itemsize <= 2 else 1
 
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+_PILLOW_LIMIT = threading.Lock()
 
 
-def open_with_pillow(file: IO[bytes], at_least: int | None, page: int = 0) -> Opened:
-    # Pillow's own limit is below what some cameras take.
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+@contextmanager
+def _without_pillows_limit() -> Iterator[None]:
+    """Pillow's limit is below what some cameras take. It is global, so threads take turns."""
+    with _PILLOW_LIMIT:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
+
+
+def read_header(file: IO[bytes], page: int = 0) -> Image.Image:
+    """An image of any format that Pillow reads, whose pixels have yet to be loaded."""
     try:
-        image = Image.open(file, formats=_FORMATS)
-        image.seek(page)
-        size = image.size
-        check_size(image.height, image.width)
-        if at_least:
-            image.draft(None, (at_least, at_least))
-        image.load()
+        with _without_pillows_limit():
+            image = Image.open(file)
+            if page:
+                image.seek(page)
     except UnidentifiedImageError:
         raise ValueError("it is not an image of a known format") from None
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
-    return from_pillow(image, size if image.format != "TIFF" else image.size)
+    if image.format == "EPS":
+        raise ValueError("it is PostScript, which is a program and is not run")
+    check_size(image.height, image.width)
+    return image
 
 
-def from_pillow(image: Image.Image, size: tuple[int, int]) -> Opened:
-    opened = _upright_in_a_plain_mode(image, size)
+def open_with_pillow(
+    file: IO[bytes], at_least: int | None, use_metadata: bool, page: int = 0
+) -> RawImage:
+    image = read_header(file, page)
+    size, is_tiff = image.size, image.format == "TIFF"
+    if at_least and min(size) >= 2 * at_least:
+        image.draft(None, (at_least, at_least))
+    with _without_pillows_limit() if is_tiff else nullcontext():  # which is checked again
+        image.load()
+    return from_pillow(image, image.size if is_tiff else size, use_metadata)
+
+
+def from_pillow(image: Image.Image, size: tuple[int, int], use_metadata: bool) -> RawImage:
+    opened = _upright_in_a_plain_mode(image, size, use_metadata)
     # A palette's no-data value is an index, which means nothing once it has become a colour.
     is_tagged = image.format == "TIFF" and image.mode != "P"
     return with_map_tags(opened, image.getexif().get) if is_tagged else opened
 
 
-def _upright_in_a_plain_mode(image: Image.Image, size: tuple[int, int]) -> Opened:
+def _upright_in_a_plain_mode(
+    image: Image.Image, size: tuple[int, int], use_metadata: bool
+) -> RawImage:
     width, height = size
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    is_netpbm, orientation = (
+        image.format == "PPM",
+        image.getexif().get(ExifTags.Base.Orientation, 1),
+    )
     if orientation != 1:
         image = ImageOps.exif_transpose(image)
         height, width = (width, height) if orientation in (5, 6, 7, 8) else (height, width)
     if image.mode.startswith(("I", "F")):
-        return from_array(np.asarray(image)[:, :, None])
+        # Pillow stretches a deep PGM file to 16 bits, and holds those in 32.
+        dtype = np.uint16 if is_netpbm and image.mode == "I" else None
+        return from_array(np.asarray(image, dtype)[:, :, None])
+    profile, microns = image.info.get("icc_profile"), float(image.info.get(MICRONS_KEY, 0))
     colour = "L" if image.mode in ("1", "L", "LA") else "RGB"
     has_alpha = image.has_transparency_data
     mode = colour + "A" * has_alpha
+    if profile and use_metadata and image.mode == "CMYK":  # other modes wait until they are resized
+        image = in_srgb(image, profile)
     block = image if image.mode == mode else image.convert(mode)
-    return Opened([block], (height, width), len(colour), has_alpha)
+    return RawImage(
+        [block], (height, width), len(colour), has_alpha, profile=profile, microns=microns
+    )

@@ -1,4 +1,4 @@
-"""Statistics of images: typical size, value range, exposure, and each band's mean and deviation."""
+"""Statistics of images: their typical size, and each band's mean and deviation."""
 
 import math
 from collections import Counter
@@ -28,11 +28,9 @@ class Typical(NamedTuple):
 
 
 def typical_image(catalog: Catalog, band_axis: BandAxis) -> Typical:
-    count = len(catalog.names)
-    if catalog.sequential:
-        count = min(count, 20 * _SAMPLE)
+    """The median size and the commonest number of bands, in a sample."""
     sizes, bands, tags = [], Counter[int](), set[NoData]()
-    for row in np.unique(np.linspace(0, count - 1, _SAMPLE).astype(int)).tolist():
+    for row in _sampled_rows(catalog, len(catalog.names)).tolist():
         try:
             with open_image(raw_image(catalog.reader, row), band_axis, at_least=1) as opened:
                 sizes.append(opened.size)
@@ -56,68 +54,25 @@ def _as_setting(tag: float | None) -> NoData:
 
 
 def stored_size_for(typical: Typical, input_size: tuple[int, int]) -> tuple[int, int]:
-    """Somewhat more than the input, so that small crops keep detail; never more than there is."""
+    """The size to decode to: over the input's, so that crops keep detail, if the images allow."""
     side = max(input_size)
     wanted = min(1.5 * side, side + 32)
     scale = min(1.0, wanted / min(typical.size), 2 * wanted / max(typical.size))
     return max(1, round(typical.size[0] * scale)), max(1, round(typical.size[1] * scale))
 
 
-def likely_nodata(facts: np.ndarray) -> float | None:
-    """A usual marker of no data that these images hold, and that no other value comes near."""
-    suspected = facts["likely_nodata"] != 0
-    if not suspected.any():
-        return None
-    marker = max(facts["likely_nodata"].tolist(), key=abs)
-    others = facts[~suspected & (facts["bands"] > 0)]
-    nearest = others["low"].min(initial=0) if marker < 0 else others["high"].max(initial=0)
-    return marker if abs(nearest) < abs(marker) / 2 else None
-
-
-def value_range(facts: np.ndarray, depth: int) -> tuple[float, float] | None:
-    """One scale for all images of a depth, wide enough to clip none; None if there are none."""
-    found = facts[
-        (facts["depth"] == depth) & (facts["bands"] > 0) & (facts["low"] <= facts["high"])
-    ]
-    if not len(found):
-        return None
-    low, high = min(0.0, float(found["low"].min())), float(found["high"].max())
-    if low < 0 or 0 < high < 0.25:
-        return low, max(high, 0.0)
-    if high < 2 and depth == 2:
-        return 0.0, max(1.0, high)
-    # The fewest bits that hold the data, so 12-bit data in 16-bit files spans 0 to 4095.
-    return 0.0, float(2 ** max(1, math.ceil(high)).bit_length() - 1)
-
-
-_EXPOSURE_SAMPLE, _SIDE = 48, 64
-
-
-def photo_ranges(catalog: Catalog, preprocessing: Preprocessing) -> dict[int, tuple[float, float]]:
-    """By depth. It passes over glints and clouds, whose values would leave all else dark.
-
-    The ends are powers of two, so that most samples of one sensor's images get the same.
-    """
-    count = (
-        min(catalog.own_count, 20 * _EXPOSURE_SAMPLE) if catalog.sequential else catalog.own_count
-    )
-    rows = np.unique(np.linspace(0, count - 1, _EXPOSURE_SAMPLE).astype(int))
-    shape = (_SIDE, _SIDE, preprocessing.input_shape[2])
+def sample_facts(catalog: Catalog, preprocessing: Preprocessing) -> np.ndarray:
+    """What decoding learns of a sample of the source's own images."""
+    shape = (1, 1, preprocessing.input_shape[2])
     spec = DecodeSpec.of(replace(preprocessing, input_shape=shape, stored_size=shape[:2]))
+    rows = _sampled_rows(catalog, catalog.own_count)
     (chunk,) = decode_chunks(catalog.reader, spec, [rows], 0, shared=False)
-    ranges = {}
-    for depth in set(chunk.facts["depth"].tolist()) - {0}:
-        values = chunk.values[chunk.facts["depth"] == depth].reshape(-1, math.prod(shape))
-        darkest, middle, brightest = np.quantile(values, (0.01, 0.5, 0.99), axis=1)
-        low = _rounded_up(-np.quantile(darkest, 0.1)) if np.quantile(middle, 0.25) < 0 else 0.0
-        high = _rounded_up(np.quantile(brightest, 0.9))
-        if low or high:
-            ranges[depth] = (0.0 - low, high - 1 if depth == 1 and high > 1 else high)
-    return ranges
+    return chunk.facts
 
 
-def _rounded_up(value: float) -> float:
-    return 2.0 ** math.ceil(math.log2(value)) if value > 0 else 0.0
+def _sampled_rows(catalog: Catalog, count: int) -> np.ndarray:
+    count = min(count, 20 * _SAMPLE) if catalog.sequential else count
+    return np.unique(np.linspace(0, count - 1, _SAMPLE).astype(int))
 
 
 _VALUES = 2**23
@@ -126,11 +81,13 @@ _VALUES = 2**23
 def band_statistics(
     images: ImageSet, rows: np.ndarray
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and deviation of each band, without holes and zero borders."""
     store, preprocessing = images.store, images.preprocessing
     chosen = sample(rows, max(64, _VALUES // int(np.prod(store.spec.shape))))
     batches = in_batches(chosen, min(64, chunk_rows(store.spec)))
     # The store keeps filled pixels, so only decoding again shows where the holes were.
-    holed = [batch for batch in batches if store.facts["has_holes"][batch].any()]
+    has_holes = store.facts["has_holes"] | store.facts["has_zero_border"]
+    holed = [batch for batch in batches if has_holes[batch].any()]
     spec = replace(store.spec, presence=True)
     workers = workers_for(sum(map(len, holed)), store.workers)
     sums = torch.zeros(3, preprocessing.input_shape[2], dtype=torch.float64)
@@ -138,7 +95,7 @@ def band_statistics(
         for batch, pixels in images.batches(batches):
             views = center_view(pixels, preprocessing).double()
             weights = torch.ones_like(views)
-            if store.facts["has_holes"][batch].any():
+            if has_holes[batch].any():
                 unit = torch.tensor([0.0, 1.0]).expand(len(batch), 2)
                 presence = Pixels(torch.from_numpy(next(masks).values), unit, pixels.sizes)
                 weights *= center_view(presence, preprocessing) > 0.99

@@ -25,6 +25,8 @@ _DEVICE_SHARE = 0.25  # of a GPU's free memory that the whole data set may take
 
 @dataclass
 class Store:
+    """The decoded images of a source, with what is known of each."""
+
     catalog: Catalog
     spec: DecodeSpec
     workers: int
@@ -45,7 +47,7 @@ class Store:
         with closing(loaded):
             for rows, values in loaded:
                 facts = self.facts[rows]
-                bounds = _send(preprocessing.bounds(facts["depth"]), device)
+                bounds = _send(preprocessing.bounds(facts), device)
                 yield rows, Pixels(values, bounds, facts["size"])
 
     def keep_on(self, device: torch.device) -> None:

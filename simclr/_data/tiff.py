@@ -1,6 +1,7 @@
 """TIFF files, whose pages are bands. A stack is read a page at a time."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -14,7 +15,7 @@ from simclr._data.raw_image import (
     MAX_PIXELS,
     BandAxis,
     Block,
-    Opened,
+    RawImage,
     TooLargeError,
     bands_last,
     check_array,
@@ -33,7 +34,7 @@ _KINDS = tifffile.PHOTOMETRIC
 
 
 @contextmanager
-def open_tiff(file: IO[bytes], band_axis: BandAxis) -> Iterator[Opened]:
+def open_tiff(file: IO[bytes], band_axis: BandAxis, use_metadata: bool) -> Iterator[RawImage]:
     with tifffile.TiffFile(file) as tiff:
         if not tiff.pages:
             raise ValueError("the TIFF file is cut short")
@@ -48,8 +49,21 @@ def open_tiff(file: IO[bytes], band_axis: BandAxis) -> Iterator[Opened]:
         if len(stacks) == 1 and _is_one_array(stacks[0], band_axis):
             opened = _whole(stacks[0], band_axis)
         else:
-            opened = _page_by_page(file, pages)
-        yield opened
+            opened = _page_by_page(file, pages, use_metadata)
+        profile = first.tags.valueof("InterColorProfile")
+        yield opened._replace(profile=profile, white=_stated_white(first))
+
+
+def _stated_white(page: Any) -> int:
+    """The highest value of a 16-bit page that states fewer significant bits. Otherwise 0."""
+    if page.dtype != np.uint16:
+        return 0
+    stated = re.search(r'SignificantBits="(\d+)"', page.description)  # as OME-TIFF has it
+    highest = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
+    # Some programs put the image's own maximum there, which is no statement of its bits.
+    tagged = highest.bit_length() if highest & (highest + 1) == 0 else 0
+    bits = (page.bitspersample, int(stated[1]) if stated else 0, tagged)
+    return min((2**count - 1 for count in bits if 8 <= count < 16), default=0)
 
 
 def _full_size_series(tiff: Any) -> list[Any]:
@@ -90,7 +104,7 @@ def _band_axis_of(series: Any, band_axis: BandAxis) -> BandAxis:
     return band_axis if axis in "IQY" else "first"
 
 
-def _whole(series: Any, band_axis: BandAxis) -> Opened:
+def _whole(series: Any, band_axis: BandAxis) -> RawImage:
     page = series.keyframe
     _check_bytes(series.nbytes)
     array = series.asarray()
@@ -102,7 +116,7 @@ def _whole(series: Any, band_axis: BandAxis) -> Opened:
     return with_map_tags(from_array(array), page.tags.valueof)
 
 
-def _page_by_page(file: IO[bytes], pages: list[Any]) -> Opened:
+def _page_by_page(file: IO[bytes], pages: list[Any], use_metadata: bool) -> RawImage:
     key = pages[0].keyframe
     if len(pages) * key.size > _MAX_VALUES:
         raise TooLargeError(
@@ -110,7 +124,7 @@ def _page_by_page(file: IO[bytes], pages: list[Any]) -> Opened:
             f"{_MAX_VALUES:,}. {CUT_IT}"
         )
     orientation = key.tags.valueof("Orientation", 1)  # which later pages may not repeat
-    first = _open_page(file, pages[0], orientation)
+    first = _open_page(file, pages[0], orientation, use_metadata)
     if len(pages) == 1:
         return first
     # Pages differ in their bands only where grey ones lie among those in colour.
@@ -123,15 +137,15 @@ def _page_by_page(file: IO[bytes], pages: list[Any]) -> Opened:
 
     def further() -> Iterator[Block]:
         for page in pages[1:]:
-            yield from _open_page(file, page, orientation).blocks
+            yield from _open_page(file, page, orientation, use_metadata).blocks
 
     return first._replace(blocks=chain(first.blocks, further()), bands=bands, has_alpha=False)
 
 
-def _open_page(file: IO[bytes], page: Any, orientation: int) -> Opened:
+def _open_page(file: IO[bytes], page: Any, orientation: int, use_metadata: bool) -> RawImage:
     key = page.keyframe
     if _needs_pillow(key):
-        return open_with_pillow(file, None, page.index)
+        return open_with_pillow(file, None, use_metadata, page.index)
     _check_bytes(key.nbytes)
     array = _other_axes_as_bands(page.asarray(), key.axes)
     has_alpha = key.extrasamples in ((1,), (2,)) and array.shape[2] in (2, 4)

@@ -5,7 +5,6 @@ import os
 import shutil
 import warnings
 from collections.abc import Generator, Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,7 +29,7 @@ FACTS = np.dtype(
         ("size", "i4", 2),
         ("bands", "i2"),  # before any conversion
         ("depth", "i1"),
-        ("low", "f4"),  # of the data alone; above `high` if there is none
+        ("low", "f4"),  # of the data alone, without hot pixels; above `high` if there is none
         ("high", "f4"),
         # A digest of the opened pixels, which is the same in any lossless format. A JPEG that was
         # reduced as it was opened may get another for each size that it is decoded to.
@@ -38,6 +37,11 @@ FACTS = np.dtype(
         ("has_holes", "?"),  # no-data pixels were filled
         ("likely_nodata", "f4"),  # what looks like a no-data value that nothing declares, or 0
         ("doubtful_alpha", "?"),  # a TIFF's last band was taken as alpha, but looks like data
+        ("percentiles", "f4", 3),  # the 1st, 50th and 99th, of a 16-bit or float image
+        ("has_zero_border", "?"),  # which is left out of all measures, though it is not filled
+        ("white", "u2"),  # the highest value that the file's significant bits allow, or 0
+        ("is_rescaled", "?"),  # by the file's scale and offset
+        ("microns", "f4"),  # of a pixel, in a tile of a slide. Otherwise 0
     ]
 )
 _FEW_IMAGES = 64  # not worth starting workers for
@@ -68,7 +72,7 @@ class _Chunks(Dataset[Chunk]):
     shared: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By value, since a spawned worker does not run the script that may define a Dataset."""
+        """Pickles by value, since a spawned worker does not run the caller's script."""
         try:
             return _unpickled, (cloudpickle.dumps((self.reader, self.spec, self.shared)),)
         except Exception as error:  # each object raises its own kind
@@ -113,7 +117,10 @@ def _digest(raw: Any) -> int:
 def decode_chunks(
     reader: Reader, spec: DecodeSpec, chunks: Iterable[np.ndarray], workers: int, shared: bool
 ) -> Generator[Chunk, None, None]:
-    shared = shared and workers > 0
+    """Decodes each chunk of rows. Without workers it touches nothing global, as threads need."""
+    if not workers:
+        yield from map(_Chunks(reader, spec, False).__getitem__, chunks)
+        return
     if shared:
         _check_shared_memory(workers)
     with warnings.catch_warnings():
@@ -124,11 +131,11 @@ def decode_chunks(
             sampler=chunks,
             collate_fn=_unchanged,
             num_workers=workers,
-            prefetch_factor=_CHUNKS_AHEAD if workers else None,
+            prefetch_factor=_CHUNKS_AHEAD,
             worker_init_fn=prepare_worker,
             generator=torch.Generator(),  # leaves the global random state alone
         )
-        with main_hidden() if workers else nullcontext():
+        with main_hidden():
             results = iter(loader)
     try:
         for chunk in results:

@@ -4,25 +4,17 @@ import json
 import math
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, warn
-from simclr._data.auto_preprocessing import RANGES
-from simclr._data.preprocessing import Preprocessing
 from simclr._data.raw_image import listed
-from simclr._data.sources.catalog import Catalog
-from simclr._data.statistics import photo_ranges
 from simclr._errors import UserError
 from simclr._models.backbones import build_backbone, size_step
 from simclr._models.network import example_for
 from simclr._models.state_dict import State, differences
 from simclr._models.weights import Weights
-
-_FAR_OFF = 8  # so many times too bright or too dark, a run's scale is not one that it measured
 
 
 def reading_bands(weights: Weights, chosen: tuple[int, ...]) -> Weights:
@@ -54,28 +46,6 @@ def takers_of(chosen: tuple[int, ...], members: list[Weights]) -> list[bool]:
         fit and not each.preprocessing.bands for fit, each in zip(fits, members, strict=True)
     ]
     return next((found for found in (is_free, fits) if any(found)), [True] * len(members))
-
-
-def scaled_for(weights: Weights, catalog: Catalog, settings: DatasetSettings) -> Weights:
-    """Bands that are new to an encoder get a scale, unless it or the settings state one."""
-    if not weights.is_unscaled:
-        return weights
-    changes: dict[str, Any] = {}
-    for depth, (low, high) in photo_ranges(catalog, weights.preprocessing).items():
-        key = RANGES[depth]
-        default = getattr(Preprocessing, key)
-        may_be_measured = weights.settings and 1 / _FAR_OFF < (high - low) / default[1] <= 2
-        is_open = (
-            getattr(settings, key) == "auto" and getattr(weights.preprocessing, key) == default
-        )
-        if is_open and not may_be_measured:
-            changes[key] = (low, high)
-            notice(
-                f"{weights.origin} gets {low:g} as black and {high:g} as white, to suit these "
-                f"images. dataset.{key}={low:g},{high:g} gives other images the same scale."
-            )
-    preprocessing = replace(weights.preprocessing, **changes)
-    return replace(weights, preprocessing=preprocessing, is_unscaled=False)
 
 
 def _widened(weights: Weights, places: list[int], count: int) -> Weights:

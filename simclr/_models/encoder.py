@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from simclr._data.auto_preprocessing import check_ranges
 from simclr._data.preprocessing import DecodeSpec, Pixels, Preprocessing
+from simclr._data.ranges import check_images
 from simclr._data.sources.arrays import image_and_label
 from simclr._data.sources.catalog import is_image_path, list_files
 from simclr._data.views.pipeline import plain_view
@@ -95,7 +95,7 @@ def embed_readable(encoder: Encoder, images: Any, strict: bool = False) -> Embed
             features.append(side_by_side(parts) if source.parts else parts[0])
             facts.append([chunk.facts[rows] for chunk in chunks])
     for preprocessing, its_facts in zip(members, zip(*facts, strict=True), strict=False):
-        check_ranges(np.concatenate(its_facts), preprocessing)
+        check_images(np.concatenate(its_facts), preprocessing)
     return Embedded(torch.cat(features), names, errors)
 
 
@@ -107,7 +107,7 @@ def _decode(batch: list[Any], preprocessing: Preprocessing) -> Chunk:
 
 def _network_input(chunk: Chunk, rows: list[int], preprocessing: Preprocessing) -> Tensor:
     facts = chunk.facts[rows]
-    bounds = torch.from_numpy(preprocessing.bounds(facts["depth"]))
+    bounds = torch.from_numpy(preprocessing.bounds(facts))
     pixels = Pixels(torch.from_numpy(chunk.values[rows]), bounds, facts["size"])
     return plain_view(pixels, preprocessing)
 

@@ -9,8 +9,8 @@ import torch
 from support import TINY, open_source, unit_pixels
 
 import simclr
-from simclr._data.auto_preprocessing import check_ranges
 from simclr._data.preprocessing import Preprocessing
+from simclr._data.ranges import check_images
 from simclr._errors import UserError
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -84,12 +84,11 @@ def test_an_undeclared_marker_is_named_with_the_setting(marker, named):
         open_source("data")
 
 
-def test_an_undeclared_marker_is_named_under_an_encoders_own_scale(capsys):
+def test_an_undeclared_marker_is_named_under_an_encoders_own_scale():
     write_tiles(-9999)
     facts = open_source("data", float_range=(-9999, 1)).store.facts
-    assert "nodata" not in capsys.readouterr().err
-    check_ranges(facts, Preprocessing((16, 16, 5), (0,) * 5, (1,) * 5))
-    assert "dataset.nodata=-9999" in capsys.readouterr().err
+    with pytest.raises(UserError, match="dataset.nodata=-9999"):
+        check_images(facts, Preprocessing((16, 16, 5), (0,) * 5, (1,) * 5))
 
 
 def test_data_that_reaches_a_usual_marker_is_data():

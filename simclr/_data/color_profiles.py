@@ -1,0 +1,52 @@
+"""Converts colours from a file's ICC profile to sRGB, which encoders have learnt from."""
+
+import io
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image, ImageCms
+
+_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}  # by the colour space in its header
+_ROUNDING = 2  # the many sRGB profiles differ from each other by this much
+
+
+def in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    """The image in sRGB. As in viewers, a damaged profile or one of another mode does nothing."""
+    transform = _transform(profile) if _MODES.get(profile[16:20]) == image.mode else None
+    return ImageCms.applyTransform(image, transform) or image if transform else image
+
+
+def values_in_srgb(values: np.ndarray, profile: bytes) -> np.ndarray:
+    """Likewise, for an [H, W, C] array of 8 or 16 bits. Grey stays one band."""
+    bands = values.shape[2]
+    mode = {1: "L", 3: "RGB"}.get(bands)
+    if not mode or mode != _MODES.get(profile[16:20]) or not _transform(profile):
+        return values
+    pixels = np.ascontiguousarray(values[:, :, 0] if bands == 1 else values)
+    if values.dtype == np.uint8:
+        return np.asarray(in_srgb(Image.fromarray(pixels), profile))[:, :, :bands]
+    import imagecodecs  # Pillow converts only 8 bits
+
+    spaces = {"colorspace": "gray" if bands == 1 else "rgb", "outcolorspace": "rgb"}
+    srgb = imagecodecs.cms_profile("srgb")
+    return imagecodecs.cms_transform(pixels, profile, srgb, **spaces)[:, :, :bands]
+
+
+@lru_cache(maxsize=16)
+def _transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
+    """None if it would change nothing."""
+    mode = _MODES[profile[16:20]]
+    try:
+        transform = ImageCms.buildTransform(
+            io.BytesIO(profile),
+            ImageCms.createProfile("sRGB"),
+            mode,
+            "RGB",
+            flags=ImageCms.Flags.NOCACHE,  # so that threads can share it
+        )
+    except ImageCms.PyCMSError:
+        return None
+    colours = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    trial = Image.fromarray(colours).convert(mode)
+    change = np.asarray(transform.apply(trial), int) - np.asarray(trial.convert("RGB"))
+    return transform if np.abs(change).max() > _ROUNDING else None
