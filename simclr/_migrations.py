@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
     from simclr._runs.run_folder import Checkpoints
+    from simclr._slides.settings import TileSettings
 
 
 def stored_preprocessing(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,3 +81,15 @@ def regrouped_optimizer_state(
             for saved, group in zip(theirs, groups, strict=True)
         ],
     }
+
+
+def tile_settings(settings: TileSettings, state: Mapping[str, Any]) -> TileSettings:
+    """The settings with which a tile folder goes on as it began, so that its tiles stay alike.
+
+    Format 1 went by a slide's objective, kept zero borders, and dropped profiles and scales.
+    """
+    if state["format"] > 1:
+        return settings
+    nodata = "none" if settings.dataset.nodata == "auto" else settings.dataset.nodata
+    dataset = settings.dataset.updated(nodata=nodata, use_metadata=False)
+    return settings.updated(dataset=dataset, scale_by="objective")

@@ -19,6 +19,9 @@ from simclr._data.auto_preprocessing import open_for_training
 from simclr._data.sources.dispatch import open_catalog, with_absolute_paths
 from simclr._data.views.pipeline import center_view
 from simclr._engine.step import Step
+from simclr._models.architecture import Architecture
+from simclr._models.backbones import build_backbone
+from simclr._models.weights import Weights
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ["bars", "checks", "stripes"]
@@ -182,3 +185,25 @@ def stop_after(monkeypatch, step, number=signal.SIGTERM):
         return train(self, batch, *arguments)
 
     monkeypatch.setattr(Step, "__call__", signalling)
+
+
+def write_encoder(preprocessing, name="encoder.pt"):
+    """A tiny untrained encoder with this preprocessing."""
+    architecture = Architecture("resnet_small", preprocessing.input_shape[2], width=8)
+    state = build_backbone(architecture)[0].state_dict()
+    torch.save(Weights(architecture, preprocessing, state).to_content(), name)
+    return name
+
+
+def linear_profile(space="rgb"):
+    """An ICC profile with the primaries of sRGB and no gamma."""
+    import imagecodecs
+
+    primaries = {"primaries": (0.64, 0.33, 0.3, 0.6, 0.15, 0.06)} if space == "rgb" else {}
+    return imagecodecs.cms_profile(space, whitepoint=(0.3127, 0.329), gamma=1.0, **primaries)
+
+
+def srgb_of_linear(pixels):
+    """From 0 to 255, by the formula of the standard."""
+    light = pixels / np.iinfo(pixels.dtype).max
+    return 255 * np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)

@@ -12,7 +12,7 @@ _ROUNDING = 2  # the many sRGB profiles differ from each other by this much
 
 def in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
     """The image in sRGB. As in viewers, a damaged profile or one of another mode does nothing."""
-    transform = _transform(profile) if _MODES.get(profile[16:20]) == image.mode else None
+    transform = srgb_transform(profile) if _MODES.get(profile[16:20]) == image.mode else None
     return ImageCms.applyTransform(image, transform) or image if transform else image
 
 
@@ -20,7 +20,7 @@ def values_in_srgb(values: np.ndarray, profile: bytes) -> np.ndarray:
     """Likewise, for an [H, W, C] array of 8 or 16 bits. Grey stays one band."""
     bands = values.shape[2]
     mode = {1: "L", 3: "RGB"}.get(bands)
-    if not mode or mode != _MODES.get(profile[16:20]) or not _transform(profile):
+    if not mode or mode != _MODES.get(profile[16:20]) or not srgb_transform(profile):
         return values
     pixels = np.ascontiguousarray(values[:, :, 0] if bands == 1 else values)
     if values.dtype == np.uint8:
@@ -33,9 +33,10 @@ def values_in_srgb(values: np.ndarray, profile: bytes) -> np.ndarray:
 
 
 @lru_cache(maxsize=16)
-def _transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
-    """None if it would change nothing."""
-    mode = _MODES[profile[16:20]]
+def srgb_transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
+    """The transform from a profile to sRGB, or None if it would change nothing."""
+    if not (mode := _MODES.get(profile[16:20])):
+        return None
     try:
         transform = ImageCms.buildTransform(
             io.BytesIO(profile),

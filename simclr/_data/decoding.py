@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,10 +61,13 @@ def raw_image(reader: Reader, row: int) -> Any:
 def open_image(
     raw: Any, band_axis: BandAxis, at_least: int | None, use_metadata: bool = True
 ) -> Iterator[RawImage]:
-    """Opens a file, its bytes, a Pillow image or an array, upright and with all its bands.
+    """Opens a file, its bytes, the bytes of a file for each band, a Pillow image or an array.
 
     JPEGs may come back reduced, to no less than `at_least` pixels a side. None forbids that.
     """
+    if isinstance(raw, tuple) and isinstance(raw[0], bytes):
+        yield _open_band_files(raw, use_metadata)
+        return
     if isinstance(raw, Image.Image):
         yield from_pillow(raw, raw.size, use_metadata)
         return
@@ -88,6 +92,26 @@ def open_image(
             yield _open_deep_png(file.read())
         else:
             yield open_with_pillow(file, at_least, use_metadata)
+
+
+def _open_band_files(files: tuple[bytes, ...], use_metadata: bool) -> RawImage:
+    """One image from a file for each band. Coarser bands are enlarged to the finest."""
+    bands: list[np.ndarray] = []
+    scales, markers = {}, []
+    for file in files:
+        with open_image(file, "auto", None, use_metadata) as opened:
+            if opened.bands > 1:
+                raise ValueError(f"a file that is named as one of its bands holds {opened.bands}")
+            if opened.scales:
+                scales[len(bands)] = opened.scales[0]
+            bands.append(plane(next(iter(opened.blocks)), 0))
+            markers.append(opened.nodata)
+    height, width = max((band.shape for band in bands), key=math.prod)
+    rows, columns = np.ogrid[:height, :width]
+    # Pixels are repeated, so that no value is blended with a hole.
+    whole = [band[rows * len(band) // height, columns * band.shape[1] // width] for band in bands]
+    marker = next((each for each in markers if each is not None), None)
+    return from_array(np.dstack(whole))._replace(nodata=marker, scales=scales, white=opened.white)
 
 
 def _open_deep_png(raw: bytes) -> RawImage:

@@ -107,6 +107,8 @@ def _digest(raw: Any) -> int:
         with open_regular(raw) as file:
             digest = hashlib.file_digest(file, lambda: hashlib.blake2b(digest_size=8))
         return int.from_bytes(digest.digest(), "little")  # hash64 of its bytes
+    if isinstance(raw, tuple):
+        raw = b"".join(raw)
     if isinstance(raw, torch.Tensor):
         raw = raw.float().numpy(force=True)
     if isinstance(raw, Image.Image | np.ndarray):

@@ -27,7 +27,7 @@ from simclr._data.sources.labels import cell_of, identity, is_no_number, tidy
 from simclr._data.sources.tree import read_tree
 from simclr._errors import UserError, first_line, needs_extra
 from simclr._files import escape_formula, open_regular, read_text
-from simclr._slides.large_image import LeftOutError, Original
+from simclr._slides.large_image import LargeImage, LeftOutError
 from simclr._slides.settings import TileSettings
 from simclr._slides.tile_folder import MARK, TileFolder
 
@@ -38,18 +38,20 @@ SUFFIXES = (*_SLIDES, *_OTHER_SLIDES, *_TIFFS, ".jp2", ".vrt", ".img", ".ntf")
 _PLACE_TAGS = (33550, 33922, 34264, 34735, 42113, 50844)  # GeoTIFF's, GDAL's no-data value, RPC
 
 
-def open_original(path: str, settings: TileSettings) -> Original:
-    if _is_slide(path) if settings.kind == "auto" else settings.kind == "slide":
+def open_large_image(paths: Sequence[str], settings: TileSettings) -> LargeImage:
+    """Opens a slide or a scene. Several files are the bands of one scene."""
+    path, *others = paths
+    if not others and (_is_slide(path) if settings.kind == "auto" else settings.kind == "slide"):
         with needs_extra("slides", f"the slide {path}"):
             from simclr._slides.slide import Slide
         return Slide(path, settings)
     with needs_extra("geo", f"the scene {path}"):
         from simclr._slides.scene import Scene
-    return Scene(path, settings)
+    return Scene(paths, settings)
 
 
 def _is_slide(path: str) -> bool:
-    """A TIFF is one if it is tiled, in 8-bit colour, and has no place on Earth."""
+    """Whether a file is a slide, as a tiled 8-bit colour TIFF with no place on Earth is."""
     if not path.lower().endswith(_TIFFS):
         # A DICOM slide is many files, so it is cut only where one of them is named.
         return path.lower().endswith((*_SLIDES, *_OTHER_SLIDES, ".dcm"))
@@ -68,27 +70,34 @@ LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
 _LONGEST_NAME = 180  # in bytes, which leaves room for what drafts add
 
 
-class Found(NamedTuple):
-    path: str
+class SourceFile(NamedTuple):
+    """A slide or scene that the source names."""
+
+    paths: list[str]  # one, or else one for each band
     name: str
     cells: dict[str, str]  # what its tiles' rows take over, by column
 
+    @property
+    def path(self) -> str:
+        return self.paths[0]
 
-def find(settings: DatasetSettings) -> list[Found]:
+
+def find(settings: DatasetSettings) -> list[SourceFile]:
     catalog = _catalog(Path(str(settings.source)).expanduser(), settings)
     assert isinstance(catalog.reader, FileReader)
     set_groups(catalog, settings)
     columns = {} if settings.labels == "none" else _label_columns(catalog)
     columns["split"] = catalog.splits
-    if any(count > 1 for group, count in Counter(catalog.groups or ()).items() if group):
+    names = _own_names(catalog.names)
+    if catalog.groups != names:
         columns["patient"] = catalog.groups
     return [
-        Found(
-            catalog.reader.path(row),
+        SourceFile(
+            [catalog.reader.path(row)],
             name,
             {column: cells[row] for column, cells in columns.items() if cells},
         )
-        for row, name in enumerate(_own_names(catalog.names))
+        for row, name in enumerate(names)
     ]
 
 
@@ -132,12 +141,12 @@ def _catalog(source: Path, settings: DatasetSettings) -> Catalog:
 
 
 def name_key(name: str) -> str:
-    """Equal for names that a list's reader, or a file system, would take for one."""
+    """A key that is equal for names that a list's reader or a file system takes for one."""
     return identity(name).casefold()
 
 
 def _own_names(paths: Sequence[str]) -> list[str]:
-    """A file's stem. Where those clash, the nearest folders and the suffix tell them apart."""
+    """Each file's stem, or more of its path where stems clash."""
     choices = [_names_for(path) for path in paths]
     while True:
         counts = Counter(name_key(names[0]) for names in choices)
@@ -159,7 +168,7 @@ def _names_for(path: str) -> list[str]:
 
 
 def _as_group(name: str) -> str:
-    """Safe as a file's name and as a cell, which must not pass for a formula or for no value."""
+    """The name, made safe for a file and for a cell, where it may pass for a formula or a gap."""
     name = re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", tidy(name))
     name = name.encode()[-_LONGEST_NAME:].decode(errors="ignore").strip(" .")
     return f"slide_{name}" if is_no_number(name) or escape_formula(name) != name else name

@@ -14,8 +14,8 @@ class LeftOutError(Exception):
     """Why one file cannot be cut. The others go on."""
 
 
-class Original(ABC):
-    """Making one reads only the file's header. Its methods raise LeftOutError."""
+class LargeImage(ABC):
+    """A slide or a scene. Making one reads only its header. Its methods raise LeftOutError."""
 
     suffix: ClassVar[str]  # of its tiles
     grid: Grid

@@ -11,7 +11,7 @@ from simclr._console import Progress, some
 from simclr._data.sources.labels import identity
 from simclr._errors import UserError, needs_extra
 from simclr._slides.grid import Cells
-from simclr._slides.tile_folder import Record, TileFolder, read_record
+from simclr._slides.tile_folder import TileFolder, TileRecord, read_record
 
 
 class Maps:
@@ -47,7 +47,7 @@ class Maps:
         for name, rows in self._rows_of.items():
             self._check_positions(name, positions[rows])
 
-    def _checked(self, name: str) -> Record:
+    def _checked(self, name: str) -> TileRecord:
         record = read_record(self._tiles.tiles(name))
         assert record
         if not self._tiles.thumbnail(name).is_file():

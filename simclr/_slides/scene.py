@@ -1,6 +1,7 @@
 """A scene of any depth and any number of bands, read with rasterio."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
@@ -8,22 +9,24 @@ from functools import reduce
 from itertools import groupby
 from operator import and_, itemgetter
 from typing import Any
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 import rasterio
 from PIL import Image
+from rasterio.dtypes import dtype_rev, typename_fwd
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
 from simclr._config.fields import or_else
-from simclr._console import warn
-from simclr._data.nodata import holes
+from simclr._console import notice
+from simclr._data.nodata import has_zero_border, holes
 from simclr._data.raw_image import is_mask
 from simclr._errors import first_line
 from simclr._slides.geography import georeference, place_of, using_gdal
 from simclr._slides.grid import Grid, Position
-from simclr._slides.large_image import LeftOutError, Original
+from simclr._slides.large_image import LargeImage, LeftOutError
 from simclr._slides.settings import TileSettings
 
 _MIN_COVER = 0.5
@@ -33,19 +36,23 @@ _SENTINEL_BANDS = (12, 13)
 _NO_DATA_GREY = 128
 
 
-class Scene(Original):
+class Scene(LargeImage):
+    """A scene, whose tiles are GeoTIFF files with its type, bands, scales and no-data value."""
+
     suffix = ".tif"
 
-    def __init__(self, path: str, settings: TileSettings) -> None:
+    def __init__(self, paths: Sequence[str], settings: TileSettings) -> None:
         if settings.microns or settings.magnification != "auto":
             raise LeftOutError(
                 "it is a scene, which is cut at its own pixels. Leave out magnification and "
                 "microns or, if it is a slide, set kind=slide"
             )
-        self._path = path
+        self._path = self._name = paths[0]
         with ExitStack() as stack:
             stack.enter_context(using_gdal())
-            with self._opened() as scene:
+            if len(paths) > 1:
+                self._path = _stacked(paths)
+            with _opened(self._path) as scene:
                 self._read_header(scene, settings)
             self._stack = stack.pop_all()
 
@@ -58,7 +65,11 @@ class Scene(Original):
         self.place = place_of(scene)
         column_bytes = settings.tile_size * scene.count * np.dtype(scene.dtypes[0]).itemsize
         self.batch_width = min(scene.block_shapes[0][1], _BYTES_AT_ONCE // column_bytes)
-        nodata: Any = or_else(settings.dataset.nodata, scene.nodata)
+        stated = settings.dataset.nodata
+        nodata: Any = scene.nodata if stated in ("auto", "none") else stated
+        self._may_guess = stated == "auto" and nodata is None
+        self._scales = None if settings.dataset.use_metadata is False else scene.scales
+        self._offsets = scene.offsets
         self._nodata = None if nodata is None else float(nodata)
         if self._nodata is not None and not _can_hold(np.dtype(scene.dtypes[0]), self._nodata):
             raise LeftOutError(
@@ -78,7 +89,7 @@ class Scene(Original):
 
     def survey(self, pool: Executor) -> Image.Image:
         size = self.grid.thumbnail_size[::-1]
-        with self._opened() as scene:
+        with _opened(self._path) as scene:
             shown = _bands_to_show(scene)
             pixels = scene.read(shown, out_shape=(len(shown), *size))
             is_valid = self._holds_values(pixels)
@@ -88,17 +99,18 @@ class Scene(Original):
                 alpha = scene.read(scene.count, out_shape=size)
                 self._has_alpha = is_mask(alpha)
                 is_valid &= (alpha > 0) | (not self._has_alpha)
-        zeros = (is_valid & ~pixels.any(axis=0)).mean()
-        if self._nodata is None and zeros > 0.01:
-            warn(
-                f"{zeros:.0%} of {self._path} is 0, which counts as data. If it means none, cut "
-                "it into another --out with dataset.nodata=0"
+        is_zero = is_valid & ~pixels.any(axis=0)
+        if self._may_guess and is_zero.mean() > 0.01 and self._has_zero_border(pixels):
+            self._nodata, is_valid = 0.0, is_valid & ~is_zero
+            notice(
+                f"{is_zero.mean():.0%} of {self._name} is a border of 0, taken as no data. "
+                "dataset.nodata=none keeps it"
             )
         colours = np.stack([_stretched(band, is_valid) for band in pixels], axis=2)
         return Image.fromarray(colours if len(shown) == 3 else colours[..., 0]).convert("RGB")
 
     def tiles(self, positions: Sequence[Position]) -> Iterator[tuple[Position, bytes]]:
-        with self._opened() as scene:  # threads cannot share an open file
+        with _opened(self._path) as scene:  # threads cannot share an open file
             for y, row in groupby(positions, itemgetter(1)):
                 xs, span = [x for x, _ in row], self.grid.span
                 pixels, is_valid = self._read(scene, Window(xs[0], y, xs[-1] + span - xs[0], span))
@@ -109,6 +121,12 @@ class Scene(Original):
 
     def close(self) -> None:
         self._stack.close()
+
+    def _has_zero_border(self, pixels: np.ndarray) -> bool:
+        """Whether 0 fills a corner. No ground is 0 in several bands, but one band may well be."""
+        if len(pixels) > 1 and self.place and self.place["crs"]:
+            return not pixels[:, [0, 0, -1, -1], [0, -1, 0, -1]].any(axis=0).all()
+        return has_zero_border(pixels.max(axis=0))
 
     def _read(self, scene: Any, window: Window) -> tuple[np.ndarray, np.ndarray]:
         """The bands, and where they hold data."""
@@ -121,7 +139,7 @@ class Scene(Original):
         return pixels, is_valid
 
     def _holds_values(self, pixels: np.ndarray) -> np.ndarray:
-        """Where any band does."""
+        """Where any band holds a value."""
         markers = [] if self._nodata is None else [self._nodata]
         return ~reduce(and_, (holes(band, markers) | np.isnan(band) for band in pixels))
 
@@ -149,19 +167,58 @@ class Scene(Original):
             ) as tile:
                 if self._palette:
                     tile.write_colormap(1, self._palette)
+                if self._scales and (set(self._scales), set(self._offsets)) != ({1}, {0}):
+                    tile.scales, tile.offsets = self._scales, self._offsets
                 tile.write(pixels)
             return memory.read()
 
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        try:
-            with rasterio.open(self._path) as scene:
-                yield scene
-        except RasterioError as error:
-            raise LeftOutError(
-                f"rasterio cannot read it ({first_line(error.__cause__ or error)}). Check that it "
-                "was copied whole"
-            ) from error
+
+@contextmanager
+def _opened(path: str) -> Iterator[Any]:
+    try:
+        with rasterio.open(path) as scene:
+            yield scene
+    except RasterioError as error:
+        raise LeftOutError(
+            f"rasterio cannot read it ({first_line(error.__cause__ or error)}). Check that it "
+            "was copied whole"
+        ) from error
+
+
+def _stacked(paths: Sequence[str]) -> str:
+    """A GDAL virtual raster with each file as a band, and with the pixels of the finest."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(_opened(path)) for path in paths]
+        finest = max(files, key=lambda file: file.width)
+        raster = Element(
+            "VRTDataset", rasterXSize=str(finest.width), rasterYSize=str(finest.height)
+        )
+        if finest.crs:
+            SubElement(raster, "SRS").text = finest.crs.to_wkt()
+        SubElement(raster, "GeoTransform").text = ",".join(map(repr, finest.transform.to_gdal()))
+        dtype = typename_fwd[dtype_rev[np.result_type(*(file.dtypes[0] for file in files)).name]]
+        for path, file in zip(paths, files, strict=True):
+            is_aligned = np.allclose(file.bounds, finest.bounds, rtol=0, atol=max(file.res))
+            if file.count > 1 or file.crs != finest.crs or (file.crs and not is_aligned):
+                raise LeftOutError(
+                    f"{path} is named as one of its bands, but is not one band of the same ground. "
+                    "Move it away, or rename it"
+                )
+            band = SubElement(raster, "VRTRasterBand", dataType=dtype)
+            stated = {
+                "NoDataValue": file.nodata,
+                "Scale": file.scales[0],
+                "Offset": file.offsets[0],
+            }
+            for key, value in stated.items():
+                if value is not None:
+                    SubElement(band, key).text = repr(value)
+            source = SubElement(band, "SimpleSource")
+            SubElement(source, "SourceFilename").text = os.path.abspath(path)
+            for key, each in (("SrcRect", file), ("DstRect", finest)):
+                size = {"xSize": str(each.width), "ySize": str(each.height)}
+                SubElement(source, key, size, xOff="0", yOff="0")
+    return tostring(raster, "unicode")
 
 
 def _can_hold(dtype: np.dtype, value: float) -> bool:

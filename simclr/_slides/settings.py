@@ -24,6 +24,8 @@ class TileSettings(Section):
     """What slides are cut at. `auto` is 20, unless `microns` is given."""
     microns: Positive | None = None
     """Cuts slides at this many microns a pixel, in place of a magnification."""
+    scale_by: Literal["microns", "objective"] = "microns"
+    """What a magnification goes by where a slide states both. 20x is 0.5 microns a pixel."""
     overlap: NonNegative = 0
     """The pixels that neighbouring tiles share or, below 1, the share of their side."""
     scan_microns: Positive | None = None

@@ -1,6 +1,9 @@
 """A whole slide, read with OpenSlide: its scale, its tissue and its tiles."""
 
 import math
+import re
+import struct
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -13,18 +16,24 @@ import openslide
 from PIL import Image
 
 from simclr._config.fields import or_else
+from simclr._data.color_profiles import srgb_transform
+from simclr._data.raw_image import MICRONS_KEY
 from simclr._errors import first_line
 from simclr._slides.grid import Grid, Position
-from simclr._slides.large_image import LeftOutError, Original
+from simclr._slides.large_image import LargeImage, LeftOutError
 from simclr._slides.settings import TileSettings
 
 _MAGNIFICATION = 20.0
 _MICRONS_AT_1X = 10.0  # the convention by which 20x is 0.5 microns a pixel
 _COARSEST_SCAN = 16.0  # beyond it lie the 72 or 300 dpi that programs write when they know nothing
 _TOLERANCE = 0.05
+_MOST_ENLARGED = 1.25  # some scanners' 20x is nearer to 0.6 microns
+_OME_UNITS = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}  # in microns, which are its default
 
 
 class Scan(NamedTuple):
+    """The microns a pixel and the objective that a slide was scanned at, where it states them."""
+
     microns: float | None
     objective: float | None
 
@@ -33,13 +42,14 @@ class Scan(NamedTuple):
         microns, objective = (
             float(properties.get(f"openslide.{key}", 0)) for key in ("mpp-x", "objective-power")
         )
+        microns = _ome_microns(properties.get("openslide.comment", "")) or microns
         return cls(
             microns if 0 < microns < _COARSEST_SCAN else settings.scan_microns,
             objective if objective > 0 else None,
         )
 
     def reduction(self, settings: TileSettings, levels: Sequence[float]) -> float:
-        """One near a stored level or a power of two becomes that, as 0.499 microns pass for 0.5."""
+        """The scan's pixels to one of a tile. Near a stored level or a power of two, it is that."""
         exact = self._exact_reduction(settings)
         power = 2.0 ** max(0, round(math.log2(exact)))
         return next(
@@ -47,6 +57,11 @@ class Scan(NamedTuple):
         )
 
     def _exact_reduction(self, settings: TileSettings) -> float:
+        power, most_enlarged = self.microns and _MICRONS_AT_1X / self.microns, 1 + _TOLERANCE
+        if not power or settings.scale_by == "objective":
+            power = self.objective or power
+        elif self.objective and not settings.microns:
+            most_enlarged = _MOST_ENLARGED
         if settings.microns and self.microns:
             reduction, finest = settings.microns / self.microns, f"microns={self.microns:.4g}"
         elif settings.microns and self.objective:
@@ -54,7 +69,7 @@ class Scan(NamedTuple):
                 f"it states {self.objective:g}x, but no microns a pixel. Cut it by magnification, "
                 "or set scan_microns to what it was scanned at"
             )
-        elif power := self.objective or (self.microns and _MICRONS_AT_1X / self.microns):
+        elif power:
             reduction = power / or_else(settings.magnification, _MAGNIFICATION)
             finest = f"magnification={power:.3g}"
         else:
@@ -62,11 +77,20 @@ class Scan(NamedTuple):
                 "it states no scale. Set scan_microns to the microns a pixel that it was scanned "
                 "at (about 0.25 at 40x, 0.5 at 20x). If it is not a slide, set kind=scene"
             )
-        if reduction * (1 + _TOLERANCE) < 1:
+        if reduction * most_enlarged < 1:
             raise LeftOutError(
                 f"the tiles would be finer than the scan. The finest that it gives is {finest}"
             )
         return reduction
+
+
+def _ome_microns(description: str) -> float | None:
+    """The microns a pixel that OME-XML gives its first image, which OpenSlide does not read."""
+    pixels = re.search(r"<(?:\w+:)?Pixels\s[^>]*", description)
+    stated = dict(re.findall(r"(\w+)=[\"']([^\"']*)", pixels[0])) if pixels else {}
+    if "PhysicalSizeX" not in stated:
+        return None
+    return float(stated["PhysicalSizeX"]) * _OME_UNITS.get(stated.get("PhysicalSizeXUnit", ""), 1)
 
 
 _USUAL_GLASS = (245, 245, 245)
@@ -77,7 +101,7 @@ _TRACE = 4  # what a little of it leaves in a thumbnail
 
 
 def glass_colour(thumbnail: np.ndarray) -> np.ndarray:
-    """That of the brighter among the pixels that are bright and nearly grey."""
+    """The colour of bare glass: the brighter among the pixels that are bright and nearly grey."""
     pixels = thumbnail[::4, ::4].reshape(-1, 3)
     low, high = pixels.min(axis=1), pixels.max(axis=1)
     clear = pixels[(low >= _DARKEST_GLASS) & (high - low <= _STRONGEST_TINT) & (low < 254)]
@@ -87,11 +111,12 @@ def glass_colour(thumbnail: np.ndarray) -> np.ndarray:
 
 
 def may_hold_tissue(thumbnail: np.ndarray, glass: np.ndarray) -> np.ndarray:
-    """For each pixel. It errs towards yes: the tile itself decides."""
+    """Whether each pixel may show tissue. It errs towards yes: the tile itself decides."""
     return _is_darker(thumbnail, glass - _TRACE)
 
 
 def cover(tile: np.ndarray, glass: np.ndarray) -> float:
+    """The share of a tile that is tissue."""
     step = max(1, len(tile) // 56)
     return float(_is_darker(tile[::step, ::step], glass - _STAINED).mean())
 
@@ -106,10 +131,14 @@ def _is_darker(pixels: np.ndarray, colour: np.ndarray) -> np.ndarray:
 _MIN_COVER = 0.1  # fat and alveoli are mostly empty
 _READ_SIDE = 1024  # of the pieces that the thumbnail is made from
 _WIDEST_READ = 8192
+_PNG_HEADER = 33  # bytes
 
 
-class Slide(Original):
+class Slide(LargeImage):
+    """A whole slide, whose tiles are sRGB PNG files that state their microns a pixel."""
+
     suffix = ".png"
+    microns: float
 
     def __init__(self, path: str, settings: TileSettings) -> None:
         with _reading():
@@ -124,7 +153,8 @@ class Slide(Original):
         span, stride = round(self._size * reduction), round(settings.step * reduction)
         self.grid = Grid(left, top, width, height, span, stride)
         self.min_cover = or_else(settings.min_cover, _MIN_COVER)
-        self.microns = scan.microns and scan.microns * reduction
+        self.microns = reduction * (scan.microns or _MICRONS_AT_1X / (scan.objective or 1))
+        self._use_profile = settings.dataset.use_metadata is not False
         self._background = "#" + properties.get("openslide.background-color", "ffffff")
         self._level, downsample = self._level_for(reduction)
         self._side = round(self._size * reduction / downsample)
@@ -139,7 +169,10 @@ class Slide(Original):
         return {"tile_size": self._size}
 
     def survey(self, pool: Executor) -> Image.Image:
-        """OpenSlide's own thumbnail reads a whole level, which may be the only one."""
+        """Makes the thumbnail in pieces. OpenSlide's reads a whole level, maybe the only one."""
+        with _reading():
+            profile = self._file.read_region((0, 0), 0, (1, 1)).info.get("icc_profile")
+        self._to_srgb = srgb_transform(profile) if profile and self._use_profile else None
         grid, thumbnail = self.grid, Image.new("RGB", self.grid.thumbnail_size)
         across, down = grid.width / thumbnail.width, grid.height / thumbnail.height
         level, downsample = self._level_for(1.5 * min(across, down))  # a little blur will do
@@ -166,15 +199,16 @@ class Slide(Original):
             if self.min_cover and not self._worth_reading[top : bottom + 1, left : right + 1].any():
                 continue
             image = self._read(position, self._level, (self._side, self._side))
-            pixels = np.asarray(image.resize((self._size, self._size), Image.Resampling.LANCZOS))
-            if cover(pixels, self._glass) >= self.min_cover:
-                yield position, _as_png(pixels)
+            image = image.resize((self._size, self._size), Image.Resampling.LANCZOS)
+            if cover(np.asarray(image), self._glass) >= self.min_cover:
+                image = self._to_srgb.apply(image) if self._to_srgb else image
+                yield position, _as_png(np.asarray(image), self.microns)
 
     def close(self) -> None:
         self._file.close()
 
     def _level_for(self, reduction: float) -> tuple[int, float]:
-        """Levels are rounded to whole pixels, so that of 4 may be one of 4.0003."""
+        """The best level and its downsample. Levels have whole pixels, so 4 may be 4.0003."""
         level = self._file.get_best_level_for_downsample(1.01 * reduction)
         return level, self._file.level_downsamples[level]
 
@@ -186,12 +220,16 @@ class Slide(Original):
         return region.convert("RGB")
 
 
-def _as_png(pixels: np.ndarray) -> bytes:
-    """Tissue has no repeats to look for, so not looking is four times as fast, and as small."""
+def _as_png(pixels: np.ndarray, microns: float) -> bytes:
+    """A PNG file with the scale as text, which so goes wherever the tile is copied."""
     options = imagecodecs.PNG
-    return imagecodecs.png_encode(
+    # Tissue has no repeats to look for, so not looking is four times as fast, and as small.
+    png = imagecodecs.png_encode(
         pixels, level=1, strategy=options.STRATEGY.HUFFMAN_ONLY, filter=options.FILTER.PAETH
     )
+    chunk = f"tEXt{MICRONS_KEY}\0{microns:.6g}".encode()
+    chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return png[:_PNG_HEADER] + chunk + png[_PNG_HEADER:]
 
 
 @contextmanager

@@ -10,11 +10,12 @@ from simclr._config.fields import or_else
 from simclr._config.layers import Layer, flatten, load_settings, named_keys
 from simclr._console import Progress, notice, say, some, warn
 from simclr._errors import UserError
+from simclr._migrations import tile_settings
 from simclr._processes import usable_cores
-from simclr._slides.discovery import Found, find, open_original
+from simclr._slides.discovery import SourceFile, find, open_large_image
 from simclr._slides.large_image import LeftOutError
 from simclr._slides.settings import TileSettings
-from simclr._slides.tile_folder import Record, TileFolder, positions_in, read_record, tile_name
+from simclr._slides.tile_folder import TileFolder, TileRecord, positions_in, read_record, tile_name
 from simclr._slides.tiling import content_stamp, cut, is_cut
 
 _DATASET_KEYS = (
@@ -25,33 +26,36 @@ _DATASET_KEYS = (
     "groups",
     "encoding",
     "nodata",
+    "use_metadata",
     "num_workers",
 )
 _MOST_THREADS = 16
-_SAME_SCALE = 1.25
 
 
 class Job(NamedTuple):
-    found: Found
-    record: Record
+    """A file to cut, and how."""
+
+    source: SourceFile
+    record: TileRecord
     microns: float | None
 
 
 def tile(out: str, layers: Sequence[Layer]) -> None:
-    settings, folder = _settings(layers), TileFolder(Path(out).expanduser())
+    given, folder = _settings(layers), TileFolder(Path(out).expanduser())
     if not out:
         raise UserError("--out is empty. Give it the folder to write.")
     folder.refuse_others_files()
+    settings = tile_settings(given, folder.state())
     sources, failures = find(settings.dataset), dict[str, str]()
     jobs = _as_named_before(_plan(sources, settings, failures), sources, folder)
-    jobs += _cut_before(sources, settings, folder, failures)
+    jobs += _cut_before(sources, given, folder, failures)
     _report(failures, jobs)
     with folder.claimed():
         _refuse_a_mixture(folder, sources, jobs)
         _describe(jobs)
-        folder.note(settings=_in_words(settings))
+        folder.note(settings=_in_words(given))
         jobs = _cut_all(jobs, settings, folder)
-        folder.write_list(["path", "group", "x", "y", *jobs[0].found.cells], _rows(jobs, folder))
+        folder.write_list(["path", "group", "x", "y", *jobs[0].source.cells], _rows(jobs, folder))
         _sum_up(sources, jobs, folder)
 
 
@@ -69,7 +73,8 @@ def _in_words(settings: TileSettings) -> str:
     return " ".join(
         f"{key}={value}"
         for key, value in flatten(settings).items()
-        if value != usual[key] and (key == "dataset.nodata" or "." not in key)
+        if value != usual[key]
+        and (key in ("dataset.nodata", "dataset.use_metadata") or "." not in key)
     )
 
 
@@ -94,54 +99,61 @@ def _report(failures: dict[str, str], rest: Sequence[Job]) -> None:
         raise UserError(f"cannot cut {lines[-1]}.")
 
 
-def _plan(sources: Sequence[Found], settings: TileSettings, failures: dict[str, str]) -> list[Job]:
+def _plan(
+    sources: Sequence[SourceFile], settings: TileSettings, failures: dict[str, str]
+) -> list[Job]:
     jobs = []
     with Progress("opening", len(sources)) as progress:
-        for found in sources:
-            with _noting(failures, found.path):
-                jobs.append(_job(found, settings))
+        for source in sources:
+            with _noting(failures, source.path):
+                jobs.append(_job(source, settings))
             progress.advance(1)
     return jobs
 
 
-def _job(found: Found, settings: TileSettings) -> Job:
-    stamp = content_stamp(found.path)
-    with closing(open_original(found.path, settings)) as original:
-        grid, recipe = original.grid, original.recipe | {"min_cover": original.min_cover}
+def _job(source: SourceFile, settings: TileSettings) -> Job:
+    stamp = "".join(map(content_stamp, source.paths))
+    with closing(open_large_image(source.paths, settings)) as image:
+        grid, recipe = image.grid, image.recipe | {"min_cover": image.min_cover}
     if not grid.places:
         raise LeftOutError(
             f"it has {grid.width:,} x {grid.height:,} pixels, and one tile takes {grid.span:,} a "
             "side. Lower tile_size"
         )
-    record = Record(grid, original.place, original.suffix, recipe | {"file": stamp})
-    return Job(found, record, original.microns)
+    record = TileRecord(grid, image.place, image.suffix, recipe | {"file": stamp})
+    return Job(source, record, image.microns)
 
 
-def _as_named_before(jobs: list[Job], sources: Sequence[Found], folder: TileFolder) -> list[Job]:
-    """A new file with the stem of an old one would otherwise rename that."""
-    unclaimed = set(folder.names()) - {found.name for found in sources}
+def _as_named_before(
+    jobs: list[Job], sources: Sequence[SourceFile], folder: TileFolder
+) -> list[Job]:
+    """Keeps earlier files' names, which a new file with the same stem would otherwise change."""
+    unclaimed = set(folder.names()) - {source.name for source in sources}
     records = ((name, read_record(folder.tiles(name))) for name in unclaimed)
     names = {record.recipe["file"]: name for name, record in records if record}
     return [
         job._replace(
-            found=job.found._replace(name=names.pop(job.record.recipe["file"], job.found.name))
+            source=job.source._replace(name=names.pop(job.record.recipe["file"], job.source.name))
         )
         for job in jobs
     ]
 
 
 def _cut_before(
-    sources: Sequence[Found], settings: TileSettings, folder: TileFolder, failures: dict[str, str]
+    sources: Sequence[SourceFile],
+    settings: TileSettings,
+    folder: TileFolder,
+    failures: dict[str, str],
 ) -> list[Job]:
     """Takes the files whose tiles are whole out of the failures, since those may be archived."""
     jobs = []
-    for found in sources:
-        tiles = folder.tiles(found.name)
-        if found.path in failures and is_cut(tiles) and (record := read_record(tiles)):
+    for source in sources:
+        tiles = folder.tiles(source.name)
+        if source.path in failures and is_cut(tiles) and (record := read_record(tiles)):
             if folder.state().get("settings") != _in_words(settings):
                 raise _other_settings(folder)
-            notice(f"{found.path} keeps its tiles, though {failures.pop(found.path)}")
-            jobs.append(Job(found, record, None))
+            notice(f"{source.path} keeps its tiles, though {failures.pop(source.path)}")
+            jobs.append(Job(source, record, None))
     return jobs
 
 
@@ -153,20 +165,22 @@ def _other_settings(folder: TileFolder) -> UserError:
     )
 
 
-def _refuse_a_mixture(folder: TileFolder, sources: Sequence[Found], jobs: Sequence[Job]) -> None:
-    named = {found.name for found in (*sources, *(job.found for job in jobs))}
+def _refuse_a_mixture(
+    folder: TileFolder, sources: Sequence[SourceFile], jobs: Sequence[Job]
+) -> None:
+    named = {source.name for source in (*sources, *(job.source for job in jobs))}
     if others := sorted(set(folder.names()) - named):
         raise UserError(
             f"{folder.path} holds tiles of {some(others)}, which --data does not name. Choose "
             f"another --out, or remove their folders, such as {folder.tiles(others[0])}."
         )
     for job in jobs:
-        for tiles in (folder.tiles(job.found.name), folder.draft(job.found.name)):
+        for tiles in (folder.tiles(job.source.name), folder.draft(job.source.name)):
             if (earlier := read_record(tiles)) is None:
                 continue
             if earlier.recipe["file"] != job.record.recipe["file"]:
                 raise UserError(
-                    f"{job.found.path} is not the file that {tiles} was cut from. Choose another "
+                    f"{job.source.path} is not the file that {tiles} was cut from. Choose another "
                     "--out, or remove that folder."
                 )
             if (earlier.grid, earlier.recipe) != (job.record.grid, job.record.recipe):
@@ -174,59 +188,49 @@ def _refuse_a_mixture(folder: TileFolder, sources: Sequence[Found], jobs: Sequen
 
 
 def _describe(jobs: Sequence[Job]) -> None:
-    if scales := sorted((job.microns, job.found.name) for job in jobs if job.microns):
-        (finest, one), (coarsest, other) = scales[0], scales[-1]
+    if scales := sorted(job.microns for job in jobs if job.microns):
+        finest, coarsest = scales[0], scales[-1]
         extent = " to ".join(dict.fromkeys(f"{microns:.3g}" for microns in (finest, coarsest)))
         notice(f"slides are cut at {extent} microns a pixel")
-        if coarsest > _SAME_SCALE * finest:
-            warn(
-                f"the scanners of {one} and {other} mean different things by one magnification. "
-                "For tiles of one scale, set microns in its place"
-            )
-    places = {job.found.name: job.record.place for job in jobs}
+    places = {job.source.name: job.record.place for job in jobs}
     if lost := [name for name, place in places.items() if place and not place["crs"]]:
         notice(f"these are cut as scenes, at their own pixels, but have no CRS: {some(lost)}")
 
 
 def _cut_all(jobs: Sequence[Job], settings: TileSettings, folder: TileFolder) -> list[Job]:
-    """Gives those that now have tiles."""
-    waiting = [job for job in jobs if not is_cut(folder.tiles(job.found.name))]
+    """Cuts the files that are not yet cut, and gives all that now have tiles."""
+    waiting = [job for job in jobs if not is_cut(folder.tiles(job.source.name))]
     if len(waiting) < len(jobs):
         notice(f"{len(jobs) - len(waiting):,} of {len(jobs):,} files are already cut")
     threads = or_else(settings.dataset.num_workers, min(_MOST_THREADS, usable_cores())) or 1
     failures, done = dict[str, str](), 0
     with Progress("cutting", sum(job.record.grid.places for job in waiting)) as progress:
-        for found, record, *_ in waiting:
+        for source, record, *_ in waiting:
             with (
-                _noting(failures, found.path),
-                closing(open_original(found.path, settings)) as original,
+                _noting(failures, source.path),
+                closing(open_large_image(source.paths, settings)) as image,
             ):
-                cut(original, found.name, record, folder, threads, progress.advance)
+                cut(image, source.name, record, folder, threads, progress.advance)
             progress.move_to(done := done + record.grid.places)
-    finished = [job for job in jobs if job.found.path not in failures]
+    finished = [job for job in jobs if job.source.path not in failures]
     _report(failures, finished)
     return finished
 
 
 def _rows(jobs: Sequence[Job], folder: TileFolder) -> Iterator[list[Any]]:
     for job in jobs:
-        tiles = folder.tiles(job.found.name)
+        tiles = folder.tiles(job.source.name)
         start = tiles.relative_to(folder.path).as_posix()
         for position in positions_in(tiles):
             path = f"{start}/{tile_name(position, job.record.suffix)}"
-            yield [path, job.found.name, *position, *job.found.cells.values()]
+            yield [path, job.source.name, *position, *job.source.cells.values()]
 
 
-def _sum_up(sources: Sequence[Found], jobs: Sequence[Job], folder: TileFolder) -> None:
-    kept = sum(len(positions_in(folder.tiles(job.found.name))) for job in jobs)
+def _sum_up(sources: Sequence[SourceFile], jobs: Sequence[Job], folder: TileFolder) -> None:
+    kept = sum(len(positions_in(folder.tiles(job.source.name))) for job in jobs)
     blank = sum(job.record.grid.places for job in jobs) - kept
     say(f"Wrote {folder.listing}: {kept:,} tiles from {len(jobs):,} of {len(sources):,} files.")
     for column in ("label", "split"):
-        if counts := Counter(filter(None, (job.found.cells.get(column) for job in jobs))):
+        if counts := Counter(filter(None, (job.source.cells.get(column) for job in jobs))):
             say(f"Files by {column}: {some([f'{key} {n:,}' for key, n in counts.items()], 8)}.")
     say(f"{blank:,} blank tiles were left out. The kept ones are marked in {folder.previews}.")
-    if "patient" in jobs[0].found.cells:
-        warn(
-            "some files share a patient or group, but the tiles are grouped by file. To keep "
-            "those in one split, set dataset.group_column=patient when you train and score"
-        )

@@ -21,12 +21,14 @@ from simclr._files import read_text, remove_drafts, unwritable, write_csv, write
 from simclr._slides.grid import Grid, Position
 
 MARK = "tiling.json"
-_FORMAT = 1
+_FORMAT = 2
 _RECORD = "record.json"
 _TILE = re.compile(r"(-?\d+)_(-?\d+)\.(png|tif)")
 
 
-class Record(NamedTuple):
+class TileRecord(NamedTuple):
+    """How one slide or scene is cut, as its record.json holds it."""
+
     grid: Grid
     place: dict[str, Any] | None  # only a scene has one
     suffix: str  # of its tiles
@@ -35,6 +37,8 @@ class Record(NamedTuple):
 
 
 class TileFolder:
+    """The paths, the state and the lock of a folder of tiles."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.listing, self.mark = path, path / "tiles.csv", path / MARK
         self.previews, self._thumbnails = path / "previews", path / "thumbnails"
@@ -57,12 +61,12 @@ class TileFolder:
         return self._thumbnails / f"{name}.jpg"
 
     def names(self) -> list[str]:
-        """Of the slides and scenes that are finished."""
+        """The names of the slides and scenes that are finished."""
         return sorted(path.parent.name for path in self._tiles.glob(f"*/{_RECORD}"))
 
     def state(self) -> dict[str, Any]:
         state = _read_json(self.mark) if self.mark.exists() else {"format": _FORMAT}
-        if state.get("format") != _FORMAT:
+        if state.get("format") not in range(1, _FORMAT + 1):
             raise UserError(f"{self.path} was written by a newer release. Upgrade this package.")
         return state
 
@@ -89,7 +93,7 @@ class TileFolder:
             lock.release()
 
     def refuse_others_files(self) -> None:
-        """Other files may lie in the folder, but none that this would write over."""
+        """Refuses a folder with files that cutting would write over."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a folder.")
         for path in (self.listing, self._tiles, self.previews, self._thumbnails):
@@ -124,19 +128,19 @@ def tile_name(position: Position, suffix: str) -> str:
 
 
 def positions_in(tiles: Path) -> list[Position]:
-    """Row by row."""
+    """The positions of the tiles in a folder, row by row."""
     matches = filter(None, map(_TILE.fullmatch, os.listdir(tiles)))
     return sorted(((int(match[1]), int(match[2])) for match in matches), key=lambda at: at[::-1])
 
 
-def read_record(tiles: Path) -> Record | None:
+def read_record(tiles: Path) -> TileRecord | None:
     if not (tiles / _RECORD).exists():
         return None
     content = _read_json(tiles / _RECORD)
-    return Record(Grid(**content.pop("grid")), **content)
+    return TileRecord(Grid(**content.pop("grid")), **content)
 
 
-def write_record(tiles: Path, record: Record) -> None:
+def write_record(tiles: Path, record: TileRecord) -> None:
     write_json(tiles / _RECORD, record._asdict() | {"grid": record.grid._asdict()})
 
 

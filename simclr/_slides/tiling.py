@@ -11,10 +11,10 @@ from PIL import Image, ImageDraw
 
 from simclr._files import atomic, open_regular, remove_drafts, unwritable
 from simclr._slides.grid import Grid, Position
-from simclr._slides.large_image import LeftOutError, Original
+from simclr._slides.large_image import LargeImage, LeftOutError
 from simclr._slides.tile_folder import (
-    Record,
     TileFolder,
+    TileRecord,
     positions_in,
     read_record,
     tile_name,
@@ -26,7 +26,7 @@ _MARK_COLOUR = (0, 200, 60)
 
 
 def content_stamp(path: str) -> str:
-    """Of the size and of samples, since a whole slide takes long to read and a copy is as good."""
+    """A digest of a file's size and of samples of it, since a whole slide takes long to read."""
     with open_regular(path) as file:
         size = file.seek(0, os.SEEK_END)
         digest = hashlib.blake2b(str(size).encode(), digest_size=8)
@@ -42,21 +42,21 @@ def is_cut(tiles: Path) -> bool:
 
 
 def cut(
-    original: Original,
+    image: LargeImage,
     name: str,
-    record: Record,
+    record: TileRecord,
     folder: TileFolder,
     threads: int,
     advance: Callable[[int], None],
 ) -> None:
-    """Tiles that an earlier run left are kept."""
+    """Writes one file's tiles, thumbnail and preview. Tiles that an earlier run left are kept."""
     draft, pool = folder.draft(name), ThreadPoolExecutor(threads)
 
     def cut_batch(batch: tuple[range, range]) -> int:
         positions = [(x, y) for y in batch[1] for x in batch[0]]
-        missing = [at for at in positions if not (draft / tile_name(at, original.suffix)).exists()]
-        for position, content in original.tiles(missing):
-            file = tile_name(position, original.suffix)
+        missing = [at for at in positions if not (draft / tile_name(at, image.suffix)).exists()]
+        for position, content in image.tiles(missing):
+            file = tile_name(position, image.suffix)
             # Unlike `atomic`, this does not wait for the disk, which would take most of the time.
             (partial := draft / f".{file}.partial").write_bytes(content)
             partial.replace(draft / file)
@@ -65,17 +65,17 @@ def cut(
     try:
         try:
             _open_draft(draft, folder.tiles(name), record)
-            thumbnail = original.survey(pool)
-            for count in pool.map(cut_batch, original.grid.batches(original.batch_width)):
+            thumbnail = image.survey(pool)
+            for count in pool.map(cut_batch, image.grid.batches(image.batch_width)):
                 advance(count)
         finally:
             pool.shutdown(cancel_futures=True)
         positions = positions_in(draft)
         _save(thumbnail, folder.thumbnail(name))
-        _save(_marked(thumbnail, original.grid, positions), folder.preview(name))
+        _save(_marked(thumbnail, image.grid, positions), folder.preview(name))
         if not positions:
             raise LeftOutError(
-                f"no tile has {original.min_cover:.0%} of tissue or data; see "
+                f"no tile has {image.min_cover:.0%} of tissue or data; see "
                 f"{folder.preview(name)}. Lower min_cover to keep more"
             )
         write_record(draft, record._replace(tiles=len(positions)))
@@ -88,7 +88,7 @@ def cut(
         raise unwritable(draft, error) from error
 
 
-def _open_draft(draft: Path, finished: Path, record: Record) -> None:
+def _open_draft(draft: Path, finished: Path, record: TileRecord) -> None:
     draft.parent.mkdir(exist_ok=True)
     if finished.exists():  # but some of its tiles have gone
         finished.rename(draft)

@@ -195,3 +195,12 @@ def test_old_pixels_that_cannot_be_removed_yet_go_later(monkeypatch, own_cache):
         assert_current(open_source(write_classes("data", 5)))
     assert_current(open_source("data"))
     assert len(list(own_cache.rglob("*.pixels"))) == 1
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_only_the_owner_can_enter_the_cache(own_cache, exists):
+    if exists:
+        own_cache.mkdir(parents=True)
+        own_cache.chmod(0o755)
+    with CacheEntry("features", "a", 1):
+        assert own_cache.stat().st_mode & 0o777 == 0o700

@@ -9,9 +9,18 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
-from support import class_names, open_source, patterns, save_image, unit_pixels, write_classes
+from support import (
+    class_names,
+    linear_profile,
+    open_source,
+    patterns,
+    save_image,
+    srgb_of_linear,
+    unit_pixels,
+    write_classes,
+)
 
-from simclr._data.decoding import DecodeSpec
+from simclr._data.decoding import DecodeSpec, decode
 from simclr._data.workers import decode_chunks
 from simclr._errors import UserError
 
@@ -157,3 +166,31 @@ def test_shrinking_more_than_eight_times_gets_a_notice(side, is_noted, capsys):
     save_image("data/a.png", patterns([0], side=side)[0])
     open_source("data", input_shape=(8, 8, 3))
     assert (f"from {side} x {side} to 8 x 8" in capsys.readouterr().err) == is_noted
+
+
+@pytest.mark.parametrize(("name", "space"), [("a.png", "rgb"), ("a.tif", "rgb"), ("a.png", "gray")])
+def test_colours_become_srgb(name, space):
+    pixels = CLEAN if space == "rgb" else CLEAN[:, :, 0]
+    save_image(f"data/{name}", pixels, icc_profile=linear_profile(space))
+    np.testing.assert_allclose(seen().squeeze() * 255, srgb_of_linear(pixels), atol=2)
+    np.testing.assert_allclose(seen(use_metadata=False).squeeze() * 255, pixels, atol=1e-3)
+
+
+def test_sixteen_bit_colours_become_srgb():
+    pixels = CLEAN * np.uint16(257)
+    tifffile.imwrite("data/a.tif", pixels, iccprofile=linear_profile())
+    np.testing.assert_allclose(seen()[0] * 255, srgb_of_linear(pixels), atol=2)
+
+
+@pytest.mark.parametrize("length", [None, 100])
+def test_an_srgb_or_damaged_profile_changes_nothing(length):
+    save_image("data/a.png", CLEAN, icc_profile=imagecodecs.cms_profile("srgb")[:length])
+    np.testing.assert_allclose(seen()[0] * 255, CLEAN, atol=1e-3)
+
+
+def test_a_deep_pgm_file_spans_its_stated_maximum():
+    pixels = CLEAN[:, :, 0].astype(np.uint16) * 16
+    content = b"P5 16 16 4095\n" + pixels.astype(">u2").tobytes()
+    decoded = decode(content, DecodeSpec((16, 16, 1), (255, 255, 255), "auto"))
+    assert decoded.values.dtype == np.uint16
+    np.testing.assert_allclose(decoded.values[:, :, 0] / 65535, pixels / 4095, atol=1e-4)

@@ -6,13 +6,26 @@ import numpy as np
 import openslide
 import pytest
 import rasterio
+import tifffile
 from originals import bands, corners, cut, stained, write_scene, write_slide
 from PIL import Image
 from rasterio.control import GroundControlPoint
 from rasterio.windows import Window
-from support import call, class_names, open_source, refusal
+from support import (
+    call,
+    class_names,
+    linear_profile,
+    open_source,
+    refusal,
+    srgb_of_linear,
+    unit_pixels,
+    write_encoder,
+)
 
+import simclr
+from simclr._errors import UserError
 from simclr._slides.slide import Slide
+from simclr._slides.tile_folder import tile_sides
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 
@@ -109,7 +122,7 @@ def test_folders_give_labels_splits_and_names_of_their_own():
     assert images.splits.test.tolist() == [0, 1, 2, 3]
 
 
-def test_a_list_of_ids_gives_targets_and_patients(capsys):
+def test_a_list_of_ids_gives_targets_and_patients():
     for name in ("a.1", "b", "unlisted"):
         write_slide(f"in/{name}.svs", stained(32, 32))
     Path("list.csv").write_text("patient;slide_id;target\np;a.1;0,5\np;b;\n")
@@ -118,7 +131,6 @@ def test_a_list_of_ids_gives_targets_and_patients(capsys):
         ["a.1", "0", "0", "0.5", "p"],
         ["b", "0", "0", "", "p"],
     ]
-    assert "dataset.group_column=patient" in capsys.readouterr().err
 
 
 def test_a_column_for_each_class_becomes_several_labels():
@@ -258,3 +270,72 @@ def test_a_missing_library_names_its_extra(monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "simclr._slides.slide")
     monkeypatch.setitem(sys.modules, "openslide", None)
     assert '".[slides]"' in refused(capsys, write_slide("a.svs", stained(32, 32)))
+
+
+def test_scanners_that_mean_other_things_by_20x_give_one_scale():
+    for name, microns in {"a": 0.5, "b": 0.25, "c": 0.58}.items():
+        write_slide(f"in/{name}.svs", stained(64, 64), f"Aperio|AppMag = 20|MPP = {microns}")
+    cut("in")
+    assert tile_sides("out/tiles.csv") == {"a": 32, "b": 64, "c": 28} and not tile_sides("in")
+    assert open_source("out").preprocessing.microns == 0.5
+    cut("in", "scale_by=objective", out="mixed")
+    with pytest.raises(UserError, match="mix scales.* 0.25 .* 0.58 .*check_scale=false"):
+        open_source("mixed")
+    open_source("mixed", check_scale=False)
+
+
+def test_a_model_refuses_tiles_that_cover_another_area():
+    write_slide("a.svs", stained(128, 128))
+    first = f"out/{cut('a.svs', 'microns=1')[0]['path']}"
+    name = write_encoder(open_source("out", input_shape=(16, 16, 3)).preprocessing)
+    same = f"same/{cut('a.svs', 'tile_size=64', out='same')[0]['path']}"
+    finer = shutil.copy(f"finer/{cut('a.svs', out='finer')[0]['path']}", "copy.png")
+    assert len(simclr.load_encoder(name).embed([first, same])) == 2
+    with pytest.raises(UserError, match="0.499 microns .* microns=0.998 tile_size=32"):
+        simclr.load_encoder(name).embed(finer)
+    assert len(simclr.load_encoder(name, check_scale=False).embed(finer)) == 1
+
+
+@pytest.mark.parametrize("size", [{}, {"PhysicalSizeX": 250, "PhysicalSizeXUnit": "nm"}])
+def test_an_ome_slide_states_its_scale(size):
+    metadata = {"PhysicalSizeX": 0.25} | size
+    tifffile.imwrite("a.ome.tif", stained(64, 128), tile=(32, 32), metadata=metadata)
+    assert corners(cut("a.ome.tif")) == [(0, 0), (64, 0)]
+
+
+def test_a_slides_colours_become_srgb():
+    pixels = stained(32, 32, (120, 40, 100))
+    write_slide("a.svs", pixels, iccprofile=linear_profile())
+    np.testing.assert_allclose(pixels_of(cut("a.svs")[0]), srgb_of_linear(pixels), atol=2)
+
+
+def test_a_folder_of_format_1_goes_on_as_it_began():
+    write_slide("in/a.svs", stained(64, 64), "Aperio|AppMag = 20|MPP = 0.25")
+    Path("out").mkdir()
+    Path("out/tiling.json").write_text('{"format": 1}')
+    assert len(cut("in")) == len(cut("in")) == 4 and len(cut("in", out="new")) == 1
+
+
+def test_scale_and_offset_make_two_ways_of_storing_a_scene_one():
+    pixels = 10 * bands(2, 32, 32)
+    for name, shift in {"a": 0, "b": 1000}.items():
+        with rasterio.open(write_scene(f"in/{name}.tif", pixels + shift), "r+") as scene:
+            scene.scales, scene.offsets = (1e-4, 2e-4), (-1e-4 * shift, -2e-4 * shift)
+    cut("in")
+    expected = pixels.transpose(1, 2, 0) * (1e-4, 2e-4)
+    np.testing.assert_allclose(unit_pixels(open_source("out")), [expected] * 2, atol=1e-6)
+    second = unit_pixels(open_source("in", bands=[2]))
+    np.testing.assert_allclose(second, [expected[..., 1:]] * 2, atol=1e-6)
+    write_scene("in/counts.tif", pixels)
+    with pytest.raises(UserError, match="scale and an offset.*uint16_range"):
+        open_source("in")
+
+
+def test_a_border_of_zeros_is_no_data_but_a_sea_is_data():
+    pixels = bands(3, 32, 96)
+    pixels[..., :40] = 0
+    write_scene("in/bands.tif", pixels), write_scene("in/heights.tif", pixels[:1])
+    assert [row["group"] for row in cut("in")] == ["bands"] * 2 + ["heights"] * 3
+    with rasterio.open("out/tiles/bands/32_0.tif") as tile:
+        assert tile.nodata == 0
+    assert len(cut("in", "dataset.nodata=none", out="all")) == 6
