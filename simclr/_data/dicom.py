@@ -29,7 +29,7 @@ def patient_id(source: str | bytes) -> str:
 
 
 def open_dicom(file: IO[bytes]) -> RawImage:
-    """Grey images come as floats in [0, 1], with the rescale, the window and MONOCHROME1."""
+    """Opens one frame. Grey becomes [0, 1], with the rescale, the window and MONOCHROME1."""
     pydicom = _pydicom()
     dataset = pydicom.dcmread(file)
     if "PixelData" not in dataset:
@@ -43,6 +43,7 @@ def open_dicom(file: IO[bytes]) -> RawImage:
     model, values = dataset.PhotometricInterpretation, _stored_values(dataset)
     if model == "PALETTE COLOR":
         values = pydicom.pixels.apply_color_lut(values, dataset)[..., :3]
+        values = values / np.float32(np.iinfo(values.dtype).max)
     elif model.startswith("MONOCHROME"):
         values = _windowed(values, dataset)
         values = 1 - values if model == "MONOCHROME1" else values
@@ -58,13 +59,13 @@ def _pydicom() -> Any:
 
 
 def _stored_values(dataset: Any) -> np.ndarray:
-    """Many X-rays are in lossless JPEG, for which pydicom needs a plug-in."""
+    """The pixels as stored. pydicom needs a plug-in for the deep JPEGs that many X-rays are in."""
     import imagecodecs
 
     pydicom, syntax = _pydicom(), dataset.file_meta.TransferSyntaxUID
-    is_lossless_jpeg = syntax in (pydicom.uid.JPEGLossless, pydicom.uid.JPEGLosslessSV1)
+    is_jpeg = syntax in pydicom.uid.JPEGTransferSyntaxes
     is_jpeg_ls = syntax in pydicom.uid.JPEGLSTransferSyntaxes
-    if dataset.SamplesPerPixel > 1 or not (is_lossless_jpeg or is_jpeg_ls):
+    if dataset.SamplesPerPixel > 1 or not (is_jpeg or is_jpeg_ls):
         return dataset.pixel_array
     frame = pydicom.encaps.get_frame(dataset.PixelData, 0, number_of_frames=1)
     values = (imagecodecs.jpegls_decode if is_jpeg_ls else imagecodecs.jpeg8_decode)(frame)
@@ -73,7 +74,7 @@ def _stored_values(dataset: Any) -> np.ndarray:
 
 
 def _windowed(stored: np.ndarray, dataset: Any) -> np.ndarray:
-    """Without a window, the stored bits span [0, 1]. All 16 say nothing, so its own values do."""
+    """The values in [0, 1]: by the window, else by the stored bits, or by their own extent."""
     pixels = _pydicom().pixels
     values = pixels.apply_modality_lut(stored, dataset)
     if dataset.get("WindowCenter") is not None and dataset.get("WindowWidth"):
