@@ -22,7 +22,7 @@ def export_encoder(
 ) -> None:
     """What the command does. `ckpt` may also be what `simclr.load_encoder` gave."""
     from simclr._config.layers import from_python
-    from simclr._export.exporter import export
+    from simclr._export.predictor import export
 
     export(ckpt, format, out, from_python(settings))
 
@@ -40,7 +40,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 def _export(given: argparse.Namespace) -> None:
     from simclr._config.layers import from_arguments
-    from simclr._export.exporter import export
+    from simclr._export.predictor import export
 
     export(given.ckpt, given.format, given.out, from_arguments(given.settings))
 

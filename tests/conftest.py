@@ -8,6 +8,8 @@ from support import TINY, write_classes
 
 import simclr
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports onnxruntime
+
 with suppress(ImportError):  # the GPU tests run without it
     from hypothesis import settings
 

@@ -2,109 +2,117 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
 
-from simclr._config.layers import Layer, load_settings
-from simclr._config.schema import CommonSettings
-from simclr._console import notice, say, some
+from simclr._console import notice, say
+from simclr._data.preprocessing import Preprocessing
 from simclr._errors import TrainingError, UserError
-from simclr._export.formats import WRITERS
+from simclr._export.formats import WRITERS, Reloaded
 from simclr._export.onnx_graph import write_onnx
-from simclr._export.predictor import Predictor, read_predictor
-from simclr._files import atomic, refuse_existing, unwritable, write_json
+from simclr._files import refuse_existing, unwritable
 from simclr._models.encoder import Encoder
-from simclr._models.loading import adjusted, joined_names, read_weights
-from simclr._models.weights import sidecar_of
+from simclr._models.weights import Weights
 
 _TOLERANCE = 1e-4  # of the largest feature
-_WITH_SIDECAR = ("torchvision", "legacy")
 
 
-def export(
-    ckpt: str | os.PathLike[str] | Encoder, form: str, out: str | os.PathLike[str], layer: Layer
+@torch.no_grad()
+def write_export(
+    weights: Weights,
+    form: str,
+    path: Path,
+    head: nn.Module | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
-    settings = load_settings(CommonSettings, [layer])
-    if form not in WRITERS:
-        raise UserError(f"there is no format called {form}. Use {', '.join(WRITERS)}.")
-    path = Path(out).expanduser()
-    paths = [path, sidecar_of(path)] if form in _WITH_SIDECAR else [path]
-    if len(set(paths)) < len(paths):
-        raise UserError(f"{path} is where the preprocessing would go. End --out with .pth.")
-    for each in paths:
-        refuse_existing(each)
-    weights = adjusted(read_weights(ckpt), settings.dataset)
-    encoder, (height, width, bands) = Encoder(weights), weights.preprocessing.input_shape
-    predictor = _predictor_for(weights.origin, form, isinstance(ckpt, Encoder))
-    write = partial(write_onnx, predictor=predictor) if predictor else WRITERS[form]
-    generator, worst = torch.Generator().manual_seed(settings.seed), 0.0
-    with (_atomic_folder if form == "transformers" else atomic)(path) as draft, torch.no_grad():
-        reloaded = write(weights, draft)
-        for count in (1, 3):
-            images = torch.rand(count, bands, height, width, generator=generator)
-            expected = encoder(weights.preprocessing.normalise_(images.clone()))
-            error = float((reloaded(images) - expected).abs().max())
-            if not error <= _TOLERANCE * max(1.0, float(expected.abs().max())):
-                raise TrainingError(
-                    f"the {form} export's features differ from the source's by {error:.2g}, so it "
-                    "was not kept. Try --format safetensors."
-                )
-            worst = max(worst, error)
-    if form in _WITH_SIDECAR:
-        description = weights.description()
-        del description["head_shape"]
-        write_json(sidecar_of(path), description)
-    say(f"Wrote {' and '.join(map(str, paths))}.")
-    say(f"Loaded again, it gives the source's features to within {worst:.1g}.")
-    scaling = "The normalisation is built in" if form == "onnx" else "Normalise them as stated"
-    say(f"It takes images in [0, 1]: {weights.preprocessing}. {scaling}.")
-    if predictor:
-        classes = f", of {some(predictor.classes, 10)}" if predictor.classes else ""
-        say(f"Its outputs are `features` and `{predictor.output_name}`{classes}.")
+    """Writes and checks one of the formats, and says how to use it.
+
+    ONNX also takes a `head`, which maps features to a dict of further outputs, and `metadata`.
+    """
+    if form not in (*WRITERS, "onnx"):
+        raise UserError(f"there is no format called {form}. Use {', '.join(WRITERS)} or onnx.")
+    refuse_existing(path)
+    encoder = Encoder(weights)
+    with _draft_beside(path) as draft:
+        if form == "onnx":
+            pairs = write_onnx(weights, draft, head, metadata or {})
+        else:
+            pairs = _features_of_both(WRITERS[form](weights, draft), encoder)
+        error = _largest_error(pairs, form)
+        written = [path.with_name(file.name) for file in sorted(draft.parent.iterdir())]
+    say(f"Wrote {' and '.join(map(str, written))}.")
+    say(f"Loaded again, it gives the source's features to within {error:.1g}.")
+    if form == "onnx":
+        _describe_onnx_input(weights.preprocessing)
+    else:
+        say(f"It takes images in [0, 1]: {weights.preprocessing}. Normalise them as stated.")
+    if len(weights.history.fitted_on):
+        notice(
+            "an export does not list the images that it was trained on, so they cannot be kept "
+            f"out of its test scores. Evaluate {weights.origin} itself"
+        )
 
 
-def _predictor_for(origin: str, form: str, is_loaded: bool) -> Predictor | None:
-    """The classifier that goes into the export. One that does not is named."""
-    names = joined_names(origin)
-    for name in names:
-        if not (predictor := read_predictor(name)):
-            continue
-        if form != "onnx" or is_loaded or len(names) > 1:
-            notice(
-                f"the classifier in {name} is left out, and this is its encoder alone. To keep it, "
-                "give that path by itself, with --format onnx"
+def _features_of_both(reloaded: Reloaded, encoder: Encoder) -> Iterator[tuple[Tensor, Tensor]]:
+    height, width, bands = encoder.preprocessing.input_shape
+    generator = torch.Generator().manual_seed(0)
+    for count in (1, 3):
+        images = torch.randn(count, bands, height, width, generator=generator)
+        yield reloaded(images), encoder(images)
+
+
+def _largest_error(pairs: Iterable[tuple[Tensor, Tensor]], form: str) -> float:
+    errors = []
+    for found, expected in pairs:
+        errors.append(float((found - expected).abs().max()))
+        if not errors[-1] <= _TOLERANCE * max(1.0, float(expected.abs().max())):
+            raise TrainingError(
+                f"the {form} export's features differ from the source's by {errors[-1]:.2g}, so "
+                "it was not kept. Try --format safetensors."
             )
-            continue
-        if predictor.query is not None:
-            notice(
-                f"{name} was fitted on whole groups, so the export takes each batch for the "
-                "images of one group, and gives one row of scores for it"
-            )
-        return predictor
-    return None
+    return max(errors)
+
+
+def _describe_onnx_input(preprocessing: Preprocessing) -> None:
+    say(
+        "Give it `images` as they are decoded: float32 [N, C, H, W] in [0, 1], at any height and "
+        "width. It resizes, crops and normalises them itself."
+    )
+    if preprocessing.bands:
+        say(f"Give it all bands. It picks {', '.join(map(str, preprocessing.bands))}.")
+    for kind, key in (("16-bit", "uint16_range"), ("floating-point", "float_range")):
+        low, high = getattr(preprocessing, key)
+        if (low, high) != getattr(Preprocessing, key):
+            say(f"Scale {kind} images so that {low:g} is 0 and {high:g} is 1.")
+    if preprocessing.nodata not in ("auto", "none"):
+        say("Fill pixels without data first, with the mean of the rest of their band.")
 
 
 @contextmanager
-def _atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which becomes `path` once all of it is safely on disk."""
-    from safetensors import SafetensorError
-
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def _draft_beside(path: Path) -> Iterator[Path]:
+    """Yields a path of the same name in a hidden folder, whose files then move beside `path`."""
+    folder = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        draft.mkdir(parents=True)
-        yield draft
-        for part in draft.iterdir():
-            part.chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private
-            with part.open("rb+") as file:
-                os.fsync(file.fileno())
-        draft.rename(path)
+        folder.mkdir(parents=True)
+        yield folder / path.name
+        for file in filter(Path.is_file, folder.rglob("*")):
+            file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
+            with file.open("rb+") as opened:
+                os.fsync(opened.fileno())
+        # The main file comes last, so it is never there without those that it needs.
+        drafts = sorted(folder.iterdir(), key=lambda draft: draft.name == path.name)
+        for draft in drafts:
+            refuse_existing(path.with_name(draft.name))
+        for draft in drafts:
+            draft.rename(path.with_name(draft.name))
     except OSError as error:
         raise unwritable(path, error) from error
     except SafetensorError as error:  # how it reports a full disk
         raise unwritable(path, OSError(str(error))) from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The export formats. Each writer saves a file or folder, and returns it loaded again."""
+"""The export formats but ONNX. Each writer saves a file or folder, and returns it loaded again."""
 
 import json
 from collections import OrderedDict
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from simclr._console import notice
 from simclr._errors import UserError
-from simclr._export.onnx_graph import write_onnx
+from simclr._export.description import public_description
 from simclr._files import write_json
 from simclr._models.architecture import DENSENETS, HUB_PREFIX, RESNETS, TORCHVISION, Architecture
 from simclr._models.backbones import timm_knowing, timm_options
@@ -23,12 +23,84 @@ from simclr._models.hub import CONFIG, DESCRIPTION, TENSORS, processor_for, read
 from simclr._models.loading import read_weights
 from simclr._models.state_dict import State, state_of
 from simclr._models.transformers_backbone import quietly, sides_of
-from simclr._models.weights import METADATA_KEY, Weights
+from simclr._models.weights import METADATA_KEY, Weights, sidecar_of
 from simclr._tensor_files import load_tensors, write_tensors
 
+Reloaded = Callable[[Tensor], Tensor]  # from a normalised batch to its features
 
-def write_library_folder(weights: Weights, folder: Path) -> nn.Module:
-    """Gives the backbone as its library reads it from there."""
+
+def _torchvision(weights: Weights, draft: Path) -> Reloaded:
+    from torchvision.models import get_model
+
+    architecture = weights.architecture
+    _refuse_unless(
+        f"{architecture} has no stock twin in torchvision",
+        {
+            "model.base_model=resnet18": architecture.base_model in TORCHVISION,
+            "model.stem=imagenet": architecture.stem == "imagenet",
+            "model.norm=batch": architecture.norm == "batch",
+            "three bands in dataset.input_shape": architecture.bands == 3,
+        },
+    )
+    _write_with_sidecar(_plain_state(weights), weights, draft)
+    stock = get_model(architecture.base_model)
+    setattr(stock, "classifier" if architecture.base_model in DENSENETS else "fc", nn.Identity())
+    stock.load_state_dict(load_tensors(draft))
+    return stock.eval()
+
+
+def _safetensors(weights: Weights, draft: Path) -> Reloaded:
+    from safetensors.torch import save
+
+    description = public_description(weights)
+    metadata = {key: json.dumps(description[key]) for key in ("architecture", "preprocessing")}
+    draft.write_bytes(
+        save(_plain_state(weights), metadata | {METADATA_KEY: json.dumps(description)})
+    )
+    return Encoder(replace(read_weights(draft), module=weights.module))
+
+
+def _legacy(weights: Weights, draft: Path) -> Reloaded:
+    architecture, preprocessing, head = (
+        weights.architecture,
+        weights.preprocessing,
+        weights.head_shape,
+    )
+    _refuse_unless(
+        "the legacy layout cannot hold this encoder",
+        {
+            "model.base_model=resnet18": architecture.base_model in RESNETS,
+            "model.stem=imagenet": architecture.stem == "imagenet",
+            "model.norm=batch": architecture.norm != "group",
+            "model.head_layers=2": head is not None and head.layers == 2,
+            # Zero padding keeps a mean from being folded into the first layer exactly.
+            "dataset.mean=0": not any(preprocessing.mean),
+            "dataset.std=1": set(preprocessing.std) == {1},
+            "three bands in dataset.input_shape": architecture.bands == 3,
+        },
+        also="--config classic sets these. ",
+    )
+    positions, state = {name: position for position, name in POSITIONS.items()}, OrderedDict()
+    for key, tensor in _plain_state(weights).items():
+        part, _, rest = key.partition(".")
+        state[f"features.{positions[part]}.{rest}"] = tensor
+    _write_with_sidecar(state | _two_plain_layers(weights.head), weights, draft)
+    return Encoder(replace(read_foreign(load_tensors(draft), draft), preprocessing=preprocessing))
+
+
+def _two_plain_layers(head: State) -> State:
+    weight, last = head["0.weight"], "2" if "2.weight" in head else "3"
+    if "1.running_mean" in head:  # in eval mode, BatchNorm is part of the layer before it
+        gain = head["1.weight"] / (head["1.running_var"] + 1e-5).sqrt()
+        weight, bias = weight * gain[:, None], head["1.bias"] - head["1.running_mean"] * gain
+    else:
+        bias = head["0.bias"]
+    second = {"l2.weight": head[f"{last}.weight"], "l2.bias": head[f"{last}.bias"]}
+    return {"l1.weight": weight, "l1.bias": bias, **second}
+
+
+def _library_folder(weights: Weights, folder: Path) -> Reloaded:
+    """A folder that transformers reads. That of a timm model is timm's own, which it wraps."""
     architecture, preprocessing = weights.architecture, weights.preprocessing
     is_stock = architecture.base_model in RESNETS and architecture == Architecture(
         architecture.base_model, architecture.bands
@@ -40,8 +112,7 @@ def write_library_folder(weights: Weights, folder: Path) -> nn.Module:
             "onnx take any encoder."
         )
     weights = _for_its_input_size(weights) if architecture.is_transformers else weights
-    description = replace(weights, head_shape=None).description()
-    write_json(folder / DESCRIPTION, description)
+    write_json(folder / DESCRIPTION, public_description(weights))
     library = "transformers" if architecture.is_transformers else "timm"
     is_square = preprocessing.input_shape[0] == preprocessing.input_shape[1]
     is_exact = preprocessing.resize_like == library and not preprocessing.stored_size
@@ -50,7 +121,8 @@ def write_library_folder(weights: Weights, folder: Path) -> nn.Module:
             f"{library} resizes images in its own way, so its features of a picture are close to "
             f"simclr's, not equal. As --ckpt, the folder gives the same ones, from {DESCRIPTION}."
         )
-    return (_write_transformers if library == "transformers" else _write_timm)(weights, folder)
+    write = _write_transformers if library == "transformers" else _write_timm
+    return write(weights, folder).eval()
 
 
 def _write_transformers(weights: Weights, folder: Path) -> nn.Module:
@@ -62,7 +134,7 @@ def _write_transformers(weights: Weights, folder: Path) -> nn.Module:
 
 
 def _for_its_input_size(weights: Weights) -> Weights:
-    """With positions already interpolated, where the library would have to be asked for that."""
+    """Interpolates a ViT's positions to its input size, where the library would not unasked."""
     assert weights.architecture.config
     values, (height, width, _) = (
         json.loads(weights.architecture.config),
@@ -117,92 +189,17 @@ def _write_timm(weights: Weights, folder: Path) -> nn.Module:
     return timm.create_model(f"local-dir:{folder}", pretrained=True)
 
 
-Reloaded = Callable[[Tensor], Tensor]
-
-
-def _torchvision(weights: Weights, draft: Path) -> Reloaded:
-    from torchvision.models import get_model
-
-    architecture = weights.architecture
-    _refuse_unless(
-        f"{architecture} has no stock twin in torchvision",
-        {
-            "model.base_model=resnet18": architecture.base_model in TORCHVISION,
-            "model.stem=imagenet": architecture.stem == "imagenet",
-            "model.norm=batch": architecture.norm == "batch",
-            "three bands in dataset.input_shape": architecture.bands == 3,
-        },
-    )
-    write_tensors(_plain_state(weights), draft)
-    stock = get_model(architecture.base_model)
-    setattr(stock, "classifier" if architecture.base_model in DENSENETS else "fc", nn.Identity())
-    stock.load_state_dict(load_tensors(draft))
-    return _after_normalising(stock.eval(), weights)
-
-
-def _safetensors(weights: Weights, draft: Path) -> Reloaded:
-    from safetensors.torch import save
-
-    description = replace(weights, head_shape=None).description()
-    metadata = {key: json.dumps(description[key]) for key in ("architecture", "preprocessing")}
-    draft.write_bytes(
-        save(_plain_state(weights), metadata | {METADATA_KEY: json.dumps(description)})
-    )
-    reloaded = replace(read_weights(draft), module=weights.module)
-    return _after_normalising(Encoder(reloaded), reloaded)
-
-
-def _legacy(weights: Weights, draft: Path) -> Reloaded:
-    architecture, preprocessing, head = (
-        weights.architecture,
-        weights.preprocessing,
-        weights.head_shape,
-    )
-    _refuse_unless(
-        "the legacy layout cannot hold this encoder",
-        {
-            "model.base_model=resnet18": architecture.base_model in RESNETS,
-            "model.stem=imagenet": architecture.stem == "imagenet",
-            "model.norm=batch": architecture.norm != "group",
-            "model.head_layers=2": head is not None and head.layers == 2,
-            # Zero padding keeps a mean from being folded into the first layer exactly.
-            "dataset.mean=0": not any(preprocessing.mean),
-            "dataset.std=1": set(preprocessing.std) == {1},
-            "three bands in dataset.input_shape": architecture.bands == 3,
-        },
-        also="--config classic sets these. ",
-    )
-    positions, state = {name: position for position, name in POSITIONS.items()}, OrderedDict()
-    for key, tensor in _plain_state(weights).items():
-        part, _, rest = key.partition(".")
-        state[f"features.{positions[part]}.{rest}"] = tensor
-    write_tensors(state | _two_plain_layers(weights.head), draft)
-    return Encoder(replace(read_foreign(load_tensors(draft), draft), preprocessing=preprocessing))
-
-
-def _two_plain_layers(head: State) -> State:
-    weight, last = head["0.weight"], "2" if "2.weight" in head else "3"
-    if "1.running_mean" in head:  # in eval mode, BatchNorm is part of the layer before it
-        gain = head["1.weight"] / (head["1.running_var"] + 1e-5).sqrt()
-        weight, bias = weight * gain[:, None], head["1.bias"] - head["1.running_mean"] * gain
-    else:
-        bias = head["0.bias"]
-    second = {"l2.weight": head[f"{last}.weight"], "l2.bias": head[f"{last}.bias"]}
-    return {"l1.weight": weight, "l1.bias": bias, **second}
-
-
-def _transformers(weights: Weights, draft: Path) -> Reloaded:
-    return _after_normalising(write_library_folder(weights, draft).eval(), weights)
-
-
 def _plain_state(weights: Weights) -> State:
-    """Contiguous, and in the order in which the network defines them."""
+    """The backbone's tensors, contiguous and in the order in which the network defines them."""
     state = state_of(weights.build()[0])
     return {key: value.clone(memory_format=torch.contiguous_format) for key, value in state.items()}
 
 
-def _after_normalising(model: nn.Module, weights: Weights) -> Reloaded:
-    return lambda images: model(weights.preprocessing.normalise_(images.clone()))
+def _write_with_sidecar(state: State, weights: Weights, draft: Path) -> None:
+    if sidecar_of(draft) == draft:
+        raise UserError(f"{draft.name} is where the preprocessing would go. End --out with .pth.")
+    write_tensors(state, draft)
+    write_json(sidecar_of(draft), public_description(weights))
 
 
 def _refuse_unless(problem: str, conditions: dict[str, bool], also: str = "") -> None:
@@ -217,6 +214,5 @@ WRITERS: dict[str, Callable[[Weights, Path], Reloaded]] = {
     "torchvision": _torchvision,
     "safetensors": _safetensors,
     "legacy": _legacy,
-    "onnx": write_onnx,
-    "transformers": _transformers,
+    "transformers": _library_folder,
 }

@@ -10,18 +10,18 @@ from torch.nn import functional as F
 
 from simclr._data.preprocessing import Preprocessing
 from simclr._errors import UserError
+from simclr._models.resampling import Preprocess
 
 _SCALES = ("uint16_range", "float_range")
-_LUMINANCE = (0.299, 0.587, 0.114)
 
 
 def side_by_side(features: Sequence[Tensor]) -> Tensor:
-    """Each encoder's features get the length 1, so that none outweighs another."""
+    """Concatenates features, each at the length 1, so that no encoder outweighs another."""
     return torch.cat([F.normalize(part, dim=1) for part in features], dim=1)
 
 
 def check_bands(members: Sequence[Preprocessing]) -> None:
-    """One image must serve them all."""
+    """Refuses encoders that cannot all read the same image."""
     whole = {each.input_shape[2] for each in members if not each.bands}
     highest = max(max(each.bands or [0]) for each in members)
     if (len(whole) > 1 and whole != {1, 3}) or (whole and highest > max(whole)):
@@ -33,7 +33,7 @@ def check_bands(members: Sequence[Preprocessing]) -> None:
 
 
 def common_input(members: Sequence[Preprocessing]) -> Preprocessing:
-    """Images in [0, 1] from which each member's input can be made without a loss of detail."""
+    """The preprocessing of joined encoders: [0, 1], with enough size and bands for each."""
     height, width = (
         max(round(each.input_shape[axis] / min(1, each.center_crop)) for each in members)
         for axis in (0, 1)
@@ -55,65 +55,27 @@ def _span(members: Sequence[Preprocessing], key: str) -> tuple[float, float]:
 
 
 class JoinedBackbone(nn.Module):
-    """Takes the common input. Where there are files, each member decodes them for itself."""
+    """Several backbones, each of which preprocesses the common input in its own way."""
 
     def __init__(self, backbones: Sequence[nn.Module], members: Sequence[Preprocessing]) -> None:
         super().__init__()
         check_bands(members)
         common = common_input(members)
+        present = common.bands or range(1, common.input_shape[2] + 1)
+        self._bands = [[present.index(band) for band in each.bands or present] for each in members]
         self.parts = nn.ModuleList(backbones)
-        self.fittings = nn.ModuleList(_Fitting(common, member) for member in members)
+        self.inputs = nn.ModuleList(Preprocess(each, _rescaling(common, each)) for each in members)
 
     def forward(self, images: Tensor) -> Tensor:
-        pairs = zip(self.parts, self.fittings, strict=True)
-        return side_by_side([backbone(fitting(images)) for backbone, fitting in pairs])
-
-
-class _Fitting(nn.Module):
-    """From the common input to a member's. It resizes by products, which any runtime has."""
-
-    def __init__(self, common: Preprocessing, own: Preprocessing) -> None:
-        super().__init__()
-        (*sides, bands), (*own_sides, own_bands) = common.input_shape, own.input_shape
-        scale = min(1, own.center_crop) * min(a / b for a, b in zip(sides, own_sides, strict=True))
-        mode = "bicubic" if own.interpolation == "bicubic" and not own.stored_size else "bilinear"
-        down, across = (
-            _resampling(side, round(scale * own_side), own_side, mode)
-            for side, own_side in zip(sides, own_sides, strict=True)
-        )
-        self.down, self.across = (
-            nn.Buffer(down, persistent=False),
-            nn.Buffer(across.T, persistent=False),
-        )
-        self.mean = nn.Buffer(torch.tensor(own.mean).view(-1, 1, 1), persistent=False)
-        self.std = nn.Buffer(torch.tensor(own.std).view(-1, 1, 1), persistent=False)
-        self.luminance = nn.Buffer(torch.tensor(_LUMINANCE).view(-1, 1, 1), persistent=False)
-        present = common.bands or range(1, bands + 1)
-        self._picks = [present.index(band) for band in own.bands] if own.bands else None
-        self._is_grey = own_bands < len(own.bands or present)
-        self._gain, self._offset = _rescaling(common, own)
-
-    def forward(self, images: Tensor) -> Tensor:
-        if self._picks:
-            images = images[:, self._picks]
-        if self._is_grey:
-            images = (images * self.luminance).sum(dim=1, keepdim=True)
-        images = (self.down @ images @ self.across).clamp(0, 1) * self._gain + self._offset
-        return (images - self.mean) / self.std
+        members = zip(self.parts, self.inputs, self._bands, strict=True)
+        return side_by_side([part(prepare(images[:, bands])) for part, prepare, bands in members])
 
 
 def _rescaling(common: Preprocessing, own: Preprocessing) -> tuple[float, float]:
-    """Picked bands get a scale of their own, for the one depth that the images have."""
+    """The gain and offset from the common value range to a member's, where those differ."""
     pairs = [(getattr(common, key), getattr(own, key)) for key in _SCALES]
     differing = [(theirs, ours) for theirs, ours in pairs if theirs != ours]
-    if len(differing) != 1 or not (own.bands or common.bands or common.input_shape[2] > 3):
+    if len(differing) != 1:  # only the range for the depth of the images is ever chosen
         return 1.0, 0.0
     (low, high), (own_low, own_high) = differing[0]
     return (high - low) / (own_high - own_low), (low - own_low) / (own_high - own_low)
-
-
-def _resampling(source: int, kept: int, target: int, mode: str) -> Tensor:
-    """[target, source]: the central `kept` pixels, resized."""
-    first = (source - kept) // 2
-    rows = torch.eye(source)[None, None, first : first + kept]
-    return F.interpolate(rows, (target, source), mode=mode, antialias=True)[0, 0]

@@ -24,7 +24,6 @@ from support import (
 import simclr
 from feature_eval import extract_features, fine_tune, knn_probe, linear_probe
 from simclr._errors import UserError
-from simclr.export import export_encoder
 
 QUICK = {"batch_size": 8, "precision": "fp32", "device": "cpu", "max_steps": 2}
 BARE = {"baselines": False, "weight_decays": 0.1}
@@ -54,13 +53,11 @@ def test_a_made_split_avoids_fitted_images_in_any_source(tuned):
     assert linear_probe(tuned, as_arrays(tuned.parent / "data"), out="p", **BARE)["n_test"] == 6
 
 
-@pytest.mark.parametrize("way", ["itself", "exported", "pretrained on", "tuned on", "files"])
+@pytest.mark.parametrize("way", ["itself", "pretrained on", "tuned on", "files"])
 def test_fitted_images_are_left_out_of_a_given_split(way, tuned, shapes):
     shutil.copytree(shapes / "train", "data/train")
     shutil.copytree(tuned.parent / "data", "data/test")
     ckpt = tuned
-    if way == "exported":
-        export_encoder(tuned, "safetensors", ckpt := "tuned.safetensors")
     if way == "pretrained on":
         ckpt = simclr.pretrain(QUICK, data=shapes, fine_tune_from=tuned)
     if way == "tuned on":

@@ -60,14 +60,21 @@ def test_torchvision(stock):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "form", ["torchvision", "safetensors", pytest.param("transformers", marks=pytest.mark.slow)]
-)
-def test_an_export_keeps_its_settings_and_the_images_that_it_has_seen(stock, form):
-    export(stock, form, "out.pth")
-    found, expected = (read_weights(ckpt).description() for ckpt in ("out.pth", stock))
-    assert found["history"] == expected["history"] and any(found["history"].values())
-    assert found["settings"]["max_steps"] == 2
+@pytest.mark.parametrize("form", ["torchvision", "safetensors", "transformers", "onnx"])
+def test_an_export_holds_nothing_private(stock, run, form):
+    content = saved(stock / "encoder.pt")
+    content["settings"] |= {"dataset.source": "/secret/ward", "a_later_setting": "secret"}
+    torch.save(content, "secret.pt")
+    export(
+        f"secret.pt+{run}" if form in ("safetensors", "onnx") else "secret.pt", form, "out/e.pth"
+    )
+    written = b"".join(file.read_bytes() for file in Path("out").rglob("*") if file.is_file())
+    places = [Path.cwd().parent, ROOT, Path(torch.__file__).parent]
+    digests = content["history"]["pretrained_on"][:16]
+    for private in ("secret", 'File "', "pretrained_on", digests, *map(str, places)):
+        assert private.encode() not in written
+    if form != "onnx":
+        assert read_weights("out/e.pth").settings["max_steps"] == 2
 
 
 def test_safetensors(run):
@@ -98,7 +105,7 @@ def test_onnx_agrees_with_predict_at_two_batch_sizes(task, stock):
     assert classes == (["0", "1", "2"] if task == "classification" else [])
     names = [output.name for output in session.get_outputs()]
     assert names == ["features", "probabilities" if classes else "value"]
-    pixels = patterns(range(7), side=encoder.preprocessing.input_shape[0])
+    pixels = patterns(range(7), side=encoder.preprocessing.stored_size[0])
     columns = [f"score_{name}" for name in classes] or ["value"]
     rows = predicted(ckpt, pixels, f"all_scores={bool(classes)}")
     expected = np.array([[row[column] for column in columns] for row in rows], float)
@@ -117,14 +124,18 @@ def test_a_stored_head_of_each_task_shows_what_predict_does(name):
     found = read_predictor("images.pt")
     output = "value" if name == "regression" else "probabilities"
     assert found.output_name == output
-    torch.testing.assert_close(found(features), head.task.shown(head(features)).float())
+    torch.testing.assert_close(
+        found(features)[output].float(), head.task.shown(head(features)).float()
+    )
 
     head = replace(head, pooling=query[:1])
     torch.save(head.to_content(), "groups.pt")
     found = read_predictor("groups.pt")
     pooled = head((query[:1] @ features.T).softmax(dim=1) @ features)
     assert found.output_name == f"group_{output}"
-    torch.testing.assert_close(found(features), head.task.shown(pooled).float())
+    torch.testing.assert_close(
+        found(features)[f"group_{output}"].float(), head.task.shown(pooled).float()
+    )
 
 
 def test_a_classifier_that_is_left_out_is_named(run, capsys):

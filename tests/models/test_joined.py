@@ -73,10 +73,11 @@ def test_a_wide_encoder_does_not_drown_a_narrow_one():
 def test_called_directly_it_resizes_for_each_side(run, other):
     both = simclr.load_encoder(f"{run}+{other}")
     assert both.preprocessing.input_shape == (32, 32, 3)
-    images = patterns(range(4), side=32, noise=0)
-    with torch.no_grad():
-        found = both(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)
-    assert F.cosine_similarity(found, both.embed(images)).min() > 0.998
+    images = patterns(range(4), side=32)
+    batch = (torch.from_numpy(images).permute(0, 3, 1, 2) / 255).requires_grad_()
+    found = both(batch)
+    torch.testing.assert_close(found, both.embed(images), atol=1e-3, rtol=0)
+    assert torch.autograd.grad(found[:, -1000:].sum(), batch)[0].any()
 
 
 @pytest.mark.parametrize("form", ["safetensors", pytest.param("onnx", marks=pytest.mark.slow)])

@@ -83,6 +83,6 @@ def test_onnx_at_another_size():
     runtime = pytest.importorskip("onnxruntime")
     stored("test_vit", (80, 80), shape=(48, 48, 3))
     export_encoder("encoder.pt", "onnx", "out.onnx")
-    images = torch.rand(5, 3, 48, 48)
+    images = torch.rand(5, 3, 70, 50)
     (found,) = runtime.InferenceSession("out.onnx").run(None, {"images": images.numpy()})
-    assert_same(torch.tensor(found), simclr.load_encoder("encoder.pt")((images - 0.4) / 0.2))
+    assert_same(torch.tensor(found), simclr.load_encoder("encoder.pt").embed(images))

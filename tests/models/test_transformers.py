@@ -4,6 +4,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -206,10 +207,15 @@ def test_supervised_fine_tuning(shapes):
 def test_onnx_at_another_size(name):
     runtime, model = pytest.importorskip("onnxruntime"), save_model(name)
     export_encoder("model", "onnx", "out.onnx", dataset={"input_shape": (24, 24, 3)})
-    images, stated = torch.rand(5, 3, 24, 24), read_weights("model").preprocessing
-    (found,) = runtime.InferenceSession("out.onnx").run(None, {"images": images.numpy()})
+    export_encoder("model", "transformers", "out", dataset={"input_shape": (24, 24, 3)})
+    session = runtime.InferenceSession("out.onnx")
+    images = [np.asarray(each).transpose(2, 0, 1)[None] / np.float32(255) for each in PICTURES]
+    found = np.concatenate([session.run(None, {"images": each})[0] for each in images])
     options = {"interpolate_pos_encoding": True} if "MAE" in name else {}
-    assert_same(torch.tensor(found), library_features(model, stated.normalise_(images), **options))
+    # Pillow rounds some pixels the other way.
+    assert_same(
+        torch.tensor(found), library_features(model, library_pixels("out"), **options), 5e-3
+    )
 
 
 def test_a_real_download():

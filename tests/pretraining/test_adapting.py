@@ -19,7 +19,6 @@ from simclr._models.blocks import freeze_all_but
 from simclr._models.state_dict import state_of
 from simclr._models.weights import Weights
 from simclr._optim.optimizers import build_optimizer
-from simclr.export import export_encoder
 
 QUICK = {"batch_size": 16, "precision": "fp32", "device": "cpu", "max_steps": 4}
 SETTLED = {"epochs": 1, "batch_size": 4, "micro_batch_size": 4, "compile": False}
@@ -120,15 +119,15 @@ def test_an_optimizer_that_kept_them_among_the_matrices_still_loads():
 def test_a_run_is_compared_with_the_weights_that_it_started_from(run, capsys):
     shutil.copytree(run, "first")
     second = simclr.pretrain(QUICK, fine_tune_from="first", out="second")
-    export_encoder(second, "safetensors", "second.safetensors")
+    torch.save(saved(second / "encoder.pt") | {"start": None}, "by-name.pt")  # as the first release
     expected = knn_probe("first", out="expected", baselines=False)["loss"]
-    exported = knn_probe("second.safetensors", out="exported")
+    by_name = knn_probe("by-name.pt", out="by-name")
     shutil.rmtree("first")
-    for found in (knn_probe(second), exported):
+    for found in (knn_probe(second), by_name):
         assert found["baselines"]["start"]["loss"] == pytest.approx(expected, rel=1e-5)
         assert found["loss"] != pytest.approx(expected, rel=1e-5)
     assert "starting weights" in capsys.readouterr().out
-    assert "start" not in linear_probe("second.safetensors", weight_decays=1)["baselines"]
+    assert "start" not in linear_probe("by-name.pt", weight_decays=1)["baselines"]
     assert "cannot be compared with the weights that it started from" in capsys.readouterr().err
 
 
