@@ -84,7 +84,7 @@ def _windowed(stored: np.ndarray, dataset: Any) -> np.ndarray:
     elif tables := dataset.get("VOILUTSequence"):
         values = pixels.apply_voi(values.round().astype(np.int32), dataset)
         black, white = 0, 2 ** tables[0].LUTDescriptor[2] - 1
-    elif (bits := dataset.BitsStored) < 16:
+    elif (bits := dataset.BitsStored) < 16 and stored.max() >= 2**bits / 8:  # else nearly black
         ends = np.array([0, 2**bits - 1]) - 2 ** (bits - 1) * dataset.PixelRepresentation
         black, white = np.sort(pixels.apply_modality_lut(ends, dataset))
     else:

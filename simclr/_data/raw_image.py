@@ -247,10 +247,9 @@ def _upright_in_a_plain_mode(
     image: Image.Image, size: tuple[int, int], use_metadata: bool
 ) -> RawImage:
     width, height = size
-    is_netpbm, orientation = (
-        image.format == "PPM",
-        image.getexif().get(ExifTags.Base.Orientation, 1),
-    )
+    is_netpbm = image.format == "PPM"
+    is_bare = image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info
+    orientation = 1 if is_bare else image.getexif().get(ExifTags.Base.Orientation, 1)
     if orientation != 1:
         image = ImageOps.exif_transpose(image)
         height, width = (width, height) if orientation in (5, 6, 7, 8) else (height, width)

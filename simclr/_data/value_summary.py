@@ -6,7 +6,7 @@ import numpy as np
 
 from simclr._data import nodata
 
-_SAMPLE_SIDE = 32
+_SAMPLE = 512  # values of each band
 
 
 class ValueSummary:
@@ -22,8 +22,9 @@ class ValueSummary:
         if not data.size:
             return
         low, high = float(data.min()), float(data.max())
-        sample = data.ravel()[:: data.size // _SAMPLE_SIDE**2 | 1]  # odd, to visit all columns
-        sample = np.sort(sample[sample != 0])
+        sample = data.ravel()[:: data.size // _SAMPLE | 1]  # odd, to visit all columns
+        sample = sample[sample != 0] if low <= 0 else sample.copy()
+        sample.sort()
         bright = float(sample[int(0.99 * (len(sample) - 1))]) if len(sample) else 0.0
         marker = nodata.likely_marker(data, low, high)
         if 0 < marker < 2**16 and 100 * np.count_nonzero(data == marker) < data.size:
@@ -34,13 +35,13 @@ class ValueSummary:
         ends = low * scale + offset, high * scale + offset
         self.low, self.high = min(self.low, *ends), max(self.high, *ends)
         self.likely_nodata = self.likely_nodata or marker
-        self._samples.append(sample * np.float64(scale) + offset)
+        self._samples.append(sample if (scale, offset) == (1, 0) else sample * scale + offset)
 
     def percentiles(self) -> tuple[float, ...]:
         """The 1st, 50th and 99th of the values that are not 0. Without any, they are 0."""
         if not any(map(len, self._samples)):
             return 0.0, 0.0, 0.0
-        values = np.sort(np.concatenate(self._samples))
+        values = np.sort(np.concatenate(self._samples, dtype=np.float32))
         last = len(values) - 1
         return tuple(values[[math.ceil(0.01 * last), last // 2, int(0.99 * last)]].tolist())
 
