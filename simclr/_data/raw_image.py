@@ -23,7 +23,8 @@ Block = Image.Image | np.ndarray
 
 
 class TooLargeError(UserError):
-    pass
+    """An image that is too large to decode, which stops the command."""
+
 
 
 class RawImage(NamedTuple):
@@ -74,6 +75,7 @@ def plane(block: Block, band: int) -> np.ndarray:
 
 
 def upright(array: np.ndarray, orientation: int) -> np.ndarray:
+    """The array turned as its EXIF orientation says."""
     if orientation in (5, 6, 7, 8):
         array = array.swapaxes(0, 1)
     axes = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}.get(orientation, ())
@@ -109,7 +111,7 @@ def listed(bands: Sequence[int]) -> str:
 
 
 def with_bands(opened: RawImage, chosen: tuple[int, ...] | None, count: int) -> RawImage:
-    """For an encoder of `count` bands. Grey and colour stand for each other."""
+    """The image with the bands for an encoder of `count`. Grey and colour stand for each other."""
     if chosen and not (opened.bands == 1 and len(chosen) == 3 >= max(chosen) > 1):
         opened = _picked(opened, chosen)
     elif opened.has_alpha and opened.bands + 1 == count != 3:  # the caller counts it as data
@@ -135,7 +137,7 @@ def _remedy(present: int, count: int) -> str:
 
 
 def _picked(opened: RawImage, chosen: tuple[int, ...]) -> RawImage:
-    """As if the file held only those. Alpha stays transparency unless it is one of them."""
+    """The chosen bands alone. Alpha stays transparency unless it is one of them."""
     present = opened.bands + opened.has_alpha
     if max(chosen) > present:
         raise BandError(
@@ -157,10 +159,11 @@ _GDAL_METADATA, _GDAL_NODATA = 42112, 42113
 # The numbers are pixel scale, tie points, transformation, geo keys and RPC coefficients.
 _MAP_TAGS = (33550, 33922, 34264, 34735, _GDAL_METADATA, 50844, _GDAL_NODATA)
 _MASK_SHARE = 0.9  # the rest allows for a mask's soft edge
+_DATA_SHARE = 0.05
 
 
 def with_map_tags(opened: RawImage, tag: Callable[[int], Any]) -> RawImage:
-    """With what GeoTIFF's and GDAL's tags state. `tag` gives the value of a TIFF tag, or None."""
+    """The image with what GeoTIFF's and GDAL's tags state. `tag` gives a value, or None."""
     opened = opened._replace(is_tiff=True, scales=_gdal_scales(tag(_GDAL_METADATA) or ""))
     if text := str(tag(_GDAL_NODATA) or "").strip("\0 "):
         opened = opened._replace(nodata=float(text.replace(",", ".")))
@@ -186,12 +189,29 @@ def _gdal_scales(metadata: str) -> dict[int, tuple[float, float]]:
 
 
 def is_mask(alpha: np.ndarray) -> bool:
-    """Whether nearly all of it is fully clear or fully opaque."""
-    extreme = np.count_nonzero(alpha == 0) + np.count_nonzero(alpha == opaque(alpha.dtype))
-    return bool(extreme >= _MASK_SHARE * alpha.size)
+    """Whether nearly all of an alpha band is fully clear or fully opaque."""
+    return _extreme_share(alpha) >= _MASK_SHARE
+
+
+def without_false_alpha(opened: RawImage) -> RawImage:
+    """The image with its alpha as a band, if that varies but is hardly ever clear or opaque.
+
+    tifffile marks any fourth band as alpha, such as near infrared.
+    """
+    if not opened.has_alpha:
+        return opened
+    (block,) = opened.blocks
+    alpha = plane(block, opened.bands)
+    is_data = _extreme_share(alpha) < _DATA_SHARE and alpha.min() < alpha.max()
+    return opened._replace(bands=opened.bands + 1, has_alpha=False) if is_data else opened
+
+
+def _extreme_share(alpha: np.ndarray) -> float:
+    return float(np.count_nonzero((alpha == 0) | (alpha == opaque(alpha.dtype))) / alpha.size)
 
 
 def opaque(dtype: np.dtype) -> int:
+    """The alpha of an opaque pixel."""
     return int(np.iinfo(dtype).max) if dtype.kind == "u" and dtype.itemsize <= 2 else 1
 
 
@@ -200,7 +220,7 @@ _PILLOW_LIMIT = threading.Lock()
 
 @contextmanager
 def _without_pillows_limit() -> Iterator[None]:
-    """Pillow's limit is below what some cameras take. It is global, so threads take turns."""
+    """Lifts Pillow's limit, which some cameras exceed. It is global, so threads take turns."""
     with _PILLOW_LIMIT:
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:

@@ -25,6 +25,7 @@ from simclr._data.raw_image import (
     open_with_pillow,
     upright,
     with_map_tags,
+    without_false_alpha,
 )
 
 _MAX_VALUES = 16 * MAX_PIXELS
@@ -50,6 +51,7 @@ def open_tiff(file: IO[bytes], band_axis: BandAxis, use_metadata: bool) -> Itera
             opened = _whole(stacks[0], band_axis)
         else:
             opened = _page_by_page(file, pages, use_metadata)
+        opened = without_false_alpha(opened) if use_metadata else opened
         profile = first.tags.valueof("InterColorProfile")
         yield opened._replace(profile=profile, white=_stated_white(first))
 
@@ -67,7 +69,7 @@ def _stated_white(page: Any) -> int:
 
 
 def _full_size_series(tiff: Any) -> list[Any]:
-    """Without masks, thumbnails and the lower levels of a pyramid."""
+    """The series at full size, without masks, thumbnails and a pyramid's lower levels."""
     found = [s for s in tiff.series if not (s.keyframe.is_reduced or s.keyframe.is_mask)]
     found = found or tiff.series[:1]
     sizes = [(s.keyframe.imagelength, s.keyframe.imagewidth) for s in found]
@@ -97,7 +99,10 @@ def _is_one_array(series: Any, band_axis: BandAxis) -> bool:
 
 
 def _band_axis_of(series: Any, band_axis: BandAxis) -> BandAxis:
-    """tifffile writes an [H, W, C] array as H pages. Other programs' pages are always bands."""
+    """Where a series keeps its bands.
+
+    tifffile writes an [H, W, C] array as H pages. Other programs' pages are always bands.
+    """
     axis = series.axes[0]  # I stands for mere pages, and Q for an array's unnamed axis
     if axis == "I" and band_axis == "auto":
         return "auto" if series.keyframe.software.startswith("tifffile") else "first"
@@ -159,7 +164,7 @@ def _other_axes_as_bands(array: np.ndarray, axes: str) -> np.ndarray:
 
 
 def _needs_pillow(page: Any) -> bool:
-    """Palette, CMYK, YCbCr and bilevel pages, which it converts."""
+    """Whether it is a palette, CMYK, YCbCr or bilevel page, which Pillow converts."""
     is_plain = page.photometric in (_KINDS.MINISBLACK, _KINDS.RGB)
     return page.bitspersample < 8 or (page.bitspersample == 8 and not is_plain)
 

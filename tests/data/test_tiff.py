@@ -112,8 +112,13 @@ def test_the_outline_of_a_mosaic_is_still_transparency(capsys):
     assert "alpha" not in capsys.readouterr().err
 
 
-def test_alpha_that_looks_like_data_gets_a_notice(capsys):
+def test_alpha_that_is_never_clear_or_opaque_is_data():
     tile = write_four_bands(STACK[3], [])
+    np.testing.assert_array_equal(stored(), tile)
+
+
+def test_alpha_that_may_be_data_gets_a_notice(capsys):
+    tile = write_four_bands(np.where(STACK[3] > 128, 255, STACK[3]), [])
     assert stored().shape[2] == 3
     assert "dataset.input_shape=12,12,4" in capsys.readouterr().err
     np.testing.assert_array_equal(stored(input_shape=(12, 12, 4), stored_size=(20, 12)), tile)

@@ -147,11 +147,12 @@ def test_the_views_set_the_size_and_see_the_whole_image():
     assert saved(run / "encoder.pt")["preprocessing"]["input_shape"] == (24, 24, 3)
 
 
-def test_an_augment_that_normalises_gets_a_warning(shapes, capsys):
-    for steps, count in (([], 0), ([v2.Normalize([0.45] * 3, [0.22] * 3)], 1)):
-        augment = v2.Compose([v2.RandomResizedCrop(16), v2.GaussianNoise(clip=False), *steps])
+def test_an_augment_that_normalises_is_refused(shapes):
+    noisy = v2.Compose([v2.RandomResizedCrop(16), v2.GaussianNoise(clip=False)])
+    simclr.pretrain(QUICK, data=shapes, model=Network(), augment=noisy, dry_run=True)
+    augment = v2.Compose([noisy, v2.Normalize([0.45] * 3, [0.22] * 3)])
+    with pytest.raises(ValueError, match="ends in a Normalize"):
         simclr.pretrain(QUICK, data=shapes, model=Network(), augment=augment, dry_run=True)
-        assert capsys.readouterr().err.count("ends in a Normalize") == count
 
 
 @pytest.mark.slow

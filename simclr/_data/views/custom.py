@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from simclr._console import warn
 from simclr._data.preprocessing import Pixels, Preprocessing
 from simclr._data.views.pipeline import center_view, to_unit_
 from simclr._errors import UserError, first_line
@@ -20,16 +19,20 @@ _LOWEST_UNNORMALISED = -0.75  # added noise seldom reaches this
 
 
 class CustomViews:
-    """An augmentation that sets the size gets whole images. Any other gets what evaluation sees."""
+    """Views that the caller's augmentation makes.
+
+    One that sets the size gets whole images. Any other gets what evaluation sees.
+    """
 
     def __init__(self, augment: Augment, count: int, preprocessing: Preprocessing) -> None:
         self._augment, self.count, self._preprocessing = augment, count, preprocessing
         height, width, bands = preprocessing.input_shape
         self.size = size_of_views(augment, (bands, height, width))
         if _trial_view(augment, (bands, height, width)).min() < _LOWEST_UNNORMALISED:
-            warn(
+            raise UserError(
                 "augment gives values far below 0, and its views are normalised afterwards. If it "
-                "ends in a Normalize, leave that out, and set dataset.mean and dataset.std"
+                "ends in a Normalize, leave that out, and set dataset.mean and dataset.std. "
+                "Otherwise, end it with a clamp to [0, 1]."
             )
         stored = preprocessing.stored_size or (height, width)
         self._short_side = max(min(stored), height, width)
@@ -72,13 +75,13 @@ class CustomViews:
 
 
 def size_of_views(augment: Augment, shape: tuple[int, int, int]) -> tuple[int, int]:
-    """For an image [C, H, W]."""
+    """The height and width of the views of an image [C, H, W]."""
     _, height, width = _trial_view(augment, shape).shape
     return height, width
 
 
 def _trial_view(augment: Augment, shape: tuple[int, int, int]) -> Tensor:
-    """Of an image that is black along a cross, and brighter towards its corners."""
+    """A view of an image that is black along a cross, and brighter towards its corners."""
     down, across = (torch.linspace(-1, 1, side) for side in shape[1:])
     with _leaving_generators_alone():
         return _view_of(augment, torch.outer(down, across).abs().expand(shape), seed=0)
