@@ -29,7 +29,7 @@ _MOST_SHRINKING = 8
 
 
 def with_settings(base: Preprocessing, settings: DatasetSettings) -> Preprocessing:
-    """`base`, but for the values that the settings state."""
+    """The preprocessing `base`, with the values that the settings state."""
     stated: dict[str, Any] = {key: getattr(settings, key) for key in PREPROCESSING_KEYS}
     stated = {key: value for key, value in stated.items() if value != "auto"}
     stated |= {SEEN[depth]: () for depth, key in RANGES.items() if key in stated}

@@ -80,7 +80,7 @@ class CacheEntry:
             _trim(self._root, self.limit, max(0, size - replacing) if size <= self.limit else 0)
 
     def hold_for(self, mapped: np.memmap) -> None:
-        """Goes on holding it for as long as this array, or any view or tensor of it, lives."""
+        """Keeps the entry for as long as this array, or any view or tensor of it, lives."""
         weakref.finalize(mapped.base, self._held.pop_all().close)
 
     def _mark_used(self) -> None:
@@ -165,7 +165,7 @@ class Decoding(NamedTuple):
 
 
 class NoRoomError(UserError):
-    pass
+    """The decoded images do not fit on the disk."""
 
 
 class _DeeperImageError(Exception):

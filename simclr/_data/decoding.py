@@ -133,7 +133,7 @@ _STRIP_VALUES = 2**20
 
 
 class Decoded(NamedTuple):
-    """The values, and then the fields of `workers.FACTS` that follow `digest`."""
+    """A decoded image: its values, then the fields of `workers.FACTS` that follow `digest`."""
 
     values: np.ndarray  # [H, W, C], in the image's own depth and units
     size: tuple[int, int]

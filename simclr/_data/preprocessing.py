@@ -65,7 +65,7 @@ class Preprocessing:
         return f"{shape}{crop}{resize}; mean {mean}; std {std}{nodata}{scale}"
 
     def reading_as(self, other: "Preprocessing") -> "Preprocessing":
-        """With the other's way of turning a file's values into [0, 1], and its checks of them."""
+        """A copy that turns a file's values into [0, 1], and checks them, as the other does."""
         keys = (
             *(*RANGES.values(), *SEEN.values(), "background", "band_axis", "nodata", "bands"),
             *("use_metadata", "microns", "tile_size", "check_scale"),
@@ -84,7 +84,10 @@ class Preprocessing:
         return np.array([(0, 255), self.uint16_range, self.float_range], np.float32)
 
     def bounds(self, facts: np.ndarray) -> np.ndarray:
-        """Likewise [N, 2], for each image. A file's significant bits replace the default range."""
+        """The values that become 0 and 1, [N, 2], for each image.
+
+        A file's significant bits replace the default range of 16-bit images.
+        """
         bounds = self.ranges[facts["depth"]]
         if self.uint16_range == Preprocessing.uint16_range:
             bounds[:, 1] = np.where(facts["white"], facts["white"], bounds[:, 1])

@@ -26,7 +26,6 @@ class TooLargeError(UserError):
     """An image that is too large to decode, which stops the command."""
 
 
-
 class RawImage(NamedTuple):
     """An opened image before any resizing, with what its file says about its values."""
 

@@ -13,7 +13,10 @@ _LEAST_WEIGHT = 1e-3
 
 
 def resized(image: Image.Image, spec: DecodeSpec, smooth: bool = False) -> Image.Image:
-    """A library's way may leave it short of the size. `smooth` allows no negative weights."""
+    """The image at the decoded size, or short of it where a library pads.
+
+    `smooth` allows no negative weights.
+    """
     height, width, _ = spec.shape
     if spec.resize:
         interpolation = "bilinear" if smooth else spec.resize.interpolation
@@ -41,7 +44,7 @@ def resized_plane(plane: np.ndarray, spec: DecodeSpec, smooth: bool = False) -> 
 def resized_around(
     plane: np.ndarray, holes: np.ndarray, fill: float, spec: DecodeSpec
 ) -> np.ndarray:
-    """Each result is a mean of data alone, or `fill` where there is none within reach."""
+    """Resizes a band with holes: each result is a mean of data alone, or else `fill`."""
     weights = resized_plane((~holes).astype(np.float32), spec, smooth=True)
     is_data = weights > _LEAST_WEIGHT
     if spec.presence:
@@ -51,6 +54,7 @@ def resized_around(
 
 
 def padded(values: np.ndarray, spec: DecodeSpec, depth: int) -> np.ndarray:
+    """The values in the middle of the decoded size, with the library's padding around them."""
     (height, width, _), (own_height, own_width, _) = spec.shape, values.shape
     if (own_height, own_width) == (height, width):
         return values

@@ -22,6 +22,8 @@ _SAMPLE = 48
 
 
 class Typical(NamedTuple):
+    """What a source's usual image is like."""
+
     size: tuple[int, int]
     bands: int
     nodata: NoData  # the tag that all files share, or else `auto`

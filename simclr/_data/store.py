@@ -104,6 +104,7 @@ class Store:
 
 
 def open_store(catalog: Catalog, spec: DecodeSpec, settings: DatasetSettings) -> Store:
+    """Decodes a source into the cache or, if it is to be streamed, just learns its facts."""
     workers = or_else(settings.num_workers, 0 if catalog.in_memory else min(16, usable_cores()))
     source = f"{settings.source} {settings.unlabeled}" if catalog.appended else str(settings.source)
     can_keep = catalog.stamps is not None

@@ -51,6 +51,8 @@ _SHARED_MEMORY = "/dev/shm"
 
 
 class Chunk(NamedTuple):
+    """Some decoded rows, with their facts and the errors of those that failed."""
+
     rows: np.ndarray
     values: Any  # [n, H, W, C] in the deepest type among them
     facts: np.ndarray

@@ -83,6 +83,7 @@ class SourceFile(NamedTuple):
 
 
 def find(settings: DatasetSettings) -> list[SourceFile]:
+    """The slides and scenes of the source, with their labels, splits and patients."""
     catalog = _catalog(Path(str(settings.source)).expanduser(), settings)
     assert isinstance(catalog.reader, FileReader)
     set_groups(catalog, settings)

@@ -20,14 +20,17 @@ _CACHE_BYTES = 2**27  # GDAL would take a twentieth of the machine's memory
 
 @contextmanager
 def using_gdal() -> Iterator[None]:
-    """For the main thread. A scene with no georeference gets one notice, not one for each tile."""
+    """Limits GDAL's cache, and silences its warning for each tile with no georeference.
+
+    It is for the main thread.
+    """
     with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES), warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         yield
 
 
 def place_of(scene: Any) -> dict[str, Any]:
-    """Radar and raw scenes have control points in place of a transform."""
+    """A scene's CRS and its transform or, as radar and raw scenes have, its control points."""
     points, points_crs = scene.gcps if scene.transform.is_identity else ([], None)
     crs = points_crs or scene.crs
     return {
@@ -59,6 +62,7 @@ def write_raster(
     classes: Sequence[str],
     is_multilabel: bool,
 ) -> None:
+    """Writes the tiles' scores as a GeoTIFF that lies exactly on the scene."""
     bands = {"value": scores[:, 0]}
     if is_multilabel:
         bands = dict(zip(classes, scores.T, strict=True))

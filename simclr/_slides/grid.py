@@ -13,6 +13,8 @@ _THUMBNAIL_SIDE = 2048
 
 
 class Grid(NamedTuple):
+    """The places of a slide's or scene's tiles, in full-size pixels."""
+
     left: int  # of the scanned area, which need not be the whole slide
     top: int
     width: int
@@ -22,7 +24,7 @@ class Grid(NamedTuple):
 
     @property
     def xs(self) -> range:
-        """A strip too narrow for a whole tile is left over."""
+        """The tiles' left edges. A strip too narrow for a whole tile is left over."""
         return range(self.left, self.left + self.width - self.span + 1, self.stride)
 
     @property
@@ -47,7 +49,7 @@ class Grid(NamedTuple):
         return left, top, max(right, left + 1), max(bottom, top + 1)
 
     def batches(self, width: int) -> Iterator[tuple[range, range]]:
-        """Their xs and ys. Neighbours go together, so that little is decoded twice."""
+        """The xs and ys of batches of neighbouring tiles, so that little is decoded twice."""
         columns = max(8, -(-width // self.stride))
         rows = max(1, _TILES_A_BATCH // columns)
         for row, column in product(range(0, len(self.ys), rows), range(0, len(self.xs), columns)):
@@ -58,7 +60,7 @@ NO_TILE = -1
 
 
 class Cells(NamedTuple):
-    """Where tiles overlap, a cell goes to the one whose centre is nearest."""
+    """The cells of a map, each showing the tile whose centre is nearest."""
 
     xs: np.ndarray  # the cells' edges, from 0 to the width of the scanned area
     ys: np.ndarray

@@ -24,7 +24,7 @@ _LONGEST_LABEL = 40
 
 
 class Legend(ABC):
-    """One serves all the maps of a call, so that they can be compared."""
+    """The colours of scores. One serves all the maps of a call, so that they can be compared."""
 
     @abstractmethod
     def colours(self, scores: np.ndarray) -> np.ndarray:
@@ -36,7 +36,7 @@ class Legend(ABC):
 
 @dataclass
 class _Scale(Legend):
-    """Of a number, or of the probability of the second of two classes."""
+    """A colour bar for a number, or for the probability of the second of two classes."""
 
     title: str
     shades: ScalarMappable
@@ -82,7 +82,7 @@ class _Classes(Legend):
 
 
 class _Labels(_Classes):
-    """A tile shows the likeliest of its labels, and nothing if it has none."""
+    """Colours for several labels: a tile shows its likeliest, and nothing if it has none."""
 
     def colours(self, scores: np.ndarray) -> np.ndarray:
         return super().colours(scores) * (scores.max(axis=1, keepdims=True) > 0.5)
@@ -106,6 +106,7 @@ def legend_for(scores: np.ndarray, classes: Sequence[str], is_multilabel: bool) 
 def draw(
     path: Path, thumbnail: Path, grid: Grid, cells: Cells, scores: np.ndarray, legend: Legend
 ) -> None:
+    """Draws the scores over the thumbnail, and saves the picture."""
     with Image.open(thumbnail) as image:
         # In grey, since a stain's own colours would pass for scores.
         grey, tiles = np.asarray(image.convert("L")), cells.tiles_in(image.size)

@@ -15,7 +15,7 @@ from simclr._slides.tile_folder import TileFolder, TileRecord, read_record
 
 
 class Maps:
-    """Making one checks that they can be written, so do that before any work."""
+    """Writes a map of scores for each slide or scene. Making one checks that it can."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Maps:
     def write(
         self, rows: np.ndarray, scores: np.ndarray, classes: Sequence[str], is_multilabel: bool
     ) -> list[Path]:
-        """The rows' `scores` are probabilities [N, classes] or, with no classes, values [N, 1]."""
+        """Writes the maps of these rows' probabilities [N, classes] or values [N, 1]."""
         from simclr._slides.heatmap import draw, legend_for
 
         legend, files = legend_for(scores, classes, is_multilabel), []

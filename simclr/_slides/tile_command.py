@@ -41,6 +41,7 @@ class Job(NamedTuple):
 
 
 def tile(out: str, layers: Sequence[Layer]) -> None:
+    """Cuts the source's slides and scenes into the folder `out`."""
     given, folder = _settings(layers), TileFolder(Path(out).expanduser())
     if not out:
         raise UserError("--out is empty. Give it the folder to write.")

@@ -14,7 +14,7 @@ BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
 
 class ViewParameters(NamedTuple):
-    """One row for each view, with the views of an image next to each other."""
+    """The random choices behind views: a row for each, with those of an image together."""
 
     box: Tensor  # [M, 4] top, left, height, width, in stored pixels
     flips: Tensor  # [M, 2] vertical, horizontal
@@ -42,7 +42,7 @@ def draw_parameters(
     key: Sequence[int],
     first_position: int = 0,
 ) -> ViewParameters:
-    """Parameters for images of true `sizes` [B, 2] that are stored at [H, W, C].
+    """Draws parameters for images of true `sizes` [B, 2] that are stored at [H, W, C].
 
     They depend only on `key` and on each image's position in the global batch.
     """

@@ -19,6 +19,8 @@ _PIECE_VALUES = 2**19
 
 
 class RandomViews(Protocol):
+    """Makes the augmented views of a batch."""
+
     count: int  # of each image
     size: tuple[int, int]
 
@@ -66,7 +68,7 @@ class ViewMaker:
         return result
 
     def apply(self, values: Tensor, bounds: Tensor, chosen: ViewParameters) -> Tensor:
-        """Views in [0, 1]."""
+        """Applies the chosen parameters, which gives views in [0, 1]."""
         settings, bands = self.settings, values.shape[3]
         views = transforms.resample(values, chosen.box, chosen.flips, self.size)
         views = to_unit_(views, bounds)
@@ -112,6 +114,7 @@ def center_view(pixels: Pixels, preprocessing: Preprocessing) -> Tensor:
 
 
 def to_unit_(views: Tensor, bounds: Tensor) -> Tensor:
+    """Scales views in place, so that their images' bounds become 0 and 1."""
     low, high = bounds.repeat_interleave(len(views) // len(bounds), dim=0).T[..., None, None, None]
     return views.sub_(low).div_(high - low)
 

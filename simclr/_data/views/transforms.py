@@ -16,7 +16,7 @@ def is_eager_cpu(images: Tensor) -> bool:
 
 
 def resample(images: Tensor, box: Tensor, flips: Tensor, size: tuple[int, int]) -> Tensor:
-    """Images [B, H, W, C] to float views [M, C, h, w], with M / B views of each in a row."""
+    """Crops, resizes and flips images [B, H, W, C] to views [M, C, h, w], M / B of each."""
     count, height, width, bands = images.shape
     views = len(box) // count
     if is_eager_cpu(images) and height * width > _DENSE_PIXELS:
@@ -71,7 +71,7 @@ def blur(views: Tensor, sigma: Tensor, radius: int) -> Tensor:
 
 
 def luminance(views: Tensor) -> Tensor:
-    """[M, 1, h, w]. Bands that are not RGB count equally."""
+    """The grey value of each pixel, [M, 1, h, w]. Bands that are not RGB count equally."""
     if views.shape[1] != 3:
         return views.mean(dim=1, keepdim=True)
     red, green, blue = views.split(1, dim=1)
