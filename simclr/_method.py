@@ -19,18 +19,20 @@ PairLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 class SimCLR(Method):
+    """An encoder f and a projection head g, trained with NT-Xent."""
+
     network: ResNetSimCLR
 
     def __init__(
         self, network: ResNetSimCLR, views: int, settings: LossSettings, pair_loss: PairLoss | None
     ) -> None:
-        """`pair_loss` is the caller's own, in the place of NT-Xent."""
+        """`pair_loss` is the user's own, in the place of NT-Xent."""
         super().__init__(network, is_custom=network._architecture.is_custom)
         self.views, self.settings, self.pair_loss = views, settings, pair_loss
         self.uses_labels = settings.positives == "labels"  # SupCon (Khosla et al., 2020)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Views [N * V, C, H, W], those of an image next to each other."""
+        """Projects views [N * V, C, H, W], those of an image next to each other."""
         z = self.network.head(self.features(x))  # z = g(h) is [N * V, P]
         return z.unflatten(0, (-1, self.views))  # [N, V, P]
 

@@ -14,6 +14,8 @@ from simclr._randomness import ORDER
 
 
 class Images(Protocol):
+    """A batch of inputs that can be cut into micro-batches."""
+
     def rows(self, start: int, stop: int) -> Self: ...
 
 
@@ -25,6 +27,8 @@ Views = Callable[[T, tuple[int, ...], int], Tensor]
 
 @dataclass(frozen=True)
 class Batch(Generic[T]):
+    """One step's images and labels."""
+
     step: int  # counted from 1
     images: T  # this process's share
     labels: Tensor  # [N], of the whole batch
@@ -32,11 +36,15 @@ class Batch(Generic[T]):
 
 
 class Feed(Protocol[T]):
+    """A source of batches that can start after any step."""
+
     def after(self, steps_done: int, world: World) -> Generator[Batch[T], None, None]: ...
 
 
 @dataclass(frozen=True)
 class Order:
+    """The sampler: which rows each step takes."""
+
     rows: np.ndarray
     batch_size: int
     seed: int
@@ -44,7 +52,10 @@ class Order:
 
     @property
     def steps_per_epoch(self) -> int:
-        """The images left over differ from epoch to epoch."""
+        """The whole batches in an epoch.
+
+        The images left over differ from epoch to epoch.
+        """
         return len(self.rows) // self.batch_size
 
     def after(self, steps_done: int) -> Iterator[np.ndarray]:
@@ -61,6 +72,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Batches(Generic[T]):
+    """Loads this process's share of each batch of an order."""
+
     order: Order
     load: Callable[[Iterable[np.ndarray]], Generator[T, None, None]]  # it may read ahead
     labels: Tensor  # of every row

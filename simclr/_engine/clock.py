@@ -1,4 +1,4 @@
-"""How far a run has come, how fast it goes, and when it is looked at."""
+"""A run's progress, its evaluation schedule and its throughput."""
 
 import time
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from simclr._optim.schedule import Schedule
 
 @dataclass
 class Clock:
+    """The step, the seconds and the progress of a run."""
+
     schedule: Schedule
     step: int = 0
     seconds: float = 0.0
@@ -37,8 +39,8 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class Cadence:
-    """Evaluation comes `every` so many steps, or else so many `times` a run, and at its end."""
+class EvalSchedule:
+    """When to evaluate: `every` so many steps, or else so many `times` a run, and at its end."""
 
     every: int | None
     fewest_steps_between: float = 0  # keeps those times cheap
@@ -53,7 +55,7 @@ class Cadence:
 
 
 class Speedometer:
-    """The speed since it was last read."""
+    """Measures the throughput since it was last read."""
 
     def __init__(self) -> None:
         self._opened, self.images, self.waited = time.monotonic(), 0, 0.0

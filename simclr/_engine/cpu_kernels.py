@@ -19,7 +19,7 @@ _LONGEST_TILE = 8  # in float32, rounding is 5e-5 of the result here and ten tim
 
 
 class _Transforms(NamedTuple):
-    """Along one axis."""
+    """Winograd's three transforms along one axis."""
 
     of_maps: Tensor  # [points, side]
     of_kernel: Tensor  # [points, 3]
@@ -69,8 +69,8 @@ def _transforms(side: int, dtype: torch.dtype) -> _Transforms:
 _LARGEST_SIDE, _FEWEST_MAPS, _FEWEST_CHANNELS = 14, 32, 16
 
 
-class Shortcuts(PlainAttention):
-    """Inside this context, convolutions take them where they can, and give channels-last maps."""
+class CpuKernels(PlainAttention):
+    """A context in which convolutions use these kernels where they can, in channels-last."""
 
     def __torch_function__(
         self,
@@ -108,13 +108,13 @@ def _convolve(maps: Tensor, kernel: Tensor, stride: tuple[int, int], padding: An
 
 
 def _products_are_precise() -> bool:
-    """Winograd's method would magnify the rounding of bf16 until nothing was left."""
+    """Whether products are in full float32. Winograd's method magnifies any rounding."""
     allowed = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
     return allowed in ("none", "ieee") and not torch.is_autocast_enabled("cpu")
 
 
 def _without_padding_taps(maps: Tensor, kernel: Tensor, stride: tuple[int, int]) -> Tensor:
-    """On maps of 1x1 or 2x2, most taps of a 3x3 kernel fall on padding."""
+    """A 3x3 convolution on maps of 1x1 or 2x2, without the taps that fall on padding."""
     count, _, height, width = maps.shape
     pixels = maps.permute(0, 2, 3, 1).reshape(count, -1)  # [N, H * W * C]
     kernel = kernel.permute(0, 2, 3, 1)  # [O, 3, 3, C]

@@ -63,12 +63,15 @@ def describe_device(device: torch.device) -> str:
 
 
 def layout_for(device: torch.device, is_custom: bool) -> torch.memory_format:
-    """Channels-last is faster, but BatchNorm's gradients in it are wrong on MPS in some torches."""
+    """The memory format to train in.
+
+    Channels-last is faster, but BatchNorm's gradients in it are wrong on MPS in some torches.
+    """
     return torch.contiguous_format if is_custom or device.type == "mps" else torch.channels_last
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware that is faster in it than in float32."""
+    """Whether the device is faster in bf16 than in float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type != "cpu" or not torch.cpu._is_avx512_bf16_supported():
@@ -93,7 +96,7 @@ def choose_precision(name: str, device: torch.device) -> str:
 
 
 def _has_int8(device: torch.device) -> bool:
-    """Without AVX-512's VNNI, torch multiplies integers in a plain loop."""
+    """Whether int8 is fast here. Without AVX-512's VNNI, torch multiplies in a plain loop."""
     return device.type == "cpu" and bool(torch.cpu._is_vnni_supported())
 
 
@@ -175,7 +178,10 @@ def _saved_bytes(model: nn.Module, inputs: Tensor, precision: str) -> int:
 
 
 def _memory_for_activations(device: torch.device) -> float:
-    """Goes by the total, not by what is free, so that a run splits its batch alike each time."""
+    """The bytes that saved activations may take.
+
+    Goes by the total, not by what is free, so that a run splits its batch alike each time.
+    """
     if device.type == "cuda":
         return _GPU_SHARE * float(torch.cuda.get_device_properties(device).total_memory)
     total = _ASSUMED_MEMORY

@@ -1,4 +1,4 @@
-"""The processes of a job, and what they say to each other."""
+"""The processes of a job, and the collective operations between them."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +22,8 @@ _LONGEST_WAIT_FOR_LEAD = timedelta(days=1)
 
 @dataclass(frozen=True)
 class World:
+    """This process's device and rank, among `size` processes. Rank 0 is the lead."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -56,7 +58,7 @@ class World:
         return tensor.tolist()
 
     def wait_for_all(self) -> None:
-        """Unlike a step, this may take as long as decoding a data set does."""
+        """A barrier. Unlike a step, it may take as long as decoding a data set does."""
         if self.size > 1:
             dist.barrier(self._hosts)
 
@@ -87,6 +89,8 @@ class World:
 
 
 class _Gather(torch.autograd.Function):
+    """An all-gather of uneven shares that passes gradients back."""
+
     @staticmethod
     def forward(ctx: Any, own: Tensor, count: int, world: World) -> Tensor:
         ctx.own = world.share(count)
@@ -114,12 +118,12 @@ def job_size() -> int:
 def joined(device: torch.device) -> Iterator[World]:
     """Joins the job that torchrun or the launcher described in the environment, if any."""
     alone = nullcontext(World(device))
-    with reusing_freed_memory(), alone if job_size() == 1 else _among_others(device) as world:
+    with reusing_freed_memory(), alone if job_size() == 1 else _process_group(device) as world:
         yield world
 
 
 @contextmanager
-def _among_others(device: torch.device) -> Iterator[World]:
+def _process_group(device: torch.device) -> Iterator[World]:
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_LONGEST_STEP)

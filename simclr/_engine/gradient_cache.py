@@ -18,7 +18,9 @@ from simclr._engine.method import Method
 from simclr._engine.precision import Precision
 
 
-class Passes:
+class GradientCache:
+    """Runs the forward and backward passes of a step, over its micro-batches."""
+
     def __init__(self, method: Method, precision: Precision, world: World, compiled: bool) -> None:
         self._precision, self._device, self._parallel = precision, world.device, None
         self.method: Callable[[Tensor], Tensor] = method
@@ -35,7 +37,10 @@ class Passes:
         forward: Callable[[slice], Tensor],
         loss_of: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        """`forward` must give the same outputs each time that it is called on a piece."""
+        """Accumulates the gradient of the whole batch's loss, and gives that loss.
+
+        `forward` must give the same outputs each time that it is called on a piece.
+        """
         if len(pieces) == 1:
             outputs = forward(pieces[0])
             loss, gradient = _loss_and_gradient(outputs, loss_of)
@@ -60,7 +65,7 @@ class Passes:
 
     @contextmanager
     def _statistics_updated_once(self) -> Iterator[Callable[[float], None]]:
-        """BatchNorm ends with the mean of the updates that each piece would have made alone."""
+        """Leaves BatchNorm with the mean of the updates that each piece would make alone."""
         before = [buffer.clone() for buffer in self._statistics]
         after = [torch.zeros_like(buffer) for buffer in self._statistics]
 
@@ -77,8 +82,11 @@ class Passes:
             buffer.copy_(total)
 
 
-def with_shared_batch_norm(model: nn.Module) -> nn.Module:
-    """timm's BatchNorm holds an activation, which torch's conversion would drop."""
+def with_sync_batch_norm(model: nn.Module) -> nn.Module:
+    """Converts a model to synchronised BatchNorm.
+
+    timm's BatchNorm holds an activation, which torch's conversion would drop.
+    """
     if any(type(part).__module__.startswith("timm.") for part in model.modules()):
         from timm.layers import convert_sync_batchnorm
 
@@ -114,7 +122,10 @@ def _replicated(method: Method, world: World) -> DistributedDataParallel:
 
 
 def _mean_in_rank_order(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """A ring's rounding depends on DDP's buckets, which differ on the step after a resume."""
+    """A DDP hook that averages the gradients in a fixed order.
+
+    A ring's rounding depends on DDP's buckets, which differ on the step after a resume.
+    """
     parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
     gathering = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
 

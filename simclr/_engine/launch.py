@@ -121,7 +121,7 @@ def _child(
 
 
 def _end_with_the_launcher() -> None:
-    """An orphan would keep its GPU and the run's lock."""
+    """Ends this process when its parent dies. An orphan would keep its GPU and the run's lock."""
     launcher = multiprocessing.parent_process()
     assert launcher
     launcher.join()

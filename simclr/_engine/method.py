@@ -8,10 +8,10 @@ Measures = dict[str, Tensor | float]
 
 
 class Method(nn.Module, ABC):
-    """It knows nothing of processes, precision or clocks."""
+    """A network with its loss. It knows nothing of processes, precision or clocks."""
 
     def __init__(self, network: nn.Module, is_custom: bool) -> None:
-        """A caller's network may rely on a memory layout, recompute, or leave weights unused."""
+        """A user's module `is_custom`: it may rely on a layout, recompute or skip weights."""
         super().__init__()
         self.network, self.is_custom = network, is_custom
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from simclr._config.fields import or_else, share_of
 from simclr._config.schema import AUTO_EVAL_EVERY, AUTO_WARMUP, SettledTraining, TrainingSettings
 from simclr._console import notice
-from simclr._engine.clock import Cadence
+from simclr._engine.clock import EvalSchedule
 from simclr._engine.devices import choose_precision, describe_device, images_that_fit
 from simclr._engine.distributed import World
 from simclr._engine.precision import find_apex_amp
@@ -59,7 +59,10 @@ def with_optimizer(settings: S, suits_muon: bool) -> S:
 
 
 def usual_rate(settings: TrainingSettings, boost: float) -> float:
-    """`boost` is how much faster or slower than a stock ResNet this network should be moved."""
+    """The default learning rate.
+
+    `boost` is how much faster or slower than a stock ResNet this network should be moved.
+    """
     at_256 = 1 / 16 if settings.learning_rate_scaling == "sqrt" else 1
     return float(f"{_RATES[settings.optimizer] * boost * at_256:.3g}")
 
@@ -89,12 +92,12 @@ def settle(
 
 def timing(
     settings: SettledTraining, steps_per_epoch: int, fewest_steps_between: float = 0
-) -> tuple[Schedule, Cadence]:
+) -> tuple[Schedule, EvalSchedule]:
     """The learning rate's schedule, and when evaluations come."""
     schedule, every = Schedule.of(settings, steps_per_epoch), settings.eval_every_n_epochs
     if isinstance(every, str):
-        return schedule, Cadence(None, fewest_steps_between, times=1 / share_of(every))
-    return schedule, Cadence(max(1, round(every * steps_per_epoch)))
+        return schedule, EvalSchedule(None, fewest_steps_between, times=1 / share_of(every))
+    return schedule, EvalSchedule(max(1, round(every * steps_per_epoch)))
 
 
 def _batch_size(settings: TrainingSettings, work: Workload, world: World) -> int:
@@ -141,7 +144,7 @@ def _is_compiled(settings: TrainingSettings, steps: int | None, world: World) ->
 
 
 def _obstacle_to_compiling(device: torch.device) -> str | None:
-    """Only trying tells, since it depends on the compiler, the headers and the card."""
+    """Why torch.compile fails here, if it does. Only trying tells."""
     try:
         torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.zeros(4, device=device))
     except Exception as error:  # each missing tool has an error of its own

@@ -17,10 +17,12 @@ from simclr._errors import UserError, first_line
 
 
 class Precision(Protocol):
+    """What a step needs of mixed precision."""
+
     def autocast(self) -> AbstractContextManager[Any]: ...
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        """After the `last` pass of a step, the gradients are unscaled."""
+        """Accumulates gradients. After the `last` pass of a step, they are unscaled."""
 
     def weights(self) -> Iterable[Tensor]:
         """The weights that the optimizer updates."""
@@ -41,6 +43,8 @@ def precision_for(
 
 
 class NativePrecision:
+    """torch.amp: autocast, with loss scaling in fp16."""
+
     def __init__(self, optimizer: Optimizer, device: torch.device, precision: str) -> None:
         self._optimizer, self._device, self._precision = optimizer, device, precision
         self._scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
@@ -69,6 +73,8 @@ class NativePrecision:
 
 
 class ApexPrecision:
+    """NVIDIA apex's amp, at one of its opt levels."""
+
     def __init__(self, model: nn.Module, optimizer: Optimizer, amp: Any, opt_level: str) -> None:
         # apex accepts this option only at the levels that cast the weights.
         options = {"keep_batchnorm_fp32": True} if opt_level in ("O2", "O3") else {}
@@ -77,7 +83,7 @@ class ApexPrecision:
         self._stop_casting()
 
     def _stop_casting(self) -> None:
-        """O1 casts every product in the process, and only the network's should be."""
+        """Turns off O1's casts, which would reach every product in the process."""
         if self._patches_torch:
             self._uncast.enter_context(self._amp.disable_casts())
 
@@ -130,6 +136,6 @@ def find_apex_amp(device: torch.device) -> Any:
 
 
 def _is_web_toolkit() -> bool:
-    """Judged by its source, since importing either package can fail."""
+    """Whether the installed apex is PyPI's web toolkit. Importing it to ask could fail."""
     spec = PathFinder.find_spec("apex")
     return bool(spec and spec.origin and b"pyramid" in Path(spec.origin).read_bytes().lower())

@@ -54,6 +54,8 @@ class Request(Generic[S]):
 
 @dataclass(frozen=True)
 class Claim(Generic[S]):
+    """A run's folder, with any checkpoint that an earlier start left in it."""
+
     request: Request[S]
     folder: RunFolder
     settings: S  # as asked for, or on a resume, as saved
@@ -73,13 +75,16 @@ class Claim(Generic[S]):
 
 @contextmanager
 def claimed(request: Request[S], final_name: str, world: World) -> Iterator[Claim[S]]:
-    """Refuses a folder that is taken. A run is finished once it has the file `final_name`."""
+    """Takes a run's folder, and finds what there is to resume.
+
+    Refuses a folder that is taken. A run is finished once it has the file `final_name`.
+    """
     if request.resume and not request.out:
         raise UserError("--resume needs --out, the folder of the run to continue.")
     folder = RunFolder(request.out or request.default_out)
     with transcript() as said:
         try:
-            is_finished, saved = world.lead(lambda: _look(request, folder, final_name))
+            is_finished, saved = world.lead(lambda: _find_saved(request, folder, final_name))
             settings = request.settings
             if saved:
                 settings = resumed_settings(settings, request.named, saved)
@@ -94,7 +99,7 @@ def claimed(request: Request[S], final_name: str, world: World) -> Iterator[Clai
             folder.unlock()
 
 
-def _look(
+def _find_saved(
     request: Request[S], folder: RunFolder, final_name: str
 ) -> tuple[bool, dict[str, Any] | None]:
     if not request.out:
@@ -120,6 +125,8 @@ class LeftOut(NamedTuple):
 
 
 class Recorder:
+    """Writes a run's config, logs and checkpoints."""
+
     def __init__(
         self,
         claim: Claim[TrainingSettings],

@@ -1,4 +1,4 @@
-"""Keeps what frozen blocks make of each view, and trains on it again in a new order."""
+"""Caches the frozen blocks' output for each view, and trains on it again in a new order."""
 
 from collections import deque
 from collections.abc import Callable, Generator
@@ -22,7 +22,7 @@ KEPT_TYPE = torch.bfloat16  # has the range for a transformer's outliers
 
 
 class Outputs:
-    """[N, V, ...]. They are made when a step asks, so that this is no wait for data."""
+    """The frozen blocks' outputs [N, V, ...], made lazily so as not to count as data loading."""
 
     def __init__(self, make: Callable[[], Tensor]) -> None:
         self._make = make
@@ -46,7 +46,7 @@ class _Kept(NamedTuple):
 
 @dataclass(frozen=True)
 class Replay(Generic[T]):
-    """Fresh batches until the schedule ends them, and then shuffled passes over those."""
+    """A feed of fresh batches until the schedule ends them, then of shuffled passes over those."""
 
     fresh: Batches[T]
     front: Callable[[T, tuple[int, ...], int], Tensor]  # takes what views take
@@ -54,7 +54,7 @@ class Replay(Generic[T]):
     most_kept: int  # batches
 
     def after(self, steps_done: int, world: World) -> Generator[Batch[Outputs], None, None]:
-        """A resume first makes the outputs again, since no checkpoint holds them."""
+        """The batches that follow. A resume first remakes the cache, which is not saved."""
         kept: deque[_Kept] = deque(maxlen=self.most_kept)
         made = self.schedule.last_fresh_step or steps_done
         lost = min(made, self.most_kept)

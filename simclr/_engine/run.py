@@ -15,7 +15,7 @@ from simclr._config.layers import flatten
 from simclr._config.schema import SettledTraining, TrainingSettings
 from simclr._console import Progress, notice
 from simclr._engine.batches import Batch, Feed, T
-from simclr._engine.clock import Cadence, Clock, Speedometer
+from simclr._engine.clock import Clock, EvalSchedule, Speedometer
 from simclr._engine.devices import explaining_batch_errors
 from simclr._engine.distributed import World
 from simclr._engine.recorder import Claim, LeftOut, Recorder
@@ -36,7 +36,7 @@ class Training(Generic[T]):
     batches: Feed[T]
     step: Step[T]
     schedule: Schedule
-    cadence: Cadence
+    eval_schedule: EvalSchedule
     fingerprints: Fingerprints  # what a resume must find again
     left_out: LeftOut
     weights: Callable[[], dict[str, Any]]  # the model as it is to be saved
@@ -44,13 +44,15 @@ class Training(Generic[T]):
 
 @dataclass
 class Best:
+    """The best evaluation so far."""
+
     score: float = -math.inf
     step: int = 0
     evaluations_since: int = 0
 
 
 class Run(Generic[T]):
-    """Every process has one, and only the lead's touches the disk."""
+    """The training loop. Every process has one, and only the lead's touches the disk."""
 
     def __init__(self, training: Training[T], claim: Claim[TrainingSettings], world: World) -> None:
         self._training, self._claim, self._world = training, claim, world
@@ -80,7 +82,7 @@ class Run(Generic[T]):
 
     @property
     def board(self) -> SummaryWriter:
-        """For the lead."""
+        """TensorBoard's writer, which only the lead has."""
         return self._recorder.board
 
     def steps(self, patience: int | None = None) -> Generator[dict[str, float], None, None]:
@@ -113,7 +115,7 @@ class Run(Generic[T]):
             self._save()
 
     def _train(self, batch: Batch[T], seconds: float) -> dict[str, float]:
-        """Only a step that is logged waits for the device."""
+        """Takes a step, and gives what to log. Only a logged step waits for the device."""
         clock, settings = self.clock, self._settings
         rate_factor = clock.tick(seconds)
         is_first_or_last = clock.step == 1 or clock.progress == 1
@@ -135,17 +137,17 @@ class Run(Generic[T]):
         return stop
 
     def is_evaluation_due(self) -> bool:
-        return self._training.cadence.is_due(self.clock, *self._last_evaluation)
+        return self._training.eval_schedule.is_due(self.clock, *self._last_evaluation)
 
     @contextmanager
     def evaluating(self) -> Iterator[Step[T]]:
-        """Every process must enter this."""
+        """Puts the network in eval mode. Every process must enter this."""
         self._step.check_weights(self.clock.step)
         with self._step.evaluating():
             yield self._step
 
     def note_evaluation(self, score: float | None) -> None:
-        """A higher score is better."""
+        """Records an evaluation. A higher score is better."""
         self._last_evaluation = [self.clock.step, self.clock.progress]
         if score is not None and score > self.best.score:
             self.best = Best(score, self.clock.step)
@@ -164,7 +166,7 @@ class Run(Generic[T]):
         self._restore(self._world.lead(lambda: load_tensors(best)["training"]["engine"]))
 
     def save_final(self, path: Path) -> None:
-        """The model without what only a resume needs. It marks the end of the run."""
+        """Saves the model without what only a resume needs, which marks the run as finished."""
         self._world.lead(lambda: save_tensors(self._snapshot({}), path))
 
     def _is_save_due(self) -> bool:

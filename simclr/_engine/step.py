@@ -11,10 +11,10 @@ from torch import distributed as dist
 
 from simclr._config.schema import SettledTraining
 from simclr._engine.batches import Batch, T, Views
-from simclr._engine.cpu_kernels import Shortcuts
+from simclr._engine.cpu_kernels import CpuKernels
 from simclr._engine.devices import layout_for, tensor_float32
 from simclr._engine.distributed import World
-from simclr._engine.gradient_cache import Passes, split_evenly, with_shared_batch_norm
+from simclr._engine.gradient_cache import GradientCache, split_evenly, with_sync_batch_norm
 from simclr._engine.method import Measures, Method
 from simclr._engine.precision import precision_for
 from simclr._errors import TrainingError
@@ -24,6 +24,8 @@ _NETWORK = "network."  # left out of a checkpoint's keys
 
 
 class Step(Generic[T]):
+    """Makes the views of a batch, backpropagates its loss, and updates the weights."""
+
     def __init__(
         self,
         method: Method,
@@ -36,13 +38,15 @@ class Step(Generic[T]):
         self._optimizer = optimizer
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         if world.size > 1 and world.device.type == "cuda":
-            method.network = with_shared_batch_norm(method.network)
+            method.network = with_sync_batch_norm(method.network)
         self._precision = precision_for(method.network, optimizer, settings, world.device)
-        self._passes = Passes(method.train(), self._precision, world, settings.compile)
+        self._gradient_cache = GradientCache(
+            method.train(), self._precision, world, settings.compile
+        )
         self._loss = torch.compile(method.loss) if settings.compile else method.loss
         self._layout = layout_for(world.device, method.is_custom)
         is_plain_cpu = world.device.type == "cpu" and not (settings.compile or method.is_custom)
-        self._shortcuts = Shortcuts if is_plain_cpu else nullcontext
+        self._kernels = CpuKernels if is_plain_cpu else nullcontext
         self._first_bad_step = torch.zeros((), dtype=torch.int64, device=world.device)
 
     def __call__(self, batch: Batch[T], rate_factor: float, measured: bool) -> Measures:
@@ -60,8 +64,8 @@ class Step(Generic[T]):
             return self._loss(embeddings, batch.labels, own) * weight
 
         self._optimizer.zero_grad()
-        loss = self._passes.backpropagate(
-            self._pieces(batch), lambda piece: self._embed(batch, piece), loss_of
+        loss = self._gradient_cache.backpropagate(
+            self._micro_batches(batch), lambda piece: self._embed(batch, piece), loss_of
         )
         is_first_bad = (self._first_bad_step == 0) & ~loss.isfinite()
         self._first_bad_step += is_first_bad * batch.step  # read later, so as not to wait for it
@@ -71,8 +75,8 @@ class Step(Generic[T]):
         self._precision.step()
         return measures | {"cosine_lr_decay": self._peak_rates[0] * rate_factor}
 
-    def _pieces(self, batch: Batch[T]) -> list[slice]:
-        """As many on every process, since synchronised BatchNorm meets in each."""
+    def _micro_batches(self, batch: Batch[T]) -> list[slice]:
+        """The micro-batches. Each process has as many, since synchronised BatchNorm needs it."""
         share = len(batch.labels) / self._world.size
         parts = min(math.floor(share), math.ceil(share / self._settings.micro_batch_size))
         return split_evenly(batch.own.stop - batch.own.start, parts)
@@ -84,18 +88,18 @@ class Step(Generic[T]):
         # Seeded here, so that dropout repeats in a replay and after a resume.
         seed_generator(self._world.device, seed_of(seed, NETWORK, batch.step, position))
         with tensor_float32(self._world.device):
-            return self.through(self._passes.method, inputs)
+            return self.through(self._gradient_cache.method, inputs)
 
     def through(self, network: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """Calls the method, or a part of it, in the precision and the layout of training."""
-        with self._precision.autocast(), self._shortcuts():
+        with self._precision.autocast(), self._kernels():
             return network(self.laid_out(inputs))
 
     def laid_out(self, inputs: Tensor) -> Tensor:
         return inputs.contiguous(memory_format=self._layout) if inputs.ndim == 4 else inputs
 
     def _clip(self) -> Tensor:
-        """Gives the gradient's norm before any clipping."""
+        """Clips the gradient if asked, and gives its norm before that."""
         weights = [weight for weight in self._precision.weights() if weight.grad is not None]
         norm = nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
         if self._settings.clip_grad_norm:

@@ -28,14 +28,16 @@ from simclr._monitor.knn import nearest, votes
 from simclr._monitor.thumbnails import grid, thumbnails, view_grid
 from simclr._randomness import FIXED_VIEWS
 
-_WATCHED, _BANK, _NEIGHBOURS = 1024, 2048, 20
+_SAMPLE, _BANK, _NEIGHBOURS = 1024, 2048, 20
 _PROJECTOR_AXES = 128
-_DEAR = 8  # so many times fewer, where a CPU adapts a network that is made for a GPU
-_CLOSE_UP = 0.25  # of the area. Beside smaller views a whole image is dear, so half are looked at
-_BUDGET = 0.025  # the share of training that `auto` spends on looking
+_FEWER_WHEN_ADAPTING = 8  # divides both samples, where a CPU adapts a large public encoder
+_CLOSE_UP = 0.25  # of the area. Whole images cost much more than such views, so samples are halved
+_BUDGET = 0.025  # the share of training that `auto` spends on evaluation
 
 
 class Monitor:
+    """Evaluates the network during pretraining, and writes pictures to TensorBoard."""
+
     def __init__(
         self,
         method: SimCLR,
@@ -53,17 +55,17 @@ class Monitor:
         self._area = math.prod(views.size) / math.prod(images.preprocessing.input_shape[:2])
         fewer = 2 if self._area < _CLOSE_UP else 1
         if settings.model.train_blocks != "all" and self._device.type == "cpu":
-            fewer = _DEAR
-        self._watched = shuffled[: max(_WATCHED // fewer, settings.batch_size)]
+            fewer = _FEWER_WHEN_ADAPTING
+        self._sample = shuffled[: max(_SAMPLE // fewer, settings.batch_size)]
         labelled = train[images.labels[train] >= 0]
         self._has_labels = bool(
-            self._has_validation and len(labelled) and (images.labels[self._watched] >= 0).any()
+            self._has_validation and len(labelled) and (images.labels[self._sample] >= 0).any()
         )
         self._bank = sample(labelled if self._has_labels else train, _BANK // fewer)
         self._pass = batch_for(images.preprocessing.input_shape, self._device)
-        self._check_watched_value()
+        self._check_best_by()
 
-    def _check_watched_value(self) -> None:
+    def _check_best_by(self) -> None:
         watch = self._settings.monitor
         is_measured, need = {
             "validation_loss": (self._has_validation, "dataset.valid_size above 0"),
@@ -77,15 +79,16 @@ class Monitor:
             raise UserError(f"watching {watch.best_by} needs {need}. Or change monitor.best_by.")
 
     def score(self, values: dict[str, float]) -> float | None:
-        """The watched value, turned so that higher is better."""
+        """The value that `monitor.best_by` names, signed so that higher is better."""
         name = self._settings.monitor.best_by
         return values[name] * (-1 if name == "validation_loss" else 1) if name in values else None
 
     def fewest_steps_between(self) -> float:
+        """The steps between evaluations that keep them a small share of the run."""
         if self._settings.monitor.patience:
             return 0
         per_image, batch = self._views.count * self._area, self._settings.batch_size
-        looked_at = len(self._watched) * (per_image + 1) + len(self._bank)
+        looked_at = len(self._sample) * (per_image + 1) + len(self._bank)
         passes = 3 if self._settings.model.train_blocks == "all" else 1  # forward and backward
         replays = or_else(self._settings.replay_passes, 1)
         return replays * looked_at / (passes * batch * per_image) / _BUDGET
@@ -104,9 +107,9 @@ class Monitor:
         if self._has_validation:
             values |= self._validation_loss(z)
         if is_enabled:
-            features, bank = self._embed(step, self._watched), self._embed(step, self._bank)
+            features, bank = self._embed(step, self._sample), self._embed(step, self._bank)
             values["effective_rank"] = effective_rank(
-                torch.cat([features, bank])[:_WATCHED].nan_to_num()
+                torch.cat([features, bank])[:_SAMPLE].nan_to_num()
             )
             values["alignment"], values["uniformity"] = (
                 alignment(z[:, 0], z[:, 1]),
@@ -115,13 +118,13 @@ class Monitor:
             similarities, places = nearest(features, [bank], _NEIGHBOURS)
             if self._has_labels:
                 values["knn_top1"] = self._knn_top1(similarities, self._bank[places.numpy()])
-            lines = np.column_stack([self._watched[:8], self._bank[places[:8, :8].numpy()]])
+            lines = np.column_stack([self._sample[:8], self._bank[places[:8, :8].numpy()]])
             picture = grid(thumbnails(self._images, lines.ravel(), 48), lines.shape[1])
             board.add_image("nearest_neighbours", picture, number, dataformats="HWC")
         return values
 
     def write_projector(self, step: Step[Any], board: SummaryWriter, number: int) -> None:
-        images, rows, folder = self._images, self._watched[:_WATCHED], Path(board.get_logdir())
+        images, rows, folder = self._images, self._sample[:_SAMPLE], Path(board.get_logdir())
         shutil.rmtree(
             folder / f"{number:05d}", ignore_errors=True
         )  # left by a kill at the very end
@@ -141,15 +144,15 @@ class Monitor:
     def _project_fixed_views(self, step: Step[Any]) -> Tensor:
         size = max(1, self._pass // self._views.count)
         key, projections = (self._settings.seed, FIXED_VIEWS), []
-        loaded = self._images.load(in_batches(self._watched, size), self._device)
+        loaded = self._images.load(in_batches(self._sample, size), self._device)
         for number, pixels in enumerate(loaded):
             projections.append(step.through(self._method, self._views(pixels, key, number * size)))
         return torch.cat(projections).float()
 
     def _validation_loss(self, z: Tensor) -> dict[str, float]:
-        """Over each run of one batch's length, so that it compares with the training loss."""
+        """The loss in batches of the training size, or of all there are, and its chance level."""
         size = min(len(z), self._settings.batch_size)
-        labels = torch.from_numpy(self._images.labels[self._watched]).to(z.device)
+        labels = torch.from_numpy(self._images.labels[self._sample]).to(z.device)
         starts = [min(start, len(z) - size) for start in range(0, len(z), size)]
         batches = [(z[at : at + size], labels[at : at + size]) for at in starts]
         losses = [self._method.loss(*batch, slice(0, size)) for batch in batches]
@@ -165,12 +168,12 @@ class Monitor:
     def _knn_top1(self, similarities: Tensor, neighbours: np.ndarray) -> float:
         labels, classes = torch.from_numpy(self._images.labels), len(self._images.classes)
         guesses = votes(similarities, labels[neighbours], classes, VOTE_TEMPERATURE).argmax(dim=1)
-        truth = labels[self._watched]
+        truth = labels[self._sample]
         return 100 * float((guesses == truth)[truth >= 0].float().mean())
 
 
 def _on_main_axes(features: Tensor) -> Tensor:
-    """TensorBoard writes and reads each value as text, and draws from the first few axes alone."""
+    """Projects on the main singular vectors, since TensorBoard keeps each value as text."""
     features = features.nan_to_num()
     return features @ torch.linalg.svd(features, full_matrices=False).Vh[:_PROJECTOR_AXES].T
 
@@ -199,8 +202,8 @@ _ADVICE = {
 }
 
 
-class Health:
-    """Takes each step's logged values in turn, and finds each problem once."""
+class HealthCheck:
+    """Warns once of each usual problem, from the values that are logged."""
 
     def __init__(self, temperature: float) -> None:
         self._found: list[str] = []

@@ -21,7 +21,7 @@ def _shown(views: Tensor, images: ImageSet) -> Tensor:
 
 
 def _gain(images: ImageSet) -> float:
-    """One for all pictures of a data set. An 8-bit image looks as it does in its file."""
+    """The brightening for all pictures of a data set. 8-bit images get none."""
     if not images.store.facts["depth"].any():
         return 1.0
     splits = images.splits
@@ -58,7 +58,7 @@ def grid(tiles: Tensor, columns: int) -> np.ndarray:
 
 
 def view_grid(images: ImageSet, rows: np.ndarray, views: RandomViews, seed: int) -> np.ndarray:
-    """A column for each image: the image itself, and under it up to four of its views."""
+    """A picture with a column for each image: the image, and under it up to four of its views."""
     pixels = images.pixels(sample(rows, 12, seed))
     made = images.preprocessing.denormalise(views(pixels, (seed, FIXED_VIEWS)))
     whole = center_view(pixels, images.preprocessing)

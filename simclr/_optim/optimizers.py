@@ -15,7 +15,10 @@ from simclr._migrations import regrouped_optimizer_state
 
 @contextmanager
 def undone_on_overflow(optimizer: torch.optim.Optimizer, *tensors: Tensor) -> Iterator[None]:
-    """GradScaler leaves `found_inf` on an optimizer that has `_step_supports_amp_scaling`."""
+    """Restores the tensors if fp16 gradients overflowed, without a read from the device.
+
+    GradScaler leaves `found_inf` on an optimizer that has `_step_supports_amp_scaling`.
+    """
     overflowed = getattr(optimizer, "found_inf", None)
     before = (
         [] if overflowed is None else [(each, each.clone(), overflowed > 0) for each in tensors]
@@ -29,7 +32,10 @@ _TRUST = 0.001
 
 
 class Lars(torch.optim.Optimizer):
-    """Norms and biases, in the groups not marked `matrices`, take plain momentum steps."""
+    """LARS: momentum SGD whose step for each matrix is in proportion to the matrix's norm.
+
+    Norms and biases, in the groups not marked `matrices`, take plain momentum steps.
+    """
 
     _step_supports_amp_scaling = True
 
@@ -122,7 +128,7 @@ def scaled_rate(rate: float, settings: SettledTraining) -> float:
 def build_optimizer(
     parts: Sequence[tuple[nn.Module, float]], settings: SettledTraining
 ) -> torch.optim.Optimizer:
-    """`parts` pairs each part of the model, already on its device, with its rate."""
+    """Builds the optimizer for `parts` of a model, each on its device and with its rate."""
     groups = [group for part, rate in parts for group in _groups(part, rate, settings)]
     # apex swaps the weights for copies and replaces `step`, which fused kernels do not expect.
     fused = settings.amp_backend == "native" and groups[0]["params"][0].device.type in _FUSING
@@ -131,7 +137,7 @@ def build_optimizer(
     optimizer = _optimizer(groups, settings, fused)
 
     def as_chosen_now(_: object, state: dict[str, Any]) -> dict[str, Any]:
-        """A checkpoint may come from a device or a release that chose otherwise."""
+        """Adapts a saved state, which may come from another device or release."""
         state = regrouped_optimizer_state(state, optimizer, [part for part, _ in parts])
         return state | {"param_groups": [each | {"fused": fused} for each in state["param_groups"]]}
 

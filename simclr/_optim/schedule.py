@@ -12,7 +12,10 @@ _LONGEST_WARMUP = 0.5  # the share of the run that an overlong warm-up is cut to
 
 @dataclass
 class Schedule:
-    """A run lasts `steps` or `seconds`. The rise ends at whichever of its limits comes first."""
+    """The learning rate's schedule, for a run of `steps` or of `seconds`.
+
+    A run lasts `steps` or `seconds`. The rise ends at whichever of its limits comes first.
+    """
 
     steps: int | None
     seconds: float | None

@@ -42,7 +42,7 @@ def pretrain(
     layers = _layers_of(configs)
     own = CustomParts.take_from(overrides)
     layers.append(from_python(overrides | ({"own_parts": own.names} if own.names else {})))
-    with own.thawed_afterwards():
+    with own.unfrozen_afterwards():
         run = _start({}, layers, data, own, out, resume, dry_run, words=())
     if own.model is not None and not dry_run:  # other processes may have done the training
         from simclr._models.loading import read_weights
@@ -52,7 +52,7 @@ def pretrain(
 
 
 def pretrain_without(made_test: list[str], configs: Sequence[Config], data: Any, out: Path) -> Path:
-    """For a caller that has made its own test split. It goes on with any run in `out`."""
+    """Pretrains without the images of a given test split, and resumes any run in `out`."""
     return _start(
         {}, _layers_of(configs), data, CustomParts(), out, out.exists(), False, (), made_test
     )
@@ -67,7 +67,7 @@ def _layers_of(configs: Sequence[Config]) -> list[dict[str, Any]]:
 
 
 def main(argv: Sequence[str] | None = None, script: str | None = None) -> int:
-    """With `script`, the config.yaml beside it stands in for a missing --config."""
+    """Runs the command. With `script`, the config.yaml beside it stands in for --config."""
     program = ("python", sys.argv[0]) if script else ("python", "-m", "simclr")
     parser = new_parser(" ".join(program), "Pretrain an image encoder with SimCLR, without labels.")
     recipes = sorted(path.stem for path in Path(__file__).parents[1].glob("recipes/*.yaml"))

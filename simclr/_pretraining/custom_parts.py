@@ -1,4 +1,4 @@
-"""The parts that a Python caller may bring, and the checks that they can be trained."""
+"""A user's own model, augmentation and loss, and the checks that they can be trained."""
 
 import copy
 from collections.abc import Iterator
@@ -42,8 +42,8 @@ class CustomParts:
         return [field.name for field in fields(self) if getattr(self, field.name) is not None]
 
     @contextmanager
-    def thawed_afterwards(self) -> Iterator[None]:
-        """`model.train_blocks` freezes weights, which a later run must not find frozen."""
+    def unfrozen_afterwards(self) -> Iterator[None]:
+        """Unfreezes, at the end, the weights that `model.train_blocks` froze."""
         is_module = hasattr(self.model, "parameters") and not isinstance(self.model, type)
         weights = list(self.model.parameters()) if self.model is not None and is_module else []
         trainable = [weight for weight in weights if weight.requires_grad]

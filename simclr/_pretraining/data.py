@@ -1,4 +1,4 @@
-"""The images of a pretraining run, and the views that are made of them."""
+"""Opens the images of a pretraining run, and holds some out for validation."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +37,10 @@ class Data:
 def source_of(
     claim: Claim[PretrainSettings], origin: EncoderSource | None, python_data: Any
 ) -> DataSource:
-    """A run that starts from another goes on with its data and its split, unless told otherwise."""
+    """Chooses the run's data.
+
+    A run that starts from another goes on with its data and its split, unless told otherwise.
+    """
     given, named = claim.settings.dataset, claim.request.named
     if claim.saved:
         return DataSource(given, python_data, past=Past(claim.folder.recorded("test")))
@@ -87,7 +90,7 @@ def open_data(
 
 
 def _as_labelled(catalog: Catalog, past: Past) -> Catalog:
-    """Images with several labels need a test split too, unless the run that goes on made none."""
+    """Reads multilabel cells, so that they get a test split, unless a resumed run made none."""
     sets = catalog.label_sets
     made_none = past.recorded_test is not None and not past.recorded_test and not past.history
     if not sets or sets.flaw or not sets.has_several or any(catalog.labels or ()) or made_none:
@@ -98,7 +101,7 @@ def _as_labelled(catalog: Catalog, past: Past) -> Catalog:
 def _sized_for(
     augment: Augment, catalog: Catalog, settings: DatasetSettings, largest_side: int
 ) -> DatasetSettings:
-    """An encoder is used at the size of the views that it was trained on."""
+    """Sets the input shape to that of the views which the user's augmentation makes."""
     typical = typical_image(catalog, settings.band_axis)
     side = min(*typical.size, largest_side)
     bands = typical.bands if settings.bands == "auto" else len(settings.bands)

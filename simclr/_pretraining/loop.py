@@ -17,7 +17,7 @@ from simclr._files import atomic
 from simclr._inputs import EncoderSource
 from simclr._models.state_dict import state_of
 from simclr._models.weights import Start, Weights
-from simclr._monitor.monitor import Health, Monitor
+from simclr._monitor.monitor import HealthCheck, Monitor
 from simclr._monitor.thumbnails import view_grid
 from simclr._pretraining.custom_parts import CustomParts
 from simclr._pretraining.data import source_of
@@ -62,7 +62,7 @@ def _train(run: Run[Any], monitor: Monitor, settings: PretrainSettings, world: W
     if watch.enabled and clock.step == 0:
         world.lead(lambda: monitor.write_start(run.board))
 
-    health, latest = Health(settings.loss.temperature), dict[str, float]()
+    health, latest = HealthCheck(settings.loss.temperature), dict[str, float]()
     for values in run.steps(watch.patience):
         if run.is_evaluation_due():
             with run.evaluating() as step:

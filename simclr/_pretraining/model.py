@@ -34,7 +34,7 @@ _SMALLEST_VIEW, _FEWEST_PATCHES = 16, 4  # along a side
 
 
 def small_stem_for(settings: PretrainSettings, side: int) -> str:
-    """Close-ups make the full resolution affordable, if the choice of views is ours."""
+    """The small network's stem. Close-up views make the full resolution affordable."""
     augment = settings.augment
     is_ours = augment.crop_scale == augment.view_scale == "auto"
     may_close_up = is_ours and "augment" not in settings.own_parts
@@ -43,7 +43,7 @@ def small_stem_for(settings: PretrainSettings, side: int) -> str:
 
 
 def budget_of(settings: PretrainSettings, side: int, stem: str, device: torch.device) -> float:
-    """In seconds on two cores with bf16, at 32 px."""
+    """The run's nominal compute, in seconds on two cores with bf16, at 32 px."""
     seconds: float = _USUAL_SECONDS
     if settings.max_minutes:
         cpu_speed = (
@@ -60,7 +60,7 @@ def width_for(budget: float) -> int:
 
 
 def view_scale_for(settings: PretrainSettings, budget: float, side: int, stem: str) -> float:
-    """The side of a view is a multiple of four, so that both poolings divide it."""
+    """The small network's view scale. A view's side is a multiple of 4, for two poolings."""
     scale = next(scale for limit, scale in _VIEW_SCALES.items() if budget <= limit)
     if stem == "small" and side > _SMALL_STEM_UP_TO and settings.augment.crop_scale == "auto":
         scale -= _CLOSER_BY
@@ -68,13 +68,13 @@ def view_scale_for(settings: PretrainSettings, budget: float, side: int, stem: s
 
 
 def crop_scale_for(view_scale: float) -> tuple[float, float]:
-    """A view shrinks its crop by half at most, so training sees detail as evaluation does."""
+    """The crop areas that a view shrinks by half at most, to keep the detail of evaluation."""
     least, most = (round(share * min(1, 2 * view_scale) ** 2, 4) for share in _CROPS)
     return least, most
 
 
 def view_scale_for_patches(side: int, patch: int | None) -> float:
-    """A transformer adapts as well on views of half the side, at under a third of the cost."""
+    """A transformer's view scale: half the side adapts as well, at under a third of the cost."""
     if patch is None or patch == 1:
         return 1.0
     return min(1.0, max(_FEWEST_PATCHES, side // (2 * patch)) * patch / side)

@@ -57,6 +57,8 @@ _GPU_EPOCHS, _MOST_EPOCHS = 100, 200
 
 @dataclass(frozen=True)
 class Plan:
+    """A run's settings without any `auto`, and the parts that were built from them."""
+
     settings: SettledPretraining
     data: Data
     network: ResNetSimCLR
@@ -79,7 +81,9 @@ class Plan:
         fresh = Batches(
             order, partial(images.load, device=world.device), torch.tensor(images.labels)
         )
-        schedule, cadence = planning.timing(settings, order.steps_per_epoch, fewest_steps_between)
+        schedule, eval_schedule = planning.timing(
+            settings, order.steps_per_epoch, fewest_steps_between
+        )
         steps: tuple[Feed[Any], Step[Any], Schedule] = (
             self.replaying.parts(fresh, self.views, schedule, optimizer, settings, world)
             if self.replaying
@@ -88,7 +92,7 @@ class Plan:
         return Training(
             settings,
             *steps,
-            cadence,
+            eval_schedule,
             self.fingerprints(),
             LeftOut(made_test, valid, images.unreadable()),
             self._weights,
@@ -126,7 +130,10 @@ def make_plan(
     own: CustomParts,
     world: World,
 ) -> Plan:
-    """`start` has the weights to go on from. On a resume, they are not the run's `first`."""
+    """Opens the data, builds the network, and settles each `auto`.
+
+    `start` has the weights to go on from. On a resume, they are not the run's `first`.
+    """
     device, given = world.device, planning.with_precision(given, world)
     catalog = source.catalog()
     start = start and source.sized(start, catalog, device)

@@ -28,8 +28,8 @@ _OPERATIONS_A_SECOND = 5e10  # of a thread. Nominal, so that one command always 
 _STEP_COST = 4  # forward passes: one, two for the backward pass, and one for the rest
 
 
-class _SecondHalf(SimCLR):
-    """Takes the frozen blocks' outputs in the place of views."""
+class _TrainedBlocks(SimCLR):
+    """SimCLR on the trained blocks alone, which takes the frozen blocks' outputs as views."""
 
     def __init__(self, whole: SimCLR, network: ResNetSimCLR, cut: Cut) -> None:
         super().__init__(network, whole.views, whole.settings, whole.pair_loss)
@@ -78,7 +78,10 @@ def plan_replay(
     views: RandomViews,
     world: World,
 ) -> Replaying | None:
-    """`auto` replays where compute is short: on a CPU, in a budget whose views fit in memory."""
+    """Plans the replay, or gives None for a run without one.
+
+    `auto` replays where compute is short: on a CPU, in a budget whose views fit in memory.
+    """
     wanted, blocks = settings.replay_passes, settings.model.train_blocks
     is_short = settings.max_minutes and world.device.type == "cpu" and not method.is_custom
     if wanted == 1 or blocks == "all" or (wanted == "auto" and (settings.compile or not is_short)):
@@ -91,7 +94,7 @@ def plan_replay(
             f"the last blocks of {network._architecture} take more from the frozen ones than one "
             "tensor, so those cannot be replayed. Set replay_passes=1."
         )
-    second = _SecondHalf(method, network, cut)
+    second = _TrainedBlocks(method, network, cut)
     count = views.count * settings.batch_size / world.size  # of views in a step
     with torch.no_grad(), in_eval_mode(network):
         middle = cut.front(cut.blank)

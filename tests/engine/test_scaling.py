@@ -28,7 +28,7 @@ from torch import nn
 import simclr
 from simclr._engine import devices
 from simclr._engine.distributed import World
-from simclr._engine.gradient_cache import Passes, split_evenly, with_shared_batch_norm
+from simclr._engine.gradient_cache import GradientCache, split_evenly, with_sync_batch_norm
 from simclr._engine.precision import NativePrecision
 from simclr._errors import StoppedError, UserError
 
@@ -115,7 +115,9 @@ def test_a_replay_repeats_dropout_and_updates_batch_norm_once():
         return (outputs @ outputs.T).logsumexp(1).mean()
 
     precision = NativePrecision(torch.optim.SGD(model.parameters()), CPU, "fp32")
-    Passes(model, precision, World(CPU), compiled=False).backpropagate(pieces, forward, loss_of)
+    GradientCache(model, precision, World(CPU), compiled=False).backpropagate(
+        pieces, forward, loss_of
+    )
     loss_of(torch.cat([forward(piece, twin) for piece in pieces])).backward()
     torch.testing.assert_close(*([w.grad for w in each.parameters()] for each in (model, twin)))
     torch.testing.assert_close(model[0].running_mean, 0.1 * inputs.mean(dim=0))
@@ -139,7 +141,7 @@ def test_auto_splits_a_batch_that_would_not_fit(shapes, monkeypatch, capsys):
 
 
 def test_running_out_of_memory_names_the_key(shapes, monkeypatch):
-    monkeypatch.setattr(Passes, "backpropagate", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(GradientCache, "backpropagate", lambda *_: torch.empty(2**50))
     with pytest.raises(UserError, match="out of memory.*micro_batch_size=7"):
         simclr.pretrain(PLAIN, data=shapes)
 
@@ -149,7 +151,7 @@ def test_shared_batch_norm_keeps_timms_activations():
     for norm in (part for part in model.modules() if isinstance(part, nn.BatchNorm2d)):
         nn.init.normal_(norm.bias)
     images = torch.randn(2, 3, 32, 32)
-    expected, shared = model(images), with_shared_batch_norm(model).eval()
+    expected, shared = model(images), with_sync_batch_norm(model).eval()
     assert any(isinstance(part, nn.SyncBatchNorm) for part in shared.modules())
     torch.testing.assert_close(shared(images), expected)
 

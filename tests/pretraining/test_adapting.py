@@ -11,7 +11,7 @@ import simclr
 from feature_eval import knn_probe, linear_probe
 from simclr._config.schema import SettledTraining
 from simclr._data.preprocessing import Preprocessing
-from simclr._engine.gradient_cache import with_shared_batch_norm
+from simclr._engine.gradient_cache import with_sync_batch_norm
 from simclr._errors import StoppedError, UserError
 from simclr._models.adaptation import sized_for
 from simclr._models.architecture import Architecture
@@ -77,7 +77,7 @@ def test_frozen_blocks_are_out_of_the_backward_pass_and_thaw_afterwards(shapes):
 def test_frozen_statistics_stay_frozen_when_they_are_shared_between_gpus():
     network = simclr.ResNetSimCLR("resnet_small", width=8)
     network._frozen = freeze_all_but(network.backbone, 1, torch.zeros(2, 3, 16, 16))
-    backbone = with_shared_batch_norm(network).train().backbone
+    backbone = with_sync_batch_norm(network).train().backbone
     assert (backbone.stem[2].training, backbone.expansion[2].training) == (False, True)
 
 

@@ -7,7 +7,7 @@ from support import TINY, assert_same_weights, events, metrics, patterns, saved
 
 import simclr
 from simclr import _metrics as measures
-from simclr._monitor.monitor import Health
+from simclr._monitor.monitor import HealthCheck
 
 SCALARS = {
     *("train_loss", "validation_loss", "chance_loss", "cosine_lr_decay", "contrastive_top1"),
@@ -89,7 +89,7 @@ def test_each_warning_comes_once(change, phrase, capsys):
         "contrastive_top1": 50,
         "data_wait_share": 0,
     }
-    health = Health(0.2)
+    health = HealthCheck(0.2)
     for step in range(20, 401, 20):
         health.check(healthy | change, step, step / 400)
     warnings = capsys.readouterr().err.splitlines()

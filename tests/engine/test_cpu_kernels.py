@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import simclr
 from simclr._engine import cpu_kernels, step
-from simclr._engine.cpu_kernels import Shortcuts
+from simclr._engine.cpu_kernels import CpuKernels
 
 
 def run(network, maps):
@@ -25,7 +25,7 @@ def run(network, maps):
 def both_ways(network, *shape, dtype=torch.float64):
     maps = torch.randn(*shape, dtype=dtype, requires_grad=True)
     expected, _ = run(network.to(dtype), maps)
-    with Shortcuts():
+    with CpuKernels():
         found, operations = run(network, maps)
     return found, expected, torch.ops.aten.convolution in operations
 
@@ -78,7 +78,7 @@ def test_bf16_keeps_the_direct_convolution():
     conv, maps = nn.Conv2d(16, 5, 3, padding=1, bias=False), torch.randn(32, 16, 8, 8)
     with torch.autocast("cpu", torch.bfloat16):
         expected = conv(maps)
-        with Shortcuts():
+        with CpuKernels():
             assert torch.equal(conv(maps), expected)
 
 
@@ -106,7 +106,7 @@ def test_a_run_takes_them_and_follows_the_same_path(shapes, monkeypatch):
     monkeypatch.setattr(cpu_kernels, "convolve", Mock(wraps=cpu_kernels.convolve))
     found = simclr.pretrain(settings, data=shapes, out="with")
     assert cpu_kernels.convolve.call_count >= 3
-    monkeypatch.setattr(step, "Shortcuts", nullcontext)
+    monkeypatch.setattr(step, "CpuKernels", nullcontext)
     expected = simclr.pretrain(settings, data=shapes, out="without")
     for name in ("train_loss", "gradient_norm"):
         assert metrics(found, name) == pytest.approx(metrics(expected, name), rel=1e-3)
@@ -125,7 +125,7 @@ def test_attention_in_bf16_is_the_fused_kernels(options):
         return outputs.float(), *torch.autograd.grad(outputs.sin().sum(), inputs)
 
     expected = attended()
-    with torch.autocast("cpu"), Shortcuts(), FlopCounterMode(display=False) as counter:
+    with torch.autocast("cpu"), CpuKernels(), FlopCounterMode(display=False) as counter:
         found = attended()
     is_plain = not {"is_causal", "attn_mask"} & options.keys()
     assert (torch.ops.aten.bmm in counter.get_flop_counts().get("Global", ())) == is_plain
