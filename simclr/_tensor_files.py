@@ -58,13 +58,20 @@ def save_tensors(content: Mapping[str, Any], path: Path) -> None:
 def write_tensors(content: Mapping[str, Any], draft: Path) -> None:
     try:
         with draft.open("wb") as file:
-            torch.save(content, file)
+            torch.save(_on_cpu(content), file)
             file.flush()
             os.fsync(file.fileno())
     except RuntimeError as error:
         if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own error
             raise error.__context__ from None
         raise
+
+
+def _on_cpu(content: Any) -> Any:
+    """Nested dicts with their tensors on the CPU, so that the file opens on any machine."""
+    if isinstance(content, dict):
+        return {key: _on_cpu(value) for key, value in content.items()}
+    return content.cpu() if isinstance(content, torch.Tensor) else content
 
 
 def load_tensors(path: Path, mapped: bool = False) -> Any:

@@ -6,15 +6,19 @@ import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from simclr._console import warn
-from simclr._engine.distributed import job_size
 from simclr._errors import UserError, first_line
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def job_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def device_kind(name: str) -> str:
@@ -43,8 +47,10 @@ def choose_device(name: str, gpu_ids: Sequence[int] | None = None) -> torch.devi
     if ":" in name and processes > 1:
         raise UserError(f"several processes cannot share {name}. Set device=cuda.")
     if gpu_ids and len(gpu_ids) < processes:
-        warn("gpu_ids names fewer GPUs than there are processes, so each takes its local rank's")
-        gpu_ids = None
+        raise UserError(
+            f"gpu_ids names {len(gpu_ids)} of the {processes} GPUs that this node's processes "
+            "need. Name one for each, or set gpu_ids=null."
+        )
     listed = gpu_ids[local_rank] if gpu_ids else local_rank
     index = int(name.partition(":")[2] or listed)
     if index >= torch.cuda.device_count():
@@ -113,19 +119,17 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 
 @contextmanager
-def tensor_float32(device: torch.device) -> Iterator[None]:
-    """Lets a GPU round the network's products. The loss stays outside, in full float32."""
-    products = torch.backends.cuda.matmul
+def full_float32() -> Iterator[None]:
+    """Keeps cuDNN from rounding float32 convolutions to TF32, as it does by default."""
+    cudnn: Any = torch.backends.cudnn
     # Of torch's two interfaces, only the newer can always be read, and only the older sets both.
-    if device.type != "cuda" or (before := products.fp32_precision) == "tf32":
-        yield
-        return
-    products.allow_tf32 = True
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = False
     try:
         yield
     finally:
-        products.allow_tf32 = False
-        products.fp32_precision = before
+        cudnn.allow_tf32 = before[0] == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 @contextmanager
@@ -193,20 +197,27 @@ def _memory_for_activations(device: torch.device) -> float:
     return _CPU_SHARE * total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. Only CUDA has a class of error for that."""
+    text = str(error)
+    return isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text
+
+
 @contextmanager
-def explaining_batch_errors(key: str, size: int) -> Iterator[None]:
+def explaining_batch_errors(size: int) -> Iterator[None]:
     """Names the setting to change when a pass is too large for memory, or too small for a norm."""
     try:
         yield
     except (RuntimeError, MemoryError, ValueError) as error:
-        text = str(error)
-        if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+        if is_out_of_memory(error):
+            remedy = f"Set micro_batch_size={size // 2} or lower"
+            if size < 4:
+                remedy = "Lower dataset.input_shape or batch_size, or choose a smaller network"
             raise UserError(
-                f"out of memory with {size:,} images a pass ({first_line(error)}). "
-                f"Set {key}={max(1, size // 2)} or lower."
+                f"out of memory with {size:,} images a pass ({first_line(error)}). {remedy}."
             ) from error
-        if "more than 1 value per channel" in text:
+        if "more than 1 value per channel" in str(error):
             raise UserError(
-                f"BatchNorm cannot train on one image a pass. Raise {key} and batch_size."
+                "BatchNorm cannot train on one image a pass. Raise micro_batch_size and batch_size."
             ) from error
         raise

@@ -1,6 +1,5 @@
 """The processes of a job, and the collective operations between them."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.nn import functional as F
 
+from simclr._engine.devices import full_float32, job_size
 from simclr._errors import ReportedError, TrainingError, first_line
 from simclr._processes import reusing_freed_memory
 
@@ -110,15 +110,15 @@ class _Gather(torch.autograd.Function):
         return gradient[ctx.own], None, None
 
 
-def job_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
 @contextmanager
 def joined(device: torch.device) -> Iterator[World]:
-    """Joins the job that torchrun or the launcher described in the environment, if any."""
+    """Sets the process up for a device, and joins any job that the environment describes."""
     alone = nullcontext(World(device))
-    with reusing_freed_memory(), alone if job_size() == 1 else _process_group(device) as world:
+    with (
+        reusing_freed_memory(),
+        full_float32() if device.type == "cuda" else nullcontext(),
+        alone if job_size() == 1 else _process_group(device) as world,
+    ):
         yield world
 
 

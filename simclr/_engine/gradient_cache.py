@@ -12,7 +12,6 @@ from torch import distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from simclr._engine.devices import tensor_float32
 from simclr._engine.distributed import World
 from simclr._engine.method import Method
 from simclr._engine.precision import Precision
@@ -22,7 +21,7 @@ class GradientCache:
     """Runs the forward and backward passes of a step, over its micro-batches."""
 
     def __init__(self, method: Method, precision: Precision, world: World, compiled: bool) -> None:
-        self._precision, self._device, self._parallel = precision, world.device, None
+        self._precision, self._parallel = precision, None
         self.method: Callable[[Tensor], Tensor] = method
         if world.size > 1:
             self.method = self._parallel = _replicated(method, world)
@@ -60,8 +59,7 @@ class GradientCache:
         return loss
 
     def _backward(self, outputs: Tensor, gradient: Tensor, last: bool) -> None:
-        with tensor_float32(self._device):
-            self._precision.backward((outputs.float() * gradient).sum(), last)
+        self._precision.backward((outputs.float() * gradient).sum(), last)
 
     @contextmanager
     def _statistics_updated_once(self) -> Iterator[Callable[[float], None]]:

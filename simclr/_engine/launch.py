@@ -78,7 +78,8 @@ def _supervise(job: Callable[[World], Any], settings: TrainingSettings, count: i
                 rank = ranks.pop(receiver)
                 outcomes[rank] = _outcome(receiver, rank)
     except BaseException:
-        forward(signal.SIGKILL)
+        for process in processes:
+            process.kill()
         raise
     finally:
         for process in processes:

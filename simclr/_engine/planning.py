@@ -34,7 +34,7 @@ class Workload(NamedTuple):
     images: int
     usual_batch: int
     usual_rate: float
-    usual_epochs: Callable[[int], int]  # given the steps in an epoch
+    usual_epochs: Callable[[int], float]  # given the steps in an epoch
 
 
 def with_precision(settings: S, world: World) -> S:
@@ -73,7 +73,12 @@ def settle(
     world.wait_for_all()  # another node may have been decoding for hours
     batch = _batch_size(settings, work, world)
     per_epoch = work.images // batch
-    settings = settings.updated(epochs=or_else(settings.epochs, work.usual_epochs(per_epoch)))
+    if settings.epochs == "auto":
+        epochs = work.usual_epochs(per_epoch)
+        if epochs >= 1:
+            settings = settings.updated(epochs=round(epochs))
+        else:
+            settings = settings.updated(epochs=None, max_steps=math.ceil(epochs * per_epoch))
     steps = total_steps(settings, per_epoch)
     # Under a time budget, no number of epochs can state a share of the run.
     warmup = float(f"{share_of(AUTO_WARMUP) * steps / per_epoch:.3g}") if steps else AUTO_WARMUP
@@ -153,7 +158,11 @@ def _obstacle_to_compiling(device: torch.device) -> str | None:
 
 
 def training_rows(
-    settings: SettledTraining, given: TrainingSettings, images: int, world: World
+    settings: SettledTraining,
+    given: TrainingSettings,
+    images: int,
+    world: World,
+    length_rule: str = "suits this device and data",
 ) -> list[tuple[str, str]]:
     """The lines of the plan about training. `given` shows which values `auto` chose."""
     batch, micro = settings.batch_size, settings.micro_batch_size
@@ -166,13 +175,14 @@ def training_rows(
     processes = f" x {world.size} processes" if world.size > 1 else ""
     extras = ", apex" * (settings.amp_backend == "apex") + ", compiled" * settings.compile
     return [
-        ("length", length + because(given.epochs, "suits this device and data")),
+        ("length", length + because(given.epochs, length_rule)),
         ("batch", f"{batch:,} images{split}" + because(given.batch_size, "suits this device")),
         (
             "optimizer",
             f"{settings.optimizer}, rate {rate:.3g}, decay {settings.weight_decay:g}"
             + because(given.learning_rate, "suits this backbone"),
         ),
+        ("schedule", str(Schedule.of(settings, images // batch))),
         (
             "device",
             f"{describe_device(world.device)}{processes}, {settings.precision}{extras}"

@@ -16,7 +16,6 @@ from simclr._config.schema import SettledTraining, TrainingSettings
 from simclr._console import Progress, notice
 from simclr._engine.batches import Batch, Feed, T
 from simclr._engine.clock import Clock, EvalSchedule, Speedometer
-from simclr._engine.devices import explaining_batch_errors
 from simclr._engine.distributed import World
 from simclr._engine.recorder import Claim, LeftOut, Recorder
 from simclr._engine.signals import listening_for_a_stop
@@ -120,8 +119,7 @@ class Run(Generic[T]):
         rate_factor = clock.tick(seconds)
         is_first_or_last = clock.step == 1 or clock.progress == 1
         is_logged = is_first_or_last or clock.step % settings.log_every_n_steps == 0
-        with explaining_batch_errors("micro_batch_size", settings.micro_batch_size):
-            measures = self._step(batch, rate_factor, is_logged)
+        measures = self._step(batch, rate_factor, is_logged)
         if not is_logged:
             return {}
         self._step.check_loss()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, Generic
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from simclr._config.schema import SettledTraining
+from simclr._console import notice
 from simclr._engine.batches import Batch, T, Views
 from simclr._engine.cpu_kernels import CpuKernels
-from simclr._engine.devices import layout_for, tensor_float32
+from simclr._engine.devices import explaining_batch_errors, is_out_of_memory, layout_for
 from simclr._engine.distributed import World
 from simclr._engine.gradient_cache import GradientCache, split_evenly, with_sync_batch_norm
 from simclr._engine.method import Measures, Method
@@ -35,7 +37,7 @@ class Step(Generic[T]):
         world: World,
     ) -> None:
         self.method, self._views, self._settings, self._world = method, views, settings, world
-        self._optimizer = optimizer
+        self._optimizer, self._micro_batch_size = optimizer, settings.micro_batch_size
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         if world.size > 1 and world.device.type == "cuda":
             method.network = with_sync_batch_norm(method.network)
@@ -63,22 +65,40 @@ class Step(Generic[T]):
             weight = (own.stop - own.start) * self._world.size / count  # shares may be uneven
             return self._loss(embeddings, batch.labels, own) * weight
 
-        self._optimizer.zero_grad()
-        loss = self._gradient_cache.backpropagate(
-            self._micro_batches(batch), lambda piece: self._embed(batch, piece), loss_of
-        )
+        loss = self._backpropagate(batch, loss_of)
         is_first_bad = (self._first_bad_step == 0) & ~loss.isfinite()
         self._first_bad_step += is_first_bad * batch.step  # read later, so as not to wait for it
         measures["train_loss"] = loss
         if measured or self._settings.clip_grad_norm:
             measures["gradient_norm"] = self._clip()
-        self._precision.step()
+        with explaining_batch_errors(self._micro_batch_size):  # the first step makes its state
+            self._precision.step()
         return measures | {"cosine_lr_decay": self._peak_rates[0] * rate_factor}
+
+    def _backpropagate(self, batch: Batch[T], loss_of: Callable[[Tensor], Tensor]) -> Tensor:
+        """Takes the gradient, and halves the micro-batch whenever memory runs out."""
+        # Other processes would be left waiting in a collective, and apex in the middle of a pass.
+        may_retry = self._world.size == 1 and self._settings.amp_backend == "native"
+        while True:
+            size = self._micro_batch_size
+            self._optimizer.zero_grad()
+            with explaining_batch_errors(size):
+                try:
+                    pieces, forward = self._micro_batches(batch), partial(self._embed, batch)
+                    return self._gradient_cache.backpropagate(pieces, forward, loss_of)
+                except (RuntimeError, MemoryError) as error:
+                    if not (may_retry and is_out_of_memory(error) and size >= 4):
+                        raise
+            self._micro_batch_size = math.ceil(size / 2)
+            notice(
+                f"out of memory at step {batch.step:,}, so a pass now takes up to "
+                f"{self._micro_batch_size:,} images; the loss still covers the whole batch"
+            )
 
     def _micro_batches(self, batch: Batch[T]) -> list[slice]:
         """The micro-batches. Each process has as many, since synchronised BatchNorm needs it."""
         share = len(batch.labels) / self._world.size
-        parts = min(math.floor(share), math.ceil(share / self._settings.micro_batch_size))
+        parts = min(math.floor(share), math.ceil(share / self._micro_batch_size))
         return split_evenly(batch.own.stop - batch.own.start, parts)
 
     def _embed(self, batch: Batch[T], piece: slice) -> Tensor:
@@ -87,8 +107,7 @@ class Step(Generic[T]):
         inputs = self._views(images, (seed, VIEWS, batch.step), position)
         # Seeded here, so that dropout repeats in a replay and after a resume.
         seed_generator(self._world.device, seed_of(seed, NETWORK, batch.step, position))
-        with tensor_float32(self._world.device):
-            return self.through(self._gradient_cache.method, inputs)
+        return self.through(self._gradient_cache.method, inputs)
 
     def through(self, network: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """Calls the method, or a part of it, in the precision and the layout of training."""

@@ -96,8 +96,12 @@ class Monitor:
     def write_start(self, board: SummaryWriter) -> None:
         picture = view_grid(self._images, self._train, self._views, self._settings.seed)
         board.add_image("views", picture, 0, dataformats="HWC")
-        losses = ["^train_loss$", "^chance_loss$", "^validation_loss$", "^validation_chance_loss$"]
-        board.add_custom_scalars_multilinechart(losses, "loss", "beside its chance level")
+        # Chance depends on the batch's size, and validation may have fewer images than a batch.
+        charts = {
+            "training": ["Multiline", ["^train_loss$", "^chance_loss$"]],
+            "validation": ["Multiline", ["^validation_loss$", "^validation_chance_loss$"]],
+        }
+        board.add_custom_scalars({"loss and its chance level": charts})
 
     def evaluate(self, step: Step[Any], board: SummaryWriter, number: int) -> dict[str, float]:
         values, is_enabled = dict[str, float](), self._settings.monitor.enabled

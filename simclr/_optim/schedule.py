@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from simclr._config.fields import or_else, share_of
 from simclr._config.schema import AUTO_WARMUP, TrainingSettings
-from simclr._console import notice
 
 _LONGEST_WARMUP = 0.5  # the share of the run that an overlong warm-up is cut to
 
@@ -38,11 +37,17 @@ class Schedule:
         warmup = max(1, round(length * steps_per_epoch))
         if steps is None:
             return cls(steps, seconds, warmup, _LONGEST_WARMUP)
-        if warmup >= steps > 1:
-            notice(f"a warm-up of {warmup:,} steps would fill the run, so it takes the first half")
         return cls(
             steps, seconds, warmup if warmup < steps else max(1, steps * _LONGEST_WARMUP // 1)
         )
+
+    def __str__(self) -> str:
+        limits = []
+        if self.warmup_steps < math.inf:
+            limits.append(f"{self.warmup_steps:,.0f} step{'s' * (self.warmup_steps > 1)}")
+        if self.warmup_share < math.inf:
+            limits.append(f"{100 * self.warmup_share:g}% of the run")
+        return f"linear warm-up over {', at most '.join(limits)}, then cosine decay to 0"
 
     def spent(self, step: int, seconds: float) -> float:
         return min(1.0, step / self.steps if self.steps else seconds / (self.seconds or math.inf))

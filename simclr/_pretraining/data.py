@@ -23,7 +23,7 @@ from simclr._errors import UserError
 from simclr._inputs import DataSource, EncoderSource
 
 _FEWEST_IMAGES = 4
-CPU_SIDE, _GPU_SIDE = 64, 224
+CPU_SIDE, _CUDA_SIDE = 64, 224
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def source_of(
     is_named = "dataset.source" in named
     if not origin or (is_named and stated.get("dataset.source", "") != given.source):
         return DataSource(given, python_data)
-    if "dataset.source" not in stated:
+    if not stated:  # public or foreign weights; an export of ours had data, and no longer names it
         notice(f"{origin.name} comes with no data, and --data names none, so the sample is used")
         return DataSource(given)
     if "dataset.valid_size" not in named:
@@ -59,7 +59,7 @@ def source_of(
 
 
 def largest_side_for(device: torch.device) -> int:
-    return CPU_SIDE if device.type == "cpu" else _GPU_SIDE
+    return _CUDA_SIDE if device.type == "cuda" else CPU_SIDE
 
 
 def open_data(

@@ -110,6 +110,7 @@ def _summary(values: dict[str, float]) -> str:
         "train_loss": ": loss {:.3f}",
         "chance_loss": " (chance is {:.3f})",
         "validation_loss": ", validation loss {:.3f}",
+        "validation_chance_loss": " (chance is {:.3f})",
         "knn_top1": ", validation kNN {:.1f}%",
     }
     return "".join(

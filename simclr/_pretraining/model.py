@@ -25,7 +25,7 @@ from simclr._randomness import seeded
 
 _SMALL_STEM_UP_TO, _CLOSE_UPS_UP_TO = 40, 64
 _USUAL_SECONDS = 180  # stands in for a length in epochs or steps
-_FP32_SPEED, _GPU_SPEED = 0.4, 100  # beside two cores with bf16
+_FP32_SPEED, _GPU_SPEEDS = 0.4, {"mps": 2, "cuda": 100}  # beside two cores with bf16
 _WIDTH_AT_A_MINUTE, _WIDTHS = 52, (32, 192)
 _WIDTH_STEP = 16  # of a vector register: width 56 is no quicker than 64
 _VIEW_SCALES = {120: 0.5, 1200: 0.625, np.inf: 0.75}  # up to each budget
@@ -49,7 +49,7 @@ def budget_of(settings: PretrainSettings, side: int, stem: str, device: torch.de
         cpu_speed = (
             torch.get_num_threads() / 2 * (1 if settings.precision == "bf16" else _FP32_SPEED)
         )
-        seconds = 60 * settings.max_minutes * (cpu_speed if device.type == "cpu" else _GPU_SPEED)
+        seconds = 60 * settings.max_minutes * _GPU_SPEEDS.get(device.type, cpu_speed)
     first_map = side if stem == "small" else side / 2
     return seconds / max(1, first_map / 32) ** 2
 
@@ -132,7 +132,7 @@ def _first_layer(network: ResNetSimCLR) -> nn.Module:
 def _with_backbone(
     options: dict[str, Any], settings: PretrainSettings, size: tuple[int, int], device: torch.device
 ) -> dict[str, Any]:
-    base = options.setdefault("base_model", SMALL if device.type == "cpu" else "resnet18")
+    base = options.setdefault("base_model", "resnet18" if device.type == "cuda" else SMALL)
     if base == CUSTOM:
         raise UserError(
             "these weights are of a module of your own, and no file holds code. Give it again, as "

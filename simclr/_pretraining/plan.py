@@ -50,9 +50,10 @@ from simclr._runs.resume import Fingerprints
 
 _BLUR_FROM = 96
 _HEAD_BOOST = 3  # over the rate of the last blocks
-# Images that `epochs: auto` trains on with a CPU: about three minutes of the default run.
-_CPU_IMAGES = {"bf16": 160_000, "other": 70_000}
-_GPU_EPOCHS, _MOST_EPOCHS = 100, 200
+# Without CUDA, `epochs: auto` trains on so many images: a few minutes of the small network.
+_CPU_IMAGES, _BF16_IMAGES, _MPS_IMAGES, _MOST_EPOCHS = 70_000, 160_000, 300_000, 200
+# With CUDA it takes the paper's 100 epochs, within these steps.
+_CUDA_EPOCHS, _MOST_CUDA_EPOCHS, _CUDA_STEPS = 100, 1000, (2_000, 20_000)
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,13 @@ class Plan:
         schedule, eval_schedule = planning.timing(
             settings, order.steps_per_epoch, fewest_steps_between
         )
+        views = self.views  # the monitor's stay eager, since its shapes and devices vary
+        if settings.compile and isinstance(views, ViewMaker):
+            views = ViewMaker(views.settings, views.strength, views.preprocessing, compiled=True)
         steps: tuple[Feed[Any], Step[Any], Schedule] = (
-            self.replaying.parts(fresh, self.views, schedule, optimizer, settings, world)
+            self.replaying.parts(fresh, views, schedule, optimizer, settings, world)
             if self.replaying
-            else (fresh, Step(self.method, self.views, optimizer, settings, world), schedule)
+            else (fresh, Step(self.method, views, optimizer, settings, world), schedule)
         )
         return Training(
             settings,
@@ -160,8 +164,6 @@ def make_plan(
     own.check_loss(settings.batch_size, network._head_shape.out_dim, world)
     if isinstance(views, CustomViews):
         _check_repeatable(views, data, settings, world)
-    elif settings.compile:
-        views = ViewMaker(augment, given.dataset.s, preprocessing, compiled=True)
     history = (start.history if start else History()) | _seen_in(data, method.uses_labels, own)
     replaying = plan_replay(settings, method, network, views, world)
     settings = settings.updated(replay_passes=replaying.passes if replaying else 1)
@@ -214,12 +216,28 @@ def _workload(
 ) -> Workload:
     is_small = network._architecture.base_model == SMALL
     boost = (5 if is_small else 1) * (0.2 if settings.fine_tune_from else 1)
-    batch, epochs = 512 if side <= CPU_SIDE else 256, _GPU_EPOCHS
-    if device.type == "cpu":
-        affordable = _CPU_IMAGES.get(settings.precision, _CPU_IMAGES["other"])
-        batch, epochs = 128, int(np.clip(round(affordable / images), 1, _MOST_EPOCHS))
-    rate = planning.usual_rate(settings, boost)
-    return Workload(network, example, images, batch, rate, lambda _: epochs)
+    batch = 128 if device.type != "cuda" else 512 if side <= CPU_SIDE else 256
+    epochs = partial(default_epochs, images, device, settings.precision)
+    return Workload(network, example, images, batch, planning.usual_rate(settings, boost), epochs)
+
+
+def default_epochs(images: int, device: torch.device, precision: str, per_epoch: int) -> float:
+    """The length for `epochs: auto`. On a large data set it is part of an epoch."""
+    if device.type != "cuda":
+        return min(_default_images(device, precision) / images, _MOST_EPOCHS)
+    steps = np.clip(_CUDA_EPOCHS * per_epoch, *_CUDA_STEPS)
+    return min(float(steps) / per_epoch, _MOST_CUDA_EPOCHS)
+
+
+def _default_images(device: torch.device, precision: str) -> int:
+    on_cpu = _BF16_IMAGES if precision == "bf16" else _CPU_IMAGES
+    return on_cpu if device.type == "cpu" else _MPS_IMAGES
+
+
+def _length_rule(device: torch.device, precision: str) -> str:
+    if device.type == "cuda":
+        return "{} epochs, or about {:,} to {:,} steps".format(_CUDA_EPOCHS, *_CUDA_STEPS)
+    return f"up to about {_default_images(device, precision):,} images; max_minutes sets a time"
 
 
 def _check_repeatable(
@@ -237,12 +255,13 @@ def _check_repeatable(
 
 
 def describe(plan: Plan, given: PretrainSettings, world: World) -> str:
+    length = _length_rule(world.device, plan.settings.precision)
     rows = [
         *_data_rows(plan, given),
         ("views", _views(plan, given)),
         ("model", _model(plan, given, world)),
         ("head", str(plan.network._head_shape)),
-        *training_rows(plan.settings, given, len(plan.data.train), world),
+        *training_rows(plan.settings, given, len(plan.data.train), world, length),
     ]
     return f"Plan\n{table(rows)}"
 
@@ -291,7 +310,7 @@ def _model(plan: Plan, given: PretrainSettings, world: World) -> str:
     text = f"{plan.network._architecture}, {sum(w.numel() for w in weights) / 1e6:.1f}M weights"
     if settings.model.train_blocks != "all":
         text += f", {sum(w.numel() for w in weights if w.requires_grad) / 1e6:.1f}M of them trained"
-    reason = "sized for a CPU" if world.device.type == "cpu" else "a stock ResNet for a GPU"
+    reason = "a stock ResNet for CUDA" if world.device.type == "cuda" else "sized for this device"
     if settings.fine_tune_from:
         text, reason = f"{text}; from {settings.fine_tune_from}", "as in those weights"
     return text if plan.method.is_custom else text + because(given.model.base_model, reason)

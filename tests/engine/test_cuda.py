@@ -9,6 +9,7 @@ from support import (
     TINY,
     assert_same_weights,
     assert_similar_change,
+    metrics,
     open_source,
     patterns,
     stop_after,
@@ -46,15 +47,17 @@ def test_the_tiled_loss():
     torch.testing.assert_close(*(torch.autograd.grad(loss, z) for loss in (found, expected)))
 
 
+# Each tolerance is two or three times what other kernels or that precision change on a CPU.
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
     [
-        ({}, 0.1),
-        ({"precision": "auto"}, 0.5),
-        ({"precision": "fp16", "micro_batch_size": 6, "model.norm": "group"}, 0.5),
-        ({"optimizer": "muon", "precision": "auto", "augment.views": 4}, 0.7),
-        ({"optimizer": "lars"}, 0.1),
-        ({"optimizer": "adam", "learning_rate": 1e-4, "compile": True}, 0.3),
+        ({}, 0.03),
+        ({"precision": "auto"}, 0.2),
+        ({"precision": "fp16", "micro_batch_size": 6, "model.norm": "group"}, 0.15),
+        ({"optimizer": "muon", "augment.views": 4}, 0.03),
+        ({"optimizer": "muon", "precision": "auto"}, 0.25),
+        ({"optimizer": "lars"}, 0.03),
+        ({"optimizer": "adam", "learning_rate": 1e-4, "compile": True}, 0.03),
     ],
     ids=str,
 )
@@ -65,7 +68,10 @@ def test_training_follows_the_cpu(settings, tolerance, shapes, monkeypatch):
     found = simclr.pretrain(STEADY | settings, data=shapes, device="cuda")
     on_cpu = STEADY | settings | {"precision": "fp32", "compile": False}
     start = simclr.pretrain(on_cpu, data=shapes, learning_rate=1e-30)
-    assert_similar_change(start, found, simclr.pretrain(on_cpu, data=shapes), tolerance)
+    expected = simclr.pretrain(on_cpu, data=shapes)
+    for name, share in (("train_loss", 0.002), ("gradient_norm", 0.02)):
+        assert metrics(found, name)[1] == pytest.approx(metrics(expected, name)[1], rel=share)
+    assert_similar_change(start, found, expected, tolerance)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
@@ -101,7 +107,7 @@ def test_a_deterministic_run_resumes_exactly(monkeypatch):
 def test_two_gpus_with_synchronised_batch_norm(shapes):
     one, two = (simclr.pretrain(STEADY, data=shapes, device="cuda", n_gpu=n) for n in (1, 2))
     start = simclr.pretrain(STEADY, data=shapes, learning_rate=1e-30)
-    assert_similar_change(start, two, one, 0.1)
+    assert_similar_change(start, two, one, 0.03)
 
 
 @pytest.mark.parametrize(
@@ -118,4 +124,4 @@ def test_evaluation_follows_the_cpu(evaluate, settings, run):
         getattr(feature_eval, evaluate)(run, out=name, device=name, **settings)
         for name in ("cuda", "cpu")
     )
-    assert next(scores)["top1"] == pytest.approx(next(scores)["top1"], abs=7)
+    assert next(scores)["top1"] == pytest.approx(next(scores)["top1"], abs=3.1)  # one image

@@ -140,9 +140,24 @@ def test_auto_splits_a_batch_that_would_not_fit(shapes, monkeypatch, capsys):
     assert 1 < saved(run / "encoder.pt")["settings"]["micro_batch_size"] < 15
 
 
-def test_running_out_of_memory_names_the_key(shapes, monkeypatch):
+def test_running_out_of_memory_halves_the_micro_batch_and_goes_on(shapes, monkeypatch, capsys):
+    expected, backward, passes = simclr.pretrain(PLAIN, data=shapes), GradientCache._backward, []
+
+    def in_little_memory(self, outputs, gradient, last):
+        passes.append(len(outputs))
+        if len(passes) > 1 and len(outputs) > 7:  # in step 2, and again after a pass of 7
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        backward(self, outputs, gradient, last)
+
+    monkeypatch.setattr(GradientCache, "_backward", in_little_memory)
+    assert_same_training(simclr.pretrain(PLAIN, data=shapes), expected)
+    assert passes == [15, 15, 7, 8, *[3, 4, 4, 4] * 2]
+    assert "a pass now takes up to 4 images" in capsys.readouterr().err
+
+
+def test_where_halving_does_not_help_it_says_what_to_set(shapes, monkeypatch):
     monkeypatch.setattr(GradientCache, "backpropagate", lambda *_: torch.empty(2**50))
-    with pytest.raises(UserError, match="out of memory.*micro_batch_size=7"):
+    with pytest.raises(UserError, match="out of memory with 2 images.*dataset.input_shape"):
         simclr.pretrain(PLAIN, data=shapes)
 
 

@@ -110,6 +110,7 @@ def test_the_run_reads_values_only_on_the_steps_that_it_logs(shapes, monkeypatch
         simclr.pretrain(TINY, data=shapes, max_steps=steps, optimizer="adam", **rarely)
         return len(reads)
 
+    count(1)  # fills the image cache, which reads a seed
     assert count(3) == count(9)
 
 
@@ -123,15 +124,15 @@ def test_the_comparison_with_a_cpu_notices_a_run_that_never_steps(shapes, monkey
 
 
 @pytest.mark.parametrize("theirs", ["none", "ieee", "tf32"])
-def test_tf32_agrees_with_a_program_that_uses_the_newer_switch(theirs):
-    products = torch.backends.cuda.matmul
-    before, products.fp32_precision = products.fp32_precision, theirs
+def test_full_float32_agrees_with_a_program_that_uses_the_newer_switch(theirs):
+    convolutions = torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, theirs
     try:
-        with devices.tensor_float32(torch.device("cuda")):
-            assert products.fp32_precision == "tf32"
-        assert products.fp32_precision == theirs
+        with devices.full_float32():
+            assert convolutions.fp32_precision != "tf32"
+        assert convolutions.fp32_precision == theirs
     finally:
-        products.fp32_precision = before
+        convolutions.fp32_precision = before
 
 
 def test_mps_keeps_the_usual_layout():

@@ -82,6 +82,9 @@ def test_it_says_its_plan_and_what_comes_next(shapes, capsys):
     out, err = capsys.readouterr()
     assert "84 training, 6 validation, 33 test (left out)" in out and "(auto:" in out
     assert "python -m feature_eval.linear --ckpt 'my run'" in out
+    assert "linear warm-up over 1 step, then cosine decay to 0" in out
+    # A view has 167 others in a training batch, and 11 among the validation images.
+    assert re.search(r"\(chance is 5.118\), validation loss [\d.]+ \(chance is 2.398\)", out)
     assert "reduced from 500 to 84" in err and "\r" not in err
 
 
