@@ -24,7 +24,7 @@ _RESAMPLING = (
 
 
 class _Graph(nn.Module):
-    """From images [N, C, H, W] in [0, 1] to `features`, and then the outputs of the head."""
+    """Maps images [N, C, H, W] in [0, 1] to `features`, and then to the outputs of the head."""
 
     def __init__(self, weights: Weights, head: nn.Module | None) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class _Graph(nn.Module):
 
 
 def import_onnxruntime() -> Any:
-    """The library, with its telemetry off."""
+    """Imports onnxruntime with its telemetry off."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read as the library starts
     with needs_extra("onnx", "an ONNX export"):
         import onnxruntime
@@ -133,7 +133,7 @@ def _stated_preprocessing(weights: Weights) -> dict[str, Any]:
 
 
 def _as_applied(preprocessing: Preprocessing) -> Preprocessing:
-    """A run keeps the library's way that it inherited, though its stored size replaces it."""
+    """The resampling in effect: a stored size replaces a library's way, and is bilinear."""
     if preprocessing.resize_like and not preprocessing.stored_size:
         return preprocessing
     return replace(preprocessing, resize_like=None, crop_mode="center", interpolation="bilinear")

@@ -18,6 +18,7 @@ from simclr._models.weights import Weights
 
 
 def reading_bands(weights: Weights, chosen: tuple[int, ...]) -> Weights:
+    """The weights set to read these bands, with new filters if there are more than they take."""
     own, count = weights.preprocessing.bands, weights.architecture.bands
     if len(chosen) > count >= 3 and not weights.architecture.is_custom:
         # Bands that it already reads keep their filters, wherever the new list has them.
@@ -49,7 +50,7 @@ def takers_of(chosen: tuple[int, ...], members: list[Weights]) -> list[bool]:
 
 
 def _widened(weights: Weights, places: list[int], count: int) -> Weights:
-    """Its own bands lie at `places` among `count`."""
+    """The weights with `count` input bands, of which their own lie at `places`."""
     config, old = weights.architecture.config, weights.preprocessing
     if config and weights.architecture.is_transformers:
         config = json.dumps(json.loads(config) | {"num_channels": count}, sort_keys=True)
@@ -101,6 +102,7 @@ _FINEST_STEP = 8
 
 
 def sized_for(weights: Weights, image_size: tuple[int, int], device: torch.device) -> Weights:
+    """A public encoder's weights, with an input size that suits these images and this device."""
     height, width, bands = weights.preprocessing.input_shape
     step = size_step(weights.architecture)
     if not step or height != width or height <= _SMALLEST:

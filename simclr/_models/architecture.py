@@ -18,11 +18,14 @@ SOLO_STEM = "solo-learn"  # like `small`, but padded by 2
 
 
 def is_hub_name(ckpt: str) -> bool:
+    """Whether a `--ckpt` names a model of timm or transformers."""
     return ckpt.startswith((HUB_PREFIX, HF_PREFIX))
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """The name and the options that build a backbone."""
+
     base_model: str
     bands: int = 3
     stem: str = "imagenet"
@@ -33,7 +36,7 @@ class Architecture:
     readout: str = "last"  # of resnet_small
 
     def unmirrored(self) -> "Architecture":
-        """For training without flips, where left and right may differ."""
+        """The same without its mirrored readout, for images whose left and right differ."""
         return replace(self, readout="layers") if self.readout == "mirrored" else self
 
     @property
@@ -66,6 +69,8 @@ class Architecture:
 
 @dataclass(frozen=True)
 class HeadShape:
+    """The sizes of a projection head."""
+
     out_dim: int
     layers: int
     width: int

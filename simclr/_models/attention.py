@@ -12,7 +12,7 @@ _MOST_TOKENS = 600  # the weights of all pairs are held in memory
 
 
 class PlainAttention(TorchFunctionMode):
-    """Inside this context, attention under a CPU's autocast takes that way where it can."""
+    """A context in which attention under a CPU's autocast is two matrix products, where it can."""
 
     def __torch_function__(
         self,

@@ -35,7 +35,7 @@ NORMS: dict[str, Callable[[int], nn.Module]] = {
 
 
 def build_backbone(architecture: Architecture) -> tuple[nn.Module, int]:
-    """The module, and the number of its features."""
+    """Builds a backbone with random weights, and gives it with the number of its features."""
     if architecture.is_custom:
         raise UserError(
             "these are the weights of a module of your own, and no file holds code. In Python, "
@@ -169,7 +169,7 @@ def _patch_of(model: Any) -> int:
 
 
 def timm_knowing(name: str) -> Any:
-    """The timm module, once it is sure to have a model of this name."""
+    """Imports timm, and refuses a name that it does not know."""
     built_in = [SMALL, *TORCHVISION]
     close = difflib.get_close_matches(name, built_in, n=1, cutoff=0.8)
     hint = f" (did you mean {close[0]}?)" if close and close[0] != name else ""

@@ -17,7 +17,7 @@ _BLOCK = re.compile(r".*(Block|Bottleneck|Layer|Residual)(V\d)?")
 
 
 def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[str]:
-    """What follows those blocks, such as a last norm, is trained too. Names the frozen modules."""
+    """Freezes all that runs before the last `count` blocks, and names the frozen modules."""
     order, blocks = _in_running_order(backbone, example), blocks_in_order(backbone, example)
     if count > len(blocks):
         raise UserError(
@@ -34,6 +34,7 @@ def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[str
 
 
 def blocks_in_order(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
+    """A backbone's repeated units, in the order in which they run."""
     candidates = set(_blocks(backbone)) or set(_layers(backbone))
     return [part for part in _in_running_order(backbone, example) if part in candidates]
 
@@ -44,7 +45,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """For a network whose classes do not say."""
+    """The children that serve as blocks, for a network whose class names show none."""
     parts = list(filter(has_weights, module.children()))
     for part in parts:
         is_wrapper = isinstance(part, nn.ModuleList) or (len(parts) == 1 and any(part.children()))
@@ -70,7 +71,7 @@ class _Reached(Exception):
 
 @dataclass(frozen=True)
 class Cut:
-    """It works by hooks, so it needs to know nothing of a library's own forward pass."""
+    """A backbone split before one of its blocks. Hooks do that, so any library's model serves."""
 
     backbone: nn.Module
     block: nn.Module  # the first of the second half
@@ -78,7 +79,10 @@ class Cut:
 
     @classmethod
     def before_last(cls, count: int, backbone: nn.Module, example: Tensor) -> Self | None:
-        """None if the second half takes more from the first than that block's input."""
+        """Splits a backbone before its last `count` blocks.
+
+        None if the second half takes more from the first than that block's input.
+        """
         block = blocks_in_order(backbone, example)[-count]
         cut = cls(backbone, block, torch.zeros_like(example[:1]))
         return cut if cut.completes(cut, example) else None
@@ -96,6 +100,7 @@ class Cut:
         return False
 
     def front(self, images: Tensor) -> Tensor:
+        """Runs the first half, and gives the input of the second."""
         taken: list[Tensor] = []
 
         def stop(_: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -107,19 +112,20 @@ class Cut:
         return taken[0]
 
     def back(self, middle: Tensor) -> Tensor:
+        """Runs the second half, and gives the features."""
         with self.entering(middle):
             features: Tensor = self.backbone(self.blank)
         return features
 
     @contextmanager
     def entering(self, middle: Tensor) -> Iterator[None]:
-        """Inside, a forward pass on `blank` goes on from `middle`."""
+        """A context in which a forward pass on `blank` goes on from `middle`."""
         with self.block.register_forward_pre_hook(lambda _, inputs: (middle, *inputs[1:])):
             yield
 
     @contextmanager
     def passing(self) -> Iterator[list[Tensor]]:
-        """Inside, a forward pass leaves what it had at the cut in this list."""
+        """A context in which each forward pass adds what it had at the cut to the yielded list."""
         taken: list[Tensor] = []
         with self.block.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])):
             yield taken
@@ -144,7 +150,7 @@ def class_token_parts(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
 
 @contextmanager
 def first_token_only(parts: Sequence[nn.Module]) -> Iterator[None]:
-    """Inside, these parts work on the first token, and give its result for all."""
+    """A context in which these parts work on the first token, and give its result for all."""
     counts: list[int] = []
 
     def narrow(_: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
@@ -173,7 +179,10 @@ def _gives_tokens(block: nn.Module, backbone: nn.Module, example: Tensor) -> boo
 
 
 def _needs_first_token_only(part: nn.Module, backbone: nn.Module, example: Tensor) -> bool:
-    """NaN in the part's other tokens would reach the features by any path, however faint."""
+    """Whether the features depend on this part through its first token alone.
+
+    NaN in the part's other tokens would reach the features by any path, however faint.
+    """
     fits: list[bool] = []
 
     def spoil(_: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:

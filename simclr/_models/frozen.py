@@ -26,7 +26,7 @@ _KERNELS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
 
 
 class Frozen:
-    """Gives [1 + len(others), N, D]: the encoder's features, and then those of the `others`."""
+    """An encoder for inference. It gives [1 + len(others), N, D]: its features, then theirs."""
 
     def __init__(
         self, weights: Weights, device: torch.device, precision: str, with_start: bool

@@ -105,6 +105,7 @@ def _explained(error: BaseException, ckpt: str) -> str:
 
 
 def preprocessing_of(processor: Any, bands: int, origin: str) -> Preprocessing:
+    """Translates a transformers image processor into our preprocessing."""
     kind = type(processor).__name__.partition("ImageProcessor")[0]
     is_plain = kind in _PLAIN and processor.do_resize and not getattr(processor, "do_pad", False)
     geometry = _geometry(processor, kind) if is_plain else None
@@ -151,7 +152,7 @@ def _geometry(processor: Any, kind: str) -> tuple[tuple[int, int], float, CropMo
 
 
 def processor_for(preprocessing: Preprocessing) -> Any:
-    """The nearest that the library has. Its short side fits a square crop only."""
+    """The transformers image processor that comes closest to this preprocessing."""
     height, width, bands = preprocessing.input_shape
     before = [math.floor(side / preprocessing.center_crop + 1e-6) for side in (height, width)]
     keeps_aspect = preprocessing.crop_mode == "center" and height == width
@@ -266,7 +267,7 @@ def _vision_values(stated: dict[str, Any], origin: str) -> dict[str, Any]:
 def _load_model(
     source: str | Path, revision: str | None, values: dict[str, Any], origin: str, keep_pooler: bool
 ) -> tuple[nn.Module, dict[str, Any]]:
-    """The model with none but the checkpoint's weights, and the values that build it again."""
+    """Loads a model with no weight made up, and gives it with the config that builds it again."""
     with torch.random.fork_rng(devices=[]):
         model, report = import_transformers().AutoModel.from_pretrained(
             source,
@@ -387,6 +388,7 @@ def _timm_weights(model: nn.Module, name: str, arguments: dict[str, Any], origin
 
 
 def timm_preprocessing(model: nn.Module) -> Preprocessing:
+    """The preprocessing that a timm model states."""
     from timm.data import resolve_data_config
 
     config = resolve_data_config(model=model)

@@ -34,7 +34,7 @@ from simclr._tensor_files import is_simclr_file, load_tensors
 def load_encoder(
     ckpt: str | os.PathLike[str], *, model: nn.Module | None = None, **preprocessing: Any
 ) -> Encoder:
-    """A backbone in eval mode. Keywords such as `input_shape` replace its preprocessing.
+    """Loads a backbone in eval mode. Keywords such as `input_shape` replace its preprocessing.
 
     `model` is a module of your own, which is filled with the weights.
     """
@@ -45,7 +45,7 @@ def load_encoder(
 
 
 def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
-    """With the preprocessing that the settings state. Says what is left to assumption."""
+    """Applies the preprocessing that the settings state, and says what is still assumed."""
     if weights.parts:
         return _adjusted_members(weights, settings)
     if settings.bands != "auto":
@@ -100,7 +100,7 @@ def _read_named(ckpt: str | os.PathLike[str]) -> Weights:
 
 
 def joined_names(ckpt: str) -> list[str]:
-    """Splits at each + that is no part of a path that exists."""
+    """The names in `a+b`. A + that is part of an existing path splits nothing."""
     pieces = ckpt.split("+")
     for count in range(len(pieces), 0, -1):
         first = "+".join(pieces[:count])
@@ -119,6 +119,7 @@ def read_content(path: Path) -> tuple[Path, Any]:
 
 
 def locate(ckpt: str | os.PathLike[str]) -> Path:
+    """The file or folder that a `--ckpt` names, here or under runs/."""
     for path in (Path(ckpt).expanduser(), RUNS / ckpt):
         if os.fspath(ckpt) and path.exists():
             return path

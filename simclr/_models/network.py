@@ -17,8 +17,9 @@ _WIDEST_AUTO_HEAD = 512
 
 
 class ResNetSimCLR(nn.Module):
-    """Gives (representation, projection). The options mean what the `model.*` settings do.
+    """A backbone and a projection head, which give (representation, projection).
 
+    The options mean what the `model.*` settings do.
     `base_model` may be a module that maps [N, C, H, W] to [N, D]. Without `image_size`, the head
     then takes its size from the first batch.
     """
@@ -63,7 +64,7 @@ class ResNetSimCLR(nn.Module):
         self._frozen: list[str] = []  # by name, since BatchNorm is replaced for several GPUs
 
     def train(self, mode: bool = True) -> Self:
-        """Frozen parts keep their statistics, and drop nothing out."""
+        """Sets the mode. Frozen parts stay in eval mode, so they keep their statistics."""
         super().train(mode)
         for name in self._frozen:
             self.backbone.get_submodule(name).training = False
@@ -96,7 +97,10 @@ def _projection_head(features: int, shape: HeadShape) -> nn.Sequential:
 
 
 def count_features(backbone: nn.Module, architecture: Architecture, size: tuple[int, ...]) -> int:
-    """Refuses a size that the backbone cannot take, and a backbone that gives no [N, D]."""
+    """Counts a backbone's features by running it once.
+
+    Refuses a size that the backbone cannot take, and a backbone that gives no [N, D].
+    """
     images = torch.zeros(2, architecture.bands, size[0], size[1], device=device_of(backbone))
     try:
         with torch.no_grad(), in_eval_mode(backbone):

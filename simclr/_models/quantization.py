@@ -12,7 +12,7 @@ _LARGEST = 127
 
 
 class IntegerLinears(TorchFunctionMode):
-    """Inside this context, linear layers take that way. Their weights must not change."""
+    """A context in which linear layers run in int8. Their weights must not change."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class IntegerLinears(TorchFunctionMode):
 
 
 def _round_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each has a unit of its own, so no token's outliers spoil another's, or another image's."""
+    """Quantises each row with its own scale, so that no token's outliers spoil another's."""
     largest = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True))
     units = largest.clamp(min=1e-20) / _LARGEST
     return (rows * units.reciprocal()).round_().to(torch.int8), units

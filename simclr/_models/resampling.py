@@ -36,7 +36,7 @@ _FILTERS: dict[Interpolation, Callable[[Tensor], Tensor]] = {
 
 
 class Preprocess(nn.Module):
-    """From images [N, C, H, W] in [0, 1] to an encoder's normalised input.
+    """Maps images [N, C, H, W] in [0, 1] to an encoder's normalised input.
 
     Colour becomes grey for an encoder of one band. Values that are not bytes are mapped by
     `rescale`, a gain and an offset.
@@ -56,7 +56,7 @@ class Preprocess(nn.Module):
             return images.new_tensor(values)[:, None, None]
 
         def rounded(levels: Tensor) -> Tensor:
-            """An 8-bit image stays one after each step. Gradients pass straight through."""
+            """Rounds an 8-bit image to bytes again. Gradients pass straight through."""
             return levels + ((levels + 0.5).floor().clamp(0, 255) - levels).detach() * is_8bit
 
         down, across = (x.to(images) for x in _decoding_weights(own, *images.shape[2:]))
@@ -76,7 +76,7 @@ class Preprocess(nn.Module):
 
 
 def _decoding_weights(own: Preprocessing, height: int, width: int) -> list[Tensor]:
-    """[h, H] and [w, W], as `_data.resizing` resizes a file."""
+    """The matrices [h, H] and [w, W] that resize an image as `_data.resizing` does a file."""
     size, target = _doubles(height, width), own.stored_size or own.input_shape[:2]
     wanted, interpolation = _doubles(*target), own.interpolation
     if own.stored_size:
@@ -111,7 +111,7 @@ def _size_before_crop(own: Preprocessing, size: Tensor) -> Tensor:
 
 
 def _cropping_weights(own: Preprocessing, height: int, width: int) -> list[Tensor]:
-    """From the stored size to the input, as `center_view` crops."""
+    """The matrices from the stored size to the input, which crop as `center_view` does."""
     assert own.stored_size
     size, stored = _doubles(height, width), _doubles(*own.stored_size)
     wanted = _doubles(*own.input_shape[:2])
@@ -129,7 +129,7 @@ def _cropping_weights(own: Preprocessing, height: int, width: int) -> list[Tenso
 def _filter_weights(
     outputs: Tensor, inputs: Tensor, step: Tensor, interpolation: Interpolation
 ) -> Tensor:
-    """[outputs, inputs], from their positions. A filter widens where it shrinks, to antialias."""
+    """A filter's weights [outputs, inputs]. It widens where it shrinks, to antialias."""
     reach = 1 if interpolation == "nearest" else step.clamp(min=1)
     return _FILTERS[interpolation](((inputs - outputs[:, None]) / reach).float())
 
@@ -143,5 +143,5 @@ def _centres(count: int) -> Tensor:
 
 
 def _doubles(*values: float) -> Tensor:
-    """In Python's precision, so that each size and offset is rounded as it is for a file."""
+    """A float64 tensor, with which each size and offset is rounded as Python does it for a file."""
     return torch.tensor(values, dtype=torch.float64)

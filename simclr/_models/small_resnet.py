@@ -66,7 +66,7 @@ class SmallResNet(nn.Module):
 
 
 def _mean(maps: Tensor) -> Tensor:
-    """Over the channels-last layout, whose gradient then needs no copy."""
+    """Average pooling over the channels-last layout, whose gradient then needs no copy."""
     return maps.permute(0, 2, 3, 1).sum(dim=(1, 2)) / (maps.shape[2] * maps.shape[3])
 
 

@@ -11,7 +11,7 @@ State = dict[str, Tensor]
 
 
 def state_of(module: nn.Module) -> State:
-    """In float32, whatever mixed precision has made of the module."""
+    """A module's state dict in float32, whatever mixed precision has made of it."""
     state = module.state_dict()
     return {
         key: value.float() if value.is_floating_point() else value for key, value in state.items()
@@ -21,6 +21,7 @@ def state_of(module: nn.Module) -> State:
 def differences(
     expected: Mapping[str, Tensor], found: Mapping[str, Tensor]
 ) -> dict[str, list[str]]:
+    """The keys that are missing, unexpected or of another shape."""
     # Older files lack BatchNorm's step counts, which no output depends on.
     wanted, given = (
         {key for key in keys if not key.endswith("_tracked")} for keys in (expected, found)
@@ -35,6 +36,7 @@ def differences(
 
 
 def load_exactly(module: nn.Module, state: State, problem: str) -> None:
+    """Loads a state dict, and refuses one that does not fit or is not finite."""
     own = module.state_dict()
     if faults := [
         f"{kind}: {some(keys)}" for kind, keys in differences(own, state).items() if keys
@@ -48,4 +50,5 @@ def load_exactly(module: nn.Module, state: State, problem: str) -> None:
 
 
 def under(prefix: str, state: State) -> State:
+    """The tensors whose keys start with a prefix, without it."""
     return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}

@@ -12,6 +12,8 @@ from simclr._errors import UserError, needs_extra
 
 
 class Family(NamedTuple):
+    """How a type of transformers model gives its features, and which sizes it takes."""
+
     # `optional pooler` is a trained layer that some checkpoints lack; the class token then serves.
     pooling: Literal["pooler", "optional pooler", "class token", "mean"]
     # With `patches on request`, the library interpolates the positions only if it is asked to.
@@ -44,6 +46,7 @@ VISION_TOWERS = {"clip": "clip_vision_model", "siglip": "siglip_vision_model"}
 
 
 def check_patches(height: int, width: int, patch: int) -> None:
+    """Refuses a size that a transformer would silently cut short."""
     if odd := [side for side in (height, width) if side % patch]:
         below = odd[0] // patch * patch
         nearest = f"{below} or {below + patch}" if below else patch
@@ -64,7 +67,7 @@ def import_transformers() -> Any:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the library's reports and bars. A download still shows the hub client's own bar."""
+    """A context without transformers' logs and bars. A download still shows the hub's own bar."""
     logging = import_transformers().logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)
@@ -89,6 +92,7 @@ def shaping_values(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def library_config(values: dict[str, Any]) -> Any:
+    """The transformers config object for these values."""
     return import_transformers().AutoConfig.for_model(**shaping_values(values))
 
 
@@ -97,7 +101,10 @@ def sides_of(size: int | list[int]) -> tuple[int, int]:
 
 
 class TransformersBackbone(nn.Module):
-    """Its state has the names of the library's files, which outlast those of its modules."""
+    """A transformers model that maps images to features.
+
+    Its state has the names of the library's files, which outlast those of its modules.
+    """
 
     def __init__(self, config: str) -> None:
         super().__init__()

@@ -38,13 +38,15 @@ class Start(NamedTuple):
     changed: State  # the tensors that have changed since, as they were
 
     def against(self, now: State) -> "Start":
-        """Without the tensors that are still as they were."""
+        """The same start, with only the tensors that differ from `now`."""
         first = {key: tensor for key, tensor in self.changed.items() if key in now}
         return Start(self.name, {k: x for k, x in first.items() if not now[k].equal(x.to(now[k]))})
 
 
 @dataclass
 class Weights:
+    """A backbone's tensors, with its architecture, preprocessing and history."""
+
     architecture: Architecture
     preprocessing: Preprocessing
     backbone: State
@@ -62,6 +64,7 @@ class Weights:
 
     @classmethod
     def joined(cls, encoders: Sequence["Weights"]) -> "Weights":
+        """Joins encoders into one, whose features are theirs side by side."""
         members = [member for encoder in encoders for member in encoder.members()]
         preprocessing = common_input([member.preprocessing for member in members])
         return cls(
@@ -86,13 +89,14 @@ class Weights:
         ] or [self]
 
     def mapped(self, change: Callable[["Weights"], "Weights"]) -> "Weights":
-        """With each member changed."""
+        """Applies a change to each member."""
         if not self.parts:
             return change(self)
         changed = Weights.joined([change(member) for member in self.members()])
         return replace(changed, settings=self.settings, origin=self.origin, history=self.history)
 
     def at_start(self) -> "Weights":
+        """The weights that their run began with, if it kept those, or else themselves."""
         if not self.start:
             return self
         backbone = self.backbone | self.start.changed
@@ -101,15 +105,16 @@ class Weights:
 
     @property
     def is_public(self) -> bool:
-        """As a library gave them, so that no run has chosen their input yet."""
+        """Whether they are as a library gave them, so that no run has chosen their input yet."""
         return self.preprocessing.resize_like is not None and not (self.settings or self.is_in_use)
 
     @property
     def is_custom(self) -> bool:
+        """Whether a user's own module is among them. It is run as it is, with no shortcuts."""
         return any(each.module is not None for each in (self, *self.parts))
 
     def description(self) -> dict[str, Any]:
-        """All but the tensors, in plain values."""
+        """All but the tensors, in plain values. `public_description` is for exports."""
         return {
             **FORMAT,
             "architecture": asdict(self.architecture),
@@ -124,11 +129,13 @@ class Weights:
         }
 
     def to_content(self) -> dict[str, Any]:
+        """What encoder.pt and model.pt store of them."""
         start = self.start and self.start._asdict()
         return self.description() | {"backbone": self.backbone, "head": self.head, "start": start}
 
     @classmethod
     def from_content(cls, content: Mapping[str, Any], origin: str) -> "Weights":
+        """Reads what `to_content` gave."""
         check_version(content, origin)
         try:
             return cls(
@@ -153,7 +160,7 @@ class Weights:
             ) from error
 
     def build(self) -> tuple[nn.Module, int]:
-        """The backbone with these weights, and the number of its features."""
+        """Builds the backbone with these weights, and gives it with the number of its features."""
         if self.parts:
             backbones, widths = zip(*(member.build() for member in self.members()), strict=True)
             preprocessings = [part.preprocessing for part in self.parts]
@@ -168,6 +175,7 @@ class Weights:
         return backbone, features
 
     def digest(self) -> str:
+        """A hash of the architecture and the tensors."""
         digest = hashlib.blake2b(canonical_bytes(self.architecture), digest_size=16)
         for part in self.parts:
             digest.update(canonical_bytes(part.architecture) + canonical_bytes(part.preprocessing))
@@ -187,7 +195,7 @@ _NOT_TOLD_BY_TENSORS = ("format_version", "preprocessing", "settings", "history"
 
 
 def read_tensor_file(path: Path) -> Any:
-    """A safetensors file under any name, or else one of PyTorch."""
+    """Reads a safetensors file under any name, or else one of PyTorch."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -205,11 +213,12 @@ def read_tensor_file(path: Path) -> Any:
 
 
 def sidecar_of(path: Path) -> Path:
+    """The JSON file that describes a file of bare tensors."""
     return path.with_suffix(".json")
 
 
 def read_description(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file, or if it is some other tool's."""
+    """Reads an export's JSON description. It is empty if absent, or if it is another tool's."""
     try:
         content = json.loads(read_text(path)) if path.is_file() else {}
     except ValueError:
@@ -218,5 +227,6 @@ def read_description(path: Path) -> dict[str, Any]:
 
 
 def with_description(weights: Weights, description: dict[str, Any]) -> Weights:
+    """The weights with what an export's description adds to their tensors."""
     stated = {key: description[key] for key in _NOT_TOLD_BY_TENSORS if key in description}
     return Weights.from_content(weights.to_content() | stated, weights.origin)

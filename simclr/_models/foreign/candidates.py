@@ -69,6 +69,7 @@ class Candidate:
 
 
 def find_backbone(content: Any, path: Path) -> Candidate:
+    """Finds the backbone in another tool's checkpoint. Of several, it says which it took."""
     main = _main_container(content)
     states = list(_state_dicts(content))
     found = [
@@ -157,7 +158,10 @@ def _choose(found: list[Candidate], path: Path) -> tuple[Candidate, str]:
 
 
 def _has_stem(candidate: Candidate) -> bool:
-    """A decoder may have a ResNet's names, but its `conv1` narrows to an image."""
+    """Whether it starts as an encoder does.
+
+    A decoder may have a ResNet's names, but its `conv1` narrows to an image.
+    """
     first = candidate.tensors.get(candidate.first_layer)
     if first is None or first.ndim != 4:
         return False
@@ -166,7 +170,10 @@ def _has_stem(candidate: Candidate) -> bool:
 
 
 def _lacks_statistics(candidate: Candidate, found: list[Candidate]) -> bool:
-    """An average of the parameters alone would pass for a network with group norm."""
+    """Whether it lacks the BatchNorm statistics that a twin has.
+
+    An average of the parameters alone would pass for a network with group norm.
+    """
     keys = candidate.tensors.keys()
     return not any("running_" in key for key in keys) and any(
         key.removesuffix("running_mean") + "bias" in keys

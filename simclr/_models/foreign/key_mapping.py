@@ -70,7 +70,10 @@ def _named(found: Candidate, has_shortcuts: bool, path: Path) -> State:
 
 
 def _by_position(tensors: State, has_shortcuts: bool, path: Path) -> State:
-    """The gap between the stem and the first stage shows how many layers without tensors it has."""
+    """Names the tensors of a ResNet that was saved as a Sequential.
+
+    The gap between the stem and the first stage shows how many layers without tensors it has.
+    """
     blocks = filter(None, (re.match(r"(\d+)\.0\.conv[12]\.", key) for key in tensors))
     start = min(int(block[1]) for block in blocks)
     first = tensors.get("0.weight")
@@ -116,7 +119,10 @@ def _from_generator(parts: State) -> State:
 
 
 def _is_solo_learn(found: Candidate, content: Any) -> bool:
-    """solo-learn always trains a linear `classifier` too, in a parameter group of that name."""
+    """Whether solo-learn wrote the checkpoint.
+
+    solo-learn always trains a linear `classifier` too, in a parameter group of that name.
+    """
     siblings = found.siblings
     parts = {key.partition(".")[0] for key in siblings}
     match content:
@@ -135,7 +141,7 @@ def _is_solo_learn(found: Candidate, content: Any) -> bool:
 
 
 def _nearest(options: Iterable[Architecture], backbone: State) -> tuple[Architecture, bool]:
-    """And whether it fits. If not, loading names whatever differs."""
+    """The architecture whose tensors are closest to these, and whether they fit it exactly."""
     distances = {}
     for option in options:
         distances[option] = sum(map(len, differences(_shapes_of(option), backbone).values()))

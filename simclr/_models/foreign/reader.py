@@ -27,6 +27,7 @@ _ASSUMED_NORM = {
 
 
 def read_foreign(content: Any, path: Path) -> Weights:
+    """Reads another tool's checkpoint, with the preprocessing that such a tool usually has."""
     found = find_backbone(content, path)
     architecture, backbone, other_parts = recognise(found, content, path)
     classic_head = _two_layers(found.siblings, "l1.", "l2.")
