@@ -33,7 +33,7 @@ from simclr._data.workers import FACTS, chunk_rows, decode_chunks, workers_for
 from simclr._errors import UserError, first_line
 from simclr._files import atomic, remove_drafts
 
-_LIMITED = ("images", "features", "baselines")
+_LIMITED = ("images", "families", "features", "baselines")
 _SECONDS_TO_TIDY = 2
 
 
@@ -152,7 +152,7 @@ def _uses(root: Path) -> Iterator[_Use]:
                 yield _Use(path.stat().st_mtime_ns, sum(f.stat().st_size for f in files), path)
 
 
-_VERSION = 4  # raise it whenever decoding gives other pixels
+_VERSION = 5  # raise it whenever decoding gives other pixels
 _DISK_SHARE = 0.8
 
 

@@ -150,6 +150,7 @@ class Decoded(NamedTuple):
     white: int
     is_rescaled: bool
     microns: float
+    coverage: tuple[float, float]
 
 
 def decode(raw: Any, spec: DecodeSpec) -> Decoded:
@@ -186,6 +187,7 @@ def decode(raw: Any, spec: DecodeSpec) -> Decoded:
         white if depth == 1 else 0,
         bool(opened.scales),
         opened.microns,
+        opened.coverage,
     )
 
 
@@ -193,7 +195,7 @@ def _least_side(spec: DecodeSpec) -> int | None:
     """How far a JPEG may be reduced as it opens. No model library does that, and it blurs holes."""
     if spec.resize or (not isinstance(spec.nodata, str) and 0 <= spec.nodata <= 255):
         return None
-    return round(max(spec.shape[:2]) / (spec.center_crop or 1))
+    return max(spec.least_side, round(max(spec.shape[:2]) / (spec.center_crop or 1)))
 
 
 class _BandResizer:

@@ -1,9 +1,10 @@
 """A source, decoded, labelled and split: what pretraining and evaluation both start from."""
 
 import hashlib
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, table, warn
 from simclr._data.classes import in_listed_order, number_classes
+from simclr._data.duplicates import families_of
 from simclr._data.history import contents_of
 from simclr._data.preprocessing import DecodeSpec, Pixels, Preprocessing
 from simclr._data.ranges import check_images
@@ -33,6 +35,12 @@ class ImageSet:
     targets: np.ndarray  # NaN without a number
     strata: np.ndarray  # -1 with neither
     splits: Splits
+    find_families: Callable[[], np.ndarray]  # searches once, and only if it is called
+
+    @property
+    def families(self) -> np.ndarray:
+        """A number for each row, equal for copies and near-copies: the first such row."""
+        return self.find_families()
 
     def load(
         self, batches: Iterable[np.ndarray], device: torch.device = CPU
@@ -124,7 +132,10 @@ def open_images(
             sets = in_listed_order(sets, settings.classes, settings.encoding)
             catalog = replace(catalog, label_sets=sets)
     splits = divide(catalog, readable, strata, settings, past, contents_of(store.facts))
-    return ImageSet(catalog, store, preprocessing, classes, labels, targets, strata, splits)
+    families = cache(partial(families_of, store, settings))
+    return ImageSet(
+        catalog, store, preprocessing, classes, labels, targets, strata, splits, families
+    )
 
 
 _MOST_CLASSES = 12

@@ -12,6 +12,7 @@ from simclr._data.raw_image import BandAxis
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 WHITE = (255, 255, 255)
+_THUMBNAIL_SIDE = 24
 # An image's depth is an index into this.
 DEPTHS = (np.uint8, np.uint16, np.float32)
 RANGES = {1: "uint16_range", 2: "float_range"}  # by depth, the fields of Preprocessing
@@ -142,6 +143,17 @@ class DecodeSpec:
     digest_pixels: bool = True  # a fifth of the time that a JPEG takes
     bands: tuple[int, ...] | None = None
     use_metadata: bool = True
+    least_side: int = 0  # that a JPEG keeps as it is opened, whatever the shape
+
+    @property
+    def has_signatures(self) -> bool:
+        """Whether it shows enough of each image for the search for near-copies."""
+        return not self.center_crop and min(self.shape[:2]) >= _THUMBNAIL_SIDE
+
+    def thumbnail(self) -> "DecodeSpec":
+        """The least that shows enough for that."""
+        shape = (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE, self.shape[2])
+        return replace(self, shape=shape, center_crop=None, resize=None)
 
     @classmethod
     def of(cls, preprocessing: Preprocessing) -> "DecodeSpec":

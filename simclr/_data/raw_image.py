@@ -39,6 +39,8 @@ class RawImage(NamedTuple):
     white: int = 0  # the highest value of a 16-bit file that states fewer significant bits
     scales: Mapping[int, tuple[float, float]] = {}  # scale and offset, by band from 0
     microns: float = 0.0  # of a pixel, in a tile that was cut from a slide
+    # The share of the block's height and width that is image. A reduced JPEG is rounded up.
+    coverage: tuple[float, float] = (1.0, 1.0)
 
 
 def check_size(height: int, width: int) -> None:
@@ -283,6 +285,7 @@ def _upright_in_a_plain_mode(
     if profile and use_metadata and image.mode == "CMYK":  # other modes wait until they are resized
         image = in_srgb(image, profile)
     block = image if image.mode == mode else image.convert(mode)
-    return RawImage(
-        [block], (height, width), len(colour), has_alpha, profile=profile, microns=microns
-    )
+    scale = 2 ** round(math.log2(width / image.width))
+    coverage = (height / scale / image.height, width / scale / image.width)
+    opened = RawImage([block], (height, width), len(colour), has_alpha)
+    return opened._replace(profile=profile, microns=microns, coverage=coverage)

@@ -127,9 +127,8 @@ def open_store(catalog: Catalog, spec: DecodeSpec, settings: DatasetSettings) ->
             notice(f"streaming, since {error}. {remedy}, to train faster.")
     if catalog.sequential:
         warn("streaming from Parquet or compressed tar files is slow; keep the cache on if you can")
-    # Decoding to one pixel finds the same unreadable files and value ranges as the cache would.
-    smallest = replace(spec, shape=(1, 1, spec.shape[2]), center_crop=None, resize=None)
-    _, facts, errors = decoded(smallest)
+    # Thumbnails give the same unreadable files, value ranges and signatures as the cache would.
+    _, facts, errors = decoded(spec.thumbnail())
     return Store(catalog, spec, workers, facts, errors, None)
 
 

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from simclr._data.decoding import DecodeSpec, decode, raw_image
 from simclr._data.preprocessing import DEPTHS
 from simclr._data.raw_image import BandError, TooLargeError
+from simclr._data.signatures import FREQUENCIES, signatures_of
 from simclr._data.sources.catalog import Reader, hash64
 from simclr._errors import UserError, first_line
 from simclr._files import open_regular
@@ -42,6 +43,8 @@ FACTS = np.dtype(
         ("white", "u2"),  # the highest value that the file's significant bits allow, or 0
         ("is_rescaled", "?"),  # by the file's scale and offset
         ("microns", "f4"),  # of a pixel, in a tile of a slide. Otherwise 0
+        ("coverage", "f4", 2),  # the share of the decoded height and width that is image
+        ("signature", "i1", (FREQUENCIES, FREQUENCIES)),  # if the spec has signatures
     ]
 )
 _FEW_IMAGES = 64  # not worth starting workers for
@@ -90,12 +93,14 @@ class _Chunks(Dataset[Chunk]):
             try:
                 raw = raw_image(self.reader, row)
                 images[position], *found = decode(raw, self.spec)
-                facts[position] = (_digest(raw), *found)
+                facts[position] = (_digest(raw), *found, 0)
             except (TooLargeError, BandError) as error:
                 errors[row] = error
             except Exception as error:  # decoders raise all kinds on damaged files
                 errors[row] = ValueError(getattr(error, "strerror", None) or first_line(error))
         values = np.stack(images, dtype=DEPTHS[facts["depth"].max(initial=0)])
+        if self.spec.has_signatures and self.spec.digest_pixels:
+            facts["signature"] = signatures_of(values, facts["coverage"])
         # A tensor reaches the training process through shared memory, without a copy.
         return Chunk(rows, torch.from_numpy(values) if self.shared else values, facts, errors)
 
