@@ -144,6 +144,7 @@ class DecodeSpec:
     bands: tuple[int, ...] | None = None
     use_metadata: bool = True
     least_side: int = 0  # that a JPEG keeps as it is opened, whatever the shape
+    facts_only: bool = False  # decode a thumbnail, and keep just the corner that `shape` holds
 
     @property
     def has_signatures(self) -> bool:
@@ -153,7 +154,7 @@ class DecodeSpec:
     def thumbnail(self) -> "DecodeSpec":
         """The least that shows enough for that."""
         shape = (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE, self.shape[2])
-        return replace(self, shape=shape, center_crop=None, resize=None)
+        return replace(self, shape=shape, center_crop=None, resize=None, facts_only=False)
 
     @classmethod
     def of(cls, preprocessing: Preprocessing) -> "DecodeSpec":

@@ -33,8 +33,8 @@ def signatures_of(values: np.ndarray, coverage: np.ndarray) -> np.ndarray:
     steps = torch.arange(float(FREQUENCIES))
     # In photos, amplitude falls with frequency. This gives each an equal say.
     spectra = down @ grey @ across.mT * torch.hypot(steps[:, None], steps)
-    spectra = F.normalize(spectra.nan_to_num(0, 0, 0), p=torch.inf, dim=(1, 2), eps=1e-30)
-    return (127 * spectra).round().to(torch.int8).numpy()
+    spectra /= spectra.abs().amax(dim=(1, 2), keepdim=True)
+    return (127 * spectra.nan_to_num(0)).round().to(torch.int8).numpy()
 
 
 def _cosines(side: int, coverage: np.ndarray) -> Tensor:

@@ -128,7 +128,8 @@ def open_store(catalog: Catalog, spec: DecodeSpec, settings: DatasetSettings) ->
     if catalog.sequential:
         warn("streaming from Parquet or compressed tar files is slow; keep the cache on if you can")
     # Thumbnails give the same unreadable files, value ranges and signatures as the cache would.
-    _, facts, errors = decoded(spec.thumbnail())
+    smallest = replace(spec.thumbnail(), shape=(1, 1, spec.shape[2]), facts_only=True)
+    _, facts, errors = decoded(smallest)
     return Store(catalog, spec, workers, facts, errors, None)
 
 

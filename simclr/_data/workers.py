@@ -88,19 +88,22 @@ class _Chunks(Dataset[Chunk]):
 
     def __getitem__(self, rows: np.ndarray) -> Chunk:
         facts, errors = np.zeros(len(rows), FACTS), dict[int, Exception]()
-        images = [np.zeros(self.spec.shape, np.uint8)] * len(rows)
+        spec = self.spec.thumbnail() if self.spec.facts_only else self.spec
+        images = [np.zeros(spec.shape, np.uint8)] * len(rows)
         for position, row in enumerate(rows.tolist()):
             try:
                 raw = raw_image(self.reader, row)
-                images[position], *found = decode(raw, self.spec)
+                images[position], *found = decode(raw, spec)
                 facts[position] = (_digest(raw), *found, 0)
             except (TooLargeError, BandError) as error:
                 errors[row] = error
             except Exception as error:  # decoders raise all kinds on damaged files
                 errors[row] = ValueError(getattr(error, "strerror", None) or first_line(error))
         values = np.stack(images, dtype=DEPTHS[facts["depth"].max(initial=0)])
-        if self.spec.has_signatures and self.spec.digest_pixels:
+        if spec.has_signatures and spec.digest_pixels:
             facts["signature"] = signatures_of(values, facts["coverage"])
+        if self.spec.facts_only:
+            values = values[:, :1, :1].copy()
         # A tensor reaches the training process through shared memory, without a copy.
         return Chunk(rows, torch.from_numpy(values) if self.shared else values, facts, errors)
 
