@@ -73,6 +73,8 @@ dataset:
   labels: auto
   # Whether top folders such as `test` are splits or classes. `auto` stops if it is unclear.
   layout: auto
+  # Infer masks, band files, copies, splits and groups. Early runs resume with `null`.
+  infer: true
   # That of lists and zip names that are not Unicode, such as `cp1251`.
   encoding: null
   # A text file with one class name a line, which fixes their order.
@@ -81,13 +83,15 @@ dataset:
   path_column: null
   # Likewise, the column of classes.
   label_column: null
+  # What lies between several labels in a cell, besides a bar. `none` keeps cells whole.
+  label_separator: auto
   # Likewise, the column of numbers to regress.
   target_column: null
   # Likewise, the column of split names.
   split_column: null
   # Likewise, the column of patients or slides that must not straddle splits.
   group_column: null
-  # `folder` makes each image's own folder its group. `auto` takes the column, if any.
+  # `folder` makes each image's own folder its group. `auto` goes by columns and paths.
   groups: auto
   # The share of training images held out if there is no validation split. 0 turns it off.
   valid_size: 0.05

@@ -31,7 +31,7 @@ from simclr._runs.run_folder import RUNS, RunFolder
 _SPLIT_KEYS = ("test_size", "split_seed")
 _SOURCE_KEYS = (
     *("source", "root", "labels", "classes", "max_unreadable", "layout", "encoding"),
-    *("groups", "unlabeled"),
+    *("groups", "unlabeled", "infer", "label_separator"),
     *(f"{role}_column" for role in ("path", "label", "target", "split", "group")),
 )
 
@@ -95,6 +95,8 @@ class DataSource:
         splits_alike = is_own or bool(own.get("dataset.test_size"))
         keys = (f"dataset.{key}" for key in _SPLIT_KEYS * splits_alike + _SOURCE_KEYS * is_own)
         taken = [key for key in keys if key in own and key not in named]
+        if own.get("dataset.infer") is None:  # the first rules serve a resume alone
+            taken = [key for key in taken if key != "dataset.infer"]
         settings = given.updated(**{key.removeprefix("dataset."): own[key] for key in taken})
         is_own = is_own and settings.source != FROM_PYTHON  # other objects have the same names
         is_same_split = is_own and all(

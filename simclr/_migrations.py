@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     from simclr._runs.run_folder import Checkpoints
     from simclr._slides.settings import TileSettings
 
+FIRST_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
+
+
+def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The flat settings of a run to resume. Sources used to be read without inference."""
+    return {"dataset.infer": None, **settings}
+
 
 def stored_preprocessing(content: Mapping[str, Any]) -> dict[str, Any]:
     """The preprocessing in a file of weights.

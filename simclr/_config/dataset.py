@@ -42,6 +42,8 @@ class DatasetSettings(Section):
     """`none` where folders are slides or dates, not classes. `folders` passes over metadata."""
     layout: Literal["auto", "splits", "classes"] = "auto"
     """Whether top folders such as `test` are splits or classes. `auto` stops if it is unclear."""
+    infer: bool | None = True
+    """Infer masks, band files, copies, splits and groups. Early runs resume with `null`."""
     encoding: Text | None = None
     """That of lists and zip names that are not Unicode, such as `cp1251`."""
     classes: Text | None = None
@@ -50,6 +52,10 @@ class DatasetSettings(Section):
     """The column of paths or images, by name or by number from 1, if it has no usual name."""
     label_column: Text | None = None
     """Likewise, the column of classes."""
+    label_separator: Annotated[
+        Literal["auto", "space", "comma", "semicolon", "none"], NoneIsAWord
+    ] = "auto"
+    """What lies between several labels in a cell, besides a bar. `none` keeps cells whole."""
     target_column: Text | None = None
     """Likewise, the column of numbers to regress."""
     split_column: Text | None = None
@@ -57,7 +63,7 @@ class DatasetSettings(Section):
     group_column: Text | None = None
     """Likewise, the column of patients or slides that must not straddle splits."""
     groups: Annotated[Literal["auto", "folder", "none"], NoneIsAWord] = "auto"
-    """`folder` makes each image's own folder its group. `auto` takes the column, if any."""
+    """`folder` makes each image's own folder its group. `auto` goes by columns and paths."""
     valid_size: Share = 0.05
     """The share of training images held out if there is no validation split. 0 turns it off."""
     test_size: Share = 0.2

@@ -9,6 +9,7 @@ from simclr._config.layers import flatten, from_config, from_python, load_settin
 from simclr._config.schema import LENGTH_KEYS
 from simclr._console import notice
 from simclr._errors import UserError
+from simclr._migrations import stored_settings
 from simclr._runs.run_folder import RunFolder
 
 S = TypeVar("S", bound=Section)
@@ -32,7 +33,7 @@ def resumed_settings(given: S, named: Collection[str], saved: Mapping[str, Any])
     """The saved settings. Of those `named` now, the free ones win and the rest must agree."""
     # A key that is newer than the checkpoint had its default, in effect.
     now, defaults = flatten(given), flatten(type(given)())
-    asked, used = defaults | saved["requested"], defaults | saved["settings"]
+    asked, used = defaults | saved["requested"], defaults | stored_settings(saved["settings"])
     free = {key: now[key] if key in named else asked[key] for key in _FREE}
     free |= {key: now[key] if key in named else used[key] for key in SOURCE_KEYS}
     free |= {key: now[key] for key in _OF_THE_MACHINE}

@@ -5,7 +5,6 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
@@ -24,9 +23,9 @@ from simclr._data.sources.catalog import (
 )
 from simclr._data.sources.groups import set_groups
 from simclr._data.sources.labels import cell_of, identity, is_no_number, tidy
-from simclr._data.sources.tree import read_tree
+from simclr._data.sources.tree import read_folder
 from simclr._errors import UserError, first_line, needs_extra
-from simclr._files import escape_formula, open_regular, read_text
+from simclr._files import escape_formula, open_regular
 from simclr._slides.large_image import LargeImage, LeftOutError
 from simclr._slides.settings import TileSettings
 from simclr._slides.tile_folder import MARK, TileFolder
@@ -132,13 +131,7 @@ def _catalog(source: Path, settings: DatasetSettings) -> Catalog:
             f"{source} holds no slides or scenes ({', '.join(SUFFIXES)}); it has "
             f"{some(files) or 'nothing'}. Name files of another type one by one, in a list."
         )
-    return read_tree(
-        own,
-        partial(catalog_of_files, source),
-        lambda name: read_text(source / name, settings.encoding),
-        settings,
-        SUFFIXES,
-    )
+    return read_folder(source, own, settings, SUFFIXES)
 
 
 def name_key(name: str) -> str:

@@ -1,5 +1,6 @@
 """Sources that are only listed, so that their images may be empty files."""
 
+import csv
 from pathlib import Path
 
 from simclr._config.dataset import DatasetSettings
@@ -14,3 +15,13 @@ def touch(*paths):
 
 def catalog_of(source, **dataset):
     return open_catalog(with_absolute_paths(DatasetSettings(source=source, **dataset)))
+
+
+def listing(**columns):
+    """Writes l.csv, and an empty image for each row unless the paths are given."""
+    if "path" not in columns:
+        columns["path"] = [f"{row}.png" for row in range(len(next(iter(columns.values()))))]
+        touch(*columns["path"])
+    with Path("l.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+    return "l.csv"

@@ -47,9 +47,6 @@ def test_positions_are_read_where_x_and_y_are_numbers():
 
 def test_folders_are_groups_that_no_split_divides(capsys):
     names = write_tiles("d")
-    catalog_of("d")
-    assert "dataset.groups=folder" in capsys.readouterr().err
-    catalog_of("d", groups="none"), catalog_of("d/normal")
     images = open_source("d", groups="folder")
     assert "warning" not in capsys.readouterr().err
     assert images.catalog.groups == [name.rpartition("/")[0] for name in names]

@@ -100,7 +100,7 @@ def test_named_columns_and_a_root():
     columns = {"path": "scan", "label": "KIND", "target": "age", "split": "part", "group": "5"}
     catalog = read(text, root="im", **{f"{role}_column": name for role, name in columns.items()})
     assert catalog.reader.path(1) == "im/b.png"
-    assert (catalog.labels, catalog.splits, catalog.groups) == (
+    assert (catalog.labels, catalog.splits, catalog.group_columns["5"]) == (
         ["cat", "dog"],
         ["train", "val"],
         ["p1", "p2"],

@@ -123,7 +123,7 @@ def test_zip():
 
 @pytest.mark.parametrize(
     ("name", "written", "setting"),
-    [("bär", "utf-8", None), ("bär", "cp437", None), ("кот", "cp866", "cp866")],
+    [("bär", "utf-8", None), ("bär", "cp437", "cp437"), ("кот", "cp866", "cp866")],
 )
 def test_zip_names_without_the_unicode_flag(name, written, setting):
     stand_in = "X" * len(name.encode(written))
@@ -133,12 +133,15 @@ def test_zip_names_without_the_unicode_flag(name, written, setting):
     Path("set.zip").write_bytes(content.replace(stand_in.encode(), name.encode(written)))
     catalog = catalog_of("set.zip", encoding=setting)
     assert (catalog.names, catalog.reader[0]) == ([f"{name}/1.png"], b"one")
+    if setting:
+        with pytest.raises(UserError, match=r"not UTF-8. Set dataset\.encoding"):
+            catalog_of("set.zip")
 
 
 def test_images_of_other_types_are_named(capsys):
-    touch("d/a.png", "d/slide.SVS", "d/1.dcm", "d/2.dcm", "d/notes.pdf")
+    touch("d/a.png", "d/slide.SVS", "d/1.nii", "d/2.nii", "d/notes.pdf")
     assert catalog_of("d").names == ["a.png"]
-    assert "(2 .dcm, 1 .svs): 1.dcm, 2.dcm, slide.SVS." in capsys.readouterr().err
+    assert "(2 .nii, 1 .svs): 1.nii, 2.nii, slide.SVS." in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")

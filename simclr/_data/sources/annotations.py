@@ -10,13 +10,23 @@ import numpy as np
 
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
-from simclr._data.sources.catalog import IMAGE_SUFFIXES, UNLABELED, Catalog, catalog_of_files
-from simclr._data.sources.labels import LabelSets, clean_labels, clean_names, is_no_number, tidy
-from simclr._data.sources.rows import LISTS, Finder, Rows, read_rows
+from simclr._data.sources.bands import band_sets, joined_bands
+from simclr._data.sources.catalog import (
+    IMAGE_SUFFIXES,
+    UNLABELED,
+    Catalog,
+    catalog_of_files,
+    list_files,
+)
+from simclr._data.sources.finder import Finder
+from simclr._data.sources.given_splits import split_column, splits_among
+from simclr._data.sources.groups import group_noun, is_stated
+from simclr._data.sources.labels import LabelSets, is_no_number, set_labels, tidy
+from simclr._data.sources.rows import LISTS, Rows, read_rows
 from simclr._data.sources.split_names import PLAIN_SPLITS
-from simclr._data.sources.tables import parse_numbers, plain, split_column
+from simclr._data.sources.tables import parse_numbers, plain
 from simclr._errors import UserError
-from simclr._files import read_text
+from simclr._files import open_regular, read_text, unescape_formula
 
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 _MULTILABEL = "task=multilabel"
@@ -25,15 +35,7 @@ _ZERO_DECIMALS = re.compile(r"[+-]?\d+[.,]0+")
 
 def annotate(catalog: Catalog, rows: Rows, settings: DatasetSettings) -> Catalog:
     """Sets what the table has, for a catalog with the same rows."""
-    cells = rows.by_role
-    if "split" in cells:
-        catalog.splits = split_column(cells["split"], rows.table, rows.lines)
-    if "group" in cells:
-        catalog.groups = clean_names(cells["group"], f"the groups of {rows.table}")
-    catalog.positions = positions_among(rows.spare, rows.delimiter, rows.table, rows.lines)
-    passed_over = [cells for name, cells in rows.spare.items() if plain(name) == "group"]
-    if passed_over and catalog.positions is not None:
-        catalog.slides = clean_names(passed_over[0], f"the column group of {rows.table}")
+    cells, spare = rows.by_role, set_splits_and_places(catalog, rows, settings)
     if settings.labels == "none":
         return catalog
     labels, targets = cells.get("label"), cells.get("target")
@@ -44,21 +46,43 @@ def annotate(catalog: Catalog, rows: Rows, settings: DatasetSettings) -> Catalog
         labels, fractions = _classes_or_fractions(labels, rows, may_be_targets)
         targets = targets or fractions
     if labels:
-        catalog.labels = clean_labels(labels, rows.table, settings)
+        set_labels(catalog, labels, rows.table, settings)
     if targets:
         catalog.targets = parse_numbers(targets, rows.delimiter, rows.table, rows.lines)
     if not labels and not targets:
-        label_by_columns(catalog, rows.spare, rows.table)
+        label_by_columns(catalog, spare, rows.table)
     if LISTS in rows.spare:
         catalog.label_sets = LabelSets.of_cells(rows.spare[LISTS])
         catalog.label_hint = several_hint(rows.table)
     return catalog
 
 
-def positions_among(
+def set_splits_and_places(
+    catalog: Catalog, rows: Rows, settings: DatasetSettings
+) -> dict[str, list[str]]:
+    """Sets the splits, the columns of groups and the positions. Gives the columns left over."""
+    cells, spare = rows.by_role, rows.spare
+    if "split" in cells:
+        catalog.splits = split_column(cells["split"], rows.table, rows.lines, settings.split_column)
+    elif settings.infer and settings.layout != "classes":
+        has_labels = bool({"label", "target"} & cells.keys())
+        catalog.splits, used = splits_among(spare, rows.table, has_labels, catalog.splits)
+        spare = {title: column for title, column in spare.items() if title not in used}
+    catalog.group_columns = {
+        title: list(map(unescape_formula, column))
+        for title, column in spare.items()
+        if group_noun(title)
+    }
+    if settings.group_column and "group" in cells:
+        catalog.group_columns[settings.group_column] = cells["group"]
+    catalog.positions = _positions_among(spare, rows.delimiter, rows.table, rows.lines)
+    return {title: column for title, column in spare.items() if not is_stated(title)}
+
+
+def _positions_among(
     columns: Mapping[str, Sequence[str]], delimiter: str, table: str, lines: Sequence[int]
 ) -> np.ndarray | None:
-    """Columns called x and y may mean something else, so they are never refused."""
+    """The columns x and y. They may mean something else, so they are never refused."""
     by_name = {plain(name): cells for name, cells in columns.items()}
     pair = [by_name[name] for name in "xy" if name in by_name]
     if len(pair) < 2 or not all(map(_mostly_numbers, pair)):
@@ -73,15 +97,11 @@ def positions_among(
 
 
 def label_by_columns(
-    catalog: Catalog,
-    columns: Mapping[str, Sequence[str]],
-    table: str,
-    unread: Sequence[str] = (),
-    worded: Mapping[str, Sequence[str]] | None = None,
+    catalog: Catalog, columns: Mapping[str, Sequence[str]], table: str, unread: Sequence[str] = ()
 ) -> None:
-    """For a table without a column of labels. `worded` are further columns, of yes and no."""
+    """Takes the labels from a column for each class. `unread` columns are named in the hint."""
     catalog.labels, catalog.label_hint = _labels_among(columns, table, unread)
-    marked = {**columns, **(worded or {})}
+    marked = dict(columns)
     if catalog.positions is not None and np.nanmax(catalog.positions, initial=0) > 1:
         marked = {name: cells for name, cells in marked.items() if plain(name) not in ("x", "y")}
     catalog.label_sets = sets = LabelSets.of_columns(marked, table)
@@ -117,7 +137,7 @@ def _labels_among(
 
 
 def _flags(cells: Sequence[str], counts: Counter[str]) -> np.ndarray:
-    """0, 1, or -1 for anything else. Empty unless most cells are 0 or 1."""
+    """Each cell as 0, 1, or -1 for anything else. Empty unless most cells are 0 or 1."""
 
     def flag(cell: str) -> int:
         if is_no_number(cell) or cell.lower() in ("true", "false"):
@@ -165,7 +185,7 @@ def _mostly_numbers(cells: Sequence[str]) -> bool:
 def _classes_or_fractions(
     cells: list[str], rows: Rows, may_be_targets: bool
 ) -> tuple[list[str] | None, list[str] | None]:
-    """Numbers with fractions are targets. Whether 1,000 has one is for `parse_numbers` to say."""
+    """The cells as classes or, if they are numbers with fractions, as targets."""
     filled = {cell for cell in set(cells) if not is_no_number(cell)}
     marked = {cell for cell in filled if not cell.lstrip("+-").isdecimal()}
     if not marked or not all(map(_NUMBER.fullmatch, filled)):
@@ -192,19 +212,62 @@ def _classes_or_fractions(
 def read_listing(
     path: Path, settings: DatasetSettings, suffixes: tuple[str, ...] = IMAGE_SUFFIXES
 ) -> Catalog:
+    """Reads a CSV, TSV, JSON Lines or plain list of images."""
     root = Path(settings.root).expanduser() if settings.root else path.parent
+    bands: dict[str, list[str]] = {}
+
+    def with_wholes(files: list[str]) -> list[str]:
+        """An id may name an image that is a file for each band."""
+        sets = (
+            band_sets([f for f in files if f.lower().endswith(suffixes)]) if settings.infer else {}
+        )
+        bands.update(sets)
+        return [*files, *sets]
 
     def list_folder(folder: str) -> list[str]:
         try:
-            return os.listdir(os.path.join(root, folder))
+            files = with_wholes([folder + file for file in os.listdir(os.path.join(root, folder))])
         except (OSError, ValueError):  # any cell is tried as a path
             return []
+        return [file.removeprefix(folder) for file in files if file.startswith(folder)]
 
-    finder = Finder(lambda name: os.path.isfile(os.path.join(root, name)), list_folder, suffixes)
+    def list_all() -> list[str]:
+        return with_wholes(list_files(root)) if settings.infer and root.is_dir() else []
+
+    finder = Finder(
+        lambda name: os.path.isfile(os.path.join(root, name)), list_folder, list_all, suffixes
+    )
     rows = read_rows(read_text(path, settings.encoding), str(path), finder, settings)
     if rows is None or not rows.names:
         raise UserError(
             f"{path} lists no images in {root}. Each row needs a file's path or id. "
             "Set dataset.root to the folder that they start from."
         )
-    return annotate(catalog_of_files(root, rows.names), rows, settings)
+    named = [name for name in rows.names if name in bands and not (root / name).exists()]
+    files = [file for name in named for file in bands[name]] or rows.names
+    sets = joined_bands(files, lambda name: open_regular(root / name)) if settings.infer else {}
+    if named:
+        sets = {name: bands[name] for name in named}
+    elif sets:
+        rows = _one_row_each(rows, sets)
+    return annotate(catalog_of_files(root, rows.names, sets), rows, settings)
+
+
+def _one_row_each(rows: Rows, sets: dict[str, list[str]]) -> Rows:
+    """Joins the rows of an image's band files, which must agree on its label and split."""
+    wholes = {file: name for name, files in sets.items() for file in files}
+    firsts: dict[str, int] = {}
+    for row, name in enumerate(rows.names):
+        first = firsts.setdefault(wholes.get(name, name), row)
+        if any(cells[row] != cells[first] for cells in rows.by_role.values()):
+            raise UserError(
+                f"{rows.table}, lines {rows.lines[first]} and {rows.lines[row]} disagree about the "
+                "bands of one image. If each is an image of its own, set dataset.infer=false."
+            )
+    kept = list(firsts.values())
+    by_role, spare = (
+        {title: [cells[row] for row in kept] for title, cells in columns.items()}
+        for columns in (rows.by_role, rows.spare)
+    )
+    lines = [rows.lines[row] for row in kept]
+    return rows._replace(names=list(firsts), by_role=by_role, spare=spare, lines=lines)

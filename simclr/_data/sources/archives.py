@@ -1,5 +1,6 @@
 """Zip files, and tar shards in the WebDataset layout."""
 
+import io
 import json
 import os
 import tarfile
@@ -16,17 +17,21 @@ import numpy as np
 
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some
+from simclr._data.sources.bands import band_sets
 from simclr._data.sources.catalog import (
     TRAIN,
     Catalog,
     file_stamp,
     hash64,
+    image_suffixes,
     is_clutter,
     is_image_path,
     labels_or_targets,
     member_stamps,
 )
-from simclr._data.sources.labels import clean_labels, clean_names
+from simclr._data.sources.companions import is_colour_file, without_companions
+from simclr._data.sources.groups import group_noun
+from simclr._data.sources.labels import set_labels
 from simclr._data.sources.layout import read_layout
 from simclr._data.sources.split_names import (
     COMPANION_WORDS,
@@ -38,9 +43,6 @@ from simclr._data.sources.split_names import (
 )
 from simclr._data.sources.tree import hint_at_tables, name_other_images, read_tree
 from simclr._errors import UserError, first_line
-from simclr._files import decode_text
-
-_NAME_IS_UTF8 = 0x800
 
 
 class LastOpened:
@@ -60,12 +62,23 @@ class LastOpened:
         return self._opened
 
 
+def _open_zip(path: Path, encoding: str | None) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(path, metadata_encoding=encoding or "utf-8")
+    except UnicodeDecodeError as error:
+        raise UserError(
+            f"the names in {path} are not {encoding or 'UTF-8'}. Set dataset.encoding to the code "
+            "page that it was made with, such as cp437, cp866 or shift_jis."
+        ) from error
+
+
 class _ZipReader:
-    def __init__(self, path: Path, members: list[str]) -> None:
-        self._path, self._members, self._open = path, members, LastOpened(zipfile.ZipFile)
+    def __init__(self, path: Path, encoding: str | None, members: list[list[str]]) -> None:
+        self._zip, self._members, self._open = (path, encoding), members, LastOpened(_open_zip)
 
     def __getitem__(self, row: int) -> Any:
-        return self._open(self._path).read(self._members[row])
+        files = tuple(map(self._open(*self._zip).read, self._members[row]))
+        return files if len(files) > 1 else files[0]
 
 
 @contextmanager
@@ -89,39 +102,21 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_zip(path: Path, settings: DatasetSettings) -> Catalog:
-    with reading(path), zipfile.ZipFile(path) as archive:
-        members = _members_by_name(archive, settings.encoding)
+    with reading(path), _open_zip(path, settings.encoding) as archive:
+        members = {name.replace("\\", "/").removeprefix("./"): name for name in archive.namelist()}
         files = sorted(name for name in members if not any(map(is_clutter, name.split("/"))))
-        name_other_images(files)
         stamp = file_stamp(path)
 
-        def catalog_of(names: list[str]) -> Catalog:
+        def catalog_of(names: list[str], bands: dict[str, list[str]]) -> Catalog:
             # By name, since a row stands for another member when the layout is read otherwise.
             stamps = np.fromiter((hash64(f"{stamp} {name}") for name in names), np.uint64)
-            return Catalog(_ZipReader(path, [members[name] for name in names]), names, stamps)
+            own = [[members[file] for file in bands.get(name, (name,))] for name in names]
+            return Catalog(_ZipReader(path, settings.encoding, own), names, stamps)
 
-        def text_of(name: str) -> str:
-            return decode_text(archive.read(members[name]), f"{name} in {path}", settings.encoding)
-
-        return read_tree(files, catalog_of, text_of, settings)
-
-
-def _members_by_name(archive: zipfile.ZipFile, encoding: str | None) -> dict[str, str]:
-    """zipfile takes unflagged names for code page 437, though macOS writes them in UTF-8."""
-    names = {member.filename: member.filename for member in archive.infolist()}
-    unflagged = [
-        member.filename
-        for member in archive.infolist()
-        if not member.flag_bits & _NAME_IS_UTF8 and member.filename == member.orig_filename
-    ]
-    if unflagged:
-        what = f"the list of names in {archive.filename}"
-        text = decode_text("\x1f".join(unflagged).encode("cp437"), what, encoding or "cp437")
-        names |= zip(unflagged, text.split("\x1f"), strict=True)
-    return {name.replace("\\", "/").removeprefix("./"): member for member, name in names.items()}
+        suffixes = image_suffixes(settings)
+        return read_tree(files, catalog_of, lambda n: archive.open(members[n]), settings, suffixes)
 
 
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _LABEL_WORDS = ("cls", "class", "label")
 
 
@@ -141,23 +136,25 @@ class _Shard:
     images: dict[str, tuple[int, int]] = field(default_factory=dict)  # offset and size
     # By sample, then by part, such as `cls` or `output.json`.
     labels: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
-    groups: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    groups: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)  # by title first
     others: list[str] = field(default_factory=list)
     fields: set[str] = field(default_factory=set)  # what dataset.label_column could name
 
 
 def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> Catalog:
-    members, places, values, groups, stamps, others = [], [], [], [], [], []
+    members, places, values, stamps, others = list[str](), [], [], [], []
+    groups: dict[str, dict[int, Any]] = defaultdict(dict)
     fields, extras = set[str](), set[str]()
     for number, path in enumerate(shards):
         with reading(path):
             shard = _index_shard(path, settings)
         samples = _samples(list(shard.images), path, settings)
         extras |= {_key_and_part(name)[1] for name in shard.images.keys() - samples}
+        for title, found in shard.groups.items():
+            groups[title] |= enumerate((_value_for(name, found) for name in samples), len(members))
         members += samples
         places += [(number, *shard.images[name]) for name in samples]
         values += [_value_for(name, shard.labels) for name in samples]
-        groups += [_value_for(name, shard.groups) for name in samples]
         positions = {name: position for position, name in enumerate(shard.images)}
         stamps.append(member_stamps(path, len(positions))[[positions[name] for name in samples]])
         others += shard.others
@@ -166,8 +163,11 @@ def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> 
     if extras:
         notice(f"the members {some(sorted(extras))} go with other images, and are not samples")
 
-    layout = read_layout(members, settings)
-    rows, splits = layout.rows, layout.splits
+    rows = list(range(len(members)))
+    if settings.infer:
+        rows = _without_companions(members, _TarReader(shards, np.array(places, np.int64)))
+    layout = read_layout([members[row] for row in rows], settings)
+    rows, splits = [rows[row] for row in layout.rows], layout.splits
     if splits is None and (given := splits_of_shards(shards, root, settings)):
         splits = [given[places[row][0]] for row in rows]
     prefixes = [f"{shard.relative_to(root).as_posix()}/" * (len(shards) > 1) for shard in shards]
@@ -180,18 +180,20 @@ def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> 
         sequential=any(shard.suffix.lower() != ".tar" for shard in shards),
     )
     choices = some(sorted(fields), 8) or "none"
-    for role, found in {"label": values, "group": groups}.items():
-        if (name := getattr(settings, f"{role}_column")) and set(found) <= {None}:
+    is_found = {"label": set(values) - {None}, "group": settings.group_column in groups}
+    for role in is_found:
+        if (name := getattr(settings, f"{role}_column")) and not is_found[role]:
             raise UserError(
                 f"{shards[0]} has no part or JSON key {name}. Set dataset.{role}_column to one "
                 f"that it has: {choices}."
             )
-    if settings.group_column:
-        cells = ["" if groups[row] is None else str(groups[row]) for row in rows]
-        catalog.groups = clean_names(cells, "the groups of the shards")
+    for title, cells in groups.items():
+        catalog.group_columns[title] = ["" if (v := cells.get(r)) is None else str(v) for r in rows]
     if settings.labels != "folders" and any(value is not None for value in values):
         labels, catalog.targets = labels_or_targets([values[row] for row in rows])
-        catalog.labels = labels and clean_labels(labels, "the shards", settings)
+        catalog.labels = None
+        if labels:
+            set_labels(catalog, labels, "the shards", settings)
     elif not catalog.labels:
         hint = (
             f"If a part or JSON key of the shards has them ({choices}), set dataset.label_column."
@@ -200,10 +202,27 @@ def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> 
     return catalog
 
 
+def _without_companions(members: list[str], reader: _TarReader) -> list[int]:
+    """The rows that are neither masks nor second copies."""
+    row_of = {name: row for row, name in enumerate(members)}
+
+    def open_file(name: str) -> io.BytesIO:
+        return io.BytesIO(reader[row_of[name]])
+
+    kept = without_companions(sorted(row_of), open_file)
+    if (sets := band_sets(kept)) and not is_colour_file(first := min(sets.values())[0], open_file):
+        raise UserError(
+            f"{first} is one band of an image, and tar files are read a member an image. Unpack "
+            "them and give the folder, or set dataset.infer=false to take each band for an image."
+        )
+    dropped = row_of.keys() - kept
+    return [row for row, name in enumerate(members) if name not in dropped]
+
+
 def splits_of_shards(
     shards: Sequence[Path], root: Path, settings: DatasetSettings
 ) -> list[str] | None:
-    """From names such as `train-0001.tar` or `test/0.parquet`. Other shards are for training."""
+    """Each shard's split, by a name such as `train-0001.tar`. Other shards are for training."""
     if settings.layout == "classes":
         return None
     names = [parse_name(shard.relative_to(root).as_posix()) for shard in shards]
@@ -230,7 +249,7 @@ def splits_of_shards(
 
 
 def _key_and_part(name: str) -> tuple[str, str]:
-    """WebDataset pairs files whose names agree up to the first dot."""
+    """A member's sample and part, which WebDataset divides at the first dot."""
     folder, _, file = name.rpartition("/")
     stem, _, part = file.partition(".")
     return f"{folder}/{stem}", part.lower()
@@ -280,7 +299,7 @@ def _samples(images: list[str], shard: Path, settings: DatasetSettings) -> list[
 
 
 def _value_for(image: str, values: dict[str, dict[str, Any]]) -> Any:
-    """That of the part titled as the image is, or of an untitled part, or of the only one."""
+    """An image's value: that of the part titled as it is, of an untitled one, or the only one."""
     key, own = _key_and_part(image)
     found = values.get(key, {})
     parts = sorted(found, key=lambda part: part.endswith("json"))
@@ -298,7 +317,7 @@ def _index_shard(path: Path, settings: DatasetSettings) -> _Shard:
             name = member.name.removeprefix("./")
             if not member.isfile() or any(map(is_clutter, name.split("/"))):
                 continue
-            if is_image_path(name):
+            if is_image_path(name, image_suffixes(settings)):
                 shard.images[name] = (member.offset_data, member.size)
             elif name.lower().endswith((*_LABEL_WORDS, ".json", ".txt")):
                 file = archive.extractfile(member)
@@ -337,4 +356,9 @@ def _note_values(shard: _Shard, name: str, content: bytes, settings: DatasetSett
                     values[key].setdefault(part, text)
 
     note(shard.labels, [settings.label_column] if settings.label_column else _LABEL_WORDS[::-1])
-    note(shard.groups, [settings.group_column] if settings.group_column else [])
+    titles = [_title(title) if title == part else title for title in record]
+    inferred = filter(group_noun, titles if settings.infer else ())
+    for title in [settings.group_column] if settings.group_column else inferred:
+        note(found := shard.groups.get(title) or defaultdict(dict), [title])
+        if found:
+            shard.groups[title] = found

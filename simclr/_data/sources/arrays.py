@@ -12,8 +12,14 @@ import torch
 
 from simclr._console import notice, some
 from simclr._data.sources.catalog import Catalog, labels_or_targets, member_stamps
+from simclr._data.sources.groups import group_noun
 from simclr._data.sources.labels import LabelSets
-from simclr._data.sources.split_names import SPLIT_WORDS, splits_of_names, splits_of_words
+from simclr._data.sources.split_names import (
+    SPLIT_WORDS,
+    parse_name,
+    splits_of_names,
+    splits_of_words,
+)
 from simclr._errors import UserError, first_line
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
@@ -22,12 +28,17 @@ _NPZ_SPLITS = [word for word in SPLIT_WORDS if word != "pred"]  # y_pred holds n
 
 
 class Part(NamedTuple):
+    """The images of one split, with their labels."""
+
     split: str  # "" in a source without splits
     images: Any
     labels: Any = None
+    groups: Mapping[str, Any] = {}  # an id for each image, by the name of its array
 
 
 class JoinedReader:
+    """Reads several arrays or Datasets as one."""
+
     def __init__(self, parts: Sequence[Any]) -> None:
         self._parts, self._starts = parts, [0, *accumulate(map(len, parts))]
 
@@ -37,7 +48,7 @@ class JoinedReader:
 
 
 def image_and_label(item: Any) -> tuple[Any, Any]:
-    """A Dataset's item may be an image, a tuple that starts with one, or a dict."""
+    """Unpacks a Dataset's item: an image, a tuple that starts with one, or a dict."""
     if isinstance(item, Mapping):
         image = next((item[key] for key in (*_IMAGE_KEYS, "img") if key in item), None)
         return image, next((item[key] for key in _LABEL_KEYS if key in item), None)
@@ -76,6 +87,15 @@ def catalog_of_parts(parts: Sequence[Part], origin: str, file: Path | None = Non
         label_hint=hint,
         in_memory=True,
         label_sets=sets,
+        group_columns={
+            title: [
+                str(id_)
+                for part in parts
+                for id_ in part.groups.get(title, [""] * len(part.images))
+            ]
+            for part in parts
+            for title in part.groups
+        },
     )
 
 
@@ -120,7 +140,7 @@ def read_array_file(path: Path) -> Catalog:
 def _npz_parts(content: Mapping[str, np.ndarray]) -> list[Part]:
     keys = {key.lower(): key for key in content}
     if len(keys) == 1 and not SPLIT_WORDS.keys() & set(next(iter(keys)).split("_")):
-        return [Part("", *content.values())]
+        return [Part("", next(iter(content.values())))]
 
     def find(split: str, words: Sequence[str]) -> np.ndarray | None:
         spellings = (name for word in words for name in (f"{split}_{word}", f"{word}_{split}"))
@@ -130,11 +150,32 @@ def _npz_parts(content: Mapping[str, np.ndarray]) -> list[Part]:
     def part(name: str) -> list[Part]:
         images = find(name, (*_IMAGE_KEYS, ""))
         labels = find(name, (*_LABEL_KEYS, "arr_1"))
-        return [] if images is None else [Part(name, images, labels)]
+        if images is None:
+            return []
+        rest = {key.removeprefix(f"{name}_").removesuffix(f"_{name}"): key for key in keys}
+        ids = {
+            title.removesuffix("s"): keys[key]
+            for title, key in rest.items()
+            if not name or title != key
+        }
+        groups = {title: content[key] for title, key in ids.items() if _is_own(title)}
+        return [
+            Part(
+                name,
+                images,
+                labels,
+                {t: g for t, g in groups.items() if g.shape == images.shape[:1]},
+            )
+        ]
 
     parts = [found for word in _NPZ_SPLITS for found in part(word)]
     splits = splits_of_words(found.split for found in parts)
     return [found._replace(split=splits[found.split]) for found in parts] or part("")
+
+
+def _is_own(title: str) -> bool:
+    """Whether an array holds groups. `train_patient_id` is that of another split."""
+    return bool(group_noun(title)) and not parse_name(title).split_word
 
 
 def read_python_data(data: Any) -> Catalog:
@@ -143,7 +184,7 @@ def read_python_data(data: Any) -> Catalog:
 
 
 def python_parts(data: Any) -> tuple[list[Part], list[str]]:
-    """From an array, a Dataset or an (images, labels) pair; or a dict of those, by split.
+    """The parts of an array, a Dataset or an (images, labels) pair, or of a dict of those.
 
     Where Datasets name their classes, the labels become positions in one list of all the names.
     """

@@ -2,32 +2,50 @@
 
 import hashlib
 import os
+import random
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol, TypeVar
 
 import numpy as np
 
+from simclr._config.dataset import DatasetSettings
 from simclr._console import warn
 from simclr._data.sources.labels import LabelSets
 from simclr._errors import UserError
 from simclr._files import read_bytes
+from simclr._migrations import FIRST_IMAGE_SUFFIXES
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
+# Pillow's still images, but for suffixes that mostly mean something else, such as .pcd and .bw.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif", ".dcm", ".dicom"),
+    *(".jfif", ".jpe", ".mpo", ".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx", ".apng", ".dib"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".pfm", ".tga", ".pcx", ".dcx", ".qoi", ".psd", ".dds"),
+    *(".sgi", ".rgb", ".rgba", ".ras", ".xbm", ".xpm", ".ico", ".icns", ".blp", ".pxr"),
+)
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 TRAIN, VALID, TEST, UNLABELED = "train", "val", "test", "unlabeled"
+LEFT_OUT = "left out"  # in the place of a split, for an image that may be in none
+
+Opener = Callable[[str], IO[bytes]]  # opens one of a source's files by its name
+T = TypeVar("T")
 
 
 class Reader(Protocol):
-    """Gives a file's bytes, an array or a PIL image. It must survive pickling and forks."""
+    """Gives a file's bytes, a tuple of band files, an array or a PIL image.
+
+    It must survive pickling and forks."""
 
     def __getitem__(self, row: int, /) -> Any: ...
 
 
 @dataclass
 class Catalog:
-    """A column is None if the source lacks it, and "" or NaN in a row that lacks it."""
+    """The images of a source, with their labels, splits and groups.
+
+    A column is None if the source lacks it, and "" or NaN in a row that lacks it."""
 
     reader: Reader
     names: list[str]
@@ -35,13 +53,17 @@ class Catalog:
     labels: list[str] | None = None
     targets: np.ndarray | None = None
     splits: list[str] | None = None
-    groups: list[str] | None = None
+    groups: list[str] | None = None  # what no split may divide
     class_order: list[str] | None = None
     label_hint: str | None = None  # a sentence on where labels may be, if none were found
     in_memory: bool = False  # workers would gain nothing
     sequential: bool = False  # reading out of order is slow
     positions: np.ndarray | None = None  # [N, 2] x and y, as of a tile in its slide
     slides: list[str] | None = None  # what the positions lie in, if the groups are something else
+    patients: list[str] | None = None  # their own names, since a group may link several
+    chosen_groups: list[str] | None = None  # the column or the folders that a setting names
+    group_columns: dict[str, list[str]] = field(default_factory=dict)  # as read, for `set_groups`
+    may_hold_tags: bool = False  # a label may be several, between spaces, commas or semicolons
     label_sets: LabelSets | None = None
     is_multilabel: bool = False  # `label_sets` are the labels in use, as `with_label_sets` decides
     appended: int = 0  # so many of the last rows are those of `dataset.unlabeled`
@@ -49,6 +71,20 @@ class Catalog:
     @property
     def own_count(self) -> int:
         return len(self.names) - self.appended
+
+    @property
+    def bags(self) -> list[str] | None:
+        """What `level=group` pools: the slides, unless a setting names the groups."""
+        return self.chosen_groups or self.slides or self.groups
+
+
+def image_suffixes(settings: DatasetSettings) -> tuple[str, ...]:
+    return FIRST_IMAGE_SUFFIXES if settings.infer is None else IMAGE_SUFFIXES
+
+
+def spread(items: Sequence[T], count: int = 200) -> list[T]:
+    """A sample from all over `items`, which does not fall into step with a pattern in them."""
+    return list(items) if len(items) <= count else random.Random(0).sample(items, count)
 
 
 def hash64(content: bytes | str) -> int:
@@ -94,18 +130,31 @@ def labels_or_targets(values: list[Any]) -> tuple[list[str] | None, np.ndarray |
 
 @dataclass
 class FileReader:
+    """Reads images that are files under `root`."""
+
     root: str
     names: list[str]
+    bands: dict[str, list[str]] = field(default_factory=dict)  # the files that a name stands for
+
+    def paths(self, row: int) -> list[str]:
+        name = self.names[row]
+        return [os.path.join(self.root, file) for file in self.bands.get(name, (name,))]
 
     def path(self, row: int) -> str:
-        return os.path.join(self.root, self.names[row])
+        """The image's file, or that of its first band."""
+        name = self.names[row]
+        return os.path.join(self.root, self.bands[name][0] if name in self.bands else name)
 
-    def __getitem__(self, row: int) -> bytes:
+    def __getitem__(self, row: int) -> bytes | tuple[bytes, ...]:
+        if self.names[row] in self.bands:
+            return tuple(map(read_bytes, self.paths(row)))
         return read_bytes(self.path(row))
 
 
 def list_files(root: Path) -> list[str]:
-    """Sorted relative paths. Links are followed, and no folder is entered twice."""
+    """Lists the files under `root` as sorted relative paths.
+
+    Links are followed, and no folder is entered twice."""
     names, seen = [], set()
     queue, links = deque([""]), deque[str]()
     while queue or links:
@@ -134,6 +183,11 @@ def list_files(root: Path) -> list[str]:
     return sorted(names)
 
 
-def catalog_of_files(root: Path, names: list[str]) -> Catalog:
-    reader = FileReader(str(root), names)
+def catalog_of_files(
+    root: Path, names: list[str], bands: dict[str, list[str]] | None = None
+) -> Catalog:
+    reader = FileReader(str(root), names, bands or {})
+    if bands:
+        stamps = (hash64(file_stamps(reader.paths(row)).tobytes()) for row in range(len(names)))
+        return Catalog(reader, names, np.fromiter(stamps, np.uint64))
     return Catalog(reader, names, file_stamps(map(reader.path, range(len(names)))))

@@ -3,27 +3,30 @@
 import glob
 import os
 import re
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from simclr._config.dataset import DatasetSettings
 from simclr._config.layers import FROM_PYTHON
 from simclr._console import notice, some
+from simclr._data import dicom
 from simclr._data.sources.annotations import read_listing
-from simclr._data.sources.archives import TAR_SUFFIXES, read_tars, read_zip
+from simclr._data.sources.archives import read_tars, read_zip
 from simclr._data.sources.arrays import read_array_file, read_python_data
 from simclr._data.sources.builtin import NAMED, read_bundled, read_named
 from simclr._data.sources.catalog import (
     IMAGE_SUFFIXES,
+    TAR_SUFFIXES,
     UNLABELED,
     Catalog,
     FileReader,
     catalog_of_files,
-    is_image_path,
+    image_suffixes,
     list_files,
 )
-from simclr._data.sources.groups import set_groups
+from simclr._data.sources.groups import leave_out_shared_groups, set_groups
+from simclr._data.sources.labels import clear_placeholders
 from simclr._data.sources.parquet import read_parquet
 from simclr._data.sources.tables import MissingColumnError
 from simclr._data.sources.tree import (
@@ -31,11 +34,10 @@ from simclr._data.sources.tree import (
     SLIDE_SUFFIXES,
     hint_at_tables,
     name_other_images,
-    read_tree,
+    read_folder,
 )
-from simclr._data.sources.unlabeled import WithUnlabeled, with_unlabeled
+from simclr._data.sources.unlabeled import WithUnlabeled, file_of, with_unlabeled
 from simclr._errors import UserError
-from simclr._files import read_text
 
 _LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
 _TILING, _TILES = "tiling.json", "tiles.csv"  # in a folder that simclr.tile wrote
@@ -43,7 +45,7 @@ _SHARD_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
 
 
 def with_absolute_paths(settings: DatasetSettings) -> DatasetSettings:
-    """So that a run can be evaluated from any working directory."""
+    """The settings with absolute paths, so that a run can be evaluated from anywhere."""
     paths = {key: getattr(settings, key) for key in ("source", "unlabeled", "root", "classes")}
     for key in ("source", "unlabeled"):
         if paths[key] == FROM_PYTHON or _is_named(paths[key]):
@@ -59,7 +61,7 @@ def source_name(settings: DatasetSettings) -> str:
 
 
 def open_catalog(settings: DatasetSettings, python_data: Any = None) -> Catalog:
-    """The source, followed by the images of `dataset.unlabeled`."""
+    """Opens the source, followed by the images of `dataset.unlabeled`."""
     if not isinstance(python_data, WithUnlabeled):
         python_data = WithUnlabeled(python_data, None)
     catalog = _open_one(settings.updated(unlabeled=None), python_data.data)
@@ -75,11 +77,12 @@ def open_catalog(settings: DatasetSettings, python_data: Any = None) -> Catalog:
         raise UserError(
             f"dataset.unlabeled: {error} To go without these images, set dataset.unlabeled=null."
         ) from error
-    return with_unlabeled(catalog, other, UNLABELED if name == FROM_PYTHON else name)
+    prefix = UNLABELED if name == FROM_PYTHON else name
+    return with_unlabeled(catalog, other, prefix, bool(settings.infer))
 
 
 def _open_unlabeled(settings: DatasetSettings, python_data: Any) -> Catalog:
-    """The columns and the root that the settings name are the first source's, and may not fit."""
+    """Opens the second source, without those of the first's columns and root that do not fit."""
     try:
         catalog = _open_one(settings, python_data)
     except MissingColumnError as error:
@@ -106,8 +109,21 @@ def _open_one(settings: DatasetSettings, python_data: Any) -> Catalog:
         raise UserError(f"{source_name(settings)} holds no images. Check --data.")
     if settings.labels == "none":
         catalog.labels = catalog.targets = catalog.label_sets = catalog.label_hint = None
+    if settings.infer and settings.layout != "classes":
+        clear_placeholders(catalog, settings)
+    if settings.infer and settings.groups != "none" and (ids := _dicom_patients(catalog)):
+        catalog.group_columns["DICOM patient id"] = ids
     set_groups(catalog, settings)
+    leave_out_shared_groups(catalog, settings)
     return catalog
+
+
+def _dicom_patients(catalog: Catalog) -> list[str] | None:
+    """The patient's id in each DICOM file. None if the source has no such file."""
+    names, reader = catalog.names, catalog.reader
+    rows = [row for row, name in enumerate(names) if name.lower().endswith(dicom.SUFFIXES)]
+    ids = {row: dicom.patient_id(file_of(reader, row) or reader[row]) for row in rows}
+    return [ids.get(row, "") for row in range(len(names))] if ids else None
 
 
 def _is_named(source: str | None) -> bool:
@@ -131,7 +147,8 @@ def _read_path(path: Path, settings: DatasetSettings) -> Catalog:
     if name.endswith(".zip"):
         return read_zip(path, settings)
     if name.endswith((".npy", ".npz")):
-        return read_array_file(path)
+        catalog = read_array_file(path)
+        return catalog if settings.infer else replace(catalog, group_columns={})
     if name.endswith(IMAGE_SUFFIXES):
         return catalog_of_files(path.parent, [path.name])
     if name.endswith(_LIST_SUFFIXES) or not path.suffix:
@@ -154,24 +171,19 @@ def _read_directory(root: Path, settings: DatasetSettings) -> Catalog:
         if not (root / _TILES).is_file():
             raise UserError(f"the tiling in {root} is unfinished. Run python -m simclr.tile again.")
         return read_listing(root / _TILES, settings.updated(root=None))
-    files = list_files(root)
-    name_other_images(files)
-    images = list(filter(is_image_path, files))
-    shards = [root / name for name in files if name.lower().endswith(_SHARD_SUFFIXES)]
-    if shards and len(images) <= len(shards):  # a picture or two may illustrate a data set
-        return _read_shards(shards, root, settings)
-    if not images:
+    files, suffixes = list_files(root), image_suffixes(settings)
+    others = [name for name in files if not name.lower().endswith(suffixes)]
+    shards = [root / name for name in others if name.lower().endswith(_SHARD_SUFFIXES)]
+    if len(files) - len(others) <= len(shards):  # a picture or two may illustrate a data set
+        name_other_images(others)
+        if shards:
+            return _read_shards(shards, root, settings)
         held = f"only {some(files)}" if files else "nothing"
         raise UserError(
-            f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}); it has {held}. "
+            f"{root} holds no images ({some(suffixes, 10)}); it has {held}. "
             "Give --data the folder of images, or the list, array or archive itself."
         )
-    catalog = read_tree(
-        files,
-        partial(catalog_of_files, root),
-        lambda name: read_text(root / name, settings.encoding),
-        settings,
-    )
+    catalog = read_folder(root, files, settings, suffixes)
     if not catalog.labels and not catalog.label_hint:  # as train.csv lies beside train/
         catalog.label_hint = hint_at_tables(
             sorted(glob.glob(f"{glob.escape(str(root.parent))}/*.*"))

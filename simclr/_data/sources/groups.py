@@ -1,53 +1,217 @@
-"""Groups from folders, as where each slide's tiles lie in a folder of their own."""
+"""Finds the groups that no split may divide, such as patients and slides, in columns and paths."""
 
 import os
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Collection, Sequence
 
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
-from simclr._data.sources.archives import TAR_SUFFIXES
-from simclr._data.sources.catalog import TRAIN, Catalog, FileReader, is_image_path
+from simclr._data.sources.catalog import (
+    LEFT_OUT,
+    TAR_SUFFIXES,
+    TEST,
+    TRAIN,
+    UNLABELED,
+    VALID,
+    Catalog,
+    FileReader,
+    is_image_path,
+    spread,
+)
+from simclr._data.sources.labels import clean_names, column_marks
+from simclr._data.sources.split_names import is_container, parse_name
+from simclr._data.sources.tables import USUAL_NAMES, plain
 from simclr._errors import UserError
 
+_PATIENTS = ("patient", "subject", "participant", "donor", "mrn", "case")
+_SLIDES = ("group", "slide", "wsi", "scene")
+_NOUNS = (*_PATIENTS, *_SLIDES, "lesion", "study", "exam", "accession", "specimen", "video")
+# Alone, these as often name a class or a kind of image.
+_NOUNS_WITH_ID = (
+    *("person", "individual", "animal", "mouse", "plant", "family", "pat", "subj", "nodule"),
+    *("examination", "series", "scan", "volume", "visit", "encounter", "session", "biopsy"),
+    *("clip", "sequence", "seq", "recording", "track"),
+)
+_RANKED = (*_NOUNS, *_NOUNS_WITH_ID)
+_ID = (
+    "(?: ?(?:instance|submitter))? ?"
+    "(?:u{0,2}id|identifier|no|nr|num|number|name|(?:bar)?code|key|idx|index)s?"
+)
+_TITLE = re.compile(
+    rf"({'|'.join(_NOUNS)})|id ({'|'.join(_RANKED)})|(?:.* )?({'|'.join(_RANKED)}){_ID}"
+)
+_NUMBERED = re.compile(rf"(?<![a-z])(?:{'|'.join(_PATIENTS)}|person|slide|video)[-_ ]?\d+", re.I)
+_YEAR = re.compile(r"(19|20)\d\d")
 # A folder may go on in the next shard.
 _SHARD = re.compile(rf"^.*?({'|'.join(map(re.escape, TAR_SUFFIXES))})/", re.IGNORECASE)
+_FEW = 5  # fewer names than this, without digits, are categories such as indoor and outdoor
+_FOLDERS = "the folders"
+
+
+def group_noun(title: str) -> str | None:
+    """What a column identifies: `patient` for `PatientID`, and None for `patient_age`."""
+    match = _TITLE.fullmatch(" ".join(parse_name(title).words))
+    noun = match[match.lastindex or 0] if match else None
+    return None if noun == "group" and not is_stated(title) else noun  # not `age_group_id`
+
+
+def is_stated(title: str) -> bool:
+    """Whether a column has a documented name for groups, so that nothing is guessed."""
+    return plain(title) in USUAL_NAMES["group"]
 
 
 def set_groups(catalog: Catalog, settings: DatasetSettings) -> None:
+    """Sets the groups, patients and slides. Images that any column links are one group."""
     if settings.groups == "none":
-        catalog.groups = None
-    elif settings.groups == "folder":
-        _group_by_folder(catalog, settings)
-    elif catalog.labels and not catalog.groups and (folders := _folders(catalog)):
-        _warn_of_subfolders(catalog, folders)
+        return
+    columns = _identifying_columns(catalog, settings)
+    chosen = columns.get(settings.group_column or "")
+    if settings.groups == "folder" and (folders := _folder_groups(catalog, settings)):
+        chosen = columns[_FOLDERS] = folders
+    if settings.infer and not columns:
+        _group_by_path(catalog, settings)
+        return
+    if not columns:
+        return
+    linking = list(columns.values())
+    if settings.group_column or not settings.infer:
+        stated = (
+            columns[key] for name in USUAL_NAMES["group"] for key in columns if plain(key) == name
+        )
+        linking = list(filter(None, [chosen or next(stated, None)]))
+    elif len(columns) > 1 or not (chosen or is_stated(*columns)):
+        notice(
+            f"images that share {' or '.join(columns)} stay in one split. To go by one column, "
+            "set dataset.group_column, and by none, dataset.groups=none"
+        )
+    catalog.groups, catalog.chosen_groups = _linked(linking) if linking else None, chosen
+    nouns = {title: "slide" if title == _FOLDERS else group_noun(title) for title in columns}
+    catalog.patients = next(
+        (columns[title] for title in columns if nouns[title] in _PATIENTS), None
+    )
+    slides = [columns[title] for title in columns if nouns[title] in _SLIDES]
+    finest = max(slides, key=lambda cells: len(set(cells)), default=None)
+    if finest and catalog.groups and finest != catalog.groups:
+        catalog.slides = [own or group for own, group in zip(finest, catalog.groups, strict=True)]
+
+
+def leave_out_shared_groups(catalog: Catalog, settings: DatasetSettings) -> None:
+    """Leaves out the held-out images whose inferred group is in an earlier split too.
+
+    A split that divides a stated group is refused later, as the user's own mistake."""
+    groups, splits = catalog.groups, catalog.splits
+    if not (groups and splits) or catalog.chosen_groups or settings.is_unlabeled_source:
+        return
+    if any(map(is_stated, catalog.group_columns)):
+        return
+    seen = {g for g, split in zip(groups, splits, strict=True) if split in (TRAIN, UNLABELED)}
+    for split in (VALID, TEST):
+        rows = [row for row, own in enumerate(splits) if own == split]
+        if shared := [row for row in rows if groups[row] and groups[row] in seen]:
+            cause = (
+                f"{len(shared):,} of the {len(rows):,} {split} images share a group with an "
+                f"earlier split, by {' or '.join(catalog.group_columns) or 'their paths'} "
+                f"({some(sorted({groups[row] for row in shared}))}), which would inflate scores"
+            )
+            remedy = "If equal names are not one patient or slide, set dataset.groups=none"
+            if 2 * len(shared) > len(rows):
+                raise UserError(f"{cause}. Move each group into one split. {remedy}.")
+            warn(f"{cause}. They are left out. {remedy}")
+        for row in shared:
+            splits[row] = LEFT_OUT
+        seen.update(groups[row] for row in rows)
+
+
+def _identifying_columns(catalog: Catalog, settings: DatasetSettings) -> dict[str, list[str]]:
+    """The cleaned columns of groups, patients first, without those that only sound like one."""
+    columns: dict[str, list[str]] = {}
+    titles = sorted(catalog.group_columns, key=lambda t: _RANKED.index(group_noun(t) or "group"))
+    for title in titles:
+        cells, is_named = catalog.group_columns[title], title == settings.group_column
+        if not (is_named or is_stated(title)) and _is_attribute(title, cells, catalog.labels):
+            continue
+        cells = clean_names(cells, f"the column {title}")
+        first = next(iter(columns.values()), None)
+        may_count = settings.infer and not is_named and group_noun(title) != "group"
+        if first and may_count and _counts_within(cells, first):
+            cells = [
+                own and outer and f"{outer}/{own}" for outer, own in zip(first, cells, strict=True)
+            ]
+        if any(cells) or is_named:
+            columns[title] = cells
+    return columns
+
+
+def _is_attribute(title: str, cells: Sequence[str], labels: Sequence[str] | None) -> bool:
+    """Whether a column describes images, as `lesion` does with yes and no, or repeats the label."""
+    names = set(cells) - {""}
+    if len(names) < 2 or cells == labels:
+        return True
+    if labels and not _have_digits(names):
+        pairs = {pair for pair in zip(labels, cells, strict=True) if all(pair)}
+        if pairs and len(pairs) == len({label for label, _ in pairs}):
+            return True
+    if plain(title) not in _NOUNS or len(names) >= _FEW:
+        return False
+    is_person = plain(title) in _PATIENTS and plain(title) != "case"
+    return column_marks(cells) is not None or not (is_person or _have_digits(names))
+
+
+def _have_digits(names: Collection[str]) -> bool:
+    return any(map(str.isdigit, "".join(names)))
+
+
+def _counts_within(cells: Sequence[str], outer: Sequence[str]) -> bool:
+    """Whether a column restarts in each outer group, as slides 1, 2 and 3 of each patient do."""
+    pairs = {pair for pair in zip(cells, outer, strict=True) if all(pair)}
+    widest = max(Counter(cell for cell, _ in pairs).values(), default=0)
+    return widest > 2 and 2 * widest > len({group for _, group in pairs})
+
+
+def _linked(columns: Sequence[list[str]]) -> list[str]:
+    """Each row's connected component, under its least name in the first column that has one."""
+    if len(columns) == 1:
+        return columns[0]
+    parents: dict[tuple[int, str], tuple[int, str]] = {}
+
+    def root(node: tuple[int, str]) -> tuple[int, str]:
+        while (parent := parents.get(node, node)) != node:
+            parents[node] = node = parents.get(parent, parent)
+        return node
+
+    rows = list(zip(*columns, strict=True))
+    nodes = {row: [node for node in enumerate(row) if node[1]] for row in set(rows)}
+    for own in nodes.values():
+        roots = set(map(root, own))
+        parents |= dict.fromkeys(roots, min(roots, default=(0, "")))
+    names = {row: root(own[0])[1] if own else "" for row, own in nodes.items()}
+    return [names[row] for row in rows]
 
 
 def _folders(catalog: Catalog) -> list[str] | None:
-    """None for rows of arrays and tables, which are not files."""
+    """Each image's folder. None for rows of arrays and tables, which are not files."""
     names, are_files = catalog.names, isinstance(catalog.reader, FileReader)
-    if not (are_files or any(map(is_image_path, map(posixpath.basename, names)))):
+    if not (are_files or any(is_image_path(name.rpartition("/")[2]) for name in spread(names))):
         return None
-    paths = [posixpath.dirname(name) for name in names]
+    paths = [name.rpartition("/")[0] for name in names]
     own = {path: posixpath.normpath(_SHARD.sub("", path, 1)) for path in set(paths)}
     return [own[path] for path in paths]
 
 
-def _group_by_folder(catalog: Catalog, settings: DatasetSettings) -> None:
+def _folder_groups(catalog: Catalog, settings: DatasetSettings) -> list[str] | None:
+    """The groups of `dataset.groups=folder`."""
     if not (folders := _folders(catalog)):
         if settings.is_unlabeled_source:
-            return
+            return None
         raise UserError(
             "dataset.groups=folder needs image files, and these images are rows of an array or "
             "a table. Drop it. A table may have a column called group."
         )
-    if catalog.groups:
-        notice("the groups are the folders, as dataset.groups says, and not those of the column")
     source = str(settings.source)
     top = os.path.basename(source if os.path.isdir(source) else os.path.dirname(source))
     top += "/" * (top in folders or not top)
-    catalog.groups = [top if folder == "." else folder for folder in folders]
     pairs = set(zip(catalog.labels or (), folders, strict=False))
     per_class = Counter(label for label, _ in pairs if label)
     if per_class and max(per_class.values()) == 1 and not catalog.splits:
@@ -55,21 +219,85 @@ def _group_by_folder(catalog: Catalog, settings: DatasetSettings) -> None:
             "with dataset.groups=folder each class is a single group, so no split can hold a "
             "share of every class. The setting is for a layout such as class/slide/tile.png"
         )
+    return [top if folder == "." else folder for folder in folders]
 
 
-def _warn_of_subfolders(catalog: Catalog, folders: list[str]) -> None:
-    """Where each folder has several images of one class, and most classes have several folders."""
+def _group_by_path(catalog: Catalog, settings: DatasetSettings) -> None:
+    """Groups labelled images by the folders inside their classes, or by a `patient12` in paths."""
+    if not (catalog.labels or catalog.targets is not None) or not (folders := _folders(catalog)):
+        return
+    labels = catalog.labels or ["a number"] * len(folders)
     splits = catalog.splits or [TRAIN] * len(folders)
-    rows = zip(splits, catalog.labels or (), folders, strict=True)
-    sizes = Counter((label, folder) for split, label, folder in rows if label and split == TRAIN)
-    by_class = defaultdict(list)
-    for label, folder in sizes:
-        by_class[label].append(folder)
-    divided = [own for own in by_class.values() if len(own) > 1]
-    is_pure = len({folder for _, folder in sizes}) == len(sizes)
-    if divided and is_pure and 2 * len(divided) >= len(by_class) and sizes.total() > len(sizes):
-        warn(
-            f"the images of a class lie in several folders, such as {some(divided[0], 2)}. If each "
-            "is a slide, a scene or a patient, set dataset.groups=folder: otherwise its images "
-            "land on both sides of a split, which inflates scores. If not, set dataset.groups=none"
+    places = Counter(zip(splits, labels, folders, strict=True))
+    is_split_made = not any(split == TEST and label for split, label, _ in places)
+    groups = None
+    if catalog.labels and (names := _subfolder_names(places, is_split_made, settings)):
+        groups = [names[folder] for folder in folders]
+    # Publishers number the files of each split afresh, so names say nothing across splits.
+    elif is_split_made and any(map(_NUMBERED.search, spread(catalog.names))):
+        found = (_NUMBERED.findall(name) for name in catalog.names)
+        groups = _first_that_varies(list(found), labels, splits)
+    if groups:
+        notice(
+            f"{some(sorted(set(groups) - {''}))} in the paths count as patients or slides, so each "
+            "stays in one split. If they are not, set dataset.groups=none"
         )
+        catalog.groups = groups
+        if len(set(folders)) >= len(set(groups)):
+            catalog.slides = [group and own for group, own in zip(groups, folders, strict=True)]
+
+
+def _first_that_varies(
+    found: list[list[str]], labels: Sequence[str], splits: Sequence[str]
+) -> list[str] | None:
+    """Each path's first name that not all share, if those divide the classes and recur."""
+    common = set.intersection(*map(set, filter(None, found)))
+    names = [next((name.lower() for name in own if name not in common), "") for own in found]
+    groups = [
+        name if split != VALID else name and f"{split}/{name}"
+        for name, split in zip(names, splits, strict=True)
+    ]
+    pairs = {pair for pair in zip(labels, groups, strict=True) if all(pair)}
+    recur = len(set(groups) - {""}) < sum(map(bool, groups))
+    return groups if recur and _most_classes_have_several(pairs, labels) else None
+
+
+def _subfolder_names(
+    places: Counter[tuple[str, str, str]], is_split_made: bool, settings: DatasetSettings
+) -> dict[str, str] | None:
+    """Each folder's group: its name at the first depth that divides the classes."""
+    parts = {folder: folder.split("/") for _, _, folder in places}
+    sizes = {key[1:]: size for key, size in places.items() if key[0] == TRAIN and key[1]}
+    for depth in range(max(map(len, parts.values()))):
+        names = {folder: "".join(own[depth : depth + 1]) for folder, own in parts.items()}
+        names = {f: "" if is_container(name) or name == "." else name for f, name in names.items()}
+        pairs = {(label, names[folder]) for label, folder in sizes if names[folder]}
+        homes = {(label, *parts[folder][: depth + 1]) for label, folder in sizes}
+        is_pure = len({home[1:] for home in homes}) == len(homes)
+        if not is_pure or sum(sizes.values()) == len(homes):
+            continue
+        if not _most_classes_have_several(pairs, [label for label, _ in sizes]):
+            continue
+        distinct = {name for _, name in pairs}
+        if len(distinct) < _FEW and all(map(_YEAR.fullmatch, distinct)):
+            continue
+        has_digits = _have_digits(distinct)
+        held = {names[folder] for split, _, folder in places if split in (VALID, TEST)}
+        if (not has_digits or len(distinct) < 3) and 2 * len(held & distinct) > len(held):
+            continue  # subclasses, which the given splits share
+        if len(distinct) >= (3 if has_digits else _FEW):
+            return names
+        if is_split_made and settings.test_size:
+            raise UserError(
+                f"the images of a class lie in the folders {some(sorted(distinct), 4)}. If each is "
+                "a patient, a slide or a scene, set dataset.groups=folder, so that it stays in one "
+                "split. If not, set dataset.groups=none."
+            )
+    return None
+
+
+def _most_classes_have_several(pairs: Collection[tuple[str, str]], labels: Sequence[str]) -> bool:
+    """Whether half of the classes have more than one group. `pairs` are (class, group)."""
+    counts = Counter(label for label, _ in pairs)
+    several = sum(count > 1 for count in counts.values())
+    return several > 0 and 2 * several >= len(set(labels) - {""})

@@ -1,5 +1,6 @@
 """Cleans labels and groups, and holds the label sets of multilabel data."""
 
+import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -19,10 +20,16 @@ from simclr._files import read_text
 _NO_VALUE = re.compile(r"#\S+[!?]|#\w/\w{1,2}|#NV|#{3,}|Err:\d{3}|(?i:n/a)|<NA>|NaN|nan|NULL|\\N")
 _WHOLE = re.compile(r"([+-]?\d{1,99})(?:[.,]0+)?")
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([., '’])\d{3}(?:\2\d{3}){0,9})(?:(?!\2)[.,]0+)?")
+_PLACEHOLDER = re.compile(
+    r"(?:no|not(?:yet)?|non|un|without|to(?:be)?|needs?)"
+    r"(label|tag|annotat|sort|classif|categor|assign|review)(?:s|l?ed|ged|l?ing|e|ions?|y|ied|i[sz]ed?)?"
+    r"(?:images|data|yet)?"
+)
+_SEPARATORS = {"semicolon": ";", "comma": ",", "space": " "}
 
 
 def tidy(cell: str) -> str:
-    """With accents composed, and one plain space for each run of spaces of any kind."""
+    """The cell with accents composed, and one plain space for each run of spaces."""
     if not cell.isascii():
         cell = re.sub("[\ufeff\u200b\u2060\u00ad]", "", unicodedata.normalize("NFC", cell))
     return " ".join(cell.split())
@@ -34,7 +41,7 @@ def is_no_number(cell: str) -> bool:
 
 
 def identity(name: str) -> str:
-    """Equal for the spellings of one name. A single letter keeps its case, as in an alphabet."""
+    """A key that all spellings of a name share. A single letter keeps its case."""
     name = tidy(name)
     number = name.replace("−", "-")
     if match := _GROUPED.fullmatch(number):
@@ -45,7 +52,7 @@ def identity(name: str) -> str:
 
 
 def clean_names(cells: Sequence[str], what: str, literal: Collection[str] = ()) -> list[str]:
-    """One spelling for each name, and "" for no value. `literal` names stay as they are."""
+    """Gives each name one spelling, and "" for no value. `literal` names stay as they are."""
     counts = Counter(cells)
     names = {cell: tidy(cell) for cell in counts}
     absent = _without_value(set(names.values())).difference(literal)
@@ -88,9 +95,22 @@ def _without_value(names: set[str]) -> set[str]:
     }
 
 
-def clean_labels(cells: Sequence[str], table: str, settings: DatasetSettings) -> list[str]:
-    listed = read_class_list(Path(settings.classes), settings.encoding) if settings.classes else []
-    labels = clean_names(cells, f"the labels of {table}", set(listed))
+def set_labels(
+    catalog: "Catalog", cells: Sequence[str], table: str, settings: DatasetSettings
+) -> None:
+    """Sets the labels from a table's cells, with several in one cell written as `a|b`."""
+    distinct, how = set(cells), settings.label_separator
+    lists = _lists_in(distinct) if settings.infer and how != "none" else {}
+    if mark := _SEPARATORS.get(how):
+        lists = {cell: _parts(cell, mark) for cell in distinct if not is_no_number(cell)} | lists
+    written = {cell: cell_of(names) for cell, names in lists.items()}
+    cells = [written.get(cell, cell) for cell in cells]
+    catalog.labels = _clean_labels(cells, table, settings)
+    catalog.may_hold_tags = bool(settings.infer) and how == "auto" and not lists
+
+
+def _clean_labels(cells: Sequence[str], table: str, settings: DatasetSettings) -> list[str]:
+    labels = clean_names(cells, f"the labels of {table}", _listed_classes(settings))
     distinct = set(labels) - {""}
     if not all(_WHOLE.fullmatch(identity(label)) for label in distinct):
         return labels
@@ -98,6 +118,38 @@ def clean_labels(cells: Sequence[str], table: str, settings: DatasetSettings) ->
     marked = (label for label in distinct if not re.fullmatch(r"[+-]?\d+|\d+[.,]\d{3}", label))
     digits = {label: identity(label) for label in marked}
     return [digits.get(label, label) for label in labels]
+
+
+def _listed_classes(settings: DatasetSettings) -> set[str]:
+    return set(
+        read_class_list(Path(settings.classes), settings.encoding) if settings.classes else ()
+    )
+
+
+def clear_placeholders(catalog: "Catalog", settings: DatasetSettings) -> None:
+    """Empties the labels, such as `untagged` or `no_label`, that say that there is none."""
+    names = set(catalog.labels or ()) - {""}
+    matches = filter(None, (_PLACEHOLDER.fullmatch(_letters(name)) for name in names))
+    # Beside `label`, `no_label` is a class.
+    empty = {m[0] for m in matches if not any(_letters(n).startswith(m[1]) for n in names)}
+    if catalog.labels and catalog.splits and "unknown" in map(_letters, names):
+        # ImageFolder needs a class, so unlabelled test images are put in test/unknown.
+        pairs = {
+            (s, _letters(name)) for s, name in set(zip(catalog.splits, catalog.labels, strict=True))
+        }
+        homes = {split for split, name in pairs if name == "unknown"}
+        empty |= {"unknown"} if sum(split in homes for split, _ in pairs) == len(homes) else set()
+    cleared = {name for name in names if _letters(name) in empty} - set(catalog.class_order or ())
+    if catalog.labels and cleared and (cleared := cleared - _listed_classes(settings)):
+        notice(
+            f"the images of {some(sorted(cleared))} count as unlabelled. If that is a class, list "
+            "it in the file that dataset.classes names"
+        )
+        catalog.labels = ["" if label in cleared else label for label in catalog.labels]
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name).lower()
 
 
 def in_class_order(names: set[str]) -> list[str]:
@@ -124,6 +176,8 @@ _EMPTY, _MINUS_ONE, _OTHER = -1, -2, -3
 
 @dataclass(frozen=True, eq=False)
 class LabelSets:
+    """The classes that each image has, where it may have several."""
+
     classes: list[str]
     marks: np.ndarray  # [N, classes] of 1 and 0. The row of an image that is not labelled is -1
     # Sources may have such columns for other reasons, so these wait until the labels are used.
@@ -132,7 +186,7 @@ class LabelSets:
 
     @classmethod
     def of_cells(cls, cells: Sequence[str], order: Sequence[str] | None = None) -> "LabelSets":
-        """An empty cell is not labelled, and a lone separator has none of the classes."""
+        """From `a|b` cells. An empty one is not labelled, and a lone `|` has no class."""
         parts = [[name for name in cell.split(SEPARATOR) if name.strip()] for cell in cells]
         names = clean_names([name for part in parts for name in part], "the labels")
         classes = list(order or in_class_order(set(names) - {""}))
@@ -146,7 +200,7 @@ class LabelSets:
 
     @classmethod
     def of_lists(cls, values: Sequence[Any], names: Sequence[str] = ()) -> "LabelSets":
-        """Each holds names, positions among `names`, or a 0 or 1 for each class. None is none."""
+        """From lists of names, of positions among `names`, or of a 0 or 1 for each class."""
         lists = [value for value in values if value is not None]
         items = {item for value in lists for item in value}
         width = len(lists[0]) if lists else 0
@@ -161,7 +215,7 @@ class LabelSets:
 
     @classmethod
     def of_columns(cls, columns: Mapping[str, Sequence[str]], table: str) -> "LabelSets | None":
-        """A row whose cells are all empty is not labelled. In any other, an empty cell is a no."""
+        """From a column for each class. An empty row is not labelled; an empty cell is a no."""
         found = {
             name: marks
             for name, cells in columns.items()
@@ -208,7 +262,7 @@ class LabelSets:
         return np.where((self.marks < 0).any(axis=1), -1, rarest)
 
     def as_classes(self, classes: Sequence[str], positions: Mapping[str, int]) -> "LabelSets":
-        """With each of its own at that position among `classes`."""
+        """The same sets, with each class at its position among `classes`."""
         marks = np.zeros((len(self.marks), len(classes)), np.int8)
         marks[:, [positions[name] for name in self.classes]] = self.marks
         marks[(self.marks < 0).any(axis=1)] = -1
@@ -217,11 +271,20 @@ class LabelSets:
 
 def with_label_sets(catalog: "Catalog") -> "Catalog":
     """The catalog with its labels, of whatever form, read as sets, and to be split by those."""
+    _refuse_records(catalog)
     sets = catalog.label_sets
     if sets is None and catalog.labels and any(catalog.labels):
         cells = catalog.labels
         if all(cell.replace(SEPARATOR, "").isdecimal() for cell in set(cells) - {"", "-1"}):
             cells = ["" if cell == "-1" else cell for cell in cells]
+        if catalog.may_hold_tags and (how := _likely_separator(cells)):
+            if how == "space" and not _recombine(cells, " "):
+                raise UserError(
+                    "words recur among the labels, so spaces may separate several or lie within "
+                    "one. Set dataset.label_separator=space or dataset.label_separator=none."
+                )
+            notice(f"a {how} separates labels. If not, set dataset.label_separator=none")
+            cells = [cell and cell_of(_parts(cell, _SEPARATORS[how])) for cell in cells]
         sets = LabelSets.of_cells(cells, catalog.class_order)
     if sets is None:
         return catalog
@@ -232,12 +295,100 @@ def with_label_sets(catalog: "Catalog") -> "Catalog":
     return replace(catalog, labels=None, targets=None, label_sets=sets, is_multilabel=True)
 
 
+def refuse_label_sets(catalog: "Catalog", settings: DatasetSettings) -> None:
+    """Refuses cells that hold several labels, for a task that takes one class an image."""
+    if not catalog.labels or not settings.infer or settings.label_separator == "none":
+        return
+    _refuse_records(catalog)
+    how = _likely_separator(catalog.labels) if catalog.may_hold_tags else None
+    mark = _SEPARATORS[how] if how and _recombine(catalog.labels, _SEPARATORS[how]) else SEPARATOR
+    if several := sorted(
+        {cell for cell in catalog.labels if mark in cell} - _listed_classes(settings)
+    ):
+        raise UserError(
+            f"labels such as {several[0]!r} name several classes. Set task=multilabel, or "
+            "dataset.label_separator=none if each is one class."
+        )
+
+
+def _refuse_records(catalog: "Catalog") -> None:
+    if record := next(
+        (c for c in set(catalog.labels or ()) if c.startswith(('{"', "[{", "[["))), None
+    ):
+        raise UserError(
+            f"the label {record[:60]} is a JSON record, and no list of classes. Set "
+            "dataset.label_column to another column."
+        )
+
+
+def _lists_in(cells: Collection[str]) -> dict[str, list[str]]:
+    """The names in each cell that is a list. Rows of 0 and 1 become the positions of their ones."""
+    lists = {cell: names for cell in cells if (names := _list_in(cell)) is not None}
+    widths = set(map(len, lists.values()))
+    items = {identity(name) for names in lists.values() for name in names}
+    if len(widths) == 1 and min(widths) > 1 and items <= {"0", "1"}:
+        ones = ([str(at) for at, n in enumerate(v) if identity(n) == "1"] for v in lists.values())
+        return dict(zip(lists, ones, strict=True))
+    return lists
+
+
+def _list_in(cell: str) -> list[str] | None:
+    """The names in a list as JSON, Python or NumPy writes it. None for any other cell."""
+    if cell[:1] + cell[-1:] not in ("[]", "{}") and not re.fullmatch(r"""\(['"].*\)""", cell):
+        return None
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError):
+        inner = re.sub(r"""^\{\s*(['"]).*?\1\s*:\s*(\[.*\])\s*\}$""", r"\2", cell)[1:-1]
+        if re.search(r"""[\[{]|['"]\s*:""", inner):
+            return None
+        quoted = [name for _, name in re.findall(r"""(['"])(.*?)\1""", inner)]
+        return quoted or _parts(inner, "," if "," in inner else " ")
+    while isinstance(value, list | dict) and len(value) == 1:  # as in {"choices": [...]}
+        (inner,) = value.values() if isinstance(value, dict) else value
+        if not isinstance(inner, list | dict):
+            break
+        value = inner
+    if isinstance(value, dict):
+        if all(flag in (True, False) for flag in value.values()):
+            return [name for name, flag in value.items() if flag]
+        value = list(value.values()) if len(value) == 1 else [value]
+    return None if any(isinstance(v, list | dict) for v in value) else list(map(str, value))
+
+
+def _parts(cell: str, mark: str) -> list[str]:
+    return [part.strip() for part in cell.split(mark) if part.strip()]
+
+
+def _likely_separator(cells: Sequence[str]) -> str | None:
+    """The first kind of separator in the cells, if a part between such recurs in another cell."""
+    distinct = set(cells)
+    if any(SEPARATOR in cell for cell in distinct):
+        return None
+    for how, mark in _SEPARATORS.items():
+        if any(mark in cell for cell in distinct):
+            counts = Counter(part for cell in distinct for part in set(_parts(cell, mark)))
+            return how if max(counts.values(), default=0) > 1 else None
+    return None
+
+
+def _recombine(cells: Sequence[str], mark: str) -> bool:
+    """Whether the parts of cells combine as tags do, unlike those of `red oak` and `red fox`."""
+    sets = {frozenset(_parts(cell, mark)) for cell, _ in Counter(cells).most_common(300) if cell}
+    singles = {part for parts in sets if len(parts) == 1 for part in parts}
+    longer = [parts for parts in sets if len(parts) > 1]
+    if 5 * sum(parts <= singles for parts in longer) >= len(longer):
+        return True
+    nested = {parts for one in sets for two in sets if one < two for parts in (one, two)}
+    return len(sets) > 3 and len(set(map(len, sets))) > 2 and 2 * len(nested) >= len(sets)
+
+
 def cell_of(names: Sequence[Any] | None) -> str:
     return "" if names is None else SEPARATOR.join(map(str, names)) or SEPARATOR
 
 
 def column_marks(cells: Sequence[str]) -> np.ndarray | None:
-    """None unless most of the filled cells say yes or no."""
+    """Each cell as 1 for yes or 0 for no. None unless most of the filled cells say either."""
     counts = Counter(cells)
     known = {cell: _mark(cell) for cell in counts}
     weights = {_EMPTY: 0, _OTHER: -1}

@@ -40,7 +40,8 @@ def read_layout(names: Sequence[str], settings: DatasetSettings) -> Layout:
         for folder in sorted(parts.values())
         if not any(folder[: depth + 1] in companions for depth in range(len(folder)))
     ]
-    places = _Reading(_Tree(kept), settings).places(kept)
+    tree = _Tree(kept)
+    places = _Reading(tree, settings).places(kept)
     found = {split for split, _ in places.values()} - {""}
 
     rows = [row for row, folder in enumerate(folders) if folder in places]
@@ -53,11 +54,31 @@ def read_layout(names: Sequence[str], settings: DatasetSettings) -> Layout:
         rows = [row for row in rows if places[folders[row]][0]]
     labels = [places[folders[row]][1] for row in rows]
     splits = [places[folders[row]][0] or TRAIN for row in rows]
+    if settings.infer and settings.layout == "auto" and settings.labels != "none":
+        _refuse_nested_data_set(places, tree)
     has_classes = len(set(labels) - {""}) > 1
     return Layout(rows, labels if has_classes else None, splits if found else None)
 
 
+def _refuse_nested_data_set(places: dict[Folder, tuple[str, str]], tree: "_Tree") -> None:
+    """Refuses a class whose folders are named as the other classes, like a resized copy's."""
+    classes = {label for _, label in places.values()} - {""}
+    for folder, inside in tree.children.items():
+        if (
+            folder
+            and folder[-1] in classes
+            and len(inside) > 1
+            and inside <= classes - {folder[-1]}
+        ):
+            raise UserError(
+                f"{'/'.join(folder)} holds the classes {some(sorted(inside))} again, so it may be "
+                "a second copy of the data. Move it out, or set dataset.layout=classes."
+            )
+
+
 class _Tree:
+    """The folders of a source, each with the names of those inside it."""
+
     def __init__(self, folders: Iterable[Folder]) -> None:
         folders = [folder for folder in folders if folder]
         # A folder that wraps everything, as in most archives, is not a class.
@@ -92,7 +113,7 @@ def _companions(
     stems: dict[Folder, Counter[str]] = defaultdict(Counter)
 
     def mirrors(parent: Folder, name: str) -> bool:
-        """It has a file for each other image of its parent, whose stems are all different."""
+        """Whether it has a file for each other image of its parent, with stems all different."""
         if not stems:
             for path, folder in zip(names, folders, strict=True):
                 stem = path.rpartition("/")[2].rpartition(".")[0]
@@ -127,7 +148,7 @@ def _companions(
 
 
 def _accompanies(own: Name, its: Name) -> bool:
-    """As `masks` does `images`, and `train_masks` does `train`, but not `seg_test` `test`."""
+    """Whether a folder goes with another, as `train_masks` does with `train`."""
     added = [word for word in own.core if word not in its.core]
     return (
         own.split_word == its.split_word
@@ -184,7 +205,7 @@ class _Reading:
         return len(set(splits.values())) > 1 and splits.keys() == self._tree.children[folder]
 
     def _splits_among(self, parent: Folder) -> dict[str, str]:
-        """A name that merely holds a split word, as `test_tube` does, needs more to go by."""
+        """The splits inside a folder. A name such as `test_tube` needs more to go by."""
         names = self._tree.children.get(parent, set())
         worded = splits_of_names(names)
         plain = {name: split for name, split in worded.items() if name.lower() in PLAIN_SPLITS}
@@ -215,7 +236,7 @@ class _Reading:
         return {name: split for name, split in worded.items() if told or is_split(name)}
 
     def _unless_classes(self, splits: dict[str, str]) -> dict[str, str]:
-        """Beside folders that are no splits, `train` or `test` may be one more class."""
+        """The splits, without a `train` or `test` that is one more class among others."""
         tree, top = self._tree, self._tree.top
         names = tree.children.get(top, set())
         others = sorted(name for name in names - splits.keys() if not is_container(name))

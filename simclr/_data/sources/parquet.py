@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.annotations import label_by_columns, positions_among, several_hint
+from simclr._data.sources.annotations import label_by_columns, set_splits_and_places, several_hint
 from simclr._data.sources.archives import LastOpened, splits_of_shards
 from simclr._data.sources.arrays import with_class_names
 from simclr._data.sources.catalog import Catalog, labels_or_targets, member_stamps
-from simclr._data.sources.labels import LabelSets, clean_labels, clean_names, column_marks
-from simclr._data.sources.tables import SAMPLE_ROWS, find_columns, plain, split_column
+from simclr._data.sources.given_splits import are_split_names
+from simclr._data.sources.groups import group_noun
+from simclr._data.sources.labels import LabelSets, column_marks, set_labels
+from simclr._data.sources.rows import Rows
+from simclr._data.sources.split_names import parse_name
+from simclr._data.sources.tables import SAMPLE_ROWS, find_columns, plain
 from simclr._errors import UserError, first_line, needs_extra
 from simclr._files import read_bytes
 
@@ -45,7 +49,6 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
     names, places, stamps = [], [], []
     cells: dict[str, list[Any]] = {}
     spare: dict[str, list[str]] = {}
-    worded: dict[str, list[str]] = {}
     columns: dict[str, str] = {}
     for number, path in enumerate(files):
         try:
@@ -55,14 +58,10 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
             for role in columns.keys() - {"path"}:
                 column = file.read([columns[role]]).column(columns[role])
                 cells.setdefault(role, []).extend(column.to_pylist())
-            has_labels = bool({"label", "target"} & columns.keys())
-            for name in _numeric_columns(schema, columns):
-                if not has_labels or plain(name) in ("x", "y"):
-                    spare.setdefault(name, []).extend(_texts(file.read([name])[name].to_pylist()))
-            if not has_labels and not number:
-                worded = {name: [] for name in _worded_columns(file, columns)}
-            for name in worded.keys() & schema.names:
-                worded[name].extend(_texts(file.read([name])[name].to_pylist()))
+            if not number:
+                spare = {name: [] for name in _useful_columns(file, columns)}
+            for name in spare.keys() & schema.names:
+                spare[name].extend(_texts(file.read([name])[name].to_pylist()))
         except (OSError, KeyError, ArrowException) as error:
             raise UserError(
                 f"cannot read {path}: {first_line(error)}. Give whole files with equal columns."
@@ -77,19 +76,12 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
 
     reader = _ParquetReader(files, columns["path"], np.array(places, np.int64))
     catalog = Catalog(reader, names, np.concatenate(stamps), sequential=True)
-    if "split" in cells:
-        catalog.splits = split_column(
-            _texts(cells["split"]), str(files[0]), range(1, len(names) + 1)
-        )
-    elif splits := splits_of_shards(files, root, settings):
+    if splits := "split" not in cells and splits_of_shards(files, root, settings):
         catalog.splits = [splits[place[0]] for place in places]
-    if "group" in cells:
-        catalog.groups = clean_names(_texts(cells["group"]), f"the groups of {files[0]}")
-    spare, worded = (
-        {name: column for name, column in found.items() if len(column) == len(names)}
-        for found in (spare, worded)
-    )
-    catalog.positions = positions_among(spare, ",", str(files[0]), range(1, len(names) + 1))
+    by_role = {role: _texts(values) for role, values in cells.items()}
+    spare = {name: column for name, column in spare.items() if len(column) == len(names)}
+    rows = Rows(str(files[0]), names, by_role, spare, list(range(1, len(names) + 1)), ",")
+    spare = set_splits_and_places(catalog, rows, settings)
     classes = _class_names(schema, columns.get("label"))
     if any(isinstance(value, list | dict) for value in cells.get("label", ())):
         catalog.label_hint = (
@@ -100,11 +92,12 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
             catalog.label_hint = several_hint(str(files[0]))
     elif "label" in cells:
         labels, catalog.targets = labels_or_targets(cells["label"])
-        catalog.labels = labels and clean_labels(labels, str(files[0]), settings)
+        if labels:
+            set_labels(catalog, labels, rows.table, settings)
     elif "target" not in cells:
         # Other columns may be large, so they are only named.
         unused = [name for name in schema.names if name not in columns.values()]
-        label_by_columns(catalog, spare, str(files[0]), unused, worded)
+        label_by_columns(catalog, spare, rows.table, unused)
     if "target" in cells:
         try:
             catalog.targets = np.array(cells["target"], np.float64)
@@ -116,7 +109,7 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
 
 
 def _class_names(schema: Any, column: str | None) -> list[str]:
-    """As Hugging Face notes them, for a class or for a list of classes."""
+    """The names that Hugging Face notes for a column of classes, or of lists of them."""
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     feature = info.get("features", {}).get(column, {})
     feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
@@ -128,21 +121,22 @@ def _is_flat_list(value: Any) -> bool:
     return isinstance(items, list) and not any(isinstance(item, list | dict) for item in items)
 
 
-def _worded_columns(file: Any, columns: dict[str, str]) -> list[str]:
-    """Those of text that start with yes, no or nothing. Other text may be large."""
-    texts = [field.name for field in file.schema_arrow if str(field.type).endswith("string")]
-    texts = [name for name in texts if name not in columns.values()]
+def _useful_columns(file: Any, columns: dict[str, str]) -> list[str]:
+    """The further columns that may hold groups, splits, positions or classes, and so are read."""
+    kinds = {f.name: str(f.type) for f in file.schema_arrow if f.name not in columns.values()}
+    numeric = [n for n in kinds if kinds[n].startswith(("bool", "int", "uint", "float", "double"))]
+    texts = [n for n in kinds if kinds[n].endswith("string") or kinds[n].startswith("dictionary")]
     first = next(file.iter_batches(SAMPLE_ROWS, columns=texts), None) if texts else None
     starts = {name: _texts(values) for name, values in (first.to_pydict() if first else {}).items()}
-    return [
-        name for name, cells in starts.items() if not any(cells) or column_marks(cells) is not None
-    ]
-
-
-def _numeric_columns(schema: Any, columns: dict[str, str]) -> list[str]:
-    kinds = ("bool", "int", "uint", "float", "double")
-    numeric = (field.name for field in schema if str(field.type).startswith(kinds))
-    return [name for name in numeric if name not in columns.values()]
+    useful = {name for name, cells in starts.items() if are_split_names(set(cells) - {""})}
+    useful |= {n for n in numeric + texts if group_noun(n) or parse_name(n).split_word}
+    useful |= {name for name in numeric if plain(name) in ("x", "y")}
+    if not {"label", "target"} & columns.keys():
+        useful.update(numeric)
+        useful |= {
+            n for n, cells in starts.items() if not any(cells) or column_marks(cells) is not None
+        }
+    return [name for name in kinds if name in useful]
 
 
 def _texts(values: list[Any]) -> list[str]:

@@ -1,16 +1,14 @@
 """Finds the header, the columns and the rows of images in a list or a metadata file."""
 
 import json
-import os
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from simclr._config.dataset import DatasetSettings
 from simclr._console import some, warn
-from simclr._data.sources.catalog import IMAGE_SUFFIXES
+from simclr._data.sources.finder import Finder
+from simclr._data.sources.groups import is_stated
 from simclr._data.sources.labels import cell_of
 from simclr._data.sources.split_names import parse_name
 from simclr._data.sources.tables import (
@@ -30,6 +28,8 @@ _TOTAL = re.compile(r"\b((sub)?totals?|sum|count|average|mean)\b[^./\\]*$", re.I
 
 
 class Rows(NamedTuple):
+    """The rows of a table that name images, column by column."""
+
     table: str
     names: list[str]
     by_role: dict[str, list[str]]
@@ -38,79 +38,31 @@ class Rows(NamedTuple):
     delimiter: str
 
 
-class Finder:
-    """Finds the file that a cell names."""
-
-    def __init__(
-        self,
-        is_file: Callable[[str], bool],
-        list_folder: Callable[[str], Iterable[str]],
-        suffixes: tuple[str, ...] = IMAGE_SUFFIXES,
-    ) -> None:
-        self._is_file, self._list_folder, self.suffixes = is_file, list_folder, suffixes
-        self._stems: dict[str, dict[str, list[str]]] = {}
-
-    def path_score(self, cell: str) -> int:
-        if self._is_file(self._path(cell)):
-            return 2
-        return int(cell.lower().endswith(self.suffixes))
-
-    def id_score(self, cell: str) -> int:
-        return 2 * bool(self._with_extension(self._path(cell)))
-
-    def name(self, cell: str) -> str:
-        path = self._path(cell)
-        if path.lower().endswith(self.suffixes) or self._is_file(path):
-            return path
-        found = self._with_extension(path)
-        if len(found) > 1:
-            raise UserError(f"the id {cell} may mean {' or '.join(found)}. Add its extension.")
-        return found[0] if found else path
-
-    def _path(self, cell: str) -> str:
-        if (written := unescape_formula(cell)) != cell and not self._is_file(cell):
-            cell = written
-        path = cell.replace("\\", "/").removeprefix("./")
-        if path.isascii():
-            return path
-        # macOS and other systems compose accents differently.
-        spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
-        return next(filter(self._is_file, spellings), path)
-
-    def _with_extension(self, path: str) -> list[str]:
-        folder, slash, stem = path.rpartition("/")
-        if (prefix := folder + slash) not in self._stems:
-            stems = self._stems[prefix] = defaultdict(list)
-            for file in sorted(self._list_folder(prefix)):
-                if file.lower().endswith(self.suffixes):
-                    own = unicodedata.normalize("NFC", os.path.splitext(file)[0])
-                    stems[own].append(prefix + file)
-        return self._stems[prefix].get(unicodedata.normalize("NFC", stem), [])
-
-
 def read_rows(text: str, name: str, finder: Finder, settings: DatasetSettings) -> Rows | None:
-    """None if no row names an image."""
-    if name.lower().endswith(".jsonl"):
-        table = _json_lines(text, name, settings)
-        cells = [cell for row in table.rows[:SAMPLE_ROWS] for cell in row]
-        has_ids = not any(map(finder.path_score, cells))
-        if has_ids and not any(map(finder.id_score, cells)):
-            return None
-        header = table.above.pop()[1]
-    else:
-        table = read_table(text, name, finder.path_score)
-        # Ids come second, since a label such as 1 passes for the id of 1.png.
-        if has_ids := not table.rows:
-            table = read_table(text, name, finder.id_score)
-        if not table.rows:
-            return None
-        header = _header(table, settings)
+    """Reads the rows of a list that name images. None if there are none."""
+    records = _json_lines(text, name, settings) if name.lower().endswith(".jsonl") else None
+
+    def table_by(score: Callable[[str], float]) -> Table | None:
+        table = records or read_table(text, name, score)
+        return table if any(map(score, _first_cells(table))) else None
+
+    table = table_by(finder.path_score)
+    # Ids come second, since a label such as 1 passes for the id of 1.png.
+    if has_ids := table is None:
+        table = table_by(finder.id_score)
+    is_found = table and (has_ids or 2 in map(finder.path_score, _first_cells(table)))
+    if not is_found and settings.infer:
+        finder.searches = True
+        table = table or table_by(finder.id_score)
+    if table is None:
+        return None
+    header = table.above.pop()[1] if records else _header(table, settings)
 
     found = find_columns(header, settings, name)
     if "path" not in found:
         found["path"] = _id_column(table, header, finder, name) if has_ids else _best(table, finder)
     if not any(header):
-        found = _guess_columns(table, found, name) | found
+        found = _guess_columns(table, found, name, settings) | found
     table, names = _image_rows(table, header, found, finder, has_ids, name)
     spare = {
         title: _column(table, position)
@@ -153,6 +105,10 @@ def _json_lines(text: str, name: str, settings: DatasetSettings) -> Table:
         for record in records
     ]
     return Table([(0, keys)], rows, lines, ",")
+
+
+def _first_cells(table: Table) -> list[str]:
+    return [cell for row in table.rows[:SAMPLE_ROWS] for cell in row]
 
 
 def _column(table: Table, position: int) -> list[str]:
@@ -201,8 +157,10 @@ def _id_column(table: Table, header: list[str], finder: Finder, name: str) -> in
     return chosen[0]
 
 
-def _guess_columns(table: Table, found: dict[str, int], name: str) -> dict[str, int]:
-    """Without a header: split names are the split, and one further column is the label."""
+def _guess_columns(
+    table: Table, found: dict[str, int], name: str, settings: DatasetSettings
+) -> dict[str, int]:
+    """The columns of a table without a header: that of split names, and one more of labels."""
     guesses, spare = {}, []
     for position in range(max(map(len, table.rows))):
         cells = _column(table, position)
@@ -213,7 +171,7 @@ def _guess_columns(table: Table, found: dict[str, int], name: str) -> dict[str, 
             guesses["split"] = position
         elif not (is_index and len(set(cells)) == len(cells)):
             spare.append(position)
-    if spare and not {"label", "target"} & found.keys():
+    if spare and not {"label", "target"} & found.keys() and settings.labels != "none":
         if len(spare) > 1:
             raise UserError(
                 f"{name} has no header, so its label column is not clear. Add a header such as "
@@ -276,8 +234,9 @@ def _image_rows(
 
 
 def _agree(row: list[str], other: list[str], header: list[str], found: dict[str, int]) -> bool:
-    """In the columns that are used. Without a label, those of 0 and 1 may be."""
+    """Whether two rows agree in the columns in use. Without a label, those of 0 and 1 may be."""
     used = {at for role, at in found.items() if role != "path"}
+    used |= {at for at, title in enumerate(header) if is_stated(title)}
     if not {"label", "target"} & found.keys():
         pairs = enumerate(zip(header, row, other, strict=False))
         used |= {at for at, (title, one, two) in pairs if title and {one, two} == {"0", "1"}}

@@ -40,7 +40,7 @@ _JOINED = re.compile(rf"({'|'.join(SPLIT_WORDS)})(set|data|dataset|images|imgs|a
 
 
 class Name(NamedTuple):
-    """`seg_train_images` has the split word `train` and the core `seg`."""
+    """A name in words: `seg_train_images` has the split word `train` and the core `seg`."""
 
     words: tuple[str, ...]
     split_word: str  # "" unless there is exactly one
@@ -71,13 +71,13 @@ def splits_of_words(words: Iterable[str]) -> dict[str, str]:
 
 
 def splits_of_names(names: Collection[str]) -> dict[str, str]:
-    """For those of the names that hold a split word."""
+    """The split of each name that holds a split word."""
     words = {name: parse_name(name).split_word for name in names}
     splits = splits_of_words(words.values())
     return {name: splits[word] for name, word in words.items() if word}
 
 
 def is_container(folder: str) -> bool:
-    """A name such as `images`, `JPEGImages` or `labelled`, which says only what is inside."""
+    """Whether a name only says what is inside, as `images`, `JPEGImages` or `labelled` do."""
     words = set(parse_name(folder).words)
     return words <= _FILLERS | _CONTAINERS and bool(words & _CONTAINERS)

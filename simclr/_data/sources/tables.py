@@ -10,9 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.catalog import TRAIN
 from simclr._data.sources.labels import is_no_number
-from simclr._data.sources.split_names import splits_of_names
 from simclr._errors import UserError
 
 _WHOLE_LINE = "\x1f"  # a delimiter that no line holds
@@ -27,8 +25,10 @@ class Table(NamedTuple):
     delimiter: str
 
 
-def read_table(text: str, name: str, path_score: Callable[[str], int]) -> Table:
-    """`path_score` is 2 for a cell that names a file, 1 if it only looks so, and else 0."""
+def read_table(text: str, name: str, path_score: Callable[[str], float]) -> Table:
+    """Splits a list into rows, by the delimiter that cuts out the most paths.
+
+    `path_score` is 2 for a cell that names a file, less if it only looks so, and else 0."""
     sample = [line for line in text[:200_000].splitlines() if line.strip()][:SAMPLE_ROWS]
     delimiter = max(_DELIMITERS, key=lambda candidate: _fitness(sample, candidate, path_score))
     table = Table([], [], [], delimiter)
@@ -42,7 +42,7 @@ def read_table(text: str, name: str, path_score: Callable[[str], int]) -> Table:
 
 
 def _rows(
-    text: str, name: str, delimiter: str, path_score: Callable[[str], int]
+    text: str, name: str, delimiter: str, path_score: Callable[[str], float]
 ) -> Iterator[tuple[int, list[str]]]:
     # The added line comes out as a row of its own, unless a quote is still open.
     lines = chain(io.StringIO(text, newline=None), ["\n"])
@@ -61,7 +61,7 @@ def _rows(
         raise _open_quote(name, line)
 
 
-def _swallows_rows(row: list[str], delimiter: str, path_score: Callable[[str], int]) -> bool:
+def _swallows_rows(row: list[str], delimiter: str, path_score: Callable[[str], float]) -> bool:
     """A second stray quote closes the first. A note of several lines holds no rows of images."""
     later = (line.split(delimiter) for cell in row for line in cell.split("\n")[1:])
     return any(path_score(cell) for cells in later for cell in _stripped(cells))
@@ -76,9 +76,9 @@ def _stripped(row: list[str]) -> list[str]:
 
 
 def _fitness(
-    lines: list[str], delimiter: str, path_score: Callable[[str], int]
-) -> tuple[int, bool]:
-    """The right delimiter cuts out the most real paths. A list with none is read line by line."""
+    lines: list[str], delimiter: str, path_score: Callable[[str], float]
+) -> tuple[float, bool]:
+    """How well a delimiter cuts out paths. A list with no delimiter is read line by line."""
     readers = (
         csv.reader([line[:20_000]], delimiter=delimiter, skipinitialspace=True) for line in lines
     )
@@ -91,7 +91,7 @@ def _fitness(
 def parse_numbers(
     cells: Sequence[str], delimiter: str, table: str, lines: Sequence[int]
 ) -> np.ndarray:
-    """One decimal mark for the whole column, taken from the cells that leave no doubt."""
+    """Parses a column with one decimal mark, taken from the cells that leave no doubt."""
     cells = [re.sub(r"[\s'’]", "", cell).replace("−", "-") for cell in cells]
     doubtful = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
     marks = {_decimal_mark(cell) for cell in cells if not doubtful.fullmatch(cell)} - {""}
@@ -151,7 +151,9 @@ def chosen_name(settings: DatasetSettings, role: str) -> str | None:
 
 
 def find_columns(header: Sequence[str], settings: DatasetSettings, table: str) -> dict[str, int]:
-    """The position of each role's column. Columns named in the settings are taken first."""
+    """The position of each role's column. Columns named in the settings are taken first.
+
+    Groups may have several columns, so only a named one counts here."""
     names, found = [plain(name) for name in header], {}
     for role in USUAL_NAMES:
         if (name := chosen_name(settings, role)) is None:
@@ -169,7 +171,7 @@ def find_columns(header: Sequence[str], settings: DatasetSettings, table: str) -
             raise error
     for role, usual in USUAL_NAMES.items():
         name = next((name for name in usual if name in names), None)
-        if role in found or name is None or names.index(name) in found.values():
+        if role in (*found, "group") or name is None or names.index(name) in found.values():
             continue
         if names.count(name) > 1:
             raise UserError(
@@ -178,16 +180,3 @@ def find_columns(header: Sequence[str], settings: DatasetSettings, table: str) -
             )
         found[role] = names.index(name)
     return found
-
-
-def split_column(cells: Sequence[str], table: str, lines: Sequence[int]) -> list[str]:
-    """A blank cell means training. Any other unknown word is refused."""
-    known = splits_of_names(set(cells)) | {"": TRAIN}
-    splits = [known.get(cell, "") for cell in cells]
-    if "" in splits:
-        row = splits.index("")
-        raise UserError(
-            f"{table}, line {lines[row]}: {cells[row]!r} is not a split. "
-            "Use train, val, test or unlabeled."
-        )
-    return splits

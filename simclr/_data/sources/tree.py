@@ -2,17 +2,26 @@
 
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
 from simclr._data.sources.annotations import annotate
-from simclr._data.sources.catalog import IMAGE_SUFFIXES, Catalog, is_image_path
+from simclr._data.sources.bands import joined_bands, with_joined_bands
+from simclr._data.sources.catalog import TEST, VALID, Catalog, Opener, catalog_of_files
+from simclr._data.sources.companions import without_companions
+from simclr._data.sources.finder import Finder
+from simclr._data.sources.given_splits import split_lists, splits_of_lists
 from simclr._data.sources.layout import read_layout
-from simclr._data.sources.rows import Finder, Rows, read_rows
+from simclr._data.sources.rows import Rows, read_rows
 from simclr._errors import UserError
+from simclr._files import decode_text, open_regular
 
 _METADATA = ("metadata.csv", "metadata.jsonl")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".json", ".xlsx")
@@ -20,37 +29,69 @@ CUT_SLIDES = "Cut slides into tiles with python -m simclr.tile"
 SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vsi", ".bif", ".isyntax", ".qptiff")
 _OTHER_IMAGE_SUFFIXES = (
     *SLIDE_SUFFIXES,
-    *(".dcm", ".dicom", ".ima", ".nii", ".nii.gz", ".nrrd", ".mha", ".mhd"),
+    *(".ima", ".nii", ".nii.gz", ".nrrd", ".mha", ".mhd"),
     *(".czi", ".nd2", ".lif", ".lsm", ".oib", ".ims", ".mrc", ".dm3", ".dm4", ".fits", ".fit"),
-    *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".j2k", ".jpx", ".jpe", ".exr", ".hdr", ".psd"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".pcx", ".svg", ".btf", ".ecw", ".sid", ".ntf"),
+    *(".heic", ".heif", ".jxl", ".exr", ".hdr", ".svg", ".btf", ".ecw", ".sid", ".ntf"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".raw"),
     *(".mp4", ".mov", ".avi", ".mkv"),
 )
 
 
+def read_folder(
+    root: Path, files: Sequence[str], settings: DatasetSettings, suffixes: tuple[str, ...]
+) -> Catalog:
+    """Reads the `files` that `list_files` found under `root`."""
+    catalog_of = partial(catalog_of_files, root)
+    return read_tree(files, catalog_of, lambda name: open_regular(root / name), settings, suffixes)
+
+
 def read_tree(
     files: Sequence[str],
-    catalog_of: Callable[[list[str]], Catalog],
-    text_of: Callable[[str], str],
+    catalog_of: Callable[[list[str], dict[str, list[str]]], Catalog],
+    open_file: Opener,
     settings: DatasetSettings,
-    suffixes: tuple[str, ...] = IMAGE_SUFFIXES,
+    suffixes: tuple[str, ...],
 ) -> Catalog:
-    """`files` are sorted relative paths."""
-    images = [name for name in files if is_image_path(name, suffixes)]
+    """Reads the images, labels and splits among `files`, which are sorted relative paths."""
+    every = images = [name for name in files if name.lower().endswith(suffixes)]
+    others, bands = sorted(set(files).difference(images)), {}
+    name_other_images(others)
+    if settings.infer:
+        images = without_companions(images, open_file)
+        if bands := joined_bands(images, open_file):
+            every = images = with_joined_bands(images, bands)
     layout = read_layout(images, settings)
-    catalog = catalog_of([images[row] for row in layout.rows])
+    catalog = catalog_of([images[row] for row in layout.rows], bands)
     catalog.labels, catalog.splits = layout.labels, layout.splits
-    tables = [name for name in files if os.path.basename(name).lower() in _METADATA]
-    if tables and settings.labels != "folders":
+
+    def text_of(name: str) -> str:
         try:
-            catalog = _with_metadata(catalog, images, tables, text_of, settings, suffixes)
-        except UserError as error:
-            error.args = (f"{error} dataset.labels=folders passes over metadata.",)
-            raise
+            with open_file(name) as file:
+                return decode_text(file.read(), name, settings.encoding)
+        except OSError as error:
+            raise UserError(f"cannot read {name}: {error.strerror}. Check the file.") from error
+
+    tables = [name for name in others if os.path.basename(name).lower() in _METADATA]
+    if tables and settings.labels != "folders":
+        with _passed_over_by("dataset.labels=folders passes over metadata."):
+            parts = _metadata_rows(every, tables, text_of, settings, suffixes)
+            catalog = _with_rows(catalog, parts, settings)
+    is_unsplit = {VALID, TEST}.isdisjoint(catalog.splits or ())
+    if settings.infer and settings.layout != "classes" and is_unsplit:
+        with _passed_over_by("dataset.layout=classes passes over lists of splits."):
+            catalog = _with_split_lists(catalog, others, text_of, settings, suffixes)
     if not catalog.labels and not catalog.label_hint:
-        catalog.label_hint = hint_at_tables(files)
+        catalog.label_hint = hint_at_tables(others)
     return catalog
+
+
+@contextmanager
+def _passed_over_by(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        error.args = (f"{error} {remedy}",)
+        raise
 
 
 def name_other_images(files: Iterable[str]) -> None:
@@ -87,35 +128,67 @@ def hint_at_tables(files: Iterable[str]) -> str | None:
     )
 
 
-def _with_metadata(
+def _with_split_lists(
     catalog: Catalog,
+    others: list[str],
+    text_of: Callable[[str], str],
+    settings: DatasetSettings,
+    suffixes: tuple[str, ...],
+) -> Catalog:
+    """The catalog with the splits of lists such as `train.txt`, and their labels if it has none."""
+    has_labels = bool(catalog.labels or catalog.label_sets) or catalog.targets is not None
+    own = settings.updated(split_column=None)
+    if has_labels:  # so the columns that the settings name are those of the metadata
+        own = own.updated(label_column=None, target_column=None, group_column=None)
+    bare = own.updated(labels="none")
+    for tables in split_lists(others, catalog.names):
+        finder = Finder.among(catalog.names, suffixes)
+        texts = {table: text for table in tables if finder.is_named_in(text := text_of(table))}
+        found = [read_rows(text, table, finder, bare) for table, text in texts.items()]
+        parts = list(filter(None, found))
+        if splits := splits_of_lists({part.table: part.names for part in parts}, catalog.names):
+            break
+    else:
+        return catalog
+    if not has_labels and settings.labels == "auto":
+        try:
+            found = [read_rows(text, table, finder, own) for table, text in texts.items()]
+            catalog = annotate(catalog, _in_order(list(filter(None, found)), catalog.names), own)
+        except UserError as error:  # pretraining does without labels
+            catalog.label_hint = str(error)
+    elif not catalog.group_columns:
+        catalog = annotate(catalog, _in_order(parts, catalog.names), bare)
+    return replace(catalog, splits=splits)
+
+
+def _metadata_rows(
     images: list[str],
     tables: list[str],
     text_of: Callable[[str], str],
     settings: DatasetSettings,
     suffixes: tuple[str, ...],
-) -> Catalog:
-    known, by_folder = set(images), defaultdict[str, list[str]](list)
-    for image in images:
-        folder, slash, file = image.rpartition("/")
-        by_folder[folder + slash].append(file)
-
-    def rows_of(table: str) -> Rows | None:
+) -> list[Rows]:
+    """The rows of those metadata files that name images, by their paths in the whole tree."""
+    parts, known = [], set(images)
+    for table in tables:
         start = table.removesuffix(os.path.basename(table))
-        finder = Finder(
-            lambda name: start + name in known,
-            lambda folder: by_folder.get(start + folder, []),
-            suffixes,
-        )
+        # Sorted paths that start alike lie together.
+        below = images[bisect_left(images, start) : bisect_left(images, start + "\U0010ffff")]
+        finder = Finder.among([name.removeprefix(start) for name in below], suffixes)
         rows = read_rows(text_of(table), table, finder, settings)
         names = [start + name for name in rows.names] if rows else []
         if missing := [name for name in names if name not in known]:
             warn(f"{table} lists {len(missing):,} images that are not there: {some(missing)}")
         elif not names:
             notice(f"passed over {table}, which names none of the images")
-        return rows._replace(names=names) if rows and len(missing) < len(names) else None
+        if rows and len(missing) < len(names):
+            parts.append(rows._replace(names=names))
+    return parts
 
-    if not (parts := list(filter(None, map(rows_of, tables)))):
+
+def _with_rows(catalog: Catalog, parts: list[Rows], settings: DatasetSettings) -> Catalog:
+    """The catalog with what its metadata files say."""
+    if not parts:
         return catalog
     rows = _in_order(parts, catalog.names)
     if "split" in rows.by_role and catalog.splits:  # a folder speaks for an empty cell
@@ -125,7 +198,7 @@ def _with_metadata(
     if catalog.splits and read.splits != catalog.splits:
         notice(f"the splits are those of {rows.table}, which differ from those of the folders")
     if not any(read.labels or ()) or (catalog.labels and _divide_alike(catalog, read)):
-        read.labels = catalog.labels
+        read.labels, read.may_hold_tags = catalog.labels, False
         return read
     if catalog.labels:
         notice(

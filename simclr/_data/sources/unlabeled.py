@@ -45,17 +45,19 @@ def file_of(reader: Reader, row: int) -> str | None:
     """The path of an image that is a file of its own."""
     if isinstance(reader, _BothReader):
         return file_of(*reader.place(row))
-    return reader.path(row) if isinstance(reader, FileReader) else None
+    if isinstance(reader, FileReader) and reader.names[row] not in reader.bands:
+        return reader.path(row)
+    return None
 
 
-def with_unlabeled(own: Catalog, other: Catalog, prefix: str) -> Catalog:
-    """`prefix` goes before the other's names. Copies are found later, once they are decoded."""
+def with_unlabeled(own: Catalog, other: Catalog, prefix: str, infer: bool) -> Catalog:
+    """Appends `other`, with `prefix` before its names. Copies are found later, once decoded."""
     count, rows = len(own.names), _outside_held_out(other)
     if left_out := len(other.names) - len(rows):
         notice(f"dataset.unlabeled: left out the {left_out:,} images of its own test or validation")
     taken, blanks = set(own.names), [""] * len(rows)
     names = [os.path.join(prefix, other.names[row]) for row in rows]
-    their_groups, groups = _groups_as_in(own, other), None
+    their_groups, groups = _groups_as_in(own, other, infer), None
     if own.groups or any(their_groups):
         groups = (own.groups or [""] * count) + [their_groups[row] for row in rows]
     stamps = None
@@ -83,6 +85,9 @@ def with_unlabeled(own: Catalog, other: Catalog, prefix: str) -> Catalog:
         groups=groups,
         positions=positions,
         slides=own.slides and own.slides + [(other.slides or their_groups)[row] for row in rows],
+        patients=own.patients
+        and own.patients + [(other.patients or their_groups)[r] for r in rows],
+        chosen_groups=own.chosen_groups and own.chosen_groups + [their_groups[row] for row in rows],
         appended=len(rows),
         in_memory=own.in_memory and other.in_memory,
         sequential=own.sequential or other.sequential,
@@ -96,11 +101,16 @@ def _outside_held_out(catalog: Catalog) -> list[int]:
     return [row for row, unit in enumerate(units) if unit not in held]
 
 
-def _groups_as_in(own: Catalog, other: Catalog) -> list[str]:
-    """An image that lies in the very folder of one of our groups belongs to that group."""
+def _groups_as_in(own: Catalog, other: Catalog, infer: bool) -> list[str]:
+    """The other's groups by our names. A shared patient, slide or folder makes two groups one."""
     groups = other.groups or [""] * len(other.names)
     if not own.groups:
         return groups
+    if infer:
+        for mine in filter(None, (own.patients, own.slides)):
+            owner = dict(zip(mine, own.groups, strict=True)) | {name: name for name in own.groups}
+            for names in filter(None, (other.groups, other.patients, other.slides)):
+                groups = [(t and owner.get(t)) or g for t, g in zip(names, groups, strict=True)]
     if isinstance(own.reader, FileReader) and isinstance(other.reader, FileReader):
         real, ours, theirs = cache(os.path.realpath), own.reader, other.reader
         inside = defaultdict(set)
