@@ -22,7 +22,7 @@ from simclr._models.foreign.reader import read_foreign
 from simclr._models.hub import CONFIG, DESCRIPTION, TENSORS, processor_for, read_library_folder
 from simclr._models.loading import read_weights
 from simclr._models.state_dict import State, state_of
-from simclr._models.transformers_backbone import quietly, sides_of
+from simclr._models.transformers_backbone import POOLER, quietly, sides_of
 from simclr._models.weights import METADATA_KEY, Weights, sidecar_of
 from simclr._tensor_files import load_tensors, write_tensors
 
@@ -111,7 +111,8 @@ def _library_folder(weights: Weights, folder: Path) -> Reloaded:
             "fine_tune_from=hf:NAME or timm:NAME to make one that fits. --format safetensors and "
             "onnx take any encoder."
         )
-    weights = _for_its_input_size(weights) if architecture.is_transformers else weights
+    if architecture.is_transformers:
+        weights = _with_pooler(_for_its_input_size(weights))
     write_json(folder / DESCRIPTION, public_description(weights))
     library = "transformers" if architecture.is_transformers else "timm"
     is_square = preprocessing.input_shape[0] == preprocessing.input_shape[1]
@@ -156,6 +157,18 @@ def _for_its_input_size(weights: Weights) -> Weights:
     return replace(
         weights, architecture=replace(weights.architecture, config=config), backbone=state
     )
+
+
+def _with_pooler(weights: Weights) -> Weights:
+    """Gives a ViT that has no pooler the identity, or `AutoModel` would give it a random one."""
+    values = json.loads(weights.architecture.config or "{}")
+    if values.get(POOLER, True):
+        return weights
+    width = values["hidden_size"]
+    values |= {POOLER: True, "pooler_act": "linear", "pooler_output_size": width}
+    identity = {"pooler.dense.weight": torch.eye(width), "pooler.dense.bias": torch.zeros(width)}
+    architecture = replace(weights.architecture, config=json.dumps(values, sort_keys=True))
+    return replace(weights, architecture=architecture, backbone=weights.backbone | identity)
 
 
 def _write_timm(weights: Weights, folder: Path) -> nn.Module:

@@ -68,6 +68,8 @@ def test_a_random_pooler_that_the_library_has_saved_is_not_used():
     assert "pooler.dense.weight" in load_file("model/model.safetensors")
     pixels, encoder = library_pixels("model"), simclr.load_encoder("model")
     assert_same(encoder.embed(PICTURES), library_features(model, pixels))
+    export_encoder("model", "transformers", "plain")
+    assert_same(AutoModel.from_pretrained("plain")(pixels).pooler_output, encoder.embed(PICTURES))
 
     stored = read_weights("model").to_content()  # to be as an earlier release stored it
     config = json.loads(stored["architecture"]["config"]) | {"add_pooling_layer": True}
