@@ -93,7 +93,7 @@ def find(settings: DatasetSettings) -> list[SourceFile]:
         columns["patient"] = catalog.groups
     return [
         SourceFile(
-            [catalog.reader.path(row)],
+            catalog.reader.paths(row),
             name,
             {column: cells[row] for column, cells in columns.items() if cells},
         )

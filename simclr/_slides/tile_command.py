@@ -25,6 +25,7 @@ _DATASET_KEYS = (
     "layout",
     "groups",
     "encoding",
+    "infer",
     "nodata",
     "use_metadata",
     "num_workers",

@@ -7,7 +7,7 @@ import openslide
 import pytest
 import rasterio
 import tifffile
-from originals import bands, corners, cut, stained, write_scene, write_slide
+from originals import NORTH_UP, bands, corners, cut, stained, write_scene, write_slide
 from PIL import Image
 from rasterio.control import GroundControlPoint
 from rasterio.windows import Window
@@ -339,3 +339,29 @@ def test_a_border_of_zeros_is_no_data_but_a_sea_is_data():
     with rasterio.open("out/tiles/bands/32_0.tif") as tile:
         assert tile.nodata == 0
     assert len(cut("in", "dataset.nodata=none", out="all")) == 6
+
+
+def test_a_file_for_each_band_is_one_scene_or_one_image():
+    fine, coarse = bands(2, 32, 64), bands(1, 16, 32, seed=1)
+    write_scene("in/T33_B02.tif", fine[:1]), write_scene("in/T33_B08.tif", fine[1:])
+    write_scene("in/T33_B11.tif", coarse, transform=NORTH_UP @ rasterio.Affine.scale(2))
+    expected = np.concatenate([fine, coarse.repeat(2, axis=1).repeat(2, axis=2)])
+    rows = cut("in")
+    assert [row["group"] for row in rows] == ["T33"] * 2
+    with rasterio.open(f"out/{rows[1]['path']}") as tile:
+        np.testing.assert_array_equal(tile.read(), expected[..., 32:])
+        assert tile.transform @ (0, 0) == NORTH_UP @ (32, 0) and tile.crs == "EPSG:32633"
+    whole = open_source("in", input_shape=(32, 64, 3)).store.pixels[0]
+    np.testing.assert_array_equal(whole, expected.transpose(1, 2, 0))
+
+
+def test_the_slides_of_one_patient_stay_in_one_split():
+    for n in range(12):
+        write_slide(f"s{n}.svs", stained(32, 64, seed=n))
+    lines = (f"p{n // 3},s{n},a\n" for n in range(12))
+    Path("list.csv").write_text("case_id,slide_id,label\n" + "".join(lines))
+    rows = cut("list.csv")
+    images = open_source("out")
+    assert [row["patient"] for row in rows] == [f"p{n // 6}" for n in range(24)]
+    assert len({rows[row]["patient"] for row in images.splits.test}) == 1
+    assert len(images.splits.test) == 6
