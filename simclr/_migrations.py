@@ -93,10 +93,10 @@ def regrouped_optimizer_state(
 def tile_settings(settings: TileSettings, state: Mapping[str, Any]) -> TileSettings:
     """The settings with which a tile folder goes on as it began, so that its tiles stay alike.
 
-    Format 1 went by a slide's objective, kept zero borders, and dropped profiles and scales.
+    Format 1 went by the objective, kept zero borders and band files, and dropped all metadata.
     """
     if state["format"] > 1:
         return settings
     nodata = "none" if settings.dataset.nodata == "auto" else settings.dataset.nodata
-    dataset = settings.dataset.updated(nodata=nodata, use_metadata=False)
+    dataset = settings.dataset.updated(nodata=nodata, use_metadata=False, infer=None)
     return settings.updated(dataset=dataset, scale_by="objective")
