@@ -16,7 +16,7 @@ from simclr._console import notice, warn
 from simclr._data.cache import Decoder, NoRoomError
 from simclr._data.preprocessing import DecodeSpec, Pixels, Preprocessing
 from simclr._data.sources.catalog import Catalog
-from simclr._data.workers import chunk_rows, decode_chunks
+from simclr._data.workers import chunk_rows, decode_chunks, streaming_workers
 from simclr._errors import UserError
 from simclr._processes import usable_cores
 
@@ -130,7 +130,8 @@ def open_store(catalog: Catalog, spec: DecodeSpec, settings: DatasetSettings) ->
     # Thumbnails give the same unreadable files, value ranges and signatures as the cache would.
     smallest = replace(spec.thumbnail(), shape=(1, 1, spec.shape[2]), facts_only=True)
     _, facts, errors = decoded(smallest)
-    return Store(catalog, spec, workers, facts, errors, None)
+    streaming = or_else(settings.num_workers, streaming_workers(workers))
+    return Store(catalog, spec, streaming, facts, errors, None)
 
 
 def _stage(values: np.ndarray, device: torch.device) -> Tensor:

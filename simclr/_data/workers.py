@@ -133,8 +133,8 @@ def decode_chunks(
     if not workers:
         yield from map(_Chunks(reader, spec, False).__getitem__, chunks)
         return
-    if shared:
-        _check_shared_memory(workers)
+    if shared and workers > streaming_workers(workers):
+        raise _too_little_shared_memory()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
@@ -164,10 +164,12 @@ def _unchanged(chunk: Any) -> Any:
     return chunk
 
 
-def _check_shared_memory(workers: int) -> None:
-    needed = workers * (_CHUNKS_AHEAD + 1) * _CHUNK_BYTES
-    if os.path.isdir(_SHARED_MEMORY) and shutil.disk_usage(_SHARED_MEMORY).free < needed:
-        raise _too_little_shared_memory()
+def streaming_workers(wanted: int) -> int:
+    """As many of the workers as shared memory has room for. Docker gives it just 64 MB."""
+    if not os.path.isdir(_SHARED_MEMORY):
+        return wanted
+    each = (_CHUNKS_AHEAD + 1) * _CHUNK_BYTES
+    return min(wanted, shutil.disk_usage(_SHARED_MEMORY).free // each)
 
 
 def _too_little_shared_memory() -> UserError:

@@ -1,5 +1,6 @@
 """An encoder for pure inference, which does no work twice and none that is never used."""
 
+import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from simclr._errors import UserError
 from simclr._models.attention import PlainAttention
 from simclr._models.blocks import Cut, class_token_parts, first_token_only
 from simclr._models.encoder import Encoder, batch_for
@@ -35,6 +37,7 @@ class Frozen:
         self._kernels = _KERNELS[precision]()
         self.weights, self._device, self._with_start = weights, device, with_start
         self._encoder = Encoder(weights).to(device)
+        self._most_images = sys.maxsize
         self.width = self._encoder.num_features
 
     @cached_property
@@ -45,9 +48,24 @@ class Frozen:
     @property
     def batch_size(self) -> int:
         size = batch_for(self.weights.preprocessing.input_shape, self._device)
-        return size * (LARGER_BATCH if self._cuts or self._class_token_parts else 1)
+        is_larger = self._device.type == "cpu" and (self._cuts or self._class_token_parts)
+        return size * (LARGER_BATCH if is_larger else 1)
 
     def __call__(self, images: Tensor) -> Tensor:
+        """Takes the images in halves from the time that a GPU's memory runs out."""
+        while True:
+            size = min(len(images), self._most_images)
+            try:
+                return torch.cat([self._features(part) for part in images.split(size)], dim=1)
+            except torch.OutOfMemoryError as error:
+                if size == 1:
+                    raise UserError(
+                        "the GPU's memory does not hold this encoder and one image. Lower "
+                        "dataset.input_shape, or set device=cpu."
+                    ) from error
+            self._most_images = size // 2
+
+    def _features(self, images: Tensor) -> Tensor:
         with (
             first_token_only(self._class_token_parts),  # found in float32, as the cuts are
             torch.autocast(self._device.type, torch.bfloat16, enabled=self._is_bf16),

@@ -1,19 +1,24 @@
 """Pretraining on a pretend CUDA device, which fails wherever devices are mixed."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from pretend_gpu import CUDA, DeviceError, pretend_gpu
-from support import TINY, assert_similar_change, patterns, stop_after
+from support import TINY, assert_similar_change, open_source, patterns, stop_after
 
 import simclr
 from simclr._config.schema import SettledTraining, TrainingSettings
+from simclr._data import store, workers
 from simclr._data.views.parameters import ViewParameters
 from simclr._engine.distributed import World
 from simclr._engine.planning import Workload, settle
 from simclr._errors import StoppedError, UserError
+from simclr._models.encoder import Encoder
+from simclr._models.frozen import Frozen
+from simclr._models.loading import read_weights
 from simclr._optim.schedule import total_steps
 from simclr._pretraining.plan import default_epochs
 
@@ -123,3 +128,28 @@ def test_the_default_length_is_bounded_on_both_sides(device, images, batch, step
     given = TrainingSettings(optimizer="adam", precision="fp32", micro_batch_size=8, compile=False)
     settled = settle(SettledTraining, given, work, World(torch.device("cpu")))
     assert total_steps(settled, images // batch) == pytest.approx(steps, rel=0.01)
+
+
+def test_a_frozen_encoder_halves_its_batch_when_memory_runs_out(run, gpu, monkeypatch):
+    frozen, forward = Frozen(read_weights(run), CUDA, "fp32", with_start=False), Encoder.forward
+    images, sizes = torch.randn(9, 3, 16, 16).to(CUDA), []
+    expected = frozen(images).cpu()
+
+    def in_little_memory(self, images):
+        sizes.append(len(images))
+        if len(images) > 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(self, images)
+
+    monkeypatch.setattr(Encoder, "forward", in_little_memory)
+    for _ in range(2):
+        torch.testing.assert_close(frozen(images).cpu(), expected, atol=1e-4, rtol=1e-4)
+    assert sizes == [9, 4, 4, 1, 4, 4, 1]
+
+
+def test_streaming_takes_the_workers_that_dockers_shared_memory_holds(shapes, monkeypatch):
+    monkeypatch.setattr(store, "usable_cores", lambda: 16)
+    monkeypatch.setattr(workers, "_SHARED_MEMORY", ".")
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=64 * 2**20))
+    images = open_source(shapes / "test", cache=False, num_workers="auto")
+    assert images.store.workers == 3 and len(images.pixels(np.arange(5)).values) == 5
