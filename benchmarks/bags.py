@@ -19,9 +19,9 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.measuring import scratch, show
 from feature_eval import linear_probe
-from feature_eval._shared.feature_files import FeatureFile, read_features
-from feature_eval._shared.heads import read_head
-from feature_eval._tasks import Classes
+from feature_eval._feature_files import FeatureFile, read_features
+from feature_eval._head import read_head
+from feature_eval._tasks.classification import Classification
 
 SIZE, MOST_TUMOUR, TEST_BAGS, HELD_OUT = 50, 10, 400, 0.3
 POOLINGS = ("mean", "attention", "auto")
@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--bags", type=int, nargs="+", default=[40, 200], help="to train on")
     parser.add_argument("--seeds", type=int, default=5)
     given = parser.parse_args()
-    files, rows = [read_features(path, Classes) for path in given.files], []
+    files, rows = [read_features(path, Classification) for path in given.files], []
     for count in given.bags:
         trials = defaultdict(list)
         for seed in range(given.seeds):

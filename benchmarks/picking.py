@@ -11,34 +11,24 @@ import numpy as np
 import torch
 
 from benchmarks.measuring import show
-from feature_eval._browsing.covering import worth_labelling
-from feature_eval._probing.examples import Examples
-from feature_eval._probing.protocol import Outcome, evaluate
-from feature_eval._probing.subject import method_for
-from feature_eval._shared.feature_files import read_features
-from feature_eval._shared.labels import Labels
-from feature_eval._shared.settings import LinearSettings
-from feature_eval._tasks import Classes
+from feature_eval._data import EvalData
+from feature_eval._feature_files import read_features
+from feature_eval._features import FixedFeatures
+from feature_eval._picking.kmeans import pick_by_kmeans
+from feature_eval._probe import Probe, run_probe
+from feature_eval._settings import LinearSettings
+from feature_eval._tasks.classification import Classification
+from simclr._engine.distributed import World
 
 HELD_OUT = 1000
 BUDGETS = ((0, 20), (0, 100), (30, 30), (100, 100))  # random labels at the start, and picks
 
 
-def probe(
-    features: torch.Tensor, targets: np.ndarray, test: np.ndarray, rows: np.ndarray
-) -> Outcome:
-    task, settings = (
-        Classes(list(map(str, range(targets.max() + 1)))),
-        LinearSettings(weight_decays=[0.1]),
-    )
-    labels = Labels(task, targets, np.sort(rows), rows[:0], np.sort(test))
-    return evaluate(
-        method_for(settings, task, None, torch.device("cpu")),
-        lambda places: Examples(features, places, targets[places]),
-        labels,
-        [labels.train],
-        settings,
-    )
+def probe(features: torch.Tensor, targets: np.ndarray, test: np.ndarray, rows: np.ndarray) -> Probe:
+    task = Classification(list(map(str, range(targets.max() + 1))))
+    data = EvalData(task, targets, np.sort(rows), rows[:0], np.sort(test))
+    store = FixedFeatures([(np.arange(len(features)), features)], (features.shape[1],))
+    return run_probe(store, data, LinearSettings(weight_decays=[0.1]), World(torch.device("cpu")))
 
 
 def trial(features: torch.Tensor, targets: np.ndarray, seed: int) -> list[tuple[float, float]]:
@@ -46,10 +36,10 @@ def trial(features: torch.Tensor, targets: np.ndarray, seed: int) -> list[tuple[
     test, pool = np.split(np.random.default_rng(seed).permutation(len(targets)), [HELD_OUT])
     fit, scores = partial(probe, features, targets, test), []
     for start, count in BUDGETS:
-        head = fit(pool[:start]).fitted.head if start else None
-        picked = worth_labelling(features[pool], np.arange(len(pool)) < start, head, count, seed)
+        head = fit(pool[:start]).head if start else None
+        picked = pick_by_kmeans(features[pool], np.arange(len(pool)) < start, head, count, seed)
         choices = pool[: start + count], np.append(pool[:start], pool[picked])
-        random, ours = (fit(rows).results["top1"] for rows in choices)
+        random, ours = (fit(rows).result.score for rows in choices)
         scores.append((random, ours))
     return scores
 
@@ -60,7 +50,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=8)
     given, rows = parser.parse_args(), []
     for path in given.files:
-        features, targets, *_ = read_features(path, Classes)
+        features, targets, *_ = read_features(path, Classification)
         scores = np.array([trial(features, targets, seed) for seed in range(given.seeds)])
         random, gains = scores[..., 0], scores[..., 1] - scores[..., 0]
         errors = gains.std(axis=0, ddof=1) / given.seeds**0.5

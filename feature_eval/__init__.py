@@ -1,5 +1,19 @@
 """Evaluation of encoders. The names in `__all__` are the public API; all else is private."""
 
-from feature_eval._api import extract_features, fine_tune, fit_classifier, knn_probe, linear_probe
+from feature_eval._api import (
+    extract_features,
+    fine_tune,
+    fit_classifier,
+    knn_probe,
+    linear_probe,
+    load_classifier,
+)
 
-__all__ = ["extract_features", "fine_tune", "fit_classifier", "knn_probe", "linear_probe"]
+__all__ = [
+    "extract_features",
+    "fine_tune",
+    "fit_classifier",
+    "knn_probe",
+    "linear_probe",
+    "load_classifier",
+]

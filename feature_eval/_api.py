@@ -11,10 +11,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from feature_eval._shared.call import Call
+from feature_eval._call import Call
 
 if TYPE_CHECKING:
     import torch
+
+    from feature_eval._classifier import Classifier
 
 Location = str | os.PathLike[str]
 Encoder: TypeAlias = "Location | torch.nn.Module"
@@ -24,7 +26,7 @@ def extract_features(
     ckpt: Encoder, data: Any = None, *, out: Location | None = None, **settings: Any
 ) -> dict[str, dict[str, Any]]:
     """Writes the feature files, and returns their contents by split."""
-    from feature_eval._extracting import extract
+    from feature_eval._commands.extract import extract
 
     return extract(Call.from_python(ckpt, data, out, settings))
 
@@ -39,10 +41,10 @@ def linear_probe(
     **settings: Any,
 ) -> dict[str, Any]:
     """Fits a linear head on frozen features, and returns what results.json holds."""
-    from feature_eval._probing.command import probe
+    from feature_eval._commands.probe import linear
 
     call = Call.from_python(ckpt, data, out, settings)
-    return probe("linear", call, _path(train_features), _path(test_features))
+    return linear(call, _path(train_features), _path(test_features))
 
 
 def knn_probe(
@@ -55,10 +57,10 @@ def knn_probe(
     **settings: Any,
 ) -> dict[str, Any]:
     """Lets the nearest training images vote, and returns what results.json holds."""
-    from feature_eval._probing.command import probe
+    from feature_eval._commands.probe import knn
 
     call = Call.from_python(ckpt, data, out, settings)
-    return probe("knn", call, _path(train_features), _path(test_features))
+    return knn(call, _path(train_features), _path(test_features))
 
 
 def fine_tune(
@@ -78,7 +80,8 @@ def fine_tune(
     value. It takes tensors as they are, is trained in place and ends with its best weights.
     `loss` takes (outputs, targets) and gives their mean loss.
     """
-    from feature_eval._finetuning.command import CustomParts, finetune
+    from feature_eval._commands.finetune import finetune
+    from feature_eval._finetune.plan import CustomParts
 
     if isinstance(optimizer, str):
         settings["optimizer"], optimizer = optimizer, None
@@ -97,11 +100,22 @@ def fit_classifier(
 ) -> dict[str, Any]:
     """Finds the best classifier that `max_minutes` allow, and returns what results.json holds."""
     started = time.monotonic()
-    from feature_eval._fitting.command import fit
+    from feature_eval._commands.fit import fit
 
     return fit(
         Call.from_python(ckpt, data, out, settings).with_unlabeled(unlabeled), resume, started
     )
+
+
+def load_classifier(folder: Location, **preprocessing: Any) -> "Classifier":
+    """Opens the classifier that a probe, a fine-tune or a fit saved.
+
+    Keywords such as `uint16_range` replace its preprocessing, as for `simclr.load_encoder`.
+    """
+    from feature_eval._classifier import Classifier
+    from simclr._models.loading import preprocessing_settings
+
+    return Classifier.load(folder, preprocessing_settings(preprocessing))
 
 
 def _path(location: Location | None) -> Path | None:

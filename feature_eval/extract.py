@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from feature_eval._shared.call import Call, encoder_parser
+from feature_eval._call import Call, encoder_parser
 from simclr._command import run_command
 
 __all__: list[str] = []
@@ -15,7 +15,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: argparse.Namespace) -> None:
-    from feature_eval._extracting import extract
+    from feature_eval._commands.extract import extract
 
     extract(Call.from_command_line(given))
 

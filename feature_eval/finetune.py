@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from feature_eval._shared.call import Call, encoder_parser
+from feature_eval._call import Call, encoder_parser
 from simclr._command import RESUME_HELP, run_command
 
 __all__: list[str] = []
@@ -19,7 +19,8 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: argparse.Namespace, words: tuple[str, ...]) -> None:
-    from feature_eval._finetuning.command import CustomParts, finetune
+    from feature_eval._commands.finetune import finetune
+    from feature_eval._finetune.plan import CustomParts
 
     finetune(Call.from_command_line(given), given.resume, CustomParts(), words)
 

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from feature_eval._shared.call import Call
+from feature_eval._call import Call
 from simclr._command import CKPT_HELP, DATA_HELP, new_parser, run_command
 
 __all__: list[str] = []
@@ -25,7 +25,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 def _run(given: argparse.Namespace) -> None:
     started = time.monotonic()
-    from feature_eval._fitting.command import fit
+    from feature_eval._commands.fit import fit
 
     fit(Call.from_command_line(given).with_unlabeled(given.unlabeled), given.resume, started)
 

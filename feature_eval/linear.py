@@ -1,10 +1,10 @@
-"""Fit a linear head on frozen features, and score it beside two baselines."""
+"""Fit a linear head on frozen features, and score it beside baselines."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from feature_eval._shared.call import Call, probe_parser
+from feature_eval._call import Call, probe_parser
 from simclr._command import run_command
 
 __all__: list[str] = []
@@ -15,9 +15,9 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: argparse.Namespace) -> None:
-    from feature_eval._probing.command import probe
+    from feature_eval._commands.probe import linear
 
-    probe("linear", Call.from_command_line(given), given.train_features, given.test_features)
+    linear(Call.from_command_line(given), given.train_features, given.test_features)
 
 
 if __name__ == "__main__":

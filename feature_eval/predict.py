@@ -1,10 +1,10 @@
-"""Label new images with the model that a linear probe or a fine-tune saved."""
+"""Label new images with the classifier that a probe, a fine-tune or a fit saved."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from feature_eval._shared.call import Call
+from feature_eval._call import Call
 from simclr._command import DATA_HELP, new_parser, run_command
 
 __all__: list[str] = []
@@ -13,7 +13,10 @@ __all__: list[str] = []
 def _main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m feature_eval.predict", __doc__)
     parser.add_argument(
-        "--ckpt", required=True, metavar="DIR", help="the output folder of a probe or a fine-tune"
+        "--ckpt",
+        required=True,
+        metavar="DIR",
+        help="the output folder of a probe, fine-tune or fit",
     )
     parser.add_argument("--data", required=True, metavar="SOURCE", help=DATA_HELP)
     parser.add_argument("--out", required=True, metavar="FILE.csv")
@@ -21,7 +24,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: argparse.Namespace) -> None:
-    from feature_eval._predicting import predict
+    from feature_eval._commands.predict import predict
 
     predict(Call.from_command_line(given))
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from feature_eval._shared.call import Call
+from feature_eval._call import Call
 from simclr._command import DATA_HELP, new_parser, run_command
 
 __all__: list[str] = []
@@ -19,7 +19,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: argparse.Namespace) -> None:
-    from feature_eval._report.command import report
+    from feature_eval._commands.report import report
 
     report(Call.from_command_line(given))
 

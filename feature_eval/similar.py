@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from feature_eval._shared.call import Call
+from feature_eval._call import Call
 from simclr._command import CKPT_HELP, DATA_HELP, new_parser, run_command
 
 __all__: list[str] = []
@@ -22,9 +22,9 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: argparse.Namespace) -> None:
-    from feature_eval._browsing.searching import list_similar
+    from feature_eval._commands.similar import similar
 
-    list_similar(Call.from_command_line(given), given.query)
+    similar(Call.from_command_line(given), given.query)
 
 
 if __name__ == "__main__":

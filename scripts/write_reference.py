@@ -6,10 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from feature_eval._browsing.settings import PickSettings, SimilarSettings
-from feature_eval._finetuning.settings import FinetuneSettings
-from feature_eval._fitting.settings import FitSettings
-from feature_eval._shared import settings as evaluation
+from feature_eval import _settings as evaluation
 from simclr._config.fields import Section, describe
 from simclr._config.layers import fields_of, flatten
 from simclr._config.schema import CommonSettings, PretrainSettings, TrainingSettings
@@ -56,15 +53,15 @@ _PARTS: list[tuple[str, type[Section], type[Section]]] = [
     ("knn", evaluation.KnnSettings, evaluation.ProbeSettings),
     (
         "finetune, which also takes the other `augment` keys",
-        FinetuneSettings,
+        evaluation.FinetuneSettings,
         PretrainSettings,
     ),
-    ("fit", FitSettings, evaluation.FrozenSettings),
+    ("fit", evaluation.FitSettings, evaluation.FrozenSettings),
     ("extract", evaluation.ExtractSettings, evaluation.FrozenSettings),
     ("predict", evaluation.PredictSettings, evaluation.FrozenSettings),
     ("report", evaluation.ReportSettings, evaluation.FrozenSettings),
-    ("pick", PickSettings, evaluation.FrozenSettings),
-    ("similar", SimilarSettings, evaluation.FrozenSettings),
+    ("pick", evaluation.PickSettings, evaluation.FrozenSettings),
+    ("similar", evaluation.SimilarSettings, evaluation.FrozenSettings),
     ("tile", TileSettings, CommonSettings),
 ]
 

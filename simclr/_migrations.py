@@ -100,3 +100,8 @@ def tile_settings(settings: TileSettings, state: Mapping[str, Any]) -> TileSetti
     nodata = "none" if settings.dataset.nodata == "auto" else settings.dataset.nodata
     dataset = settings.dataset.updated(nodata=nodata, use_metadata=False, infer=None)
     return settings.updated(dataset=dataset, scale_by="objective")
+
+
+def began_from_probe(checkpoint: Mapping[str, Any]) -> bool:
+    """Whether a fine-tune's first head was its linear probe. It used to be a random one."""
+    return bool(checkpoint.get("from_probe", False))

@@ -1,1 +1,1 @@
-"""The report command: measure, then put the findings into words and pictures."""
+"""HTML reports: a verdict in words, then the evidence in pictures."""

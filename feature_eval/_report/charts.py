@@ -1,7 +1,6 @@
 """The report's charts."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -10,19 +9,19 @@ from matplotlib.figure import Figure
 from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from matplotlib.ticker import StrMethodFormatter
 
-from feature_eval._shared.results import plain_label, short_label
-from feature_eval._tasks import Task
+from feature_eval._output import plain_label, short_label
+from feature_eval._result import Result
 from simclr._data.image_set import ImageSet
 from simclr._monitor.thumbnails import thumbnails
 
-Lines = Mapping[str, Sequence[Mapping[str, Any]]]  # results with ever more labels, by name
+Lines = Mapping[str, Sequence[Result]]  # results with ever more labels, by name
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#6b7280"
 _PANELS = {
     "Loss (lower is better)": {
         "train_loss": ("training", _BLUE, "-"),
-        "chance_loss": ("its chance", _BLUE, "--"),
+        "chance_loss": ("training chance", _BLUE, "--"),
         "validation_loss": ("validation", _ORANGE, "o-"),
-        "validation_chance_loss": ("its chance", _ORANGE, "_--"),
+        "validation_chance_loss": ("validation chance", _ORANGE, "_--"),
     },
     "Views matched, %": {"contrastive_top1": ("", _BLUE, "-")},
     "Variety of the features (rank)": {"effective_rank": ("", _ORANGE, "o-")},
@@ -55,18 +54,19 @@ def curves(metrics: Sequence[Mapping[str, float]]) -> Figure | None:
     return figure
 
 
-def by_labels(lines: Lines, task: Task) -> Figure:
-    metric, figure = task.headline, Figure((6.4, 3.4))
+def by_labels(lines: Lines) -> Figure:
+    first, figure = next(iter(lines.values())), Figure((6.4, 3.4))
+    task = first[0].task
     axes = _plain(figure.subplots())
     for (name, points), colour in zip(lines.items(), (_BLUE, _ORANGE, _GREY), strict=True):
-        counts, values = ([point[key] for point in points] for key in ("n_train", metric))
-        spreads = [point.get(f"{metric}_std", 0) for point in points]
+        counts, values = [x.n_train for x in points], [x.score for x in points]
+        spreads = [point.metrics.get(f"{task.main_metric}_std", 0) for point in points]
         axes.errorbar(
             counts, values, spreads, fmt="o-", color=colour, label=plain_label(name), capsize=3
         )
     axes.set(xscale="log", xlabel="labelled training images")
-    axes.set_ylabel(task.headline_title)
-    axes.set_xticks([results["n_train"] for results in next(iter(lines.values()))])
+    axes.set_ylabel(f"test {task.main_metric_title}" + ", %" * (task.best_score == 100))
+    axes.set_xticks([result.n_train for result in first])
     axes.minorticks_off()
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.legend(frameon=False)

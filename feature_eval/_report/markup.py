@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from feature_eval._shared.results import save_figure
+from feature_eval._output import save_figure
 from simclr._data.image_set import ImageSet
 from simclr._monitor.thumbnails import thumbnails
 

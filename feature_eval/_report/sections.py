@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from feature_eval._probing.protocol import Outcome
+from feature_eval._data import EvalData
+from feature_eval._output import baseline_name, confusion_figure, name_with_size
 from feature_eval._report import charts
-from feature_eval._report.findings import Survey
+from feature_eval._report.comparison import Compared
 from feature_eval._report.markup import Html, chart, picture, section, table, tag, tiles
-from feature_eval._report.public import Contender
+from feature_eval._report.survey import Survey
 from feature_eval._report.verdict import Verdict
-from feature_eval._shared.labels import Labels
-from feature_eval._shared.results import BASELINE_NAMES, confusion_figure, name_with_size
-from feature_eval._tasks import Task
+from feature_eval._result import MAJORITY, Result
+from feature_eval._tasks.task import Task
 from simclr._config.layers import from_python, load_settings
 from simclr._config.schema import PretrainSettings, SettledAugment
 from simclr._console import command
@@ -32,34 +32,33 @@ NOTHING = Html()
 
 
 def verdict(found: Verdict) -> Html:
+    caveats = [tag("ul", *(tag("li", each) for each in found.caveats))] if found.caveats else []
     advice = [tag("p", tag("strong", found.advice))] if found.advice else []
-    paragraphs = [*(tag("p", sentence) for sentence in found.sentences), *advice]
-    return tag("section", tag("h2", found.title), *paragraphs, id="verdict", class_=found.tone)
+    content = [*caveats, *(tag("p", sentence) for sentence in found.sentences), *advice]
+    return tag("section", tag("h2", found.title), *content, id="verdict", class_=found.tone)
 
 
-def label_curve(
-    curve: Sequence[Outcome], contenders: Sequence[Contender], weights: Weights, task: Task
-) -> Html:
-    own = [outcome.results for outcome in curve]
-    lines = {name_with_size("this encoder", weights): own}
-    for key in curve[0].baselines:
-        lines[BASELINE_NAMES[key]] = [results["baselines"][key] for results in own]
-    content = _scores_by_labels(lines, task, "The test score against the number of labels")
-    if contenders:
-        last = contenders[0].curve[-1].results
+def label_curve(curve: Sequence[Result], compared: Sequence[Compared], weights: Weights) -> Html:
+    lines = {name_with_size("this encoder", weights): list(curve)}
+    for key, baseline in curve[0].baselines.items():
+        if key != MAJORITY:
+            lines[baseline_name(key, baseline)] = [result.baselines[key] for result in curve]
+    content = _scores_by_labels(lines, "The test score against the number of labels")
+    if compared:
+        last = compared[0].curve[-1]
         lines = {
-            name_with_size(each.name, each.weights): [outcome.results for outcome in each.curve]
-            for each in sorted(contenders, key=lambda each: each.weights is not weights)
+            name_with_size(each.name, each.weights): each.curve
+            for each in sorted(compared, key=lambda each: each.weights is not weights)
         }
         content += [
             tag("h3", "Beside a public encoder"),
             tag(
                 "p",
-                f"All three are scored on the same {last['n_test']:,} test images, with up to "
-                f"{last['n_train']:,} labels. The advice above is the simplest of them that no "
+                f"All three are scored on the same {last.n_test:,} test images, with up to "
+                f"{last.n_train:,} labels. The advice above is the simplest of them that no "
                 "other beats by more than chance. To join two, give them as --ckpt a+b.",
             ),
-            *_scores_by_labels(lines, task, "This encoder, a public one, and the two joined"),
+            *_scores_by_labels(lines, "This encoder, a public one, and the two joined"),
         ]
     return section(
         "labels",
@@ -70,16 +69,16 @@ def label_curve(
     )
 
 
-def _scores_by_labels(lines: charts.Lines, task: Task, description: str) -> list[Html]:
+def _scores_by_labels(lines: charts.Lines, description: str) -> list[Html]:
     rows = (
-        [f"{row[0]['n_train']:,}", *(task.headline_format.format(x[task.headline]) for x in row)]
+        [f"{row[0].n_train:,}", *(x.task.score_format.format(x.score) for x in row)]
         for row in zip(*lines.values(), strict=True)
     )
-    return [chart(charts.by_labels(lines, task), description), table(["labels", *lines], rows)]
+    return [chart(charts.by_labels(lines), description), table(["labels", *lines], rows)]
 
 
-def curves(origin: EncoderSource) -> Html:
-    figure = origin.run and charts.curves(read_metrics(origin.run))
+def curves(encoder: EncoderSource) -> Html:
+    figure = encoder.run and charts.curves(read_metrics(encoder.run))
     if not figure:
         return NOTHING
     return section(
@@ -91,8 +90,8 @@ def curves(origin: EncoderSource) -> Html:
     )
 
 
-def views(origin: EncoderSource, images: ImageSet, rows: np.ndarray) -> Html:
-    stated = origin.weights.settings
+def views(encoder: EncoderSource, images: ImageSet, rows: np.ndarray) -> Html:
+    stated = encoder.weights.settings
     if _PRETRAINING_KEY not in stated or "augment" in stated.get("own_parts", ()):
         return NOTHING
     settings = load_settings(PretrainSettings, [from_python(stated)])
@@ -112,7 +111,7 @@ def views(origin: EncoderSource, images: ImageSet, rows: np.ndarray) -> Html:
 
 
 def neighbours(images: ImageSet, survey: Survey, kind: type[Task]) -> Html:
-    (task, targets), lines = kind.of_images(images), []
+    (task, targets), lines = kind.from_images(images), []
     for at in sample(np.arange(len(survey.rows)), _QUERIES, seed=1):
         rows = [survey.rows[at], *survey.neighbours[at]]
         captions = task.cells(targets[rows]) if task.classes else [""] * len(rows)
@@ -137,20 +136,20 @@ def image_map(images: ImageSet, survey: Survey) -> Html:
     )
 
 
-def mistakes(images: ImageSet, labels: Labels, outcome: Outcome) -> Html:
-    results, truth = outcome.results, labels.targets[labels.test]
-    badness, captions = labels.task.mistakes(outcome.fitted.outputs, truth)
+def mistakes(images: ImageSet, data: EvalData, result: Result) -> Html:
+    assert result.outputs is not None
+    badness, captions = data.task.mistakes(result.outputs, data.targets[data.test])
     worst = [at for at in badness.argsort(descending=True)[:_TILES].tolist() if badness[at] > 0]
-    shown = tiles(images, labels.test[worst], [captions[at] for at in worst]) if worst else []
+    shown = tiles(images, data.test[worst], [captions[at] for at in worst]) if worst else []
     by_class, explanation = NOTHING, ""
-    if "confusion" in results:
-        figure = confusion_figure(results["confusion"], results["classes"])
+    if "confusion" in result.tables:
+        figure = confusion_figure(result)
         by_class = chart(figure, "Confusion matrix")
         explanation = (
             "Each row of the matrix is a true class, and shows what its test images were called. "
         )
-    elif "per_class" in results:
-        by_class = _hardest_classes(results["per_class"])
+    elif "per_class" in result.tables:
+        by_class = _hardest_classes(result.tables["per_class"])
         explanation = "The table has the hardest classes first. "
     return section(
         "mistakes",
@@ -205,8 +204,8 @@ def oddities(images: ImageSet, survey: Survey) -> Html:
     )
 
 
-def settings(origin: EncoderSource, images: ImageSet) -> Html:
-    weights, run, content = origin.weights, origin.run, []
+def settings(encoder: EncoderSource, images: ImageSet) -> Html:
+    weights, run, content = encoder.weights, encoder.run, []
     counts = ", ".join(f"{len(rows):,} {name}" for name, rows in images.splits.named().items())
     facts = f"{weights.architecture}. Input: {weights.preprocessing}. Images: {counts}."
     if run and run.config.is_file() and _is_repeatable(weights.settings):

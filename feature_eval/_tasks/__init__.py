@@ -1,11 +1,10 @@
-"""What the labels are. All that follows from that lies in one Task."""
+"""The kinds of label: one class, several classes, or a number."""
 
-from feature_eval._tasks.calibration import Calibration
-from feature_eval._tasks.classes import Classes
+from feature_eval._tasks.classification import Classification
 from feature_eval._tasks.multilabel import Multilabel
-from feature_eval._tasks.numbers import Numbers
-from feature_eval._tasks.task import Task, Units
+from feature_eval._tasks.regression import Regression
+from feature_eval._tasks.task import Task
 
-__all__ = ["TASKS", "Calibration", "Classes", "Multilabel", "Numbers", "Task", "Units"]
-
-TASKS: dict[str, type[Task]] = {kind.name: kind for kind in (Classes, Multilabel, Numbers)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Classification, Multilabel, Regression)
+}

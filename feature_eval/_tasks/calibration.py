@@ -1,4 +1,4 @@
-"""Makes a confidence mean what it says, and measures how far it is from that."""
+"""Calibration: makes a confidence mean what it says, and measures how far it is from that."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 # Neighbours that agree can still be wrong, and no temperature mends a probability of zero.
-SPARE_VOTE = 0.05  # shared among all answers
+VOTE_SMOOTHING = 0.05  # shared among all answers
 _BINS = 15
 _SPREADS = (1e-2, 1e2)  # the least and the most that calibrated logits may deviate
 _HALVINGS = 16
@@ -16,7 +16,7 @@ _USUAL_SHIFT = 2.0  # the deviation of its prior, which holds back a class with 
 
 
 class Calibration(NamedTuple):
-    """Affine, so that it folds into a linear head."""
+    """An affine map of outputs, which folds into a linear head."""
 
     scale: float = 1.0
     shift: Tensor | float = 0.0  # one for each output
@@ -25,7 +25,7 @@ class Calibration(NamedTuple):
         return outputs * self.scale + self.shift
 
 
-def temperature_for(logits: Tensor, targets: Tensor) -> Calibration:
+def temperature_scaling(logits: Tensor, targets: Tensor) -> Calibration:
     """The scale with the least cross-entropy, for logits [N, C] and classes [N].
 
     As in Platt's method, one more answer is taken to be wrong. Without that, a few right ones
@@ -46,7 +46,7 @@ def temperature_for(logits: Tensor, targets: Tensor) -> Calibration:
     return Calibration((low * high) ** 0.5)
 
 
-def platt_scaling_for(logits: Tensor, targets: np.ndarray) -> Calibration:
+def platt_scaling(logits: Tensor, targets: np.ndarray) -> Calibration:
     """One scale, and a shift for each class, for logits and targets of 1 or 0 [N, C].
 
     It scales about each class's mean logit, which says how common that class is.
@@ -60,7 +60,7 @@ def platt_scaling_for(logits: Tensor, targets: np.ndarray) -> Calibration:
     positives, negatives = int(is_positive.sum()), int((~is_positive).sum())
     wanted = torch.where(is_positive, 1 - 1 / (positives + 2), 1 / (negatives + 2))
 
-    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         shifts = torch.tensor(point[1:])
         outputs = point[0] * offsets + centres + shifts
         # The classes may move together as they like.
@@ -71,17 +71,17 @@ def platt_scaling_for(logits: Tensor, targets: np.ndarray) -> Calibration:
         return float(loss), np.r_[float((residuals * offsets).sum()), to_shifts.numpy()]
 
     start, bounds = np.r_[1.0, np.zeros(len(centres))], [_SPREADS, *[(None, None)] * len(centres)]
-    found = minimize(loss_and_gradient, start, jac=True, bounds=bounds, tol=1e-7).x
+    found = minimize(objective, start, jac=True, bounds=bounds, tol=1e-7).x
     scale = float(found[0]) / spread
     return Calibration(scale, (torch.tensor(found[1:]) + (1 - scale) * centres).float())
 
 
 def _spread(centred: Tensor) -> float:
-    """0 unless they are finite and differ."""
+    """The root mean square, or 0 if that is not finite."""
     return float(centred.square().mean().sqrt().nan_to_num(nan=0, posinf=0))
 
 
 def calibration_error(confidences: np.ndarray, is_right: np.ndarray) -> float:
-    """In percent: the mean gap between confidence and accuracy, in bins of equal width."""
+    """The mean gap in percent between confidence and accuracy, in bins of equal width."""
     bins = np.minimum(np.nan_to_num(confidences) * _BINS, _BINS - 1).astype(np.int64)
     return 100 * float(np.abs(np.bincount(bins, confidences - is_right)).sum()) / len(bins)

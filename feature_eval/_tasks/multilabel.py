@@ -1,6 +1,5 @@
-"""Several classes for each image, or none: a yes or a no for each class."""
+"""Multilabel classification: a yes or a no for each class."""
 
-from collections.abc import Iterator
 from itertools import compress
 from typing import Any, Self
 
@@ -9,11 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from feature_eval._tasks.calibration import SPARE_VOTE, Calibration, platt_scaling_for
-from feature_eval._tasks.classes import Classes
-from feature_eval._tasks.ranking import mean_average_precision, precision_marks
-from feature_eval._tasks.rates import auroc_of, rates_of_sets
-from feature_eval._tasks.task import Task, Units
+from feature_eval._tasks.calibration import VOTE_SMOOTHING, Calibration, platt_scaling
+from feature_eval._tasks.classification import Classification
+from feature_eval._tasks.metrics import (
+    mean_auroc,
+    mean_average_precision,
+    multilabel_metrics,
+    per_sample_precision,
+)
+from feature_eval._tasks.task import Columns, TargetScale, Task
 from simclr._console import some
 from simclr._data.image_set import ImageSet
 from simclr._data.sources.catalog import Catalog
@@ -22,31 +25,32 @@ from simclr._errors import UserError
 
 
 class Multilabel(Task):
-    """A target is a row with a 1 or a 0 for each class, or of -1 for none. Outputs are logits."""
+    """Any number of classes an image. Outputs are logits.
 
-    name, column = "multilabel", "label"
-    headline, headline_title, headline_format = "map", "test mean average precision, %", "{:.1f}%"
-    gap_format, full_marks = "{:+.1f} points", 100
-    is_augmented, tolerance = True, 1e-5
+    A target is a row with a 1 or a 0 for each class, or of -1 for an image without a label.
+    """
+
+    name, constant_answer = "multilabel", "the same labels"
+    main_metric, main_metric_title = "map", "mean average precision"
 
     def __str__(self) -> str:
         return f"{len(self.classes):,} classes, any number an image"
 
     @staticmethod
-    def prepared(catalog: Catalog) -> Catalog:
+    def read_labels(catalog: Catalog) -> Catalog:
         return with_label_sets(catalog)
 
     @classmethod
-    def of_images(cls, images: ImageSet) -> tuple[Self, np.ndarray]:
+    def from_images(cls, images: ImageSet) -> tuple[Self, np.ndarray]:
         sets = images.catalog.label_sets or LabelSets.of_cells([""] * len(images.labels))
         return cls(sets.classes), sets.marks
 
     @classmethod
-    def of_values(
+    def from_values(
         cls, values: np.ndarray, names: list[str], origin: str
     ) -> tuple[Self, np.ndarray]:
         if values.ndim == 1 or (values.dtype.kind == "U" and values.shape[1] == 1):
-            named, positions = Classes.named_by(values.ravel(), names, origin)
+            named, positions = Classification.from_values(values.ravel(), names, origin)
             sets = LabelSets.of_cells(named.cells(positions))
             return cls(sets.classes), sets.marks
         if values.dtype.kind != "U":
@@ -65,11 +69,11 @@ class Multilabel(Task):
         return cls(names or list(map(str, range(values.shape[1])))), values.astype(np.int8)
 
     @classmethod
-    def of_tensors(cls, values: np.ndarray, names: list[str]) -> tuple[Self, np.ndarray]:
+    def from_tensors(cls, values: np.ndarray, names: list[str]) -> tuple[Self, np.ndarray]:
         values = values.reshape(len(values), -1)
         if not np.isin(values, (0, 1)).all():
             raise UserError("for task='multilabel', give each input a 1 or a 0 for each class.")
-        return cls.of_values(values, names, "the data")
+        return cls.from_values(values, names, "the data")
 
     def is_labelled(self, targets: np.ndarray) -> np.ndarray:
         return np.asarray((targets >= 0).any(axis=1))
@@ -77,40 +81,27 @@ class Multilabel(Task):
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return LabelSets(self.classes, targets).strata()
 
-    def present(self, targets: np.ndarray) -> list[str]:
+    def classes_in(self, targets: np.ndarray) -> list[str]:
         return list(compress(self.classes, (targets == 1).any(axis=0)))
 
-    def translated(self, targets: np.ndarray, theirs: Self) -> np.ndarray:
+    def convert_targets(self, targets: np.ndarray, theirs: Self) -> np.ndarray:
         positions = {name: position for position, name in enumerate(theirs.classes)}
         padded = np.pad(targets, ((0, 0), (0, 1)))  # with a no for the classes that they lack
         ours = padded[:, [positions.get(name, -1) for name in self.classes]]
         ours[~theirs.is_labelled(targets)] = -1
         return ours
 
-    def budgets(self, labels: int, most: float) -> list[dict[str, Any]]:
-        return Classes(self.classes).budgets(labels, most)
-
-    @property
-    def width(self) -> int:
-        return len(self.classes)
-
     @property
     def curvature(self) -> float:
         return 0.1
 
-    def units(self, targets: np.ndarray) -> Units:
-        return Units()
-
-    def as_tensor(self, targets: np.ndarray, units: Units) -> Tensor:
+    def as_tensor(self, targets: np.ndarray, scale: TargetScale) -> Tensor:
         return torch.from_numpy(targets).float()
 
-    def guesses(self, outputs: Tensor) -> Tensor:
-        return outputs
+    def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(inputs, targets.to(inputs.dtype))
 
-    def loss(self, guesses: Tensor, targets: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(guesses, targets.to(guesses.dtype))
-
-    def loss_and_residuals(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def loss_and_gradient(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         loss = (F.softplus(outputs) - outputs * targets.T).sum(dim=(-2, -1))
         # Clamped, since a CPU is slow on denormals.
         return loss, outputs.clamp(min=-40).sigmoid_().sub_(targets.T)
@@ -119,39 +110,32 @@ class Multilabel(Task):
         weights = (similarities.double() / temperature).softmax(dim=1)
         # Summed in float64, so that neighbours that all agree give a tie.
         shares = (weights[:, None] @ targets.double())[:, 0].float()
-        return ((shares + SPARE_VOTE / 2) / (1 + SPARE_VOTE)).logit()
+        return ((shares + VOTE_SMOOTHING / 2) / (1 + VOTE_SMOOTHING)).logit()
 
     def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
-        return platt_scaling_for(outputs, targets)
+        return platt_scaling(outputs, targets)
 
-    def measure(self, outputs: Tensor, targets: Tensor, units: Units) -> dict[str, Tensor]:
+    def batch_metrics(
+        self, outputs: Tensor, targets: Tensor, scale: TargetScale
+    ) -> dict[str, Tensor]:
         said = outputs > 0
         total = (said.sum() + targets.sum()).clamp(min=1)
         return {"train_micro_f1": 200 * (said * targets).sum() / total}
 
-    def merit(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
+    def selection_metrics(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
         loss = float(self.loss(outputs.float(), torch.from_numpy(targets)))
         return {"map": mean_average_precision(outputs.float().numpy(), targets), "loss": loss}
 
-    def score(
-        self, outputs: Tensor, targets: np.ndarray, groups: np.ndarray | None = None
-    ) -> dict[str, Any]:
-        return self.merit(outputs, targets) | rates_of_sets(outputs, targets, self.classes)
+    def metrics(self, outputs: Tensor, targets: np.ndarray) -> dict[str, Any]:
+        return self.selection_metrics(outputs, targets) | multilabel_metrics(
+            outputs, targets, self.classes
+        )
 
     def auroc(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
-        return auroc_of(outputs, targets == 1)
+        return mean_auroc(outputs, targets == 1)
 
-    def intervals(self, marks: np.ndarray, groups: np.ndarray | None) -> dict[str, list[float]]:
-        return {}
-
-    def marks(self, outputs: Tensor, targets: np.ndarray) -> np.ndarray:
-        return precision_marks(outputs.float().numpy(), targets)
-
-    def account(self, results: dict[str, Any]) -> str:
-        return (
-            "A simple classifier on this encoder's features has a macro F1 of {f1:.1f}% over "
-            "{n_test:,} test images, and a mean average precision of {map:.1f}%."
-        ).format_map(results)
+    def per_sample_scores(self, outputs: Tensor, targets: np.ndarray) -> np.ndarray:
+        return per_sample_precision(outputs.float().numpy(), targets)
 
     def mistakes(self, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, list[str]]:
         captions = [
@@ -160,7 +144,7 @@ class Multilabel(Task):
         ]
         return (outputs * (1 - 2 * torch.from_numpy(targets))).clamp(min=0).sum(dim=1), captions
 
-    def shown(self, outputs: Tensor) -> Tensor:
+    def activate(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
 
     def average(self, outputs: Tensor) -> Tensor:
@@ -172,24 +156,18 @@ class Multilabel(Task):
             for row, is_labelled in zip(targets.tolist(), self.is_labelled(targets), strict=True)
         ]
 
-    def prediction_header(self, top_k: int, all_scores: bool) -> list[str]:
+    def columns(self, outputs: Tensor, top_k: int, all_scores: bool) -> Columns:
+        """The confidence is that of the whole set, as if the classes were independent."""
         if top_k > 1:
             raise UserError(
                 "this model gives every class that it finds likely. Drop top_k, and set "
                 "all_scores=true to see the others."
             )
-        return ["class", "confidence", *(f"score_{name}" for name in self.classes if all_scores)]
-
-    def predictions(self, outputs: Tensor, top_k: int, all_scores: bool) -> Iterator[list[Any]]:
-        """The confidence is that of the whole set, as if the classes were independent."""
         outputs = outputs.double()
-        confidences = np.round(self.shown(outputs.abs()).prod(dim=1).numpy(), 6).tolist()
-        everyone = np.round(self.shown(outputs).numpy(), 6).tolist()
-        for said, confidence, chances in zip(
-            (outputs > 0).tolist(), confidences, everyone, strict=True
-        ):
-            cell = SEPARATOR.join(compress(self.classes, said))
-            yield [cell, confidence, *(chances if all_scores else [])]
+        said = [SEPARATOR.join(compress(self.classes, row)) for row in (outputs > 0).tolist()]
+        confidences = self.activate(outputs.abs()).prod(dim=1).numpy().round(6).tolist()
+        scores = self._score_columns(self.activate(outputs).numpy().round(6)) if all_scores else {}
+        return {"class": said, "confidence": confidences, **scores}
 
     def _listed(self, row: list[Any]) -> str:
         return some(list(compress(self.classes, row)), 4) or "none"

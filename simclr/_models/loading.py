@@ -38,10 +38,15 @@ def load_encoder(
 
     `model` is a module of your own, which is filled with the weights.
     """
-    if unknown := preprocessing.keys() - set(PREPROCESSING_KEYS):
+    settings = preprocessing_settings(preprocessing)
+    return Encoder(replace(adjusted(read_weights(ckpt), settings), module=model))
+
+
+def preprocessing_settings(keywords: dict[str, Any]) -> DatasetSettings:
+    """The settings that a loading function's keywords state."""
+    if unknown := keywords.keys() - set(PREPROCESSING_KEYS):
         raise UserError(f"{min(unknown)} is not one of {', '.join(PREPROCESSING_KEYS)}.")
-    settings = load_settings(CommonSettings, [from_python({"dataset": preprocessing})])
-    return Encoder(replace(adjusted(read_weights(ckpt), settings.dataset), module=model))
+    return load_settings(CommonSettings, [from_python({"dataset": keywords})]).dataset
 
 
 def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:

@@ -6,8 +6,9 @@ import torch
 from support import TINY, assert_similar_change
 
 import simclr
-from feature_eval._finetuning.method import Supervised
-from feature_eval._tasks import Classes, Units
+from feature_eval._finetune.network import Supervised
+from feature_eval._tasks.classification import Classification
+from feature_eval._tasks.task import TargetScale
 from simclr._config.schema import LossSettings, SettledAugment, SettledTraining, TrainingSettings
 from simclr._data.preprocessing import Pixels, Preprocessing
 from simclr._data.views.pipeline import ViewMaker
@@ -67,7 +68,7 @@ def test_nor_does_the_tiled_loss_or_a_fine_tune(step_on_meta, monkeypatch):
     monkeypatch.setattr("simclr._loss._GPU_TILE", 30)
     assert step_on_meta(contrastive(positives="labels"))["train_loss"].is_meta
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(432, 2))
-    method = Supervised(network, True, Classes(["a", "b"]), Units(), None)
+    method = Supervised(network, True, Classification(["a", "b"]), TargetScale(), None)
     assert step_on_meta(method, views=1)["train_loss"].is_meta
 
 

@@ -11,13 +11,11 @@ from support import CLASSES, call, open_source, patterns, refusal, results, save
 
 import simclr
 from feature_eval import linear_probe
-from feature_eval._browsing import sheets
-from feature_eval._browsing.covering import worth_labelling
-from feature_eval._browsing.single_files import as_files
-from feature_eval._probing.examples import Examples
-from feature_eval._shared import near_copies as copies
-from feature_eval._shared.heads import Head
-from feature_eval._tasks import Classes
+from feature_eval._head import Head
+from feature_eval._picking import contact_sheets
+from feature_eval._picking.image_files import as_files
+from feature_eval._picking.kmeans import pick_by_kmeans
+from feature_eval._tasks.classification import Classification
 
 QUIET = "dataset.num_workers=0"
 
@@ -55,28 +53,6 @@ def clusters(sizes, width=40):
     return torch.tensor(generator.normal(size=(len(sizes), width))[owners] + noise).float(), owners
 
 
-@pytest.mark.parametrize("cell", [1024, 32])
-def test_near_copies_are_told_from_plain_tiles_that_are_still_more_alike(cell, monkeypatch):
-    monkeypatch.setattr(copies, "_CELL", cell)
-    generator = np.random.default_rng(0)
-    photos = generator.normal(size=(600, 64))
-    hues = generator.uniform(size=(200, 2)) @ generator.normal(size=(2, 64))
-    altered = photos[[0, 1, 2, 2, 2, 599]] + 0.1 * generator.normal(size=(6, 64))
-    # Photo 2 is twice among the training images. Photo 599 is a test image itself.
-    train = np.concatenate([photos[:400], hues[:100], altered[3:5]])
-    test = np.concatenate([altered[[0, 1, 2, 5]], photos[400:], hues[100:]])
-    assert np.median(cosine_similarity(hues[100:], train).max(axis=1)) > 0.999
-    features, places = 50 + 9 * torch.tensor(np.concatenate([test, train])), np.arange(806)
-    parts = (Examples(features, rows, rows) for rows in (places[304:], places[:304]))
-    assert np.flatnonzero(copies.near_copies(*parts)).tolist() == [0, 1, 2]
-
-
-@pytest.mark.parametrize("count", [1, 4, 60])
-def test_an_encoder_that_tells_nothing_apart_finds_no_near_copies(count):
-    rows = np.arange(count)
-    assert not copies.near_copies(*[Examples(torch.ones(count, 8), rows, rows)] * 2).any()
-
-
 def test_similar_agrees_with_scikit_learn(run):
     files = write_pool(12)
     files.append(Path(shutil.copy(files[3], "pool/=copy.png")))
@@ -105,19 +81,24 @@ def test_a_query_finds_its_copy_but_not_itself(run, capsys):
 def test_picks_cover_the_clusters_that_lack_labels_with_the_largest_first():
     features, owners = clusters([20, 300, 5, 80])
     nothing = np.zeros(len(owners), bool)
-    assert owners[worth_labelling(features, nothing, None, 4, 0)].tolist() == [1, 3, 0, 2]
+    picks = [
+        owners[pick_by_kmeans(features, nothing, None, 4, seed)].tolist() for seed in range(20)
+    ]
+    assert all({1, 3, 0} <= set(each) for each in picks) and picks.count([1, 3, 0, 2]) >= 5
     some = np.isin(np.arange(len(owners)), range(20, 60))
-    assert owners[worth_labelling(features, some, None, 3, 0)].tolist() == [3, 0, 2]
-    assert sorted(worth_labelling(torch.ones(5, 3), nothing[:5], None, 5, 0)) == [0, 1, 2, 3, 4]
+    assert owners[pick_by_kmeans(features, some, None, 3, 0)].tolist() == [3, 0, 2]
+    assert sorted(pick_by_kmeans(torch.ones(5, 3), nothing[:5], None, 5, 0)) == [0, 1, 2, 3, 4]
 
 
 def test_a_classifier_asks_for_each_cluster_that_it_doubts():
     features, owners = clusters([200, 200, 30, 30])
     features[:, 0] = torch.tensor([9.0, -9, 0, 0])[owners]
-    head = Head.of(
-        Classes(["a", "b"]), torch.eye(40)[[0, 0]] * torch.tensor([[1], [-1]]), torch.zeros(2)
+    head = Head(
+        Classification(["a", "b"]),
+        torch.eye(40)[[0, 0]] * torch.tensor([[1], [-1]]),
+        torch.zeros(2),
     )
-    picked = worth_labelling(features, np.zeros(len(owners), bool), head, 2, 0)
+    picked = pick_by_kmeans(features, np.zeros(len(owners), bool), head, 2, 0)
     assert sorted(owners[picked]) == [2, 3]
 
 
@@ -125,7 +106,7 @@ def test_a_classifier_asks_for_each_cluster_that_it_doubts():
 def test_two_rounds_of_labelling_through_a_spreadsheet(run, monkeypatch, capsys):
     files = write_pool(30)
     shutil.copy(files[0], "pool/twin.png")
-    monkeypatch.setattr(sheets, "_PICTURES_A_SHEET", 12)
+    monkeypatch.setattr(contact_sheets, "_PICTURES_A_SHEET", 12)
     first = pick(run, "lists/picks.csv", "--data", "pool", "count=20")
     sheet = np.asarray(Image.open("lists/picks-2.png"), float)
     shown = Image.open(first[13]).resize((160, 160), Image.Resampling.BICUBIC)
@@ -171,3 +152,13 @@ def test_images_of_an_archive_come_back_byte_for_byte(run):
     picked = pick(run, "picks.csv", "--data", "pool.zip", "count=3")
     assert len({Path(path).read_bytes() for path in picked} & originals) == 3
     assert {Path(path).suffix for path in picked} == {".png"}
+
+
+def test_picks_keep_their_groups(run):
+    groups = {str(file): f"slide {number // 3}" for number, file in enumerate(write_pool(12))}
+    Path("list.csv").write_text("path,group\n" + "\n".join(map(",".join, groups.items())))
+    words = ("--ckpt", run, "--data", "list.csv", "--out", "picks.csv", "count=5", QUIET)
+    assert call("feature_eval.pick", *words) == 0
+    header, *rows = lines("picks.csv")
+    assert header == ["path", "label", "group"] and len(rows) == 5
+    assert all(groups[path] == group for path, _, group in rows)

@@ -8,11 +8,11 @@ import torch
 from support import saved
 
 from feature_eval import knn_probe, linear_probe
-from feature_eval._probing.paired import Marks, difference
-from feature_eval._tasks import Classes, Numbers
-from feature_eval._tasks.intervals import accuracy_interval
+from feature_eval._tasks.classification import Classification
+from feature_eval._tasks.intervals import PerSampleScores, accuracy_interval, paired_gap
+from feature_eval._tasks.regression import Regression
 
-TASK = Classes(list("abcd"))
+TASK = Classification(list("abcd"))
 
 
 def honest(count, seed=0):
@@ -33,14 +33,14 @@ def test_the_temperature_is_recovered(distortion):
 def test_with_none_wrong_it_follows_laplaces_rule(count):
     targets = np.arange(count) % 4
     logits = 50 * torch.eye(4)[targets]
-    confidence = TASK.shown(TASK.calibration(logits, targets)(logits)).max()
+    confidence = TASK.activate(TASK.calibration(logits, targets)(logits)).max()
     assert confidence == pytest.approx((count + 1) / (count + 2), abs=1e-3)
 
 
 def test_with_all_wrong_it_is_unsure_and_changes_no_answer():
     logits = honest(20)[0]
     outputs = TASK.calibration(logits, logits.argmin(1).numpy())(logits)
-    assert TASK.shown(outputs).max() < 0.26 and outputs.argmax(1).equal(logits.argmax(1))
+    assert TASK.activate(outputs).max() < 0.26 and outputs.argmax(1).equal(logits.argmax(1))
 
 
 def test_with_nothing_to_go_by_nothing_changes():
@@ -49,7 +49,7 @@ def test_with_nothing_to_go_by_nothing_changes():
         TASK.calibration(logits[:0], targets[:0]),
         TASK.calibration(0 * logits, targets),
         TASK.calibration(logits * np.inf, targets),
-        Numbers().calibration(logits[:, :1], targets),
+        Regression().calibration(logits[:, :1], targets),
     ):
         assert found(logits).equal(logits)
 
@@ -57,7 +57,7 @@ def test_with_nothing_to_go_by_nothing_changes():
 def test_the_error_is_the_weighted_gap_in_each_bin():
     logits = torch.tensor([[0.9, 0.1]] * 10 + [[0.45, 0.55]] * 30).log()
     targets = np.array([0] * 5 + [1] * 35)
-    found = Classes(["a", "b"]).score(logits, targets)["calibration_error"]
+    found = Classification(["a", "b"]).metrics(logits, targets)["calibration_error"]
     assert found == pytest.approx((10 * 40 + 30 * 45) / 40)
 
 
@@ -94,8 +94,10 @@ def test_intervals_cover_the_truth_when_images_come_in_groups(sizes):
         row = []
         for told in (groups, None):
             low, high = accuracy_interval(ours, told)
-            pair = (Marks(np.arange(len(ours)), marks[None], told) for marks in (ours, theirs))
-            row.append([low < 80 < high, difference(*pair, 100).sign == 0])
+            pair = (
+                PerSampleScores(np.arange(len(ours)), marks[None], told) for marks in (ours, theirs)
+            )
+            row.append([low < 80 < high, paired_gap(*pair).sign == 0])
         covered.append(row)
     with_groups, without = np.mean(covered, axis=0)
     assert with_groups.min() > 0.92 and without.max() < 0.6
@@ -110,3 +112,9 @@ def test_groups_cost_little_if_they_do_not_matter_and_all_if_they_are_copies():
             accuracy_interval(one_each, None), abs=0.2
         )
     assert np.ptp(accuracy_interval(marks, 0 * groups)) > 95
+
+
+def test_a_gap_stays_within_what_is_possible():
+    rows = np.arange(6)
+    ours, theirs = (PerSampleScores(rows, np.full((1, 6), x), 0 * rows) for x in (100.0, 0.0))
+    assert paired_gap(ours, theirs) == (100, -100, 100)

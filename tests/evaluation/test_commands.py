@@ -50,9 +50,8 @@ def test_the_probe_prints_and_writes_its_results(run, capsys):
     assert all(f"{each['top1']:.2f}" in out for each in (found, *found["baselines"].values()))
     assert Path("runs/x/eval/linear/confusion.png").stat().st_size > 1000
     assert call("feature_eval.linear", "--ckpt", "runs/x", "baselines=false") == 0
-    assert results("runs/x/eval/linear") == found and "baselines" not in results(
-        "runs/x/eval/linear-2"
-    )
+    assert results("runs/x/eval/linear") == found
+    assert list(results("runs/x/eval/linear-2")["baselines"]) == ["majority"]
     assert "already exists" in refusal(
         capsys, "feature_eval.knn", "--ckpt", run, "--out", "runs/x/eval/linear"
     )
@@ -260,7 +259,7 @@ def test_thirteen_bands_from_pretraining_to_the_probe():
 
 
 @pytest.mark.slow
-def test_two_ranks_give_one_processs_features_and_metrics(run, own_cache):
+def test_two_ranks_give_one_processs_features_metrics_and_predictions(run, shapes, own_cache):
     big = "dataset.input_shape=128,128,3"  # so that each split takes an odd number of batches
     for name in ("extract", "linear"):
         arguments = ("--ckpt", run, big, "dataset.cache=false", "--out")
@@ -270,6 +269,10 @@ def test_two_ranks_give_one_processs_features_and_metrics(run, own_cache):
         one, two = (saved(f"{folder}/extract/{split}.pt") for folder in ("one", "two"))
         assert one["paths"] == two["paths"] and torch.equal(one["features"], two["features"])
     assert results("one/linear") | {"out": ""} == results("two/linear") | {"out": ""}
+    arguments = ("--ckpt", "one/linear", "--data", shapes, "all_scores=true", "--out")
+    finish(torchrun(2, "-m", "feature_eval.predict", *arguments, "two.csv"))
+    assert call("feature_eval.predict", *arguments, "one.csv") == 0
+    assert len(table("two.csv")) == 123 and table("two.csv") == table("one.csv")
 
 
 def test_a_head_is_never_scored_on_its_training_images_unnoticed(run, capsys):

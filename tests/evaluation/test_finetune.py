@@ -25,10 +25,11 @@ from torch.utils.checkpoint import checkpoint
 
 import simclr
 from feature_eval import fine_tune, linear_probe
-from feature_eval._finetuning import recipe
-from feature_eval._finetuning.feeds import ImageFeed
-from feature_eval._finetuning.settings import FinetuneSettings
-from feature_eval._tasks import TASKS, Classes
+from feature_eval._finetune import recipe
+from feature_eval._finetune.feeds import ImageFeed
+from feature_eval._settings import FinetuneSettings
+from feature_eval._tasks import TASKS
+from feature_eval._tasks.classification import Classification
 from simclr._errors import StoppedError, UserError
 from simclr._models.loading import read_weights
 from simclr._runs.run_folder import RunFolder
@@ -78,7 +79,7 @@ def test_it_learns_keeps_the_best_step_and_scores_again(run):
     top1, loss = metrics("out", "validation_top1"), metrics("out", "validation_loss")
     best = max(top1, key=lambda step: (top1[step], -loss[step]))
     assert found["top1"] > 85 and found["selected"] == {"step": best}
-    assert not {"baselines", "probe"} & found.keys()
+    assert "probe" not in found and list(found["baselines"]) == ["majority"]
     assert (found["n_train"], found["n_validation"], found["n_test"]) == (81, 9, 33)
     assert_same_weights("out/model.pt", "out/checkpoints/best.pt")
     assert saved("out/model.pt")["predictor"]["classes"] == CLASSES
@@ -155,7 +156,7 @@ def test_it_beats_the_probe_and_is_calibrated_on_validation(run, capsys):
     gain = found["top1"] - found["probe"]["top1"]
     assert gain > 0 and f"{gain:+.1f} points on test" in capsys.readouterr().out
     assert found["validation"]["top1"] > found["probe"]["validation"]["top1"]
-    again = Classes(CLASSES).calibration(logits("out", valid[0]), valid[1])
+    again = Classification(CLASSES).calibration(logits("out", valid[0]), valid[1])
     assert again.scale == pytest.approx(1, abs=0.01)
     assert found["calibration_error"] >= 0 and found["n_test_near_copies"] == 0
 
@@ -176,7 +177,7 @@ def test_the_first_weights_are_the_probes(task, run, hard):
         encoder.backbone.readout = "layers"
     assert first["architecture"]["readout"] == encoder.backbone.readout
     outputs = encoder.embed(images) @ head["weight"].T + head["bias"]
-    loss = TASKS[task](head["classes"]).merit(outputs, truth)["loss"]
+    loss = TASKS[task](head["classes"]).selection_metrics(outputs, truth)["loss"]
     assert loss == pytest.approx(found["probe"]["validation"]["loss"], rel=1e-3)
 
 

@@ -20,12 +20,10 @@ from support import (
     write_classes,
 )
 
-from feature_eval import fit_classifier, linear_probe
-from feature_eval._fitting import encoders
-from feature_eval._fitting.judging import Judge, Trial
-from feature_eval._fitting.upright import can_be_turned
-from feature_eval._shared.labels import Labels
-from feature_eval._tasks import Classes
+from feature_eval import fine_tune, fit_classifier, linear_probe
+from feature_eval._fit import pretraining
+from feature_eval._fit.ensemble import weights_for
+from feature_eval._fit.orientation import can_be_turned
 from simclr._errors import UserError
 from simclr._models.frozen import Frozen
 
@@ -34,14 +32,14 @@ FIT = "feature_eval.fit"
 
 def briefly(monkeypatch):
     """Each pretraining takes three steps, whatever time it is given."""
-    pretrain = encoders.pretrain_without
+    pretrain = pretraining.pretrain_without
 
     def in_steps(test, configs, *rest):
         *recipes, settings = configs
         del settings["max_minutes"]
         return pretrain(test, [*recipes, TINY | settings, {"max_steps": 3}], *rest)
 
-    monkeypatch.setattr(encoders, "pretrain_without", in_steps)
+    monkeypatch.setattr(pretraining, "pretrain_without", in_steps)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +110,7 @@ def test_a_relative_ckpt_is_still_adapted_after_a_stop_with_the_cache_off(run, s
     shutil.copytree(run, "start")
     fit = partial(fit_classifier, shapes, patterns(range(99), seed=7), out="fit", resume=True)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("feature_eval._fitting.command.Contest", lambda *_: exit())
+        patch.setattr("feature_eval._commands.fit.select_ensemble", lambda *_: exit())
         fit(ckpt="start", dataset={"cache": False})
     counts, embed = [], Frozen.__call__
     monkeypatch.setattr(Frozen, "seconds_an_image", lambda _: 0.001)
@@ -160,18 +158,36 @@ def test_what_cannot_be_fitted_is_refused_before_any_training(capsys):
 
 
 def test_candidates_share_the_weight_only_where_they_cannot_be_told_apart():
-    targets, rows = np.arange(600) % 2, np.arange(600)
-    judge = Judge(Labels(Classes(["a", "b"]), targets, rows, rows[:0], rows[:0]), 0)
-    margins = 1 + torch.randn(600, 1, generator=torch.Generator().manual_seed(0))
-    right = torch.eye(2)[judge.targets]
-    outputs = (right * margins, right * margins.flip(0), right * (margins - 0.5))
-    weights = judge.weights([Trial(None, {}, each) for each in outputs])
-    assert weights == pytest.approx([0.5, 0.5, 0])
-
-    few = Judge(Labels(Classes(["a", "b"]), targets, rows[:10], rows[:0], rows[:0]), 0)
-    right, margins = torch.eye(2)[few.targets], margins[: len(few.targets)]
-    better, worse = few.weights([Trial(None, {}, right * (margins - x)) for x in (0, 0.5)])
+    assert weights_for([0.4, 0.4, 0.55], 600) == pytest.approx([0.5, 0.5, 0])
+    better, worse = weights_for([0.4, 0.55], 10)
     assert better > worse > 0.1
+
+
+@pytest.mark.slow
+def test_a_finished_fit_does_not_pass_for_one_on_other_data(fitted, shapes):
+    shutil.copytree(fitted, "fit"), shutil.copytree(shapes, "data")
+    assert fit_classifier("data", out="fit", resume=True) == results(fitted)
+    Path("data/test/bars/000.png").unlink()
+    for data, what in (("data", "test images"), (write_classes("other", 8, 5), "training images")):
+        with pytest.raises(UserError, match=f"{what}.* have changed"):
+            fit_classifier(data, out="fit", resume=True)
+
+
+@pytest.mark.slow
+def test_an_encoder_is_not_judged_on_labels_that_it_was_trained_on(run):
+    noise = np.random.default_rng(0).integers(0, 256, (130, 16, 16, 3), np.uint8)
+    labels, quick = np.arange(130) % 2, {"precision": "fp32", "dataset": {"valid_size": 0}}
+    parts = {"train": (noise[:70], labels[:70]), "test": (noise[100:], labels[100:])}
+    fine_tune(run, parts, out="tuned", max_steps=60, augmented=False, **quick)
+    found = fit_classifier(
+        parts | {"train": (noise[:100], labels[:100])}, ckpt="tuned", out="a", max_minutes=0.01
+    )
+    assert found["candidates"][0]["validation"] < 72
+    assert "chance" in found["caveats"][0] and "chance" in Path("a/report.html").read_text()
+    with pytest.MonkeyPatch.context() as patch:
+        briefly(patch)
+        found = fit_classifier(parts, ckpt="tuned", out="b")
+    assert found["ckpt"] == "own" and "too few are left to judge" in " ".join(found["caveats"])
 
 
 def test_tiles_can_be_turned_and_pictures_with_a_sky_cannot():

@@ -11,8 +11,8 @@ from support import call, patterns, refusal, save_image, saved
 
 import simclr
 from feature_eval import extract_features, linear_probe
-from feature_eval._groups.bag_files import file_names
-from feature_eval._probing import attention
+from feature_eval._bag_files import file_names
+from feature_eval._estimators import attention
 
 TILES = 4
 
@@ -81,7 +81,7 @@ def is_positive(key):
 
 def probe_bags(**settings):
     files = {"train_features": "train.npz", "test_features": "test.npz"}
-    return linear_probe(level="group", **files | settings)
+    return linear_probe(**{"level": "group"} | files | settings)
 
 
 def test_the_mean_is_a_logistic_regression_on_each_groups_mean():
@@ -136,10 +136,20 @@ def test_groups_of_three_classes_get_an_auroc():
 
 
 @pytest.mark.parametrize("groups", [np.array(["a"] * 12, object), np.arange(5)], ids=str)
-def test_an_npz_with_unusable_groups_still_opens(groups, capsys):
+def test_unusable_groups_are_not_passed_over(groups):
     np.savez("a.npz", features=np.eye(12), targets=np.arange(12) % 2, groups=groups)
-    assert linear_probe(train_features="a.npz", test_features="a.npz")["n_test"] == 12
-    assert "groups of a.npz are not used" in capsys.readouterr().err
+    files = {"train_features": "a.npz", "test_features": "a.npz"}
+    with pytest.raises(ValueError, match="dataset.groups=none"):
+        linear_probe(**files)
+    assert linear_probe(**files, dataset={"groups": "none"})["n_test"] == 12
+
+
+def test_files_that_share_a_group_are_refused():
+    write_bags("train", 10, is_positive)
+    write_bags("test", 4, is_positive, size=2, groups=np.array(["train3"] * 2 + [*"bbccdd"]))
+    for level in ("image", "group"):
+        with pytest.raises(ValueError, match="share the groups train3"):
+            probe_bags(level=level)
 
 
 def test_a_budget_counts_groups():
@@ -154,8 +164,7 @@ def test_a_budget_counts_groups():
     [
         ({"groups": np.array([""] * 8)}, "8 images have none|the images have none"),
         ({"groups": np.array(["a", "", *"bbccdd"])}, "1 images have none"),
-        ({"groups": np.array(["train3"] * 2 + [*"bbccdd"])}, r"train3 \(train and test\)"),
-        ({"groups": np.arange(3)}, "needs a group for each"),
+        ({"groups": np.arange(3)}, "not a number or a str for each row"),
         ({"targets": np.array([0, 0, 0, 1, 1, 1, 0, 0])}, r"test1 \(0, 1\)"),
         ({"targets": np.array([0, 0, -1, 1, 1, 1, 0, 0])}, r"test1 \(no label, 1\)"),
     ],
@@ -189,7 +198,7 @@ def predictions(ckpt, data, *settings):
 
 @pytest.mark.slow
 def test_a_model_of_groups_predicts_as_it_scored(model, tiles, embedded):
-    assert (model["n_train"], model["n_test"], list(model["baselines"])) == (12, 6, ["random"])
+    assert (model["n_train"], model["n_test"], *model["baselines"]) == (12, 6, "random", "majority")
     content = saved(Path(model["out"], "model.pt"))
     weight, bias = (content["predictor"][key].float() for key in ("weight", "bias"))
     shares = {name: (x @ content["pooling"]["query"][0]).softmax(0) for name, x in embedded.items()}
@@ -205,7 +214,16 @@ def test_a_model_of_groups_predicts_as_it_scored(model, tiles, embedded):
     assert (again["n_test"], again["loss"]) == (6, pytest.approx(model["loss"], abs=1e-4))
 
     by_tile = predictions(model["out"], tiles)
-    assert list(by_tile[0]) == ["path", "class", "confidence", "group", "x", "y", "attention"]
+    assert list(by_tile[0]) == [
+        "path",
+        "class",
+        "confidence",
+        "group",
+        "x",
+        "y",
+        "attention",
+        "status",
+    ]
     for row, listed in zip(by_tile, table(tiles), strict=True):
         assert all(row[key] == listed[key] for key in ("path", "group", "x", "y"))
         share = float(shares[row["group"]][int(row["x"]) // 16])
@@ -214,7 +232,12 @@ def test_a_model_of_groups_predicts_as_it_scored(model, tiles, embedded):
 
 def test_a_model_of_tiles_gives_a_group_its_mean_score(run, shapes, tiles):
     linear_probe(run, out="probe", baselines=False, weight_decays=[0.1])
-    assert list(predictions("probe", shapes / "test")[0]) == ["path", "class", "confidence"]
+    assert list(predictions("probe", shapes / "test")[0]) == [
+        "path",
+        "class",
+        "confidence",
+        "status",
+    ]
     by_tile = predictions("probe", tiles, "all_scores=true")
     for row in predictions("probe", tiles, "all_scores=true", "level=group"):
         own = [float(each["score_checks"]) for each in by_tile if each["group"] == row["group"]]
@@ -263,6 +286,12 @@ def test_bags_for_clam_go_on_after_a_kill(run, tiles, embedded, capsys):
     for slide, row in enumerate(rows):
         with h5py.File(f"bags/{row['slide_id']}.h5") as file:
             np.testing.assert_allclose(file["features"][:], embedded[f"s{slide}"], atol=1e-5)
+            assert torch.equal(
+                saved(f"bags/pt_files/s{slide}.pt"), torch.tensor(file["features"][:])
+            )
+            assert (
+                Path(file.filename).read_bytes() == Path(f"bags/h5_files/s{slide}.h5").read_bytes()
+            )
             assert file["coords"].dtype == np.int64
             assert file["coords"][:].tolist() == [[16 * tile, slide] for tile in range(TILES)]
     write_list("bare.csv", [{key: row[key] for key in ("path", "group")} for row in table(tiles)])

@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from support import call, refusal, results, save_image, saved
 
 from feature_eval import extract_features, fine_tune, knn_probe, linear_probe
-from feature_eval._tasks import Multilabel
+from feature_eval._tasks.multilabel import Multilabel
 from simclr._errors import UserError
 
 CLASSES = ["blue", "green", "red"]
@@ -33,7 +33,7 @@ def honest(count, seed=0):
 def test_metrics_match_scikit_learn():
     logits, targets = honest(300)
     logits = logits.round()  # with ties
-    found, said = TASK.score(logits, targets), (logits > 0).numpy()
+    found, said = TASK.metrics(logits, targets), (logits > 0).numpy()
     each = 100 * sk.average_precision_score(targets, logits, average=None)
     assert [found["per_class"][name]["average_precision"] for name in CLASSES] == pytest.approx(
         each
@@ -43,7 +43,7 @@ def test_metrics_match_scikit_learn():
         assert found[key] == pytest.approx(100 * sk.f1_score(targets, said, average=average))
     assert found["loss"] == pytest.approx(sk.log_loss(targets.ravel(), logits.sigmoid().ravel()))
     targets[:, 2] = 0
-    assert TASK.score(logits, targets)["map"] == pytest.approx(each[:2].mean())
+    assert TASK.metrics(logits, targets)["map"] == pytest.approx(each[:2].mean())
 
 
 def test_marks_are_the_jackknife_of_the_mean_average_precision():
@@ -56,8 +56,8 @@ def test_marks_are_the_jackknife_of_the_mean_average_precision():
             for row in range(30)
         ]
     )
-    expected = TASK.score(logits, targets)["map"] + 29 * (without.mean() - without)
-    np.testing.assert_allclose(TASK.marks(logits, targets), expected, atol=1e-8)
+    expected = TASK.metrics(logits, targets)["map"] + 29 * (without.mean() - without)
+    np.testing.assert_allclose(TASK.per_sample_scores(logits, targets), expected, atol=1e-8)
 
 
 def test_calibration_undoes_a_scale_and_shifts_and_stays_modest():
@@ -67,7 +67,7 @@ def test_calibration_undoes_a_scale_and_shifts_and_stays_modest():
     few = np.eye(3, dtype=np.int8)
     sure = torch.tensor(60.0 * few - 30)
     np.testing.assert_allclose(
-        TASK.shown(TASK.calibration(sure, few)(sure)), np.where(few, 4 / 5, 1 / 8), atol=0.01
+        TASK.activate(TASK.calibration(sure, few)(sure)), np.where(few, 4 / 5, 1 / 8), atol=0.01
     )
 
 
@@ -138,8 +138,9 @@ def test_from_a_list_to_predictions(run, lit, capsys):
 
     words = ("feature_eval.linear", "--ckpt", run, "--out", "other", "--data")
     assert "task=multilabel" in refusal(capsys, *words, folder / "columns.csv")
-    assert call(*words, folder / "cells.csv", "baselines=false", "weight_decays=1") == 0
-    assert "counts as one class" in capsys.readouterr().err and "top1" in results("other")
+    assert "task=multilabel" in refusal(capsys, *words, folder / "cells.csv")
+    whole = ("baselines=false", "weight_decays=1", "dataset.label_separator=none")
+    assert call(*words, folder / "cells.csv", *whole) == 0 and "top1" in results("other")
 
 
 @pytest.mark.slow

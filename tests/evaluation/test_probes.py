@@ -13,10 +13,12 @@ from sklearn.preprocessing import StandardScaler
 from support import events, saved
 
 from feature_eval import knn_probe, linear_probe
-from feature_eval._probing import lbfgs
-from feature_eval._shared.labels import Labels
-from feature_eval._shared.settings import LabelSettings
-from feature_eval._tasks import Classes
+from feature_eval._data import EvalData
+from feature_eval._estimators import lbfgs
+from feature_eval._groups import GroupData
+from feature_eval._result import evaluate
+from feature_eval._settings import LabelSettings
+from feature_eval._tasks.classification import Classification
 from simclr._errors import UserError
 
 
@@ -65,7 +67,7 @@ def test_the_probe_is_as_good_as_tuned_scikit_learn(settings, decays):
         results["top1"]
     )
     assert {"fit/loss", "selection/held_out_top1"} <= set(events(results["out"]).Tags()["scalars"])
-    assert "baselines" not in results
+    assert list(results["baselines"]) == ["majority"]
 
 
 @pytest.mark.slow
@@ -145,8 +147,8 @@ def test_a_label_budget_is_stratified_repeated_and_kept():
     )
 
     rows = np.arange(3000)
-    labels = Labels(Classes(list("0123456")), TRAIN[1], rows, rows[:0], rows[:0])
-    drawn = labels.draw(LabelSettings(label_fraction=0.1), (0, 0))
+    data = EvalData(Classification(list("0123456")), TRAIN[1], rows, rows[:0], rows[:0])
+    drawn = data.draws(LabelSettings(label_fraction=0.1))[0].train
     np.testing.assert_allclose(np.bincount(TRAIN[1][drawn]), np.bincount(TRAIN[1]) / 10, atol=0.5)
     outside = TRAIN[0].copy()
     outside[np.setdiff1d(rows, drawn)] = 0
@@ -164,9 +166,12 @@ def test_one_label_a_class_is_enough():
 
 def test_folds_keep_groups_whole():
     rows = np.arange(100)
-    labels = Labels(Classes(["a", "b"]), rows % 2, rows, rows[:0], rows[:0], groups=rows % 17)
-    folds = labels.folds(rows, 5, seed=0)
-    assert set(folds) == set(range(5)) and (folds == folds[rows % 17]).all()
+    data = EvalData(
+        Classification(["a", "b"]), rows % 2, rows, rows[:0], rows[:0], groups=rows % 17
+    )
+    folds = data.folds(seed=0)
+    assert len(folds.pairs) == 5 and sorted(folds.held_out) == list(rows)
+    assert not any({*(fitting % 17)} & {*(held_out % 17)} for fitting, held_out in folds.pairs)
 
 
 @pytest.mark.slow
@@ -207,7 +212,9 @@ def test_metrics_match_scikit_learn(count):
     generator = np.random.default_rng(count)
     targets = generator.choice(count, 300, p=generator.dirichlet([5] * count))
     logits = torch.tensor(generator.normal(size=(300, count)) + np.eye(count)[targets])
-    found = Classes(list(map(str, range(count)))).score(logits, targets)
+    task, rows = Classification(list(map(str, range(count)))), np.arange(300)
+    found = evaluate(logits, EvalData(task, targets, rows[:0], rows[:0], rows)).to_json()
+    assert found["baselines"]["majority"]["top1"] == pytest.approx(np.bincount(targets).max() / 3)
     guesses = logits.argmax(1).numpy()
     assert found["top1"] == pytest.approx(100 * sk.accuracy_score(targets, guesses))
     assert found["loss"] == pytest.approx(sk.log_loss(targets, logits.softmax(1)))
@@ -231,9 +238,12 @@ def test_metrics_match_scikit_learn(count):
 def test_whole_groups_get_an_auroc_for_any_number_of_classes():
     rows, targets = np.arange(200), TRAIN[1][:200]
     logits = torch.tensor(TRAIN[0][:200, :7] / 10 + np.eye(7)[targets])
-    labels = Labels(Classes(list("abcdefg")), targets, rows[:0], rows[:0], rows, unit="groups")
+    names = list(map(str, rows))
+    data = EvalData(
+        Classification(list("abcdefg")), targets, rows[:0], rows[:0], rows, bag_names=names
+    )
     expected = sk.roc_auc_score(targets, logits.softmax(1), multi_class="ovr")
-    assert labels.score(logits)["auroc"] == pytest.approx(expected)
+    assert evaluate(logits, GroupData.over(data)).metrics["auroc"] == pytest.approx(expected)
 
 
 @pytest.mark.slow

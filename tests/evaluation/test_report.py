@@ -2,19 +2,20 @@ import os
 import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import ttest_rel
 from support import TINY, call, open_source, patterns, refusal, save_image, write_classes
 
 import simclr
-from feature_eval import linear_probe
-from feature_eval._probing import subject
-from feature_eval._probing.paired import Marks, difference
-from feature_eval._report import public, verdict
-from feature_eval._tasks import Classes
+from feature_eval import _baselines, linear_probe
+from feature_eval._data import EvalData
+from feature_eval._report import comparison, verdict
+from feature_eval._result import evaluate
+from feature_eval._tasks.classification import Classification
+from feature_eval._tasks.intervals import PerSampleScores, paired_gap
 from simclr._errors import UserError
 from simclr._monitor.thumbnails import thumbnails
 
@@ -107,34 +108,44 @@ def test_regression(run):
 
 
 def marks(right, count):
-    return Marks(np.arange(count), 100.0 * (np.arange(count) < right * count / 100)[None])
+    return PerSampleScores(np.arange(count), 100.0 * (np.arange(count) < right * count / 100)[None])
 
 
-def outcome(right, count=5000, labels=9):
-    results = {"top1": right, "top1_interval": [0, 100], "n_test": count, "n_train": labels}
-    results |= {"n_test_copies": 0, "n_test_pretrained": 0, "baselines": {"pixels": results.copy()}}
-    baselines = {"start": marks(80, count), "pixels": marks(60, count)}
-    return SimpleNamespace(results=results, marks=marks(right, count), baselines=baselines)
+def probed(right, count=5000, labels=9):
+    """The result of a classifier that gets the first `right` percent of the images right."""
+    rows = np.arange(count)
+    data = EvalData(Classification(["a", "b"]), rows % 2, rows[:labels], rows[:0], rows)
+    return evaluate(torch.eye(2)[(rows + (rows >= right * count / 100)) % 2], data)
 
 
 @pytest.mark.parametrize(
     ("top1", "count", "tone"), [(84, 5000, "good"), (84, 50, "unclear"), (70, 5000, "bad")]
 )
 def test_the_verdict_follows_the_measurements(top1, count, tone):
-    judged = verdict.with_labels([outcome(top1, count)], Classes())
+    baselines = {"start": probed(80, count), "pixels": probed(60, count)}
+    judged = verdict.on_pretraining([probed(top1, count).with_baselines(baselines)])
     assert judged.tone == tone
     assert f"that it started from, the gap is {top1 - 80:+.1f} points" in judged.sentences[1]
+
+
+def test_no_gain_counts_until_the_score_is_above_chance():
+    judged = verdict.on_pretraining([probed(51, 200).with_baselines({"pixels": probed(20, 200)})])
+    assert judged.tone == "bad" and "always answering the commonest class" in judged.title
+    assert "51.0% is not clearly above chance" in judged.caveats[0]
 
 
 def test_the_interval_is_paired_and_covers_the_draws():
     generator, rows = np.random.default_rng(0), np.arange(3000)
     first = 100.0 * (generator.random(3000) < 0.7)
     second = np.where(generator.random(3000) < 0.1, 100 - first, first)
-    found = difference(Marks(rows, first[None]), Marks(rows, second[None]), 100)
+    found = paired_gap(PerSampleScores(rows, first[None]), PerSampleScores(rows, second[None]), 100)
     assert found[1:] == pytest.approx(ttest_rel(first, second).confidence_interval(), abs=0.01)
-    lucky = Marks(rows, np.stack([first, second, second]))
-    assert found.sign == 1 and difference(lucky, Marks(rows, np.stack([second] * 3)), 100).sign == 0
-    assert difference(marks(100, 3), marks(0, 3), 100).sign == 0
+    lucky = PerSampleScores(rows, np.stack([first, second, second]))
+    assert (
+        found.sign == 1
+        and paired_gap(lucky, PerSampleScores(rows, np.stack([second] * 3)), 100).sign == 0
+    )
+    assert paired_gap(marks(100, 3), marks(0, 3), 100).sign == 0
 
 
 @pytest.mark.parametrize(
@@ -147,15 +158,15 @@ def test_the_interval_is_paired_and_covers_the_draws():
 )
 def test_the_advice_is_the_simplest_that_is_not_beaten(scores, expected):
     contenders = [
-        public.Contender(name, None, [outcome(few, labels=10), outcome(many, labels=99)])
+        (name, [probed(few, labels=10), probed(many, labels=99)])
         for name, (few, many) in zip(("P", "own", "both"), scores, strict=True)
     ]
-    assert verdict.advice(contenders, Classes()).startswith(expected)
+    assert verdict.advice(dict(contenders)).startswith(expected)
 
 
 @pytest.mark.slow
 def test_it_compares_with_the_start_and_with_another_encoder(run, capsys, monkeypatch):
-    monkeypatch.setattr(subject, "untrained", lambda _: pytest.fail("it is never shown"))
+    monkeypatch.setattr(_baselines, "untrained", lambda _: pytest.fail("it is never shown"))
     second = simclr.pretrain(TINY, fine_tune_from=run, max_steps=1, learning_rate=1e-30, out="b")
     page = report(second, f"public={run}")
     assert "Pretraining helped" not in page and "untrained network" not in page
@@ -170,7 +181,7 @@ def test_it_says_when_it_could_not_compare(run, monkeypatch, capsys):
 
     words = ("--ckpt", run, "public=absent")
     assert "public: there are no weights" in refusal(capsys, "feature_eval.report", *words)
-    monkeypatch.setattr(public, "read_weights", offline)
+    monkeypatch.setattr(comparison, "read_weights", offline)
     assert "could not compare with a public encoder: cannot reach" in report(run, "public=auto")
 
 

@@ -6,9 +6,9 @@ from sklearn.preprocessing import StandardScaler
 from support import refusal
 
 from feature_eval import linear_probe
-from feature_eval._probing import spreading
-from feature_eval._probing.examples import Examples
-from feature_eval._tasks import Classes
+from feature_eval._estimators import spreading
+from feature_eval._examples import Examples
+from feature_eval._tasks.classification import Classification
 
 CPU = torch.device("cpu")
 
@@ -44,7 +44,9 @@ def test_spread_labels_are_those_of_the_dense_formula(monkeypatch):
     scores = start
     for _ in range(20):
         scores = 0.9 * links @ scores + 0.1 * start
-    graph = spreading.Graph(Examples(features, np.arange(120), labels), Classes([*"abc"]), CPU)
+    graph = spreading.Graph(
+        Examples(features, np.arange(120), labels), Classification([*"abc"]), CPU
+    )
     assert graph._spread(seeds, labels[seeds]).tolist() == scores.argmax(axis=1).tolist()
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import simclr
 from feature_eval import linear_probe
-from feature_eval._shared.heads import Head
+from feature_eval._head import Head
 from feature_eval._tasks import TASKS
 from simclr._export.predictor import read_predictor
 from simclr._models.loading import read_weights
@@ -119,7 +119,7 @@ def test_onnx_agrees_with_predict_at_two_batch_sizes(task, stock):
 @pytest.mark.parametrize("name", TASKS)
 def test_a_stored_head_of_each_task_shows_what_predict_does(name):
     weight, features, query = torch.randn(3, 2, 4, generator=torch.Generator().manual_seed(0))
-    head = Head.of(TASKS[name](["a", "b"]), weight, torch.tensor([0.5, -1]))
+    head = Head(TASKS[name](["a", "b"]), weight, torch.tensor([0.5, -1]))
     torch.save(head.to_content(), "images.pt")
     found = read_predictor("images.pt")
     output = "value" if name == "regression" else "probabilities"
@@ -128,7 +128,7 @@ def test_a_stored_head_of_each_task_shows_what_predict_does(name):
         found(features)[output].float(), head.task.shown(head(features)).float()
     )
 
-    head = replace(head, pooling=query[:1])
+    head = replace(head, query=query[:1])
     torch.save(head.to_content(), "groups.pt")
     found = read_predictor("groups.pt")
     pooled = head((query[:1] @ features.T).softmax(dim=1) @ features)

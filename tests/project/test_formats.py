@@ -12,8 +12,7 @@ import torch
 from support import call, metrics, results, saved, weights_of
 
 import simclr
-from feature_eval import extract_features, fine_tune, fit_classifier, linear_probe
-from feature_eval._shared import features
+from feature_eval import _feature_cache, extract_features, fine_tune, fit_classifier, linear_probe
 from simclr._fingerprints import fingerprint
 from simclr._models import weights
 from simclr._models.architecture import Architecture
@@ -58,7 +57,7 @@ def test_a_new_cache_or_a_new_field_changes_no_stored_fingerprint(monkeypatch):
     field = [("depth", int, dataclasses.field(default=1))]
     grown = dataclasses.make_dataclass("Architecture", field, bases=(Architecture,), frozen=True)
     monkeypatch.setattr(weights, "Architecture", grown)
-    monkeypatch.setattr(features, "_VERSION", 99)
+    monkeypatch.setattr(_feature_cache, "_VERSION", 99)
     shutil.copytree(STORED / "finetune", "run")
     data = STORED / "data.npz"
     assert fine_tune(STORED / "probe", data, out="run", resume=True, device="cpu")["n_test"] == 3

@@ -1,0 +1,176 @@
+"""Baselines: what a probe is held against, and the cache of their results."""
+
+import copy
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from feature_eval._data import EvalData, shared_groups
+from feature_eval._feature_cache import cache_key
+from feature_eval._features import EncoderFeatures, PixelFeatures
+from feature_eval._result import Result
+from feature_eval._settings import ProbeSettings
+from feature_eval._tasks.intervals import PerSampleScores
+from simclr._config.dataset import DatasetSettings
+from simclr._console import notice
+from simclr._data.cache import CacheEntry
+from simclr._data.image_set import ImageSet, sample
+from simclr._engine.distributed import World
+from simclr._errors import UserError
+from simclr._files import write_json
+from simclr._models.backbones import build_backbone
+from simclr._models.loading import read_weights
+from simclr._models.state_dict import differences, state_of
+from simclr._models.weights import Weights
+from simclr._randomness import seeded
+
+Baseline = EncoderFeatures | PixelFeatures
+_MOST_IMAGES, _MOST_IMAGES_IF_COSTLY = (50_000, 20_000), (1000, 500)  # to train and to test on
+_BESIDE_THE_POINT = {"dataset", "device", "head", "input_sizes", "precision"}  # for a cached result
+_CACHED_FIELDS = ("metrics", "tables", "counts", "details")
+
+
+def baseline_features(
+    weights: Weights,
+    images: ImageSet,
+    world: World,
+    settings: DatasetSettings,
+    is_start_enough: bool = False,
+) -> dict[str, Baseline]:
+    """The weights that the encoder started from, the same network untrained, and raw pixels."""
+    start = starting_weights(weights)
+    encoders = {"start": start} if start else {}
+    if not (start and is_start_enough):
+        encoders["random"] = untrained(weights)
+    found = {name: EncoderFeatures(x, images, world, settings) for name, x in encoders.items()}
+    return {**found, "pixels": PixelFeatures(images, world)}
+
+
+def bounded(
+    name: str, baseline: Baseline, draws: Sequence[EvalData], world: World
+) -> list[EvalData]:
+    """The draws, cut to as many images as a baseline is worth."""
+    # The untrained twin of a public encoder costs as much as that, and says little.
+    members = baseline.weights.members() if isinstance(baseline, EncoderFeatures) else []
+    is_large = any(each.preprocessing.resize_like for each in members)
+    is_costly = name == "random" and is_large and world.device.type == "cpu"
+    most_train, most_test = _MOST_IMAGES_IF_COSTLY if is_costly else _MOST_IMAGES
+    draws = [data.with_labels_of(data.at_most(data.train, most_train)) for data in draws]
+    first, labelled = draws[0], np.unique(np.concatenate([data.train for data in draws]))
+    valid, test = first.at_most(first.valid, most_test), first.at_most(first.test, most_test)
+    pool = np.union1d(labelled, sample(np.setdiff1d(first.unlabeled, labelled), most_train))
+    return [
+        replace(data, valid=valid, test=test, unlabeled=np.setdiff1d(pool, data.train))
+        for data in draws
+    ]
+
+
+def cached(
+    work_out: Callable[[], Result],
+    baseline: Baseline,
+    draws: Sequence[EvalData],
+    settings: ProbeSettings,
+    world: World,
+) -> Result:
+    """A baseline's result from the cache, or else from `work_out`. Every process calls it."""
+    weights = baseline.weights if isinstance(baseline, EncoderFeatures) else None
+    if not settings.dataset.may_cache or (weights and weights.is_custom):
+        return work_out()
+    data, images = draws[0], baseline.images
+    splits = [data.test, data.valid, *(each.train for each in draws)]
+    splits += [data.unlabeled] * settings.spreads
+    image_rows = np.concatenate([data.image_rows(rows) for rows in splits])
+    key = cache_key(
+        weights and weights.digest(),
+        settings.model_dump(exclude=_BESIDE_THE_POINT),
+        (images.preprocessing, images.store.spec, world.frozen_precision),
+        images.fingerprint(image_rows),
+        images.store.facts["size"][image_rows],  # an array's digest does not cover its shape
+        (data.task, data.test_counts() | {"n_test_pretrained": None}),
+        *(data.targets[rows] for rows in splits),
+        *(data.independent_units(rows) for rows in splits),
+        *(data.unseen(rows, rows[:0]) for rows in splits),
+    )
+    with CacheEntry("baselines", f"{key}.json", settings.dataset.cache_gb) as entry:
+        if result := world.lead(lambda: _read(entry.path, data)):
+            return result
+        result = work_out().as_baseline()
+        content = {name: getattr(result, name) for name in _CACHED_FIELDS}
+        content["per_sample"] = result.per_sample.values.tolist()
+        world.lead(lambda: write_json(entry.path, content))
+    return result
+
+
+def _read(path: Path, data: EvalData) -> Result | None:
+    with suppress(OSError, ValueError):  # absent or damaged, so it is worked out again
+        content = json.loads(path.read_text())
+        values, groups = np.array(content.pop("per_sample")), shared_groups(data.groups, data.test)
+        return Result(data.task, per_sample=PerSampleScores(data.test, values, groups), **content)
+    return None
+
+
+def starting_weights(weights: Weights) -> Weights | None:
+    """The weights that a run began from. None if there were none, or if they cannot be had."""
+    if weights.parts:
+        return _joined_start(weights)
+    if weights.start:
+        return weights.at_start()
+    if not (name := weights.settings.get("fine_tune_from")):
+        return None
+    try:  # exports, and runs of the first release, have only the name
+        first = read_weights(name)
+        if any(differences(weights.backbone, first.backbone).values()):
+            raise UserError(f"{name} holds another network now.")
+    except UserError as error:
+        notice(
+            f"{weights.origin} cannot be compared with the weights that it started from: {error}"
+        )
+        return None
+    return replace(
+        weights, backbone=first.backbone, origin=name, module=copy.deepcopy(weights.module)
+    )
+
+
+def _joined_start(weights: Weights) -> Weights | None:
+    """Each member at its start. A given one stays, so that pretraining gets no credit for it."""
+
+    def is_trained_here(member: Weights) -> bool:
+        return "optimizer" in member.settings
+
+    def first(member: Weights) -> Weights:
+        return (
+            (starting_weights(member) or untrained(member)) if is_trained_here(member) else member
+        )
+
+    members = weights.members()
+    has_given = any(each.start or not is_trained_here(each) for each in members)
+    return weights.mapped(first) if has_given and any(map(is_trained_here, members)) else None
+
+
+def untrained(weights: Weights) -> Weights:
+    """The same network with random weights."""
+    if weights.parts:
+        return weights.mapped(untrained)
+    with seeded(0):
+        if weights.module is None:
+            return replace(weights, backbone=state_of(build_backbone(weights.architecture)[0]))
+        twin = copy.deepcopy(weights.module).cpu()
+        for part in twin.modules():
+            _reset(part)
+    return replace(weights, backbone=state_of(twin), module=twin)
+
+
+@torch.no_grad()
+def _reset(part: nn.Module) -> None:
+    """Resets a module. One that cannot start afresh has its weights shuffled."""
+    if callable(reset := getattr(part, "reset_parameters", None)):
+        reset()
+        return
+    for weight in part.parameters(recurse=False):
+        weight.copy_(weight.flatten()[torch.randperm(weight.numel())].view(weight.shape))

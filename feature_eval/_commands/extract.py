@@ -1,0 +1,127 @@
+"""The command `extract`: each split's features, as files."""
+
+import filecmp
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from feature_eval._bag_files import bag_writers
+from feature_eval._call import Call
+from feature_eval._feature_files import Contents, Writers, split_writers
+from feature_eval._features import EncoderFeatures, frozen_world
+from feature_eval._inputs import (
+    choose_source,
+    labels_for,
+    open_encoder,
+    open_inputs,
+    restoring_modules,
+)
+from feature_eval._output import check_out
+from feature_eval._settings import ExtractSettings
+from feature_eval._tasks import TASKS
+from feature_eval._tasks.regression import Regression
+from simclr._console import Progress, say, warn
+from simclr._data.history import is_among
+from simclr._data.image_set import ImageSet
+from simclr._files import refuse_existing, unused_path
+from simclr._fingerprints import fingerprint
+from simclr._inputs import EncoderSource
+from simclr._slides.tile_folder import tile_sides
+
+
+def extract(call: Call) -> Contents:
+    """Writes every image, with what a later probe needs to leave leaks out of its score."""
+    settings = call.settings(ExtractSettings)
+    encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+    source = choose_source(call, settings.dataset, [encoder])
+    # A source without splits stays whole, unless the run itself set a part of it aside.
+    if not source.past.recorded_test and "dataset.test_size" not in call.layer:
+        source = source.unsplit()
+    with restoring_modules(call.ckpts), frozen_world(settings.device, settings.precision) as world:
+        labels = labels_for(settings.task, source.settings)
+        inputs = open_inputs([encoder], source, labels, world.device, is_fitting=False)
+        (encoder,), images, splits = inputs.encoders, inputs.images, inputs.images.splits.named()
+        if not images.catalog.splits and len(splits) == 1:
+            splits = {"all": images.splits.train}
+        has_only_numbers = not images.classes and np.isfinite(images.targets).any()
+        task, targets = (Regression if has_only_numbers else TASKS[settings.task]).from_images(
+            images
+        )
+
+        folder = call.out or unused_path(encoder.default_out("extract"))
+        if settings.format in ("pt", "npy"):
+            writers = split_writers(settings.format, folder, splits, task)
+        else:
+            sides = tile_sides(source.settings.source)
+            writers = bag_writers(
+                settings.format, folder, images.catalog, splits, task, targets, sides
+            )
+        world.lead(lambda: _check_out(folder, list(writers)))
+
+        store = EncoderFeatures(encoder.weights, images, world, settings.dataset)
+        # Where a file keeps its bands is no part of what the encoder does with them.
+        preprocessing = replace(encoder.weights.preprocessing, band_axis="auto")
+        about = {
+            "classes": task.classes,
+            "widths": list(store.widths),
+            "encoder": fingerprint(encoder.weights.digest(), preprocessing),
+        }
+        contents = {
+            split: {
+                "features": store.embed(rows),
+                **_columns(images, rows, targets, encoder),
+                **about,
+            }
+            for split, rows in splits.items()
+        }
+        if "test" in contents and (fitted := int(contents["test"]["fitted"].sum())):
+            warn(f"{encoder.name} was trained on the labels of {fitted:,} of these test images")
+        world.lead(lambda: _write(writers, contents))
+    for split, content in contents.items():
+        count, width = content["features"].shape
+        where = folder / f"{split}.{settings.format}"
+        say(f"{where if where in writers else f'{folder} ({split})'}: {count:,} x {width:,}")
+    return contents
+
+
+def _columns(
+    images: ImageSet, rows: np.ndarray, targets: np.ndarray, encoder: EncoderSource
+) -> dict[str, Any]:
+    groups, bags, positions = images.catalog.groups, images.catalog.bags, images.catalog.positions
+    contents, is_seen = images.contents(rows), encoder.pretrained_on(images)
+    return {
+        "targets": torch.from_numpy(targets[rows]),
+        "paths": images.names(rows),
+        "groups": [groups[row] for row in rows] if groups else None,
+        "bags": [bags[row] for row in rows] if bags else None,
+        "positions": None if positions is None else torch.from_numpy(positions[rows]),
+        "digests": torch.tensor(contents[:, 0]),
+        "pixel_digests": torch.tensor(contents[:, 1]),
+        "fitted": torch.from_numpy(is_among(contents, encoder.weights.history.fitted_on)),
+        "pretrained": None if is_seen is None else torch.from_numpy(is_seen[rows]),
+    }
+
+
+def _check_out(folder: Path, paths: list[Path]) -> None:
+    """Refuses a folder that has all the files. Some may be there from a run that was killed."""
+    is_whole = all(map(Path.exists, paths))
+    check_out(folder, [str(path.relative_to(folder)) for path in paths if is_whole])
+
+
+def _write(writers: Writers, contents: Contents) -> None:
+    """Writes the files that are missing, once those that are there prove to be the same."""
+    found = set(filter(Path.exists, writers))
+    with Progress("writing", len(writers)) as progress:
+        for path in sorted(writers, key=lambda path: path not in found):
+            if path in found:
+                with tempfile.TemporaryDirectory() as scratch:
+                    writers[path](again := Path(scratch, path.name), contents)
+                    if not filecmp.cmp(path, again, shallow=False):
+                        refuse_existing(path)
+            else:
+                writers[path](path, contents)
+            progress.advance(1)

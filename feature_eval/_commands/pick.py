@@ -1,0 +1,104 @@
+"""The command `pick`: the images that are most worth labelling."""
+
+import numpy as np
+
+from feature_eval._call import Call
+from feature_eval._features import EncoderFeatures, frozen_world
+from feature_eval._head import head_beside
+from feature_eval._inputs import choose_source, open_encoder, open_inputs
+from feature_eval._output import new_csv
+from feature_eval._picking.contact_sheets import sheet_paths, write_sheets
+from feature_eval._picking.image_files import as_files, copies_folder
+from feature_eval._picking.kmeans import pick_by_kmeans
+from feature_eval._settings import PickSettings
+from simclr._config.dataset import DatasetSettings
+from simclr._console import command, notice, say, some
+from simclr._data.history import is_among
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.dispatch import source_name
+from simclr._errors import UserError
+from simclr._files import refuse_existing, write_csv
+from simclr._inputs import DataSource, EncoderSource
+
+
+def pick(call: Call) -> None:
+    settings, out = call.settings(PickSettings), new_csv(call.out)
+    for path in (*sheet_paths(out, settings.count), copies_folder(out)):
+        refuse_existing(path)
+    encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+    head = head_beside(encoder.weights)
+    source = choose_source(call, settings.dataset, [encoder])
+    with frozen_world(settings.device, settings.precision) as world:
+        inputs = open_inputs(
+            [encoder], source, lambda catalog: catalog, world.device, head=head, is_fitting=not head
+        )
+        images, held_out = inputs.images, _held_out(inputs.images)
+        if head and not source.is_own:
+            held_out = np.union1d(held_out, _held_out_by(encoder, settings.dataset))
+        rows, is_labelled = _pool(images, inputs.history.fitted_on, held_out)
+        count = _possible(settings.count, int((~is_labelled).sum()), source)
+        store = EncoderFeatures(inputs.encoders[0].weights, images, world, settings.dataset)
+        features = store.embed(rows)
+
+        def finish() -> None:
+            picked = rows[pick_by_kmeans(features, is_labelled, head, count, settings.seed)]
+            files = as_files(images, picked, copies_folder(out))
+            write_sheets(out, files, images, source)
+            columns = {"path": files, "label": [""] * count}
+            if groups := images.catalog.groups:  # so that no later split divides one
+                columns["group"] = [groups[row] for row in picked.tolist()]
+            write_csv(out, list(columns), zip(*columns.values(), strict=True))
+
+        world.lead(finish)
+    how = "the doubtful and the diverse" if head and head.task.classes else "to cover the clusters"
+    say(f"Picked {count:,} of {(~is_labelled).sum():,} images, {how}: {out}")
+    say(f"Their pictures, by row: {some(sheet_paths(out, count))}")
+    if head:
+        say("Fill in the labels, add those rows to your earlier labels, and fit again.")
+    else:
+        words = ("--ckpt", encoder.name, "--data", out)
+        say(f"Fill in the labels, then: {command('python', '-m', 'feature_eval.linear', *words)}")
+
+
+def _held_out(images: ImageSet) -> np.ndarray:
+    """The digests of the validation and test images."""
+    return np.unique(images.contents(np.union1d(images.splits.valid, images.splits.test)))
+
+
+def _held_out_by(encoder: EncoderSource, given: DatasetSettings) -> np.ndarray:
+    """The same for a classifier's own data. Its file knows only its training images."""
+    machine = DatasetSettings(**given.model_dump(include={"cache", "cache_gb", "num_workers"}))
+    try:
+        own = DataSource.choose(machine, ["dataset.unlabeled"], None, encoder)
+        return _held_out(own.images(own.catalog(), encoder.weights.preprocessing))
+    except UserError:
+        notice(
+            f"the data that {encoder.name} was fitted on cannot be read now, so its validation and "
+            "test images may be among the picks"
+        )
+        return np.empty(0, np.int64)
+
+
+def _pool(
+    images: ImageSet, known: np.ndarray, held_out: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """One row for each different image that may be trained on, and whether it has a label."""
+    contents, has_label = images.contents(), images.strata >= 0
+    if sets := images.catalog.label_sets:
+        has_label |= (sets.marks >= 0).any(axis=1)
+    rows = np.union1d(images.splits.train, images.splits.unlabeled)
+    rows = rows[~is_among(contents[rows], held_out)]
+    rows = np.sort(rows[np.unique(contents[rows, 1], return_index=True)[1]])
+    return rows, is_among(contents[rows], np.union1d(known, contents[has_label]))
+
+
+def _possible(wanted: int, available: int, source: DataSource) -> int:
+    if not available:
+        raise UserError(
+            f"every image of {source_name(source.settings)} is labelled already, or is for "
+            "validation or testing. Give --data images without labels. If its folders or labels "
+            "are not the classes that you want, set dataset.labels=none."
+        )
+    if available < wanted:
+        notice(f"count is {wanted:,}, but only {available:,} different images are left to label")
+    return min(wanted, available)

@@ -1,0 +1,199 @@
+"""The commands `linear` and `knn`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from feature_eval._baselines import baseline_features
+from feature_eval._call import Call
+from feature_eval._classifier import Classifier
+from feature_eval._commands.score import score_file, score_saved
+from feature_eval._data import EvalData
+from feature_eval._feature_files import open_feature_files
+from feature_eval._features import EncoderFeatures, frozen_world
+from feature_eval._groups import GroupData
+from feature_eval._head import Head, read_head
+from feature_eval._inputs import (
+    Inputs,
+    choose_source,
+    labels_for,
+    open_encoder,
+    open_inputs,
+    restoring_modules,
+    settled,
+    with_data,
+)
+from feature_eval._output import (
+    RESULTS,
+    check_out,
+    name_with_size,
+    print_how_to_predict,
+    print_results,
+    save_result,
+    write_results,
+)
+from feature_eval._probe import Probe, run_probe
+from feature_eval._settings import KnnSettings, LinearSettings, ProbeSettings
+from feature_eval._tasks import TASKS
+from simclr._console import say
+from simclr._engine.distributed import World
+from simclr._errors import UserError
+from simclr._files import unused_path
+from simclr._inputs import EncoderSource
+from simclr._models.loading import adjusted
+from simclr._models.weights import Weights
+from simclr._runs.run_folder import MODEL, RUNS, RunFolder
+from simclr._tensor_files import save_tensors
+
+_TITLES = {"linear": "Linear probe", "knn": "kNN"}
+_FILES = (RESULTS, MODEL, "splits.json", "confusion.png")
+
+
+def linear(call: Call, train_file: Path | None, test_file: Path | None) -> dict[str, Any]:
+    """Fits a linear head on frozen features, or with `score_only` scores a saved one."""
+    settings = call.settings(LinearSettings)
+    _check_inputs(call, settings, train_file, test_file, needs_train=not settings.score_only)
+    head = read_head(settings.head, call.named_task(settings)) if settings.head else None
+    with restoring_modules(call.ckpts), frozen_world(settings.device, settings.precision) as world:
+        world.lead(lambda: check_out(call.out, _FILES))
+        if settings.score_only and test_file:
+            return world.lead(lambda: score_file(call, settings, test_file, head))
+        if settings.score_only:
+            return score_saved(call, settings, world, head, settings.by_group)
+        if train_file and test_file:
+            return _probe_files("linear", call, settings, (train_file, test_file), world, head)
+        return _probe_encoders("linear", call, settings, world, head)
+
+
+def knn(call: Call, train_file: Path | None, test_file: Path | None) -> dict[str, Any]:
+    """Lets the nearest training images vote."""
+    settings = call.settings(KnnSettings)
+    _check_inputs(call, settings, train_file, test_file, needs_train=True)
+    with restoring_modules(call.ckpts), frozen_world(settings.device, settings.precision) as world:
+        world.lead(lambda: check_out(call.out, _FILES))
+        if train_file and test_file:
+            return _probe_files("knn", call, settings, (train_file, test_file), world, None)
+        return _probe_encoders("knn", call, settings, world, None)
+
+
+def _probe_encoders(
+    name: str, call: Call, settings: ProbeSettings, world: World, start: Head | None
+) -> dict[str, Any]:
+    """Probes each `--ckpt`. All are judged on the data and the split of the first."""
+    encoders = [open_encoder(call, ckpt, settings.dataset) for ckpt in call.ckpts]
+    source = choose_source(call, settings.dataset, encoders, start)
+    if settings.input_sizes:
+        encoders = [_at_size(x, side, settings) for x in encoders for side in settings.input_sizes]
+    inputs = open_inputs(
+        encoders, source, labels_for(settings.task, source.settings), world.device, head=start
+    )
+    data = EvalData.open(inputs, TASKS[settings.task])
+    probes = [
+        _probe_encoder(each, inputs, data, settings, world, start) for each in inputs.encoders
+    ]
+    out = call.out or unused_path(with_data(encoders).default_out(name))
+    return world.lead(lambda: _save_all(name, probes, inputs, out))
+
+
+def _probe_encoder(
+    encoder: EncoderSource,
+    inputs: Inputs,
+    data: EvalData,
+    settings: ProbeSettings,
+    world: World,
+    start: Head | None,
+) -> Probe:
+    weights, images = encoder.weights, inputs.images_for(encoder)
+    data = data.for_encoder(weights.history)
+    if settings.has_budget:
+        data = data.noting_known_labels(encoder.name)
+    features = EncoderFeatures(weights, images, world, settings.dataset)
+    baselines = {}
+    if settings.baselines:
+        baselines = baseline_features(weights, images, world, settings.dataset)
+    if settings.by_group:
+        data = GroupData.over(data)
+        baselines.pop("pixels", None)  # those of whole slides would fill memory
+    probe = run_probe(features, data, settings, world, baselines, start)
+    about = {"ckpt": encoder.name, "input_shape": [*weights.preprocessing.input_shape]}
+    return probe._replace(result=probe.result.with_details(**about))
+
+
+def _save_all(name: str, probes: list[Probe], inputs: Inputs, out: Path) -> dict[str, Any]:
+    """Saves one probe in `out`, or each of several in a numbered folder there."""
+    pairs, images, saved = list(zip(inputs.encoders, probes, strict=True)), inputs.images, []
+    print_results(_TITLES[name], [(name_with_size(x.name, x.weights), p.result) for x, p in pairs])
+    for number, (encoder, probe) in enumerate(pairs, 1):
+        folder = out / str(number) if len(pairs) > 1 else out
+        check_out(folder, [RESULTS])
+        RunFolder(folder).record_splits(images.names(images.splits.made_test), [])
+        if probe.head:
+            Classifier(inputs.source.recorded_in(encoder.weights), probe.head).save(folder)
+        saved.append(_save_result(folder, probe))
+    if len(saved) > 1:
+        say(f"Results: {out}")
+        return write_results(out, {"comparison": saved})
+    _print_selection(saved[0])
+    if (head := probes[0].head) and not inputs.encoders[0].weights.is_custom:
+        print_how_to_predict(out, *([] if head.query is None else ["level=group"]))
+    return saved[0]
+
+
+def _probe_files(
+    name: str,
+    call: Call,
+    settings: ProbeSettings,
+    files: tuple[Path, Path],
+    world: World,
+    start: Head | None,
+) -> dict[str, Any]:
+    """Probes feature files. One process does it all, since nothing is embedded."""
+
+    def alone() -> dict[str, Any]:
+        features, data = open_feature_files(*files, TASKS[settings.task], settings.dataset, start)
+        data = GroupData.over(data) if settings.by_group else data
+        probe = run_probe(features, data, settings, World(world.device), start=start)
+        print_results(_TITLES[name], [(str(files[0]), probe.result)])
+        out = call.out or unused_path(RUNS / "eval" / name)
+        if probe.head:
+            save_tensors(probe.head.to_content(), RunFolder(out).model)
+        _print_selection(saved := _save_result(out, probe))
+        return saved
+
+    return world.lead(alone)
+
+
+def _check_inputs(
+    call: Call, settings: ProbeSettings, train: Path | None, test: Path | None, needs_train: bool
+) -> None:
+    has_files = bool(test and (train or not needs_train))
+    if bool(call.ckpts) == bool(train or test) or not (call.ckpts or has_files):
+        raise UserError("give either --ckpt, or both --train-features and --test-features.")
+    if has_files and (settings.input_sizes or "dataset.source" in call.layer):
+        raise UserError("feature files hold no images. Drop --data and input_sizes, or use --ckpt.")
+
+
+def _at_size(encoder: EncoderSource, side: int, settings: ProbeSettings) -> EncoderSource:
+    def resized(weights: Weights) -> Weights:
+        shape = (side, side, weights.architecture.bands)
+        return adjusted(weights, settings.dataset.updated(input_shape=shape))
+
+    return replace(encoder, weights=settled(encoder.weights.mapped(resized)))
+
+
+def _save_result(folder: Path, probe: Probe) -> dict[str, Any]:
+    saved = save_result(folder, probe.result)
+    with SummaryWriter(str(folder)) as board:
+        for name, step, value in probe.curves:
+            board.add_scalar(name, value, step)
+    return saved
+
+
+def _print_selection(saved: dict[str, Any]) -> None:
+    params = ", ".join(
+        f"{name} {value if isinstance(value, str) else format(value, 'g')}"
+        for name, value in saved["selected"].items()
+    )
+    say(f"Used {params} (picked on: {saved['selected_on']}). Results: {saved['out']}")

@@ -1,0 +1,82 @@
+"""`score_only`: scores a saved head, and fits nothing."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from feature_eval._call import Call
+from feature_eval._data import EvalData
+from feature_eval._feature_files import open_feature_files
+from feature_eval._features import EncoderFeatures, FeatureStore
+from feature_eval._groups import GroupData, note_other_level
+from feature_eval._head import Head, read_head
+from feature_eval._inputs import choose_source, open_encoder, open_inputs
+from feature_eval._output import name_with_size, print_results, save_result
+from feature_eval._result import Result, evaluate
+from feature_eval._settings import LabelSettings, LinearSettings
+from simclr._console import say, some
+from simclr._engine.distributed import World
+from simclr._errors import UserError
+from simclr._files import unused_path
+from simclr._runs.run_folder import RUNS
+
+
+def score_saved(
+    call: Call,
+    settings: LabelSettings,
+    world: World,
+    head: Head | None = None,
+    by_group: bool = False,
+) -> dict[str, Any]:
+    """Scores the classifier in `--ckpt`, or its encoder with another head."""
+    if len(call.ckpts) != 1:
+        raise UserError("score_only takes one --ckpt. Run it once for each.")
+    encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+    head = head or read_head(encoder.name, call.named_task(settings))
+    source = choose_source(call, settings.dataset, [encoder])
+    source = source if source.is_own else source.unsplit()
+    inputs = open_inputs(
+        [encoder], source, head.task.read_labels, world.device, head=head, is_fitting=False
+    )
+    data, weights = EvalData.open_to_score(inputs, type(head.task)), inputs.encoders[0].weights
+    features = EncoderFeatures(weights, inputs.images, world, settings.dataset)
+    features.prefetch(data.test)
+
+    def finish() -> dict[str, Any]:
+        result = _score(head, features, data, by_group)
+        print_results("Saved model", [(name_with_size(encoder.name, weights), result)])
+        return _save(call.out or unused_path(encoder.default_out("score")), result)
+
+    return world.lead(finish)
+
+
+def score_file(
+    call: Call, settings: LinearSettings, test: Path, head: Head | None
+) -> dict[str, Any]:
+    """Scores a head on a file of features."""
+    if not head:
+        raise UserError("score_only has nothing to score. Set head to a probe's output folder.")
+    features, data = open_feature_files(None, test, type(head.task), settings.dataset, head)
+    result = _score(head, features, data, settings.by_group)
+    print_results("Saved head", [(head.name, result)])
+    return _save(call.out or unused_path(RUNS / "eval" / "linear"), result)
+
+
+def _score(head: Head, features: FeatureStore, data: EvalData, by_group: bool) -> Result:
+    note_other_level(head, by_group)
+    head, data = head.with_classes_of(data.task), GroupData.over(data) if by_group else data
+    task = head.task
+    if unknown := sorted({*data.task.classes_in(data.targets[data.test])} - {*task.classes}):
+        raise UserError(
+            f"{head.name} does not know the classes {some(unknown)}; it has {some(task.classes)}. "
+            "Rename them to match, or leave them out."
+        )
+    outputs = head.outputs(data.examples(features, data.test))
+    data = replace(data, task=task, targets=task.convert_targets(data.targets, data.task))
+    return evaluate(outputs, data).with_details(selected={})
+
+
+def _save(out: Path, result: Result) -> dict[str, Any]:
+    saved = save_result(out, result)
+    say(f"Results: {out}")
+    return saved

@@ -1,0 +1,8 @@
+"""Estimators: the ways to fit a head on frozen features."""
+
+from feature_eval._estimators.estimator import LinearEstimator
+from feature_eval._estimators.lbfgs import Lbfgs
+from feature_eval._estimators.sgd import Sgd
+
+# The values of the setting `solver`.
+SOLVERS: dict[str, type[LinearEstimator]] = {"lbfgs": Lbfgs, "sgd": Sgd}

@@ -1,0 +1,276 @@
+"""A fine-tune's Plan: opens the labelled data, builds the network and settles every `auto`."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from feature_eval._classifier import Classifier
+from feature_eval._data import EvalData
+from feature_eval._finetune import recipe
+from feature_eval._finetune.feeds import Feed, ImageFeed, TensorFeed
+from feature_eval._finetune.network import BackboneWithHead, Loss, Supervised
+from feature_eval._finetune.starting_probe import StartingProbe
+from feature_eval._head import Head
+from feature_eval._inputs import LARGEST_SIDE, labels_for, open_inputs_to_train
+from feature_eval._settings import FinetuneSettings, LightAugmentSettings, SettledFinetune
+from feature_eval._tasks import TASKS
+from feature_eval._tasks.task import TargetScale
+from simclr._config.fields import or_else
+from simclr._config.schema import SettledAugment
+from simclr._console import notice, table
+from simclr._data.history import History
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.dispatch import source_name
+from simclr._data.splits import hold_out
+from simclr._engine import planning
+from simclr._engine.batches import Batches, Order
+from simclr._engine.devices import layout_for
+from simclr._engine.distributed import World
+from simclr._engine.recorder import Claim, LeftOut
+from simclr._engine.run import Training
+from simclr._engine.step import Step
+from simclr._errors import UserError
+from simclr._fingerprints import fingerprint
+from simclr._inputs import DataSource, EncoderSource
+from simclr._migrations import began_from_probe
+from simclr._models.state_dict import state_of
+from simclr._models.weights import Start
+from simclr._optim.optimizers import build_optimizer
+from simclr._runs.resume import Fingerprints
+from simclr._tensor_files import FORMAT
+
+
+class CustomParts(NamedTuple):
+    """What a Python caller brings."""
+
+    model: nn.Module | None = None
+    loss: Loss | None = None
+    optimizer: torch.optim.Optimizer | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a fine-tune has settled before its first step."""
+
+    settings: SettledFinetune
+    encoder: EncoderSource | None
+    custom: CustomParts
+    images: ImageSet | None
+    feed: Feed[Any]
+    data: EvalData  # with `train` and `valid` as this run uses them
+    method: Supervised
+    fingerprints: Fingerprints
+    probe: StartingProbe | None  # None for a caller's model
+    is_from_probe: bool
+
+    @property
+    def network(self) -> BackboneWithHead:
+        assert isinstance(self.method.network, BackboneWithHead)
+        return self.method.network
+
+    def head(self) -> Head:
+        seen = self.data.digests_of(np.union1d(self.data.train, self.data.valid))
+        return replace(self.network.to_head(self.data.task, self.method.scale), fitted_on=seen)
+
+    def load_head(self, head: Head | None) -> None:
+        assert head
+        self.network.load_head(head, self.method.scale)
+
+    def training(self, world: World) -> Training[Any]:
+        settings, feed, data, order = self.settings, self.feed, self.data, self._order()
+        if self.images:
+            self.images.store.keep_on(world.device)
+        made_test, valid = (
+            [feed.catalog.names[row] for row in rows]
+            for rows in (feed.splits.made_test, data.valid)
+        )
+        between = recipe.fewest_steps_between_validations(settings, len(valid))
+        return Training(
+            settings,
+            Batches(order, feed.load, data.task.as_tensor(data.targets, self.method.scale)),
+            Step(self.method, feed.views, self._optimizer(), settings, world),
+            *planning.timing(settings, order.steps_per_epoch, between),
+            self.fingerprints,
+            LeftOut(made_test, valid, self.images.unreadable() if self.images else []),
+            self._weights,
+        )
+
+    def _order(self) -> Order:
+        rows, chances = self.data.train, None
+        if self.settings.balanced:
+            strata = self.data.task.strata(self.data.targets)[rows]
+            chances = 1 / (np.bincount(strata)[strata] * len(np.unique(strata)))
+        return Order(rows, self.settings.batch_size, self.settings.seed, chances)
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        settings, network, rate = self.settings, self.method.network, self.settings.learning_rate
+        if not isinstance(network, BackboneWithHead):
+            return self.custom.optimizer or build_optimizer([(network, rate)], settings)
+        parts = [(network.backbone, rate), (network.head, settings.head_learning_rate)]
+        optimizer = build_optimizer(parts, settings)
+        if self.encoder and self.is_from_probe and not recipe.is_small(self.encoder.weights):
+            recipe.slow_early_layers(optimizer, network.backbone)
+        return optimizer
+
+    def _weights(self) -> dict[str, Any]:
+        network, classes = self.method.network, self.data.task.classes
+        if not (self.encoder and self.images and isinstance(network, BackboneWithHead)):
+            return FORMAT | {"state_dict": state_of(network), "classes": classes}
+        history = History() if self.settings.from_scratch else self.encoder.weights.history
+        start = Start(self.encoder.name, self.encoder.weights.backbone)
+        backbone = state_of(network.backbone)
+        weights = replace(
+            self.encoder.weights,
+            backbone=backbone,
+            start=None if self.settings.from_scratch else start.against(backbone),
+            preprocessing=self.images.preprocessing,
+            head_shape=None,
+            head={},
+            history=history | History(self.data.digests_of(self.data.train)),
+        )
+        return Classifier(weights, self.head()).to_content() | {"from_probe": self.is_from_probe}
+
+    def describe(self, given: FinetuneSettings, world: World) -> str:
+        settings, data = self.settings, self.data
+        made = " (made from the training images)" * bool(len(self.feed.splits.made_test))
+        counts = f"{len(data.train):,} training, {len(data.valid):,} validation"
+        model = "your own module"
+        if self.encoder:
+            start = "scratch" if settings.from_scratch else self.encoder.name
+            model = f"{self.encoder.weights.architecture}, from {start}"
+            head = "its linear probe as the head," if self.is_from_probe else "a new head"
+            model += f"; {head} at rate {settings.head_learning_rate:.3g}"
+        rows = [
+            ("data", f"{source_name(settings.dataset)}: {data.task}"),
+            ("splits", f"{counts}, {len(data.test):,} test{made}"),
+            *([("input", str(self.images.preprocessing))] if self.images else []),
+            ("model", model),
+            *planning.training_rows(settings, given, len(data.train), world),
+        ]
+        if self.custom.optimizer:
+            rows = [(name, "your own" if name == "optimizer" else text) for name, text in rows]
+        return f"Plan\n{table(rows)}"
+
+
+def _fingerprints(data: EvalData, valid: np.ndarray, feed: Feed[Any]) -> Fingerprints:
+    """Digests of the splits as they were before any leaks were left out."""
+    test = np.union1d(data.test, data.leaks.test) if data.leaks else data.test
+    return {
+        f"{name} images": (len(rows), fingerprint(feed.fingerprint(rows), data.targets[rows]))
+        for name, rows in {"training": data.train, "validation": valid, "test": test}.items()
+    }
+
+
+def fingerprint_of(encoder: EncoderSource | None) -> Fingerprints:
+    if not encoder:
+        return {}
+    return {"tensors in --ckpt": (len(encoder.weights.backbone), encoder.weights.digest())}
+
+
+def make_plan(
+    claim: Claim[FinetuneSettings],
+    encoder: EncoderSource | None,
+    source: DataSource,
+    custom: CustomParts,
+    world: World,
+) -> Plan:
+    weights = encoder.weights if encoder else None
+    settings = recipe.with_optimizer(planning.with_precision(claim.settings, world), weights)
+    is_from_probe = encoder is not None and not settings.from_scratch
+    if claim.saved:
+        is_from_probe = began_from_probe(claim.saved)
+    images, feed, data = _open_data(settings, encoder, source, world)
+    train, valid = _train_and_validation(data, feed, settings)
+    data = data.with_validation(train, valid)
+    fingerprints = {**_fingerprints(data, valid, feed), **fingerprint_of(encoder)}
+    if settings.dataset.valid_size and len(data.valid) < 2:
+        notice("there are too few labels to hold any out, so the last weights are kept")
+        data = data.with_validation(train, valid[:0])
+    side = max(images.preprocessing.input_shape[:2]) if images else 0
+    settings = _with_views(settings, recipe.usual_crops(settings, weights, side))
+    if images:
+        settings = settings.updated(dataset=images.settings_used(settings.dataset))
+    if isinstance(feed, ImageFeed) and settings.augmented:
+        feed.augment_by(SettledAugment(**dict(settings.augment)), settings.dataset.s)
+    if encoder and not (settings.augmented and settings.augment.flip_probability):
+        weights = replace(encoder.weights, architecture=encoder.weights.architecture.unmirrored())
+        encoder = replace(encoder, weights=weights)
+    method = _method(settings, encoder, custom, data, world.device)
+
+    rate, head_boost = recipe.usual_rates(settings, weights)
+    head_rate = or_else(settings.learning_rate, rate) * head_boost
+    settings = settings.updated(head_learning_rate=or_else(settings.head_learning_rate, head_rate))
+    (example,) = feed.plain([data.train[:1]])
+    count = len(data.train)
+    work = planning.Workload(
+        method.network, example, count, recipe.BATCH, rate, recipe.usual_epochs
+    )
+    settled = planning.settle(SettledFinetune, settings, work, world)
+    probe = StartingProbe(weights, images, data, settled, world) if weights and images else None
+    parts = images, feed, data, method, fingerprints
+    return Plan(settled, encoder, custom, *parts, probe, is_from_probe)
+
+
+def _with_views(settings: FinetuneSettings, crops: tuple[float, float]) -> FinetuneSettings:
+    settle = partial(
+        SettledAugment.of, view_scale=1.0, blur_probability=0.0, crop_scale=recipe.LIGHT_CROPS
+    )
+    is_changed = settle(settings.augment) != settle(LightAugmentSettings())
+    # Crops and flips may change a number.
+    augmented = or_else(settings.augmented, settings.task != "regression" or is_changed)
+    augment = settle(settings.augment, crop_scale=crops)
+    return settings.updated(augmented=augmented, augment=dict(augment))
+
+
+def _open_data(
+    settings: FinetuneSettings, encoder: EncoderSource | None, source: DataSource, world: World
+) -> tuple[ImageSet | None, Feed[Any], EvalData]:
+    if not encoder and source.python_data is not None:
+        tensors = TensorFeed(source.python_data, settings, world.device)
+        return None, tensors, tensors.data
+    encoders, labels = [encoder] if encoder else [], labels_for(settings.task, source.settings)
+    inputs = open_inputs_to_train(encoders, source, labels, world.device, LARGEST_SIDE, encoder)
+    data = EvalData.open(inputs, TASKS[settings.task], needs_test=False)
+    return inputs.images, ImageFeed(inputs.images, world.device), data
+
+
+def _train_and_validation(
+    data: EvalData, feed: Feed[Any], settings: FinetuneSettings
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train and to validate on. With part of the labels, both come out of that part."""
+    drawn = data.at_most(data.draws(settings)[0].train, settings.max_samples, settings.seed)
+    valid = np.union1d(data.valid, data.leaks.valid) if data.leaks else data.valid
+    share = settings.dataset.valid_size
+    if not (share and len(valid)) or settings.has_budget:
+        strata, seed = data.task.strata(data.targets), f"validation {settings.dataset.split_seed}"
+        valid = hold_out(feed.catalog, drawn, strata, share, seed, at_least=0)
+    if len(valid) < 2:
+        valid = valid[:0]
+    train = np.setdiff1d(drawn, valid)
+    if len(train) < 2:
+        raise UserError(f"{len(train)} labelled images are left to train on. Allow at least 2.")
+    return train, valid
+
+
+def _method(
+    settings: FinetuneSettings,
+    encoder: EncoderSource | None,
+    custom: CustomParts,
+    data: EvalData,
+    device: torch.device,
+) -> Supervised:
+    task, network = data.task, custom.model
+    if network is None:
+        assert encoder
+        network = BackboneWithHead(
+            encoder.weights, task.width, settings.from_scratch, settings.seed
+        )
+        network.to(memory_format=layout_for(device, is_custom=False))
+    # The caller's own model or loss sees the targets as they are.
+    is_ours = custom.model is None and custom.loss is None
+    scale = task.target_scale(data.targets[data.train]) if is_ours else TargetScale()
+    return Supervised(network, custom.model is not None, task, scale, custom.loss).to(device)

@@ -1,1 +1,0 @@
-"""The finetune command: plan, then train on labels with the pretraining engine."""

@@ -1,0 +1,1 @@
+"""The parts of `fit`: its candidates, its time budget, and the choice among them."""

@@ -1,0 +1,55 @@
+"""The encoders that a fit is given: those of `--ckpt`, or else a public one."""
+
+from feature_eval._call import Call
+from feature_eval._data import EvalData
+from feature_eval._fit.job import FitJob, absolute
+from feature_eval._inputs import open_encoder, sized
+from feature_eval._settings import USUAL_PUBLIC, FitSettings
+from simclr._console import warn
+from simclr._errors import UserError
+from simclr._inputs import EncoderSource
+from simclr._models.architecture import is_hub_name
+
+_FEWEST_UNSEEN = 20  # labels, to judge an encoder that was trained on the others
+
+
+def open_given(call: Call, settings: FitSettings) -> list[EncoderSource]:
+    """Opens them. A hub may be out of reach, but a file that cannot be opened is a mistake."""
+    named = {"auto": [USUAL_PUBLIC], "none": []}.get(settings.public.lower(), [settings.public])
+    encoders = []
+    for name in map(str, call.ckpts or named):
+        try:
+            encoders.append(open_encoder(call, name, settings.dataset))
+        except UserError as error:
+            if not is_hub_name(name):
+                raise
+            warn(f"{name} is left out: {error}")
+    return encoders
+
+
+def usable(job: FitJob, data: EvalData) -> list[EncoderSource]:
+    """Those that can take these images and be judged by these labels, each at its input size."""
+    inputs, encoders = job.inputs, []
+    # One that has come within reach since the first start has no share of the time.
+    planned = job.journal.earlier("encoders")
+    for encoder in inputs.encoders:
+        if planned is not None and absolute(encoder.name) not in planned:
+            continue
+        try:
+            encoder = sized(encoder, inputs.source, inputs.images.catalog, job.world.device)
+            inputs.images_for(encoder)
+            _check_can_be_judged(data.for_encoder(encoder.weights.history))
+        except UserError as error:
+            warn(f"{encoder.name} is left out: {error}")
+        else:
+            encoders.append(encoder)
+    return encoders
+
+
+def _check_can_be_judged(data: EvalData) -> None:
+    unseen = len(data.unseen(data.train, data.train[:0]))
+    if unseen < min(len(data.train), _FEWEST_UNSEEN) and not len(data.valid):
+        raise UserError(
+            f"it was trained on {len(data.train) - unseen:,} of these {len(data.train):,} labels, "
+            "so too few are left to judge it. Give the encoder that it started from, or add labels."
+        )

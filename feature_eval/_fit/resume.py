@@ -1,0 +1,80 @@
+"""Makes sure that `fit --resume` goes on with the same settings, data and encoders."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feature_eval._call import Call
+from feature_eval._data import EvalData
+from feature_eval._fit.job import FitJob, absolute
+from feature_eval._fit.journal import Journal
+from feature_eval._settings import FitSettings
+from simclr._config.layers import flatten, from_python
+from simclr._data.sources.dispatch import with_absolute_paths
+from simclr._errors import UserError
+from simclr._fingerprints import fingerprint
+from simclr._models.architecture import is_hub_name
+
+_FREE = ("device", "dataset.cache", "dataset.cache_gb", "dataset.num_workers")
+_MOVABLE = ("dataset.source", "dataset.unlabeled", "dataset.root")  # the content is compared
+
+
+def as_first_asked(call: Call, journal: Journal) -> Call:
+    """The call with the first start's settings, which a resume may leave out but not change."""
+    if (first := journal.earlier("request")) is None:
+        return call
+    now, was = _request(call), flatten(FitSettings()) | {"ckpt": []} | first
+    changed = [key for key in now if key not in (*_FREE, *_MOVABLE) and now[key] != was[key]]
+    if changed:
+        conflicts = "; ".join(f"{key} is {now[key]}, but was {was[key]}" for key in changed)
+        raise UserError(
+            f"cannot resume with other settings: {conflicts}. Leave them out, or choose another "
+            "--out."
+        )
+    layer = from_python({key: value for key, value in first.items() if key != "ckpt"})
+    return replace(call, ckpts=was["ckpt"], layer=layer | call.layer)
+
+
+def names_inputs(call: Call) -> bool:
+    return bool(call.ckpts or call.layer.keys() & _MOVABLE)
+
+
+def check_same_training(call: Call, job: FitJob, data: EvalData) -> None:
+    """Notes the request and what is trained on, or on a resume, compares them with that note."""
+    labelled = np.union1d(data.train, data.valid)
+    images = job.inputs.images.fingerprint(np.union1d(labelled, data.unlabeled))
+    files = [x.weights.digest() for x in job.inputs.encoders if not is_hub_name(x.name)]
+    job.journal.once("request", lambda: _request(call))
+    _compare(job, "data", fingerprint(images, data.targets[labelled]), "training images or labels")
+    job.journal.once("encoders", lambda: [absolute(each.name) for each in job.inputs.encoders])
+    _compare(job, "given weights", fingerprint(*files), "weights in --ckpt")
+
+
+def note_scoring(job: FitJob, data: EvalData) -> None:
+    """Notes what only the results depend on, which may change until the fit is finished."""
+    job.journal.note("scored on", _scoring(job, data))
+
+
+def check_same_scoring(job: FitJob, data: EvalData) -> None:
+    _compare(job, "scored on", _scoring(job, data), "test images, their labels or the class names")
+
+
+def _scoring(job: FitJob, data: EvalData) -> str:
+    images = job.inputs.images.fingerprint(data.test)
+    return fingerprint(images, data.targets[data.test], *data.task.classes)
+
+
+def _compare(job: FitJob, key: str, found: str, what: str) -> None:
+    if job.journal.once(key, lambda: found) != found:
+        raise UserError(
+            f"cannot resume {job.out}, since the {what} have changed. Restore them, or choose "
+            "another --out."
+        )
+
+
+def _request(call: Call) -> dict[str, Any]:
+    settings = call.settings(FitSettings)
+    values = flatten(settings.updated(dataset=with_absolute_paths(settings.dataset)))
+    named = {key: values[key] for key in call.layer if key in values}
+    return named | ({"ckpt": [absolute(str(ckpt)) for ckpt in call.ckpts]} if call.ckpts else {})

@@ -1,1 +1,0 @@
-"""The fit command. It arranges pretraining, features and probes, and trains nothing itself."""

@@ -1,1 +1,0 @@
-"""Groups of images with one label each, such as the tiles of a slide."""

@@ -1,0 +1,189 @@
+"""Opens the encoders and the images that a call names."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
+
+import torch
+from torch import nn
+
+from feature_eval._call import Call, Ckpt
+from feature_eval._head import Head
+from feature_eval._tasks import TASKS
+from feature_eval._tasks.classification import Classification
+from simclr._config.dataset import DatasetSettings
+from simclr._config.fields import or_else
+from simclr._console import notice, transcript
+from simclr._data.auto_preprocessing import open_for_training
+from simclr._data.history import History
+from simclr._data.image_set import ImageSet
+from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.dispatch import with_absolute_paths
+from simclr._data.sources.labels import refuse_label_sets
+from simclr._errors import UserError
+from simclr._inputs import DataSource, EncoderSource
+from simclr._models.architecture import CUSTOM, Architecture
+from simclr._models.encoder import Encoder
+from simclr._models.loading import adjusted
+from simclr._models.network import device_of, in_eval_mode
+from simclr._models.state_dict import state_of
+from simclr._models.weights import Weights
+
+LabelReader = Callable[[Catalog], Catalog]
+LARGEST_SIDE = 224  # of images for a module that states no size
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Encoders, each with its input settled, and the images as the first one sees them."""
+
+    encoders: list[EncoderSource]
+    source: DataSource
+    images: ImageSet
+    history: History  # the images that they, or a head on them, were trained on
+    warnings: list[str]  # given while they were opened
+
+    def images_for(self, encoder: EncoderSource) -> ImageSet:
+        if encoder.weights.preprocessing == self.images.preprocessing:
+            return self.images
+        return self.source.images(self.images.catalog, encoder.weights.preprocessing)
+
+
+def open_encoder(call: Call, ckpt: Ckpt, dataset: DatasetSettings) -> EncoderSource:
+    """Opens what `--ckpt` names, or wraps a module from Python."""
+    if isinstance(ckpt, str | Encoder):
+        return EncoderSource.open(ckpt, dataset)
+    name = type(ckpt).__name__
+    if "dataset.source" not in call.layer:
+        raise UserError(f"your {name} comes with no data. Give the images as data.")
+    stated = dataset.updated(mean=or_else(dataset.mean, [0.0]), std=or_else(dataset.std, [1.0]))
+    source = choose_source(call, stated, [])
+    images = open_for_training(source.catalog(), source.settings, LARGEST_SIDE, None)
+    notice(
+        f"your {name} gets images of {images.preprocessing}. To change that, set "
+        "dataset.input_shape, dataset.mean and dataset.std. For a module that simclr.pretrain "
+        "trained, give simclr.load_encoder(run, model=module) instead."
+    )
+    architecture = Architecture(CUSTOM, images.preprocessing.input_shape[2])
+    weights = Weights(architecture, images.preprocessing, state_of(ckpt), origin=name, module=ckpt)
+    return EncoderSource(name, weights, None)
+
+
+def choose_source(
+    call: Call,
+    dataset: DatasetSettings,
+    encoders: Sequence[EncoderSource],
+    head: Head | None = None,
+) -> DataSource:
+    """The data that the call names, or else that of the first encoder that has any.
+
+    A test split that it makes avoids the images that the encoders or the head were trained on.
+    """
+    source = DataSource(with_absolute_paths(dataset), call.python_data)
+    if encoders:
+        source = DataSource.choose(dataset, call.layer, call.python_data, with_data(encoders))
+    return replace(source, past=source.past._replace(history=_history(encoders, head)))
+
+
+def _history(encoders: Sequence[EncoderSource], head: Head | None) -> History:
+    start = History(head.fitted_on) if head else History()
+    return reduce(or_, (each.weights.history for each in encoders), start)
+
+
+def with_data(encoders: Sequence[EncoderSource]) -> EncoderSource:
+    """The encoder whose data and split a command uses by default."""
+    return next((x for x in encoders if "dataset.source" in x.weights.settings), encoders[0])
+
+
+def labels_for(task: str, dataset: DatasetSettings) -> LabelReader:
+    """Reads a source's labels as the task takes them."""
+
+    def read(catalog: Catalog) -> Catalog:
+        if task == Classification.name:
+            refuse_label_sets(catalog, dataset)
+        return TASKS[task].read_labels(catalog)
+
+    return read
+
+
+def no_labels(catalog: Catalog) -> Catalog:
+    return replace(catalog, labels=None, targets=None, label_sets=None, splits=None)
+
+
+def open_inputs(
+    encoders: Sequence[EncoderSource],
+    source: DataSource,
+    read_labels: LabelReader,
+    device: torch.device,
+    *,
+    head: Head | None = None,
+    is_fitting: bool = True,
+) -> Inputs:
+    """Opens the images for frozen encoders.
+
+    `is_fitting` lets an encoder's input follow these images, which a saved model's must not.
+    """
+    with collecting_warnings() as warnings:
+        catalog = read_labels(source.catalog())
+        encoders = [sized(each, source, catalog, device, head, is_fitting) for each in encoders]
+        images = source.images(catalog, encoders[0].weights.preprocessing)
+    source.show(images)
+    return Inputs(encoders, source, images, _history(encoders, head), warnings)
+
+
+def open_inputs_to_train(
+    encoders: Sequence[EncoderSource],
+    source: DataSource,
+    read_labels: LabelReader,
+    device: torch.device,
+    largest_side: int,
+    start: EncoderSource | None = None,
+) -> Inputs:
+    """Opens the images for a network that is to be trained, from `start` or from nothing."""
+    with collecting_warnings() as warnings:
+        catalog = read_labels(source.catalog())
+        inherited = sized(start, source, catalog, device).single().preprocessing if start else None
+        images = open_for_training(catalog, source.settings, largest_side, inherited, source.past)
+    source.show(images)
+    return Inputs(list(encoders), source, images, _history(encoders, None), warnings)
+
+
+def sized(
+    encoder: EncoderSource,
+    source: DataSource,
+    catalog: Catalog,
+    device: torch.device,
+    head: Head | None = None,
+    is_fitting: bool = True,
+) -> EncoderSource:
+    """Settles an encoder's input. A public one takes the size that a head was fitted at, if any."""
+    weights, settings = encoder.weights, source.settings
+    if head and head.input_shape and weights.is_public and settings.input_shape == "auto":
+        weights = settled(adjusted(weights, settings.updated(input_shape=head.input_shape)))
+    return replace(encoder, weights=source.sized(weights, catalog, device, is_fitting))
+
+
+def settled(weights: Weights) -> Weights:
+    """Weights whose input size is not chosen again."""
+    return weights.mapped(lambda each: replace(each, is_in_use=True))
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Gives a list that holds, once the block ends, the warnings that were printed in it."""
+    warnings: list[str] = []
+    with transcript() as lines:
+        yield warnings
+    warnings += [line.removeprefix("warning: ") for line in lines if line.startswith("warning: ")]
+
+
+@contextmanager
+def restoring_modules(ckpts: Sequence[Ckpt]) -> Iterator[None]:
+    """Leaves a caller's modules in the mode and on the device that they came in."""
+    with ExitStack() as stack:
+        for module in (ckpt for ckpt in ckpts if isinstance(ckpt, nn.Module)):
+            stack.enter_context(in_eval_mode(module))
+            stack.callback(module.to, device_of(module))
+        yield

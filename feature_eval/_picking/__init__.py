@@ -1,0 +1,1 @@
+"""Picking images to label: the choice, the files and their contact sheets."""

@@ -1,0 +1,93 @@
+"""The protocol of a probe: pick settings on held-out labels, fit, and score the test split once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from feature_eval._baselines import Baseline, bounded, cached
+from feature_eval._data import EvalData
+from feature_eval._estimators.estimator import Curves, MakeEstimator
+from feature_eval._estimators.knn import Neighbours
+from feature_eval._features import FeatureStore
+from feature_eval._head import Head
+from feature_eval._result import Result, evaluate, mean_of_draws
+from feature_eval._selection import choose_estimator, select_and_fit
+from feature_eval._settings import ProbeSettings
+from simclr._engine.distributed import World
+from simclr._errors import UserError
+
+
+class Probe(NamedTuple):
+    """A model on frozen features, and its result."""
+
+    result: Result
+    head: Head | None  # of the first draw of the labels. kNN has none
+    curves: Curves
+
+
+def run_probe(
+    features: FeatureStore,
+    data: EvalData,
+    settings: ProbeSettings,
+    world: World,
+    baselines: Mapping[str, Baseline] | None = None,
+    start: Head | None = None,
+) -> Probe:
+    """Probes the features, then each baseline alike. Every process of a job calls it."""
+    draws = data.draws(settings, settings.repeats)
+    if settings.spreads and not len(draws[0].unlabeled):
+        raise UserError(
+            "unlabeled=spread has no images to spread to, since every training image has a "
+            "label. Give more as dataset.unlabeled, or drop the setting."
+        )
+    probe = _probe_draws(features, draws, settings, world, start)
+
+    def result_of(name: str, baseline: Baseline) -> Result:
+        fewer = bounded(name, baseline, draws, world)
+        return cached(
+            lambda: _probe_draws(baseline, fewer, settings, world).result,
+            baseline,
+            fewer,
+            settings,
+            world,
+        )
+
+    results = {name: result_of(name, baseline) for name, baseline in (baselines or {}).items()}
+    return probe._replace(result=probe.result.with_baselines(results))
+
+
+def _probe_draws(
+    features: FeatureStore,
+    draws: Sequence[EvalData],
+    settings: ProbeSettings,
+    world: World,
+    start: Head | None = None,
+) -> Probe:
+    first = draws[0]
+    train = [data.train for data in draws] + [first.unlabeled] * settings.spreads
+    for rows in (np.unique(np.concatenate(train)), first.test, first.valid):
+        features.prefetch(first.image_rows(rows))
+
+    def on_the_lead() -> Probe:
+        estimator = choose_estimator(settings, features, first, world.device, start)
+        probes = [_probe(estimator, features, data, settings.seed) for data in draws]
+        _, head, curves = probes[0]
+        if head and start:
+            head = replace(head, fitted_on=np.union1d(head.fitted_on, start.fitted_on))
+        return Probe(mean_of_draws([probe.result for probe in probes]), head, curves)
+
+    return world.lead(on_the_lead)
+
+
+def _probe(estimator: MakeEstimator, features: FeatureStore, data: EvalData, seed: int) -> Probe:
+    fitted = select_and_fit(estimator, features, data, data.folds(seed))
+    test = data.examples(features, data.test)
+    result = evaluate(fitted.model.outputs(test), data)
+    if isinstance(knn := fitted.model, Neighbours):
+        task, ks = data.task, [params["k"] for params in fitted.grid]
+        by_k = {str(k): task.metrics(knn.vote(test, k), test.targets)[task.main_metric] for k in ks}
+        result = result.with_details(**{f"{task.main_metric}_by_k": by_k})
+    result = result.with_details(selected=fitted.params, selected_on=fitted.selected_on)
+    return Probe(result, fitted.model if isinstance(fitted.model, Head) else None, fitted.curves)

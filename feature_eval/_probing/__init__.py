@@ -1,1 +1,0 @@
-"""Probes: simple models fitted on frozen features, all under one protocol."""

@@ -1,0 +1,223 @@
+"""The settings of the evaluation commands. docs/settings.md is made from this file."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from feature_eval._estimators import SOLVERS
+from simclr._config.dataset import DatasetSettings
+from simclr._config.fields import (
+    Auto,
+    Count,
+    Counts,
+    Fraction,
+    FractionInterval,
+    Listed,
+    NoneIsAWord,
+    NonNegative,
+    Positive,
+    Positives,
+    Probability,
+    Section,
+    SettingError,
+    Side,
+    Temperature,
+    Text,
+)
+from simclr._config.schema import (
+    VOTE_TEMPERATURE,
+    AugmentSettings,
+    CommonSettings,
+    SettledTraining,
+    TrainingSettings,
+)
+
+USUAL_PUBLIC = "hf:facebook/dinov2-small"  # what `public=auto` stands for
+
+
+class FrozenSettings(CommonSettings):
+    precision: Literal["fp32", "bf16", "int8", "auto"] = "fp32"
+    """Of the frozen encoder. `auto` is the fastest that the device has. Only fp32 is exact."""
+
+
+class TaskSettings(Section):
+    task: Literal["classification", "regression", "multilabel"] = "classification"
+    """Whether each image has one class, a number, or any of several labels."""
+
+
+class LabelSettings(TaskSettings, CommonSettings):
+    label_fraction: Fraction = 1.0
+    """Use this share of each class's training labels, and at least one."""
+    labels_per_class: Count | None = None
+    """Or use this many labels of each class."""
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.labels_per_class and self.label_fraction < 1:
+            raise SettingError("labels_per_class", "label_fraction is set too; keep one")
+        if self.labels_per_class and self.task == "regression":
+            raise SettingError("labels_per_class", "regression has no classes; use label_fraction")
+        return self
+
+    @property
+    def has_budget(self) -> bool:
+        return self.label_fraction < 1 or self.labels_per_class is not None
+
+
+class LevelSettings(Section):
+    level: Literal["image", "group"] = "image"
+    """`group` takes each group of images as a whole, such as a slide with one label."""
+
+    @property
+    def by_group(self) -> bool:
+        return self.level == "group"
+
+
+class ExtractSettings(TaskSettings, FrozenSettings):
+    format: Literal["pt", "npy", "dsmil", "h5"] = "pt"
+    """`npy` writes each split's features as an array, with a CSV of paths and labels. `dsmil` and
+    `h5` write a file for each group, as dsmil-wsi and CLAM or TRIDENT read them."""
+
+
+class ProbeSettings(LabelSettings, FrozenSettings):
+    repeats: Annotated[Count, Field(le=1000)] = 3
+    """With part of the labels: how many times they are drawn, for a mean and a spread."""
+    input_sizes: Annotated[list[Side], Field(min_length=1), Listed] | None = None
+    """Compare the encoders at each of these sides, in pixels."""
+    baselines: bool = True
+    """Also score raw pixels, the same network untrained, and any weights that it started from."""
+
+    @property
+    def spreads(self) -> bool:
+        return False
+
+    @property
+    def by_group(self) -> bool:
+        return False
+
+
+class LinearSettings(LevelSettings, ProbeSettings):
+    solver: Literal[*SOLVERS] = "lbfgs"  # type: ignore[valid-type]
+    """`sgd` trains a head for each rate and decay at once, with momentum and a cosine."""
+    weight_decays: Auto | Annotated[list[NonNegative], Field(min_length=1), Listed] = "auto"
+    """The decays to pick from. For L-BFGS, `auto` weakens it until that stops helping."""
+    learning_rates: Positives = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0]
+    """For SGD: the rates to pick from."""
+    epochs: Auto | Count = "auto"
+    """Passes over the features. `auto` is 30 or more for SGD, and up to 300 for L-BFGS."""
+    batch_size: Count = 256
+    """For SGD."""
+    head: Text | None = None
+    """Start from this head: an earlier output folder, or a file with `weight` and `bias`."""
+    score_only: bool = False
+    """Fit nothing. Score `head`, or the head that is saved with `--ckpt`."""
+    unlabeled: Annotated[Literal["none", "spread"], NoneIsAWord] = "none"
+    """`spread` passes the labels on to similar training images that have none, before the head
+    is fitted."""
+    pooling: Auto | Literal["mean", "attention"] = "auto"
+    """With `level=group`: how a group's features become one. `auto` lets validation pick."""
+
+    @property
+    def spreads(self) -> bool:
+        return self.unlabeled == "spread"
+
+    @model_validator(mode="after")
+    def _suits_the_level(self) -> Self:
+        if self.level == "image" and self.pooling != "auto":
+            raise SettingError("pooling", "only groups are pooled; set level=group")
+        if self.level == "group" and self.unlabeled == "spread":
+            raise SettingError("unlabeled", "labels are spread among images; drop level=group")
+        return self
+
+    @model_validator(mode="after")
+    def _can_spread(self) -> Self:
+        if self.unlabeled == "spread" and self.task != "classification":
+            raise SettingError("unlabeled", f"only classes are spread, and task is {self.task}")
+        if self.unlabeled == "spread" and self.score_only:
+            raise SettingError("unlabeled", "score_only fits nothing; drop one of the two")
+        return self
+
+
+class KnnSettings(ProbeSettings):
+    k: Counts = [1, 5, 10, 20, 50, 200]
+    """The numbers of neighbours to pick from."""
+    temperature: Temperature = VOTE_TEMPERATURE
+    """A neighbour's vote is the exponential of its similarity over this."""
+
+
+class PredictSettings(LevelSettings, FrozenSettings):
+    top_k: Count = 1
+    """Give this many classes for each image, the likeliest first."""
+    all_scores: bool = False
+    """Add a column for the probability of each class."""
+    maps: Text | None = None
+    """A folder for a map of each slide or scene. The data must come from `simclr.tile`."""
+
+
+class ReportSettings(TaskSettings, FrozenSettings):
+    public: Annotated[Text, NoneIsAWord] = "auto"
+    """The frozen encoder to compare with, or `none`. `auto` is the one adapted, or DINOv2-small."""
+
+
+class PickSettings(FrozenSettings):
+    count: Annotated[Count, Field(le=10_000)] = 100
+    """How many images to pick."""
+
+
+class SimilarSettings(FrozenSettings):
+    top_k: Annotated[Count, Field(le=1000)] = 1
+    """How many neighbours to give for each image."""
+
+
+class FitSettings(LabelSettings, FrozenSettings):
+    max_minutes: Positive = 10.0
+    """The time for everything, on the wall clock."""
+    precision: Literal["fp32", "bf16", "auto"] = "auto"
+    """Of the encoders, in training and frozen. `auto` is the fastest that the device has."""
+    public: Annotated[Text, NoneIsAWord] = "auto"
+    """The public encoder to try, or `none`. `auto` is DINOv2-small. `--ckpt` takes its place."""
+    views: Literal["auto", "photos", "satellite", "pathology"] = "auto"
+    """The views to pretrain on. `auto` is `satellite` for images without an up and a down."""
+
+
+class LightAugmentSettings(AugmentSettings):
+    views: Annotated[Count, Field(le=1)] = 1
+    """Fine-tuning takes one view of each image."""
+    view_scale: Auto | Fraction = 1.0
+    """A view's side, as a share of the input's."""
+    crop_scale: Auto | FractionInterval = "auto"
+    """The least and the most of the area in a crop. `auto` is 0.6 to 1, or all of a tiny image."""
+    jitter_probability: Probability = 0.0
+    """The chance of colour jitter."""
+    grey_probability: Probability = 0.0
+    """The chance that a view loses its colour."""
+    blur_probability: Auto | Probability = 0.0
+    """The chance of a Gaussian blur."""
+
+
+class FinetuneSettings(LabelSettings, TrainingSettings):
+    from_scratch: bool = False
+    """Take the network and preprocessing of `--ckpt`, but not its weights."""
+    head_learning_rate: Auto | Positive = "auto"
+    """The head's rate. `auto` follows `learning_rate`, and suits the backbone."""
+    balanced: bool = False
+    """Draw the classes equally often in training."""
+    max_samples: Count | None = None
+    """Use at most this many training labels, stratified."""
+    augmented: Auto | bool = "auto"
+    """`auto` is on for classification, and for regression if an `augment` key is changed."""
+    score_only: bool = False
+    """Train nothing. Score the model that is saved in `--ckpt`."""
+    dataset: DatasetSettings = DatasetSettings(valid_size=0.1)
+    augment: LightAugmentSettings = LightAugmentSettings()
+
+    @model_validator(mode="after")
+    def _has_classes_to_balance(self) -> Self:
+        if self.balanced and self.task == "regression":
+            raise SettingError("balanced", "regression has no classes; drop it")
+        return self
+
+
+class SettledFinetune(SettledTraining, FinetuneSettings):
+    head_learning_rate: float
+    augmented: bool
