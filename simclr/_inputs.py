@@ -122,7 +122,7 @@ class DataSource:
 
         Value ranges and the scale of tiles are measured if something is `fitting` to the images.
         """
-        if fitting or any(each.is_unscaled for each in weights.members()):
+        if fitting:
             weights = weights.mapped(lambda each: _measured(each, catalog))
         if self.settings.input_shape != "auto" or not any(m.is_public for m in weights.members()):
             return weights

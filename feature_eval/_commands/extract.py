@@ -43,7 +43,9 @@ def extract(call: Call) -> Contents:
         source = source.unsplit()
     with restoring_modules(call.ckpts), frozen_world(settings.device, settings.precision) as world:
         labels = labels_for(settings.task, source.settings)
-        inputs = open_inputs([encoder], source, labels, world.device, is_fitting=False)
+        # Bands that are new to an encoder get a range, which the files' fingerprint covers.
+        has_new_bands = any(each.is_unscaled for each in encoder.weights.members())
+        inputs = open_inputs([encoder], source, labels, world.device, is_fitting=has_new_bands)
         (encoder,), images, splits = inputs.encoders, inputs.images, inputs.images.splits.named()
         if not images.catalog.splits and len(splits) == 1:
             splits = {"all": images.splits.train}

@@ -113,7 +113,7 @@ def test_a_frozen_encoder_gets_a_scale_that_a_glint_does_not_set():
     tiles[0, 0, 0] = 28_000
     settings = DatasetSettings(bands=[4, 3, 2])
     source, origin = DataSource(settings, tiles), EncoderSource.open(write_weights(), settings)
-    weights = source.sized(origin.weights, source.catalog(), torch.device("cpu"))
+    weights = source.sized(origin.weights, source.catalog(), torch.device("cpu"), fitting=True)
     assert weights.preprocessing.uint16_range == (0, 4095)
 
 
