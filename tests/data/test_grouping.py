@@ -101,12 +101,13 @@ def test_a_second_source_keeps_its_own_test_split_out():
 
 
 def test_a_second_list_needs_neither_the_columns_nor_the_root_of_the_first():
-    touch("images/a.png", "images/b.png", "more/c.png")
+    touch("images/a.png", "images/b.png", "images/old/c.png", "more/c.png")
     Path("l.csv").write_text("path,kind,case\na.png,p,1\nb.png,q,2\n")
     Path("more/u.txt").write_text("c.png\n")
     first = {"root": "images", "label_column": "kind", "group_column": "case"}
     catalog = catalog_of("l.csv", unlabeled="more/u.txt", **first)
-    assert catalog.labels == ["p", "q", ""] and catalog.reader[2] == b""
+    assert catalog.labels == ["p", "q", ""] and catalog.names[2].endswith("u.txt/c.png")
+    assert catalog.reader[2] == b""
 
 
 def test_unlabelled_images_may_be_an_array():

@@ -79,6 +79,8 @@ def test_what_only_resembles_a_copy():
         ("_untagged a b", ["", "a", "b"]),
         ("a b to-label", ["a", "b", ""]),
         ("label no_label", ["label", "no_label"]),
+        ("- a b", ["", "a", "b"]),
+        ("+ -", ["+", "-"]),
         ("a unknown", ["a", "unknown"]),
         ("test/unknown train/a train/b", ["", "a", "b"]),
     ],
@@ -95,6 +97,7 @@ def test_a_folder_of_untagged_images(folders, labels):
         ({"TestImages.txt": "C:\\my set\\b\\z.png"}, "train train test train"),
         ({"trainval.txt": "x 1 1\ny 1 1", "val.txt": "y 1 1"}, "train val unlabeled unlabeled"),
         ({"my_train.csv": "id\nx\ny\nz", "my_test.csv": "id\nzz"}, "train train train test"),
+        ({"splits.csv": "id,part\nx,train\nz,test"}, "train train test train"),
         ({"test_results.csv": "a/x.png", "test.txt": 'say "hello'}, None),
     ],
 )
@@ -145,6 +148,23 @@ def test_several_tags_in_a_cell(both):
     assert (sets.classes, sets.marks.tolist()) == (["a", "b"], [[1, 0], [1, 1], [0, 1], [-1, -1]])
     with pytest.raises(UserError, match="task=multilabel"):
         refuse_label_sets(catalog, DatasetSettings())
+
+
+@pytest.mark.parametrize("mark", [" ", ","])
+def test_numbered_tags_are_not_one_number(mark):
+    cells = [cell.replace(" ", mark) for cell in ("3", "3 100", "100 3 7")]
+    sets = with_label_sets(catalog_of(listing(Target=cells))).label_sets
+    assert (sets.classes, sets.marks.tolist()) == (
+        ["3", "7", "100"],
+        [[1, 0, 0], [1, 0, 1], [1, 1, 1]],
+    )
+
+
+def test_listed_paths_keep_the_splits_of_their_folders():
+    touch(*(paths := ["val/Train/0.png", "val/test/0.png", "val/bus/0.png", "val/unlabeled/0.png"]))
+    assert catalog_of(listing(path=paths[:2])).splits == ["train", "test"]
+    assert catalog_of(listing(path=paths)).splits is None
+    assert catalog_of(listing(path=paths[::3])).splits is None
 
 
 def test_names_of_several_words():

@@ -18,10 +18,10 @@ from simclr._data.sources.catalog import (
     catalog_of_files,
     list_files,
 )
-from simclr._data.sources.finder import Finder
-from simclr._data.sources.given_splits import split_column, splits_among
+from simclr._data.sources.finder import Finder, first_cells
+from simclr._data.sources.given_splits import split_column, splits_among, splits_of_paths
 from simclr._data.sources.groups import group_noun, is_stated
-from simclr._data.sources.labels import LabelSets, is_no_number, set_labels, tidy
+from simclr._data.sources.labels import LabelSets, is_no_number, known_separator, set_labels, tidy
 from simclr._data.sources.rows import LISTS, Rows, read_rows
 from simclr._data.sources.split_names import PLAIN_SPLITS
 from simclr._data.sources.tables import parse_numbers, plain
@@ -39,9 +39,14 @@ def annotate(catalog: Catalog, rows: Rows, settings: DatasetSettings) -> Catalog
     if settings.labels == "none":
         return catalog
     labels, targets = cells.get("label"), cells.get("target")
-    if labels is None and targets and not settings.target_column and not _mostly_numbers(targets):
+    if (
+        labels is None
+        and targets
+        and not settings.target_column
+        and (not _mostly_numbers(targets) or known_separator(targets, settings))
+    ):
         labels, targets = targets, None
-    elif labels:
+    elif labels and not known_separator(labels, settings):
         may_be_targets = targets is None and not settings.label_column
         labels, fractions = _classes_or_fractions(labels, rows, may_be_targets)
         targets = targets or fractions
@@ -68,14 +73,15 @@ def set_splits_and_places(
         has_labels = bool({"label", "target"} & cells.keys())
         catalog.splits, used = splits_among(spare, rows.table, has_labels, catalog.splits)
         spare = {title: column for title, column in spare.items() if title not in used}
-    catalog.group_columns = {
+    catalog.group_columns = catalog.group_columns | {
         title: list(map(unescape_formula, column))
         for title, column in spare.items()
         if group_noun(title)
     }
     if settings.group_column and "group" in cells:
         catalog.group_columns[settings.group_column] = cells["group"]
-    catalog.positions = _positions_among(spare, rows.delimiter, rows.table, rows.lines)
+    if catalog.positions is None:
+        catalog.positions = _positions_among(spare, rows.delimiter, rows.table, rows.lines)
     return {title: column for title, column in spare.items() if not is_stated(title)}
 
 
@@ -214,7 +220,7 @@ def read_listing(
 ) -> Catalog:
     """Reads a CSV, TSV, JSON Lines or plain list of images."""
     root = Path(settings.root).expanduser() if settings.root else path.parent
-    bands: dict[str, list[str]] = {}
+    text, bands = read_text(path, settings.encoding), dict[str, list[str]]()
 
     def with_wholes(files: list[str]) -> list[str]:
         """An id may name an image that is a file for each band."""
@@ -232,12 +238,16 @@ def read_listing(
         return [file.removeprefix(folder) for file in files if file.startswith(folder)]
 
     def list_all() -> list[str]:
-        return with_wholes(list_files(root)) if settings.infer and root.is_dir() else []
+        # The root of a second source is the first one's, where other files may have these names.
+        cells = first_cells(text) if settings.is_unlabeled_source else ()
+        is_beside = any(os.path.isfile(path.parent / cell) for cell in cells)
+        may_search = settings.infer and root.is_dir() and not is_beside
+        return with_wholes(list_files(root)) if may_search else []
 
     finder = Finder(
         lambda name: os.path.isfile(os.path.join(root, name)), list_folder, list_all, suffixes
     )
-    rows = read_rows(read_text(path, settings.encoding), str(path), finder, settings)
+    rows = read_rows(text, str(path), finder, settings)
     if rows is None or not rows.names:
         raise UserError(
             f"{path} lists no images in {root}. Each row needs a file's path or id. "
@@ -250,7 +260,13 @@ def read_listing(
         sets = {name: bands[name] for name in named}
     elif sets:
         rows = _one_row_each(rows, sets)
-    return annotate(catalog_of_files(root, rows.names, sets), rows, settings)
+    catalog = annotate(catalog_of_files(root, rows.names, sets), rows, settings)
+    if settings.infer and settings.layout != "classes" and not catalog.splits:
+        catalog.splits = splits_of_paths(rows.names)
+        test = path.with_name(path.name.replace("train", "test"))
+        if not catalog.splits and settings.test_size and test != path and test.is_file():
+            notice(f"{test} is not read. To test on it, give the data set's folder as --data")
+    return catalog
 
 
 def _one_row_each(rows: Rows, sets: dict[str, list[str]]) -> Rows:

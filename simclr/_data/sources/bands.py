@@ -27,7 +27,7 @@ _NAMED = (
 )
 # As in B02, B8A_20m, band4, ch01, w2 or red. The greedy start finds the last one in a path.
 _BAND = re.compile(
-    rf"(.*[/_. -]|)(B\d{{1,3}}A?|b\d\d|(?i:(?:band|channel|ch)[_ -]?\d{{1,3}}|[wc]\d(?=\.tif)|w\d"
+    rf"(.*[/_. -]|)(B\d\d?A?|b\d\d|(?i:(?:band|channel|ch)[_ -]?\d{{1,3}}|[wc]\d(?=\.tif)|w\d"
     rf"|{'|'.join(_NAMED)}))(?:_\d\dm)?((?:[_. -][^/]*)?\.\w+)"
 )
 _ONE_EACH = "If each file is an image of its own, set dataset.infer=false"

@@ -4,14 +4,14 @@ import os
 import re
 from collections import defaultdict
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 
 import numpy as np
 from PIL import Image
 
 from simclr._console import notice, some
-from simclr._data.sources.catalog import Opener, spread
+from simclr._data.sources.catalog import Opener, hash64, spread
 from simclr._data.sources.split_names import COMPANION_WORDS, parse_name
 
 _WORDS = (*sorted(COMPANION_WORDS), "anno", "outline", "contour", "manual", "roi", "trimap")
@@ -38,7 +38,7 @@ def without_companions(names: list[str], open_file: Opener) -> list[str]:
 
 def is_colour_file(name: str, open_file: Opener) -> bool:
     with suppress(*_UNREADABLE), open_file(name) as file:
-        return len(Image.open(file).getbands()) > 2
+        return (image := Image.open(file)).mode == "P" or len(image.getbands()) > 2
     return False
 
 
@@ -119,7 +119,7 @@ def _shortened(name: str) -> tuple[str, ...]:
     return _stem(name), _LAST_PART.sub("", _stem(name))
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _worded_folder(folder: str) -> str:
     """The path up to its last folder with a word such as `masks`, or else ""."""
     while folder and not set(parse_name(folder.rpartition("/")[2]).words).intersection(_WORDS):
@@ -137,11 +137,14 @@ def _second_copies(names: list[str], open_file: Opener) -> set[str]:
     tops = [folder for folder in firsts if folder[top:].count("/") == 1]
     known, found = set(names), set[str]()
 
+    @cache
+    def digest(name: str) -> int | None:
+        with suppress(OSError), open_file(name) as file:
+            return hash64(start) if (start := file.read(2**22)) else None
+        return None
+
     def is_copy(name: str, original: str) -> bool:
-        if original in known and original not in found:
-            with suppress(OSError), open_file(name) as one, open_file(original) as two:
-                return b"" != one.read(2**22) == two.read(2**22)
-        return False
+        return original not in found and digest(name) == digest(original) is not None
 
     for folder in sorted(firsts, key=len, reverse=True):
         first, above = firsts[folder], folder[:-1].rpartition("/")[0]

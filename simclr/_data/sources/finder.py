@@ -52,9 +52,7 @@ class Finder:
 
     def is_named_in(self, text: str) -> bool:
         """Whether the first lines of a text name any image, in whatever format."""
-        lines = text[:20_000].splitlines()
-        cells = {c for line in lines for s in ('[,;\t|"]', '[,;\t|" ]') for c in re.split(s, line)}
-        return any(self._search(self._path(cell.strip())) for cell in cells)
+        return any(self._search(self._path(cell)) for cell in first_cells(text))
 
     def name(self, cell: str) -> str:
         """The image's path from the root, or the cell's own if there is no such image."""
@@ -124,6 +122,12 @@ class Finder:
                     by_ending[ending].append(name)
                     by_ending[ending.rpartition(".")[0]].append(name)
         return by_ending, folders
+
+
+def first_cells(text: str) -> set[str]:
+    """What may be the cells of a text's first lines, by any delimiter."""
+    lines, delimiters = text[:20_000].splitlines(), ('[,;\t|"]', '[,;\t|" ]')
+    return {cell.strip() for line in lines for each in delimiters for cell in re.split(each, line)}
 
 
 def _folder(path: str) -> str:

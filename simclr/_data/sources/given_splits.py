@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from simclr._console import notice, some
 from simclr._data.sources.catalog import TEST, TRAIN, UNLABELED, VALID
 from simclr._data.sources.labels import column_marks
-from simclr._data.sources.split_names import parse_name, splits_of_names
+from simclr._data.sources.split_names import PLAIN_SPLITS, parse_name, splits_of_names
 from simclr._errors import UserError
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".jsonl")
@@ -145,6 +145,28 @@ def splits_of_lists(lists: Mapping[str, Sequence[str]], images: Sequence[str]) -
     if missing := sorted(homes.keys() - set(images)):
         notice(f"these lists name {len(missing):,} images that are not there: {some(missing)}")
     return splits
+
+
+def split_tables(files: Sequence[str]) -> list[str]:
+    """The files that may hold a column of splits, such as `splits.csv`."""
+    tables = (file for file in files if file.lower().endswith(_LIST_SUFFIXES))
+    return [file for file in tables if re.search("split|partition", _stem(file).lower())]
+
+
+def splits_of_paths(names: Sequence[str]) -> list[str] | None:
+    """The splits of listed paths that all lie in folders such as `train` and `test`."""
+    top = os.path.commonprefix(list(names)).rfind("/") + 1
+    folders = [name[top:].rpartition("/")[0] for name in names]
+    split_of = {
+        folder: next(filter(None, map(PLAIN_SPLITS.get, folder.lower().split("/"))), "")
+        for folder in set(folders)
+    }
+    # An image that was picked from `unlabeled` may have been given a label since.
+    split_of = {folder: TRAIN if own == UNLABELED else own for folder, own in split_of.items()}
+    if not {TRAIN} < set(split_of.values()) or "" in split_of.values():
+        return None
+    notice("the splits are those of the listed folders. If not, set dataset.layout=classes")
+    return [split_of[folder] for folder in folders]
 
 
 def _is_trainval(table: str) -> bool:

@@ -70,11 +70,19 @@ def set_groups(catalog: Catalog, settings: DatasetSettings) -> None:
     chosen = columns.get(settings.group_column or "")
     if settings.groups == "folder" and (folders := _folder_groups(catalog, settings)):
         chosen = columns[_FOLDERS] = folders
-    if settings.infer and not columns:
+    if columns:
+        _group_by_columns(catalog, columns, chosen, settings)
+    named = [group for group in catalog.groups or () if group]
+    if settings.infer and not chosen and len(set(named)) == len(named):  # no two images are linked
         _group_by_path(catalog, settings)
-        return
-    if not columns:
-        return
+
+
+def _group_by_columns(
+    catalog: Catalog,
+    columns: dict[str, list[str]],
+    chosen: list[str] | None,
+    settings: DatasetSettings,
+) -> None:
     linking = list(columns.values())
     if settings.group_column or not settings.infer:
         stated = (
@@ -243,7 +251,7 @@ def _group_by_path(catalog: Catalog, settings: DatasetSettings) -> None:
             "stays in one split. If they are not, set dataset.groups=none"
         )
         catalog.groups = groups
-        if len(set(folders)) >= len(set(groups)):
+        if not catalog.slides and len(set(folders)) >= len(set(groups)):
             catalog.slides = [group and own for group, own in zip(groups, folders, strict=True)]
 
 
@@ -279,9 +287,10 @@ def _subfolder_names(
         if not _most_classes_have_several(pairs, [label for label, _ in sizes]):
             continue
         distinct = {name for _, name in pairs}
-        if len(distinct) < _FEW and all(map(_YEAR.fullmatch, distinct)):
+        are_years = all(map(_YEAR.fullmatch, distinct))
+        if are_years and len(distinct) < _FEW:
             continue
-        has_digits = _have_digits(distinct)
+        has_digits = _have_digits(distinct) and not are_years
         held = {names[folder] for split, _, folder in places if split in (VALID, TEST)}
         if (not has_digits or len(distinct) < 3) and 2 * len(held & distinct) > len(held):
             continue  # subclasses, which the given splits share

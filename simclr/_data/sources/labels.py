@@ -25,6 +25,7 @@ _PLACEHOLDER = re.compile(
     r"(label|tag|annotat|sort|classif|categor|assign|review)(?:s|l?ed|ged|l?ing|e|ions?|y|ied|i[sz]ed?)?"
     r"(?:images|data|yet)?"
 )
+_NUMBERED_TAGS = re.compile(r"\d+(?:(?:( )\d+)+|(?:(,)\d+){2,})")
 _SEPARATORS = {"semicolon": ";", "comma": ",", "space": " "}
 
 
@@ -74,7 +75,7 @@ def clean_names(cells: Sequence[str], what: str, literal: Collection[str] = ()) 
         notice(f"{what}: {count:,} cells that read {some(sorted(absent - {''}))} count as empty")
     if merged:
         warn(f"{what}: these spellings count as one: {some(merged)}")
-    if doubtful := sorted(spellings.keys() & {"na", "null", "-", "?"}):
+    if doubtful := sorted(spellings.keys() & {"na", "null"}):
         notice(f"{what}: {some(doubtful)} counts as a name. Empty those cells if it means none")
     if len({key.casefold() for key in spellings}) < len(spellings):
         warn(f"{what}: single letters that differ in case count as different names")
@@ -101,12 +102,20 @@ def set_labels(
     """Sets the labels from a table's cells, with several in one cell written as `a|b`."""
     distinct, how = set(cells), settings.label_separator
     lists = _lists_in(distinct) if settings.infer and how != "none" else {}
-    if mark := _SEPARATORS.get(how):
+    if mark := known_separator(distinct, settings):
         lists = {cell: _parts(cell, mark) for cell in distinct if not is_no_number(cell)} | lists
     written = {cell: cell_of(names) for cell, names in lists.items()}
     cells = [written.get(cell, cell) for cell in cells]
     catalog.labels = _clean_labels(cells, table, settings)
     catalog.may_hold_tags = bool(settings.infer) and how == "auto" and not lists
+
+
+def known_separator(cells: Collection[str], settings: DatasetSettings) -> str | None:
+    """What the settings say lies between labels, or what does in numbered ones such as `16 0`."""
+    if settings.label_separator != "auto" or not settings.infer:
+        return _SEPARATORS.get(settings.label_separator)
+    found = (_NUMBERED_TAGS.fullmatch(cell) for cell in set(cells) if not _GROUPED.fullmatch(cell))
+    return next((match[1] or match[2] for match in found if match), None)
 
 
 def _clean_labels(cells: Sequence[str], table: str, settings: DatasetSettings) -> list[str]:
@@ -139,6 +148,8 @@ def clear_placeholders(catalog: "Catalog", settings: DatasetSettings) -> None:
         }
         homes = {split for split, name in pairs if name == "unknown"}
         empty |= {"unknown"} if sum(split in homes for split, _ in pairs) == len(homes) else set()
+    if {name for name in names if not _letters(name)} <= {"-", "?"}:  # not among signs such as +
+        empty.add("")
     cleared = {name for name in names if _letters(name) in empty} - set(catalog.class_order or ())
     if catalog.labels and cleared and (cleared := cleared - _listed_classes(settings)):
         notice(

@@ -17,7 +17,7 @@ from simclr._data.sources.bands import joined_bands, with_joined_bands
 from simclr._data.sources.catalog import TEST, VALID, Catalog, Opener, catalog_of_files
 from simclr._data.sources.companions import without_companions
 from simclr._data.sources.finder import Finder
-from simclr._data.sources.given_splits import split_lists, splits_of_lists
+from simclr._data.sources.given_splits import split_lists, split_tables, splits_of_lists
 from simclr._data.sources.layout import read_layout
 from simclr._data.sources.rows import Rows, read_rows
 from simclr._errors import UserError
@@ -139,7 +139,9 @@ def _with_split_lists(
     has_labels = bool(catalog.labels or catalog.label_sets) or catalog.targets is not None
     own = settings.updated(split_column=None)
     if has_labels:  # so the columns that the settings name are those of the metadata
-        own = own.updated(label_column=None, target_column=None, group_column=None)
+        own = own.updated(
+            path_column=None, label_column=None, target_column=None, group_column=None
+        )
     bare = own.updated(labels="none")
     for tables in split_lists(others, catalog.names):
         finder = Finder.among(catalog.names, suffixes)
@@ -149,16 +151,36 @@ def _with_split_lists(
         if splits := splits_of_lists({part.table: part.names for part in parts}, catalog.names):
             break
     else:
-        return catalog
+        return _with_split_table(catalog, split_tables(others), text_of, bare, suffixes)
     if not has_labels and settings.labels == "auto":
         try:
             found = [read_rows(text, table, finder, own) for table, text in texts.items()]
             catalog = annotate(catalog, _in_order(list(filter(None, found)), catalog.names), own)
         except UserError as error:  # pretraining does without labels
             catalog.label_hint = str(error)
-    elif not catalog.group_columns:
+    else:
         catalog = annotate(catalog, _in_order(parts, catalog.names), bare)
     return replace(catalog, splits=splits)
+
+
+def _with_split_table(
+    catalog: Catalog,
+    tables: list[str],
+    text_of: Callable[[str], str],
+    settings: DatasetSettings,
+    suffixes: tuple[str, ...],
+) -> Catalog:
+    """The catalog with the splits of the one table that has a column of them."""
+    if len(tables) == 1:
+        finder, text = Finder.among(catalog.names, suffixes), text_of(tables[0])
+        if finder.is_named_in(text) and (rows := read_rows(text, tables[0], finder, settings)):
+            catalog = annotate(catalog, _in_order([rows], catalog.names), settings)
+    if tables and {VALID, TEST}.isdisjoint(catalog.splits or ()):
+        notice(
+            f"no split is read from {some(tables)}. To keep a publisher's, give --data a list "
+            "with the columns path and split"
+        )
+    return catalog
 
 
 def _metadata_rows(
