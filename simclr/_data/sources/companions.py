@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from functools import cache, lru_cache
-from itertools import pairwise
 
 import numpy as np
 from PIL import Image
@@ -74,11 +73,7 @@ def _masks(names: list[str], open_file: Opener) -> set[str]:
 def _paired_kinds(names: list[str]) -> list[dict[str, str | None]]:
     """For each way of naming that masks may have, such files, each with the image that it names."""
     top = os.path.commonprefix(names).rfind("/") + 1
-    text = "\n".join(names).lower()
-    neighbours = spread(list(pairwise(names)))
-    if not any(word in text for word in _WORDS) and not any(
-        _stem(one) in _shortened(two) or _stem(two) in _shortened(one) for one, two in neighbours
-    ):
+    if not _may_hold_masks(names, top):
         return []
 
     by_stem, by_id = defaultdict[str, list[str]](list), dict[str, str]()
@@ -108,6 +103,20 @@ def _paired_kinds(names: list[str]) -> list[dict[str, str | None]]:
         elif beside:
             kinds[re.sub(r"\d+", "", _stem(name)[len(_stem(beside)) :]), suffix][name] = beside
     return list(kinds.values())
+
+
+def _may_hold_masks(names: list[str], top: int) -> bool:
+    """A quick look for a word such as `mask`, or for a name that extends its neighbour's."""
+    folders = {name[top:].rpartition("/")[0] for name in names}
+    if len({bool(_worded_folder(folder)) for folder in folders}) > 1:
+        return True
+    files = "\n".join(name.rpartition("/")[2] for name in names)
+    lower = files.lower()
+    places = (at for word in _WORDS if word in lower for at in re.finditer(word, files, re.I))
+    neighbours = ((names[row - 1], names[row]) for row in spread(range(1, len(names))))
+    return any(_WORD.match(files, at.start()) for at in places) or any(
+        _stem(one) in _shortened(two) or _stem(two) in _shortened(one) for one, two in neighbours
+    )
 
 
 def _stem(name: str) -> str:

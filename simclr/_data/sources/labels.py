@@ -385,7 +385,11 @@ def _likely_separator(cells: Sequence[str]) -> str | None:
 
 def _recombine(cells: Sequence[str], mark: str) -> bool:
     """Whether the parts of cells combine as tags do, unlike those of `red oak` and `red fox`."""
-    sets = {frozenset(_parts(cell, mark)) for cell, _ in Counter(cells).most_common(300) if cell}
+    lists = [_parts(cell, mark) for cell, _ in Counter(cells).most_common(300) if cell]
+    sets = set(map(frozenset, lists))
+    firsts, lasts = ({parts[end] for parts in lists if len(parts) > 1} for end in (0, -1))
+    if firsts & lasts and len(sets) >= len(frozenset().union(*sets)):
+        return True
     singles = {part for parts in sets if len(parts) == 1 for part in parts}
     longer = [parts for parts in sets if len(parts) > 1]
     if 5 * sum(parts <= singles for parts in longer) >= len(longer):
