@@ -14,6 +14,7 @@ from simclr._config.layers import flatten, from_python
 from simclr._data.sources.dispatch import with_absolute_paths
 from simclr._errors import UserError
 from simclr._fingerprints import fingerprint
+from simclr._migrations import stored_settings
 from simclr._models.architecture import is_hub_name
 
 _FREE = ("device", "dataset.cache", "dataset.cache_gb", "dataset.num_workers")
@@ -24,6 +25,7 @@ def as_first_asked(call: Call, journal: Journal) -> Call:
     """The call with the first start's settings, which a resume may leave out but not change."""
     if (first := journal.earlier("request")) is None:
         return call
+    first = stored_settings(first)
     now, was = _request(call), flatten(FitSettings()) | {"ckpt": []} | first
     changed = [key for key in now if key not in (*_FREE, *_MOVABLE) and now[key] != was[key]]
     if changed:
@@ -45,7 +47,8 @@ def check_same_training(call: Call, job: FitJob, data: EvalData) -> None:
     labelled = np.union1d(data.train, data.valid)
     images = job.inputs.images.fingerprint(np.union1d(labelled, data.unlabeled))
     files = [x.weights.digest() for x in job.inputs.encoders if not is_hub_name(x.name)]
-    job.journal.once("request", lambda: _request(call))
+    reading = {"dataset.infer": job.inputs.source.settings.infer}  # earlier releases noted none
+    job.journal.once("request", lambda: reading | _request(call))
     _compare(job, "data", fingerprint(images, data.targets[labelled]), "training images or labels")
     job.journal.once("encoders", lambda: [absolute(each.name) for each in job.inputs.encoders])
     _compare(job, "given weights", fingerprint(*files), "weights in --ckpt")

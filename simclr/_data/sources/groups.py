@@ -124,9 +124,9 @@ def leave_out_shared_groups(catalog: Catalog, settings: DatasetSettings) -> None
                 f"({some(sorted({groups[row] for row in shared}))}), which would inflate scores"
             )
             remedy = "If equal names are not one patient or slide, set dataset.groups=none"
-            if 2 * len(shared) > len(rows):
+            if 2 * len(shared) > len(rows) and settings.test_size:  # it is 0 for predict
                 raise UserError(f"{cause}. Move each group into one split. {remedy}.")
-            warn(f"{cause}. They are left out. {remedy}")
+            warn(f"{cause}. They are left out of {split}. {remedy}")
         for row in shared:
             splits[row] = LEFT_OUT
         seen.update(groups[row] for row in rows)
