@@ -1,5 +1,6 @@
 """Classifier: encoders and a head, which predict, save, load and export as one."""
 
+import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,13 +8,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from feature_eval._head import Head, read_model_file
 from feature_eval._inputs import settled
 from feature_eval._tasks.task import Columns
 from simclr._config.dataset import DatasetSettings
+from simclr._console import say, some
 from simclr._errors import UserError
+from simclr._export.exporter import write_export
 from simclr._models.encoder import Encoder, embed_readable
 from simclr._models.loading import adjusted
 from simclr._models.weights import Weights
@@ -50,6 +53,16 @@ class Classifier:
     def save(self, folder: Path) -> None:
         save_tensors(self.to_content(), RunFolder(folder).model)
 
+    def export(self, path: Path) -> None:
+        """Writes an ONNX file that gives, for decoded images, what `predict` gives."""
+        head = OnnxHead(self.head)
+        metadata = {"task": self.head.task.name, "classes": json.dumps(self.classes)}
+        write_export(self.weights, "onnx", path, head, metadata)
+        classes = f", of {some(self.classes, 10)}" if self.classes else ""
+        say(f"Its outputs are `features` and `{head.output_name}`{classes}.")
+        if self.head.query is not None:
+            say("It was fitted on whole groups: give it the images of one group as one batch.")
+
     def __repr__(self) -> str:
         return f"Classifier({self.weights.origin}: {self.head.task})"
 
@@ -79,6 +92,21 @@ class Classifier:
         answers = self.head.task.columns(self.head(features), top_k, all_scores)
         columns = {"path": names, **with_gaps(answers, is_readable), **status(is_readable)}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+class OnnxHead(nn.Module):
+    """Maps features to probabilities or values. A head for groups takes them as one group."""
+
+    def __init__(self, head: Head) -> None:
+        super().__init__()
+        self.head, name = head, "probabilities" if head.task.classes else "value"
+        self.output_name = name if head.query is None else f"group_{name}"
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        if self.head.query is not None:
+            features = features.double()
+            features = (self.head.query.double() @ features.T).softmax(dim=1) @ features
+        return {self.output_name: self.head.task.activate(self.head(features))}
 
 
 def with_gaps(columns: Columns, is_readable: np.ndarray) -> Columns:

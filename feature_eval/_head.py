@@ -20,7 +20,6 @@ from simclr._console import some
 from simclr._errors import UserError
 from simclr._models.architecture import is_hub_name
 from simclr._models.loading import joined_names, locate, read_content
-from simclr._models.weights import Weights
 from simclr._tensor_files import FORMAT, check_version, is_simclr_file
 
 
@@ -142,11 +141,11 @@ def read_head(name: str, task_name: str | None = None) -> Head:
     return Head.from_content(read_model_file(name)[1], name, task_name)
 
 
-def head_beside(weights: Weights) -> Head | None:
-    """The head that is saved in one file with these weights, if there is any."""
-    content = read_model_file(weights.origin)[1] if os.path.isfile(weights.origin) else {}
+def head_beside(origin: str) -> Head | None:
+    """The head that is saved in one file with the weights of this origin, if there is any."""
+    content = read_model_file(origin)[1] if os.path.isfile(origin) else {}
     has_head = is_simclr_file(content) and content.get("predictor")
-    return Head.from_content(content, weights.origin) if has_head else None
+    return Head.from_content(content, origin) if has_head else None
 
 
 class TileScores(NamedTuple):

@@ -15,7 +15,7 @@ from feature_eval._tasks import TASKS
 from feature_eval._tasks.classification import Classification
 from simclr._config.dataset import DatasetSettings
 from simclr._config.fields import or_else
-from simclr._console import notice, transcript
+from simclr._console import notice, transcript, warn
 from simclr._data.auto_preprocessing import open_for_training
 from simclr._data.history import History
 from simclr._data.image_set import ImageSet
@@ -29,7 +29,7 @@ from simclr._models.encoder import Encoder
 from simclr._models.loading import adjusted
 from simclr._models.network import device_of, in_eval_mode
 from simclr._models.state_dict import state_of
-from simclr._models.weights import Weights
+from simclr._models.weights import UNLISTED_LABELS, Weights
 
 LabelReader = Callable[[Catalog], Catalog]
 LARGEST_SIDE = 224  # of images for a module that states no size
@@ -127,6 +127,7 @@ def open_inputs(
     """
     with collecting_warnings() as warnings:
         catalog = read_labels(source.catalog())
+        _warn_of_unlisted_labels(encoders, catalog)
         encoders = [sized(each, source, catalog, device, head, is_fitting) for each in encoders]
         images = source.images(catalog, encoders[0].weights.preprocessing)
     source.show(images)
@@ -144,10 +145,23 @@ def open_inputs_to_train(
     """Opens the images for a network that is to be trained, from `start` or from nothing."""
     with collecting_warnings() as warnings:
         catalog = read_labels(source.catalog())
+        _warn_of_unlisted_labels(encoders, catalog)
         inherited = sized(start, source, catalog, device).single().preprocessing if start else None
         images = open_for_training(catalog, source.settings, largest_side, inherited, source.past)
     source.show(images)
     return Inputs(list(encoders), source, images, _history(encoders, None), warnings)
+
+
+def _warn_of_unlisted_labels(encoders: Sequence[EncoderSource], catalog: Catalog) -> None:
+    if all(each is None for each in (catalog.labels, catalog.targets, catalog.label_sets)):
+        return
+    for encoder in encoders:
+        if any(UNLISTED_LABELS in x.settings for x in (encoder.weights, *encoder.weights.parts)):
+            warn(
+                f"{encoder.name} comes from an export of an encoder that was trained on labelled "
+                "images, which it does not list. If any are among these, the scores are too high. "
+                "Its run folder lists them, and keeps them out."
+            )
 
 
 def sized(

@@ -21,8 +21,8 @@ def export_encoder(
     **settings: Any,
 ) -> None:
     """What the command does. `ckpt` may also be what `simclr.load_encoder` gave."""
+    from feature_eval._commands.export import export
     from simclr._config.layers import from_python
-    from simclr._export.predictor import export
 
     export(ckpt, format, out, from_python(settings))
 
@@ -39,8 +39,8 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _export(given: argparse.Namespace) -> None:
+    from feature_eval._commands.export import export
     from simclr._config.layers import from_arguments
-    from simclr._export.predictor import export
 
     export(given.ckpt, given.format, given.out, from_arguments(given.settings))
 

@@ -26,7 +26,7 @@ def pick(call: Call) -> None:
     for path in (*sheet_paths(out, settings.count), copies_folder(out)):
         refuse_existing(path)
     encoder = open_encoder(call, call.ckpts[0], settings.dataset)
-    head = head_beside(encoder.weights)
+    head = head_beside(encoder.weights.origin)
     source = choose_source(call, settings.dataset, [encoder])
     with frozen_world(settings.device, settings.precision) as world:
         inputs = open_inputs(

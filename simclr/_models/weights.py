@@ -29,6 +29,8 @@ from simclr._tensor_files import FORMAT, check_version, is_simclr_file, load_ten
 
 # Loading swaps process-wide state of torch and transformers: generators, filters and log levels.
 LOADING = threading.RLock()
+# Among an export's settings: it was trained on labelled images that its history does not list.
+UNLISTED_LABELS = "trained_on_unlisted_labels"
 
 
 class Start(NamedTuple):

@@ -13,9 +13,9 @@ from torch import nn
 
 import simclr
 from feature_eval import linear_probe
-from feature_eval._head import Head
+from feature_eval._classifier import OnnxHead
+from feature_eval._head import Head, TileScores
 from feature_eval._tasks import TASKS
-from simclr._export.predictor import read_predictor
 from simclr._models.loading import read_weights
 from simclr.export import export_encoder
 
@@ -97,7 +97,7 @@ def predicted(ckpt, pixels, *settings):
 def test_onnx_agrees_with_predict_at_two_batch_sizes(task, stock):
     runtime, ckpt = pytest.importorskip("onnxruntime"), STORED_PROBE
     if task == "regression":
-        data, ckpt = (patterns(range(12), side=40), np.arange(12) % 3 + 0.5), "probe"
+        data, ckpt = (patterns(range(12), side=40), np.arange(12) % 3 * 100 + 1.7e9), "probe"
         linear_probe(stock, data, out=ckpt, task=task, baselines=False, weight_decays=0.1)
     export(ckpt, "onnx", "out.onnx")
     session, encoder = runtime.InferenceSession("out.onnx"), simclr.load_encoder(ckpt)
@@ -113,29 +113,32 @@ def test_onnx_agrees_with_predict_at_two_batch_sizes(task, stock):
         images = pixels[:count].transpose(0, 3, 1, 2) / np.float32(255)
         features, shown = session.run(None, {"images": images})
         np.testing.assert_allclose(features, encoder.embed(pixels[:count]), atol=1e-4)
-        np.testing.assert_allclose(shown, expected[:count], atol=1e-4)
+        np.testing.assert_allclose(shown, expected[:count], atol=1e-4 if classes else 0.1, rtol=0)
 
 
-@pytest.mark.parametrize("name", TASKS)
-def test_a_stored_head_of_each_task_shows_what_predict_does(name):
+@pytest.mark.parametrize(
+    ("task", "output", "activate"),
+    [
+        ("classification", "probabilities", nn.Softmax(dim=1)),
+        ("multilabel", "probabilities", nn.Sigmoid()),
+        ("regression", "value", nn.Identity()),
+    ],
+)
+def test_the_onnx_head_of_each_task_for_images_and_for_a_group(task, output, activate):
     weight, features, query = torch.randn(3, 2, 4, generator=torch.Generator().manual_seed(0))
-    head = Head(TASKS[name](["a", "b"]), weight, torch.tensor([0.5, -1]))
-    torch.save(head.to_content(), "images.pt")
-    found = read_predictor("images.pt")
-    output = "value" if name == "regression" else "probabilities"
-    assert found.output_name == output
-    torch.testing.assert_close(
-        found(features)[output].float(), head.task.shown(head(features)).float()
-    )
-
+    head = Head(TASKS[task](["a", "b"] * (task != "regression")), weight, torch.tensor([0.5, -1]))
+    expected = activate(features @ weight.T + head.bias)
+    torch.testing.assert_close(OnnxHead(head)(features), {output: expected}, check_dtype=False)
     head = replace(head, query=query[:1])
-    torch.save(head.to_content(), "groups.pt")
-    found = read_predictor("groups.pt")
-    pooled = head((query[:1] @ features.T).softmax(dim=1) @ features)
-    assert found.output_name == f"group_{output}"
-    torch.testing.assert_close(
-        found(features)[f"group_{output}"].float(), head.task.shown(pooled).float()
-    )
+    expected = activate(TileScores.of(head, [features]).pooled([np.arange(2)]))
+    torch.testing.assert_close(OnnxHead(head)(features), {f"group_{output}": expected})
+
+
+def test_scores_from_an_exported_fine_tune_carry_a_caveat(run, shapes):
+    export(STORED_PROBE.with_name("finetune"), "safetensors", "tuned")
+    for ckpt, is_warned in ((f"{run}+tuned", True), (run, False)):
+        found = linear_probe(ckpt, shapes, out=f"{is_warned}", baselines=False, weight_decays=1)
+        assert any("does not list" in caveat for caveat in found["caveats"]) == is_warned
 
 
 def test_a_classifier_that_is_left_out_is_named(run, capsys):
