@@ -26,7 +26,8 @@ def as_first_asked(call: Call, journal: Journal) -> Call:
     if (first := journal.earlier("request")) is None:
         return call
     first = stored_settings(first)
-    now, was = _request(call), flatten(FitSettings()) | {"ckpt": []} | first
+    now = _request(call)
+    was: dict[str, Any] = flatten(FitSettings()) | {"ckpt": []} | first
     changed = [key for key in now if key not in (*_FREE, *_MOVABLE) and now[key] != was[key]]
     if changed:
         conflicts = "; ".join(f"{key} is {now[key]}, but was {was[key]}" for key in changed)
