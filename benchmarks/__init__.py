@@ -1,1 +1,1 @@
-"""Speed, memory and accuracy, each beside a peer in the same run. See docs/speed.md."""
+"""Speed, memory and accuracy, each beside a peer in the same run. See docs/measurements.md."""

@@ -30,11 +30,11 @@ A config may have up to 256 KiB and 8 levels of nesting.
 
 | recipe for `--config` | what it is |
 | --- | --- |
-| `fast` | the most accuracy for a time budget; see [speed](speed.md) |
-| `adapt` | SimCLR on the last block of a [public encoder](public-encoders.md#adapting) |
+| `fast` | the most accuracy for a time budget, with four views and Muon |
+| `adapt` | SimCLR on the last block of a [public encoder](encoders.md) |
 | `pathology`, `satellite` | views to suit them. They stack: `--config fast --config satellite` |
 | `classic`, `dsmil` | the models and preprocessing of sthalles/SimCLR and of dsmil-wsi |
-| `cifar10`, `stl10`, `imagenet` | published GPU recipes; see [scaling](scaling.md) |
+| `cifar10`, `stl10`, `imagenet` | published GPU recipes, [slightly changed](training.md#recipes) |
 
 The `config.yaml` files of sthalles/SimCLR and dsmil-wsi run unchanged, given `--data`. What they
 leave out follows the defaults below. For the original model too, use
@@ -94,7 +94,8 @@ def page_lines() -> Iterator[str]:
         for key, field in fields_of(schema):
             if key not in inherited or inherited[key] != defaults[key]:
                 default = _as_yaml(defaults[key])
-                yield f"| `{key}` | `{default}` | {field.description} | {describe(field)} |"
+                meaning = str(field.description).replace("\n", " ")  # a row is one line
+                yield f"| `{key}` | `{default}` | {meaning} | {describe(field)} |"
 
 
 def contents() -> dict[Path, str]:

@@ -1,5 +1,5 @@
 # The CIFAR-10 recipe of dkobak/simclr-cifar10. It is meant for a GPU.
-# Unlike the original, it warms up and normalises its inputs; docs/scaling.md lists the differences.
+# Unlike the original, it warms up and normalises its inputs; docs/training.md lists the differences.
 epochs: 1000
 batch_size: 512
 optimizer: sgd

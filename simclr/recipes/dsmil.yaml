@@ -1,5 +1,5 @@
 # The model, preprocessing and settings of the SimCLR in binli123/dsmil-wsi.
-# Unlike the original, it warms up; docs/scaling.md lists the differences.
+# Unlike the original, it warms up; docs/training.md lists the differences.
 epochs: 100
 batch_size: 4096
 learning_rate: 0.00001

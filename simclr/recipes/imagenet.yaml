@@ -1,5 +1,5 @@
 # The ImageNet recipe of google-research/simclr. Give the images as --data. It is meant for GPUs.
-# Unlike the original, it normalises its inputs; docs/scaling.md lists the differences.
+# Unlike the original, it normalises its inputs; docs/training.md lists the differences.
 epochs: 100
 batch_size: 4096
 optimizer: lars

@@ -1,5 +1,5 @@
 # The STL-10 recipe of sthalles/SimCLR: `classic` on STL-10. It is meant for a GPU.
-# Unlike the original, it warms up; docs/scaling.md lists the differences.
+# Unlike the original, it warms up; docs/training.md lists the differences.
 epochs: 80
 batch_size: 512
 learning_rate: 0.0003

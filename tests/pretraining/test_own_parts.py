@@ -1,13 +1,10 @@
 import copy
-import re
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from support import (
-    ROOT,
     assert_same_weights,
     finish,
     metrics,
@@ -246,12 +243,3 @@ def test_the_simclr_network_takes_a_module(options):
     projections.square().sum().backward()
     optimizer.step()
     assert not torch.equal(model.head[0].weight, before)
-
-
-@pytest.mark.slow
-def test_the_page_runs(shapes):
-    shutil.copytree(shapes, "labelled")
-    text = (ROOT / "docs/own-parts.md").read_text(encoding="utf-8")
-    code = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
-    output = finish(start("-c", code.replace("max_minutes=5", "max_steps=2")))
-    assert "Linear probe" in output and Path("encoder.onnx").exists()

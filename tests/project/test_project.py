@@ -8,6 +8,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import rasterio
+from slides.originals import bands, rows_of, stained, write_scene, write_slide
 from support import ROOT, call, finish, patterns, save_image, start, write_classes
 
 from scripts.write_reference import contents
@@ -34,7 +36,7 @@ def test_a_mistake_gets_status_2_and_no_traceback():
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
         for name, anchor in links:
             assert (target := page.parent / (name or page.name)).exists(), f"{page.name}: {name}"
@@ -44,24 +46,86 @@ def test_links_in_the_docs_lead_somewhere():
                 assert anchor in slugs, f"{page.name}: {name}#{anchor}"
 
 
-@pytest.mark.slow
-def test_the_walk_through():
-    for number, image in enumerate(patterns(range(60))):
+def test_the_pages_that_the_source_names_exist():
+    for path in [*ROOT.glob("[bfs]*/**/*.py"), *ROOT.glob("simclr/recipes/*")]:
+        for name in re.findall(r"docs/[\w-]+\.md", path.read_text(encoding="utf-8")):
+            assert (ROOT / name).exists(), f"{path}: {name}"
+
+
+def write_the_guides_folders():
+    for number, image in enumerate(patterns(range(40))):
         save_image(f"my_images/{number}.png", image)
-        save_image(f"new_images/{number % 7}.png", image)
-    write_classes("labelled", 10)
-    text = (ROOT / "docs/walkthrough.md").read_text(encoding="utf-8")
-    lines = re.findall(r"^python (.*)$", text, re.MULTILINE)
-    assert len(lines) >= 6
+    for name, image in zip("abc", patterns(range(3), seed=1), strict=True):
+        save_image(f"new_images/{name}.jpg", image)
+    write_classes("labelled", 10, seed=2)
+    write_classes("other_labelled", 3, seed=3)
+    for seed in range(6):
+        name, colour = [("normal", (230, 150, 190)), ("tumour", (110, 60, 160))][seed % 2]
+        write_slide(f"slides/{name}/{seed}.svs", stained(32, 96, colour, seed=seed))
+    for seed in range(12):
+        chip = bands(13, 16, 16, seed=seed) << 4 * (seed % 2)
+        write_scene(f"labelled_chips/{seed % 2}/{seed}.tif", chip)
+    scene = bands(13, 64, 96, seed=99)
+    scene[:, :, 48:] <<= 4
+    write_scene("scenes/coast.tif", scene)
+
+
+def commands_in(block):
+    """Each of our commands as (module, arguments), without any launcher in front of it."""
+    lines = re.findall(r"^(?:\$ )?((?:python|torchrun|srun) .*)", block.replace("\\\n", ""), re.M)
     for line in lines:
-        length = "max_minutes=0.01" if "feature_eval.fit" in line else "max_steps=3"
-        line = re.sub(r"max_minutes=\S+", length, line)
-        line += " public=none" * bool(re.search("feature_eval.(report|fit)", line))
-        words = shlex.split(line.replace("run.py", "-m simclr"))
-        assert call(*words[1:]) == 0, line
-    assert len(Path("predictions.csv").read_text().splitlines()) == 8
-    (snippet,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    exec(snippet)
+        name, *arguments = shlex.split(line.replace("run.py", "-m simclr").partition(" -m ")[2])
+        yield name, arguments
+
+
+def cut_down(name, arguments, public):
+    """The arguments for a moment's work in one process, with `public` for the hub's model."""
+    short = ["max_steps=2", "precision=fp32"]
+    small = ["model.width=8", "model.head_width=16"]
+    if "classic" in arguments:
+        small = ["dataset.input_shape=16,16,3"]
+    if "adapt" in arguments:
+        small = [f"fine_tune_from={public}"]
+    if "--data" not in arguments:
+        small += ["--data", "labelled"]  # the wheel's test runs on the bundled images
+    extra = {
+        "simclr": [*short, *small, "monitor.enabled=false"],
+        "simclr.tile": ["tile_size=16"],
+        "feature_eval.linear": ["weight_decays=0.1", "baselines=false"],
+        "feature_eval.finetune": short,
+        "feature_eval.fit": ["max_minutes=0.01", f"public={public}"],
+        "feature_eval.report": ["public=none"],
+    }
+    kept = [word for word in arguments if not re.match("max_minutes=|epochs=|n_gpu=", word)]
+    return kept + extra.get(name, [])
+
+
+@pytest.mark.slow
+def test_the_commands_and_snippets_of_the_guides_run(run):
+    write_the_guides_folders()
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    guides = re.findall(r"\]\((docs/.*?)\)", readme.split("| guide |")[1].split("\n\n")[0])
+    used, names = set(), {}
+    for page in ["README.md", *guides]:
+        text = (ROOT / page).read_text(encoding="utf-8")
+        for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.M):
+            if language == "python":
+                code = re.sub(r"max_minutes=\d+", "max_steps=2", block)
+                exec(re.sub(r"(linear_probe\([^)]*)", r"\1, weight_decays=[0.1]", code), names)
+            for name, arguments in commands_in(block):
+                assert call(name, *cut_down(name, arguments, run)) == 0, f"{page}: {arguments}"
+                used.add(name)
+        if page == "README.md":  # the guides use these names again
+            shutil.rmtree("runs")
+            Path("predictions.csv").unlink()
+
+    assert used == set(COMMANDS)
+    assert [row["status"] for row in rows_of("predictions.csv")] == ["ok"] * 3
+    assert names["scores"][0] == pytest.approx(names["probabilities"][0].numpy(), abs=1e-3)
+    assert len(rows_of("tiles.csv")) == 72 and len(rows_of("slides.csv")) == 6
+    assert len(list(Path("maps").glob("*.png"))) == 7
+    with rasterio.open("maps/coast.tif") as raster:
+        assert raster.read(1).tolist() == [[0, 0, 0, 1, 1, 1]] * 4
 
 
 @pytest.mark.slow

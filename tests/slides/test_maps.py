@@ -1,5 +1,3 @@
-import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -8,7 +6,7 @@ import pytest
 import rasterio
 from originals import bands, corners, cut, rows_of, stained, write_scene, write_slide
 from PIL import Image
-from support import ROOT, TINY, call, words
+from support import call
 
 from simclr._errors import UserError
 from simclr._slides.heatmap import legend_for
@@ -110,31 +108,3 @@ def test_what_cannot_be_mapped_is_refused(shapes):
     Path("maps/a.png").touch()
     with pytest.raises(UserError, match="already exists"):
         Maps("out/tiles.csv", Path("maps"), ["a"], corner)
-
-
-@pytest.mark.slow
-def test_the_page_leads_from_files_to_maps():
-    for seed in range(3):
-        for name, colour in (("normal", (230, 150, 190)), ("tumour", (110, 60, 160))):
-            write_slide(f"slides/{name}/{name}{seed}.svs", stained(32, 96, colour, seed=seed))
-    for seed in range(12):
-        write_scene(
-            f"labelled_chips/{seed % 2}/{seed}.tif", bands(13, 16, 16, seed=seed) << 4 * (seed % 2)
-        )
-    scene = bands(13, 64, 96, seed=99)
-    scene[:, :, 48:] <<= 4
-    write_scene("scenes/coast.tif", scene)
-    text = (ROOT / "docs/slides.md").read_text(encoding="utf-8")
-    lines = re.findall(r"^python (?:-m )?(\S+) (.*)$", text, re.MULTILINE)
-    assert len(lines) >= 8
-    smaller = {
-        "simclr.tile": ["tile_size=16"],
-        "run.py": [*words(TINY), "max_steps=2", "monitor.enabled=false"],
-        "feature_eval.linear": ["baselines=false", "weight_decays=0.1"],
-    }
-    for name, line in lines:
-        arguments = [word for word in shlex.split(line) if not word.startswith("max_minutes")]
-        assert call(name.replace("run.py", "simclr"), *arguments, *smaller.get(name, [])) == 0
-    assert len(list(Path("maps").glob("*.png"))) == 7 and len(rows_of("slides.csv")) == 72
-    with rasterio.open("maps/coast.tif") as raster:
-        assert raster.read(1).tolist() == [[0, 0, 0, 1, 1, 1]] * 4

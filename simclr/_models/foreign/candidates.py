@@ -81,7 +81,7 @@ def find_backbone(content: Any, path: Path) -> Candidate:
         keys = [container + key for container, mapping in states for key in _unwrapped(mapping)]
         raise UserError(
             f"{path} holds no ResNet, DenseNet or resnet_small (its keys: {some(keys) or 'none'}). "
-            "docs/checkpoints.md lists the networks. Give another kind as timm:NAME."
+            "docs/encoders.md lists the networks. Give another kind as timm:NAME."
         )
     chosen, reason = _choose(found, path)
     if others := [candidate for candidate in found if candidate is not chosen]:

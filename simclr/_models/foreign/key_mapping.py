@@ -33,7 +33,7 @@ def recognise(found: Candidate, content: Any, path: Path) -> tuple[Architecture,
     if first is None or first.ndim != 4:
         raise UserError(
             f"{path} lacks the backbone key {found.prefix}{found.first_layer}. Give the whole "
-            "weights of a network that docs/checkpoints.md lists."
+            "weights of a network that docs/encoders.md lists."
         )
     width, bands, side, _ = first.shape
     stem = "imagenet" if side == 7 else SOLO_STEM if _is_solo_learn(found, content) else "small"
