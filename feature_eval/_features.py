@@ -22,8 +22,8 @@ from simclr._engine.devices import choose_device, choose_frozen_precision
 from simclr._engine.distributed import World, joined
 from simclr._errors import UserError
 from simclr._models.encoder import batch_for
-from simclr._models.ensemble import side_by_side
-from simclr._models.frozen import Frozen
+from simclr._models.ensemble import join_features
+from simclr._models.frozen import FrozenEncoder
 from simclr._models.weights import Weights
 
 Inputs = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
@@ -138,7 +138,7 @@ class EncoderFeatures(_ComputedFeatures):
             member.write(rows, part, places)
         if self.weights.parts:
             for some in in_batches(places, ROWS_A_PIECE):
-                into[some] = side_by_side([torch.from_numpy(part[some]) for part in parts]).numpy()
+                into[some] = join_features([torch.from_numpy(part[some]) for part in parts]).numpy()
 
 
 class PixelFeatures(_ComputedFeatures):
@@ -163,7 +163,7 @@ class _CachedEncoder:
         self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
     ) -> None:
         self._is_cached = settings.may_cache and not weights.is_custom  # no digest covers its code
-        self.frozen = Frozen(weights, world.device, world.frozen_precision, self._is_cached)
+        self.frozen = FrozenEncoder(weights, world.device, world.frozen_precision, self._is_cached)
         self._images, self._world, self._limit = images, world, settings.cache_gb
         self._digests: dict[int, str] = {}
 

@@ -181,7 +181,7 @@ def sized(
 
 def settled(weights: Weights) -> Weights:
     """Weights whose input size is not chosen again."""
-    return weights.mapped(lambda each: replace(each, is_in_use=True))
+    return weights.mapped(lambda each: replace(each, is_size_fixed=True))
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from simclr._console import notice
 from simclr._errors import UserError
 from simclr._export.description import public_description
 from simclr._files import write_json
-from simclr._models.architecture import DENSENETS, HUB_PREFIX, RESNETS, TORCHVISION, Architecture
-from simclr._models.backbones import timm_knowing, timm_options
+from simclr._models.architecture import DENSENETS, RESNETS, TIMM_PREFIX, TORCHVISION, Architecture
+from simclr._models.backbones import import_timm, timm_options
 from simclr._models.encoder import Encoder
 from simclr._models.foreign.key_mapping import POSITIONS
 from simclr._models.foreign.reader import read_foreign
@@ -175,8 +175,8 @@ def _write_timm(weights: Weights, folder: Path) -> nn.Module:
     from safetensors.torch import save_file
 
     architecture, preprocessing = weights.architecture, weights.preprocessing
-    name = architecture.base_model.removeprefix(HUB_PREFIX)
-    timm, (backbone, features) = timm_knowing(name), weights.build()
+    name = architecture.base_model.removeprefix(TIMM_PREFIX)
+    timm, (backbone, features) = import_timm(name), weights.build()
     height, width, bands = preprocessing.input_shape
     stated = {
         "input_size": (bands, height, width),

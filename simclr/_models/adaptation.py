@@ -17,7 +17,7 @@ from simclr._models.state_dict import State, differences
 from simclr._models.weights import Weights
 
 
-def reading_bands(weights: Weights, chosen: tuple[int, ...]) -> Weights:
+def adapt_to_bands(weights: Weights, chosen: tuple[int, ...]) -> Weights:
     """The weights set to read these bands, with new filters if there are more than they take."""
     own, count = weights.preprocessing.bands, weights.architecture.bands
     if len(chosen) > count >= 3 and not weights.architecture.is_custom:
@@ -39,7 +39,7 @@ def reading_bands(weights: Weights, chosen: tuple[int, ...]) -> Weights:
     return replace(weights, preprocessing=preprocessing, is_unscaled=weights.is_unscaled or not own)
 
 
-def takers_of(chosen: tuple[int, ...], members: list[Weights]) -> list[bool]:
+def members_for_bands(chosen: tuple[int, ...], members: list[Weights]) -> list[bool]:
     """Which of several joined encoders a choice of bands is meant for."""
     counts = [each.architecture.bands for each in members]
     fits = [count == len(chosen) or count == 3 < len(chosen) for count in counts]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 SMALL = "resnet_small"
 CUSTOM = "<python>"  # a module of the caller's, which only the caller can build
 JOINED = "<joined>"  # several encoders side by side
-HUB_PREFIX = "timm:"
+TIMM_PREFIX = "timm:"
 HF_PREFIX = "hf:"
 RESNETS = (
     *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
@@ -19,7 +19,7 @@ SOLO_STEM = "solo-learn"  # like `small`, but padded by 2
 
 def is_hub_name(ckpt: str) -> bool:
     """Whether a `--ckpt` names a model of timm or transformers."""
-    return ckpt.startswith((HUB_PREFIX, HF_PREFIX))
+    return ckpt.startswith((TIMM_PREFIX, HF_PREFIX))
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from simclr._errors import UserError, first_line, needs_extra
 from simclr._models.architecture import (
     DENSENETS,
-    HUB_PREFIX,
     SMALL,
     SOLO_STEM,
+    TIMM_PREFIX,
     TORCHVISION,
     Architecture,
 )
@@ -91,8 +91,8 @@ def _from_torchvision(architecture: Architecture) -> tuple[nn.Module, int]:
 
 
 def _from_timm(architecture: Architecture) -> tuple[nn.Module, int]:
-    name = architecture.base_model.removeprefix(HUB_PREFIX)
-    timm = timm_knowing(name)
+    name = architecture.base_model.removeprefix(TIMM_PREFIX)
+    timm = import_timm(name)
     _refuse_other_parts(architecture)
     options = timm_options(architecture)
     try:
@@ -146,7 +146,7 @@ def size_step(architecture: Architecture) -> int | None:
         return 1 if sizes == "any" else max(sides_of(values["patch_size"]))
     if not needs_image_size(architecture.base_model):
         return 1
-    patch = _timm_patch(architecture.base_model.removeprefix(HUB_PREFIX), architecture.config)
+    patch = _timm_patch(architecture.base_model.removeprefix(TIMM_PREFIX), architecture.config)
     # One that was made for a size with a remainder drops that, which only a fixed size allows.
     return patch if patch and not any(x % patch for x in architecture.image_size or ()) else None
 
@@ -157,7 +157,7 @@ def _timm_patch(name: str, config: str | None) -> int | None:
     options = json.loads(config or "{}")
     try:
         with torch.device("meta"):
-            model = timm_knowing(name).create_model(name, dynamic_img_size=True, **options)
+            model = import_timm(name).create_model(name, dynamic_img_size=True, **options)
     except (TypeError, RuntimeError):  # it has no such option, or cannot be built without values
         return None
     return _patch_of(model) if getattr(model, "dynamic_img_size", False) else None
@@ -168,7 +168,7 @@ def _patch_of(model: Any) -> int:
     return embedding.feat_ratio() if hasattr(embedding, "feat_ratio") else max(embedding.patch_size)
 
 
-def timm_knowing(name: str) -> Any:
+def import_timm(name: str) -> Any:
     """Imports timm, and refuses a name that it does not know."""
     built_in = [SMALL, *TORCHVISION]
     close = difflib.get_close_matches(name, built_in, n=1, cutoff=0.8)
@@ -189,6 +189,6 @@ def needs_image_size(base_model: str) -> bool:
     """Whether it is a timm model whose weights depend on the size that it is built for."""
     if not Architecture(base_model).is_timm:
         return False
-    name = base_model.removeprefix(HUB_PREFIX)
-    config = timm_knowing(name).models.get_pretrained_cfg(name.partition(".")[0])
+    name = base_model.removeprefix(TIMM_PREFIX)
+    config = import_timm(name).models.get_pretrained_cfg(name.partition(".")[0])
     return bool(config and config.fixed_input_size)

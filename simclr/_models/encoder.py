@@ -19,7 +19,7 @@ from simclr._data.sources.catalog import is_image_path, list_files
 from simclr._data.views.pipeline import plain_view
 from simclr._data.workers import Chunk, decode_chunks
 from simclr._errors import UserError
-from simclr._models.ensemble import JoinedBackbone, side_by_side
+from simclr._models.ensemble import JoinedBackbone, join_features
 from simclr._models.network import count_features, device_of, in_eval_mode
 from simclr._models.state_dict import state_of
 from simclr._models.weights import Weights
@@ -35,7 +35,7 @@ class Encoder(nn.Module):
         self.backbone, self.num_features = weights.build()
         self.preprocessing = weights.preprocessing
         self._source = replace(
-            weights.mapped(lambda each: replace(each, is_in_use=True)), backbone={}
+            weights.mapped(lambda each: replace(each, is_size_fixed=True)), backbone={}
         )
         count_features(self.backbone, weights.architecture, self.preprocessing.input_shape)
         if not weights.is_custom:
@@ -92,7 +92,7 @@ def embed_readable(encoder: Encoder, images: Any, strict: bool = False) -> Embed
                 network(_network_input(chunk, rows, each).to(device)).float().cpu()
                 for network, chunk, each in zip(networks, chunks, members, strict=True)
             ]
-            features.append(side_by_side(parts) if source.parts else parts[0])
+            features.append(join_features(parts) if source.parts else parts[0])
             facts.append([chunk.facts[rows] for chunk in chunks])
     for preprocessing, its_facts in zip(members, zip(*facts, strict=True), strict=False):
         check_images(np.concatenate(its_facts), preprocessing)

@@ -15,7 +15,7 @@ from simclr._models.resampling import Preprocess
 _SCALES = ("uint16_range", "float_range")
 
 
-def side_by_side(features: Sequence[Tensor]) -> Tensor:
+def join_features(features: Sequence[Tensor]) -> Tensor:
     """Concatenates features, each at the length 1, so that no encoder outweighs another."""
     return torch.cat([F.normalize(part, dim=1) for part in features], dim=1)
 
@@ -68,7 +68,7 @@ class JoinedBackbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         members = zip(self.parts, self.inputs, self._bands, strict=True)
-        return side_by_side([part(prepare(images[:, bands])) for part, prepare, bands in members])
+        return join_features([part(prepare(images[:, bands])) for part, prepare, bands in members])
 
 
 def _rescaling(common: Preprocessing, own: Preprocessing) -> tuple[float, float]:

@@ -15,7 +15,7 @@ from simclr._models.attention import PlainAttention
 from simclr._models.blocks import Cut, class_token_parts, first_token_only
 from simclr._models.encoder import Encoder, batch_for
 from simclr._models.network import example_for
-from simclr._models.quantization import IntegerLinears
+from simclr._models.quantization import Int8Linears
 from simclr._models.weights import Weights
 
 # Than a usual batch. Matrix products want more rows, and a cut costs one blank image a call.
@@ -23,11 +23,11 @@ LARGER_BATCH = 3
 _KERNELS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "fp32": nullcontext,
     "bf16": PlainAttention,
-    "int8": IntegerLinears,
+    "int8": Int8Linears,
 }
 
 
-class Frozen:
+class FrozenEncoder:
     """An encoder for inference. It gives [1 + len(others), N, D]: its features, then theirs."""
 
     def __init__(

@@ -23,18 +23,18 @@ from simclr._data.preprocessing import (
 )
 from simclr._errors import UserError, first_line, needs_extra
 from simclr._files import read_text
-from simclr._models.architecture import HF_PREFIX, HUB_PREFIX, RESNETS, Architecture
-from simclr._models.backbones import needs_image_size, timm_knowing
+from simclr._models.architecture import HF_PREFIX, RESNETS, TIMM_PREFIX, Architecture
+from simclr._models.backbones import import_timm, needs_image_size
 from simclr._models.state_dict import state_of
 from simclr._models.transformers_backbone import (
     FAMILIES,
     POOLER,
     VISION_TOWERS,
     TransformersBackbone,
+    architecture_values,
     import_transformers,
     library_config,
     quietly,
-    shaping_values,
     sides_of,
 )
 from simclr._models.weights import Weights, read_description, read_tensor_file, with_description
@@ -259,9 +259,9 @@ def _vision_values(stated: dict[str, Any], origin: str) -> dict[str, Any]:
         )
         raise UserError(
             f"{origin} (model type {kind}) {fault}. Use a model of one of these types: "
-            f"{', '.join(sorted([*FAMILIES, *VISION_TOWERS]))}; or {HUB_PREFIX}NAME."
+            f"{', '.join(sorted([*FAMILIES, *VISION_TOWERS]))}; or {TIMM_PREFIX}NAME."
         )
-    return shaping_values(stated | ({"mask_ratio": 0.0} if kind == "vit_mae" else {}))
+    return architecture_values(stated | ({"mask_ratio": 0.0} if kind == "vit_mae" else {}))
 
 
 def _load_model(
@@ -330,7 +330,7 @@ def read_library_folder(folder: Path) -> Weights:
 def read_hub(ckpt: str) -> Weights:
     """Reads `timm:NAME`, or a repository: `hf:`, `timm:hf-hub:` or `timm:local-dir:` and a name."""
     name, _, revision = ckpt.partition(":")[2].partition("@")
-    if ckpt.startswith(HUB_PREFIX):
+    if ckpt.startswith(TIMM_PREFIX):
         if not name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
             return _read_timm(name, revision, ckpt)
         name = name.partition(":")[2]
@@ -342,12 +342,12 @@ def read_hub(ckpt: str) -> Weights:
 
 
 def _read_timm(name: str, revision: str, ckpt: str) -> Weights:
-    timm = timm_knowing(name)
+    timm = import_timm(name)
     family = name.partition(".")[0]
     published = [each for each in timm.list_pretrained() if each.partition(".")[0] == family]
     if not published or ("." in name and name not in published):
         close = difflib.get_close_matches(name, published or timm.list_pretrained(), 1, cutoff=0)
-        raise UserError(f"timm has no weights called {name}. Did you mean {HUB_PREFIX}{close[0]}?")
+        raise UserError(f"timm has no weights called {name}. Did you mean {TIMM_PREFIX}{close[0]}?")
     with fetching(ckpt), torch.random.fork_rng(devices=[]):
         overlay = {}
         if revision:
@@ -359,7 +359,7 @@ def _read_timm(name: str, revision: str, ckpt: str) -> Weights:
 def _read_timm_repository(
     source: str | Path, revision: str | None, stated: dict[str, Any], origin: str
 ) -> Weights:
-    timm, arguments = timm_knowing(stated["architecture"]), stated.get("model_args") or {}
+    timm, arguments = import_timm(stated["architecture"]), stated.get("model_args") or {}
     name = f"local-dir:{source}" if isinstance(source, Path) else f"hf-hub:{source}"
     name += f"@{revision}" if revision else ""
     with fetching(origin), torch.random.fork_rng(devices=[]):
@@ -380,7 +380,7 @@ def _timm_weights(model: nn.Module, name: str, arguments: dict[str, Any], origin
     preprocessing, family = timm_preprocessing(model), name.partition(".")[0]
     height, width, bands = preprocessing.input_shape
     # timm's plain ResNets are torchvision's, key for key.
-    base_model = family if family in RESNETS and not arguments else HUB_PREFIX + name
+    base_model = family if family in RESNETS and not arguments else TIMM_PREFIX + name
     image_size = (height, width) if needs_image_size(base_model) else None
     config = json.dumps(arguments, sort_keys=True) if arguments else None
     architecture = Architecture(base_model, bands, image_size=image_size, config=config)

@@ -13,7 +13,7 @@ from simclr._config.schema import CommonSettings
 from simclr._console import notice
 from simclr._data.auto_preprocessing import PREPROCESSING_KEYS, with_settings
 from simclr._errors import UserError
-from simclr._models.adaptation import reading_bands, takers_of
+from simclr._models.adaptation import adapt_to_bands, members_for_bands
 from simclr._models.architecture import is_hub_name
 from simclr._models.encoder import Encoder
 from simclr._models.ensemble import check_bands
@@ -54,7 +54,7 @@ def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
     if weights.parts:
         return _adjusted_members(weights, settings)
     if settings.bands != "auto":
-        weights = reading_bands(weights, tuple(settings.bands))
+        weights = adapt_to_bands(weights, tuple(settings.bands))
     bands = weights.architecture.bands
     if settings.input_shape != "auto" and settings.input_shape[2] != bands:
         raise UserError(
@@ -74,7 +74,10 @@ def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
 
 def _adjusted_members(weights: Weights, settings: DatasetSettings) -> Weights:
     chosen = () if settings.bands == "auto" else tuple(settings.bands)
-    takes, without = iter(takers_of(chosen, weights.members())), settings.updated(bands="auto")
+    takes, without = (
+        iter(members_for_bands(chosen, weights.members())),
+        settings.updated(bands="auto"),
+    )
     weights = weights.mapped(lambda each: adjusted(each, settings if next(takes) else without))
     check_bands([part.preprocessing for part in weights.parts])
     return weights

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 _LARGEST = 127
 
 
-class IntegerLinears(TorchFunctionMode):
+class Int8Linears(TorchFunctionMode):
     """A context in which linear layers run in int8. Their weights must not change."""
 
     def __init__(self) -> None:

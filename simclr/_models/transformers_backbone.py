@@ -79,7 +79,7 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def shaping_values(values: dict[str, Any]) -> dict[str, Any]:
+def architecture_values(values: dict[str, Any]) -> dict[str, Any]:
     """All that shapes the network, with defaults spelled out, since the library may change them.
 
     What any config may hold is left out: paths, labels, and the names of code to fetch.
@@ -93,7 +93,7 @@ def shaping_values(values: dict[str, Any]) -> dict[str, Any]:
 
 def library_config(values: dict[str, Any]) -> Any:
     """The transformers config object for these values."""
-    return import_transformers().AutoConfig.for_model(**shaping_values(values))
+    return import_transformers().AutoConfig.for_model(**architecture_values(values))
 
 
 def sides_of(size: int | list[int]) -> tuple[int, int]:

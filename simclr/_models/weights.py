@@ -59,7 +59,7 @@ class Weights:
     assumed: bool = False  # the file does not state its preprocessing
     history: History = field(default_factory=History)
     module: nn.Module | None = None  # the caller's own backbone, which `build` fills
-    is_in_use: bool = False  # by an encoder that the caller has loaded, and whose input is settled
+    is_size_fixed: bool = False  # its input size is settled, as that of a loaded encoder is
     is_unscaled: bool = False  # it has just been given bands, whose values it has yet to meet
     start: Start | None = None
     parts: tuple["Weights", ...] = ()  # of joined encoders, whose tensors `backbone` holds
@@ -108,7 +108,9 @@ class Weights:
     @property
     def is_public(self) -> bool:
         """Whether they are as a library gave them, so that no run has chosen their input yet."""
-        return self.preprocessing.resize_like is not None and not (self.settings or self.is_in_use)
+        return self.preprocessing.resize_like is not None and not (
+            self.settings or self.is_size_fixed
+        )
 
     @property
     def is_custom(self) -> bool:

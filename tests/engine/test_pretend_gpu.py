@@ -17,7 +17,7 @@ from simclr._engine.distributed import World
 from simclr._engine.planning import Workload, settle
 from simclr._errors import StoppedError, UserError
 from simclr._models.encoder import Encoder
-from simclr._models.frozen import Frozen
+from simclr._models.frozen import FrozenEncoder
 from simclr._models.loading import read_weights
 from simclr._optim.schedule import total_steps
 from simclr._pretraining.plan import default_epochs
@@ -131,7 +131,10 @@ def test_the_default_length_is_bounded_on_both_sides(device, images, batch, step
 
 
 def test_a_frozen_encoder_halves_its_batch_when_memory_runs_out(run, gpu, monkeypatch):
-    frozen, forward = Frozen(read_weights(run), CUDA, "fp32", with_start=False), Encoder.forward
+    frozen, forward = (
+        FrozenEncoder(read_weights(run), CUDA, "fp32", with_start=False),
+        Encoder.forward,
+    )
     images, sizes = torch.randn(9, 3, 16, 16).to(CUDA), []
     expected = frozen(images).cpu()
 

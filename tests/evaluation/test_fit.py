@@ -25,7 +25,7 @@ from feature_eval._fit import pretraining
 from feature_eval._fit.ensemble import weights_for
 from feature_eval._fit.orientation import can_be_turned
 from simclr._errors import UserError
-from simclr._models.frozen import Frozen
+from simclr._models.frozen import FrozenEncoder
 
 FIT = "feature_eval.fit"
 
@@ -112,9 +112,9 @@ def test_a_relative_ckpt_is_still_adapted_after_a_stop_with_the_cache_off(run, s
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr("feature_eval._commands.fit.select_ensemble", lambda *_: exit())
         fit(ckpt="start", dataset={"cache": False})
-    counts, embed = [], Frozen.__call__
-    monkeypatch.setattr(Frozen, "seconds_an_image", lambda _: 0.001)
-    monkeypatch.setattr(Frozen, "__call__", lambda *x: counts.append(len(x[1])) or embed(*x))
+    counts, embed = [], FrozenEncoder.__call__
+    monkeypatch.setattr(FrozenEncoder, "seconds_an_image", lambda _: 0.001)
+    monkeypatch.setattr(FrozenEncoder, "__call__", lambda *x: counts.append(len(x[1])) or embed(*x))
     assert "adapted" in [each["name"] for each in fit()["candidates"]]
     assert sum(counts) <= 3 * (90 + 99 + 33)
 

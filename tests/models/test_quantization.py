@@ -4,7 +4,7 @@ from torch import nn
 
 from simclr._engine import devices
 from simclr._errors import UserError
-from simclr._models.quantization import IntegerLinears
+from simclr._models.quantization import Int8Linears
 
 CPU = torch.device("cpu")
 
@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 def test_a_linear_layer_is_rounded_by_about_a_hundredth(shape, bias):
     torch.manual_seed(0)
     layer, inputs = nn.Linear(64, 48, bias), torch.randn(shape)
-    with IntegerLinears():
+    with Int8Linears():
         rounded = layer(inputs)
     exact = layer(inputs)
     assert rounded.shape == exact.shape
@@ -25,7 +25,7 @@ def test_a_linear_layer_is_rounded_by_about_a_hundredth(shape, bias):
 @torch.no_grad()
 def test_a_row_does_not_depend_on_its_batch():
     layer, row = nn.Linear(16, 8), torch.randn(1, 16)
-    with IntegerLinears():
+    with Int8Linears():
         alone, among = layer(row), layer(torch.cat([row, 1e6 * row, 0 * row]))
     torch.testing.assert_close(among[0], alone[0])
     assert torch.equal(among[2], layer.bias)
