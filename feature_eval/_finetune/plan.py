@@ -28,7 +28,6 @@ from simclr._data.sources.dispatch import source_name
 from simclr._data.splits import hold_out
 from simclr._engine import planning
 from simclr._engine.batches import Batches, Order
-from simclr._engine.devices import layout_for
 from simclr._engine.distributed import World
 from simclr._engine.recorder import Claim, LeftOut
 from simclr._engine.run import Training
@@ -269,8 +268,10 @@ def _method(
         network = BackboneWithHead(
             encoder.weights, task.width, settings.from_scratch, settings.seed
         )
-        network.to(memory_format=layout_for(device, is_custom=False))
     # The caller's own model or loss sees the targets as they are.
     is_ours = custom.model is None and custom.loss is None
     scale = task.target_scale(data.targets[data.train]) if is_ours else TargetScale()
-    return Supervised(network, custom.model is not None, task, scale, custom.loss).to(device)
+    method = Supervised(network, custom.model is not None, task, scale, custom.loss).to(device)
+    if custom.model is None:
+        network.to(memory_format=method.memory_format(device))
+    return method

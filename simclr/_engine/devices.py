@@ -68,14 +68,6 @@ def describe_device(device: torch.device) -> str:
     return f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else "Apple GPU"
 
 
-def layout_for(device: torch.device, is_custom: bool) -> torch.memory_format:
-    """The memory format to train in.
-
-    Channels-last is faster, but BatchNorm's gradients in it are wrong on MPS in some torches.
-    """
-    return torch.contiguous_format if is_custom or device.type == "mps" else torch.channels_last
-
-
 def has_bf16(device: torch.device) -> bool:
     """Whether the device is faster in bf16 than in float32."""
     if device.type == "cuda":

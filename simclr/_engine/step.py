@@ -14,7 +14,7 @@ from simclr._config.schema import SettledTraining
 from simclr._console import notice
 from simclr._engine.batches import Batch, T, Views
 from simclr._engine.cpu_kernels import CpuKernels
-from simclr._engine.devices import explaining_batch_errors, is_out_of_memory, layout_for
+from simclr._engine.devices import explaining_batch_errors, is_out_of_memory
 from simclr._engine.distributed import World
 from simclr._engine.gradient_cache import GradientCache, split_evenly, with_sync_batch_norm
 from simclr._engine.method import Measures, Method
@@ -46,8 +46,8 @@ class Step(Generic[T]):
             method.train(), self._precision, world, settings.compile
         )
         self._loss = torch.compile(method.loss) if settings.compile else method.loss
-        self._layout = layout_for(world.device, method.is_custom)
-        is_plain_cpu = world.device.type == "cpu" and not (settings.compile or method.is_custom)
+        self._layout = method.memory_format(world.device)
+        is_plain_cpu = method.takes_cpu_shortcuts(world.device) and not settings.compile
         self._kernels = CpuKernels if is_plain_cpu else nullcontext
         self._first_bad_step = torch.zeros((), dtype=torch.int64, device=world.device)
 

@@ -74,10 +74,8 @@ def adjusted(weights: Weights, settings: DatasetSettings) -> Weights:
 
 def _adjusted_members(weights: Weights, settings: DatasetSettings) -> Weights:
     chosen = () if settings.bands == "auto" else tuple(settings.bands)
-    takes, without = (
-        iter(members_for_bands(chosen, weights.members())),
-        settings.updated(bands="auto"),
-    )
+    takes = iter(members_for_bands(chosen, weights.members()))
+    without = settings.updated(bands="auto")
     weights = weights.mapped(lambda each: adjusted(each, settings if next(takes) else without))
     check_bands([part.preprocessing for part in weights.parts])
     return weights

@@ -78,7 +78,7 @@ class ResNetSimCLR(nn.Module):
 
     def _for_head(self, images: Tensor) -> Tensor:
         """The part of the representation that the head takes, without the work on the rest."""
-        if isinstance(self.backbone, SmallResNet) and not self._architecture.is_custom:
+        if isinstance(self.backbone, SmallResNet) and self._architecture.base_model == SMALL:
             return self.backbone.last_features(images)
         return self.backbone(images)
 

@@ -108,9 +108,7 @@ class Weights:
     @property
     def is_public(self) -> bool:
         """Whether they are as a library gave them, so that no run has chosen their input yet."""
-        return self.preprocessing.resize_like is not None and not (
-            self.settings or self.is_size_fixed
-        )
+        return bool(self.preprocessing.resize_like) and not (self.settings or self.is_size_fixed)
 
     @property
     def is_custom(self) -> bool:

@@ -18,7 +18,6 @@ from simclr._data.views.custom import CustomViews
 from simclr._data.views.pipeline import RandomViews, ViewMaker
 from simclr._engine import planning
 from simclr._engine.batches import Batches, Feed, Order
-from simclr._engine.devices import layout_for
 from simclr._engine.distributed import World
 from simclr._engine.planning import Workload, because, training_rows
 from simclr._engine.recorder import LeftOut
@@ -154,7 +153,7 @@ def make_plan(
     for size in {views.size, shape[:2]}:
         count_features(network.backbone, architecture, size)
     method = SimCLR(network, augment.views, given.loss, own.loss).to(device)
-    network.to(memory_format=layout_for(device, method.is_custom))
+    network.to(memory_format=method.memory_format(device))
 
     given = with_model(given, network).updated(dataset=data.settings, augment=augment)
     given = planning.with_optimizer(given, suits_muon=architecture.base_model == SMALL)

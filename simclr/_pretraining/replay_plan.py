@@ -83,7 +83,7 @@ def plan_replay(
     `auto` replays where compute is short: on a CPU, in a budget whose views fit in memory.
     """
     wanted, blocks = settings.replay_passes, settings.model.train_blocks
-    is_short = settings.max_minutes and world.device.type == "cpu" and not method.is_custom
+    is_short = settings.max_minutes and method.takes_cpu_shortcuts(world.device)
     if wanted == 1 or blocks == "all" or (wanted == "auto" and (settings.compile or not is_short)):
         return None
     example = example_for(network.backbone, network._architecture.bands, views.size)

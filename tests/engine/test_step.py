@@ -137,7 +137,8 @@ def test_full_float32_agrees_with_a_program_that_uses_the_newer_switch(theirs):
 
 
 def test_mps_keeps_the_usual_layout():
-    layouts = [devices.layout_for(torch.device(name), False) for name in ("mps", "cuda")]
+    method = SimCLR(simclr.ResNetSimCLR("resnet_small", width=8), 2, LossSettings(), None)
+    layouts = [method.memory_format(torch.device(name)) for name in ("mps", "cuda")]
     assert layouts == [torch.contiguous_format, torch.channels_last]
 
 
