@@ -102,8 +102,6 @@ class DataSource:
         is_same_split = is_own and all(
             getattr(settings, key) == own[f"dataset.{key}"] for key in _SPLIT_KEYS
         )
-        # A split that was made without regard to folders has an image of nearly each.
-        is_same_split &= settings.groups != "folder" or own.get("dataset.groups") == "folder"
         recorded = origin.run.recorded("test") if origin.run and is_same_split else None
         return cls(settings, python_data, is_own, Past(recorded, origin.weights.history))
 

@@ -50,6 +50,11 @@ def stored_history(content: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"fitted_on": base64.b64encode(fitted_on.numpy().astype("<i8").tobytes()).decode()}
 
 
+def stored_splits(content: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's splits. They used to be made without regard to copies, and resume that way."""
+    return {"copies": [], **content}
+
+
 def with_training_record(final: dict[str, Any], checkpoints: Checkpoints) -> dict[str, Any]:
     """A run's final weights, with the data's fingerprints. Only checkpoints used to hold those."""
     if "training" in final:

@@ -1,7 +1,7 @@
 """Finds families of copies and near-copies: signatures propose pairs, and pixels decide."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -36,6 +36,12 @@ def families_of(store: Store, settings: DatasetSettings) -> np.ndarray:
         with atomic(entry.path) as draft:
             families.tofile(draft)
         return families
+
+
+def families_named(names: list[str], copies: Sequence[Sequence[str]]) -> np.ndarray:
+    """For each row, the first row of its family, by the names that a run recorded."""
+    family_of = {name: -1 - number for number, family in enumerate(copies) for name in family}
+    return first_with_same(np.array([family_of.get(name, row) for row, name in enumerate(names)]))
 
 
 def signatures_in(store: Store, rows: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 _STORED = "<i8"
 
 
-def contents_of(facts: np.ndarray) -> np.ndarray:
+def digests_of(facts: np.ndarray) -> np.ndarray:
     """[N, 2]: the digest of each image's file, and that of its pixels."""
     return np.stack([facts["digest"], facts["pixels"]], axis=1).astype(np.int64)
 

@@ -1,7 +1,8 @@
 """A source, decoded, labelled and split: what pretraining and evaluation both start from."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable
+from collections import defaultdict
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
@@ -13,12 +14,12 @@ from torch import Tensor
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, table, warn
 from simclr._data.classes import in_listed_order, number_classes
-from simclr._data.duplicates import families_of
-from simclr._data.history import contents_of
+from simclr._data.duplicates import families_named, families_of
+from simclr._data.history import digests_of
 from simclr._data.preprocessing import DecodeSpec, Pixels, Preprocessing
 from simclr._data.ranges import check_images
 from simclr._data.sources.catalog import TEST, Catalog
-from simclr._data.splits import NO_PAST, Past, Splits, divide
+from simclr._data.splits import NO_PAST, Copies, Past, Splits, divide
 from simclr._data.store import Store, open_store
 from simclr._data.views.pipeline import plain_view
 
@@ -27,6 +28,8 @@ CPU = torch.device("cpu")
 
 @dataclass
 class ImageSet:
+    """The images of a source, with their labels, splits and copies. Arrays have a value a row."""
+
     catalog: Catalog
     store: Store
     preprocessing: Preprocessing
@@ -35,12 +38,12 @@ class ImageSet:
     targets: np.ndarray  # NaN without a number
     strata: np.ndarray  # -1 with neither
     splits: Splits
-    find_families: Callable[[], np.ndarray]  # searches once, and only if it is called
+    copies: Copies
 
     @property
     def families(self) -> np.ndarray:
         """A number for each row, equal for copies and near-copies: the first such row."""
-        return self.find_families()
+        return self.copies.families()
 
     def load(
         self, batches: Iterable[np.ndarray], device: torch.device = CPU
@@ -52,7 +55,7 @@ class ImageSet:
     def plain(
         self, batches: Iterable[np.ndarray], device: torch.device = CPU
     ) -> Generator[Tensor, None, None]:
-        """Likewise, an encoder's inputs without augmentation."""
+        """An encoder's inputs for each batch of rows, without augmentation."""
         with closing(self.load(batches, device)) as loaded:
             yield from (plain_view(pixels, self.preprocessing) for pixels in loaded)
 
@@ -75,13 +78,20 @@ class ImageSet:
     def names(self, rows: np.ndarray) -> list[str]:
         return [self.catalog.names[row] for row in rows.tolist()]
 
+    def names_of_copies(self) -> list[list[str]]:
+        """The names in each family of several images, which a run records for its resumes."""
+        members = defaultdict(list)
+        for row in np.flatnonzero(np.bincount(self.families)[self.families] > 1).tolist():
+            members[self.families[row]].append(self.catalog.names[row])
+        return list(members.values())
+
     def unreadable(self) -> list[str]:
         return [
             f"{self.catalog.names[row]}\t{why}" for row, why in sorted(self.store.errors.items())
         ]
 
     def settings_used(self, settings: DatasetSettings) -> DatasetSettings:
-        """With what was measured or chosen in the place of each `auto`."""
+        """The settings, with what was measured or chosen in the place of each `auto`."""
         used = asdict(self.preprocessing) | {"bands": self.preprocessing.bands or "auto"}
         return settings.updated(
             **{key: value for key, value in used.items() if key in dict(settings)},
@@ -90,10 +100,11 @@ class ImageSet:
         )
 
     def contents(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
-        return contents_of(self.store.facts[rows])
+        """[n, 2] digests of each image's file and of its pixels."""
+        return self.copies.digests[rows]
 
     def fingerprint(self, rows: np.ndarray) -> str:
-        """Follows the images' content and order, not where or when they were saved."""
+        """A digest of the images' content and order, not of where or when they were saved."""
         digests = self.store.facts["digest"][rows]
         return hashlib.blake2b(digests.tobytes(), digest_size=16).hexdigest()
 
@@ -114,6 +125,7 @@ def open_images(
     past: Past = NO_PAST,
     store: Store | None = None,
 ) -> ImageSet:
+    """Decodes a catalog's images, numbers their classes and divides them into splits."""
     store = store or open_store(catalog, DecodeSpec.of(preprocessing), settings)
     if store.errors:
         listed = [f"{catalog.names[row]} ({why})" for row, why in sorted(store.errors.items())]
@@ -131,17 +143,19 @@ def open_images(
         if settings.classes:
             sets = in_listed_order(sets, settings.classes, settings.encoding)
             catalog = replace(catalog, label_sets=sets)
-    splits = divide(catalog, readable, strata, settings, past, contents_of(store.facts))
-    families = cache(partial(families_of, store, settings))
-    return ImageSet(
-        catalog, store, preprocessing, classes, labels, targets, strata, splits, families
-    )
+    families = partial(families_of, store, settings)
+    if past.recorded_copies is not None:
+        families = partial(families_named, catalog.names, past.recorded_copies)
+    copies = Copies(digests_of(store.facts), cache(families))
+    splits = divide(catalog, readable, strata, settings, past, copies)
+    return ImageSet(catalog, store, preprocessing, classes, labels, targets, strata, splits, copies)
 
 
 _MOST_CLASSES = 12
 
 
 def show_overview(images: ImageSet, source: str) -> None:
+    """Prints how many images each class has in each split."""
     splits, classes = images.splits.named(), images.classes
     # The first row counts the images without a class.
     counts = np.array(

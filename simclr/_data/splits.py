@@ -1,7 +1,10 @@
-"""Divides a catalog's rows into splits, making those that the source lacks."""
+"""Divides a catalog's rows into splits, and makes those that the source lacks.
+
+A split that is made here divides no group, such as a patient, and no family of copies.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,14 +12,17 @@ import numpy as np
 
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some
+from simclr._data.duplicates import first_with_same
 from simclr._data.history import History, is_among
 from simclr._data.sources.catalog import TEST, TRAIN, UNLABELED, VALID, Catalog, hash64
 from simclr._errors import UserError
 
+_LARGEST_LINKED = 1 / 3  # of all images, for groups that only copies hold together
+
 
 @dataclass
 class Splits:
-    """Sorted rows. `train` still has the images that pretraining holds out for validation."""
+    """The sorted rows of each split. `train` includes what pretraining holds out for validation."""
 
     train: np.ndarray
     valid: np.ndarray
@@ -30,13 +36,26 @@ class Splits:
 
 
 class Past(NamedTuple):
-    """What an earlier run has settled."""
+    """What an earlier run has settled about the splits."""
 
     recorded_test: Collection[str] | None = None
     history: History | None = None  # of its weights; None on a resume, which changes nothing
+    recorded_copies: Sequence[Sequence[str]] | None = None  # on a resume, the names in each family
 
 
 NO_PAST = Past()
+
+
+class Copies(NamedTuple):
+    """What tells which rows show the same picture."""
+
+    digests: np.ndarray  # [N, 2] of the file and of the pixels
+    families: Callable[[], np.ndarray]  # searches once, and only if it is called
+
+    def are_of(self, rows: np.ndarray, originals: np.ndarray) -> np.ndarray:
+        """Whether each row is a copy or near-copy of one of the originals."""
+        is_related = np.isin(self.families()[rows], self.families()[originals])
+        return is_related | is_among(self.digests[rows], self.digests[originals])
 
 
 def divide(
@@ -45,33 +64,36 @@ def divide(
     strata: np.ndarray,
     settings: DatasetSettings,
     past: Past = NO_PAST,
-    contents: np.ndarray | None = None,
+    copies: Copies | None = None,
 ) -> Splits:
-    """`strata` is each row's class, 0 if it has only a numeric target, or -1 if it has neither."""
+    """Sorts the readable rows into splits, and makes a test split if none has labels.
+
+    `strata` is each row's class, 0 if it has only a numeric target, or -1 if it has neither.
+    """
     readable, appended = np.split(readable, [np.searchsorted(readable, catalog.own_count)])
     given = np.array(catalog.splits or [TRAIN] * len(strata), dtype=object)[readable]
     train, valid, test, unlabeled = (
         readable[given == name] for name in (TRAIN, VALID, TEST, UNLABELED)
     )
-    _check_groups(catalog, {TRAIN: np.union1d(train, unlabeled), VALID: valid, TEST: test})
+    pool = np.union1d(train, unlabeled)
+    _check_groups(catalog, {TRAIN: pool, VALID: valid, TEST: test})
     made = train[:0]
     if not (strata[test] >= 0).any():
-        made = _made_test(catalog, train, strata, settings, past, contents)
-        made = with_their_groups(catalog, made, np.union1d(train, unlabeled))
+        made = _made_test(catalog, train, pool, strata, settings, past, copies)
     test, unlabeled = np.union1d(test, made), np.setdiff1d(unlabeled, made)
     if len(appended):
-        assert contents is not None
-        admitted = _admitted(catalog, contents, readable, appended, np.union1d(valid, test))
+        assert copies
+        admitted = _admitted(catalog, copies, readable, appended, np.union1d(valid, test))
         unlabeled = np.union1d(unlabeled, admitted)
     return Splits(np.setdiff1d(train, made), valid, test, unlabeled, made)
 
 
 def _admitted(
-    catalog: Catalog, contents: np.ndarray, own: np.ndarray, appended: np.ndarray, held: np.ndarray
+    catalog: Catalog, copies: Copies, own: np.ndarray, appended: np.ndarray, held: np.ndarray
 ) -> np.ndarray:
-    """The appended rows that are new, and have nothing to do with those that are `held` out."""
-    new = appended[~is_among(contents[appended], contents[own])]
-    admitted = np.setdiff1d(new, _appended_in_groups_of(catalog, contents, held))
+    """The rows of `dataset.unlabeled` that are new, and unrelated to those that are `held` out."""
+    new = appended[~copies.are_of(appended, own)]
+    admitted = np.setdiff1d(new, _appended_in_groups_of(catalog, copies, held))
     reasons = {
         "that the data has already": len(appended) - len(new),
         "in the groups of validation or test images": len(new) - len(admitted),
@@ -81,35 +103,44 @@ def _admitted(
     return admitted
 
 
-def _appended_in_groups_of(catalog: Catalog, contents: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """The second source may have another name for a group, which a copy of an image gives away."""
+def _appended_in_groups_of(catalog: Catalog, copies: Copies, held: np.ndarray) -> np.ndarray:
+    """The rows of `dataset.unlabeled` that share a group with the `held` rows.
+
+    That source may have another name for a group, which a copy of an image gives away.
+    """
     appended = np.arange(catalog.own_count, len(catalog.names))
-    copies = appended[is_among(contents[appended], contents[held])]
-    related = with_their_groups(catalog, np.union1d(held, copies), appended)
-    return np.intersect1d(related, appended)
+    known = np.union1d(held, appended[copies.are_of(appended, held)])
+    return _in_same_units(_first_of_groups(catalog), known, appended)
 
 
 def _made_test(
     catalog: Catalog,
     train: np.ndarray,
+    pool: np.ndarray,
     strata: np.ndarray,
     settings: DatasetSettings,
     past: Past,
-    contents: np.ndarray | None,
+    copies: Copies | None,
 ) -> np.ndarray:
-    """The recorded images, and for each class that has none, a share that is as fresh as can be."""
+    """The recorded test images, and a new share of each class that has none among them."""
     names = set(past.recorded_test or ())
     recorded = train[[catalog.names[row] in names for row in train]]
-    if names and not past.history:
-        return recorded
-    is_spent = None
-    if past.history and contents is not None:
-        is_spent = is_among(contents, past.history.fitted_on)
+    labelled = train[strata[train] >= 0]
+    kept = _in_same_units(_first_of_groups(catalog), recorded, pool)
+    if (names and not past.history) or not (settings.test_size and len(labelled)):
+        return kept
+    units = split_units(catalog, copies.families() if copies else None)
+    if len(_in_same_units(units, recorded, train)) > 1.5 * len(recorded):
+        names, recorded, kept = set(), train[:0], train[:0]  # it was made without knowing of them
+    is_seen = None
+    if past.history and copies:
+        is_seen = is_among(copies.digests, past.history.fitted_on)
         if names:  # otherwise, all encoders get one split of the same data
-            is_spent |= is_among(contents, past.history.pretrained_on)
-    labelled, seed = train[strata[train] >= 0], f"{settings.split_seed}"
-    chosen = hold_out(catalog, labelled, strata, settings.test_size, seed, is_spent=is_spent)
-    return np.union1d(recorded, chosen[~np.isin(strata[chosen], strata[recorded])])
+            is_seen |= is_among(copies.digests, past.history.pretrained_on)
+    seed = f"{settings.split_seed}"
+    chosen = hold_out(catalog, units, labelled, strata, settings.test_size, seed, is_seen=is_seen)
+    chosen = chosen[~np.isin(strata[chosen], strata[recorded])]
+    return np.union1d(kept, _in_same_units(units, chosen, pool))
 
 
 def training_and_validation(
@@ -118,38 +149,42 @@ def training_and_validation(
     pool: np.ndarray,
     strata: np.ndarray,
     settings: DatasetSettings,
-    contents: np.ndarray,
+    copies: Copies,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The source's own validation split, or else `valid_size` of its own part of the pool."""
+    """Pretraining's rows. It validates on the source's split, or else on `valid_size` of them."""
     if not settings.valid_size:
         return pool, pool[:0]
     if len(splits.valid):
         return pool, splits.valid
     seed = f"validation {settings.split_seed}"
-    own = pool[pool < catalog.own_count]
-    valid = hold_out(catalog, own, strata, settings.valid_size, seed, at_least=2)
-    related = _appended_in_groups_of(catalog, contents, valid) if catalog.appended else valid
+    own, units = pool[pool < catalog.own_count], split_units(catalog, copies.families())
+    valid = hold_out(catalog, units, own, strata, settings.valid_size, seed, at_least=2)
+    related = _appended_in_groups_of(catalog, copies, valid) if catalog.appended else valid
     return np.setdiff1d(pool, np.union1d(valid, related)), valid
 
 
 def hold_out(
     catalog: Catalog,
+    units: np.ndarray,
     rows: np.ndarray,
     strata: np.ndarray,
     share: float,
     seed: str,
     at_least: int = 1,
-    is_spent: np.ndarray | None = None,
+    is_seen: np.ndarray | None = None,
 ) -> np.ndarray:
-    """About `share` of each stratum, in whole groups, and never the last of a stratum.
+    """About `share` of each stratum, in whole `split_units`, and never the last of a stratum.
 
-    Groups are ranked by a hash of their name, so new images move few of the old ones. Those with
-    an image that `is_spent` come last.
+    Units are ranked by a hash of their name, so new images move few of the old ones. Those with
+    an image that `is_seen` by the model come last.
     """
     if not share:
         return rows[:0]
-    groups = catalog.groups
-    keys = (f"{seed} {(groups and groups[row]) or catalog.names[row]}" for row in rows.tolist())
+    groups, unit_of = catalog.groups, units[rows].tolist()
+    names = [(groups and groups[row]) or catalog.names[row] for row in rows.tolist()]
+    # A unit goes by its shortest name, since a copy that is added tends to have a longer one.
+    name_of = dict(sorted(zip(unit_of, names, strict=True), key=lambda pair: -len(pair[1])))
+    keys = (f"{seed} {name_of[unit]}" for unit in unit_of)
     _, unit, sizes = np.unique(
         np.fromiter(map(hash64, keys), np.uint64), return_inverse=True, return_counts=True
     )
@@ -162,24 +197,57 @@ def hold_out(
 
     chosen = np.zeros(len(sizes), bool)
     comes_last = np.zeros(len(sizes), bool)
-    if is_spent is not None:
-        comes_last[unit[is_spent[rows]]] = True
+    if is_seen is not None:
+        comes_last[unit[is_seen[rows]]] = True
     by_stratum = np.lexsort((comes_last, unit_strata))
-    for units in np.split(by_stratum, np.flatnonzero(np.diff(unit_strata[by_stratum])) + 1):
-        middles = np.cumsum(sizes[units]) - sizes[units] / 2
-        count = int((middles <= share * sizes[units].sum()).sum())
-        chosen[units[: min(max(count, 1), len(units) - 1)]] = True
+    for ranked in np.split(by_stratum, np.flatnonzero(np.diff(unit_strata[by_stratum])) + 1):
+        middles = np.cumsum(sizes[ranked]) - sizes[ranked] / 2
+        count = int((middles <= share * sizes[ranked].sum()).sum())
+        chosen[ranked[: min(max(count, 1), len(ranked) - 1)]] = True
     if not chosen.any() or sizes[chosen].sum() < at_least:
-        spare = np.flatnonzero(~chosen)
-        chosen[spare[: max(0, min(at_least - int(chosen.sum()), len(spare) - 2))]] = True
+        others = np.flatnonzero(~chosen)
+        chosen[others[: max(0, min(at_least - int(chosen.sum()), len(others) - 2))]] = True
     return np.asarray(rows[chosen[unit]])
 
 
-def with_their_groups(catalog: Catalog, rows: np.ndarray, pool: np.ndarray) -> np.ndarray:
-    if not (groups := catalog.groups):
-        return rows
-    taken = {groups[row] for row in rows} - {""}
-    return np.union1d(rows, pool[[groups[row] in taken for row in pool]])
+def split_units(catalog: Catalog, families: np.ndarray | None) -> np.ndarray:
+    """For each row, the first row of all that a group or a copy links it to."""
+    groups = _first_of_groups(catalog)
+    if families is None:
+        return groups
+    own = catalog.own_count  # `dataset.unlabeled` has no say in how the data is split
+    return np.concatenate([linked(groups[:own], families[:own]), groups[own:]])
+
+
+def linked(groups: np.ndarray, families: np.ndarray) -> np.ndarray:
+    """Joins groups that share a family of copies. Each array names a row's first row.
+
+    A blank tile in every slide would leave nothing to split. Such groups stay apart, and the
+    copies that then cross a split are left out of its score.
+    """
+    rows = np.arange(len(groups))
+    if (groups == rows).all():
+        return families
+    if (groups[families] == groups).all():
+        return groups
+    from scipy.sparse import coo_array, csgraph  # slow to import
+
+    links = coo_array((np.ones(len(rows)), (groups, groups[families])), shape=(len(rows),) * 2)
+    component = csgraph.connected_components(links, directed=False)[1][groups]
+    is_giant = np.bincount(component)[component] > _LARGEST_LINKED * len(rows)
+    return np.where(is_giant, groups, first_with_same(component))
+
+
+def _first_of_groups(catalog: Catalog) -> np.ndarray:
+    """For each row, the first row of its group. An image without one is a group of its own."""
+    if not catalog.groups:
+        return np.arange(len(catalog.names))
+    first: dict[str | int, int] = {}
+    return np.array([first.setdefault(name or row, row) for row, name in enumerate(catalog.groups)])
+
+
+def _in_same_units(units: np.ndarray, rows: np.ndarray, pool: np.ndarray) -> np.ndarray:
+    return pool[np.isin(units[pool], units[rows])]
 
 
 def _check_groups(catalog: Catalog, parts: dict[str, np.ndarray]) -> None:

@@ -122,6 +122,7 @@ class LeftOut(NamedTuple):
     made_test: list[str]
     validation: list[str]
     unreadable: list[str]
+    copies: list[list[str]]  # the families that those splits keep whole
 
 
 class Recorder:
@@ -142,7 +143,7 @@ class Recorder:
             device = describe_device(world.device)
             folder.record_environment({"device": device, "processes": world.size})
             write_text(folder.config, to_yaml(settings))
-            folder.record_splits(left_out.made_test, left_out.validation)
+            folder.record_splits(left_out.made_test, left_out.validation, left_out.copies)
             folder.record_unreadable(left_out.unreadable)
         step, sizes = (saved["step"], saved["training"]["log_sizes"]) if saved else (0, {})
         self._logs = Logs(folder, step, sizes)

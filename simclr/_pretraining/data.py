@@ -43,7 +43,9 @@ def source_of(
     """
     given, named = claim.settings.dataset, claim.request.named
     if claim.saved:
-        return DataSource(given, python_data, past=Past(claim.folder.recorded("test")))
+        recorded = claim.folder.recorded
+        past = Past(recorded("test"), recorded_copies=recorded("copies"))
+        return DataSource(given, python_data, past=past)
     if claim.request.made_test is not None:
         return DataSource(given, python_data, past=Past(claim.request.made_test), is_shown=True)
     stated = origin.weights.settings if origin else {}
@@ -78,7 +80,7 @@ def open_data(
     source.show(images)
     pool = np.union1d(images.splits.train, images.splits.unlabeled)
     train, valid = training_and_validation(
-        catalog, images.splits, pool, images.strata, settings, images.contents()
+        catalog, images.splits, pool, images.strata, settings, images.copies
     )
     if len(pool) < _FEWEST_IMAGES or len(train) < 2:
         raise UserError(

@@ -97,7 +97,7 @@ class Plan:
             *steps,
             eval_schedule,
             self.fingerprints(),
-            LeftOut(made_test, valid, images.unreadable()),
+            LeftOut(made_test, valid, images.unreadable(), images.names_of_copies()),
             self._weights,
         )
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from simclr._files import (
     write_json,
     write_text,
 )
+from simclr._migrations import stored_splits
 from simclr._tensor_files import FORMAT, check_version, is_simclr_file, load_tensors, write_tensors
 
 
@@ -158,19 +160,22 @@ class RunFolder:
         }
         write_json(self.environment, environment | details)
 
-    def record_splits(self, made_test: list[str], validation: list[str]) -> None:
-        write_json(self._splits, {**FORMAT, "test": made_test, "validation": validation})
+    def record_splits(
+        self, made_test: list[str], validation: list[str], copies: Sequence[list[str]] = ()
+    ) -> None:
+        names = {"test": made_test, "validation": validation, "copies": list(copies)}
+        write_json(self._splits, FORMAT | names)
 
     def record_unreadable(self, lines: list[str]) -> None:
         if lines:
             write_text(self.path / "unreadable.txt", "".join(f"{line}\n" for line in lines))
 
-    def recorded(self, split: str) -> list[str] | None:
-        """The images that the run used for `validation`, or set aside as its own `test` split."""
+    def recorded(self, split: str) -> list[Any] | None:
+        """The names in the run's `validation` or made `test` split, or in each set of `copies`."""
         if not self._splits.is_file():
             return None
         try:
-            return list(json.loads(read_text(self._splits))[split])
+            return list(stored_splits(json.loads(read_text(self._splits)))[split])
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(
                 f"{self._splits} is damaged. Restore it, or remove it to have the split made again."
