@@ -12,9 +12,9 @@ from scipy.ndimage import laplace, maximum_filter, minimum_filter, uniform_filte
 from simclr._data.signatures import LUMA
 
 _LUMA = np.array(LUMA, np.float32)
-_QUANTILES = 33
-_CLIPPED = 250
-_LEAST_CONTRAST, _LEAST_GRAIN = 10, 0.3  # rounding and JPEG alone reach these
+_GAMMAS = np.geomspace(0.5, 2, 21, dtype=np.float32)
+_LEAST_GRAIN = 0.3  # a variance that rounding and JPEG alone reach
+_TINY = 16  # a smaller image holds little to go by, so it must fit better
 
 
 class Differences(NamedTuple):
@@ -24,17 +24,20 @@ class Differences(NamedTuple):
     spot: float  # in one place more than elsewhere, as a defect does
     grain: float  # in fine detail, as the sensor's noise of two exposures does
     colour: float
+    total: float
 
 
-_LIMITS = Differences(shading=0.022, spot=4.5, grain=0.55, colour=4.2)
+# Between the planted copies and the look-alikes of `benchmarks.near_copies`.
+_LIMITS = Differences(shading=0.0122, spot=4.5, grain=0.55, colour=4.2, total=4)
 
 
 def is_same_picture(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether one is a resized, saved again, flipped, turned or brightened copy of the other."""
     first = _turned_like(first, second)
     # Clipping and blurring cannot be undone, and either image may be the original.
-    ways = (_differences(first, second), _differences(second, first))
-    return any(all(np.less(found, _LIMITS)) for found in ways)
+    ways = (_differences(*pair) for pair in ((first, second), (second, first)))
+    limits = np.multiply(_LIMITS, min(1, len(first) / _TINY))
+    return any(all(np.less(found, limits)) for found in ways)
 
 
 def _turned_like(image: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -46,37 +49,55 @@ def _turned_like(image: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _differences(original: np.ndarray, copy: np.ndarray) -> Differences:
-    toned = _toned_like(original, copy)
+    unclipped = _toned_like(original, copy)
+    toned = unclipped.clip(0, 255)
     grey, wanted = toned @ _LUMA, copy @ _LUMA
-    fitted = _fitted_to(grey, wanted)
+    edges, tone = laplace(grey), grey / 255 - 0.5
+    fitted = _best_fit(wanted, [grey, edges, laplace(edges)])  # blurs or sharpens
     residual = uniform_filter(wanted - fitted, 3)
+    # So free a curve could also hide a defect, so it serves for the shading alone.
+    shading = residual - _best_fit(residual, [tone, tone * tone, tone * tone * tone])
     # Errors are larger at edges, and where highlights were cut off before they were averaged.
-    contrast = _LEAST_CONTRAST + np.minimum(_contrast(grey), _contrast(wanted))
-    is_clipped = maximum_filter(np.maximum(original, copy).max(axis=2) >= _CLIPPED, 3)
-    usual = 1 + contrast * np.quantile(np.abs(residual) / contrast, 0.9)
-    tint = uniform_filter(toned - copy - (grey - wanted)[:, :, None], (7, 7, 1))
+    cut_off = maximum_filter((unclipped - toned) @ _LUMA, 5)
+    contrasts = np.array([_contrast(grey), _contrast(wanted)]) + 4 * cut_off
+    common = 10 + contrasts.min(axis=0)  # a defect has contrast in just one of them
+    usual = 1 + cut_off + common * max(np.quantile(np.abs(residual) / common, 0.9), 0.01)
+    chroma = toned - grey[:, :, None]
+    tint = uniform_filter(chroma - copy + wanted[:, :, None], (7, 7, 1))
+    fine_chroma = chroma - uniform_filter(chroma, (3, 3, 1))  # which JPEG keeps badly
     return Differences(
-        float(np.mean(np.abs(uniform_filter(residual, 5)) / contrast)),
-        float(np.max(np.abs(residual) / usual * ~is_clipped)),
-        1 - float(np.quantile(_local_correlation(_detail(fitted), _detail(wanted)), 0.25)),
-        float(np.sqrt(np.mean(tint**2))),
+        shading=float(np.mean(np.abs(uniform_filter(shading, 5)) / (25 + contrasts.mean(axis=0)))),
+        spot=float(np.max(np.abs(residual) / usual)),
+        grain=1 - float(np.quantile(_local_correlation(_detail(fitted), _detail(wanted)), 0.25)),
+        colour=_rms(tint) / (1 + _rms(fine_chroma) / 8),
+        total=_rms(residual),
     )
 
 
 def _toned_like(image: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Histogram matching, with one curve for all colours so that a hue cannot change."""
-    places = np.linspace(0, image.size - 1, _QUANTILES).astype(int)
-    own, wanted = (np.sort(each, axis=None)[places] for each in (image, other))
-    return np.interp(image, own + 1e-3 * np.arange(_QUANTILES), wanted).astype(np.float32)
+    """The best fit by a gamma, a gain and an offset. All colours share them, so hues stay."""
+    own, wanted = (uniform_filter(each, (3, 3, 1))[1::3, 1::3].ravel() for each in (image, other))
+    is_intact = (wanted > 3) & (wanted < 245)
+    if is_intact.sum() < 16:
+        return image
+    curves, wanted = (own[is_intact].clip(0) / 255) ** _GAMMAS[:, None], wanted[is_intact]
+    means = curves.mean(axis=1)
+    curves -= means[:, None]
+    covariances = curves @ (wanted - wanted.mean())
+    gains = covariances.clip(0) / (np.square(curves).sum(axis=1) + 1e-9)
+    best = np.argmax(gains * covariances)
+    return gains[best] * ((image.clip(0) / 255) ** _GAMMAS[best] - means[best]) + wanted.mean()
 
 
-def _fitted_to(grey: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The best fit by a smooth change of tone, and by blurring or sharpening."""
-    tone, edges = (grey - grey.mean()) / (grey.std() + 1e-3), laplace(grey)
-    terms = [np.ones_like(tone), tone, tone * tone, tone * tone * tone, edges, laplace(edges)]
-    design = np.reshape(terms, (len(terms), -1)).astype(np.float64)
+def _best_fit(wanted: np.ndarray, terms: list[np.ndarray]) -> np.ndarray:
+    """The sum of a constant and the weighted terms that is nearest to `wanted`."""
+    design = np.array([np.ones_like(wanted), *terms], float).reshape(len(terms) + 1, -1)
     weights = np.linalg.lstsq(design @ design.T, design @ wanted.ravel(), rcond=None)[0]
-    return (weights @ design).reshape(grey.shape).astype(np.float32)
+    return (weights @ design).reshape(wanted.shape).astype(np.float32)
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))
 
 
 def _detail(grey: np.ndarray) -> np.ndarray:

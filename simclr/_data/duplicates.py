@@ -19,7 +19,7 @@ from simclr._data.workers import Chunk, chunk_rows, decode_chunks, workers_for
 from simclr._files import atomic
 from simclr._fingerprints import fingerprint
 
-_VERSION = 1  # raise it whenever other families are found
+_VERSION = 2  # raise it whenever other families are found
 _SIDE = 96  # at which two images are compared, unless one is smaller
 
 
@@ -105,9 +105,9 @@ def _levels(store: Store, rows: np.ndarray, side: int) -> Iterator[np.ndarray]:
         if bands != 3:
             values = values.mean(axis=3, keepdims=True).repeat(3, axis=3)
         for place in np.flatnonzero(chunk.facts["depth"]):
-            values[place] -= values[place].min()
-            values[place] *= 255 / (values[place].max() or 1)
-        yield values.astype(np.float16)
+            low, high = np.quantile(values[place], (0.001, 0.999))  # passes over hot pixels
+            values[place] = (values[place] - low) * (255 / (high - low or 1))
+        yield values.clip(0, 255).astype(np.float16)
 
 
 def _shrunk(images: np.ndarray, side: int) -> np.ndarray:
