@@ -12,9 +12,11 @@ from feature_eval._leakage import Identities, Leaks, announce, find_leaks
 from feature_eval._settings import LabelSettings
 from feature_eval._tasks.task import Task
 from simclr._console import notice, some, warn
+from simclr._data.duplicates import first_with_same
 from simclr._data.history import History, is_among
 from simclr._data.image_set import ImageSet
 from simclr._data.sources.dispatch import source_name
+from simclr._data.splits import linked
 from simclr._errors import UserError
 
 _FOLDS = 5
@@ -130,6 +132,12 @@ class EvalData:
             raise UserError(
                 f"the training split has {len(self.train):,} labelled {self.unit} with "
                 f"{labels} different labels, and at least 2 are needed. {_HOW_TO_LABEL}"
+            )
+        is_one_group = self.groups is not None and len(set(self.groups[self.train])) == 1
+        if needs_test and not len(self.test) and is_one_group:
+            raise UserError(
+                f"all labelled {self.unit} are in one group, which no test split may divide. Add "
+                "other groups, or set dataset.groups=none if they are independent."
             )
         if needs_test and not len(self.test):
             raise UserError(
@@ -279,23 +287,21 @@ class EvalData:
         return Folds(pairs, "cross-validation" if len(used) > 1 else "held-out training images")
 
     def unseen(self, rows: np.ndarray, fitting: np.ndarray) -> np.ndarray:
-        """The rows that are no copy of one in `fitting`, or of one that the encoder knows."""
+        """One row of each family that is not in `fitting`, and that the encoder does not know."""
         if not self.identities:
             return rows
         known = fitting[:0] if self.is_known is None else np.flatnonzero(self.is_known)
         families = self.identities.families
-        return rows[~np.isin(families[rows], families[np.union1d(fitting, known)])]
+        rows = rows[~np.isin(families[rows], families[np.union1d(fitting, known)])]
+        return rows[np.unique(first_with_same(families[rows]))]
 
     def independent_units(self, rows: np.ndarray) -> np.ndarray:
-        """A number for each row, equal within a group, or without groups within a family."""
-        if self.groups is not None:
-            return np.asarray(self.groups[rows])
+        """A number for each row, equal for rows that a group or a copy links."""
+        units = rows if self.groups is None else self.groups[rows]
         if not self.identities:
-            return rows
-        _, first, family = np.unique(
-            self.identities.families[rows], return_index=True, return_inverse=True
-        )
-        return np.asarray(rows[first][family])
+            return units
+        families = self.identities.families[rows]
+        return units[linked(first_with_same(units), first_with_same(families))]
 
     def _fold_numbers(self, seed: int) -> np.ndarray:
         """Each training row's fold. The units of each class are dealt out like cards."""

@@ -55,8 +55,9 @@ def _run(
 ) -> dict[str, Any]:
     with claimed(request, MODEL, world) as claim:
         if claim.saved:
-            recorded = claim.folder.recorded("test")
-            source = DataSource(claim.settings.dataset, source.python_data, past=Past(recorded))
+            recorded = claim.folder.recorded
+            past = Past(recorded("test"), recorded_copies=recorded("copies"))
+            source = DataSource(claim.settings.dataset, source.python_data, past=past)
         if claim.is_finished:
             return _earlier_results(claim, encoder, source, custom, world)
         plan = make_plan(claim, encoder, source, custom, world)

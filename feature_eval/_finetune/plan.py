@@ -25,7 +25,7 @@ from simclr._console import notice, table
 from simclr._data.history import History
 from simclr._data.image_set import ImageSet
 from simclr._data.sources.dispatch import source_name
-from simclr._data.splits import hold_out
+from simclr._data.splits import hold_out, split_units
 from simclr._engine import planning
 from simclr._engine.batches import Batches, Order
 from simclr._engine.distributed import World
@@ -81,8 +81,10 @@ class Plan:
 
     def training(self, world: World) -> Training[Any]:
         settings, feed, data, order = self.settings, self.feed, self.data, self._order()
+        unreadable, copies = [], []
         if self.images:
             self.images.store.keep_on(world.device)
+            unreadable, copies = self.images.unreadable(), self.images.names_of_copies()
         made_test, valid = (
             [feed.catalog.names[row] for row in rows]
             for rows in (feed.splits.made_test, data.valid)
@@ -94,7 +96,7 @@ class Plan:
             Step(self.method, feed.views, self._optimizer(), settings, world),
             *planning.timing(settings, order.steps_per_epoch, between),
             self.fingerprints,
-            LeftOut(made_test, valid, self.images.unreadable() if self.images else []),
+            LeftOut(made_test, valid, unreadable, copies),
             self._weights,
         )
 
@@ -183,7 +185,7 @@ def make_plan(
     if claim.saved:
         is_from_probe = began_from_probe(claim.saved)
     images, feed, data = _open_data(settings, encoder, source, world)
-    train, valid = _train_and_validation(data, feed, settings)
+    train, valid = _train_and_validation(data, feed, images, settings)
     data = data.with_validation(train, valid)
     fingerprints = {**_fingerprints(data, valid, feed), **fingerprint_of(encoder)}
     if settings.dataset.valid_size and len(data.valid) < 2:
@@ -238,7 +240,7 @@ def _open_data(
 
 
 def _train_and_validation(
-    data: EvalData, feed: Feed[Any], settings: FinetuneSettings
+    data: EvalData, feed: Feed[Any], images: ImageSet | None, settings: FinetuneSettings
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows to train and to validate on. With part of the labels, both come out of that part."""
     drawn = data.at_most(data.draws(settings)[0].train, settings.max_samples, settings.seed)
@@ -246,7 +248,8 @@ def _train_and_validation(
     share = settings.dataset.valid_size
     if not (share and len(valid)) or settings.has_budget:
         strata, seed = data.task.strata(data.targets), f"validation {settings.dataset.split_seed}"
-        valid = hold_out(feed.catalog, drawn, strata, share, seed, at_least=0)
+        units = split_units(feed.catalog, images.copies.families() if images else None)
+        valid = hold_out(feed.catalog, units, drawn, strata, share, seed, at_least=0)
     if len(valid) < 2:
         valid = valid[:0]
     train = np.setdiff1d(drawn, valid)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
@@ -38,12 +38,13 @@ class ImageSet:
     targets: np.ndarray  # NaN without a number
     strata: np.ndarray  # -1 with neither
     splits: Splits
-    copies: Copies
+    copies: Copies  # as the splits know them: on a resume, as the run did when it began
+    find_families: Callable[[], np.ndarray]  # searches once, and only if it is called
 
     @property
     def families(self) -> np.ndarray:
         """A number for each row, equal for copies and near-copies: the first such row."""
-        return self.copies.families()
+        return self.find_families()
 
     def load(
         self, batches: Iterable[np.ndarray], device: torch.device = CPU
@@ -80,9 +81,9 @@ class ImageSet:
 
     def names_of_copies(self) -> list[list[str]]:
         """The names in each family of several images, which a run records for its resumes."""
-        members = defaultdict(list)
-        for row in np.flatnonzero(np.bincount(self.families)[self.families] > 1).tolist():
-            members[self.families[row]].append(self.catalog.names[row])
+        families, members = self.copies.families(), defaultdict(list)
+        for row in np.flatnonzero(np.bincount(families)[families] > 1).tolist():
+            members[families[row]].append(self.catalog.names[row])
         return list(members.values())
 
     def unreadable(self) -> list[str]:
@@ -143,12 +144,14 @@ def open_images(
         if settings.classes:
             sets = in_listed_order(sets, settings.classes, settings.encoding)
             catalog = replace(catalog, label_sets=sets)
-    families = partial(families_of, store, settings)
+    families = known = cache(partial(families_of, store, settings))
     if past.recorded_copies is not None:
-        families = partial(families_named, catalog.names, past.recorded_copies)
-    copies = Copies(digests_of(store.facts), cache(families))
+        known = cache(partial(families_named, catalog.names, past.recorded_copies))
+    copies = Copies(digests_of(store.facts), known)
     splits = divide(catalog, readable, strata, settings, past, copies)
-    return ImageSet(catalog, store, preprocessing, classes, labels, targets, strata, splits, copies)
+    return ImageSet(
+        catalog, store, preprocessing, classes, labels, targets, strata, splits, copies, families
+    )
 
 
 _MOST_CLASSES = 12

@@ -50,7 +50,7 @@ class Copies(NamedTuple):
     """What tells which rows show the same picture."""
 
     digests: np.ndarray  # [N, 2] of the file and of the pixels
-    families: Callable[[], np.ndarray]  # searches once, and only if it is called
+    families: Callable[[], np.ndarray]  # called only where they are needed
 
     def are_of(self, rows: np.ndarray, originals: np.ndarray) -> np.ndarray:
         """Whether each row is a copy or near-copy of one of the originals."""
