@@ -281,19 +281,24 @@ class EvalData:
             pairs += [(rows[fold != at], rows[fold == at]) for at in used]
         if np.bincount(self.task.strata(self.targets[rows])).max() < 2 or not fold.any():
             return Folds([], "nothing: too few labels to hold any out")
-        pairs = [(fitting, self.unseen(held_out, fitting)) for fitting, held_out in pairs]
+        pairs = [(x, self._without_repeats(self.unseen(held_out, x))) for x, held_out in pairs]
         if not (pairs := [pair for pair in pairs if len(pair[1])]):
             return Folds([], "nothing: the encoder was trained on all of these labels")
         return Folds(pairs, "cross-validation" if len(used) > 1 else "held-out training images")
 
     def unseen(self, rows: np.ndarray, fitting: np.ndarray) -> np.ndarray:
-        """One row of each family that is not in `fitting`, and that the encoder does not know."""
+        """The rows that are no copy of one in `fitting`, or of one that the encoder knows."""
         if not self.identities:
             return rows
         known = fitting[:0] if self.is_known is None else np.flatnonzero(self.is_known)
         families = self.identities.families
-        rows = rows[~np.isin(families[rows], families[np.union1d(fitting, known)])]
-        return rows[np.unique(first_with_same(families[rows]))]
+        return rows[~np.isin(families[rows], families[np.union1d(fitting, known)])]
+
+    def _without_repeats(self, rows: np.ndarray) -> np.ndarray:
+        """The first row of each family. Its copies would only overstate the evidence."""
+        if not self.identities:
+            return rows
+        return rows[np.unique(first_with_same(self.identities.families[rows]))]
 
     def independent_units(self, rows: np.ndarray) -> np.ndarray:
         """A number for each row, equal for rows that a group or a copy links."""
