@@ -15,7 +15,7 @@ max_minutes: null
 batch_size: auto
 # Images per forward pass. `auto` splits a batch that would not fit in memory.
 micro_batch_size: auto
-# `auto` is `muon` for `resnet_small`, unless a rate or decay is set, and otherwise `adam`.
+# `auto` is `adam`, but `muon` to fine-tune `resnet_small` without a stated rate or decay.
 optimizer: auto
 # The peak rate, before scaling. `auto` suits the optimizer and the backbone.
 learning_rate: auto

@@ -137,7 +137,7 @@ class TrainingSettings(CommonSettings):
     micro_batch_size: Auto | Count = "auto"
     """Images per forward pass. `auto` splits a batch that would not fit in memory."""
     optimizer: Auto | Optimizer = "auto"
-    """`auto` is `muon` for `resnet_small`, unless a rate or decay is set, and otherwise `adam`."""
+    """`auto` is `adam`, but `muon` to fine-tune `resnet_small` without a stated rate or decay."""
     learning_rate: Auto | Positive = "auto"
     """The peak rate, before scaling. `auto` suits the optimizer and the backbone."""
     learning_rate_scaling: Annotated[Literal["none", "linear", "sqrt"], NoneIsAWord] = "none"

@@ -52,7 +52,7 @@ def with_precision(settings: S, world: World) -> S:
 
 
 def with_optimizer(settings: S, suits_muon: bool) -> S:
-    """A rate or a decay that comes without an optimizer is one for Adam."""
+    """Settles a fine-tune's optimizer. A rate or a decay that comes without one is for Adam."""
     is_open = settings.learning_rate == settings.weight_decay == "auto"
     usual = "muon" if suits_muon and is_open and not settings.coupled_weight_decay else "adam"
     return settings.updated(optimizer=or_else(settings.optimizer, usual))

@@ -113,6 +113,7 @@ class Muon(torch.optim.AdamW):
         weight.mul_(1 - rate * decay).add_(update, alpha=-rate * scale)
 
 
+ADAM_BETAS = (0.9, 0.999)
 _ADAM_BESIDE_MUON = 0.15  # the rate of norms and biases, as a share of Muon's
 # Class tokens and position embeddings hold values, and do not map them.
 _EMBEDDING = re.compile(r"(token|pos_embed|position|class_embedding)[^.]*$|position_embeddings?\.")
@@ -126,7 +127,9 @@ def scaled_rate(rate: float, settings: SettledTraining) -> float:
 
 
 def build_optimizer(
-    parts: Sequence[tuple[nn.Module, float]], settings: SettledTraining
+    parts: Sequence[tuple[nn.Module, float]],
+    settings: SettledTraining,
+    betas: tuple[float, float] = ADAM_BETAS,
 ) -> torch.optim.Optimizer:
     """Builds the optimizer for `parts` of a model, each on its device and with its rate."""
     groups = [group for part, rate in parts for group in _groups(part, rate, settings)]
@@ -134,7 +137,7 @@ def build_optimizer(
     fused = settings.amp_backend == "native" and groups[0]["params"][0].device.type in _FUSING
     # Muon leaves Adam little to do, and fuses it only so that an overflow needs no read.
     fused = fused and (settings.optimizer != "muon" or settings.precision == "fp16")
-    optimizer = _optimizer(groups, settings, fused)
+    optimizer = _optimizer(groups, settings, betas, fused)
 
     def as_chosen_now(_: object, state: dict[str, Any]) -> dict[str, Any]:
         """Adapts a saved state, which may come from another device or release."""
@@ -146,11 +149,11 @@ def build_optimizer(
 
 
 def _optimizer(
-    groups: list[dict[str, Any]], settings: SettledTraining, fused: bool
+    groups: list[dict[str, Any]], settings: SettledTraining, betas: tuple[float, float], fused: bool
 ) -> torch.optim.Optimizer:
     if settings.optimizer == "adam":
         adam = torch.optim.Adam if settings.coupled_weight_decay else torch.optim.AdamW
-        return adam(groups, fused=fused)
+        return adam(groups, betas=betas, fused=fused)
     if settings.optimizer == "sgd":
         sgd = torch.optim.SGD(groups, momentum=settings.momentum, fused=fused)
         # If fp16 overflows in the first step, the fused kernel leaves its new buffers unset.

@@ -52,6 +52,7 @@ def run_pretraining(
         with Run(plan.training(world, monitor.fewest_steps_between()), claim, world) as run:
             _train(run, monitor, plan.settings, world)
             _say_next_steps(plan, run.folder)
+            _mention_fast(plan, claim.requested)
             return run.folder.path
 
 
@@ -116,6 +117,14 @@ def _summary(values: dict[str, float]) -> str:
     return "".join(
         phrase.format(values[name]) for name, phrase in phrases.items() if name in values
     )
+
+
+def _mention_fast(plan: Plan, requested: dict[str, Any]) -> None:
+    """After a run that left the recipe to us, points to the one that learns faster."""
+    keys = ("optimizer", "learning_rate", "model.base_model")
+    is_default = all(requested[key] == "auto" for key in keys)
+    if is_default and not (plan.settings.fine_tune_from or plan.settings.own_parts):
+        say("For more accuracy in the same time, try --config fast (Muon and four views).")
 
 
 def _say_next_steps(plan: Plan, folder: RunFolder) -> None:

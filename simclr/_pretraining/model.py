@@ -81,6 +81,7 @@ def view_scale_for_patches(side: int, patch: int | None) -> float:
 
 
 _STOCK_SMALL_STEM_UP_TO = 64
+_LAYER_SCALES, _HEAD_SCALE = (1, 3, 3, 10), 30  # of the small network's first weights, under Adam
 
 
 def build_network(
@@ -104,6 +105,8 @@ def build_network(
         options["base_model"] = replace(source.architecture, **parts)
     with seeded(settings.seed):
         network = ResNetSimCLR(**options)
+    if not source and is_tuned_for_adam(settings, network):
+        _scale_for_adam(network, settings)
     if source:
         _take_weights(network, source)
     if blocks != "all":
@@ -121,6 +124,30 @@ def build_network(
             )
             _first_layer(network).requires_grad_()
     return network
+
+
+def is_tuned_for_adam(settings: PretrainSettings, network: ResNetSimCLR) -> bool:
+    """Whether Adam trains the whole small network, for which it has its own rate and betas."""
+    is_small = network._architecture.base_model == SMALL
+    return is_small and settings.optimizer == "adam" and settings.model.train_blocks == "all"
+
+
+@torch.no_grad()
+def _scale_for_adam(network: ResNetSimCLR, settings: PretrainSettings) -> None:
+    """Gives each layer its own pace, by the scale of its first weights.
+
+    Adam moves all weights by about the same amount, and the norm after a layer undoes its scale.
+    So a layer that starts ten times as large learns as if at a tenth of the rate.
+    """
+    convolutions = (part for part in network.backbone.modules() if isinstance(part, nn.Conv2d))
+    for layer, scale in zip(convolutions, _LAYER_SCALES, strict=True):
+        layer.weight *= scale
+    # Only the cosine undoes the scale of the head's last layer.
+    is_cosine = settings.loss.use_cosine_similarity and "loss" not in settings.own_parts
+    for part in network.head:
+        if isinstance(part, nn.Linear) and network._head_shape.norm and is_cosine:
+            for weight in part.parameters():
+                weight *= _HEAD_SCALE
 
 
 def _first_layer(network: ResNetSimCLR) -> nn.Module:

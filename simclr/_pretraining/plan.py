@@ -32,7 +32,7 @@ from simclr._models.backbones import size_step
 from simclr._models.network import ResNetSimCLR, count_features
 from simclr._models.state_dict import state_of
 from simclr._models.weights import Start, Weights
-from simclr._optim.optimizers import build_optimizer
+from simclr._optim.optimizers import ADAM_BETAS, build_optimizer
 from simclr._optim.schedule import Schedule
 from simclr._pretraining.custom_parts import CustomParts
 from simclr._pretraining.data import CPU_SIDE, Data, open_data
@@ -40,6 +40,7 @@ from simclr._pretraining.model import (
     budget_of,
     build_network,
     crop_scale_for,
+    is_tuned_for_adam,
     view_scale_for,
     view_scale_for_patches,
     with_model,
@@ -48,6 +49,8 @@ from simclr._pretraining.replay_plan import Replaying, plan_replay
 from simclr._runs.resume import Fingerprints
 
 _BLUR_FROM = 96
+_SMALL_BOOST, _SMALL_ADAM_BOOST = 5, 15  # the small network's rate, over a stock ResNet's
+_SMALL_BETAS = (0.7, 0.95)  # a run of some hundred steps needs a short memory
 _HEAD_BOOST = 3  # over the rate of the last blocks
 # Without CUDA, `epochs: auto` trains on so many images: a few minutes of the small network.
 _CPU_IMAGES, _BF16_IMAGES, _MPS_IMAGES, _MOST_EPOCHS = 70_000, 160_000, 300_000, 200
@@ -76,7 +79,8 @@ class Plan:
         parts: list[tuple[nn.Module, float]] = [(network, rate)]
         if settings.model.train_blocks != "all":
             parts = [(network.backbone, rate), (network.head, _HEAD_BOOST * rate)]
-        optimizer = build_optimizer(parts, settings)
+        betas = _SMALL_BETAS if is_tuned_for_adam(settings, network) else ADAM_BETAS
+        optimizer = build_optimizer(parts, settings, betas)
         made_test, valid = images.names(images.splits.made_test), images.names(self.data.valid)
         fresh = Batches(
             order, partial(images.load, device=world.device), torch.tensor(images.labels)
@@ -138,6 +142,7 @@ def make_plan(
     `start` has the weights to go on from. On a resume, they are not the run's `first`.
     """
     device, given = world.device, planning.with_precision(given, world)
+    given = given.updated(optimizer=or_else(given.optimizer, "adam"))
     catalog = source.catalog()
     start = start and source.sized(start, catalog, device)
     data = open_data(source, catalog, start.preprocessing if start else None, own.augment, device)
@@ -156,7 +161,6 @@ def make_plan(
     network.to(memory_format=method.memory_format(device))
 
     given = with_model(given, network).updated(dataset=data.settings, augment=augment)
-    given = planning.with_optimizer(given, suits_muon=architecture.base_model == SMALL)
     example = torch.zeros(views.count, shape[2], *views.size)
     work = _workload(given, network, example, len(data.train), max(shape[:2]), device)
     settings = planning.settle(SettledPretraining, given, work, world)
@@ -214,7 +218,11 @@ def _workload(
     device: torch.device,
 ) -> Workload:
     is_small = network._architecture.base_model == SMALL
-    boost = (5 if is_small else 1) * (0.2 if settings.fine_tune_from else 1)
+    boost: float = _SMALL_BOOST if is_small else 1
+    if is_tuned_for_adam(settings, network):
+        boost = _SMALL_ADAM_BOOST
+    if settings.fine_tune_from:
+        boost *= 0.2
     batch = 128 if device.type != "cuda" else 512 if side <= CPU_SIDE else 256
     epochs = partial(default_epochs, images, device, settings.precision)
     return Workload(network, example, images, batch, planning.usual_rate(settings, boost), epochs)

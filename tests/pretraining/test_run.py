@@ -82,6 +82,7 @@ def test_it_says_its_plan_and_what_comes_next(shapes, capsys):
     out, err = capsys.readouterr()
     assert "84 training, 6 validation, 33 test (left out)" in out and "(auto:" in out
     assert "python -m feature_eval.linear --ckpt 'my run'" in out
+    assert "optimizer  adam" in out and out.count("--config fast") == 1
     assert "linear warm-up over 1 step, then cosine decay to 0" in out
     # A view has 167 others in a training batch, and 11 among the validation images.
     assert re.search(r"\(chance is 5.118\), validation loss [\d.]+ \(chance is 2.398\)", out)
@@ -263,7 +264,7 @@ def test_close_ups_are_taken_only_where_the_views_are_left_open(
 @pytest.mark.parametrize(
     ("stated", "optimizer", "readout"),
     [
-        ({}, "muon", "mirrored"),
+        ({}, "adam", "mirrored"),
         ({"learning_rate": 0.01, "model.readout": "last"}, "adam", "last"),
         ({"coupled_weight_decay": True, "augment.flip_probability": 0}, "adam", "layers"),
     ],
@@ -272,3 +273,23 @@ def test_the_optimizer_and_the_readout_follow_what_is_stated(stated, optimizer, 
     settings = TINY | stated | {"max_steps": 1, "monitor.enabled": False}
     used = saved(simclr.pretrain(settings, data=patterns(range(8))) / "encoder.pt")["settings"]
     assert (used["optimizer"], used["model.readout"]) == (optimizer, readout)
+
+
+def test_fast_keeps_muon_and_does_not_advertise_itself(capsys):
+    settings = TINY | {"max_steps": 1, "monitor.enabled": False}
+    run = simclr.pretrain(["fast", settings], data=patterns(range(8)))
+    used = saved(run / "encoder.pt")["settings"]
+    assert (used["optimizer"], used["learning_rate"]) == ("muon", 0.1)
+    assert "--config fast" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("stated", [{}, {"loss.use_cosine_similarity": False}], ids=str)
+def test_adams_scaled_weights_start_from_the_same_loss(stated):
+    settings = TINY | stated | {"max_steps": 1, "monitor.enabled": False}
+    adam, sgd = (
+        simclr.pretrain(settings, data=patterns(range(16)), optimizer=name, learning_rate=1e-30)
+        for name in ("adam", "sgd")
+    )
+    assert metrics(adam, "train_loss") == pytest.approx(metrics(sgd, "train_loss"), rel=0.01)
+    found, stock = (saved(run / "encoder.pt")["backbone"] for run in (adam, sgd))
+    torch.testing.assert_close(found["expansion.0.weight"], 10 * stock["expansion.0.weight"])
