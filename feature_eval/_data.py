@@ -74,7 +74,7 @@ class EvalData:
         data, made = cls._as_listed(inputs, kind), inputs.images.splits.made_test
         assert data.identities
         test, nothing = data.test, data.test[:0]
-        if not len(test) or (len(made) and data.identities.is_fitted[made].all()):
+        if not len(test) or (len(made) and data.identities.is_known[made].all()):
             test = np.union1d(test, np.union1d(data.train, data.valid))
         return replace(data, train=nothing, valid=nothing, test=test).protected(is_fitting=False)
 
@@ -88,7 +88,7 @@ class EvalData:
             raise UserError(_why_unlabelled(images, source_name(inputs.source.settings)))
         for encoder in inputs.encoders:
             inputs.source.note_other_split(images, encoder)
-        is_fitted = is_among(images.contents(), inputs.history.fitted_on)
+        identities = Identities.of(images.families, images.contents(), images.sketches)
         data = cls(
             task,
             targets,
@@ -98,7 +98,7 @@ class EvalData:
             unlabeled=np.union1d(np.setdiff1d(splits.train, train), splits.unlabeled),
             groups=group_numbers(catalog.groups),
             bag_names=catalog.bags,
-            identities=Identities(images.families, images.contents(), is_fitted),
+            identities=identities.seen_by(inputs.history),
             warnings=tuple(inputs.warnings),
         )
         return data.for_encoder(inputs.encoders[0].weights.history) if inputs.encoders else data
@@ -167,19 +167,20 @@ class EvalData:
     def for_encoder(self, history: History) -> Self:
         """Notes what the encoder that is to be judged has seen."""
         assert self.identities
-        digests, seen = self.identities.digests, history.pretrained_on
+        families, digests, _, sketches, _ = self.identities
+        seen = history.pretrained_on
         return replace(
             self,
-            is_known=is_among(digests, history.fitted_on),
+            is_known=Identities.of(families, digests, sketches).seen_by(history).is_known,
             is_pretrained=is_among(digests, seen) if len(seen) else None,
         )
 
     def without_fitted(self, history: History) -> Self:
         """Also leaves out of the held-out splits what another encoder was trained on."""
         assert self.identities
-        is_fitted = self.identities.is_fitted | is_among(self.identities.digests, history.fitted_on)
-        identities = self.identities._replace(is_fitted=is_fitted)
-        return replace(self, identities=identities).protected(is_fitting=False)
+        return replace(self, identities=self.identities.seen_by(history)).protected(
+            is_fitting=False
+        )
 
     def noting_known_labels(self, encoder: str) -> Self:
         """Warns, ahead of a label budget, that the encoder has had more labels than are drawn."""
@@ -203,8 +204,12 @@ class EvalData:
     def examples(self, features: FeatureStore, rows: np.ndarray) -> Examples:
         return Examples(*features.locate(rows), self.targets[rows], features.widths)
 
-    def digests_of(self, rows: np.ndarray) -> np.ndarray:
-        return np.unique(self.identities.digests[rows]) if self.identities else rows[:0]
+    def history_of(self, rows: np.ndarray) -> History:
+        """What a model that is fitted on these rows must remember."""
+        if not self.identities:
+            return History()
+        digests, sketches = self.identities.digests[rows], self.identities.sketches[rows]
+        return History(np.unique(digests), fitted_sketches=sketches[sketches[:, 1] > 0])
 
     def test_counts(self) -> dict[str, Any]:
         """As results.json has them, with None for what is not known."""

@@ -23,7 +23,7 @@ from feature_eval._tasks.regression import Regression
 from feature_eval._tasks.task import Columns, Task
 from simclr._config.dataset import DatasetSettings
 from simclr._console import some
-from simclr._data.history import is_among
+from simclr._data.sketches import WORDS, resembles
 from simclr._data.sources.labels import SEPARATOR
 from simclr._errors import UserError, first_line
 from simclr._files import atomic, read_text, unescape_formula, write_csv
@@ -43,8 +43,8 @@ class FeatureFile(NamedTuple):
     encoder: str | None  # tells apart the encoders that wrote our files
     groups: list[str] | None
     bags: list[str] | None  # what `level=group` pools, where that is finer than the groups
-    digests: np.ndarray | None  # [N, 2]
-    is_fitted: np.ndarray  # the encoder was trained on its label
+    source: str | None  # the same in the files that one call wrote
+    identities: Identities | None
     is_pretrained: np.ndarray | None
     widths: tuple[int, ...]  # of each encoder, if several were joined
 
@@ -98,7 +98,7 @@ def open_feature_files(
     """Opens a training and a test file as one source, with the training file's rows first."""
     uses_groups = settings.groups != "none"
     test = read_features(test_path.expanduser(), kind, uses_groups)
-    train = test._replace(targets=test.targets[:0], groups=None, bags=None, digests=None)
+    train = test._replace(targets=test.targets[:0], groups=None, bags=None, identities=None)
     if train_path:
         train = read_features(train_path.expanduser(), kind, uses_groups)
         _check_pair(train, test, f"{train_path} and {test_path}")
@@ -121,17 +121,25 @@ def open_feature_files(
         data = replace(data, groups=group_numbers(groups), bag_names=bags)
     if test.is_pretrained is not None:
         data = replace(data, is_pretrained=np.pad(test.is_pretrained, (count, 0)))
-    if test.digests is not None:
-        # Rows without digests get numbers that match nothing else.
-        theirs = np.arange(2 * count).reshape(-1, 2) if train.digests is None else train.digests
-        digests = np.concatenate([theirs, test.digests])
-        is_known = np.concatenate([train.is_fitted[:count], test.is_fitted])
-        is_fitted = is_known | is_among(digests, head.fitted_on) if head else is_known
-        identities = Identities(digests[:, 1], digests, is_fitted)
-        data = replace(data, identities=identities, is_known=is_known)
+    if test.identities:
+        identities = _joined_identities(train, test.identities, train.source == test.source)
+        with_head = identities.seen_by(head.history) if head else identities
+        data = replace(data, identities=with_head, is_known=identities.is_known)
     blocks = [(rows[:count], train.features), (rows[count:], test.features)]
     widths = train.widths or (train.features.shape[1],)
     return FixedFeatures(blocks, widths), data.protected(is_fitting=bool(train_path))
+
+
+def _joined_identities(train: FeatureFile, test: Identities, is_one_source: bool) -> Identities:
+    """Those of both files' rows. Families are known within a source, and sketches go between."""
+    count = len(train.targets)
+    unique = np.arange(2 * count).reshape(-1, 2)  # numbers that match nothing else
+    own = train.identities or Identities.of(
+        unique[:, 0], unique, np.zeros((count, WORDS), np.int64)
+    )
+    if not is_one_source:
+        test = test._replace(resembles_fitted=resembles(test.sketches, own.sketches))
+    return Identities(*map(np.concatenate, zip(own, test, strict=True)))
 
 
 def _refuse_label_sets(classes: list[str], path: Path) -> None:
@@ -195,17 +203,22 @@ def read_features(path: Path, kind: type[Task], uses_groups: bool = True) -> Fea
         _group_names(content.get(key), len(targets), path) if uses_groups else None
         for key in ("groups", "bags")
     )
-    digests, pixel_digests, fitted, pretrained = (
-        None if content.get(key) is None else np.asarray(content[key])
-        for key in ("digests", "pixel_digests", "fitted", "pretrained")
-    )
-    if digests is not None:
-        digests = np.stack([digests, digests if pixel_digests is None else pixel_digests], axis=1)
-    fitted = np.zeros(len(targets), bool) if fitted is None else fitted
+    pretrained = None if content.get("pretrained") is None else np.asarray(content["pretrained"])
     encoder, widths = content.get("encoder"), tuple(content.get("widths", ()))
-    return FeatureFile(
-        features, targets, task, encoder, groups, bags, digests, fitted, pretrained, widths
-    )
+    about = content.get("source"), _identities_in(content), pretrained, widths
+    return FeatureFile(features, targets, task, encoder, groups, bags, *about)
+
+
+def _identities_in(content: Mapping[str, Any]) -> Identities | None:
+    """What a file says of its images. Any part but the digests may be missing."""
+    if content.get("digests") is None:
+        return None
+    digests = np.asarray(content["digests"])
+    pixels = np.asarray(content.get("pixel_digests", digests))
+    sketches = np.asarray(content.get("sketches", np.zeros((len(digests), WORDS), np.int64)))
+    families = np.asarray(content.get("families", pixels))
+    identities = Identities.of(families, np.stack([digests, pixels], axis=1), sketches)
+    return identities._replace(is_fitted=np.asarray(content.get("fitted", identities.is_fitted)))
 
 
 def _group_names(groups: Any, count: int, path: Path) -> list[str] | None:

@@ -13,6 +13,7 @@ from feature_eval._features import FeatureStore
 from feature_eval._head import Head
 from feature_eval._tasks.task import Task
 from simclr._console import notice, some
+from simclr._data.history import History
 from simclr._errors import UserError
 
 Members = dict[str, np.ndarray]  # rows by group, in the order in which the groups first appear
@@ -66,8 +67,8 @@ class GroupData(EvalData):
         tiles = self.tiles.examples(features, self._tiles_of(rows))
         return Bags.of(tiles, [len(self.members[row]) for row in rows.tolist()])
 
-    def digests_of(self, rows: np.ndarray) -> np.ndarray:
-        return self.tiles.digests_of(self._tiles_of(rows))
+    def history_of(self, rows: np.ndarray) -> History:
+        return self.tiles.history_of(self._tiles_of(rows))
 
     def unseen(self, rows: np.ndarray, fitting: np.ndarray) -> np.ndarray:
         """A group counts as seen if most of its tiles are. A few may be blank in every slide."""

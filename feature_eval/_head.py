@@ -17,6 +17,8 @@ from feature_eval._tasks.classification import Classification
 from feature_eval._tasks.regression import Regression
 from feature_eval._tasks.task import Task
 from simclr._console import some
+from simclr._data.history import History
+from simclr._data.sketches import WORDS
 from simclr._errors import UserError
 from simclr._models.architecture import is_hub_name
 from simclr._models.loading import joined_names, locate, read_content
@@ -30,7 +32,7 @@ class Head:
     task: Task
     weight: Tensor  # [task.width, D]
     bias: Tensor
-    fitted_on: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # image digests
+    history: History = field(default_factory=History)  # the images that it was fitted on
     query: Tensor | None = None  # [1, D]; zeros give a group's mean
     name: str = ""  # of its file, for messages
     input_shape: tuple[int, int, int] | None = None  # of the encoder, where its file has one
@@ -95,7 +97,8 @@ class Head:
             "classes": self.task.classes,
             "weight": self.weight.contiguous(),
             "bias": self.bias,
-            "fitted_on": torch.from_numpy(self.fitted_on),
+            "fitted_on": torch.from_numpy(self.history.fitted_on),
+            "fitted_sketches": torch.from_numpy(self.history.fitted_sketches),
         }
         pooling = {} if self.query is None else {"pooling": {"query": self.query}}
         return FORMAT | {"predictor": predictor} | pooling
@@ -126,8 +129,11 @@ class Head:
         if task_name not in TASKS:
             raise UserError(f"{name} has a head for the unknown task={task_name}. Upgrade simclr.")
         task = TASKS[task_name](found.get("classes") or [])
-        fitted_on = np.asarray(found.get("fitted_on", ()), np.int64)
-        return cls(task, weight.detach(), bias.detach(), fitted_on, query, name, shape)
+        fitted_on, sketches = (
+            np.asarray(found.get(key, ()), np.int64) for key in ("fitted_on", "fitted_sketches")
+        )
+        history = History(fitted_on, fitted_sketches=sketches.reshape(-1, WORDS))
+        return cls(task, weight.detach(), bias.detach(), history, query, name, shape)
 
 
 def read_model_file(name: str) -> tuple[Path, Any]:

@@ -88,7 +88,7 @@ def choose_source(
 
 
 def _history(encoders: Sequence[EncoderSource], head: Head | None) -> History:
-    start = History(head.fitted_on) if head else History()
+    start = head.history if head else History()
     return reduce(or_, (each.weights.history for each in encoders), start)
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simclr._console import notice, warn
-from simclr._data.history import is_among
+from simclr._data.history import History, is_among
+from simclr._data.sketches import resembles
 from simclr._errors import UserError
 
 
@@ -15,6 +16,27 @@ class Identities(NamedTuple):
     families: np.ndarray  # equal for copies and near-copies
     digests: np.ndarray  # [N, 2] of the file and of the pixels
     is_fitted: np.ndarray  # the model was trained on its label before this command
+    sketches: np.ndarray  # [N, WORDS]; zeros, which match nothing, where they are not known
+    resembles_fitted: np.ndarray  # it is a near-copy of such an image, which the data lacks
+
+    @classmethod
+    def of(cls, families: np.ndarray, digests: np.ndarray, sketches: np.ndarray) -> "Identities":
+        """Those of images that no model has seen."""
+        nothing = np.zeros(len(families), bool)
+        return cls(families, digests, nothing, sketches, nothing)
+
+    def seen_by(self, history: History) -> "Identities":
+        """Also marks what a model with this history was fitted on."""
+        is_near = resembles(self.sketches, history.fitted_sketches)
+        return self._replace(
+            is_fitted=self.is_fitted | is_among(self.digests, history.fitted_on),
+            resembles_fitted=self.resembles_fitted | is_near,
+        )
+
+    @property
+    def is_known(self) -> np.ndarray:
+        """Whether the model was fitted on each image, or on a copy of it."""
+        return np.isin(self.families, self.families[self.is_fitted | self.resembles_fitted])
 
 
 class Leaks(NamedTuple):
@@ -33,9 +55,10 @@ class Leaks(NamedTuple):
 def find_leaks(images: Identities, train: np.ndarray, valid: np.ndarray, test: np.ndarray) -> Leaks:
     """Finds what repeats a learnt image. Validation images count, as they pick the settings."""
     families, learnt = images.families, np.union1d(train, np.flatnonzero(images.is_fitted))
-    is_spent = np.isin(families[valid], families[learnt]) | _is_repeat(families[valid])
+    is_spent = np.isin(families[valid], families[learnt]) | images.is_known[valid]
+    is_spent |= _is_repeat(families[valid])
     learnt = np.union1d(learnt, valid)
-    is_related = np.isin(families[test], families[learnt])
+    is_related = np.isin(families[test], families[learnt]) | images.is_known[test]
     is_copy = is_among(images.digests[test], images.digests[learnt])
     others = test[~is_related & ~is_copy]
     return Leaks(

@@ -75,7 +75,7 @@ def _probe_draws(
         probes = [_probe(estimator, features, data, settings.seed) for data in draws]
         _, head, curves = probes[0]
         if head and start:
-            head = replace(head, fitted_on=np.union1d(head.fitted_on, start.fitted_on))
+            head = replace(head, history=head.history | start.history)
         return Probe(mean_of_draws([probe.result for probe in probes]), head, curves)
 
     return world.lead(on_the_lead)

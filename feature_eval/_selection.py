@@ -87,7 +87,7 @@ def select_and_fit(
         params, calibration, outputs = _select(estimator, pairs, curves)
     model = estimator.fit(train, params).calibrated(calibration)
     if isinstance(model, Head):
-        model = replace(model, fitted_on=data.digests_of(data.train))
+        model = replace(model, history=data.history_of(data.train))
     selected_on = folds.description if len(estimator.grid) > 1 else "given"
     return Fitted(model, params, estimator.grid, selected_on, outputs, curves + estimator.curves)
 

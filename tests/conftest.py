@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
+from sklearn.datasets import load_sample_images
 from support import TINY, write_classes
 
 import simclr
@@ -58,3 +60,15 @@ def run(tmp_path_factory, shapes):
     """A finished run. Tests must not write in it."""
     out = tmp_path_factory.mktemp("runs") / "tiny"
     return simclr.pretrain(TINY, data=shapes, out=out, max_steps=20, log_every_n_steps=2)
+
+
+@pytest.fixture(scope="session")
+def photos():
+    """Real pictures of 75 x 67 pixels that differ from each other."""
+    tiles = [
+        photo[y : y + 67, x : x + 75]
+        for photo in load_sample_images().images
+        for y in range(0, 360, 67)
+        for x in range(0, 565, 75)
+    ]
+    return [Image.fromarray(tile) for tile in tiles if tile.std(axis=(0, 1)).mean() > 20][:36]

@@ -20,12 +20,12 @@ from feature_eval._inputs import (
     open_inputs,
     restoring_modules,
 )
+from feature_eval._leakage import Identities
 from feature_eval._output import check_out
 from feature_eval._settings import ExtractSettings
 from feature_eval._tasks import TASKS
 from feature_eval._tasks.regression import Regression
 from simclr._console import Progress, say, warn
-from simclr._data.history import is_among
 from simclr._data.image_set import ImageSet
 from simclr._files import refuse_existing, unused_path
 from simclr._fingerprints import fingerprint
@@ -71,11 +71,14 @@ def extract(call: Call) -> Contents:
             "classes": task.classes,
             "widths": list(store.widths),
             "encoder": fingerprint(encoder.weights.digest(), preprocessing),
+            "source": images.fingerprint(np.arange(len(targets))),
         }
+        identities = Identities.of(images.families, images.contents(), images.sketches)
+        identities = identities.seen_by(encoder.weights.history)
         contents = {
             split: {
                 "features": store.embed(rows),
-                **_columns(images, rows, targets, encoder),
+                **_columns(images, identities, rows, targets, encoder),
                 **about,
             }
             for split, rows in splits.items()
@@ -91,7 +94,11 @@ def extract(call: Call) -> Contents:
 
 
 def _columns(
-    images: ImageSet, rows: np.ndarray, targets: np.ndarray, encoder: EncoderSource
+    images: ImageSet,
+    identities: Identities,
+    rows: np.ndarray,
+    targets: np.ndarray,
+    encoder: EncoderSource,
 ) -> dict[str, Any]:
     groups, bags, positions = images.catalog.groups, images.catalog.bags, images.catalog.positions
     contents, is_seen = images.contents(rows), encoder.pretrained_on(images)
@@ -103,7 +110,9 @@ def _columns(
         "positions": None if positions is None else torch.from_numpy(positions[rows]),
         "digests": torch.tensor(contents[:, 0]),
         "pixel_digests": torch.tensor(contents[:, 1]),
-        "fitted": torch.from_numpy(is_among(contents, encoder.weights.history.fitted_on)),
+        "families": torch.from_numpy(identities.digests[identities.families[rows], 0]),
+        "sketches": torch.from_numpy(identities.sketches[rows]),
+        "fitted": torch.from_numpy(identities.is_known[rows]),
         "pretrained": None if is_seen is None else torch.from_numpy(is_seen[rows]),
     }
 

@@ -82,14 +82,15 @@ def _held_out_by(encoder: EncoderSource, given: DatasetSettings) -> np.ndarray:
 def _pool(
     images: ImageSet, known: np.ndarray, held_out: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One row for each different image that may be trained on, and whether it has a label."""
+    """One row of each family of copies that may be trained on, and whether it has a label."""
     contents, has_label = images.contents(), images.strata >= 0
     if sets := images.catalog.label_sets:
         has_label |= (sets.marks >= 0).any(axis=1)
     rows = np.union1d(images.splits.train, images.splits.unlabeled)
-    rows = rows[~is_among(contents[rows], held_out)]
-    rows = np.sort(rows[np.unique(contents[rows, 1], return_index=True)[1]])
-    return rows, is_among(contents[rows], np.union1d(known, contents[has_label]))
+    families = images.families
+    rows = rows[~np.isin(families[rows], families[is_among(contents, held_out)])]
+    rows = np.sort(rows[np.unique(families[rows], return_index=True)[1]])
+    return rows, np.isin(families[rows], families[has_label | is_among(contents, known)])
 
 
 def _possible(wanted: int, available: int, source: DataSource) -> int:

@@ -72,8 +72,8 @@ class Plan:
         return self.method.network
 
     def head(self) -> Head:
-        seen = self.data.digests_of(np.union1d(self.data.train, self.data.valid))
-        return replace(self.network.to_head(self.data.task, self.method.scale), fitted_on=seen)
+        seen = self.data.history_of(np.union1d(self.data.train, self.data.valid))
+        return replace(self.network.to_head(self.data.task, self.method.scale), history=seen)
 
     def load_head(self, head: Head | None) -> None:
         assert head
@@ -131,7 +131,7 @@ class Plan:
             preprocessing=self.images.preprocessing,
             head_shape=None,
             head={},
-            history=history | History(self.data.digests_of(self.data.train)),
+            history=history | self.data.history_of(self.data.train),
         )
         return Classifier(weights, self.head()).to_content() | {"from_probe": self.is_from_probe}
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -14,10 +14,11 @@ from torch import Tensor
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, table, warn
 from simclr._data.classes import in_listed_order, number_classes
-from simclr._data.duplicates import families_named, families_of
+from simclr._data.duplicates import families_named, families_of, signatures_in
 from simclr._data.history import digests_of
 from simclr._data.preprocessing import DecodeSpec, Pixels, Preprocessing
 from simclr._data.ranges import check_images
+from simclr._data.sketches import sketches_of
 from simclr._data.sources.catalog import TEST, Catalog
 from simclr._data.splits import NO_PAST, Copies, Past, Splits, divide
 from simclr._data.store import Store, open_store
@@ -45,6 +46,12 @@ class ImageSet:
     def families(self) -> np.ndarray:
         """A number for each row, equal for copies and near-copies: the first such row."""
         return self.find_families()
+
+    @cached_property
+    def sketches(self) -> np.ndarray:
+        """A sketch of each row, by which a model knows its near-copies in other data."""
+        signatures = signatures_in(self.store, np.arange(len(self.families)))
+        return sketches_of(self.contents()[:, 0], signatures, self.families)
 
     def load(
         self, batches: Iterable[np.ndarray], device: torch.device = CPU

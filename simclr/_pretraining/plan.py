@@ -183,7 +183,8 @@ def _seen_in(data: Data, uses_labels: bool, own: CustomParts) -> History:
             f"loss.positives=labels needs classes, and {source_name(data.settings)} has none among "
             "its training images. Label some, or drop the setting."
         )
-    return History(images.contents(labelled), images.contents(data.train))
+    sketches = images.sketches[labelled] if uses_labels else History().fitted_sketches
+    return History(images.contents(labelled), images.contents(data.train), sketches)
 
 
 def _settled_augment(

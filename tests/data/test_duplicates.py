@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
-from sklearn.datasets import load_sample_images
 from support import TINY, open_source, patterns, save_image, stop_after
 
 import simclr
@@ -16,6 +15,7 @@ from simclr._data.history import History
 from simclr._data.image_set import open_images
 from simclr._data.preprocessing import Preprocessing
 from simclr._data.signatures import close_pairs
+from simclr._data.sketches import resembles
 from simclr._data.sources.dispatch import open_catalog
 from simclr._data.splits import Past, linked
 from simclr._errors import StoppedError
@@ -28,17 +28,6 @@ CHANGES = [
     lambda image: image.rotate(90, expand=True),
     lambda image: ImageEnhance.Brightness(ImageOps.flip(image)).enhance(1.2),
 ]
-
-
-@pytest.fixture(scope="module")
-def photos():
-    tiles = [
-        photo[y : y + 67, x : x + 75]
-        for photo in load_sample_images().images
-        for y in range(0, 360, 67)
-        for x in range(0, 565, 75)
-    ]
-    return [Image.fromarray(tile) for tile in tiles if tile.std(axis=(0, 1)).mean() > 20][:36]
 
 
 def write_with_copies(photos, root="data"):
@@ -103,6 +92,17 @@ def test_look_alikes_stay_apart():
     }
     for name, pixels in cases.items():
         assert (families_in(pixels) == np.arange(len(pixels))).all(), name
+
+
+def test_sketches_know_copies_in_other_data_but_not_parts_on_a_line(photos):
+    known = open_source(photos[:18], stored_size=(24, 24)).sketches
+    others = [CHANGES[number % len(CHANGES)](photo) for number, photo in enumerate(photos)]
+    found = resembles(open_source(others[1:]).sketches, known[np.arange(18) % 6 > 0])
+    assert found.tolist() == [number < 18 and number % 6 > 0 for number in range(1, 36)]
+
+    parts = np.array(photos[0]) + np.random.default_rng(0).normal(0, 2, (40, 67, 75, 1))
+    first, second = (open_source(x.clip(0, 255).astype(np.uint8)) for x in np.split(parts, 2))
+    assert not resembles(first.sketches, second.sketches).any()
 
 
 def test_a_slowly_changing_scene_does_not_become_one_family(photos):

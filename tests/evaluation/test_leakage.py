@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from scipy.stats import binomtest
 from support import (
     CLASSES,
@@ -229,6 +229,25 @@ def test_near_copies_are_left_out_and_groups_widen_the_interval(run, capsys):
     for found in (fitted, scored):
         assert (found["n_test"], found["n_test_near_copies"], found["n_test_copies"]) == (27, 3, 0)
         assert np.ptp(found["top1_interval"]) > 150 * np.ptp(ungrouped)
+
+
+@pytest.mark.slow
+def test_near_copies_are_known_in_feature_files_and_by_a_saved_model(run, photos):
+    for number, photo in enumerate(photos[:30]):
+        name = f"{'ab'[number % 2]}/{number}"
+        save_image(f"data/{'train' if number < 20 else 'test'}/{name}.png", photo)
+        if number < 6:
+            save_image(f"data/test/{name}.jpg", ImageOps.mirror(photo).resize((56, 50)))
+    for source in ("data", "data/train", "data/test"):
+        extract_features(run, source, out=Path("features", source))
+    linear_probe(run, "data", out="probe", **BARE)
+    files = Path("features/data")
+    for found in (
+        knn_probe(train_features=files / "train.pt", test_features=files / "test.pt"),
+        knn_probe(train_features=files / "train/all.pt", test_features=files / "test/all.pt"),
+        linear_probe("probe", "data/test", score_only=True, dataset={"test_size": 0}),
+    ):
+        assert (found["n_test"], found["n_test_near_copies"]) == (10, 6)
 
 
 def test_a_repeated_test_image_counts_once(run, shapes):
