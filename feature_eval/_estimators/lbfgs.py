@@ -49,16 +49,18 @@ class Lbfgs(LinearEstimator):
         curvature, most = self.task.curvature, or_else(self.settings.epochs, _MOST_PASSES)
         stretch = (curvature * self._variances + max(decay, 1e-7)).rsqrt()[:, None]
         bias_stretch = curvature**-0.5
-        point = torch.cat([self._axes.T @ start.weight / stretch, start.bias[None] / bias_stretch])
+        point = torch.cat(
+            [_times(self._axes.T, start.weight) / stretch, start.bias[None] / bias_stretch]
+        )
         losses: list[float] = []
 
         def linear_at() -> Linear:
-            return Linear(self._axes @ (point[:-1] * stretch), point[-1] * bias_stretch)
+            return Linear(_times(self._axes, point[:-1] * stretch), point[-1] * bias_stretch)
 
         def objective() -> float:
             linear = linear_at()
             loss, gradient = passes.loss_and_gradient(linear)
-            to_axes = self._axes.T @ gradient.weight.add(linear.weight, alpha=decay)
+            to_axes = _times(self._axes.T, gradient.weight.add(linear.weight, alpha=decay))
             point.grad = torch.cat([to_axes * stretch, gradient.bias[None] * bias_stretch])
             losses.append(loss)
             return loss + decay / 2 * float(linear.weight.square().sum())
@@ -73,6 +75,11 @@ class Lbfgs(LinearEstimator):
         )
         optimizer.step(objective)
         return linear_at(), losses
+
+
+def _times(large: Tensor, narrow: Tensor) -> Tensor:
+    """`large @ narrow`. With the narrow matrix first, a CPU can be many times as fast."""
+    return (narrow.T.contiguous() @ large.T).T
 
 
 class _Passes:
