@@ -32,7 +32,7 @@ from simclr._randomness import seeded
 
 Baseline = EncoderFeatures | PixelFeatures
 _MOST_IMAGES, _MOST_IMAGES_IF_COSTLY = (50_000, 20_000), (1000, 500)  # to train and to test on
-_BESIDE_THE_POINT = {"dataset", "device", "head", "input_sizes", "precision"}  # for a cached result
+_NOT_IN_CACHE_KEY = {"dataset", "device", "head", "input_sizes", "precision"}  # for a cached result
 _CACHED_FIELDS = ("metrics", "tables", "counts", "details")
 
 
@@ -52,7 +52,7 @@ def baseline_features(
     return {**found, "pixels": PixelFeatures(images, world)}
 
 
-def bounded(
+def subsampled_draws(
     name: str, baseline: Baseline, draws: Sequence[EvalData], world: World
 ) -> list[EvalData]:
     """The draws, cut to as many images as a baseline is worth."""
@@ -71,7 +71,7 @@ def bounded(
     ]
 
 
-def cached(
+def cached_result(
     work_out: Callable[[], Result],
     baseline: Baseline,
     draws: Sequence[EvalData],
@@ -88,7 +88,7 @@ def cached(
     image_rows = np.concatenate([data.image_rows(rows) for rows in splits])
     key = cache_key(
         weights and weights.digest(),
-        settings.model_dump(exclude=_BESIDE_THE_POINT),
+        settings.model_dump(exclude=_NOT_IN_CACHE_KEY),
         (images.preprocessing, images.store.spec, world.frozen_precision),
         images.fingerprint(image_rows),
         images.store.facts["size"][image_rows],  # an array's digest does not cover its shape

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from feature_eval._head import Head, read_model_file
-from feature_eval._inputs import settled
+from feature_eval._inputs import with_fixed_size
 from feature_eval._tasks.task import Columns
 from simclr._config.dataset import DatasetSettings
 from simclr._console import say, some
@@ -45,7 +45,7 @@ class Classifier:
                 "--ckpt, or score it on features with score_only=true."
             )
         weights = adjusted(Weights.from_content(content, str(path)), dataset)
-        return cls(settled(weights), head)
+        return cls(with_fixed_size(weights), head)
 
     def to_content(self) -> dict[str, Any]:
         return self.weights.to_content() | self.head.to_content()

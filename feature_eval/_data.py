@@ -8,7 +8,7 @@ import numpy as np
 from feature_eval._examples import Examples
 from feature_eval._features import FeatureStore
 from feature_eval._inputs import Inputs, collecting_warnings
-from feature_eval._leakage import Identities, Leaks, announce, find_leaks
+from feature_eval._leakage import Identities, Leaks, announce, find_leaks, is_repeat
 from feature_eval._settings import LabelSettings
 from feature_eval._tasks.task import Task
 from simclr._console import notice, some, warn
@@ -40,7 +40,7 @@ class Folds(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class EvalData:
-    """The only way to labels. `train`, `valid` and `test` are sorted rows that have one.
+    """Targets, and splits without leaks. `train`, `valid` and `test` are sorted, labelled rows.
 
     Arrays have a value for each row of the source, and are None where it does not say.
     """
@@ -55,8 +55,9 @@ class EvalData:
     bag_names: list[str] | None = None  # the slide, say, that `level=group` pools each row into
     identities: Identities | None = None
     leaks: Leaks | None = None
-    is_known: np.ndarray | None = None  # the encoder was trained on its label, so it cannot judge
+    encoder_saw_label: np.ndarray | None = None  # so the row cannot judge it
     is_pretrained: np.ndarray | None = None  # the encoder saw it without its label
+    has_pixels: bool = True  # without them, only exact copies can be found
     warnings: tuple[str, ...] = ()
 
     unit: ClassVar[str] = "images"  # what a row is
@@ -66,17 +67,19 @@ class EvalData:
     @classmethod
     def open(cls, inputs: Inputs, kind: type[Task], needs_test: bool = True) -> "EvalData":
         """The labels to fit on and to score."""
-        return cls._as_listed(inputs, kind).protected(needs_test)
+        return cls._as_listed(inputs, kind).without_leaks(needs_test)
 
     @classmethod
     def open_to_score(cls, inputs: Inputs, kind: type[Task]) -> "EvalData":
-        """The test split alone, for a saved model. Without one of use, all that is new to it."""
+        """For a saved model: the test split, or without a usable one, every image new to it."""
         data, made = cls._as_listed(inputs, kind), inputs.images.splits.made_test
         assert data.identities
         test, nothing = data.test, data.test[:0]
-        if not len(test) or (len(made) and data.identities.is_known[made].all()):
+        if not len(test) or (len(made) and data.identities.model_saw_label[made].all()):
             test = np.union1d(test, np.union1d(data.train, data.valid))
-        return replace(data, train=nothing, valid=nothing, test=test).protected(is_fitting=False)
+        return replace(data, train=nothing, valid=nothing, test=test).without_leaks(
+            has_train_split=False
+        )
 
     @classmethod
     def _as_listed(cls, inputs: Inputs, kind: type[Task]) -> "EvalData":
@@ -103,11 +106,11 @@ class EvalData:
         )
         return data.for_encoder(inputs.encoders[0].weights.history) if inputs.encoders else data
 
-    def protected(self, needs_test: bool = True, is_fitting: bool = True) -> Self:
+    def without_leaks(self, needs_test: bool = True, has_train_split: bool = True) -> Self:
         """Checks the splits, and leaves out of them what would flatter a score."""
         data = self
         with collecting_warnings() as warnings:
-            if is_fitting:
+            if has_train_split:
                 self.check_counts(needs_test)
             if self.identities:
                 leaks = find_leaks(self.identities, self.train, self.valid, self.test)
@@ -122,7 +125,7 @@ class EvalData:
                 )
                 announce(leaks, len(data.test))
             for name, rows in {"validation": data.valid, "test": data.test}.items():
-                if is_fitting and len(rows):
+                if has_train_split and len(rows):
                     data._check_classes(rows, name)
         return data.with_warnings(warnings)
 
@@ -167,27 +170,32 @@ class EvalData:
     def for_encoder(self, history: History) -> Self:
         """Notes what the encoder that is to be judged has seen."""
         assert self.identities
-        families, digests, _, sketches, _ = self.identities
-        seen = history.pretrained_on
+        digests, seen = self.identities.digests, history.pretrained_on
         return replace(
             self,
-            is_known=Identities.of(families, digests, sketches).seen_by(history).is_known,
+            encoder_saw_label=self.identities.unseen().seen_by(history).model_saw_label,
             is_pretrained=is_among(digests, seen) if len(seen) else None,
         )
+
+    def starting_from(self, head: History) -> Self:
+        """Also keeps the labels of an initial head from judging, where a fit stays near it."""
+        assert self.identities and self.encoder_saw_label is not None
+        head_saw_label = self.identities.unseen().seen_by(head).model_saw_label
+        return replace(self, encoder_saw_label=self.encoder_saw_label | head_saw_label)
 
     def without_fitted(self, history: History) -> Self:
         """Also leaves out of the held-out splits what another encoder was trained on."""
         assert self.identities
-        return replace(self, identities=self.identities.seen_by(history)).protected(
-            is_fitting=False
+        return replace(self, identities=self.identities.seen_by(history)).without_leaks(
+            has_train_split=False
         )
 
-    def noting_known_labels(self, encoder: str) -> Self:
-        """Warns, ahead of a label budget, that the encoder has had more labels than are drawn."""
+    def noting_known_labels(self) -> Self:
+        """Warns, ahead of a label budget, that the model has had more labels than are drawn."""
         with collecting_warnings() as warnings:
             if known := len(self.train) - len(self.unseen(self.train, self.train[:0])):
                 warn(
-                    f"{encoder} has been trained on {known:,} of these training labels, so a "
+                    f"the model has been trained on {known:,} of these training labels, so a "
                     "score with fewer labels does not show what so few would give"
                 )
         return self.with_warnings(warnings)
@@ -217,7 +225,7 @@ class EvalData:
         return {
             "n_test": len(self.test),
             "n_test_copies": len(leaks.copies) if leaks else None,
-            "n_test_near_copies": len(leaks.near_copies) if leaks else None,
+            "n_test_near_copies": len(leaks.near_copies) if leaks and self.has_pixels else None,
             "n_test_repeats": len(leaks.repeats) if leaks else None,
             "n_test_pretrained": None if seen is None else int(seen[self.test].sum()),
         }
@@ -288,14 +296,14 @@ class EvalData:
             return Folds([], "nothing: too few labels to hold any out")
         pairs = [(x, self._without_repeats(self.unseen(held_out, x))) for x, held_out in pairs]
         if not (pairs := [pair for pair in pairs if len(pair[1])]):
-            return Folds([], "nothing: the encoder was trained on all of these labels")
+            return Folds([], "nothing: the model was trained on all of these labels")
         return Folds(pairs, "cross-validation" if len(used) > 1 else "held-out training images")
 
     def unseen(self, rows: np.ndarray, fitting: np.ndarray) -> np.ndarray:
         """The rows that are no copy of one in `fitting`, or of one that the encoder knows."""
         if not self.identities:
             return rows
-        known = fitting[:0] if self.is_known is None else np.flatnonzero(self.is_known)
+        known = np.flatnonzero(self.encoder_saw_label if self.encoder_saw_label is not None else [])
         families = self.identities.families
         return rows[~np.isin(families[rows], families[np.union1d(fitting, known)])]
 
@@ -303,7 +311,7 @@ class EvalData:
         """The first row of each family. Its copies would only overstate the evidence."""
         if not self.identities:
             return rows
-        return rows[np.unique(first_with_same(self.identities.families[rows]))]
+        return rows[~is_repeat(self.identities.families[rows])]
 
     def independent_units(self, rows: np.ndarray) -> np.ndarray:
         """A number for each row, equal for rows that a group or a copy links."""

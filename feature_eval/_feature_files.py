@@ -24,6 +24,7 @@ from feature_eval._tasks.task import Columns, Task
 from simclr._config.dataset import DatasetSettings
 from simclr._console import some
 from simclr._data.sketches import WORDS, resembles
+from simclr._data.sources.catalog import hash64
 from simclr._data.sources.labels import SEPARATOR
 from simclr._errors import UserError, first_line
 from simclr._files import atomic, read_text, unescape_formula, write_csv
@@ -31,7 +32,6 @@ from simclr._tensor_files import FORMAT, check_version, load_tensors, save_tenso
 
 Contents = dict[str, dict[str, Any]]  # by split
 Writers = dict[Path, Callable[[Path, Contents], None]]  # each writes its file to any path given
-_PLACES: tuple[list[str], ...] = ([], ["group"], ["group", "x", "y"])
 
 
 class FeatureFile(NamedTuple):
@@ -44,7 +44,7 @@ class FeatureFile(NamedTuple):
     groups: list[str] | None
     bags: list[str] | None  # what `level=group` pools, where that is finer than the groups
     source: str | None  # the same in the files that one call wrote
-    identities: Identities | None
+    identities: Identities
     is_pretrained: np.ndarray | None
     widths: tuple[int, ...]  # of each encoder, if several were joined
 
@@ -85,6 +85,8 @@ def _write_list(task: Task, split: str, path: Path, contents: Contents) -> None:
     positions = None if content["positions"] is None else content["positions"].numpy()
     columns = {"path": content["paths"], task.column: task.cells(content["targets"].numpy())}
     columns |= place_columns(content["groups"], positions)
+    if content["bags"] != content["groups"]:
+        columns["bag"] = content["bags"]
     write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
@@ -98,7 +100,8 @@ def open_feature_files(
     """Opens a training and a test file as one source, with the training file's rows first."""
     uses_groups = settings.groups != "none"
     test = read_features(test_path.expanduser(), kind, uses_groups)
-    train = test._replace(targets=test.targets[:0], groups=None, bags=None, identities=None)
+    nobody = Identities(*(column[:0] for column in test.identities))
+    train = test._replace(targets=test.targets[:0], groups=None, bags=None, identities=nobody)
     if train_path:
         train = read_features(train_path.expanduser(), kind, uses_groups)
         _check_pair(train, test, f"{train_path} and {test_path}")
@@ -121,25 +124,21 @@ def open_feature_files(
         data = replace(data, groups=group_numbers(groups), bag_names=bags)
     if test.is_pretrained is not None:
         data = replace(data, is_pretrained=np.pad(test.is_pretrained, (count, 0)))
-    if test.identities:
-        identities = _joined_identities(train, test.identities, train.source == test.source)
-        with_head = identities.seen_by(head.history) if head else identities
-        data = replace(data, identities=with_head, is_known=identities.is_known)
+    identities = _joined_identities(train, test)
+    with_head = identities.seen_by(head.history) if head else identities
+    data = replace(data, identities=with_head, encoder_saw_label=identities.model_saw_label)
+    data = replace(data, has_pixels=bool(test.source))
     blocks = [(rows[:count], train.features), (rows[count:], test.features)]
     widths = train.widths or (train.features.shape[1],)
-    return FixedFeatures(blocks, widths), data.protected(is_fitting=bool(train_path))
+    return FixedFeatures(blocks, widths), data.without_leaks(has_train_split=bool(train_path))
 
 
-def _joined_identities(train: FeatureFile, test: Identities, is_one_source: bool) -> Identities:
+def _joined_identities(train: FeatureFile, test: FeatureFile) -> Identities:
     """Those of both files' rows. Families are known within a source, and sketches go between."""
-    count = len(train.targets)
-    unique = np.arange(2 * count).reshape(-1, 2)  # numbers that match nothing else
-    own = train.identities or Identities.of(
-        unique[:, 0], unique, np.zeros((count, WORDS), np.int64)
-    )
-    if not is_one_source:
-        test = test._replace(resembles_fitted=resembles(test.sketches, own.sketches))
-    return Identities(*map(np.concatenate, zip(own, test, strict=True)))
+    first, second = train.identities, test.identities
+    if train.source != test.source:
+        second = second._replace(resembles_fitted=resembles(second.sketches, first.sketches))
+    return Identities(*map(np.concatenate, zip(first, second, strict=True)))
 
 
 def _refuse_label_sets(classes: list[str], path: Path) -> None:
@@ -205,15 +204,16 @@ def read_features(path: Path, kind: type[Task], uses_groups: bool = True) -> Fea
     )
     pretrained = None if content.get("pretrained") is None else np.asarray(content["pretrained"])
     encoder, widths = content.get("encoder"), tuple(content.get("widths", ()))
-    about = content.get("source"), _identities_in(content), pretrained, widths
+    about = content.get("source"), _identities_in(content, features), pretrained, widths
     return FeatureFile(features, targets, task, encoder, groups, bags, *about)
 
 
-def _identities_in(content: Mapping[str, Any]) -> Identities | None:
-    """What a file says of its images. Any part but the digests may be missing."""
-    if content.get("digests") is None:
-        return None
-    digests = np.asarray(content["digests"])
+def _identities_in(content: Mapping[str, Any], features: Tensor) -> Identities:
+    """What a file says of its images. Without digests, equal features stand for equal images."""
+    if (digests := content.get("digests")) is None:
+        rows = (row for piece in features.split(4096) for row in piece.float().numpy())
+        digests = np.fromiter((hash64(row.tobytes()) for row in rows), np.uint64).view(np.int64)
+    digests = np.asarray(digests)
     pixels = np.asarray(content.get("pixel_digests", digests))
     sketches = np.asarray(content.get("sketches", np.zeros((len(digests), WORDS), np.int64)))
     families = np.asarray(content.get("families", pixels))
@@ -258,15 +258,16 @@ def _read_numpy(path: Path, uses_groups: bool) -> dict[str, Any]:
         raise UserError(f"cannot read {path}: {first_line(error)}. Check the file.") from error
     table = path.with_suffix(".csv")
     rows = list(csv.reader(io.StringIO(read_text(table), newline=""))) if table.is_file() else []
-    headers = [["path", column, *place] for column in ("label", "target") for place in _PLACES]
-    if not rows or rows[0] not in headers or len(set(map(len, rows))) != 1:
+    is_table = len(set(map(len, rows))) == 1 and set(rows[0][2:]) <= {"group", "x", "y", "bag"}
+    if not is_table or rows[0][:2] not in (["path", "label"], ["path", "target"]):
         raise UserError(
             f"{path} needs {table.name} beside it, as extract writes it: the header path,label "
-            "or path,target, perhaps with group or group,x,y after it, then those cells for each "
+            "or path,target, perhaps with group, x, y and bag after it, then those cells for each "
             "row of features."
         )
     columns = {name: list(map(unescape_formula, cells)) for name, *cells in zip(*rows, strict=True)}
     targets = np.array(columns[rows[0][1]], str)
     if "target" in columns:
         targets = Regression.from_values(targets, [], str(table))[1]
-    return {"features": content, "targets": targets, "groups": columns.get("group")}
+    places = {"groups": columns.get("group"), "bags": columns.get("bag")}
+    return {"features": content, "targets": targets, **places}

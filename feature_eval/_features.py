@@ -26,7 +26,7 @@ from simclr._models.ensemble import join_features
 from simclr._models.frozen import FrozenEncoder
 from simclr._models.weights import Weights
 
-Inputs = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
+BatchLoader = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072
 
 
@@ -79,7 +79,7 @@ class _ComputedFeatures(FeatureStore):
 
     def __init__(self, images: ImageSet, world: World) -> None:
         self.images, self._world = images, world
-        self._is_known = np.zeros(len(images.catalog.names), bool)
+        self._is_computed = np.zeros(len(images.catalog.names), bool)
 
     @abstractmethod
     def _write(self, rows: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
@@ -87,14 +87,16 @@ class _ComputedFeatures(FeatureStore):
 
     @cached_property
     def _values(self) -> np.ndarray:
-        return _scratch(len(self._is_known), sum(self.widths))
+        return _scratch(len(self._is_computed), sum(self.widths))
 
     def prefetch(self, rows: np.ndarray) -> None:
-        if len(missing := rows[~self._is_known[rows]]):
+        if len(missing := rows[~self._is_computed[rows]]):
             self._write(missing, self._values, missing)
-            self._is_known[missing] = True
+            self._is_computed[missing] = True
 
     def locate(self, rows: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        # The lead alone calls this, and would wait for the other processes for ever.
+        assert self._world.size == 1 or self._is_computed[rows].all(), "prefetch these rows first"
         self.prefetch(rows)
         return torch.from_numpy(self._values), rows
 
@@ -223,7 +225,10 @@ def frozen_world(device_name: str, precision: str) -> Iterator[World]:
 
 @torch.no_grad()
 def outputs_in_order(
-    network: Callable[[Tensor], Tensor], inputs: Inputs, batches: list[np.ndarray], world: World
+    network: Callable[[Tensor], Tensor],
+    inputs: BatchLoader,
+    batches: list[np.ndarray],
+    world: World,
 ) -> Iterator[Tensor]:
     """Runs a network over batches, which the processes take in turn. The lead gets every result."""
     own = batches[world.rank :: world.size]

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -69,6 +69,9 @@ class GroupData(EvalData):
 
     def history_of(self, rows: np.ndarray) -> History:
         return self.tiles.history_of(self._tiles_of(rows))
+
+    def starting_from(self, head: History) -> Self:
+        return replace(self, tiles=self.tiles.starting_from(head))
 
     def unseen(self, rows: np.ndarray, fitting: np.ndarray) -> np.ndarray:
         """A group counts as seen if most of its tiles are. A few may be blank in every slide."""

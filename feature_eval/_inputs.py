@@ -83,7 +83,9 @@ def choose_source(
     """
     source = DataSource(with_absolute_paths(dataset), call.python_data)
     if encoders:
-        source = DataSource.choose(dataset, call.layer, call.python_data, with_data(encoders))
+        source = DataSource.choose(
+            dataset, call.layer, call.python_data, encoder_with_data(encoders)
+        )
     return replace(source, past=source.past._replace(history=_history(encoders, head)))
 
 
@@ -92,7 +94,7 @@ def _history(encoders: Sequence[EncoderSource], head: Head | None) -> History:
     return reduce(or_, (each.weights.history for each in encoders), start)
 
 
-def with_data(encoders: Sequence[EncoderSource]) -> EncoderSource:
+def encoder_with_data(encoders: Sequence[EncoderSource]) -> EncoderSource:
     """The encoder whose data and split a command uses by default."""
     return next((x for x in encoders if "dataset.source" in x.weights.settings), encoders[0])
 
@@ -119,16 +121,19 @@ def open_inputs(
     device: torch.device,
     *,
     head: Head | None = None,
-    is_fitting: bool = True,
+    may_adapt_input: bool = True,
 ) -> Inputs:
     """Opens the images for frozen encoders.
 
-    `is_fitting` lets an encoder's input follow these images, which a saved model's must not.
+    `may_adapt_input` lets an encoder's input follow these images, which a saved model's must not.
     """
     with collecting_warnings() as warnings:
         catalog = read_labels(source.catalog())
         _warn_of_unlisted_labels(encoders, catalog)
-        encoders = [sized(each, source, catalog, device, head, is_fitting) for each in encoders]
+        encoders = [
+            with_input_size(each, source, catalog, device, head, may_adapt_input)
+            for each in encoders
+        ]
         images = source.images(catalog, encoders[0].weights.preprocessing)
     source.show(images)
     return Inputs(encoders, source, images, _history(encoders, head), warnings)
@@ -146,7 +151,11 @@ def open_inputs_to_train(
     with collecting_warnings() as warnings:
         catalog = read_labels(source.catalog())
         _warn_of_unlisted_labels(encoders, catalog)
-        inherited = sized(start, source, catalog, device).single().preprocessing if start else None
+        inherited = (
+            with_input_size(start, source, catalog, device).single().preprocessing
+            if start
+            else None
+        )
         images = open_for_training(catalog, source.settings, largest_side, inherited, source.past)
     source.show(images)
     return Inputs(list(encoders), source, images, _history(encoders, None), warnings)
@@ -164,22 +173,22 @@ def _warn_of_unlisted_labels(encoders: Sequence[EncoderSource], catalog: Catalog
             )
 
 
-def sized(
+def with_input_size(
     encoder: EncoderSource,
     source: DataSource,
     catalog: Catalog,
     device: torch.device,
     head: Head | None = None,
-    is_fitting: bool = True,
+    may_adapt_input: bool = True,
 ) -> EncoderSource:
     """Settles an encoder's input. A public one takes the size that a head was fitted at, if any."""
     weights, settings = encoder.weights, source.settings
     if head and head.input_shape and weights.is_public and settings.input_shape == "auto":
-        weights = settled(adjusted(weights, settings.updated(input_shape=head.input_shape)))
-    return replace(encoder, weights=source.sized(weights, catalog, device, is_fitting))
+        weights = with_fixed_size(adjusted(weights, settings.updated(input_shape=head.input_shape)))
+    return replace(encoder, weights=source.sized(weights, catalog, device, may_adapt_input))
 
 
-def settled(weights: Weights) -> Weights:
+def with_fixed_size(weights: Weights) -> Weights:
     """Weights whose input size is not chosen again."""
     return weights.mapped(lambda each: replace(each, is_size_fixed=True))
 

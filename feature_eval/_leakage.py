@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simclr._console import notice, warn
+from simclr._data.duplicates import first_with_same
 from simclr._data.history import History, is_among
 from simclr._data.sketches import resembles
 from simclr._errors import UserError
@@ -25,6 +26,9 @@ class Identities(NamedTuple):
         nothing = np.zeros(len(families), bool)
         return cls(families, digests, nothing, sketches, nothing)
 
+    def unseen(self) -> "Identities":
+        return Identities.of(self.families, self.digests, self.sketches)
+
     def seen_by(self, history: History) -> "Identities":
         """Also marks what a model with this history was fitted on."""
         is_near = resembles(self.sketches, history.fitted_sketches)
@@ -34,7 +38,7 @@ class Identities(NamedTuple):
         )
 
     @property
-    def is_known(self) -> np.ndarray:
+    def model_saw_label(self) -> np.ndarray:
         """Whether the model was fitted on each image, or on a copy of it."""
         return np.isin(self.families, self.families[self.is_fitted | self.resembles_fitted])
 
@@ -55,17 +59,17 @@ class Leaks(NamedTuple):
 def find_leaks(images: Identities, train: np.ndarray, valid: np.ndarray, test: np.ndarray) -> Leaks:
     """Finds what repeats a learnt image. Validation images count, as they pick the settings."""
     families, learnt = images.families, np.union1d(train, np.flatnonzero(images.is_fitted))
-    is_spent = np.isin(families[valid], families[learnt]) | images.is_known[valid]
-    is_spent |= _is_repeat(families[valid])
+    is_spent = np.isin(families[valid], families[learnt]) | images.model_saw_label[valid]
+    is_spent |= is_repeat(families[valid])
     learnt = np.union1d(learnt, valid)
-    is_related = np.isin(families[test], families[learnt]) | images.is_known[test]
+    is_related = np.isin(families[test], families[learnt]) | images.model_saw_label[test]
     is_copy = is_among(images.digests[test], images.digests[learnt])
     others = test[~is_related & ~is_copy]
     return Leaks(
         valid[is_spent],
         test[is_copy],
         test[is_related & ~is_copy],
-        others[_is_repeat(families[others])],
+        others[is_repeat(families[others])],
     )
 
 
@@ -89,7 +93,6 @@ def announce(leaks: Leaks, test_images_left: int) -> None:
         notice(f"{len(leaks.valid):,} validation images are left out, as trained on or repeated")
 
 
-def _is_repeat(families: np.ndarray) -> np.ndarray:
-    is_repeat = np.ones(len(families), bool)
-    is_repeat[np.unique(families, return_index=True)[1]] = False
-    return is_repeat
+def is_repeat(families: np.ndarray) -> np.ndarray:
+    """Whether an earlier row is of the same family."""
+    return np.asarray(first_with_same(families) != np.arange(len(families)))

@@ -68,10 +68,10 @@ def save_result(folder: Path, result: Result) -> dict[str, Any]:
     if "confusion" in result.tables:
         with atomic(folder / "confusion.png") as draft:
             save_figure(confusion_figure(result), draft)
-    return write_results(folder, result.to_json())
+    return write_results_json(folder, result.to_json())
 
 
-def write_results(folder: Path, figures: Mapping[str, Any]) -> dict[str, Any]:
+def write_results_json(folder: Path, figures: Mapping[str, Any]) -> dict[str, Any]:
     content = {**FORMAT, **figures, "out": str(folder)}
     write_json(folder / RESULTS, content)
     return content

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feature_eval._baselines import Baseline, bounded, cached
+from feature_eval._baselines import Baseline, cached_result, subsampled_draws
 from feature_eval._data import EvalData
 from feature_eval._estimators.estimator import Curves, MakeEstimator
 from feature_eval._estimators.knn import Neighbours
@@ -14,7 +14,7 @@ from feature_eval._features import FeatureStore
 from feature_eval._head import Head
 from feature_eval._result import Result, evaluate, mean_of_draws
 from feature_eval._selection import choose_estimator, select_and_fit
-from feature_eval._settings import ProbeSettings
+from feature_eval._settings import LinearSettings, ProbeSettings
 from simclr._engine.distributed import World
 from simclr._errors import UserError
 
@@ -33,20 +33,24 @@ def run_probe(
     settings: ProbeSettings,
     world: World,
     baselines: Mapping[str, Baseline] | None = None,
-    start: Head | None = None,
+    initial_head: Head | None = None,
 ) -> Probe:
     """Probes the features, then each baseline alike. Every process of a job calls it."""
+    if initial_head and isinstance(settings, LinearSettings) and not settings.converges:
+        data = data.starting_from(initial_head.history)
+    if settings.has_budget:
+        data = data.noting_known_labels()
     draws = data.draws(settings, settings.repeats)
     if settings.spreads and not len(draws[0].unlabeled):
         raise UserError(
             "unlabeled=spread has no images to spread to, since every training image has a "
             "label. Give more as dataset.unlabeled, or drop the setting."
         )
-    probe = _probe_draws(features, draws, settings, world, start)
+    probe = _probe_draws(features, draws, settings, world, initial_head)
 
     def result_of(name: str, baseline: Baseline) -> Result:
-        fewer = bounded(name, baseline, draws, world)
-        return cached(
+        fewer = subsampled_draws(name, baseline, draws, world)
+        return cached_result(
             lambda: _probe_draws(baseline, fewer, settings, world).result,
             baseline,
             fewer,
@@ -63,7 +67,7 @@ def _probe_draws(
     draws: Sequence[EvalData],
     settings: ProbeSettings,
     world: World,
-    start: Head | None = None,
+    initial_head: Head | None = None,
 ) -> Probe:
     first = draws[0]
     train = [data.train for data in draws] + [first.unlabeled] * settings.spreads
@@ -71,17 +75,19 @@ def _probe_draws(
         features.prefetch(first.image_rows(rows))
 
     def on_the_lead() -> Probe:
-        estimator = choose_estimator(settings, features, first, world.device, start)
-        probes = [_probe(estimator, features, data, settings.seed) for data in draws]
+        estimator = choose_estimator(settings, features, first, world.device, initial_head)
+        probes = [_fit_and_score(estimator, features, data, settings.seed) for data in draws]
         _, head, curves = probes[0]
-        if head and start:
-            head = replace(head, history=head.history | start.history)
+        if head and initial_head:
+            head = replace(head, history=head.history | initial_head.history)
         return Probe(mean_of_draws([probe.result for probe in probes]), head, curves)
 
     return world.lead(on_the_lead)
 
 
-def _probe(estimator: MakeEstimator, features: FeatureStore, data: EvalData, seed: int) -> Probe:
+def _fit_and_score(
+    estimator: MakeEstimator, features: FeatureStore, data: EvalData, seed: int
+) -> Probe:
     fitted = select_and_fit(estimator, features, data, data.folds(seed))
     test = data.examples(features, data.test)
     result = evaluate(fitted.model.outputs(test), data)

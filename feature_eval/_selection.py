@@ -44,14 +44,14 @@ def choose_estimator(
     features: FeatureStore,
     data: EvalData,
     device: torch.device,
-    start: Head | None = None,
+    initial_head: Head | None = None,
 ) -> MakeEstimator:
     """The estimator that the settings ask for."""
     task = data.task
     if isinstance(settings, KnnSettings):
         return lambda train: Knn(train, task, settings.k, settings.temperature, device)
     assert isinstance(settings, LinearSettings)
-    first = start.as_start_for(task, sum(features.widths)) if start else None
+    first = initial_head.as_start_for(task, sum(features.widths)) if initial_head else None
 
     def solver(train: Examples) -> Estimator:
         return SOLVERS[settings.solver](train, task, settings, first, device)
@@ -95,7 +95,7 @@ def select_and_fit(
 def _select(
     estimator: Estimator, pairs: list[tuple[Examples, Examples]], curves: Curves
 ) -> tuple[Params, Calibration, Tensor]:
-    """Picks by the calibrated loss, which is steadier than accuracy and never level."""
+    """Picks by the calibrated loss, which is steadier than accuracy and rarely ties."""
     task, targets = estimator.task, np.concatenate([held_out.targets for _, held_out in pairs])
     by_params = zip(*(estimator.validate(*pair) for pair in pairs), strict=True)
     losses: list[float] = []

@@ -121,6 +121,11 @@ class LinearSettings(LevelSettings, ProbeSettings):
     def spreads(self) -> bool:
         return self.unlabeled == "spread"
 
+    @property
+    def converges(self) -> bool:
+        """Whether a fit ends at the same head wherever it starts."""
+        return self.solver == "lbfgs" and self.epochs == "auto"
+
     @model_validator(mode="after")
     def _suits_the_level(self) -> Self:
         if self.level == "image" and self.pooling != "auto":

@@ -45,7 +45,7 @@ def extract(call: Call) -> Contents:
         labels = labels_for(settings.task, source.settings)
         # Bands that are new to an encoder get a range, which the files' fingerprint covers.
         has_new_bands = any(each.is_unscaled for each in encoder.weights.members())
-        inputs = open_inputs([encoder], source, labels, world.device, is_fitting=has_new_bands)
+        inputs = open_inputs([encoder], source, labels, world.device, may_adapt_input=has_new_bands)
         (encoder,), images, splits = inputs.encoders, inputs.images, inputs.images.splits.named()
         if not images.catalog.splits and len(splits) == 1:
             splits = {"all": images.splits.train}
@@ -112,7 +112,7 @@ def _columns(
         "pixel_digests": torch.tensor(contents[:, 1]),
         "families": torch.from_numpy(identities.digests[identities.families[rows], 0]),
         "sketches": torch.from_numpy(identities.sketches[rows]),
-        "fitted": torch.from_numpy(identities.is_known[rows]),
+        "fitted": torch.from_numpy(identities.model_saw_label[rows]),
         "pretrained": None if is_seen is None else torch.from_numpy(is_seen[rows]),
     }
 

@@ -23,11 +23,11 @@ from feature_eval._fit.given import open_given, usable
 from feature_eval._fit.job import FitJob
 from feature_eval._fit.journal import JOURNAL, Journal
 from feature_eval._fit.resume import (
-    as_first_asked,
-    check_same_scoring,
-    check_same_training,
+    check_same_test_data,
     names_inputs,
-    note_scoring,
+    record_or_check_training,
+    record_test_data,
+    with_original_settings,
 )
 from feature_eval._head import Head
 from feature_eval._inputs import (
@@ -62,20 +62,23 @@ _FILES = (RESULTS, MODEL, REPORT, "splits.json", "confusion.png", *(x.name for x
 
 
 def fit(call: Call, resume: bool, started: float) -> dict[str, Any]:
-    """`started` is when the command began, by `time.monotonic`."""
+    """Trains encoders, averages the best heads on them, and saves the classifier and its report.
+
+    `started` is when the command began, by `time.monotonic`.
+    """
     folder = RunFolder(_choose_folder(call, resume))
     journal, is_finished = Journal(folder.path, started), (folder.path / RESULTS).exists()
-    is_to_compare, call = names_inputs(call), as_first_asked(call, journal)
-    if is_finished and not is_to_compare:
+    must_verify, call = names_inputs(call), with_original_settings(call, journal)
+    if is_finished and not must_verify:
         return _earlier_results(folder.path)
     settings = call.settings(FitSettings)
     with frozen_world(settings.device, settings.precision) as world:
         job, data = _open(call, settings, world, folder.path, journal)
         folder.lock()
         try:
-            check_same_training(call, job, data)
+            record_or_check_training(call, job, data)
             if is_finished:
-                check_same_scoring(job, data)
+                check_same_test_data(job, data)
                 return _earlier_results(folder.path)
             return _fit(job, data)
         except StoppedError as stop:
@@ -96,7 +99,7 @@ def _open(
         (data,) = EvalData.open(inputs, TASKS[settings.task]).draws(settings)
         job = FitJob(inputs, settings, world, out, journal)
         job = replace(job, inputs=replace(inputs, encoders=usable(job, data)))
-    data = _judging(data, [each.weights for each in job.inputs.encoders])
+    data = _marking_seen_labels(data, [each.weights for each in job.inputs.encoders])
     folds_for(data, settings.seed)  # refuses too few labels before any training
     return job, data.with_warnings(warnings)
 
@@ -104,7 +107,7 @@ def _open(
 def _fit(job: FitJob, all_data: EvalData) -> dict[str, Any]:
     with collecting_warnings() as warnings:
         encoders, data = train_candidates(job, all_data)
-    data = _judging(data.with_warnings(warnings), [each.weights for each in encoders])
+    data = _marking_seen_labels(data.with_warnings(warnings), [each.weights for each in encoders])
     ensemble = select_ensemble(job, encoders, data)
     weights = Weights.joined([each.weights for each in ensemble.encoders])
     classifier = Classifier(job.inputs.source.recorded_in(weights), ensemble.head)
@@ -117,7 +120,7 @@ def _fit(job: FitJob, all_data: EvalData) -> dict[str, Any]:
     RunFolder(job.out).record_splits(images.names(images.splits.made_test), [])
     classifier.save(job.out)
     write_fit_page(job.out, result, data, images, {each.name: each.weights for each in encoders})
-    note_scoring(job, all_data)
+    record_test_data(job, all_data)
     saved = save_result(job.out, result.with_details(seconds=round(job.journal.spent, 1)))
 
     say(f"Candidates, judged by {ensemble.selected_on}")
@@ -128,7 +131,7 @@ def _fit(job: FitJob, all_data: EvalData) -> dict[str, Any]:
     return saved
 
 
-def _judging(data: EvalData, encoders: list[Weights]) -> EvalData:
+def _marking_seen_labels(data: EvalData, encoders: list[Weights]) -> EvalData:
     """Keeps the labels that any of the encoders was trained on from judging them."""
     return data.for_encoder(reduce(or_, (each.history for each in encoders), History()))
 
@@ -138,7 +141,9 @@ def _evaluate(ensemble: Ensemble, encoders: list[FitEncoder], data: EvalData) ->
 
     def score(head: Head, members: Encoders) -> Result:
         test = data.examples(joined_features(members, data.test), data.test)
-        return evaluate(head.outputs(test), _judging(data, [each.weights for each in members]))
+        return evaluate(
+            head.outputs(test), _marking_seen_labels(data, [each.weights for each in members])
+        )
 
     best = ensemble.trials[0]
     result = score(ensemble.head, ensemble.encoders).with_details(

@@ -30,7 +30,12 @@ def pick(call: Call) -> None:
     source = choose_source(call, settings.dataset, [encoder])
     with frozen_world(settings.device, settings.precision) as world:
         inputs = open_inputs(
-            [encoder], source, lambda catalog: catalog, world.device, head=head, is_fitting=not head
+            [encoder],
+            source,
+            lambda catalog: catalog,
+            world.device,
+            head=head,
+            may_adapt_input=not head,
         )
         images, held_out = inputs.images, _held_out(inputs.images)
         if head and not source.is_own:

@@ -55,7 +55,7 @@ def predict(call: Call) -> None:
         return no_labels(catalog)
 
     with frozen_world(settings.device, settings.precision) as world:
-        inputs = open_inputs([encoder], source, checked, world.device, is_fitting=False)
+        inputs = open_inputs([encoder], source, checked, world.device, may_adapt_input=False)
         catalog, rows = inputs.images.catalog, inputs.images.splits.train
         uncached = settings.dataset.updated(cache=False)
         store = EncoderFeatures(inputs.encoders[0].weights, inputs.images, world, uncached)

@@ -18,12 +18,12 @@ from feature_eval._head import Head, read_head
 from feature_eval._inputs import (
     Inputs,
     choose_source,
+    encoder_with_data,
     labels_for,
     open_encoder,
     open_inputs,
     restoring_modules,
-    settled,
-    with_data,
+    with_fixed_size,
 )
 from feature_eval._output import (
     RESULTS,
@@ -32,7 +32,7 @@ from feature_eval._output import (
     print_how_to_predict,
     print_results,
     save_result,
-    write_results,
+    write_results_json,
 )
 from feature_eval._probe import Probe, run_probe
 from feature_eval._settings import KnnSettings, LinearSettings, ProbeSettings
@@ -79,21 +79,26 @@ def knn(call: Call, train_file: Path | None, test_file: Path | None) -> dict[str
 
 
 def _probe_encoders(
-    name: str, call: Call, settings: ProbeSettings, world: World, start: Head | None
+    name: str, call: Call, settings: ProbeSettings, world: World, initial_head: Head | None
 ) -> dict[str, Any]:
-    """Probes each `--ckpt`. All are judged on the data and the split of the first."""
+    """Probes each `--ckpt`. All are judged on the data and split of the first that has any."""
     encoders = [open_encoder(call, ckpt, settings.dataset) for ckpt in call.ckpts]
-    source = choose_source(call, settings.dataset, encoders, start)
+    source = choose_source(call, settings.dataset, encoders, initial_head)
     if settings.input_sizes:
         encoders = [_at_size(x, side, settings) for x in encoders for side in settings.input_sizes]
     inputs = open_inputs(
-        encoders, source, labels_for(settings.task, source.settings), world.device, head=start
+        encoders,
+        source,
+        labels_for(settings.task, source.settings),
+        world.device,
+        head=initial_head,
     )
     data = EvalData.open(inputs, TASKS[settings.task])
     probes = [
-        _probe_encoder(each, inputs, data, settings, world, start) for each in inputs.encoders
+        _probe_encoder(each, inputs, data, settings, world, initial_head)
+        for each in inputs.encoders
     ]
-    out = call.out or unused_path(with_data(encoders).default_out(name))
+    out = call.out or unused_path(encoder_with_data(encoders).default_out(name))
     return world.lead(lambda: _save_all(name, probes, inputs, out))
 
 
@@ -103,12 +108,10 @@ def _probe_encoder(
     data: EvalData,
     settings: ProbeSettings,
     world: World,
-    start: Head | None,
+    initial_head: Head | None,
 ) -> Probe:
     weights, images = encoder.weights, inputs.images_for(encoder)
     data = data.for_encoder(weights.history)
-    if settings.has_budget:
-        data = data.noting_known_labels(encoder.name)
     features = EncoderFeatures(weights, images, world, settings.dataset)
     baselines = {}
     if settings.baselines:
@@ -116,7 +119,7 @@ def _probe_encoder(
     if settings.by_group:
         data = GroupData.over(data)
         baselines.pop("pixels", None)  # those of whole slides would fill memory
-    probe = run_probe(features, data, settings, world, baselines, start)
+    probe = run_probe(features, data, settings, world, baselines, initial_head)
     about = {"ckpt": encoder.name, "input_shape": [*weights.preprocessing.input_shape]}
     return probe._replace(result=probe.result.with_details(**about))
 
@@ -131,10 +134,10 @@ def _save_all(name: str, probes: list[Probe], inputs: Inputs, out: Path) -> dict
         RunFolder(folder).record_splits(images.names(images.splits.made_test), [])
         if probe.head:
             Classifier(inputs.source.recorded_in(encoder.weights), probe.head).save(folder)
-        saved.append(_save_result(folder, probe))
+        saved.append(_save_with_curves(folder, probe))
     if len(saved) > 1:
         say(f"Results: {out}")
-        return write_results(out, {"comparison": saved})
+        return write_results_json(out, {"comparison": saved})
     _print_selection(saved[0])
     if (head := probes[0].head) and not inputs.encoders[0].weights.is_custom:
         print_how_to_predict(out, *([] if head.query is None else ["level=group"]))
@@ -147,19 +150,21 @@ def _probe_files(
     settings: ProbeSettings,
     files: tuple[Path, Path],
     world: World,
-    start: Head | None,
+    initial_head: Head | None,
 ) -> dict[str, Any]:
     """Probes feature files. One process does it all, since nothing is embedded."""
 
     def alone() -> dict[str, Any]:
-        features, data = open_feature_files(*files, TASKS[settings.task], settings.dataset, start)
+        features, data = open_feature_files(
+            *files, TASKS[settings.task], settings.dataset, initial_head
+        )
         data = GroupData.over(data) if settings.by_group else data
-        probe = run_probe(features, data, settings, World(world.device), start=start)
+        probe = run_probe(features, data, settings, World(world.device), initial_head=initial_head)
         print_results(_TITLES[name], [(str(files[0]), probe.result)])
         out = call.out or unused_path(RUNS / "eval" / name)
         if probe.head:
             save_tensors(probe.head.to_content(), RunFolder(out).model)
-        _print_selection(saved := _save_result(out, probe))
+        _print_selection(saved := _save_with_curves(out, probe))
         return saved
 
     return world.lead(alone)
@@ -180,10 +185,10 @@ def _at_size(encoder: EncoderSource, side: int, settings: ProbeSettings) -> Enco
         shape = (side, side, weights.architecture.bands)
         return adjusted(weights, settings.dataset.updated(input_shape=shape))
 
-    return replace(encoder, weights=settled(encoder.weights.mapped(resized)))
+    return replace(encoder, weights=with_fixed_size(encoder.weights.mapped(resized)))
 
 
-def _save_result(folder: Path, probe: Probe) -> dict[str, Any]:
+def _save_with_curves(folder: Path, probe: Probe) -> dict[str, Any]:
     saved = save_result(folder, probe.result)
     with SummaryWriter(str(folder)) as board:
         for name, step, value in probe.curves:

@@ -54,7 +54,7 @@ def report(call: Call) -> None:
             encoder.weights, images, world, settings.dataset, is_start_enough=True
         )
         try:
-            data = EvalData.open(inputs, task).noting_known_labels(encoder.name)
+            data = EvalData.open(inputs, task).noting_known_labels()
         except UserError as why:
             findings = _without_labels(inputs, features, baselines, world, str(why))
         else:

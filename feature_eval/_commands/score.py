@@ -36,7 +36,7 @@ def score_saved(
     source = choose_source(call, settings.dataset, [encoder])
     source = source if source.is_own else source.unsplit()
     inputs = open_inputs(
-        [encoder], source, head.task.read_labels, world.device, head=head, is_fitting=False
+        [encoder], source, head.task.read_labels, world.device, head=head, may_adapt_input=False
     )
     data, weights = EvalData.open_to_score(inputs, type(head.task)), inputs.encoders[0].weights
     features = EncoderFeatures(weights, inputs.images, world, settings.dataset)

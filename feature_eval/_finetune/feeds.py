@@ -85,7 +85,7 @@ class TensorFeed:
         self.catalog, self._device = Catalog(reader, names, None, splits=splits), device
         self.splits = divide(self.catalog, rows, task.strata(targets), settings.dataset)
         data = EvalData(task, targets, self.splits.train, self.splits.valid, self.splits.test)
-        self.data = data.protected(needs_test=False)
+        self.data = data.without_leaks(needs_test=False)
 
     def load(self, batches: Iterable[np.ndarray]) -> Generator[TensorBatch, None, None]:
         yield from map(TensorBatch, self.plain(batches))

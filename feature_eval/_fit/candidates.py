@@ -36,15 +36,15 @@ CANDIDATES = (
     Candidate("adapted", adapt_public, 1.0, starts_from_public=True),
 )
 
-# The most of the budget for embedding those images, and for comparing the heads.
-_LABELLED, _TEST, _UNLABELLED, _COMPARING = 0.4, 0.2, 0.15, 0.08
+# The most of the budget for embedding labelled, test and unlabelled images, and for the heads.
+_LABELLED_SHARE, _TEST_SHARE, _UNLABELLED_SHARE, _COMPARING_SHARE = 0.4, 0.2, 0.15, 0.08
 _BEFORE_ANY_TIMING = 0.8  # of what is left, where nothing tells what embedding will cost
 _FEWEST_LABELLED, _FEWEST_TEST, _MOST_UNLABELLED = 200, 100, 20_000
 _SHORTEST_RUN, _RUN_OVERHEAD = 2.0, 8.0  # seconds
 
 
 class FitEncoder:
-    """A given or a trained encoder. Its features have the length 1, as in a join."""
+    """A given or a trained encoder. Its features are L2-normalised, as in a join."""
 
     def __init__(
         self, name: str, weights: Weights, job: FitJob, candidate: Candidate | None = None
@@ -74,14 +74,14 @@ class FitEncoder:
 def train_candidates(job: FitJob, data: EvalData) -> tuple[list[FitEncoder], EvalData]:
     """The given encoders and the trained ones, and as much data as there is time to embed."""
     given = [FitEncoder(each.name, each.weights, job) for each in job.inputs.encoders]
-    cost = job.journal.once("seconds an image", lambda: seconds_an_image(given))
+    cost = job.journal.get_or_record("seconds an image", lambda: seconds_an_image(given))
     data, trained = _affordable(job, data, cost), list[FitEncoder]()
-    unlabelled = min(count_to_spread_over(data), _UNLABELLED * job.budget / max(cost, 1e-9))
+    unlabelled = min(count_to_spread_over(data), _UNLABELLED_SHARE * job.budget / max(cost, 1e-9))
     images = len(data.train) + len(data.valid) + len(data.test) + unlabelled
     candidates = [each for each in CANDIDATES if given or not each.starts_from_public]
     for candidate in candidates:
         embedding = images * (cost + seconds_an_image(trained))
-        free = job.seconds_left - embedding - _COMPARING * job.budget
+        free = job.seconds_left - embedding - _COMPARING_SHARE * job.budget
         if candidate is not candidates[-1]:
             seconds = min(candidate.share * job.budget, free / 2)
         elif given or trained:
@@ -95,7 +95,7 @@ def train_candidates(job: FitJob, data: EvalData) -> tuple[list[FitEncoder], Eva
 
 def _train(candidate: Candidate, job: FitJob, data: EvalData, planned: float) -> Weights | None:
     name, folder = candidate.name, job.out / candidate.name
-    seconds = job.journal.once(f"seconds for {name}", lambda: round(planned, 1))
+    seconds = job.journal.get_or_record(f"seconds for {name}", lambda: round(planned, 1))
     if seconds < _SHORTEST_RUN:
         warn(f"there is no time to train the {name} encoder. Raise max_minutes.")
         return None
@@ -111,10 +111,13 @@ def _affordable(job: FitJob, data: EvalData, seconds_an_image: float) -> EvalDat
     def most(share: float, fewest: int) -> int:
         return max(fewest, int(share * job.budget / max(seconds_an_image, 1e-9)))
 
-    count, seed = most(_LABELLED, max(_FEWEST_LABELLED, 2 * data.task.width)), job.settings.seed
+    count, seed = (
+        most(_LABELLED_SHARE, max(_FEWEST_LABELLED, 2 * data.task.width)),
+        job.settings.seed,
+    )
     valid = data.at_most(data.valid, count // 4, seed)
     train = data.at_most(data.train, count - len(valid), seed)
-    test = sample(data.test, most(_TEST, _FEWEST_TEST))
+    test = sample(data.test, most(_TEST_SHARE, _FEWEST_TEST))
     for name, used, every in (("training", train, data.train), ("test", test, data.test)):
         if len(used) < len(every):
             warn(

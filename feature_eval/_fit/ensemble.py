@@ -28,13 +28,13 @@ _SPREAD = LinearSettings(weight_decays=[0.1], unlabeled="spread")
 _REPEATS, _REPEATED_UP_TO = 3, 500  # cross-validations, and labels
 _FINALISTS = 3  # that also get spread labels
 _LEAST_WEIGHT = 0.2  # beside the best's. A smaller one is not worth a further encoder's time
-_ENDING = 0.05  # the share of the budget for the finalists' heads, and for the report
-_LOOKS_AT_THE_CLOCK = 40
+_ENDING_SHARE = 0.05  # the share of the budget for the finalists' heads, and for the report
+_DEADLINE_CHECKS = 40
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A head on some encoders, and how it did on held-out labels."""
+    """A head on some encoders, and how it did on held-out labels. A row of `candidates`."""
 
     encoders: Encoders
     is_spread: bool
@@ -50,7 +50,7 @@ class Trial:
         return " + ".join(each.name for each in self.encoders) + ", spread" * self.is_spread
 
     def to_json(self) -> dict[str, Any]:
-        """Its row of `candidates`. The seconds count shared encoders in full."""
+        """Its figures in results.json. The seconds count shared encoders in full."""
         seconds = round(self.seconds + sum(each.seconds for each in self.encoders), 1)
         scores = {"validation": self.score, "loss": self.loss, "weight": self.weight}
         return {"name": self.name, **scores, "seconds": seconds}
@@ -162,15 +162,15 @@ def _embed_while_time_lasts(
         free = start if encoders[0].is_from_public else None  # it comes with the adapted one
         testing = seconds_an_image([x for x in encoders if x is not free]) * len(data.test)
         done, took = 0, 0.0
-        for piece in in_batches(rows, max(128, len(rows) // _LOOKS_AT_THE_CLOCK)):
-            if (before := job.seconds_left) - took / 2 < testing + _ENDING * job.budget:
+        for piece in in_batches(rows, max(128, len(rows) // _DEADLINE_CHECKS)):
+            if (before := job.seconds_left) - took / 2 < testing + _ENDING_SHARE * job.budget:
                 break
             for encoder in needed:
                 encoder.embed(np.sort(piece))
             done, took = done + len(piece), before - job.seconds_left
         return done
 
-    count = job.journal.once("unlabelled images", embed)
+    count = job.journal.get_or_record("unlabelled images", embed)
     return np.sort(rows[: count if count >= len(data.train) else 0])
 
 

@@ -3,7 +3,7 @@
 from feature_eval._call import Call
 from feature_eval._data import EvalData
 from feature_eval._fit.job import FitJob, absolute
-from feature_eval._inputs import open_encoder, sized
+from feature_eval._inputs import open_encoder, with_input_size
 from feature_eval._settings import USUAL_PUBLIC, FitSettings
 from simclr._console import warn
 from simclr._errors import UserError
@@ -31,12 +31,14 @@ def usable(job: FitJob, data: EvalData) -> list[EncoderSource]:
     """Those that can take these images and be judged by these labels, each at its input size."""
     inputs, encoders = job.inputs, []
     # One that has come within reach since the first start has no share of the time.
-    planned = job.journal.earlier("encoders")
+    planned = job.journal.get("encoders")
     for encoder in inputs.encoders:
         if planned is not None and absolute(encoder.name) not in planned:
             continue
         try:
-            encoder = sized(encoder, inputs.source, inputs.images.catalog, job.world.device)
+            encoder = with_input_size(
+                encoder, inputs.source, inputs.images.catalog, job.world.device
+            )
             inputs.images_for(encoder)
             _check_can_be_judged(data.for_encoder(encoder.weights.history))
         except UserError as error:

@@ -36,17 +36,17 @@ class Journal:
         """The seconds so far, with the stages that an earlier start finished."""
         return time.monotonic() - self._started
 
-    def earlier(self, name: str) -> Any:
+    def get(self, name: str) -> Any:
         return self._content["decided"].get(name)
 
-    def once(self, name: str, decide: Callable[[], T]) -> T:
+    def get_or_record(self, name: str, decide: Callable[[], T]) -> T:
         """Makes a decision once. A resumed fit gets that of the first start."""
         if name not in self._content["decided"]:
-            self.note(name, decide())
+            self.record(name, decide())
         decision: T = self._content["decided"][name]
         return decision
 
-    def note(self, name: str, value: Any) -> None:
+    def record(self, name: str, value: Any) -> None:
         self._content["decided"][name] = value
         write_json(self._path, self._content)
 

@@ -70,6 +70,6 @@ def _views(job: FitJob) -> list[Any]:
         notice(f"views={found}, since these images {_HOW_THEY_LOOK[found]}")
         return found
 
-    name = job.journal.once("views", guess) if views == "auto" else views
+    name = job.journal.get_or_record("views", guess) if views == "auto" else views
     height, width, _ = images.preprocessing.input_shape
     return [] if name == "photos" else [name, {"augment.quarter_turns": height == width}]

@@ -21,9 +21,9 @@ _FREE = ("device", "dataset.cache", "dataset.cache_gb", "dataset.num_workers")
 _MOVABLE = ("dataset.source", "dataset.unlabeled", "dataset.root")  # the content is compared
 
 
-def as_first_asked(call: Call, journal: Journal) -> Call:
+def with_original_settings(call: Call, journal: Journal) -> Call:
     """The call with the first start's settings, which a resume may leave out but not change."""
-    if (first := journal.earlier("request")) is None:
+    if (first := journal.get("request")) is None:
         return call
     first = stored_settings(first)
     now = _request(call)
@@ -43,34 +43,41 @@ def names_inputs(call: Call) -> bool:
     return bool(call.ckpts or call.layer.keys() & _MOVABLE)
 
 
-def check_same_training(call: Call, job: FitJob, data: EvalData) -> None:
+def record_or_check_training(call: Call, job: FitJob, data: EvalData) -> None:
     """Notes the request and what is trained on, or on a resume, compares them with that note."""
     labelled = np.union1d(data.train, data.valid)
     images = job.inputs.images.fingerprint(np.union1d(labelled, data.unlabeled))
     files = [x.weights.digest() for x in job.inputs.encoders if not is_hub_name(x.name)]
     reading = {"dataset.infer": job.inputs.source.settings.infer}  # earlier releases noted none
-    job.journal.once("request", lambda: reading | _request(call))
+    job.journal.get_or_record("request", lambda: reading | _request(call))
     _compare(job, "data", fingerprint(images, data.targets[labelled]), "training images or labels")
-    job.journal.once("encoders", lambda: [absolute(each.name) for each in job.inputs.encoders])
+    job.journal.get_or_record(
+        "encoders", lambda: [absolute(each.name) for each in job.inputs.encoders]
+    )
     _compare(job, "given weights", fingerprint(*files), "weights in --ckpt")
 
 
-def note_scoring(job: FitJob, data: EvalData) -> None:
+def record_test_data(job: FitJob, data: EvalData) -> None:
     """Notes what only the results depend on, which may change until the fit is finished."""
-    job.journal.note("scored on", _scoring(job, data))
+    job.journal.record("scored on", _test_fingerprint(job, data))
 
 
-def check_same_scoring(job: FitJob, data: EvalData) -> None:
-    _compare(job, "scored on", _scoring(job, data), "test images, their labels or the class names")
+def check_same_test_data(job: FitJob, data: EvalData) -> None:
+    _compare(
+        job,
+        "scored on",
+        _test_fingerprint(job, data),
+        "test images, their labels or the class names",
+    )
 
 
-def _scoring(job: FitJob, data: EvalData) -> str:
+def _test_fingerprint(job: FitJob, data: EvalData) -> str:
     images = job.inputs.images.fingerprint(data.test)
     return fingerprint(images, data.targets[data.test], *data.task.classes)
 
 
 def _compare(job: FitJob, key: str, found: str, what: str) -> None:
-    if job.journal.once(key, lambda: found) != found:
+    if job.journal.get_or_record(key, lambda: found) != found:
         raise UserError(
             f"cannot resume {job.out}, since the {what} have changed. Restore them, or choose "
             "another --out."

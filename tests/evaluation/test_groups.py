@@ -137,8 +137,9 @@ def test_groups_of_three_classes_get_an_auroc():
 
 @pytest.mark.parametrize("groups", [np.array(["a"] * 12, object), np.arange(5)], ids=str)
 def test_unusable_groups_are_not_passed_over(groups):
-    np.savez("a.npz", features=np.eye(12), targets=np.arange(12) % 2, groups=groups)
-    files = {"train_features": "a.npz", "test_features": "a.npz"}
+    for name, scale in (("a", 1), ("b", 2)):
+        np.savez(name, features=scale * np.eye(12), targets=np.arange(12) % 2, groups=groups)
+    files = {"train_features": "a.npz", "test_features": "b.npz"}
     with pytest.raises(ValueError, match="dataset.groups=none"):
         linear_probe(**files)
     assert linear_probe(**files, dataset={"groups": "none"})["n_test"] == 12
@@ -259,6 +260,13 @@ def test_feature_files_keep_groups_and_positions(form, run, tiles):
     files = {f"{split}_features": f"f/{split}.{form}" for split in ("train", "test")}
     direct = linear_probe(run, tiles, out="direct", baselines=False, **settings)
     assert linear_probe(**files, **settings)["loss"] == pytest.approx(direct["loss"])
+
+
+def test_arrays_of_features_keep_slides_apart_within_a_patient(run, tiles):
+    rows = [row | {"patient": f"p{int(row['y']) // 2}"} for row in table(tiles)]
+    extract_features(run, write_list("list.csv", rows), out="f", format="npy")
+    files = {f"{split}_features": f"f/{split}.npy" for split in ("train", "test")}
+    assert linear_probe(**files, level="group", pooling="mean", weight_decays=1)["n_test"] == 6
 
 
 def test_bags_for_dsmil(run, tiles, embedded, capsys):

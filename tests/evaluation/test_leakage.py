@@ -193,8 +193,8 @@ def test_a_killed_extract_can_be_run_again(form, first, run, tuned, shapes):
 
 def test_results_stay_small_with_thousands_of_classes():
     features, targets = torch.randn(3000, 8), torch.arange(3000)
-    for split in ("train", "test"):
-        torch.save({"features": features, "targets": targets}, f"{split}.pt")
+    for split, scale in (("train", 1), ("test", 2)):
+        torch.save({"features": scale * features, "targets": targets}, f"{split}.pt")
     found = knn_probe(train_features="train.pt", test_features="test.pt", out="out", k=1)
     assert found["confusion_cells"] == [[label, label, 1] for label in range(3000)]
     assert results("out") == found and Path("out/results.json").stat().st_size < 1e6
@@ -264,3 +264,23 @@ def test_copies_among_the_training_images_do_not_judge_each_other(run):
     thrice = noise[:30].repeat(3, axis=0), labels[:30].repeat(3)
     knn = knn_probe(run, {"train": thrice, "test": (noise[30:], labels[30:])}, baselines=False, k=1)
     assert knn["calibration_error"] < 25 and "not clearly above chance" in knn["caveats"][0]
+
+
+def noise_files():
+    """Labels that are noise. Ten of the test rows are training rows."""
+    features, targets = np.random.default_rng(0).normal(size=(130, 80)), np.arange(130) % 2
+    np.savez("train.npz", features=features[:60], targets=targets[:60])
+    np.savez("test.npz", features=features[50:], targets=targets[50:])
+    return {"train_features": "train.npz", "test_features": "test.npz"}
+
+
+def test_equal_rows_in_another_tools_files_are_copies():
+    found = linear_probe(**noise_files(), weight_decays=0.1)
+    assert (found["n_test"], found["n_test_copies"], found["n_test_near_copies"]) == (70, 10, None)
+
+
+def test_the_labels_of_an_initial_head_do_not_judge_what_stays_near_it():
+    first = linear_probe(**noise_files(), weight_decays=0.01)
+    found = linear_probe(**noise_files(), head=first["out"], solver="sgd", epochs=1)
+    assert found["selected_on"].startswith("nothing")
+    assert linear_probe(**noise_files(), head=first["out"])["selected_on"] == "cross-validation"
