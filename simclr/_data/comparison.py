@@ -14,6 +14,7 @@ from simclr._data.signatures import LUMA
 _LUMA = np.array(LUMA, np.float32)
 _GAMMAS = np.geomspace(0.5, 2, 21, dtype=np.float32)
 _LEAST_GRAIN = 0.3  # a variance that rounding and JPEG alone reach
+_NEAR_MISS = 3
 _TINY = 16  # a smaller image holds little to go by, so it must fit better
 
 
@@ -33,11 +34,13 @@ _LIMITS = Differences(shading=0.0122, spot=4.5, grain=0.55, colour=4.2, total=4)
 
 def is_same_picture(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether one is a resized, saved again, flipped, turned or brightened copy of the other."""
-    first = _turned_like(first, second)
-    # Clipping and blurring cannot be undone, and either image may be the original.
-    ways = (_differences(*pair) for pair in ((first, second), (second, first)))
+    darker, brighter = sorted((_turned_like(first, second), second), key=lambda x: x.mean())
     limits = np.multiply(_LIMITS, min(1, len(first) / _TINY))
-    return any(all(np.less(found, limits)) for found in ways)
+    excess = np.max(_differences(darker, brighter) / limits)
+    # Clipping and blurring cannot be undone, so a near miss may fit the other way round.
+    if 1 <= excess < _NEAR_MISS:
+        excess = np.max(_differences(brighter, darker) / limits)
+    return bool(excess < 1)
 
 
 def _turned_like(image: np.ndarray, other: np.ndarray) -> np.ndarray:

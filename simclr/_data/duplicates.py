@@ -19,7 +19,7 @@ from simclr._data.workers import Chunk, chunk_rows, decode_chunks, workers_for
 from simclr._files import atomic
 from simclr._fingerprints import fingerprint
 
-_VERSION = 2  # raise it whenever other families are found
+_VERSION = 3  # raise it whenever other families are found
 _SIDE = 96  # at which two images are compared, unless one is smaller
 
 

@@ -6,7 +6,7 @@ match must be much closer than the different images of either data set come to e
 
 import numpy as np
 
-from simclr._data.signatures import FREQUENCIES
+from simclr._data.signatures import FREQUENCIES, orientations
 
 # int64 words: the file's digest, the reach in millionths, then bits for positive and negative.
 WORDS = 2 + 2 * FREQUENCIES**2 // 64
@@ -57,7 +57,7 @@ def _nearest(
     orders = known_keys.argsort(axis=1, kind="stable")
     sorted_keys = np.take_along_axis(known_keys, orders, axis=1)
     best, places = np.zeros(len(queries)), np.zeros(len(queries), np.int64)
-    for turned in _orientations(queries):
+    for turned in orientations(queries):
         lengths = _lengths(turned)
         for keys, theirs, order in zip(_keys(turned), sorted_keys, orders, strict=True):
             after = np.searchsorted(theirs, keys)
@@ -67,18 +67,6 @@ def _nearest(
                 cosines = dots / (lengths * known_lengths[found]) * (found != own_places)
                 best, places = np.maximum(best, cosines), np.where(cosines > best, found, places)
     return (1 - best.clip(max=1)) / 2, places
-
-
-def _orientations(signs: np.ndarray) -> list[np.ndarray]:
-    """The signs [N, F * F] of the eight flips and turns. A flip negates the odd frequencies."""
-    same = np.ones(FREQUENCIES, np.int8)
-    flipped = np.resize(np.array([1, -1], np.int8), FREQUENCIES)
-    return [
-        (side * np.outer(down, across)).reshape(len(signs), -1)
-        for side in (signs, signs.swapaxes(1, 2))
-        for down in (same, flipped)
-        for across in (same, flipped)
-    ]
 
 
 def _keys(signs: np.ndarray) -> np.ndarray:

@@ -101,7 +101,8 @@ class _Chunks(Dataset[Chunk]):
                 errors[row] = ValueError(getattr(error, "strerror", None) or first_line(error))
         values = np.stack(images, dtype=DEPTHS[facts["depth"].max(initial=0)])
         if spec.has_signatures and spec.digest_pixels:
-            facts["signature"] = signatures_of(values, facts["coverage"])
+            coverage = np.where(facts["coverage"] > 0, facts["coverage"], 1)  # 0 if it failed
+            facts["signature"] = signatures_of(values, coverage)
         if self.spec.facts_only:
             values = values[:, :1, :1].copy()
         # A tensor reaches the training process through shared memory, without a copy.
