@@ -113,7 +113,8 @@ def test_a_slowly_changing_scene_does_not_become_one_family(photos):
 
 def test_the_forest_finds_the_pairs_among_many():
     signatures = np.random.default_rng(0).integers(-100, 100, (5000, 16, 16), np.int8)
-    signatures[-200:] = -signatures[:200].swapaxes(1, 2) + signatures[200:400] // 20
+    turned = signatures[:200].swapaxes(1, 2) * (-1) ** np.arange(16)
+    signatures[-200:] = turned + signatures[200:400] // 20
     found = set(map(tuple, close_pairs(signatures).tolist()))
     assert len(found) >= 198 and found <= {(row, 4800 + row) for row in range(200)}
 
