@@ -21,6 +21,8 @@ from feature_eval._head import Head
 from feature_eval._settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval._tasks.calibration import Calibration
 
+_FEWEST_GPU_VALUES = 2**21  # on fewer features, a GPU would spend its time starting tiny kernels
+
 
 @dataclass(frozen=True)
 class Fitted:
@@ -47,7 +49,12 @@ def choose_estimator(
     initial_head: Head | None = None,
 ) -> MakeEstimator:
     """The estimator that the settings ask for."""
-    task = data.task
+    task, rows = (
+        data.task,
+        np.union1d(data.train, data.unlabeled if settings.spreads else data.train),
+    )
+    if len(data.image_rows(rows)) * sum(features.widths) < _FEWEST_GPU_VALUES:
+        device = torch.device("cpu")
     if isinstance(settings, KnnSettings):
         return lambda train: Knn(train, task, settings.k, settings.temperature, device)
     assert isinstance(settings, LinearSettings)
@@ -63,7 +70,7 @@ def choose_estimator(
             poolings = {settings.pooling: poolings[settings.pooling]}
         return partial(Pooling, poolings=poolings)
     if settings.spreads:
-        graph = Graph(data.examples(features, np.union1d(data.train, data.unlabeled)), task, device)
+        graph = Graph(data.examples(features, rows), task, device)
         plain = partial(Lbfgs, task=task, settings=LinearSettings(), start=None, device=device)
         return partial(Spreading, graph=graph, make=solver, make_plain=plain)
     return solver

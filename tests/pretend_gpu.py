@@ -13,7 +13,6 @@ import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 CPU, CUDA, MEMORY = torch.device("cpu"), torch.device("cuda", 0), 2**34
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "equal"}
@@ -34,7 +33,10 @@ class Generator(torch.Generator):
 
 
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    if isinstance(tree, (tuple, list, dict)):
+        parts = tree.values() if isinstance(tree, dict) else tree
+        return [tensor for part in parts for tensor in _tensors(part)]
+    return [tree] if isinstance(tree, Tensor) else []
 
 
 def is_on_gpu(tensor):

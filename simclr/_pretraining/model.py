@@ -141,13 +141,13 @@ def _scale_for_adam(network: ResNetSimCLR, settings: PretrainSettings) -> None:
     """
     convolutions = (part for part in network.backbone.modules() if isinstance(part, nn.Conv2d))
     for layer, scale in zip(convolutions, _LAYER_SCALES, strict=True):
-        layer.weight *= scale
+        layer.weight.mul_(scale)
     # Only the cosine undoes the scale of the head's last layer.
     is_cosine = settings.loss.use_cosine_similarity and "loss" not in settings.own_parts
     for part in network.head:
         if isinstance(part, nn.Linear) and network._head_shape.norm and is_cosine:
             for weight in part.parameters():
-                weight *= _HEAD_SCALE
+                weight.mul_(_HEAD_SCALE)
 
 
 def _first_layer(network: ResNetSimCLR) -> nn.Module:
