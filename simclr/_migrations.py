@@ -33,10 +33,11 @@ def stored_preprocessing(content: Mapping[str, Any]) -> dict[str, Any]:
     stored, settings = content["preprocessing"], content["settings"]
     earlier = {"band_axis": settings.get("dataset.band_axis", "auto"), "use_metadata": False}
     bright = max(mean + 2 * std for mean, std in zip(stored["mean"], stored["std"], strict=True))
-    if bright < 0.5 or max(stored["std"]) < 0.05:
-        for depth, usual in (("uint16", [0, 65535]), ("float", [0, 1])):
-            if list(stored[f"{depth}_range"]) == usual:
-                earlier[f"{depth}_seen"] = (0.0, bright)
+    for depth, usual in (("uint16", [0, 65535]), ("float", [0, 1])):
+        if list(stored[f"{depth}_range"]) != usual:
+            earlier[f"{depth}_seen"] = (-1.0, 0.0)  # refuses only what lies far outside its range
+        elif bright < 0.5 or max(stored["std"]) < 0.05:
+            earlier[f"{depth}_seen"] = (0.0, bright)
     return earlier | stored
 
 

@@ -17,7 +17,7 @@ def in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
 
 
 def values_in_srgb(values: np.ndarray, profile: bytes) -> np.ndarray:
-    """Likewise, for an [H, W, C] array of 8 or 16 bits. Grey stays one band."""
+    """An [H, W, C] array of 8 or 16 bits in sRGB. Grey stays one band."""
     bands = values.shape[2]
     mode = {1: "L", 3: "RGB"}.get(bands)
     if not mode or mode != _MODES.get(profile[16:20]) or not srgb_transform(profile):

@@ -152,7 +152,7 @@ class DecodeSpec:
         return not self.center_crop and min(self.shape[:2]) >= _THUMBNAIL_SIDE
 
     def thumbnail(self) -> "DecodeSpec":
-        """The least that shows enough for that."""
+        """The smallest spec that has signatures."""
         shape = (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE, self.shape[2])
         return replace(self, shape=shape, center_crop=None, resize=None, facts_only=False)
 

@@ -22,13 +22,17 @@ _SAME_SCALE = 1.15  # scanners' levels are taken as they are within 5%
 def fitted_to(
     preprocessing: Preprocessing, facts: np.ndarray, *, from_scratch: bool = False
 ) -> Preprocessing:
-    """With a range for each depth that the encoder has not met and that no setting gives one."""
+    """The preprocessing with a range for each depth that is new to it and that no setting states.
+
+    It notes what these images are like, since a setting vouches for no later ones.
+    """
     _check_units(facts, preprocessing)
     for depth, key in RANGES.items():
-        if not len(found := _of_depth(facts, depth)) or not preprocessing.is_open(depth):
+        is_open, is_stated = preprocessing.is_open(depth), getattr(preprocessing, SEEN[depth]) == ()
+        if not len(found := _of_depth(facts, depth)) or not (is_open or is_stated):
             continue
         changes: dict[str, Any] = {}
-        if len(unstated := found[found["white"] == 0]):
+        if is_open and len(unstated := found[found["white"] == 0]):
             _refuse_marker(_likely_nodata(unstated), f"state the range as dataset.{key}=LOW,HIGH")
             black, white = _full_range(unstated) if from_scratch else _photo_range(unstated)
             # The default range stays where it will do, but picked bands are always brightened.
@@ -52,7 +56,7 @@ def fitted_to(
 
 
 def trained_on(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing:
-    """With a note of what these images are like, which later ones are checked against."""
+    """The preprocessing with a note of these images' values and scale, to check later ones by."""
     seen: dict[str, Any] = {
         key: _usual(found, preprocessing) if len(found := _of_depth(facts, depth)) else None
         for depth, key in SEEN.items()
@@ -61,7 +65,7 @@ def trained_on(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing
 
 
 def at_scale_of(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing:
-    """With the microns and the size of the middle one of these tiles, or with none."""
+    """The preprocessing with the microns and the size of the median tile, or with none."""
     if not len(tiles := facts[facts["microns"] > 0]):
         return replace(preprocessing, microns=None, tile_size=None)
     middle = tiles[np.argsort(_sides(tiles))[len(tiles) // 2]]
@@ -91,7 +95,7 @@ def refuse_distant_zeros(facts: np.ndarray) -> None:
 
 
 def _of_depth(facts: np.ndarray, depth: int) -> np.ndarray:
-    """Those of that depth that hold more than holes and zeros."""
+    """The facts of the images of one depth that hold more than holes and zeros."""
     return facts[(facts["depth"] == depth) & facts["percentiles"].any(axis=1)]
 
 
@@ -150,8 +154,7 @@ def _check_range(facts: np.ndarray, preprocessing: Preprocessing, depth: int) ->
         np.median(bright) > (2 if is_open else _FAR_OFF * max(1, usual_bright))
         or np.median(dark) < _FAR_OFF * min(0, usual_dark) - 0.5
         or (len(facts) >= _FEWEST_DARK and np.quantile(bright, 0.9) < usual_bright / _FAR_OFF)
-        # Nothing tells a dark 16-bit image from one of 14 bits or fewer.
-        or (is_open and depth == 1 and np.mean((bright <= 0.25) & (facts["white"] == 0)) > 0.1)
+        or (is_open and depth == 1 and np.mean(_may_have_fewer_bits(facts)) > 0.1)
     )
     if is_wrong:
         least, _, most = np.median(facts["percentiles"], axis=0)
@@ -160,8 +163,17 @@ def _check_range(facts: np.ndarray, preprocessing: Preprocessing, depth: int) ->
             f"these {'16-bit' if depth == 1 else 'float'} images hold values from about {least:g} "
             f"to {most:g}, but the encoder takes {low:g} as black and {high:g} as white. State "
             f"their black and white, as in dataset.{key}={black:g},{white:g} (in Python, load the "
-            f"model with {key}=({black:g}, {white:g}))."
+            f"model with {key}=({black:g}, {white:g})). If they are meant to look so, state "
+            f"{low:g},{high:g}."
         )
+
+
+def _may_have_fewer_bits(facts: np.ndarray) -> np.ndarray:
+    """Whether each 16-bit image may be one of 14 bits or fewer, and not just a dark one."""
+    bright = facts["percentiles"][:, 2]
+    has_highlights = (bright >= 2**12) & (facts["high"] >= 2**14)
+    was_bytes = (facts["percentiles"] % 257 == 0).all(axis=1)  # 255 x 257 is 65,535
+    return (bright < 2**14) & ~(has_highlights | was_bytes | (facts["white"] > 0))
 
 
 def _check_units(facts: np.ndarray, preprocessing: Preprocessing) -> None:
@@ -195,7 +207,7 @@ def _refuse_marker(marker: float | None, remedy: str) -> None:
 
 
 def _sides(tiles: np.ndarray) -> np.ndarray:
-    """In microns. Tiles are resized to the encoder's input, so this is what must agree."""
+    """Each tile's side in microns, which must agree, as tiles are resized to one input."""
     return tiles["microns"] * tiles["size"][:, 1]
 
 

@@ -88,7 +88,7 @@ def _describe_onnx_input(preprocessing: Preprocessing) -> None:
     for kind, key in (("16-bit", "uint16_range"), ("floating-point", "float_range")):
         low, high = getattr(preprocessing, key)
         if (low, high) != getattr(Preprocessing, key):
-            say(f"Scale {kind} images so that {low:g} is 0 and {high:g} is 1.")
+            say(f"Scale {kind} images so that {low:g} is 0 and {high:g} is 1, and clip nothing.")
     if preprocessing.nodata not in ("auto", "none"):
         say("Fill pixels without data first, with the mean of the rest of their band.")
 

@@ -1,6 +1,6 @@
 """Several encoders as one, with their features side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from simclr._data.preprocessing import Preprocessing
+from simclr._data.preprocessing import RANGES, SEEN, Preprocessing
 from simclr._errors import UserError
 from simclr._models.resampling import Preprocess
-
-_SCALES = ("uint16_range", "float_range")
 
 
 def join_features(features: Sequence[Tensor]) -> Tensor:
@@ -45,8 +43,9 @@ def common_input(members: Sequence[Preprocessing]) -> Preprocessing:
     common = replace(plain.reading_as(members[0]), bands=bands)
     if not any(each.bands for each in members):
         return common
-    spans: dict[str, Any] = {key: _span(members, key) for key in _SCALES}
-    return replace(common, **spans)
+    spans: dict[str, Any] = {key: _span(members, key) for key in RANGES.values()}
+    # Each member checks the images against its own range.
+    return replace(common, **spans | dict.fromkeys(SEEN.values(), ()))
 
 
 def _span(members: Sequence[Preprocessing], key: str) -> tuple[float, float]:
@@ -64,16 +63,22 @@ class JoinedBackbone(nn.Module):
         present = common.bands or range(1, common.input_shape[2] + 1)
         self._bands = [[present.index(band) for band in each.bands or present] for each in members]
         self.parts = nn.ModuleList(backbones)
-        self.inputs = nn.ModuleList(Preprocess(each, _rescaling(common, each)) for each in members)
+        # A tensor does not tell its file's depth, so it has the one that all members have met.
+        met = [key for depth, key in RANGES.items() if not any(m.is_open(depth) for m in members)]
+        self.inputs = nn.ModuleList(
+            Preprocess(each, _rescaling(common, each, met or RANGES.values())) for each in members
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         members = zip(self.parts, self.inputs, self._bands, strict=True)
         return join_features([part(prepare(images[:, bands])) for part, prepare, bands in members])
 
 
-def _rescaling(common: Preprocessing, own: Preprocessing) -> tuple[float, float]:
+def _rescaling(
+    common: Preprocessing, own: Preprocessing, keys: Iterable[str]
+) -> tuple[float, float]:
     """The gain and offset from the common value range to a member's, where those differ."""
-    pairs = [(getattr(common, key), getattr(own, key)) for key in _SCALES]
+    pairs = [(getattr(common, key), getattr(own, key)) for key in keys]
     differing = [(theirs, ours) for theirs, ours in pairs if theirs != ours]
     if len(differing) != 1:  # only the range for the depth of the images is ever chosen
         return 1.0, 0.0

@@ -18,7 +18,8 @@ from simclr._data.preprocessing import Preprocessing
 from simclr._errors import UserError
 from simclr._inputs import DataSource
 from simclr._models.encoder import Encoder
-from simclr._models.loading import read_weights
+from simclr._models.loading import adjusted, read_weights
+from simclr._models.weights import Weights
 
 BYTES = patterns([0, 1] * 5)
 BYTES[:, 4:8, 4:8] = 255
@@ -32,9 +33,9 @@ def of_bits(bits, hot=None):
     return pixels
 
 
-def fitted_on(pixels):
-    source = DataSource(DatasetSettings(), pixels)
-    weights = read_weights(write_encoder(PHOTOS))
+def fitted_on(pixels, **settings):
+    source = DataSource(DatasetSettings(**settings), pixels)
+    weights = adjusted(read_weights(write_encoder(PHOTOS)), source.settings)
     return Encoder(source.sized(weights, source.catalog(), torch.device("cpu"), fitting=True))
 
 
@@ -64,6 +65,29 @@ def test_full_ranges_blank_images_and_stated_ranges_pass():
     assert len(simclr.load_encoder(name, uint16_range=(0, 65535)).embed(of_bits(12))) == 10
 
 
+def test_a_dark_image_passes_if_it_shows_that_it_has_sixteen_bits():
+    encoder, dark = simclr.load_encoder(write_encoder(PHOTOS)), BYTES[0] // 6
+    torch.testing.assert_close(encoder.embed(dark * np.uint16(257)), encoder.embed(dark))
+    night = np.random.default_rng(0).integers(100, 9000, (64, 64, 3), np.uint16)
+    with pytest.raises(UserError, match="state 0,65535"):
+        encoder.embed(night)
+    night[9:12, 9:12] = 50000  # a lamp
+    torch.testing.assert_close(encoder.embed(night), encoder.embed(night / 65535))
+
+
+def test_a_range_that_was_stated_or_stored_earlier_vouches_for_no_later_images():
+    content = saved(write_encoder(replace(PHOTOS, uint16_range=(0, 4095))))
+    del content["preprocessing"]["uint16_seen"]
+    torch.save(content, "earlier.pt")
+    for encoder in (
+        fitted_on(of_bits(12), uint16_range=(0, 4095)),
+        simclr.load_encoder("earlier.pt"),
+    ):
+        assert len(encoder.embed(of_bits(12))) == 10
+        with pytest.raises(UserError, match="uint16_range=0,65535"):
+            encoder.embed(of_bits(16))
+
+
 @pytest.mark.parametrize(("bits", "hot"), [(10, None), (12, 65535), (12, 20000), (16, None)])
 def test_fitting_measures_a_range_that_hot_pixels_do_not_set(bits, hot):
     pixels, expected = of_bits(bits, hot), (0, 2**bits - 1)
@@ -78,6 +102,24 @@ def test_a_measured_range_serves_a_dark_image_alone_but_not_another_sensor():
         torch.testing.assert_close(encoder.embed(pixels[0]), encoder.embed(pixels)[:1])
         with pytest.raises(UserError, match=f"uint16_range=0,{2**other - 1}"):
             encoder.embed(of_bits(other))
+
+
+def test_a_join_on_tensors_converts_the_range_that_all_its_members_have_met():
+    pixels, weights = (BYTES * 7.3).astype(np.float32), read_weights(write_encoder(PHOTOS))
+    ranges = [{"float_range": (0, 4095), "uint16_range": (0, 1023)}, {"float_range": (0, 2047)}]
+    members = [replace(weights, preprocessing=replace(PHOTOS, **each)) for each in ranges]
+    both = Encoder(Weights.joined(members))
+    found = both(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 4095)
+    torch.testing.assert_close(found, both.embed(pixels), atol=1e-4, rtol=0)
+
+
+def test_a_join_of_picked_bands_leaves_the_check_of_ranges_to_its_members():
+    weights = read_weights(write_encoder(PHOTOS))
+    bright = replace(PHOTOS, bands=(3, 2, 1), uint16_range=(0, 4095), uint16_seen=(0, 1))
+    dim = replace(PHOTOS, uint16_seen=(0, 1 / 16))
+    both = Weights.joined([replace(weights, preprocessing=each) for each in (bright, dim)])
+    source = DataSource(DatasetSettings(), of_bits(12))
+    assert len(source.images(source.catalog(), both.preprocessing).splits.train) == 10
 
 
 def test_temperatures_are_stretched_and_their_zero_borders_must_be_declared():
