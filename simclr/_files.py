@@ -12,6 +12,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
+from simclr._console import notice
 from simclr._errors import UserError, first_line
 
 _NUMBERS = re.compile(r"\[\n[-+\d.,e\s]+\]")
@@ -79,7 +80,7 @@ def decode_text(content: bytes, name: str, encoding: str | None = None) -> str:
 
     if not content:
         return ""
-    encoding = encoding or "Windows-1252"
+    is_stated, encoding = bool(encoding), encoding or "Windows-1252"
     # UTF-16 without its mark can pass for UTF-8, so a stated UTF is the only choice.
     choices = [encoding] if encoding.lower().startswith("utf") else ["utf-8", encoding]
     decoded = UnicodeDammit(content, user_encodings=choices)
@@ -89,6 +90,8 @@ def decode_text(content: bytes, name: str, encoding: str | None = None) -> str:
             f"{name} is not text in UTF-8, UTF-16 with a byte-order mark, or {encoding}. Save it "
             "as UTF-8, or set dataset.encoding to its encoding, such as shift_jis or utf-16-le."
         )
+    if not (is_stated or (taken := str(decoded.original_encoding)).startswith("utf")):
+        notice(f"{name} is read as {taken}. If names look garbled, set dataset.encoding")
     return text
 
 
