@@ -21,8 +21,10 @@ from feature_eval._groups import (
 from feature_eval._tasks.classification import Classification
 from feature_eval._tasks.task import Task
 from simclr._data.sources.catalog import Catalog
+from simclr._data.sources.unlabeled import file_of
 from simclr._errors import UserError, needs_extra
 from simclr._files import atomic, write_csv
+from simclr._slides.tile_folder import tile_side
 
 _LIST, _UNLABELLED = "slide_list", "unlabeled"
 _UNSAFE = re.compile(r"[^\w .()+-]|\A[ .+-]|[ .]\Z")
@@ -49,7 +51,6 @@ def bag_writers(
     splits: Mapping[str, np.ndarray],
     task: Task,
     targets: np.ndarray,
-    tile_sides: Mapping[str, int],
 ) -> Writers:
     """The files of `format=dsmil` or `h5`. The lists come last, so as to name no missing one."""
     purpose = f"format={form}"
@@ -70,7 +71,7 @@ def bag_writers(
         check_one_label_each(members, task, targets, purpose)
         writers = _dsmil_writers(folder, set_name, bags, task, targets)
     else:
-        writers = _h5_writers(folder, bags, catalog.positions, tile_sides)
+        writers = _h5_writers(folder, bags, catalog)
     lines = []
     for bag in bags:
         label, *others = labels_within(task, targets[bag.rows])
@@ -143,12 +144,11 @@ def _write_table(bag: _Bag, path: Path, contents: Contents) -> None:
         np.savetxt(draft, features, "%.4f", ",", header=header, comments="")
 
 
-def _h5_writers(
-    folder: Path, bags: list[_Bag], positions: np.ndarray | None, tile_sides: Mapping[str, int]
-) -> Writers:
+def _h5_writers(folder: Path, bags: list[_Bag], catalog: Catalog) -> Writers:
     """TRIDENT reads the folder itself, and CLAM its pt_files and h5_files."""
     with needs_extra("slides", "format=h5"):
         import h5py
+    positions = catalog.positions
     for bag in bags:
         if positions is None or np.isnan(positions[bag.rows]).any():
             raise UserError(
@@ -166,8 +166,8 @@ def _h5_writers(
         with atomic(path) as draft, h5py.File(draft, "w") as file:
             file["features"] = bag.features(contents)
             file["coords"] = coords if (coords % 1).any() else coords.astype(np.int64)
-            if bag.group in tile_sides:
-                file["coords"].attrs["patch_size_level0"] = tile_sides[bag.group]
+            if (tile := file_of(catalog.reader, bag.rows[0])) and (side := tile_side(tile)):
+                file["coords"].attrs["patch_size_level0"] = side
 
     def link(bag: _Bag, path: Path, contents: Contents) -> None:
         try:

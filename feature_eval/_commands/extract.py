@@ -30,7 +30,6 @@ from simclr._data.image_set import ImageSet
 from simclr._files import refuse_existing, unused_path
 from simclr._fingerprints import fingerprint
 from simclr._inputs import EncoderSource
-from simclr._slides.tile_folder import tile_sides
 
 
 def extract(call: Call) -> Contents:
@@ -58,10 +57,7 @@ def extract(call: Call) -> Contents:
         if settings.format in ("pt", "npy"):
             writers = split_writers(settings.format, folder, splits, task)
         else:
-            sides = tile_sides(source.settings.source)
-            writers = bag_writers(
-                settings.format, folder, images.catalog, splits, task, targets, sides
-            )
+            writers = bag_writers(settings.format, folder, images.catalog, splits, task, targets)
         world.lead(lambda: _check_out(folder, list(writers)))
 
         store = EncoderFeatures(encoder.weights, images, world, settings.dataset)

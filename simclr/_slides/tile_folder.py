@@ -115,12 +115,11 @@ class TileFolder:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def tile_sides(source: str | None) -> dict[str, int]:
-    """A tile's side in full-size pixels, by slide, for a tile folder or a list in one."""
-    path = Path(source or "").expanduser()
-    folder = TileFolder(path if path.is_dir() else path.parent)
-    names = folder.names() if source and folder.mark.is_file() else []
-    return {name: record.grid.span for name in names if (record := read_record(folder.tiles(name)))}
+def tile_side(tile: str) -> int | None:
+    """A tile's side in its slide's full-size pixels, if the file lies in a tile folder."""
+    tiles = Path(tile).absolute().parent
+    record = read_record(tiles) if TileFolder(tiles.parent.parent).mark.is_file() else None
+    return record.grid.span if record else None
 
 
 def tile_name(position: Position, suffix: str) -> str:

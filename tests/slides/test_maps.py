@@ -75,6 +75,8 @@ def test_a_patients_slides_stay_in_one_split_and_keep_their_own_maps_and_bags(ru
     )
     assert call("feature_eval.extract", "--ckpt", "m", "--out", "bags", "format=h5") == 0
     assert len(list(Path("maps").glob("s*.png"))) == len(list(Path("bags").glob("s*.h5"))) == 12
+    with pytest.importorskip("h5py").File(next(Path("bags").glob("s*.h5"))) as bag:
+        assert bag["coords"].attrs["patch_size_level0"] == 32
     cases = {(row["case_id"], row["split"]) for row in rows_of("bags/slide_list.csv")}
     assert len(cases) == 6 and {split for _, split in cases} == {"train", "test"}
 

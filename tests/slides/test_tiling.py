@@ -25,7 +25,7 @@ from support import (
 import simclr
 from simclr._errors import UserError
 from simclr._slides.slide import Slide
-from simclr._slides.tile_folder import tile_sides
+from simclr._slides.tile_folder import tile_side
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 
@@ -276,7 +276,8 @@ def test_scanners_that_mean_other_things_by_20x_give_one_scale():
     for name, microns in {"a": 0.5, "b": 0.25, "c": 0.58}.items():
         write_slide(f"in/{name}.svs", stained(64, 64), f"Aperio|AppMag = 20|MPP = {microns}")
     cut("in")
-    assert tile_sides("out/tiles.csv") == {"a": 32, "b": 64, "c": 28} and not tile_sides("in")
+    sides = {tile.parent.name: tile_side(str(tile)) for tile in Path("out").glob("tiles/*/*.png")}
+    assert sides == {"a": 32, "b": 64, "c": 28} and tile_side("in/a.svs") is None
     assert open_source("out").preprocessing.microns == 0.5
     cut("in", "scale_by=objective", out="mixed")
     with pytest.raises(UserError, match="mix scales.* 0.25 .* 0.58 .*check_scale=false"):
