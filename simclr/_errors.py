@@ -15,6 +15,10 @@ class UserError(ReportedError, ValueError):
     exit_status = 2
 
 
+class MissingExtraError(UserError):
+    """An optional dependency that is needed and is not installed."""
+
+
 class TrainingError(ReportedError, RuntimeError):
     """A run that cannot go on, such as one that diverged or filled the disk."""
 
@@ -42,7 +46,7 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise UserError(
+        raise MissingExtraError(
             f"{purpose} needs {error.name or 'a package'}, which is not installed. "
             f'In the checkout, run: pip install ".[{extra}]"'
         ) from error

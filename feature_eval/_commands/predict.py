@@ -18,7 +18,8 @@ from feature_eval._head import Head, TileScores
 from feature_eval._inputs import choose_source, no_labels, open_inputs
 from feature_eval._settings import PredictSettings
 from feature_eval._tasks.task import Columns, Task
-from simclr._console import say
+from simclr._console import say, warn
+from simclr._data.cache import NothingReadableError
 from simclr._data.image_set import in_batches
 from simclr._data.sources.catalog import Catalog
 from simclr._errors import UserError
@@ -43,8 +44,11 @@ def predict(call: Call) -> None:
     if "dataset.max_unreadable" not in call.layer:  # each gets a row that says so
         source = replace(source, settings=source.settings.updated(max_unreadable=1))
 
+    listed: Catalog
+
     def checked(catalog: Catalog) -> Catalog:
-        nonlocal maps
+        nonlocal maps, listed
+        listed = catalog
         if settings.by_group:
             members_of(catalog.bags, np.arange(len(catalog.names)), "level=group")
         if settings.maps:
@@ -55,7 +59,12 @@ def predict(call: Call) -> None:
         return no_labels(catalog)
 
     with frozen_world(settings.device, settings.precision) as world:
-        inputs = open_inputs([encoder], source, checked, world.device, may_adapt_input=False)
+        try:
+            inputs = open_inputs([encoder], source, checked, world.device, may_adapt_input=False)
+        except NothingReadableError as error:
+            warn(str(error))
+            world.lead(lambda: _write_as_unreadable(out, head, listed, settings))
+            return
         catalog, rows = inputs.images.catalog, inputs.images.splits.train
         uncached = settings.dataset.updated(cache=False)
         store = EncoderFeatures(inputs.encoders[0].weights, inputs.images, world, uncached)
@@ -81,6 +90,18 @@ def predict(call: Call) -> None:
             values = head.task.activate(scores.outputs).numpy()
             files = maps.write(rows, values, head.task.classes, head.task.name == "multilabel")
             say(f"Wrote {len(files):,} maps to {settings.maps}")
+
+
+def _write_as_unreadable(
+    out: Path, head: Head, catalog: Catalog, settings: PredictSettings
+) -> None:
+    none, scores = np.arange(0), TileScores.of(head, [torch.empty(0, head.weight.shape[1])])
+    if settings.by_group:
+        _write(out, [_group_table(scores, catalog, none, settings)])
+    else:
+        attention = none if _has_attention(head, catalog) else None
+        _write(out, _image_tables(head.task, [scores.outputs], attention, catalog, none, settings))
+    say(f"Wrote {out}, in which every row is unreadable")
 
 
 def _image_tables(
@@ -114,10 +135,11 @@ def _group_table(
 ) -> Columns:
     task, members = scores.task, _places_by_group(catalog, readable)
     places = [each for each in members.values() if len(each)]
-    columns = _answers(task, scores.pooled(places), settings) | {"images": list(map(len, places))}
+    pooled = scores.pooled(places) if places else scores.outputs
+    columns = _answers(task, pooled, settings) | {"images": list(map(len, places))}
     if scores.attention_logits is None:  # a mean hides a small lesion, and its share shows it
         is_said = task.activate(scores.outputs).numpy() > 0.5
-        shares = np.stack([is_said[each].mean(axis=0) for each in places]).round(6)
+        shares = np.reshape([is_said[each].mean(axis=0) for each in places], pooled.shape).round(6)
         columns |= {f"share_{name}": shares[:, at].tolist() for at, name in enumerate(task.classes)}
     is_readable = np.array([len(each) > 0 for each in members.values()])
     return {"group": list(members), **with_gaps(columns, is_readable), **status(is_readable)}

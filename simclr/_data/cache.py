@@ -27,7 +27,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from simclr._console import Progress, notice, some
 from simclr._data.preprocessing import DEPTHS, DecodeSpec
-from simclr._data.raw_image import BandError, TooLargeError
+from simclr._data.raw_image import BandError
 from simclr._data.sources.catalog import Catalog, hash64
 from simclr._data.workers import FACTS, chunk_rows, decode_chunks, workers_for
 from simclr._errors import UserError, first_line
@@ -166,6 +166,10 @@ class Decoding(NamedTuple):
 
 class NoRoomError(UserError):
     """The decoded images do not fit on the disk."""
+
+
+class NothingReadableError(UserError):
+    """No image can be read, though the settings allow any share to be unreadable."""
 
 
 class _DeeperImageError(Exception):
@@ -331,10 +335,11 @@ class Decoder:
     def _note_errors(self, found: dict[int, Exception], errors: dict[int, str]) -> None:
         names = self.catalog.names
         for row, error in found.items():
-            if isinstance(error, TooLargeError):
+            if isinstance(error, UserError):
                 raise UserError(f"{names[row]}: {error}")
             errors[row] = error.args[0] if isinstance(error, BandError) else str(error)
-        if len(errors) > self.max_unreadable * len(names) or len(errors) == len(names):
+        are_too_many = len(errors) > self.max_unreadable * len(names)
+        if are_too_many or len(errors) == len(names):
             if found and all(isinstance(error, BandError) for error in found.values()):
                 row = min(found)
                 raise UserError(
@@ -342,6 +347,8 @@ class Decoder:
                     f"{names[row]}: {found[row]}."
                 )
             examples = some([f"{names[row]} ({reason})" for row, reason in errors.items()])
+            if not are_too_many:
+                raise NothingReadableError(f"no image can be read: {examples}.")
             raise UserError(
                 f"at least {len(errors):,} of {len(names):,} images cannot be read: {examples}. "
                 "Mend or remove them, check dataset.root if they come from a list, or raise "

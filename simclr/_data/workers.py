@@ -19,7 +19,7 @@ from simclr._data.preprocessing import DEPTHS
 from simclr._data.raw_image import BandError, TooLargeError
 from simclr._data.signatures import FREQUENCIES, signatures_of
 from simclr._data.sources.catalog import Reader, hash64
-from simclr._errors import UserError, first_line
+from simclr._errors import MissingExtraError, UserError, first_line
 from simclr._files import open_regular
 from simclr._processes import main_hidden, prepare_worker
 
@@ -95,7 +95,7 @@ class _Chunks(Dataset[Chunk]):
                 raw = raw_image(self.reader, row)
                 images[position], *found = decode(raw, spec)
                 facts[position] = (_digest(raw), *found, 0)
-            except (TooLargeError, BandError) as error:
+            except (TooLargeError, BandError, MissingExtraError) as error:
                 errors[row] = error
             except Exception as error:  # decoders raise all kinds on damaged files
                 errors[row] = ValueError(getattr(error, "strerror", None) or first_line(error))

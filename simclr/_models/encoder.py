@@ -18,7 +18,7 @@ from simclr._data.sources.arrays import image_and_label
 from simclr._data.sources.catalog import is_image_path, list_files
 from simclr._data.views.pipeline import plain_view
 from simclr._data.workers import Chunk, decode_chunks
-from simclr._errors import UserError
+from simclr._errors import MissingExtraError, UserError
 from simclr._models.ensemble import JoinedBackbone, join_features
 from simclr._models.network import count_features, device_of, in_eval_mode
 from simclr._models.state_dict import state_of
@@ -102,6 +102,9 @@ def embed_readable(encoder: Encoder, images: Any, strict: bool = False) -> Embed
 def _decode(batch: list[Any], preprocessing: Preprocessing) -> Chunk:
     spec = DecodeSpec.of(preprocessing)
     (chunk,) = decode_chunks(batch, spec, [np.arange(len(batch))], 0, shared=False)
+    for error in chunk.errors.values():
+        if isinstance(error, MissingExtraError):  # which is no fault of the image
+            raise error
     return chunk
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -65,6 +66,26 @@ def test_the_command_writes_what_python_gives_and_keeps_unreadable_rows(probe, s
             )
     with pytest.raises(UserError, match="0.png"):
         load_classifier(probe["out"]).probabilities("new")
+
+
+@pytest.mark.parametrize("level", ["image", "group"])
+def test_rows_are_kept_when_no_image_can_be_read(probe, shapes, level):
+    Path("broken.png").write_bytes(b"x")
+    tables = []
+    for path in (next(shapes.glob("test/*/*")), "broken.png"):
+        Path("list.csv").write_text(f"path,group\n{path},a\n")
+        tables += predicted(probe["out"], "list.csv", f"level={level}", "top_k=2")
+        Path("p.csv").unlink()
+    readable, broken = tables
+    assert list(broken) == list(readable)
+    assert (broken["group"], broken["class"], broken["status"]) == ("a", "", "unreadable")
+    assert load_classifier(probe["out"]).predict("broken.png")[0]["status"] == "unreadable"
+
+
+def test_a_missing_extra_is_not_taken_for_an_unreadable_image(probe, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    with pytest.raises(UserError, match=r"\[dicom\]"):
+        load_classifier(probe["out"]).predict(bytes(128) + b"DICM")
 
 
 @pytest.mark.parametrize("fit", [linear_probe, pytest.param(fine_tune, marks=pytest.mark.slow)])
