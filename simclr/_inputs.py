@@ -106,7 +106,7 @@ class DataSource:
         return cls(settings, python_data, is_own, Past(recorded, origin.weights.history))
 
     def unsplit(self) -> "DataSource":
-        """Its own images alone, with no test split made."""
+        """This source without `dataset.unlabeled`, and with no test split made."""
         settings = self.settings.updated(test_size=0, unlabeled=None)
         return replace(self, settings=settings, past=NO_PAST)
 

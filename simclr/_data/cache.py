@@ -169,7 +169,7 @@ class NoRoomError(UserError):
 
 
 class NothingReadableError(UserError):
-    """No image can be read, though the settings allow any share to be unreadable."""
+    """A source with no readable image, where the settings allow any share to be unreadable."""
 
 
 class _DeeperImageError(Exception):

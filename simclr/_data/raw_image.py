@@ -64,7 +64,7 @@ def check_array(shape: tuple[int, ...], dtype: np.dtype) -> None:
 
 
 def planes(block: Block) -> Iterator[np.ndarray]:
-    """Each band, [H, W], so that nothing needs a second copy of them all."""
+    """Yields each band, [H, W], so that nothing needs a second copy of them all."""
     for band in range(block.shape[2] if isinstance(block, np.ndarray) else len(block.mode)):
         yield plane(block, band)
 

@@ -36,7 +36,7 @@ class Architecture:
     readout: str = "last"  # of resnet_small
 
     def unmirrored(self) -> "Architecture":
-        """The same without its mirrored readout, for images whose left and right differ."""
+        """This architecture with no mirrored readout, for images whose left and right differ."""
         return replace(self, readout="layers") if self.readout == "mirrored" else self
 
     @property

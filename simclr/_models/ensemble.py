@@ -44,8 +44,8 @@ def common_input(members: Sequence[Preprocessing]) -> Preprocessing:
     if not any(each.bands for each in members):
         return common
     spans: dict[str, Any] = {key: _span(members, key) for key in RANGES.values()}
-    # Each member checks the images against its own range.
-    return replace(common, **spans | dict.fromkeys(SEEN.values(), ()))
+    spans |= dict.fromkeys(SEEN.values(), ())  # each member checks images against its own range
+    return replace(common, **spans)
 
 
 def _span(members: Sequence[Preprocessing], key: str) -> tuple[float, float]:

@@ -116,7 +116,7 @@ class Weights:
         return any(each.module is not None for each in (self, *self.parts))
 
     def description(self) -> dict[str, Any]:
-        """All but the tensors, in plain values. `public_description` is for exports."""
+        """The weights' metadata, in plain values. `public_description` is for exports."""
         return {
             **FORMAT,
             "architecture": asdict(self.architecture),

@@ -37,7 +37,7 @@ class TileSettings(Section):
 
     @property
     def step(self) -> int:
-        """From one tile to the next, in a tile's pixels."""
+        """The distance from one tile to the next, in a tile's pixels."""
         shared = self.overlap * self.tile_size if self.overlap < 1 else self.overlap
         return self.tile_size - round(shared)
 
