@@ -71,7 +71,7 @@ dataset:
   root: null
   # `none` where folders are slides or dates, not classes. `folders` passes over metadata.
   labels: auto
-  # Whether top folders such as `test` are splits or classes. `auto` stops if it is unclear.
+  # What the top folders are: `groups` is `patient/class/x.png`. `auto` stops if unclear.
   layout: auto
   # Infer masks, band files, copies, splits and groups. Early runs resume with `null`.
   infer: true

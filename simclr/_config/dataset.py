@@ -40,8 +40,8 @@ class DatasetSettings(Section):
     """The folder that a list's paths start from, or that a named data set is kept in."""
     labels: Annotated[Literal["auto", "folders", "none"], NoneIsAWord] = "auto"
     """`none` where folders are slides or dates, not classes. `folders` passes over metadata."""
-    layout: Literal["auto", "splits", "classes"] = "auto"
-    """Whether top folders such as `test` are splits or classes. `auto` stops if it is unclear."""
+    layout: Literal["auto", "splits", "classes", "groups"] = "auto"
+    """What the top folders are: `groups` is `patient/class/x.png`. `auto` stops if unclear."""
     infer: bool | None = True
     """Infer masks, band files, copies, splits and groups. Early runs resume with `null`."""
     encoding: Text | None = None

@@ -46,7 +46,14 @@ def test_slides_stay_the_bags_of_their_patients():
 
 @pytest.mark.parametrize(
     "column",
-    [{"lesion": [0, 1] * 6}, {"scene": ["in", "out"] * 6}, {"StudyID": [1] * 12}],
+    [
+        {"lesion": [0, 1] * 6},
+        {"scene": ["in", "out"] * 6},
+        {"StudyID": [1] * 12},
+        {"subject": ["art", "law"] * 6},
+        {"study_id": [7, 8] * 6},
+        {"plant_name": ["oak", "elm", "fir"] * 4},
+    ],
     ids=str,
 )
 def test_a_column_that_describes_images_is_no_group(column):
@@ -107,6 +114,11 @@ def groups_of(folders, **dataset):
         ("test/a/p5 train/a/p1 train/a/p2 train/b/p3 train/b/p4", "p5 p1 p2 p3 p4"),
         ("a/2023 a/2024 b/2023 b/2024", None),
         ("a/images b/images", None),
+        ("a/batch1 a/batch2 a/batch3 b/batch1 b/batch2", None),
+        ("fish/cod fish/eel fish/ray tree/elm tree/fir tree/oak", None),
+        ("a/oak/p1 a/oak/p2 a/elm/p3 b/cod/p4 b/eel/p5", "p3 p1 p2 p4 p5"),
+        ("p1/a p1/b p2/a p3/b", "p1 p1 p2 p3"),
+        ("test/case3/study1 train/case1/study1 train/case2/study2", "case3 case1 case2"),
         ("test/a/oak test/b/cod train/a/oak train/a/elm train/b/cod train/b/eel", None),
     ],
 )
@@ -117,8 +129,16 @@ def test_folders_inside_classes(folders, expected):
 
 def test_folders_that_may_be_people_or_settings_are_refused():
     with pytest.raises(UserError, match="dataset.groups=folder"):
-        groups_of("a/ann a/bob b/ann b/bob")
+        groups_of("a/ann a/bob a/cy a/di a/ed b/ann b/bob b/cy b/di b/ed")
     assert groups_of("", groups="none") is None
+
+
+def test_classes_inside_numbered_folders():
+    with pytest.raises(UserError, match="dataset.layout=groups"):
+        groups_of("17/0 17/1 23/0 31/1")
+    assert groups_of("", layout="groups") == "17 17 23 31"
+    assert catalog_of("d", layout="groups").labels[::2] == list("0101")
+    assert catalog_of("d", layout="classes").labels[::2] == ["17", "17", "23", "31"]
 
 
 def test_patients_in_file_names():

@@ -82,6 +82,8 @@ def test_what_only_resembles_a_copy():
         ("- a b", ["", "a", "b"]),
         ("+ -", ["+", "-"]),
         ("a unknown", ["a", "unknown"]),
+        ("images_001/images images_002/images", None),
+        ("grade_1_images grade_2_images", ["grade_1_images", "grade_2_images"]),
         ("test/unknown train/a train/b", ["", "a", "b"]),
     ],
 )
@@ -119,6 +121,24 @@ def test_lists_of_splits_bring_labels_and_must_not_overlap():
     assert (catalog.splits, catalog.labels) == (["train", "test"], ["a", "b"])
     Path("d/test2.csv").write_text("file,label\nx.png,a")
     with pytest.raises(UserError, match="both list im/x.png.*dataset.layout"):
+        catalog_of("d")
+
+
+def test_split_folders_take_their_labels_from_the_lists_beside_them():
+    touch("d/train/0.png", "d/train/1.png", "d/test/0.png")
+    Path("d/train.csv").write_text("id,kind\n0.0,a\n1.0,b")
+    for text, label in {"id\n0": "", "id,kind\n0,b": "b"}.items():
+        Path("d/test.csv").write_text(text)
+        catalog = catalog_of("d", label_column="kind")
+        assert (catalog.splits, catalog.labels) == (["test", "train", "train"], [label, "a", "b"])
+
+
+def test_numbered_splits_are_read_or_refused():
+    touch(*(f"d/{name}.png" for name in "abcde"))
+    Path("d/partition.txt").write_text("a.png 0\nb.png 0\nc.png 0\nd.png 1\ne.png 2")
+    assert catalog_of("d").splits == ["train"] * 3 + ["val", "test"]
+    Path("d/partition.txt").write_text("1 0\n2 1\n3 0\n4 1\n5 0")
+    with pytest.raises(UserError, match="partition.txt.*dataset.layout=classes"):
         catalog_of("d")
 
 
@@ -168,6 +188,8 @@ def test_listed_paths_keep_the_splits_of_their_folders():
 
 
 def test_names_of_several_words():
+    dogs = ["terrier", "bull terrier", "english bull terrier", "pit bull"]
+    refuse_label_sets(catalog_of(listing(label=dogs)), DatasetSettings())
     names = ["oak", "red fox", "red oak"]
     refuse_label_sets(catalog := catalog_of(listing(label=names)), DatasetSettings())
     with pytest.raises(UserError, match="dataset.label_separator"):
@@ -210,6 +232,8 @@ def test_names_of_band_files():
     assert band_sets(scene) == {"s/T.jp2": [scene[3], scene[2], scene[0], scene[1]]}
     assert list(band_sets(["p/B02_s1_w1.png", "p/B02_s1_w2.png"])) == ["p/B02_s1.png"]
     assert not band_sets([f"plate_{row}0{column}.tif" for row in "ABC" for column in "123"])
+    assert not band_sets([f"{folder}/img_B{number}.png" for folder in "ab" for number in "123"])
+    assert list(band_sets(["L/L_SR_B1.TIF", "L/L_SR_B2.TIF", "L/L_ST_B10.TIF"])) == ["L.TIF"]
 
 
 def test_band_files_are_stacked():

@@ -18,6 +18,7 @@ from simclr._data.sources.catalog import (
     catalog_of_files,
     list_files,
 )
+from simclr._data.sources.companions import second_copies
 from simclr._data.sources.finder import Finder, first_cells
 from simclr._data.sources.given_splits import split_column, splits_among, splits_of_paths
 from simclr._data.sources.groups import group_noun, is_stated
@@ -241,8 +242,11 @@ def read_listing(
         # The root of a second source is the first one's, where other files may have these names.
         cells = first_cells(text) if settings.is_unlabeled_source else ()
         is_beside = any(os.path.isfile(path.parent / cell) for cell in cells)
-        may_search = settings.infer and root.is_dir() and not is_beside
-        return with_wholes(list_files(root)) if may_search else []
+        if not settings.infer or not root.is_dir() or is_beside:
+            return []
+        files = [file for file in list_files(root) if file.lower().endswith(suffixes)]
+        copies = second_copies(files, lambda name: open_regular(root / name))
+        return with_wholes([file for file in files if file not in copies])
 
     finder = Finder(
         lambda name: os.path.isfile(os.path.join(root, name)), list_folder, list_all, suffixes
@@ -263,7 +267,7 @@ def read_listing(
     catalog = annotate(catalog_of_files(root, rows.names, sets), rows, settings)
     if settings.infer and settings.layout != "classes" and not catalog.splits:
         catalog.splits = splits_of_paths(rows.names)
-        test = path.with_name(path.name.replace("train", "test"))
+        test = path.with_name(re.sub("train(ing|_?val)?", "test", path.name))
         if not catalog.splits and settings.test_size and test != path and test.is_file():
             notice(f"{test} is not read. To test on it, give the data set's folder as --data")
     return catalog

@@ -177,6 +177,7 @@ def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> 
         np.concatenate(stamps)[rows],
         labels=layout.labels,
         splits=splits,
+        group_columns=layout.group_columns,
         sequential=any(shard.suffix.lower() != ".tar" for shard in shards),
     )
     choices = some(sorted(fields), 8) or "none"

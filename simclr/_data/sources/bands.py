@@ -10,26 +10,16 @@ from simclr._data.sources.catalog import Opener, spread
 from simclr._data.sources.companions import is_colour_file
 from simclr._errors import UserError
 
-_NAMED = (
-    "red",
-    "green",
-    "blue",
-    "yellow",
-    "nir",
-    "swir",
-    "dapi",
-    "gfp",
-    "fitc",
-    "vv",
-    "vh",
-    "hh",
-    "hv",
-)
+_COLOURS = ("red", "green", "blue", "yellow")
+_NAMED = (*_COLOURS, "nir", "swir", "dapi", "gfp", "fitc", "vv", "vh", "hh", "hv")
 # As in B02, B8A_20m, band4, ch01, w2 or red. The greedy start finds the last one in a path.
 _BAND = re.compile(
     rf"(.*[/_. -]|)(B\d\d?A?|b\d\d|(?i:(?:band|channel|ch)[_ -]?\d{{1,3}}|[wc]\d(?=\.tif)|w\d"
     rf"|{'|'.join(_NAMED)}))(?:_\d\dm)?((?:[_. -][^/]*)?\.\w+)"
 )
+_PRODUCT = re.compile(r"(?<=_)S[RT]_$")  # surface reflectance and temperature, of one scene
+# Pictures that are simply counted, as img_B1.png and red_7.jpg are.
+_COUNTED = re.compile(r"(^|/)(?!.*(band|channel)[^/]*$)[a-z_ -]+\d+\.(png|jpe?g|bmp)$", re.I)
 _ONE_EACH = "If each file is an image of its own, set dataset.infer=false"
 
 
@@ -41,9 +31,12 @@ def band_sets(names: Sequence[str]) -> dict[str, list[str]]:
     found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for name in names:
         if match := _BAND.fullmatch(name):
-            found[match[1], match[3]][match[2]] = name
+            found[_PRODUCT.sub("", match[1]), match[3]][match[2]] = name
     sets = {key: files for key, files in found.items() if len(files) > 1}
     if 2 * sum(map(len, sets.values())) <= len(names):
+        return {}
+    is_one_name = len({start.rpartition("/")[2] for start, _ in found}) == 1
+    if is_one_name and all(map(_COUNTED.search, next(iter(sets.values())).values())):
         return {}
     folders = Counter(start.rpartition("/")[0] for start, _ in found)
     joined = {}
@@ -76,7 +69,8 @@ def joined_bands(names: Sequence[str], open_file: Opener) -> dict[str, list[str]
 def with_joined_bands(names: Sequence[str], sets: dict[str, list[str]]) -> list[str]:
     """The names with each set in the place of its files, and of its previews and quality maps."""
     members = {file for files in sets.values() for file in files}
-    starts = {os.path.commonprefix(files).rstrip("B0123456789") for files in sets.values()}
+    shared = (os.path.commonprefix(files) for files in sets.values())
+    starts = {start.rstrip("BS0123456789") for start in shared}
     starts = {start for start in starts if start.endswith(tuple("/_. -"))}
 
     def belongs(name: str) -> bool:

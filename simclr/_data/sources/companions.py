@@ -25,7 +25,7 @@ _UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 def without_companions(names: list[str], open_file: Opener) -> list[str]:
     """The sorted `names`, without masks and second copies. Only a few files are opened."""
-    for find, what in ((_second_copies, "a second copy of"), (_masks, "masks of")):
+    for find, what in ((second_copies, "a second copy of"), (_masks, "masks of")):
         if found := find(names, open_file):
             notice(
                 f"passed over {len(found):,} files as {what} other images: {some(sorted(found))}. "
@@ -136,7 +136,7 @@ def _worded_folder(folder: str) -> str:
     return folder
 
 
-def _second_copies(names: list[str], open_file: Opener) -> set[str]:
+def second_copies(names: list[str], open_file: Opener) -> set[str]:
     """The files of a folder that repeats the tree above it or beside it, name for name."""
     firsts: dict[str, str] = {}  # each folder's first file, from there
     for name in sorted({name.rpartition("/")[0]: name for name in reversed(names)}.values()):
@@ -161,7 +161,9 @@ def _second_copies(names: list[str], open_file: Opener) -> set[str]:
         # Files that were sorted into classes repeat those above them too, but hold no folders.
         others = others if "/" in first else []
         if len(above) < top or not above:
-            others += [o for o in tops[:100] if "/" in first or o[top:-1] in folder[top:]]
+            others += [
+                o for o in tops[:100] if "/" in first or o[top:-1].lower() in folder[top:].lower()
+            ]
         for other in others:
             if other == folder or other + first not in known or _split(other) != _split(folder):
                 continue

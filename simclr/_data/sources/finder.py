@@ -12,6 +12,8 @@ from simclr._errors import UserError
 from simclr._files import unescape_formula
 
 _ABSOLUTE = re.compile(r"(\w+:|~)?/")
+# What pandas adds to a numbered id, and Label Studio to the name of an upload.
+_ADDED = re.compile(r"(?<=\d)\.0$|(?<=/)[0-9a-f]{8}-(?=[^/]*$)")
 _URL = re.compile(r"\w\w+://|/.*\?\w+=")
 
 
@@ -108,7 +110,7 @@ class Finder:
                 # cat/5.jpg is missing, and is not dog/5.jpg.
                 is_missing = start and (len(found) > 1 or parts[start - 1] in folders)
                 return [] if is_missing else found
-        return []
+        return self._search(own) if (own := _ADDED.sub("", path)) != path else []
 
     @cached_property
     def _index(self) -> tuple[dict[str, list[str]], set[str]]:

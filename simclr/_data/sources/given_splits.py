@@ -23,6 +23,9 @@ def split_column(
     if title and (split := _flagged_split(title)) and (flags := _flags(cells)):
         return _splits_of_flags({split: flags})
     known = splits_of_names(set(cells)) | {"": TRAIN}
+    if are_numbered_splits(cells):
+        notice(f"in {table}, the splits 0, 1 and 2 count as training, validation and test")
+        known = {"0": TRAIN, "1": VALID, "2": TEST}
     splits = [known.get(cell, "") for cell in cells]
     if "" in splits:
         row = splits.index("")
@@ -31,6 +34,11 @@ def split_column(
             "Use train, val, test or unlabeled."
         )
     return splits
+
+
+def are_numbered_splits(cells: Sequence[str]) -> bool:
+    """Whether a column holds 0, 1 and 2, and mostly 0, which folds of one size do not."""
+    return set(cells) == {"0", "1", "2"} and 2 * cells.count("0") > len(cells)
 
 
 def are_split_names(cells: Collection[str]) -> bool:

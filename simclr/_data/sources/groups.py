@@ -21,13 +21,18 @@ from simclr._data.sources.catalog import (
     spread,
 )
 from simclr._data.sources.labels import clean_names, column_marks
-from simclr._data.sources.split_names import is_container, parse_name
+from simclr._data.sources.split_names import (
+    NUMBERED_BATCH,
+    NUMBERED_GROUP,
+    PATIENT_WORDS,
+    is_container,
+    parse_name,
+)
 from simclr._data.sources.tables import USUAL_NAMES, plain
 from simclr._errors import UserError
 
-_PATIENTS = ("patient", "subject", "participant", "donor", "mrn", "case")
 _SLIDES = ("group", "slide", "wsi", "scene")
-_NOUNS = (*_PATIENTS, *_SLIDES, "lesion", "study", "exam", "accession", "specimen", "video")
+_NOUNS = (*PATIENT_WORDS, *_SLIDES, "lesion", "study", "exam", "accession", "specimen", "video")
 # Alone, these as often name a class or a kind of image.
 _NOUNS_WITH_ID = (
     *("person", "individual", "animal", "mouse", "plant", "family", "pat", "subj", "nodule"),
@@ -42,12 +47,10 @@ _ID = (
 _TITLE = re.compile(
     rf"({'|'.join(_NOUNS)})|id ({'|'.join(_RANKED)})|(?:.* )?({'|'.join(_RANKED)}){_ID}"
 )
-_NUMBERED = re.compile(rf"(?<![a-z])(?:{'|'.join(_PATIENTS)}|person|slide|video)[-_ ]?\d+", re.I)
-_YEAR = re.compile(r"(19|20)\d\d")
 # A folder may go on in the next shard.
 _SHARD = re.compile(rf"^.*?({'|'.join(map(re.escape, TAR_SUFFIXES))})/", re.IGNORECASE)
 _FEW = 5  # fewer names than this, without digits, are categories such as indoor and outdoor
-_FOLDERS = "the folders"
+_FOLDERS, TOP_FOLDER = "the folders", "their top folder"
 
 
 def group_noun(title: str) -> str | None:
@@ -67,7 +70,7 @@ def set_groups(catalog: Catalog, settings: DatasetSettings) -> None:
     if settings.groups == "none":
         return
     columns = _identifying_columns(catalog, settings)
-    chosen = columns.get(settings.group_column or "")
+    chosen = columns.get(settings.group_column or TOP_FOLDER)
     if settings.groups == "folder" and (folders := _folder_groups(catalog, settings)):
         chosen = columns[_FOLDERS] = folders
     if columns:
@@ -94,10 +97,11 @@ def _group_by_columns(
             f"images that share {' or '.join(columns)} stay in one split. To go by one column, "
             "set dataset.group_column, and by none, dataset.groups=none"
         )
-    catalog.groups, catalog.chosen_groups = _linked(linking) if linking else None, chosen
+    catalog.groups = _linked(linking) if linking else None
+    catalog.chosen_groups = None if chosen is columns.get(TOP_FOLDER) else chosen
     nouns = {title: "slide" if title == _FOLDERS else group_noun(title) for title in columns}
     catalog.patients = next(
-        (columns[title] for title in columns if nouns[title] in _PATIENTS), None
+        (columns[title] for title in columns if nouns[title] in PATIENT_WORDS), None
     )
     slides = [columns[title] for title in columns if nouns[title] in _SLIDES]
     finest = max(slides, key=lambda cells: len(set(cells)), default=None)
@@ -138,7 +142,8 @@ def _identifying_columns(catalog: Catalog, settings: DatasetSettings) -> dict[st
     titles = sorted(catalog.group_columns, key=lambda t: _RANKED.index(group_noun(t) or "group"))
     for title in titles:
         cells, is_named = catalog.group_columns[title], title == settings.group_column
-        if not (is_named or is_stated(title)) and _is_attribute(title, cells, catalog.labels):
+        is_sure = is_named or is_stated(title) or title == TOP_FOLDER
+        if not is_sure and _is_attribute(title, cells, catalog.labels):
             continue
         cells = clean_names(cells, f"the column {title}")
         first = next(iter(columns.values()), None)
@@ -161,9 +166,12 @@ def _is_attribute(title: str, cells: Sequence[str], labels: Sequence[str] | None
         pairs = {pair for pair in zip(labels, cells, strict=True) if all(pair)}
         if pairs and len(pairs) == len({label for label, _ in pairs}):
             return True
-    if plain(title) not in _NOUNS or len(names) >= _FEW:
+    is_bare, is_person = plain(title) in _NOUNS, group_noun(title) in PATIENT_WORDS
+    if len(names) == 2:  # as `subject` is math or art, and `study_id` is one trial or the other
+        return is_bare or not is_person
+    if len(names) >= _FEW or not (is_bare or plain(title).endswith("name")):
         return False
-    is_person = plain(title) in _PATIENTS and plain(title) != "case"
+    is_person = is_person and plain(title) != "case"
     return column_marks(cells) is not None or not (is_person or _have_digits(names))
 
 
@@ -232,9 +240,10 @@ def _folder_groups(catalog: Catalog, settings: DatasetSettings) -> list[str] | N
 
 def _group_by_path(catalog: Catalog, settings: DatasetSettings) -> None:
     """Groups labelled images by the folders inside their classes, or by a `patient12` in paths."""
-    if not (catalog.labels or catalog.targets is not None) or not (folders := _folders(catalog)):
+    has_labels = catalog.labels or catalog.label_sets or catalog.targets is not None
+    if not has_labels or not (folders := _folders(catalog)):
         return
-    labels = catalog.labels or ["a number"] * len(folders)
+    labels = catalog.labels or ["one class"] * len(folders)
     splits = catalog.splits or [TRAIN] * len(folders)
     places = Counter(zip(splits, labels, folders, strict=True))
     is_split_made = not any(split == TEST and label for split, label, _ in places)
@@ -242,8 +251,8 @@ def _group_by_path(catalog: Catalog, settings: DatasetSettings) -> None:
     if catalog.labels and (names := _subfolder_names(places, is_split_made, settings)):
         groups = [names[folder] for folder in folders]
     # Publishers number the files of each split afresh, so names say nothing across splits.
-    elif is_split_made and any(map(_NUMBERED.search, spread(catalog.names))):
-        found = (_NUMBERED.findall(name) for name in catalog.names)
+    elif is_split_made and any(map(NUMBERED_GROUP.search, spread(catalog.names))):
+        found = (NUMBERED_GROUP.findall(name) for name in catalog.names)
         groups = _first_that_varies(list(found), labels, splits)
     if groups:
         notice(
@@ -273,9 +282,10 @@ def _first_that_varies(
 def _subfolder_names(
     places: Counter[tuple[str, str, str]], is_split_made: bool, settings: DatasetSettings
 ) -> dict[str, str] | None:
-    """Each folder's group: its name at the first depth that divides the classes."""
+    """Each folder's group: its name at the first depth where ids divide the classes."""
     parts = {folder: folder.split("/") for _, _, folder in places}
     sizes = {key[1:]: size for key, size in places.items() if key[0] == TRAIN and key[1]}
+    passed = set[str]()
     for depth in range(max(map(len, parts.values()))):
         names = {folder: "".join(own[depth : depth + 1]) for folder, own in parts.items()}
         names = {f: "" if is_container(name) or name == "." else name for f, name in names.items()}
@@ -287,21 +297,28 @@ def _subfolder_names(
         if not _most_classes_have_several(pairs, [label for label, _ in sizes]):
             continue
         distinct = {name for _, name in pairs}
-        are_years = all(map(_YEAR.fullmatch, distinct))
-        if are_years and len(distinct) < _FEW:
+        passed = passed or distinct
+        is_few = len(pairs) < _FEW * len({label for label, _ in pairs})
+        are_batches = all(map(NUMBERED_BATCH.fullmatch, distinct))
+        if len(distinct) < 3 or (are_batches and len(distinct) < _FEW):
             continue
-        has_digits = _have_digits(distinct) and not are_years
-        held = {names[folder] for split, _, folder in places if split in (VALID, TEST)}
-        if (not has_digits or len(distinct) < 3) and 2 * len(held & distinct) > len(held):
-            continue  # subclasses, which the given splits share
-        if len(distinct) >= (3 if has_digits else _FEW):
+        held = {names[folder] for split, _, folder in places if split in (VALID, TEST)} - {""}
+        are_ids = _have_digits(distinct) and not are_batches
+        if are_ids or 2 * len(held & distinct) < len(held):  # the given splits keep them whole
             return names
+        if held or is_few:
+            continue  # subclasses, such as animal/cat, or settings, such as cat/night
         if is_split_made and settings.test_size:
             raise UserError(
                 f"the images of a class lie in the folders {some(sorted(distinct), 4)}. If each is "
                 "a patient, a slide or a scene, set dataset.groups=folder, so that it stays in one "
-                "split. If not, set dataset.groups=none."
+                "split. If they are subclasses, set dataset.groups=none."
             )
+    if passed and is_split_made:
+        notice(
+            f"the folders {some(sorted(passed))} count as parts of their classes. If they are "
+            "patients, set dataset.groups=folder. If they are the classes, dataset.layout=groups"
+        )
     return None
 
 

@@ -16,6 +16,9 @@ from simclr._console import notice, some, warn
 from simclr._errors import UserError
 from simclr._files import read_text
 
+if TYPE_CHECKING:
+    from simclr._data.sources.catalog import Catalog
+
 # As in #N/A, #DIV/0! and #NAME?, in any language. A bare #3 or #red is a name.
 _NO_VALUE = re.compile(r"#\S+[!?]|#\w/\w{1,2}|#NV|#{3,}|Err:\d{3}|(?i:n/a)|<NA>|NaN|nan|NULL|\\N")
 _WHOLE = re.compile(r"([+-]?\d{1,99})(?:[.,]0+)?")
@@ -174,9 +177,6 @@ def read_class_list(path: Path, encoding: str | None) -> list[str]:
         raise UserError(f"{path} lists the class {repeated[0]} twice. Keep one.")
     return classes
 
-
-if TYPE_CHECKING:
-    from simclr._data.sources.catalog import Catalog
 
 SEPARATOR = "|"
 _YES = ("true", "t", "yes", "y", "x", "✓", "✔", "✅", "☑", "×", "wahr", "vrai", "verdadero")
@@ -388,13 +388,15 @@ def _recombine(cells: Sequence[str], mark: str) -> bool:
     lists = [_parts(cell, mark) for cell, _ in Counter(cells).most_common(300) if cell]
     sets = set(map(frozenset, lists))
     firsts, lasts = ({parts[end] for parts in lists if len(parts) > 1} for end in (0, -1))
-    if firsts & lasts and len(sets) >= len(frozenset().union(*sets)):
+    if firsts & lasts and len(sets) > len(frozenset().union(*sets)):
         return True
     singles = {part for parts in sets if len(parts) == 1 for part in parts}
     longer = [parts for parts in sets if len(parts) > 1]
-    if 5 * sum(parts <= singles for parts in longer) >= len(longer):
+    if 2 * sum(parts <= singles for parts in longer) >= len(longer):
         return True
-    nested = {parts for one in sets for two in sets if one < two for parts in (one, two)}
+    # A name grows at its front, as `terrier` does in `bull terrier`. Tags are added anywhere.
+    pairs = ((one, two) for one in lists for two in lists if two[-len(one) :] != one)
+    nested = {frozenset(parts) for pair in pairs if {*pair[0]} < {*pair[1]} for parts in pair}
     return len(sets) > 3 and len(set(map(len, sets))) > 2 and 2 * len(nested) >= len(sets)
 
 

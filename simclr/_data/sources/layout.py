@@ -1,6 +1,7 @@
 """Reads splits and classes from relative paths."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -8,9 +9,12 @@ from typing import NamedTuple
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, some, warn
 from simclr._data.sources.catalog import TRAIN, UNLABELED, VALID
+from simclr._data.sources.groups import TOP_FOLDER, group_noun
 from simclr._data.sources.split_names import (
     COMPANION_WORDS,
     IMAGE_WORDS,
+    NUMBERED_BATCH,
+    NUMBERED_GROUP,
     PLAIN_SPLITS,
     SPLIT_WORDS,
     Name,
@@ -22,12 +26,15 @@ from simclr._errors import UserError
 
 Folder = tuple[str, ...]
 _DECIDE = "Set dataset.layout=classes or dataset.layout=splits."
+_DOWNLOAD = re.compile(r"(images|imgs)[-_ ]?(part[-_ ]?)?\d+$", re.IGNORECASE)
+_PATIENT = re.compile(r"(p|pt|pat|sub|subj|id)[-_ ]?\d+", re.IGNORECASE)
 
 
 class Layout(NamedTuple):
     rows: list[int]  # the paths that belong to the data set
     labels: list[str] | None
     splits: list[str] | None
+    group_columns: dict[str, list[str]]
 
 
 def read_layout(names: Sequence[str], settings: DatasetSettings) -> Layout:
@@ -52,12 +59,54 @@ def read_layout(names: Sequence[str], settings: DatasetSettings) -> Layout:
             "If the top folders are all classes, set dataset.layout=classes"
         )
         rows = [row for row in rows if places[folders[row]][0]]
-    labels = [places[folders[row]][1] for row in rows]
+    labels = tops = [places[folders[row]][1] for row in rows]
     splits = [places[folders[row]][0] or TRAIN for row in rows]
-    if settings.infer and settings.layout == "auto" and settings.labels != "none":
+    below = {folder: _folder_below(folder, label) for folder, (_, label) in places.items()}
+    kind: str = settings.layout
+    if settings.infer and kind == "auto" and settings.labels != "none":
         _refuse_nested_data_set(places, tree)
+        kind = _kind_of_top_folders({(*places[folder], below[folder]) for folder in places})
+    if kind in ("groups", "parts"):
+        labels = [below[folders[row]] for row in rows]
     has_classes = len(set(labels) - {""}) > 1
-    return Layout(rows, labels if has_classes else None, splits if found else None)
+    groups = {TOP_FOLDER: tops} if kind == "groups" else {}
+    return Layout(rows, labels if has_classes else None, splits if found else None, groups)
+
+
+def _folder_below(folder: Folder, top: str) -> str:
+    """The first folder inside `top` that may be a class, unlike `images`, `study1` or `train`."""
+    for name in folder[folder.index(top) + 1 :] if top in folder else ():
+        is_group = name[-1].isdigit() and group_noun(name.rstrip("0123456789") + " id")
+        is_batch = is_container(name) or NUMBERED_BATCH.fullmatch(name)
+        if not (is_group or is_batch or name.lower() in PLAIN_SPLITS):
+            return name
+    return ""
+
+
+def _kind_of_top_folders(places: set[tuple[str, str, str]]) -> str:
+    """Whether they are classes, groups or the parts of a download, by (split, top, below)."""
+    tops, below = ({place[at] for place in places} - {""} for at in (1, 2))
+    if len(tops) < 2 or not all(re.search(r"\d", name) for name in tops):
+        return "classes"
+    splits = {split for split, top, _ in places if top}
+    are_apart = len(splits) > 1 and len({place[:2] for place in places if place[1]}) == len(tops)
+    hold_classes = 1 < len(below) < min(len(tops), len({p[1:] for p in places if p[2]}))
+    are_patients = all(NUMBERED_GROUP.search(name) or _PATIENT.fullmatch(name) for name in tops)
+    listed = some(sorted(tops))
+    otherwise = f"set dataset.layout={'splits' if any(splits) else 'classes'}"
+    if all(map(_DOWNLOAD.search, tops)):
+        kind = "parts"
+    elif are_patients and (hold_classes or are_apart):  # alone, they may be faces to tell apart
+        kind = "groups"
+    elif hold_classes and max(map(len, tops)) > 1:
+        raise UserError(
+            f"the folders {listed} hold {some(sorted(below))}. If they are patients or slides "
+            f"that hold the classes, set dataset.layout=groups. If they are classes, {otherwise}."
+        )
+    else:
+        return "classes"
+    notice(f"{listed} count as {kind} of the data. If they are classes, {otherwise}")
+    return kind
 
 
 def _refuse_nested_data_set(places: dict[Folder, tuple[str, str]], tree: "_Tree") -> None:

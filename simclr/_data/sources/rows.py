@@ -8,6 +8,7 @@ from typing import NamedTuple
 from simclr._config.dataset import DatasetSettings
 from simclr._console import some, warn
 from simclr._data.sources.finder import Finder
+from simclr._data.sources.given_splits import are_numbered_splits, split_tables
 from simclr._data.sources.groups import is_stated
 from simclr._data.sources.labels import cell_of
 from simclr._data.sources.split_names import parse_name
@@ -167,7 +168,8 @@ def _guess_columns(
         is_index = position < found["path"] and all(map(str.isdigit, cells))
         if position in found.values() or not any(cells):
             continue
-        if all(word and not core for _, word, core in map(parse_name, set(cells))):
+        is_numbered = settings.infer and split_tables([name]) and are_numbered_splits(cells)
+        if is_numbered or all(word and not core for _, word, core in map(parse_name, set(cells))):
             guesses["split"] = position
         elif not (is_index and len(set(cells)) == len(cells)):
             spare.append(position)

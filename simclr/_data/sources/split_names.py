@@ -36,6 +36,14 @@ _FILLERS = {
 }
 _CONTAINERS = {"images", "imgs", "img", "labeled", "labelled"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
+PATIENT_WORDS = ("patient", "subject", "participant", "donor", "mrn", "case")
+NUMBERED_GROUP = re.compile(
+    rf"(?<![a-z])(?:{'|'.join(PATIENT_WORDS)}|person|slide|video)[-_ ]?\d+", re.IGNORECASE
+)
+# Years, batches and magnifications: their numbers identify nobody.
+NUMBERED_BATCH = re.compile(
+    r"(19|20)\d\d|(batch|part|set|chunk|shard|images|v)[-_ ]?\d+|\d+x", re.IGNORECASE
+)
 _JOINED = re.compile(rf"({'|'.join(SPLIT_WORDS)})(set|data|dataset|images|imgs|annot)")
 
 

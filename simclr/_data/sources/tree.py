@@ -20,6 +20,8 @@ from simclr._data.sources.finder import Finder
 from simclr._data.sources.given_splits import split_lists, split_tables, splits_of_lists
 from simclr._data.sources.layout import read_layout
 from simclr._data.sources.rows import Rows, read_rows
+from simclr._data.sources.split_names import parse_name
+from simclr._data.sources.tables import MissingColumnError
 from simclr._errors import UserError
 from simclr._files import decode_text, open_regular
 
@@ -62,7 +64,7 @@ def read_tree(
             every = images = with_joined_bands(images, bands)
     layout = read_layout(images, settings)
     catalog = catalog_of([images[row] for row in layout.rows], bands)
-    catalog.labels, catalog.splits = layout.labels, layout.splits
+    _, catalog.labels, catalog.splits, catalog.group_columns = layout
 
     def text_of(name: str) -> str:
         try:
@@ -71,13 +73,13 @@ def read_tree(
         except OSError as error:
             raise UserError(f"cannot read {name}: {error.strerror}. Check the file.") from error
 
-    tables = [name for name in others if os.path.basename(name).lower() in _METADATA]
+    usual = (*_METADATA, "_classes.csv") if settings.infer and not layout.labels else _METADATA
+    tables = [name for name in others if os.path.basename(name).lower() in usual]
     if tables and settings.labels != "folders":
         with _passed_over_by("dataset.labels=folders passes over metadata."):
             parts = _metadata_rows(every, tables, text_of, settings, suffixes)
             catalog = _with_rows(catalog, parts, settings)
-    is_unsplit = {VALID, TEST}.isdisjoint(catalog.splits or ())
-    if settings.infer and settings.layout != "classes" and is_unsplit:
+    if settings.infer and settings.layout != "classes":
         with _passed_over_by("dataset.layout=classes passes over lists of splits."):
             catalog = _with_split_lists(catalog, others, text_of, settings, suffixes)
     if not catalog.labels and not catalog.label_hint:
@@ -135,32 +137,57 @@ def _with_split_lists(
     settings: DatasetSettings,
     suffixes: tuple[str, ...],
 ) -> Catalog:
-    """The catalog with the splits of lists such as `train.txt`, and their labels if it has none."""
+    """The catalog with the splits of lists such as `train.txt`, and their labels if it has none.
+
+    Folders that give a validation or a test split come first."""
     has_labels = bool(catalog.labels or catalog.label_sets) or catalog.targets is not None
     own = settings.updated(split_column=None)
+    bare = own.updated(labels="none", label_column=None, target_column=None)
     if has_labels:  # so the columns that the settings name are those of the metadata
-        own = own.updated(
-            path_column=None, label_column=None, target_column=None, group_column=None
-        )
-    bare = own.updated(labels="none")
-    for tables in split_lists(others, catalog.names):
-        finder = Finder.among(catalog.names, suffixes)
-        texts = {table: text for table in tables if finder.is_named_in(text := text_of(table))}
-        found = [read_rows(text, table, finder, bare) for table, text in texts.items()]
-        parts = list(filter(None, found))
-        if splits := splits_of_lists({part.table: part.names for part in parts}, catalog.names):
-            break
-    else:
-        return _with_split_table(catalog, split_tables(others), text_of, bare, suffixes)
+        bare = bare.updated(path_column=None, group_column=None)
+
+    def read(tables: list[str], how: DatasetSettings) -> list[Rows]:
+        parts = []
+        for table in tables:
+            is_test = parse_name(Path(table).stem).split_word == TEST
+            finder, text = Finder.among(_images_of(catalog, is_test), suffixes), text_of(table)
+            if finder.is_named_in(text):
+                try:
+                    rows = read_rows(text, table, finder, how)
+                except MissingColumnError:
+                    if not is_test:
+                        raise
+                    rows = read_rows(text, table, finder, bare)  # a competition withholds labels
+                parts += [rows] if rows else []
+        return parts
+
+    candidates, splits = list(split_lists(others, catalog.names)), catalog.splits
+    if {VALID, TEST}.isdisjoint(splits or ()):
+        for tables in candidates:
+            parts = read(tables, bare)
+            if splits := splits_of_lists({part.table: part.names for part in parts}, catalog.names):
+                catalog = annotate(catalog, _in_order(parts, catalog.names), bare)
+                candidates = [tables]
+                break
+        else:
+            return _with_split_table(catalog, split_tables(others), text_of, bare, suffixes)
     if not has_labels and settings.labels == "auto":
         try:
-            found = [read_rows(text, table, finder, own) for table, text in texts.items()]
-            catalog = annotate(catalog, _in_order(list(filter(None, found)), catalog.names), own)
+            for tables in candidates:
+                if parts := read(tables, own):
+                    catalog = annotate(replace(catalog), _in_order(parts, catalog.names), own)
+                    break
         except UserError as error:  # pretraining does without labels
             catalog.label_hint = str(error)
-    else:
-        catalog = annotate(catalog, _in_order(parts, catalog.names), bare)
     return replace(catalog, splits=splits)
+
+
+def _images_of(catalog: Catalog, is_test: bool) -> list[str]:
+    """The images that a list may mean, since train/ and test/ often number theirs alike."""
+    if not catalog.splits or TEST not in catalog.splits:
+        return catalog.names
+    pairs = zip(catalog.names, catalog.splits, strict=True)
+    return [name for name, split in pairs if (split == TEST) == is_test]
 
 
 def _with_split_table(
@@ -175,11 +202,15 @@ def _with_split_table(
         finder, text = Finder.among(catalog.names, suffixes), text_of(tables[0])
         if finder.is_named_in(text) and (rows := read_rows(text, tables[0], finder, settings)):
             catalog = annotate(catalog, _in_order([rows], catalog.names), settings)
-    if tables and {VALID, TEST}.isdisjoint(catalog.splits or ()):
-        notice(
-            f"no split is read from {some(tables)}. To keep a publisher's, give --data a list "
-            "with the columns path and split"
-        )
+    if not catalog.splits and settings.test_size:
+        for table in tables:
+            if abs(len(text_of(table).splitlines()) - len(catalog.names)) <= 2:
+                raise UserError(
+                    f"{table} has a line for each image, but no path and split that can be read. "
+                    "To keep this split, give --data a list with the columns path and split."
+                )
+        if tables:
+            notice(f"no split is read from {some(tables)}, which is no list of paths and splits")
     return catalog
 
 
