@@ -21,8 +21,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def prepare_process() -> None:
-    # torch's modules are a million objects, which Python would search again and again for garbage.
     """Tunes the garbage collector and OpenMP for a command. Call it before torch is imported."""
+    # torch's modules are a million objects, which Python would search again and again for garbage.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     # A waiting thread that spins holds a core that a busy one may need. One that sleeps is slow

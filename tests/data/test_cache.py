@@ -26,7 +26,7 @@ def assert_current(images):
 def test_only_what_changed_is_decoded_again(monkeypatch, own_cache):
     open_source(write_classes("data", 4))
     decoded, decode = [], workers.decode
-    monkeypatch.setattr(workers, "decode", lambda *given: decoded.append(1) or decode(*given))
+    monkeypatch.setattr(workers, "decode", lambda *given: decoded.append(given[1]) or decode(*given))
     assert_current(open_source("data"))
     assert not decoded
 
@@ -37,7 +37,8 @@ def test_only_what_changed_is_decoded_again(monkeypatch, own_cache):
     save_image("data/bars/000a.png", patterns([1], seed=8)[0])
     Path("data/checks/000.png").unlink()
     assert_current(open_source("data"))
-    assert len(decoded) == 2 and len(list(own_cache.rglob("*.pixels"))) == 1
+    stored = [spec for spec in decoded if not spec.has_signatures]  # the rest look for copies
+    assert len(stored) == 2 and len(list(own_cache.rglob("*.pixels"))) == 1
 
 
 @pytest.mark.parametrize("pattern", ["index.npz", "*.pixels"])

@@ -37,21 +37,21 @@ def test_each_side_has_its_own_features_at_the_length_one(run, other, shapes):
 def test_a_probe_stands_alone_and_predicts_as_it_scored(run, other, shapes, capsys):
     shutil.copytree(other, "gone")
     found = linear_probe(f"{run}+gone", out="probe", weight_decays=0.1)
-    assert "+gone at 16 + 24 px" in capsys.readouterr().out and len(found["baselines"]) == 2
+    assert "+gone at 16 + 24 px" in capsys.readouterr().out and len(found["baselines"]) == 3
     shutil.rmtree("gone")
     again = linear_probe("probe", score_only=True)
     assert again["loss"] == pytest.approx(found["loss"], abs=1e-5)
     words = ("--ckpt", "probe", "--data", shapes / "test", "--out", "p.csv")
     assert call("feature_eval.predict", *words) == 0
     rows = [line.replace('"', "").split(",") for line in Path("p.csv").read_text().splitlines()[1:]]
-    assert 100 * np.mean([path.startswith(name) for path, name, _ in rows]) == found["top1"]
+    assert 100 * np.mean([path.startswith(name) for path, name, *_ in rows]) == found["top1"]
 
 
 @pytest.mark.slow
 def test_a_given_encoder_is_part_of_the_start_of_a_join(run):
     torch.save(simclr.ResNetSimCLR("resnet_small", width=8).state_dict(), "given.pt")
     found = linear_probe(f"{run}+given.pt", weight_decays=0.1)["baselines"]
-    assert list(found) == ["start", "random", "pixels"]
+    assert list(found) == ["start", "random", "pixels", "majority"]
     assert found["start"]["loss"] != found["random"]["loss"]
 
 
