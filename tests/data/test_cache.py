@@ -26,7 +26,9 @@ def assert_current(images):
 def test_only_what_changed_is_decoded_again(monkeypatch, own_cache):
     open_source(write_classes("data", 4))
     decoded, decode = [], workers.decode
-    monkeypatch.setattr(workers, "decode", lambda *given: decoded.append(given[1]) or decode(*given))
+    monkeypatch.setattr(
+        workers, "decode", lambda *given: decoded.append(given[1]) or decode(*given)
+    )
     assert_current(open_source("data"))
     assert not decoded
 
