@@ -56,7 +56,19 @@ def main() -> None:
         name = data.name if data else "bundled"
         with scratch():
             rows.append([name, *row_for(data, given.out / name, max_minutes=given.minutes)])
-    show(["data", "pretraining", "of it monitoring", "probe", "top-1", "untrained", "pixels"], rows)
+    show(
+        [
+            "data",
+            "pretraining",
+            "of it monitoring",
+            "probe",
+            "top-1",
+            "untrained",
+            "pixels",
+            "majority",
+        ],
+        rows,
+    )
 
 
 if __name__ == "__main__":

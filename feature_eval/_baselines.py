@@ -14,7 +14,7 @@ from torch import nn
 from feature_eval._data import EvalData, shared_groups
 from feature_eval._feature_cache import cache_key
 from feature_eval._features import EncoderFeatures, PixelFeatures
-from feature_eval._result import Result
+from feature_eval._result import Result, name_with_size
 from feature_eval._settings import ProbeSettings
 from feature_eval._tasks.intervals import PerSampleScores
 from simclr._config.dataset import DatasetSettings
@@ -31,7 +31,11 @@ from simclr._models.weights import Weights
 from simclr._randomness import seeded
 
 Baseline = EncoderFeatures | PixelFeatures
-_MOST_IMAGES, _MOST_IMAGES_IF_COSTLY = (50_000, 20_000), (1000, 500)  # to train and to test on
+# To train and to test on. A public encoder's start and twin are costly on a CPU.
+_MOST_IMAGES, _MOST_IMAGES_IF_COSTLY = (
+    (50_000, 20_000),
+    {"random": (1000, 500), "start": (2000, 600)},
+)
 _NOT_IN_CACHE_KEY = {"dataset", "device", "head", "input_sizes", "precision"}  # for a cached result
 _CACHED_FIELDS = ("metrics", "tables", "counts", "details")
 
@@ -56,11 +60,11 @@ def subsampled_draws(
     name: str, baseline: Baseline, draws: Sequence[EvalData], world: World
 ) -> list[EvalData]:
     """The draws, cut to as many images as a baseline is worth."""
-    # The untrained twin of a public encoder costs as much as that, and says little.
     members = baseline.weights.members() if isinstance(baseline, EncoderFeatures) else []
-    is_large = any(each.preprocessing.resize_like for each in members)
-    is_costly = name == "random" and is_large and world.device.type == "cpu"
-    most_train, most_test = _MOST_IMAGES_IF_COSTLY if is_costly else _MOST_IMAGES
+    is_costly = (
+        any(each.preprocessing.resize_like for each in members) and world.device.type == "cpu"
+    )
+    most_train, most_test = _MOST_IMAGES_IF_COSTLY[name] if is_costly else _MOST_IMAGES
     draws = [data.with_labels_of(data.at_most(data.train, most_train)) for data in draws]
     first, labelled = draws[0], np.unique(np.concatenate([data.train for data in draws]))
     valid, test = first.at_most(first.valid, most_test), first.at_most(first.test, most_test)
@@ -120,7 +124,7 @@ def starting_weights(weights: Weights) -> Weights | None:
     if weights.parts:
         return _joined_start(weights)
     if weights.start:
-        return weights.at_start()
+        return _as_published(weights.at_start())
     if not (name := weights.settings.get("fine_tune_from")):
         return None
     try:  # exports, and runs of the first release, have only the name
@@ -132,9 +136,34 @@ def starting_weights(weights: Weights) -> Weights | None:
             f"{weights.origin} cannot be compared with the weights that it started from: {error}"
         )
         return None
-    return replace(
-        weights, backbone=first.backbone, origin=name, module=copy.deepcopy(weights.module)
+    module = copy.deepcopy(weights.module)
+    return _as_published(replace(weights, backbone=first.backbone, origin=name, module=module))
+
+
+def _as_published(start: Weights) -> Weights:
+    """A run's start with its makers' size and preprocessing, if it is public and can be had."""
+    if not start.preprocessing.resize_like:
+        return start
+    try:
+        public = read_weights(start.origin)
+    except UserError as error:
+        notice(f"{start.origin} is compared at this run's size, since its own is unknown: {error}")
+        return start
+    if not public.is_public or public.architecture.bands != start.architecture.bands:
+        return start
+    return replace(start, preprocessing=public.preprocessing.reading_as(start.preprocessing))
+
+
+def with_name(key: str, baseline: Baseline, result: Result) -> Result:
+    """Names a public start and its size, which may not be those of the encoder."""
+    weights = baseline.weights if isinstance(baseline, EncoderFeatures) else None
+    if key != "start" or not weights or not weights.preprocessing.resize_like:
+        return result
+    name, shape = (
+        name_with_size(f"the frozen {weights.origin}", weights),
+        weights.preprocessing.input_shape,
     )
+    return result.with_details(name=name, input_shape=[*shape])
 
 
 def _joined_start(weights: Weights) -> Weights | None:

@@ -44,8 +44,11 @@ class Call:
 
     @classmethod
     def _of(cls, ckpt: Any, data: Any, out: Any, layer: "Layer") -> "Call":
-        from simclr._config.layers import from_data
+        from simclr._config.layers import from_data, from_python
 
+        if _names_sources(data):
+            data, *more = map(os.fspath, data)
+            layer = layer | (from_python({"dataset.more_sources": more}) if more else {})
         data_layer, python_data = from_data(data)
         ckpts = [] if ckpt is None else ckpt if isinstance(ckpt, list | tuple) else [ckpt]
         folder = Path(out).expanduser() if out else None
@@ -71,6 +74,20 @@ class Call:
 
     def named_task(self, settings: "TaskSettings") -> str | None:
         return settings.task if "task" in self.layer else None
+
+
+def _names_sources(data: Any) -> bool:
+    """Whether it is a list of sources, and not one of images."""
+    from simclr._data.sources.catalog import IMAGE_SUFFIXES
+
+    return (
+        isinstance(data, list | tuple)
+        and bool(data)
+        and all(
+            isinstance(each, str | os.PathLike) and not str(each).lower().endswith(IMAGE_SUFFIXES)
+            for each in data
+        )
+    )
 
 
 def _as_ckpt(given: Any) -> Ckpt:

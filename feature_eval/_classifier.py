@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from feature_eval._head import Head, read_model_file
 from feature_eval._inputs import with_fixed_size
+from feature_eval._novelty import Novelty
 from feature_eval._tasks.task import Columns
 from simclr._config.dataset import DatasetSettings
 from simclr._console import say, some
@@ -19,19 +20,21 @@ from simclr._errors import UserError
 from simclr._export.exporter import write_export
 from simclr._models.encoder import Encoder, embed_readable
 from simclr._models.loading import adjusted
+from simclr._models.state_dict import with_shared_copies
 from simclr._models.weights import Weights
 from simclr._runs.run_folder import RunFolder
 from simclr._tensor_files import save_tensors
 
-OK, UNREADABLE = "ok", "unreadable"
+OK, UNFAMILIAR, UNREADABLE = "ok", "unfamiliar", "unreadable"
 
 
 @dataclass(frozen=True, repr=False)
 class Classifier:
-    """What a probe, a fine-tune or a fit saves. Several threads may use one at once."""
+    """What a probe, a fine-tune, a fit or a student saves. Several threads may share one."""
 
     weights: Weights
     head: Head
+    novelty: Novelty | None = None  # a regressor has none, nor has one from an earlier release
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], dataset: DatasetSettings) -> Self:
@@ -45,21 +48,25 @@ class Classifier:
                 "--ckpt, or score it on features with score_only=true."
             )
         weights = adjusted(Weights.from_content(content, str(path)), dataset)
-        return cls(with_fixed_size(weights), head)
+        return cls(with_fixed_size(weights), head, Novelty.from_content(content))
 
     def to_content(self) -> dict[str, Any]:
-        return self.weights.to_content() | self.head.to_content()
+        weights = replace(self.weights, backbone=with_shared_copies(self.weights.backbone))
+        novelty = self.novelty.to_content() if self.novelty else {}
+        return weights.to_content() | self.head.to_content() | novelty
 
     def save(self, folder: Path) -> None:
         save_tensors(self.to_content(), RunFolder(folder).model)
 
     def export(self, path: Path) -> None:
         """Writes an ONNX file that gives, for decoded images, what `predict` gives."""
-        head = OnnxHead(self.head)
+        head = OnnxHead(self.head, self.novelty)
         metadata = {"task": self.head.task.name, "classes": json.dumps(self.classes)}
         write_export(self.weights, "onnx", path, head, metadata)
         classes = f", of {some(self.classes, 10)}" if self.classes else ""
         say(f"Its outputs are `features` and `{head.output_name}`{classes}.")
+        if self.novelty:
+            say("The last is `novelty`, which is above 1 for an unfamiliar image.")
         if self.head.query is not None:
             say("It was fitted on whole groups: give it the images of one group as one batch.")
 
@@ -89,24 +96,38 @@ class Classifier:
             raise UserError(f"top_k is {top_k}. Give 1 or more.")
         features, names, errors = embed_readable(self.encoder, images)
         is_readable = ~np.isin(np.arange(len(names)), list(errors))
-        answers = self.head.task.columns(self.head(features), top_k, all_scores)
-        columns = {"path": names, **with_gaps(answers, is_readable), **status(is_readable)}
+        outputs = self.head(features)
+        columns = {
+            "path": names,
+            **with_gaps(self.head.task.columns(outputs, top_k, all_scores), is_readable),
+            **status_columns(self.novelties(features, outputs), is_readable),
+        }
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def novelties(self, features: Tensor, outputs: Tensor) -> np.ndarray:
+        """Each image's novelty, or NaN if this classifier cannot tell."""
+        if not self.novelty:
+            return np.full(len(features), np.nan)
+        return self.novelty(features, self.head.task.confidence(outputs)).double().numpy()
 
 
 class OnnxHead(nn.Module):
     """Maps features to probabilities or values. A head for groups takes them as one group."""
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Head, novelty: Novelty | None) -> None:
         super().__init__()
+        self.novelty = novelty
         self.head, name = head, "probabilities" if head.task.classes else "value"
         self.output_name = name if head.query is None else f"group_{name}"
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
+        task, found = self.head.task, {}
+        if self.novelty:
+            found["novelty"] = self.novelty(features, task.confidence(self.head(features)))
         if self.head.query is not None:
             features = features.double()
             features = (self.head.query.double() @ features.T).softmax(dim=1) @ features
-        return {self.output_name: self.head.task.activate(self.head(features))}
+        return {self.output_name: task.activate(self.head(features)), **found}
 
 
 def with_gaps(columns: Columns, is_readable: np.ndarray) -> Columns:
@@ -119,5 +140,9 @@ def with_gaps(columns: Columns, is_readable: np.ndarray) -> Columns:
     return {name: spread(values) for name, values in columns.items()}
 
 
-def status(is_readable: np.ndarray) -> Columns:
-    return {"status": np.where(is_readable, OK, UNREADABLE).tolist()}
+def status_columns(novelties: np.ndarray, is_readable: np.ndarray) -> Columns:
+    """`status` and `novelty`, given the novelties of the readable images."""
+    statuses = np.full(len(is_readable), UNREADABLE, object)
+    statuses[is_readable] = np.where(novelties > 1, UNFAMILIAR, OK)
+    known = [None if np.isnan(each) else round(each, 4) for each in novelties.tolist()]
+    return {"status": statuses.tolist(), **with_gaps({"novelty": known}, is_readable)}

@@ -131,6 +131,13 @@ class EvalData:
 
     def check_counts(self, needs_test: bool = True) -> None:
         labels = len(np.unique(self.targets[self.train], axis=0))
+        if labels == 1 and (found := self.task.classes_in(self.targets[self.train])):
+            raise UserError(
+                f"all {len(self.train):,} labelled training {self.unit} are of one class, "
+                f"{some(found)}, and at least 2 are needed. To find images unlike them to label, "
+                "run: python -m feature_eval.pick --ckpt ENCODER --data THESE_LABELS --out "
+                "more.csv dataset.unlabeled=ALL_IMAGES. Then give fit both lists as --data."
+            )
         if labels < 2:
             raise UserError(
                 f"the training split has {len(self.train):,} labelled {self.unit} with "
@@ -173,15 +180,20 @@ class EvalData:
         digests, seen = self.identities.digests, history.pretrained_on
         return replace(
             self,
-            encoder_saw_label=self.identities.unseen().seen_by(history).model_saw_label,
+            encoder_saw_label=self.exposure(history) > 0,
             is_pretrained=is_among(digests, seen) if len(seen) else None,
         )
 
+    def exposure(self, history: History) -> np.ndarray:
+        """For each row, 2 if a model with this history had its label, 1 if a copy's, or else 0."""
+        assert self.identities
+        seen = self.identities.unseen().seen_by(history)
+        return seen.is_fitted.astype(int) + seen.model_saw_label
+
     def starting_from(self, head: History) -> Self:
         """Also keeps the labels of an initial head from judging, where a fit stays near it."""
-        assert self.identities and self.encoder_saw_label is not None
-        head_saw_label = self.identities.unseen().seen_by(head).model_saw_label
-        return replace(self, encoder_saw_label=self.encoder_saw_label | head_saw_label)
+        assert self.encoder_saw_label is not None
+        return replace(self, encoder_saw_label=self.encoder_saw_label | (self.exposure(head) > 0))
 
     def without_fitted(self, history: History) -> Self:
         """Also leaves out of the held-out splits what another encoder was trained on."""
@@ -208,6 +220,10 @@ class EvalData:
     def image_rows(self, rows: np.ndarray) -> np.ndarray:
         """The rows of a FeatureStore that these rows need."""
         return rows
+
+    def as_images(self) -> "EvalData":
+        """This data with a row for each image."""
+        return self
 
     def examples(self, features: FeatureStore, rows: np.ndarray) -> Examples:
         return Examples(*features.locate(rows), self.targets[rows], features.widths)
@@ -284,13 +300,16 @@ class EvalData:
 
         No group or family of copies is divided, and no label that the encoder knows is judged on.
         """
-        rows = self.train
         if len(self.valid):
-            return Folds([(rows, self.valid)], "the validation split")
-        pairs = []
+            return Folds([(self.train, self.valid)], "the validation split")
+        return self.cross_validation(seed, repeats, len(self.train) >= _ONE_FOLD_FROM)
+
+    def cross_validation(self, seed: int, repeats: int = 1, is_one_fold: bool = False) -> Folds:
+        """Folds of the training labels, whether or not there is a validation split."""
+        rows, pairs = self.train, []
         for repeat in range(repeats):
             fold = self._fold_numbers(seed + repeat)
-            used = range(1 if len(rows) >= _ONE_FOLD_FROM else fold.max() + 1)
+            used = range(1 if is_one_fold else fold.max() + 1)
             pairs += [(rows[fold != at], rows[fold == at]) for at in used]
         if np.bincount(self.task.strata(self.targets[rows])).max() < 2 or not fold.any():
             return Folds([], "nothing: too few labels to hold any out")
@@ -298,6 +317,10 @@ class EvalData:
         if not (pairs := [pair for pair in pairs if len(pair[1])]):
             return Folds([], "nothing: the model was trained on all of these labels")
         return Folds(pairs, "cross-validation" if len(used) > 1 else "held-out training images")
+
+    def halves(self, seed: int) -> list[np.ndarray]:
+        """The training rows in two parts, which share no group and no family of copies."""
+        return [self.train[self._fold_numbers(seed, 2) == half] for half in (0, 1)]
 
     def unseen(self, rows: np.ndarray, fitting: np.ndarray) -> np.ndarray:
         """The rows that are no copy of one in `fitting`, or of one that the encoder knows."""
@@ -321,7 +344,7 @@ class EvalData:
         families = self.identities.families[rows]
         return units[linked(first_with_same(units), first_with_same(families))]
 
-    def _fold_numbers(self, seed: int) -> np.ndarray:
+    def _fold_numbers(self, seed: int, folds: int = _FOLDS) -> np.ndarray:
         """Each training row's fold. The units of each class are dealt out like cards."""
         rows = self.train
         _, first, unit = np.unique(
@@ -329,7 +352,7 @@ class EvalData:
         )
         dealt = np.concatenate(self._shuffled_strata(rows[first], seed))
         fold_of_row = np.zeros(len(self.targets), np.int64)
-        fold_of_row[dealt] = np.arange(len(dealt)) % _FOLDS
+        fold_of_row[dealt] = np.arange(len(dealt)) % folds
         return np.asarray(fold_of_row[rows[first]][unit])
 
 

@@ -20,7 +20,6 @@ from simclr._data.cache import CacheEntry
 from simclr._data.image_set import ImageSet, in_batches
 from simclr._engine.devices import choose_device, choose_frozen_precision
 from simclr._engine.distributed import World, joined
-from simclr._errors import UserError
 from simclr._models.encoder import batch_for
 from simclr._models.ensemble import join_features
 from simclr._models.frozen import FrozenEncoder
@@ -88,6 +87,9 @@ class _ComputedFeatures(FeatureStore):
     @cached_property
     def _values(self) -> np.ndarray:
         return _scratch(len(self._is_computed), sum(self.widths))
+
+    def count_missing(self, rows: np.ndarray) -> int:
+        return int((~self._is_computed[rows]).sum())
 
     def prefetch(self, rows: np.ndarray) -> None:
         if len(missing := rows[~self._is_computed[rows]]):
@@ -204,11 +206,7 @@ class _CachedEncoder:
         inputs = partial(self._images.plain, device=self._world.device)
         batches = in_batches(rows, self.frozen.batch_size)
         for features in outputs_in_order(self.frozen, inputs, batches, self._world):
-            if not features[0].isfinite().all():
-                raise UserError(
-                    f"{self.frozen.weights.origin} gives features that are not finite. Check "
-                    "dataset.mean, dataset.std and the value ranges, or use an earlier checkpoint."
-                )
+            self.frozen.checked(features[0])
             yield features
 
 

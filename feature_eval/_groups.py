@@ -63,6 +63,9 @@ class GroupData(EvalData):
     def image_rows(self, rows: np.ndarray) -> np.ndarray:
         return np.sort(self._tiles_of(rows))
 
+    def as_images(self) -> EvalData:
+        return self.tiles.with_labels_of(self.image_rows(self.train))
+
     def examples(self, features: FeatureStore, rows: np.ndarray) -> Bags:
         tiles = self.tiles.examples(features, self._tiles_of(rows))
         return Bags.of(tiles, [len(self.members[row]) for row in rows.tolist()])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simclr._console import notice, warn
+from simclr._console import counted, notice, warn
 from simclr._data.duplicates import first_with_same
 from simclr._data.history import History, is_among
 from simclr._data.sketches import resembles
@@ -84,13 +84,15 @@ def announce(leaks: Leaks, test_images_left: int) -> None:
     reasons = {
         f"byte for byte, or pixel for pixel, the same as {learnt}": leaks.copies,
         f"resized, saved again or otherwise altered from {learnt}": leaks.near_copies,
-        "copies of another test image, which counts once": leaks.repeats,
+        "the same as another test image, which counts once": leaks.repeats,
     }
     for reason, rows in reasons.items():
         if len(rows):
-            warn(f"{len(rows):,} test images are {reason}, so they are left out of the score")
+            warn(f"the score leaves out {counted(len(rows), 'test image')}: {reason}")
     if len(leaks.valid):
-        notice(f"{len(leaks.valid):,} validation images are left out, as trained on or repeated")
+        notice(
+            f"left out {counted(len(leaks.valid), 'validation image')}, as trained on or repeated"
+        )
 
 
 def is_repeat(families: np.ndarray) -> np.ndarray:

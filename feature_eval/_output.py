@@ -11,7 +11,6 @@ from feature_eval._result import MAJORITY, Result
 from simclr._console import command, say, table, warn
 from simclr._errors import UserError
 from simclr._files import atomic, refuse_existing, write_json
-from simclr._models.weights import Weights
 from simclr._runs.run_folder import RunFolder
 from simclr._tensor_files import FORMAT
 
@@ -39,7 +38,7 @@ _COLUMNS = {
     "rmse": "RMSE",
     "r2": "R2",
 }
-_MOST_NAMED, _MOST_NUMBERED = 40, 16  # classes in the picture of a confusion matrix
+MOST_NAMED, _MOST_NUMBERED = 40, 16  # classes in the picture of a confusion matrix
 
 # Files
 
@@ -98,6 +97,8 @@ def print_results(title: str, results: Sequence[tuple[str, Result]]) -> None:
     draws = f"; mean ± deviation of {len(repeats)} draws" if repeats else ""
     say(f"{title}, on {trained}{first.n_test:,} test {first.unit}{draws}")
     say(table([["", *(_COLUMNS[key] for key in columns)], *cells]))
+    if len(results) == 1 and first.leads_with_recall:
+        say(first.recalls)
     for name, result in results:
         for doubt in result.doubts:
             warn(f"{name}: {doubt}" if len(results) > 1 else doubt)
@@ -116,12 +117,6 @@ def baseline_name(key: str, baseline: Result) -> str:
     if key == MAJORITY:
         return f"always {baseline.task.constant_answer}"
     return str(baseline.details.get("name") or _BASELINE_NAMES[key])
-
-
-def name_with_size(name: str, weights: Weights) -> str:
-    shapes = (each.preprocessing.input_shape for each in weights.parts or [weights])
-    sizes = (f"{height}" + f" x {width}" * (width != height) for height, width, _ in shapes)
-    return f"{name} at {' + '.join(sizes)} px"
 
 
 def _cut(baseline: Result, result: Result) -> str:
@@ -168,7 +163,7 @@ def confusion_figure(result: Result) -> "Figure":
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(xlabel="predicted", ylabel="true")
-    if len(classes) <= _MOST_NAMED:
+    if len(classes) <= MOST_NAMED:
         names = list(map(short_label, classes))
         axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
         axes.set_yticks(range(len(names)), names)

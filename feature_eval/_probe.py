@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feature_eval._baselines import Baseline, cached_result, subsampled_draws
+from feature_eval._baselines import Baseline, cached_result, subsampled_draws, with_name
 from feature_eval._data import EvalData
+from feature_eval._decision import check_target, decide
 from feature_eval._estimators.estimator import Curves, MakeEstimator
 from feature_eval._estimators.knn import Neighbours
 from feature_eval._features import FeatureStore
@@ -25,6 +26,7 @@ class Probe(NamedTuple):
     result: Result
     head: Head | None  # of the first draw of the labels. kNN has none
     curves: Curves
+    data: EvalData  # of that draw
 
 
 def run_probe(
@@ -46,17 +48,20 @@ def run_probe(
             "unlabeled=spread has no images to spread to, since every training image has a "
             "label. Give more as dataset.unlabeled, or drop the setting."
         )
+    if isinstance(settings, LinearSettings) and settings.target_class:
+        check_target(settings, draws[0], draws[0].folds(settings.seed))
     probe = _probe_draws(features, draws, settings, world, initial_head)
 
     def result_of(name: str, baseline: Baseline) -> Result:
         fewer = subsampled_draws(name, baseline, draws, world)
-        return cached_result(
+        result = cached_result(
             lambda: _probe_draws(baseline, fewer, settings, world).result,
             baseline,
             fewer,
             settings,
             world,
         )
+        return with_name(name, baseline, result)
 
     results = {name: result_of(name, baseline) for name, baseline in (baselines or {}).items()}
     return probe._replace(result=probe.result.with_baselines(results))
@@ -76,24 +81,32 @@ def _probe_draws(
 
     def on_the_lead() -> Probe:
         estimator = choose_estimator(settings, features, first, world.device, initial_head)
-        probes = [_fit_and_score(estimator, features, data, settings.seed) for data in draws]
-        _, head, curves = probes[0]
+        probes = [_fit_and_score(estimator, features, data, settings) for data in draws]
+        head = probes[0].head
         if head and initial_head:
             head = replace(head, history=head.history | initial_head.history)
-        return Probe(mean_of_draws([probe.result for probe in probes]), head, curves)
+        return probes[0]._replace(result=mean_of_draws([x.result for x in probes]), head=head)
 
     return world.lead(on_the_lead)
 
 
 def _fit_and_score(
-    estimator: MakeEstimator, features: FeatureStore, data: EvalData, seed: int
+    estimator: MakeEstimator, features: FeatureStore, data: EvalData, settings: ProbeSettings
 ) -> Probe:
-    fitted = select_and_fit(estimator, features, data, data.folds(seed))
-    test = data.examples(features, data.test)
-    result = evaluate(fitted.model.outputs(test), data)
+    folds, head = data.folds(settings.seed), None
+    fitted, test = (
+        select_and_fit(estimator, features, data, folds),
+        data.examples(features, data.test),
+    )
+    if isinstance(settings, LinearSettings):
+        decision = decide(settings, data, folds, fitted.held_out_outputs)
+        head = decision.applied_to(fitted.head)
+        result = decision.noted_in(evaluate(head.outputs(test), data))
+    else:
+        result = evaluate(fitted.model.outputs(test), data)
     if isinstance(knn := fitted.model, Neighbours):
         task, ks = data.task, [params["k"] for params in fitted.grid]
         by_k = {str(k): task.metrics(knn.vote(test, k), test.targets)[task.main_metric] for k in ks}
         result = result.with_details(**{f"{task.main_metric}_by_k": by_k})
     result = result.with_details(selected=fitted.params, selected_on=fitted.selected_on)
-    return Probe(result, fitted.model if isinstance(fitted.model, Head) else None, fitted.curves)
+    return Probe(result, head, fitted.curves, data)

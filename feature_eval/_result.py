@@ -13,11 +13,13 @@ from feature_eval._data import EvalData, shared_groups
 from feature_eval._tasks.intervals import Gap, PerSampleScores, paired_gap
 from feature_eval._tasks.task import Task
 from simclr._console import some
+from simclr._models.weights import Weights
 
 MAJORITY = "majority"
 _BY_CLASS = ("per_class", "classes", "confusion", "confusion_cells")
 _OF_THE_ENCODER = ("n_test_pretrained", "level")  # counts that a baseline does not repeat
-_FEW_TEST_ROWS = 30
+_FEW_TEST_ROWS, _MOST_RECALLS = 30, 8
+_UNEQUAL = 1.5  # the largest class over the smallest
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class Result:
                 f"its {task.main_metric_title} of {ours} is not clearly above chance: always "
                 f"answering {task.constant_answer} gives {theirs}"
             )
+        if doubt := self.details.get("decision", {}).get("doubt"):
+            found.append(doubt)
         by_class = self.tables.get("per_class", {})
         if missed := [
             name for name, rates in by_class.items() if rates["n"] and not rates["recall"]
@@ -97,6 +101,22 @@ class Result:
                 f"the encoder was pretrained, without labels, on {seen:,} of the test images"
             )
         return found
+
+    @property
+    def leads_with_recall(self) -> bool:
+        """Whether accuracy would mislead, as the classes are unequal or one is favoured."""
+        counts = [rates["n"] for rates in self.tables.get("per_class", {}).values() if rates["n"]]
+        is_unequal = bool(counts) and max(counts) >= _UNEQUAL * min(counts)
+        return "top1" in self.metrics and (is_unequal or "decision" in self.details)
+
+    @property
+    def recalls(self) -> str:
+        """A sentence on the share of each class that it finds, the target or the lowest first."""
+        target = self.details.get("decision", {}).get("target_class")
+        tested = {name: rates for name, rates in self.tables["per_class"].items() if rates["n"]}
+        ranked = sorted(tested, key=lambda name: (name != target, tested[name]["recall"]))
+        found = [f"{x} {tested[x]['recall']:.0f}% of {tested[x]['n']:,}" for x in ranked]
+        return f"Recall, the share of each class that it finds: {some(found, _MOST_RECALLS)}."
 
     def with_details(self, **details: Any) -> Self:
         return replace(self, details=self.details | details)
@@ -151,6 +171,12 @@ def mean_of_draws(results: Sequence[Result]) -> Result:
     repeats = [each.metrics | {"selected": each.details["selected"]} for each in results]
     averaged = replace(first, metrics=metrics, tables=tables, per_sample=scores)
     return averaged.with_details(repeats=repeats)
+
+
+def name_with_size(name: str, weights: Weights) -> str:
+    shapes = (each.preprocessing.input_shape for each in weights.parts or [weights])
+    sizes = (f"{height}" + f" x {width}" * (width != height) for height, width, _ in shapes)
+    return f"{name} at {' + '.join(sizes)} px"
 
 
 def _scored(outputs: Tensor, data: EvalData) -> Result:

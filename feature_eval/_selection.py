@@ -30,6 +30,7 @@ class Fitted:
 
     model: Model
     params: Params
+    calibration: Calibration
     grid: list[Params]
     selected_on: str
     held_out_outputs: Tensor | None  # calibrated, on the folds' held-out rows in turn
@@ -96,7 +97,9 @@ def select_and_fit(
     if isinstance(model, Head):
         model = replace(model, history=data.history_of(data.train))
     selected_on = folds.description if len(estimator.grid) > 1 else "given"
-    return Fitted(model, params, estimator.grid, selected_on, outputs, curves + estimator.curves)
+    return Fitted(
+        model, params, calibration, estimator.grid, selected_on, outputs, curves + estimator.curves
+    )
 
 
 def _select(
@@ -107,7 +110,7 @@ def _select(
     by_params = zip(*(estimator.validate(*pair) for pair in pairs), strict=True)
     losses: list[float] = []
     for params, pieces in zip(estimator.grid, by_params, strict=False):
-        calibration = task.calibration(outputs := torch.cat(pieces), targets)
+        calibration = estimator.calibration(outputs := torch.cat(pieces), targets)
         found = task.selection_metrics(outputs := calibration(outputs), targets)
         losses.append(found["loss"] if math.isfinite(found["loss"]) else math.inf)
         curves += [(f"selection/held_out_{name}", len(losses), found[name]) for name in found]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from feature_eval._estimators import SOLVERS
 from simclr._config.dataset import DatasetSettings
@@ -13,6 +13,7 @@ from simclr._config.fields import (
     Fraction,
     FractionInterval,
     Listed,
+    Natural,
     NoneIsAWord,
     NonNegative,
     Positive,
@@ -20,6 +21,7 @@ from simclr._config.fields import (
     Probability,
     Section,
     SettingError,
+    Share,
     Side,
     Temperature,
     Text,
@@ -33,6 +35,7 @@ from simclr._config.schema import (
 )
 
 USUAL_PUBLIC = "hf:facebook/dinov2-small"  # what `public=auto` stands for
+ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 
 
 class FrozenSettings(CommonSettings):
@@ -96,9 +99,34 @@ class ProbeSettings(LabelSettings, FrozenSettings):
         return False
 
 
-class LinearSettings(LevelSettings, ProbeSettings):
+class DecisionSettings(TaskSettings):
+    class_weights: Annotated[Literal["none", "balanced"], NoneIsAWord] = "none"
+    """`balanced` counts each class alike, however few labels it has."""
+    target_class: ClassName | None = None
+    """A class that must not be missed, such as a defect. It needs `target_recall`."""
+    target_recall: Annotated[Fraction, Field(lt=1)] | None = None
+    """Call `target_class` often enough to catch this share of it."""
+
+    @property
+    def shifts_decision(self) -> bool:
+        return self.class_weights != "none" or self.target_class is not None
+
+    @model_validator(mode="after")
+    def _has_a_class_to_favour(self) -> Self:
+        if self.target_class and not self.target_recall:
+            raise SettingError("target_class", "add the share to catch, as in target_recall=0.95")
+        if self.target_recall and not self.target_class:
+            raise SettingError("target_recall", "add the class to catch, as target_class")
+        if self.shifts_decision and self.task != "classification":
+            key = "target_class" if self.target_class else "class_weights"
+            raise SettingError(key, f"it is for one class an image, and task is {self.task}")
+        return self
+
+
+class LinearSettings(DecisionSettings, LevelSettings, ProbeSettings):
     solver: Literal[*SOLVERS] = "lbfgs"  # type: ignore[valid-type]
-    """`sgd` trains a head for each rate and decay at once, with momentum and a cosine."""
+    """`sgd` trains a head for each rate and decay at once, with momentum and a cosine. `lda` is
+    shrinkage LDA, which `fit` uses for classes. Its shrinkages are the `weight_decays`."""
     weight_decays: Auto | Annotated[list[NonNegative], Field(min_length=1), Listed] = "auto"
     """The decays to pick from. For L-BFGS, `auto` weakens it until that stops helping."""
     learning_rates: Positives = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0]
@@ -138,8 +166,14 @@ class LinearSettings(LevelSettings, ProbeSettings):
     def _can_spread(self) -> Self:
         if self.unlabeled == "spread" and self.task != "classification":
             raise SettingError("unlabeled", f"only classes are spread, and task is {self.task}")
-        if self.unlabeled == "spread" and self.score_only:
-            raise SettingError("unlabeled", "score_only fits nothing; drop one of the two")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_if_it_must(self) -> Self:
+        if self.score_only and (self.spreads or self.shifts_decision):
+            raise SettingError(
+                "score_only", "it fits nothing; drop unlabeled, class_weights and target_class"
+            )
         return self
 
 
@@ -157,6 +191,8 @@ class PredictSettings(LevelSettings, FrozenSettings):
     """Add a column for the probability of each class."""
     maps: Text | None = None
     """A folder for a map of each slide or scene. The data must come from `simclr.tile`."""
+    explain: Text | None = None
+    """A folder for a heat map over each image, which shows where the answer comes from."""
 
 
 class ReportSettings(TaskSettings, FrozenSettings):
@@ -167,6 +203,8 @@ class ReportSettings(TaskSettings, FrozenSettings):
 class PickSettings(FrozenSettings):
     count: Annotated[Count, Field(le=10_000)] = 100
     """How many images to pick."""
+    test_share: Share = 0.2
+    """The share of them that is drawn at random, and marked `test` in the column `split`."""
 
 
 class SimilarSettings(FrozenSettings):
@@ -174,13 +212,16 @@ class SimilarSettings(FrozenSettings):
     """How many neighbours to give for each image."""
 
 
-class FitSettings(LabelSettings, FrozenSettings):
+class FitSettings(DecisionSettings, LabelSettings, FrozenSettings):
     max_minutes: Positive = 10.0
     """The time for everything, on the wall clock."""
     precision: Literal["fp32", "bf16", "auto"] = "auto"
     """Of the encoders, in training and frozen. `auto` is the fastest that the device has."""
     public: Annotated[Text, NoneIsAWord] = "auto"
     """The public encoder to try, or `none`. `auto` is DINOv2-small. `--ckpt` takes its place."""
+    candidates: Auto | Annotated[list[Text], Listed] = "auto"
+    """Which of `resized`, `whole`, `siglip`, `larger`, `own`, `adapted` and `tuned` to try. `auto`
+    goes by the labels, the images and the time."""
     views: Literal["auto", "photos", "satellite", "pathology"] = "auto"
     """The views to pretrain on. `auto` is `satellite` for images without an up and a down."""
 
@@ -203,6 +244,9 @@ class LightAugmentSettings(AugmentSettings):
 class FinetuneSettings(LabelSettings, TrainingSettings):
     from_scratch: bool = False
     """Take the network and preprocessing of `--ckpt`, but not its weights."""
+    adapter_rank: Auto | Annotated[Natural, Field(le=256)] = "auto"
+    """Train adapters of this rank and merge them, or with 0 all weights. `auto` is 8 for a public
+    encoder with under 5,000 labels, unless a rate or an optimizer is set."""
     head_learning_rate: Auto | Positive = "auto"
     """The head's rate. `auto` follows `learning_rate`, and suits the backbone."""
     balanced: bool = False
@@ -220,9 +264,12 @@ class FinetuneSettings(LabelSettings, TrainingSettings):
     def _has_classes_to_balance(self) -> Self:
         if self.balanced and self.task == "regression":
             raise SettingError("balanced", "regression has no classes; drop it")
+        if self.from_scratch and self.adapter_rank not in ("auto", 0):
+            raise SettingError("adapter_rank", "adapters need trained weights; drop from_scratch")
         return self
 
 
 class SettledFinetune(SettledTraining, FinetuneSettings):
+    adapter_rank: int
     head_learning_rate: float
     augmented: bool

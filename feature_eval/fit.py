@@ -13,10 +13,15 @@ __all__: list[str] = []
 
 def _main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m feature_eval.fit", __doc__)
-    parser.add_argument("--data", metavar="LABELLED", help=DATA_HELP)
+    parser.add_argument(
+        "--data", nargs="+", action="extend", metavar="LABELLED", help=f"{DATA_HELP}; or several"
+    )
     parser.add_argument("--unlabeled", metavar="SOURCE", help="more images, without labels")
     parser.add_argument(
-        "--ckpt", nargs="+", action="extend", help=f"to try in the place of DINOv2: {CKPT_HELP}"
+        "--ckpt",
+        nargs="+",
+        action="extend",
+        help=f"an earlier fit, for a next round; or, in the place of DINOv2, {CKPT_HELP}",
     )
     parser.add_argument("--out", metavar="DIR", help="default: runs/fit")
     parser.add_argument("--resume", action="store_true", help="continue the fit in --out")

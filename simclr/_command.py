@@ -28,11 +28,12 @@ def run_command(
     argv: Sequence[str] | None = None,
 ) -> int:
     arguments = parser.parse_intermixed_args(argv)
-    if isinstance(getattr(arguments, "ckpt", None), list):
+    for option in ("ckpt", "data"):
         # An option that takes several values also swallows the settings that follow it.
-        swallowed = [word for word in arguments.ckpt if "=" in word and not os.path.exists(word)]
-        arguments.ckpt = [word for word in arguments.ckpt if word not in swallowed]
-        arguments.settings = swallowed + arguments.settings
+        if isinstance(words := getattr(arguments, option, None), list):
+            swallowed = [word for word in words if "=" in word and not os.path.exists(word)]
+            setattr(arguments, option, [word for word in words if word not in swallowed] or None)
+            arguments.settings = swallowed + arguments.settings
     prepare_process()
     try:
         action(arguments)

@@ -61,6 +61,11 @@ def command(*words: Any) -> str:
     return shlex.join(map(str, words))
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 image` or `2,000 images`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def some(names: Sequence[Any], most: int = 3) -> str:
     """The first few names, and how many more there are."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""

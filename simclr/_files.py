@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TextIO
 
 from simclr._console import notice
 from simclr._errors import UserError, first_line
@@ -125,11 +125,17 @@ def unescape_formula(cell: str) -> str:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    with (
-        atomic(path) as draft,
-        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        # All text is quoted, since some spreadsheets also split at semicolons.
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    with atomic(path) as draft, open_csv(draft, "w") as file:
+        write_rows(file, header, rows)
+
+
+def open_csv(path: Path, mode: Literal["w", "a"]) -> TextIO:
+    return path.open(mode, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def write_rows(file: TextIO, header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> None:
+    # All text is quoted, since some spreadsheets also split at semicolons.
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    if header:
         (csv.writer(file) if all(map(str.isidentifier, header)) else writer).writerow(header)
-        writer.writerows(map(escape_formula, row) for row in rows)
+    writer.writerows(map(escape_formula, row) for row in rows)

@@ -22,7 +22,7 @@ from simclr._data.sources.dispatch import open_catalog, source_name, with_absolu
 from simclr._data.splits import NO_PAST, Past
 from simclr._data.statistics import sample_facts, typical_image
 from simclr._errors import UserError
-from simclr._models.adaptation import sized_for
+from simclr._models.adaptation import is_affordable, sized_for
 from simclr._models.encoder import Encoder
 from simclr._models.loading import adjusted, read_weights
 from simclr._models.weights import Weights
@@ -31,7 +31,7 @@ from simclr._runs.run_folder import RUNS, RunFolder
 _SPLIT_KEYS = ("test_size", "split_seed")
 _SOURCE_KEYS = (
     *("source", "root", "labels", "classes", "max_unreadable", "layout", "encoding"),
-    *("groups", "unlabeled", "infer", "label_separator"),
+    *("groups", "more_sources", "unlabeled", "infer", "label_separator"),
     *(f"{role}_column" for role in ("path", "label", "target", "split", "group")),
 )
 
@@ -80,6 +80,7 @@ class DataSource:
     is_own: bool = False  # the encoder was trained on it
     past: Past = NO_PAST
     is_shown: bool = False  # the user has seen how it is read
+    keeps_own_size: bool = False  # a public encoder is judged, so it is shrunk only if it must be
 
     @classmethod
     def choose(
@@ -113,21 +114,29 @@ class DataSource:
     def catalog(self) -> Catalog:
         return open_catalog(self.settings, self.python_data)
 
+    def measured(self, weights: Weights, catalog: Catalog) -> Weights:
+        """The weights with the value ranges and the scale of tiles that these images have."""
+        return weights.mapped(lambda each: _measured(each, catalog))
+
     def sized(
         self, weights: Weights, catalog: Catalog, device: torch.device, fitting: bool = False
     ) -> Weights:
         """The weights with their input chosen for these images, where nothing has settled it.
 
-        Value ranges and the scale of tiles are measured if something is `fitting` to the images.
+        They are also `measured` if something is `fitting` to the images.
         """
-        if fitting:
-            weights = weights.mapped(lambda each: _measured(each, catalog))
+        weights = self.measured(weights, catalog) if fitting else weights
         if self.settings.input_shape != "auto" or not any(m.is_public for m in weights.members()):
             return weights
         size = typical_image(catalog, self.settings.band_axis).size
-        return weights.mapped(
-            lambda each: sized_for(each, size, device) if each.is_public else each
-        )
+
+        def sized(each: Weights) -> Weights:
+            count = catalog.labelled_count if self.keeps_own_size else None
+            if not each.is_public or (count is not None and is_affordable(each, count, device)):
+                return each
+            return sized_for(each, size, device)
+
+        return weights.mapped(sized)
 
     def images(self, catalog: Catalog, preprocessing: Preprocessing) -> ImageSet:
         images = open_images(catalog, preprocessing, self.settings, self.past)

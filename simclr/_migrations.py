@@ -111,3 +111,8 @@ def tile_settings(settings: TileSettings, state: Mapping[str, Any]) -> TileSetti
 def began_from_probe(checkpoint: Mapping[str, Any]) -> bool:
     """Whether a fine-tune's first head was its linear probe. It used to be a random one."""
     return bool(checkpoint.get("from_probe", False))
+
+
+def stored_adapter_rank(checkpoint: Mapping[str, Any]) -> int:
+    """The rank of a fine-tune's adapters. It used to train all weights."""
+    return int(checkpoint["settings"].get("adapter_rank", 0))

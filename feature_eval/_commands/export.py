@@ -19,8 +19,8 @@ def export(
     """Writes what `ckpt` names. A loaded encoder may have been trained since its head was."""
     settings, path = load_settings(CommonSettings, [layer]), Path(out).expanduser()
     weights = adjusted(read_weights(ckpt), settings.dataset)
-    if form == "onnx" and not isinstance(ckpt, Encoder) and (head := head_beside(weights.origin)):
-        Classifier(weights, head).export(path)
+    if form == "onnx" and not isinstance(ckpt, Encoder) and head_beside(weights.origin):
+        Classifier.load(weights.origin, settings.dataset).export(path)
         return
     write_export(weights, form, path)
     for name in filter(head_beside, joined_names(weights.origin)):

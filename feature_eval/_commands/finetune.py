@@ -96,7 +96,14 @@ def _check_parts(call: Call, custom: CustomParts) -> None:
         return
     if "dataset.source" not in call.layer:
         raise UserError("your own model comes with no data. Give it as data.")
-    unused = {"from_scratch", "head_learning_rate", "score_only", "n_gpu", "gpu_ids"}
+    unused = {
+        "from_scratch",
+        "adapter_rank",
+        "head_learning_rate",
+        "score_only",
+        "n_gpu",
+        "gpu_ids",
+    }
     unused |= {"learning_rate", "weight_decay", "momentum"} if custom.optimizer else set()
     if named := sorted(unused & call.layer.keys()):
         raise UserError(f"{named[0]} does not apply to your own model and optimizer. Drop it.")

@@ -2,26 +2,19 @@
 
 import json
 from dataclasses import replace
-from functools import reduce
-from operator import or_
 from pathlib import Path
 from typing import Any
 
 from feature_eval._call import Call
-from feature_eval._classifier import Classifier
 from feature_eval._data import EvalData
+from feature_eval._decision import check_target
 from feature_eval._features import frozen_world
-from feature_eval._fit.candidates import CANDIDATES, FitEncoder, train_candidates
-from feature_eval._fit.ensemble import (
-    Encoders,
-    Ensemble,
-    folds_for,
-    joined_features,
-    select_ensemble,
-)
+from feature_eval._fit.candidates import CANDIDATES, check_names, try_candidate
+from feature_eval._fit.first_stage import begin_search
 from feature_eval._fit.given import open_given, usable
 from feature_eval._fit.job import FitJob
 from feature_eval._fit.journal import JOURNAL, Journal
+from feature_eval._fit.last_stage import finish
 from feature_eval._fit.resume import (
     check_same_test_data,
     names_inputs,
@@ -29,7 +22,8 @@ from feature_eval._fit.resume import (
     record_test_data,
     with_original_settings,
 )
-from feature_eval._head import Head
+from feature_eval._fit.rounds import MEMBERS, EarlierFit, Member, noted_for_next_round
+from feature_eval._fit.search import folds_for
 from feature_eval._inputs import (
     choose_source,
     collecting_warnings,
@@ -39,14 +33,14 @@ from feature_eval._inputs import (
 from feature_eval._output import (
     RESULTS,
     check_out,
-    name_with_size,
     print_how_to_predict,
     print_results,
     save_result,
 )
 from feature_eval._report.fit_page import REPORT, candidate_table, write_fit_page
-from feature_eval._result import Result, evaluate
+from feature_eval._report.verdict import refit_sentence
 from feature_eval._settings import FitSettings
+from feature_eval._suspects import SUSPECTS, write_suspects
 from feature_eval._tasks import TASKS
 from simclr._console import say, table
 from simclr._data.history import History
@@ -54,11 +48,13 @@ from simclr._engine.devices import job_size
 from simclr._engine.distributed import World
 from simclr._errors import StoppedError, UserError
 from simclr._files import read_text, unused_path
-from simclr._models.weights import Weights
 from simclr._pretraining.data import largest_side_for
 from simclr._runs.run_folder import MODEL, RUNS, RunFolder
 
-_FILES = (RESULTS, MODEL, REPORT, "splits.json", "confusion.png", *(x.name for x in CANDIDATES))
+_FILES = (
+    *(RESULTS, MODEL, REPORT, SUSPECTS, "splits.json", "confusion.png"),
+    *(candidate.name for candidate in CANDIDATES),
+)
 
 
 def fit(call: Call, resume: bool, started: float) -> dict[str, Any]:
@@ -71,9 +67,11 @@ def fit(call: Call, resume: bool, started: float) -> dict[str, Any]:
     must_verify, call = names_inputs(call), with_original_settings(call, journal)
     if is_finished and not must_verify:
         return _earlier_results(folder.path)
+    earlier = EarlierFit.among(call.ckpts)
+    call = earlier.inherited_by(call) if earlier else call
     settings = call.settings(FitSettings)
     with frozen_world(settings.device, settings.precision) as world:
-        job, data = _open(call, settings, world, folder.path, journal)
+        job, data = _open(call, settings, world, folder.path, journal, earlier)
         folder.lock()
         try:
             record_or_check_training(call, job, data)
@@ -89,80 +87,63 @@ def fit(call: Call, resume: bool, started: float) -> dict[str, Any]:
 
 
 def _open(
-    call: Call, settings: FitSettings, world: World, out: Path, journal: Journal
+    call: Call,
+    settings: FitSettings,
+    world: World,
+    out: Path,
+    journal: Journal,
+    earlier: EarlierFit | None,
 ) -> tuple[FitJob, EvalData]:
     with collecting_warnings() as warnings:
-        given = open_given(call, settings)
+        given = open_given(call, settings, earlier)
         source = choose_source(call, settings.dataset, given)
+        source = replace(source, past=earlier.past) if earlier else source
         labels, side = labels_for(settings.task, source.settings), largest_side_for(world.device)
         inputs = open_inputs_to_train(given, source, labels, world.device, side)
-        (data,) = EvalData.open(inputs, TASKS[settings.task]).draws(settings)
-        job = FitJob(inputs, settings, world, out, journal)
+        data = EvalData.open(inputs, TASKS[settings.task])
+        (data,) = (data.without_fitted(earlier.weights.history) if earlier else data).draws(
+            settings
+        )
+        job = FitJob(inputs, settings, world, out, journal, earlier)
         job = replace(job, inputs=replace(inputs, encoders=usable(job, data)))
-    data = _marking_seen_labels(data, [each.weights for each in job.inputs.encoders])
-    folds_for(data, settings.seed)  # refuses too few labels before any training
+    data = data.for_encoder(History())
+    check_target(settings, data, folds_for(data, settings.seed))  # before anything is written
     return job, data.with_warnings(warnings)
 
 
 def _fit(job: FitJob, all_data: EvalData) -> dict[str, Any]:
     with collecting_warnings() as warnings:
-        encoders, data = train_candidates(job, all_data)
-    data = _marking_seen_labels(data.with_warnings(warnings), [each.weights for each in encoders])
-    ensemble = select_ensemble(job, encoders, data)
-    weights = Weights.joined([each.weights for each in ensemble.encoders])
-    classifier = Classifier(job.inputs.source.recorded_in(weights), ensemble.head)
-    result = _evaluate(ensemble, encoders, data).with_details(
-        ckpt=" + ".join(each.name for each in ensemble.encoders),
-        input_shape=[*weights.preprocessing.input_shape],
-    )
+        search = begin_search(job, all_data)
+        for candidate in CANDIDATES:
+            try_candidate(candidate, search)
+        search.spread()
+        classifier, scored, result, data, suspects = finish(search, all_data.test)
+    result = replace(result, warnings=(*result.warnings, *warnings))
 
-    images = job.inputs.images
+    images, encoders = job.inputs.images, search.encoders
     RunFolder(job.out).record_splits(images.names(images.splits.made_test), [])
     classifier.save(job.out)
-    write_fit_page(job.out, result, data, images, {each.name: each.weights for each in encoders})
+    write_suspects(job.out, suspects, images.catalog.names)
+    sizes = {each.name: each.weights for each in encoders}
+    write_fit_page(job.out, result, data, images, scored, suspects, sizes)
     record_test_data(job, all_data)
+    members = {x.name: Member(x.weights, [each.weights for each in x.stand_ins]) for x in encoders}
+    job.journal.record(MEMBERS, {k: noted_for_next_round(x, job.out) for k, x in members.items()})
     saved = save_result(job.out, result.with_details(seconds=round(job.journal.spent, 1)))
 
-    say(f"Candidates, judged by {ensemble.selected_on}")
+    say(f"Candidates, judged by {search.folds.description}")
     say(table(candidate_table(result)))
     print_results("Scored once", [("this classifier", result)])
+    if saved["n_refitted"]:
+        say(refit_sentence(result))
     say(f"It took {saved['seconds'] / 60:.1f} minutes. Report: {job.out / REPORT}")
     print_how_to_predict(job.out)
     return saved
 
 
-def _marking_seen_labels(data: EvalData, encoders: list[Weights]) -> EvalData:
-    """Keeps the labels that any of the encoders was trained on from judging them."""
-    return data.for_encoder(reduce(or_, (each.history for each in encoders), History()))
-
-
-def _evaluate(ensemble: Ensemble, encoders: list[FitEncoder], data: EvalData) -> Result:
-    """Scores the ensemble on the test split, beside the probe on the first given encoder."""
-
-    def score(head: Head, members: Encoders) -> Result:
-        test = data.examples(joined_features(members, data.test), data.test)
-        return evaluate(
-            head.outputs(test), _marking_seen_labels(data, [each.weights for each in members])
-        )
-
-    best = ensemble.trials[0]
-    result = score(ensemble.head, ensemble.encoders).with_details(
-        selected={"name": best.name, **best.fitted.params},
-        selected_on=ensemble.selected_on,
-        candidates=[trial.to_json() for trial in ensemble.trials],
-    )
-    if not (public := encoders[0]).is_given:
-        return result
-    alone = next(x for x in ensemble.trials if x.encoders == (public,) and not x.is_spread)
-    name = name_with_size(f"the frozen {public.name}", public.weights)
-    return result.with_baselines(
-        {"start": score(alone.fitted.head, (public,)).with_details(name=name)}
-    )
-
-
 def _choose_folder(call: Call, resume: bool) -> Path:
     """Refuses what cannot be fitted, before anything is read or written."""
-    call.settings(FitSettings)
+    check_names(call.settings(FitSettings))
     if job_size() > 1:
         raise UserError("a fit is made by one process. Run it with python, not torchrun.")
     if not all(isinstance(ckpt, str) for ckpt in call.ckpts):

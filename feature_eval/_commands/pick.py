@@ -15,7 +15,9 @@ from simclr._config.dataset import DatasetSettings
 from simclr._console import command, notice, say, some
 from simclr._data.history import is_among
 from simclr._data.image_set import ImageSet
+from simclr._data.sources.catalog import TEST, TRAIN
 from simclr._data.sources.dispatch import source_name
+from simclr._data.splits import split_units
 from simclr._errors import UserError
 from simclr._files import refuse_existing, write_csv
 from simclr._inputs import DataSource, EncoderSource
@@ -42,27 +44,53 @@ def pick(call: Call) -> None:
             held_out = np.union1d(held_out, _held_out_by(encoder, settings.dataset))
         rows, is_labelled = _pool(images, inputs.history.fitted_on, held_out)
         count = _possible(settings.count, int((~is_labelled).sum()), source)
+        units = split_units(images.catalog, images.families)[rows]
+        test = _random_test(units, is_labelled, int(settings.test_share * count), settings.seed)
+        is_free = ~np.isin(units, units[test])
+        test, rows, is_labelled = rows[test], rows[is_free], is_labelled[is_free]
+        count, available = (
+            min(count - len(test), int((~is_labelled).sum())),
+            len(is_free) - int(is_labelled.sum()),
+        )
         store = EncoderFeatures(inputs.encoders[0].weights, images, world, settings.dataset)
         features = store.embed(rows)
 
         def finish() -> None:
             picked = rows[pick_by_kmeans(features, is_labelled, head, count, settings.seed)]
+            picked, splits = np.append(picked, test), [TRAIN] * count + [TEST] * len(test)
             files = as_files(images, picked, copies_folder(out))
             write_sheets(out, files, images, source)
-            columns = {"path": files, "label": [""] * count}
+            columns = {"path": files, "label": [""] * len(picked)}
             if groups := images.catalog.groups:  # so that no later split divides one
                 columns["group"] = [groups[row] for row in picked.tolist()]
+            columns["split"] = splits
             write_csv(out, list(columns), zip(*columns.values(), strict=True))
 
         world.lead(finish)
     how = "the doubtful and the diverse" if head and head.task.classes else "to cover the clusters"
-    say(f"Picked {count:,} of {(~is_labelled).sum():,} images, {how}: {out}")
-    say(f"Their pictures, by row: {some(sheet_paths(out, count))}")
+    tested = f", and {len(test):,} at random to test on" * bool(len(test))
+    say(f"Picked {count:,} of {available:,} images, {how}{tested}: {out}")
+    say(f"Their pictures, by row: {some(sheet_paths(out, count + len(test)))}")
     if head:
-        say("Fill in the labels, add those rows to your earlier labels, and fit again.")
+        earlier = encoder.weights.settings
+        lists = [earlier.get("dataset.source", "EARLIER"), *earlier.get("dataset.more_sources", ())]
+        words = ["feature_eval.fit", "--data", *lists, out, "--ckpt", encoder.name]
     else:
-        words = ("--ckpt", encoder.name, "--data", out)
-        say(f"Fill in the labels, then: {command('python', '-m', 'feature_eval.linear', *words)}")
+        words = ["feature_eval.linear", "--ckpt", encoder.name, "--data", out]
+    module, *arguments = words
+    say(f"Fill in the labels, then: {command('python', '-m', module, *arguments)}")
+
+
+def _random_test(units: np.ndarray, is_labelled: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Places for testing: at random, from at most a fifth of the groups that have no label."""
+    generator = np.random.default_rng(seed)
+    free = generator.permutation(np.setdiff1d(units, units[is_labelled]))
+    groups = (
+        free[: min(count, max(len(free) // 5, len(free) > 1))]
+        if len(set(units)) < len(units)
+        else free
+    )
+    return generator.permutation(np.flatnonzero(np.isin(units, groups)))[:count]
 
 
 def _held_out(images: ImageSet) -> np.ndarray:
@@ -93,7 +121,8 @@ def _pool(
         has_label |= (sets.marks >= 0).any(axis=1)
     rows = np.union1d(images.splits.train, images.splits.unlabeled)
     families = images.families
-    rows = rows[~np.isin(families[rows], families[is_among(contents, held_out)])]
+    units = split_units(images.catalog, families)
+    rows = rows[~np.isin(units[rows], units[is_among(contents, held_out)])]
     rows = np.sort(rows[np.unique(families[rows], return_index=True)[1]])
     return rows, np.isin(families[rows], families[has_label | is_among(contents, known)])
 

@@ -1,33 +1,35 @@
 """The command `predict`: a Classifier over any source, into a CSV file."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from itertools import chain
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from feature_eval._call import Call
-from feature_eval._classifier import Classifier, status, with_gaps
+from feature_eval._classifier import Classifier, status_columns, with_gaps
 from feature_eval._feature_files import place_columns
-from feature_eval._features import EncoderFeatures, frozen_world
+from feature_eval._features import frozen_world
 from feature_eval._groups import members_of, note_other_level
-from feature_eval._head import Head, TileScores
-from feature_eval._inputs import choose_source, no_labels, open_inputs
+from feature_eval._head import TileScores
+from feature_eval._inputs import choose_source
+from feature_eval._predicting.growing_csv import GrowingCsv
+from feature_eval._predicting.stream import Piece, stream
 from feature_eval._settings import PredictSettings
-from feature_eval._tasks.task import Columns, Task
-from simclr._console import say, warn
-from simclr._data.cache import NothingReadableError
-from simclr._data.image_set import in_batches
+from feature_eval._tasks.task import Columns
+from simclr._console import counted, notice, say
 from simclr._data.sources.catalog import Catalog
+from simclr._engine.distributed import World
 from simclr._errors import UserError
-from simclr._files import refuse_existing, write_csv
+from simclr._files import atomic, refuse_existing, write_csv
+from simclr._fingerprints import fingerprint
 from simclr._inputs import EncoderSource
 from simclr._slides.maps import Maps
 
-_EMBEDDED_AT_ONCE, _BATCH = 50_000, 1024
+_NOT_IN_ANSWERS = {
+    "device": True,
+    "dataset": {"num_workers", "cache", "cache_gb", "max_unreadable"},
+}
 
 
 def predict(call: Call) -> None:
@@ -36,134 +38,176 @@ def predict(call: Call) -> None:
         raise UserError("--out is empty. Give it the CSV file to write.")
     refuse_existing(out)
     classifier = Classifier.load(str(call.ckpts[0]), settings.dataset)
-    head, maps = classifier.head, None
-    _answers(head.task, torch.empty(0, head.task.width), settings)  # refuses before any work
+    head = classifier.head
+    head.task.columns(torch.empty(0, head.task.width), settings.top_k, settings.all_scores)
     note_other_level(head, settings.by_group)
     encoder = EncoderSource(head.name, classifier.weights, None)
     source = choose_source(call, settings.dataset, [encoder]).unsplit()
+    dataset = source.settings.updated(more_sources=settings.dataset.more_sources)
     if "dataset.max_unreadable" not in call.layer:  # each gets a row that says so
-        source = replace(source, settings=source.settings.updated(max_unreadable=1))
-
-    listed: Catalog
-
-    def checked(catalog: Catalog) -> Catalog:
-        nonlocal maps, listed
-        listed = catalog
-        if settings.by_group:
-            members_of(catalog.bags, np.arange(len(catalog.names)), "level=group")
-        if settings.maps:
-            folder = Path(settings.maps).expanduser()
-            maps = Maps(
-                source.settings.source, folder, catalog.slides or catalog.groups, catalog.positions
-            )
-        return no_labels(catalog)
-
+        dataset = dataset.updated(max_unreadable=1)
+    catalog, settings = source.catalog(), settings.updated(dataset=dataset)
+    attends = head.query is not None and bool(head.query.any()) and all(catalog.bags or [""])
     with frozen_world(settings.device, settings.precision) as world:
-        try:
-            inputs = open_inputs([encoder], source, checked, world.device, may_adapt_input=False)
-        except NothingReadableError as error:
-            warn(str(error))
-            world.lead(lambda: _write_as_unreadable(out, head, listed, settings))
-            return
-        catalog, rows = inputs.images.catalog, inputs.images.splits.train
-        uncached = settings.dataset.updated(cache=False)
-        store = EncoderFeatures(inputs.encoders[0].weights, inputs.images, world, uncached)
-        pieces = map(store.embed, in_batches(rows, _EMBEDDED_AT_ONCE))
-        features = (batch for piece in pieces for batch in piece.split(_BATCH))
-        if not world.is_lead:
-            list(map(len, pieces))
-            return
-        attends = _has_attention(head, catalog)
-        # Otherwise the lines are written as they come, however many there are.
-        scores = TileScores.of(head, features) if settings.by_group or maps or attends else None
-        if scores and settings.by_group:
-            _write(out, [table := _group_table(scores, catalog, rows, settings)])
-            say(f"Wrote predictions for {len(table['group']):,} groups to {out}")
+        if settings.by_group or settings.maps or attends:
+            _predict_at_once(classifier, catalog, out, settings, attends, world)
         else:
-            outputs = scores.outputs.split(_BATCH) if scores else map(head, features)
-            attention = None
-            if scores and attends:
-                attention = scores.attention(_places_by_group(catalog, rows).values())
-            _write(out, _image_tables(head.task, outputs, attention, catalog, rows, settings))
-            say(f"Wrote {len(rows):,} predictions to {out}")
-        if scores and maps:
-            values = head.task.activate(scores.outputs).numpy()
-            files = maps.write(rows, values, head.task.classes, head.task.name == "multilabel")
-            say(f"Wrote {len(files):,} maps to {settings.maps}")
+            _predict_row_by_row(classifier, catalog, out, settings, world)
+    if settings.explain:
+        say(f"Heat maps: {settings.explain}")
 
 
-def _write_as_unreadable(
-    out: Path, head: Head, catalog: Catalog, settings: PredictSettings
+def _predict_row_by_row(
+    classifier: Classifier, catalog: Catalog, out: Path, settings: PredictSettings, world: World
 ) -> None:
-    none, scores = np.arange(0), TileScores.of(head, [torch.empty(0, head.weight.shape[1])])
-    if settings.by_group:
-        _write(out, [_group_table(scores, catalog, none, settings)])
-    else:
-        attention = none if _has_attention(head, catalog) else None
-        _write(out, _image_tables(head.task, [scores.outputs], attention, catalog, none, settings))
-    say(f"Wrote {out}, in which every row is unreadable")
+    """Keeps nothing in memory, and goes on where a killed start stopped."""
+    if not world.is_lead:
+        list(_pieces(classifier, catalog, world.lead(int), settings, world))
+        return
+    with GrowingCsv(out, _key(classifier, catalog, settings)) as table:
+        if done := world.lead(lambda: table.rows_done):
+            notice(f"going on after the {counted(done, 'row')} that an earlier start wrote")
+        for piece in _pieces(classifier, catalog, done, settings, world):
+            outputs = classifier.head(piece.features)
+            answers = classifier.head.task.columns(outputs, settings.top_k, settings.all_scores)
+            novelties = classifier.novelties(piece.features, outputs)
+            table.add(_image_table(catalog, piece.rows, piece.is_readable, answers, novelties))
+    say(f"Wrote {counted(len(catalog.names), 'prediction')} to {out}")
 
 
-def _image_tables(
-    task: Task,
-    outputs: Iterable[Tensor],
-    attention: np.ndarray | None,
+def _predict_at_once(
+    classifier: Classifier,
     catalog: Catalog,
-    readable: np.ndarray,
+    out: Path,
     settings: PredictSettings,
-) -> Iterator[Columns]:
-    """A table for each batch of outputs, with the unreadable images among and after them."""
-    bags, done, first = catalog.bags, 0, 0
-    for batch in outputs:
-        places, done = slice(done, done + len(batch)), done + len(batch)
-        end = readable[done] if done < len(readable) else len(catalog.names)
-        is_readable, rows = np.isin(np.arange(first, end), readable[places]), slice(first, end)
-        positions = None if catalog.positions is None else catalog.positions[rows]
-        shares = {} if attention is None else {"attention": attention[places].round(4).tolist()}
-        yield {
-            "path": catalog.names[rows],
-            **with_gaps(_answers(task, batch, settings), is_readable),
-            **place_columns(bags[rows] if bags else None, positions),
-            **with_gaps(shares, is_readable),
-            **status(is_readable),
-        }
-        first = end
+    attends: bool,
+    world: World,
+) -> None:
+    """Keeps each tile's scores, for what needs whole groups: their labels, attention or maps."""
+    head, rows, maps = classifier.head, np.arange(len(catalog.names)), None
+    members = members_of(catalog.bags, rows, "level=group") if settings.by_group or attends else {}
+    if settings.maps:
+        folder, slides = Path(settings.maps).expanduser(), catalog.slides or catalog.groups
+        maps = Maps(settings.dataset.source, folder, slides, catalog.positions)
+    is_readable, found = np.zeros(len(rows), bool), [np.empty(0)]
+
+    def features() -> Iterator[torch.Tensor]:
+        yield torch.empty(0, head.weight.shape[1])
+        for piece in _pieces(classifier, catalog, 0, settings, world):
+            is_readable[piece.rows] = piece.is_readable
+            found.append(classifier.novelties(piece.features, head(piece.features)))
+            yield piece.features
+
+    scores = TileScores.of(head, features())
+    if not world.is_lead:
+        return
+    place, novelties = np.cumsum(is_readable) - 1, np.concatenate(found)
+    places = {name: place[each[is_readable[each]]] for name, each in members.items()}
+    if settings.by_group:
+        table = _group_table(scores, places, novelties, settings)
+    else:
+        answers = head.task.columns(scores.outputs, settings.top_k, settings.all_scores)
+        shares = (
+            {"attention": scores.attention(places.values()).round(4).tolist()} if attends else {}
+        )
+        table = _image_table(catalog, rows, is_readable, answers, novelties, shares)
+    write_csv(out, list(table), zip(*table.values(), strict=True))
+    count = len(table["status"])
+    what = (
+        f"predictions for {counted(count, 'group')}"
+        if settings.by_group
+        else counted(count, "prediction")
+    )
+    say(f"Wrote {what} to {out}")
+    if maps and is_readable.any():
+        values, task = head.task.activate(scores.outputs).numpy(), head.task
+        files = maps.write(rows[is_readable], values, task.classes, task.name == "multilabel")
+        say(f"Wrote {counted(len(files), 'map')} to {settings.maps}")
+
+
+def _pieces(
+    classifier: Classifier,
+    catalog: Catalog,
+    first_row: int,
+    settings: PredictSettings,
+    world: World,
+) -> Iterable[Piece]:
+    pieces = stream(classifier.weights, catalog, first_row, settings.dataset, world)
+    if not settings.explain:
+        return pieces
+    folder = Path(settings.explain).expanduser()
+    for name in catalog.names if not first_row else ():
+        if (path := _picture_path(folder, name)).exists():
+            raise UserError(f"{path} already exists. Set explain to another folder, or remove it.")
+    return _explained(pieces, classifier, catalog, folder)
+
+
+def _explained(
+    pieces: Iterable[Piece], classifier: Classifier, catalog: Catalog, folder: Path
+) -> Iterator[Piece]:
+    from feature_eval._explanation import Explainer
+
+    explainer = Explainer(classifier)
+    for piece in pieces:
+        readable = piece.rows[piece.is_readable].tolist(), piece.sizes[piece.is_readable]
+        for row, size in zip(*readable, strict=True):
+            with atomic(_picture_path(folder, catalog.names[row])) as draft:
+                explainer.picture(catalog.reader, row, size).save(draft, "PNG")
+        yield piece
+
+
+def _picture_path(folder: Path, name: str) -> Path:
+    """`folder/NAME.png`. No name leads out of the folder."""
+    path = PureWindowsPath(name)  # which knows both kinds of slash, and drives
+    parts = ["__" if part == ".." else part for part in path.parts[bool(path.anchor) :]]
+    return folder / f"{'/'.join(parts)}.png"
+
+
+def _key(classifier: Classifier, catalog: Catalog, settings: PredictSettings) -> str:
+    """Equal only for starts that would write the same rows."""
+    head, stated = classifier.head, settings.model_dump_json(exclude=_NOT_IN_ANSWERS)  # type: ignore[arg-type]
+    model = classifier.weights.digest(), head.weight.numpy(), head.bias.numpy(), *classifier.classes
+    stamps = [] if catalog.stamps is None else [catalog.stamps]
+    return fingerprint(*model, stated, "\0".join(catalog.names), *stamps)
+
+
+def _image_table(
+    catalog: Catalog,
+    rows: np.ndarray,
+    is_readable: np.ndarray,
+    answers: Columns,
+    novelties: np.ndarray,
+    shares: Columns | None = None,
+) -> Columns:
+    span, bags = slice(rows[0], rows[-1] + 1), catalog.bags
+    positions = None if catalog.positions is None else catalog.positions[span]
+    return {
+        "path": catalog.names[span],
+        **with_gaps(answers, is_readable),
+        **place_columns(bags[span] if bags else None, positions),
+        **with_gaps(shares or {}, is_readable),
+        **status_columns(novelties, is_readable),
+    }
 
 
 def _group_table(
-    scores: TileScores, catalog: Catalog, readable: np.ndarray, settings: PredictSettings
+    scores: TileScores,
+    members: dict[str, np.ndarray],
+    novelties: np.ndarray,
+    settings: PredictSettings,
 ) -> Columns:
-    task, members = scores.task, _places_by_group(catalog, readable)
-    places = [each for each in members.values() if len(each)]
+    task, places = scores.task, [each for each in members.values() if len(each)]
     pooled = scores.pooled(places) if places else scores.outputs
-    columns = _answers(task, pooled, settings) | {"images": list(map(len, places))}
+    columns = task.columns(pooled, settings.top_k, settings.all_scores)
+    columns["images"] = list(map(len, places))
     if scores.attention_logits is None:  # a mean hides a small lesion, and its share shows it
         is_said = task.activate(scores.outputs).numpy() > 0.5
         shares = np.reshape([is_said[each].mean(axis=0) for each in places], pooled.shape).round(6)
         columns |= {f"share_{name}": shares[:, at].tolist() for at, name in enumerate(task.classes)}
     is_readable = np.array([len(each) > 0 for each in members.values()])
-    return {"group": list(members), **with_gaps(columns, is_readable), **status(is_readable)}
-
-
-def _answers(task: Task, outputs: Tensor, settings: PredictSettings) -> Columns:
-    return task.columns(outputs, settings.top_k, settings.all_scores)
-
-
-def _has_attention(head: Head, catalog: Catalog) -> bool:
-    return head.query is not None and bool(head.query.any()) and all(catalog.bags or [""])
-
-
-def _places_by_group(catalog: Catalog, readable: np.ndarray) -> dict[str, np.ndarray]:
-    """The places of each group's images among the readable ones."""
-    place = np.full(len(catalog.names), -1)
-    place[readable] = np.arange(len(readable))
-    members = members_of(catalog.bags, np.arange(len(place)), "level=group")
-    return {name: place[rows][place[rows] >= 0] for name, rows in members.items()}
-
-
-def _write(out: Path, tables: Iterable[Columns]) -> None:
-    first = next(remaining := iter(tables))
-    lines = (
-        line for each in chain([first], remaining) for line in zip(*each.values(), strict=True)
-    )
-    write_csv(out, list(first), lines)
+    typical = np.array([np.median(novelties[each]) for each in places])
+    return {
+        "group": list(members),
+        **with_gaps(columns, is_readable),
+        **status_columns(typical, is_readable),
+    }

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from feature_eval._baselines import baseline_features
@@ -11,6 +12,7 @@ from feature_eval._call import Call
 from feature_eval._classifier import Classifier
 from feature_eval._commands.score import score_file, score_saved
 from feature_eval._data import EvalData
+from feature_eval._familiarity import ENOUGH_ROWS, summarise
 from feature_eval._feature_files import open_feature_files
 from feature_eval._features import EncoderFeatures, frozen_world
 from feature_eval._groups import GroupData
@@ -25,19 +27,22 @@ from feature_eval._inputs import (
     restoring_modules,
     with_fixed_size,
 )
+from feature_eval._novelty import Novelty
 from feature_eval._output import (
     RESULTS,
     check_out,
-    name_with_size,
     print_how_to_predict,
     print_results,
     save_result,
     write_results_json,
 )
 from feature_eval._probe import Probe, run_probe
+from feature_eval._result import name_with_size
 from feature_eval._settings import KnnSettings, LinearSettings, ProbeSettings
+from feature_eval._suspects import SUSPECTS, Suspect, find_suspects, write_suspects
 from feature_eval._tasks import TASKS
 from simclr._console import say
+from simclr._data.image_set import sample
 from simclr._engine.distributed import World
 from simclr._errors import UserError
 from simclr._files import unused_path
@@ -48,7 +53,15 @@ from simclr._runs.run_folder import MODEL, RUNS, RunFolder
 from simclr._tensor_files import save_tensors
 
 _TITLES = {"linear": "Linear probe", "knn": "kNN"}
-_FILES = (RESULTS, MODEL, "splits.json", "confusion.png")
+_FILES = (RESULTS, MODEL, "splits.json", "confusion.png", SUSPECTS)
+
+
+class _Probed(NamedTuple):
+    """A probe of an encoder, with what is saved beside its head."""
+
+    probe: Probe
+    novelty: Novelty | None = None
+    suspects: list[Suspect] | None = None
 
 
 def linear(call: Call, train_file: Path | None, test_file: Path | None) -> dict[str, Any]:
@@ -84,6 +97,7 @@ def _probe_encoders(
     """Probes each `--ckpt`. All are judged on the data and split of the first that has any."""
     encoders = [open_encoder(call, ckpt, settings.dataset) for ckpt in call.ckpts]
     source = choose_source(call, settings.dataset, encoders, initial_head)
+    source = replace(source, keeps_own_size=not initial_head)
     if settings.input_sizes:
         encoders = [_at_size(x, side, settings) for x in encoders for side in settings.input_sizes]
     inputs = open_inputs(
@@ -109,7 +123,7 @@ def _probe_encoder(
     settings: ProbeSettings,
     world: World,
     initial_head: Head | None,
-) -> Probe:
+) -> _Probed:
     weights, images = encoder.weights, inputs.images_for(encoder)
     data = data.for_encoder(weights.history)
     features = EncoderFeatures(weights, images, world, settings.dataset)
@@ -121,25 +135,38 @@ def _probe_encoder(
         baselines.pop("pixels", None)  # those of whole slides would fill memory
     probe = run_probe(features, data, settings, world, baselines, initial_head)
     about = {"ckpt": encoder.name, "input_shape": [*weights.preprocessing.input_shape]}
-    return probe._replace(result=probe.result.with_details(**about))
+    probe = probe._replace(result=probe.result.with_details(**about))
+    if not probe.head:
+        return _Probed(probe)
+    seen = probe.data.as_images()
+    unlabelled = sample(seen.unlabeled, min(max(0, ENOUGH_ROWS - len(seen.train)), len(seen.test)))
+    novelty = summarise(features, seen, np.union1d(seen.train, unlabelled), world)
+    suspects = None
+    if not settings.by_group:
+        suspects = world.lead(lambda: find_suspects(features, seen, settings.seed))
+    return _Probed(probe, novelty, suspects)
 
 
-def _save_all(name: str, probes: list[Probe], inputs: Inputs, out: Path) -> dict[str, Any]:
+def _save_all(name: str, probed: list[_Probed], inputs: Inputs, out: Path) -> dict[str, Any]:
     """Saves one probe in `out`, or each of several in a numbered folder there."""
-    pairs, images, saved = list(zip(inputs.encoders, probes, strict=True)), inputs.images, []
-    print_results(_TITLES[name], [(name_with_size(x.name, x.weights), p.result) for x, p in pairs])
-    for number, (encoder, probe) in enumerate(pairs, 1):
+    pairs, images, saved = list(zip(inputs.encoders, probed, strict=True)), inputs.images, []
+    named = [
+        (name_with_size(encoder.name, encoder.weights), x.probe.result) for encoder, x in pairs
+    ]
+    print_results(_TITLES[name], named)
+    for number, (encoder, (probe, novelty, suspects)) in enumerate(pairs, 1):
         folder = out / str(number) if len(pairs) > 1 else out
         check_out(folder, [RESULTS])
         RunFolder(folder).record_splits(images.names(images.splits.made_test), [])
         if probe.head:
-            Classifier(inputs.source.recorded_in(encoder.weights), probe.head).save(folder)
+            Classifier(inputs.source.recorded_in(encoder.weights), probe.head, novelty).save(folder)
+        write_suspects(folder, suspects, images.catalog.names)
         saved.append(_save_with_curves(folder, probe))
     if len(saved) > 1:
         say(f"Results: {out}")
         return write_results_json(out, {"comparison": saved})
     _print_selection(saved[0])
-    if (head := probes[0].head) and not inputs.encoders[0].weights.is_custom:
+    if (head := probed[0].probe.head) and not inputs.encoders[0].weights.is_custom:
         print_how_to_predict(out, *([] if head.query is None else ["level=group"]))
     return saved[0]
 

@@ -1,18 +1,21 @@
 """The command `report`: one page on whether pretraining helped, and on what the encoder sees."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from feature_eval._baselines import Baseline, baseline_features
 from feature_eval._call import Call
+from feature_eval._classifier import Classifier
 from feature_eval._data import EvalData
 from feature_eval._features import EncoderFeatures, frozen_world
 from feature_eval._inputs import Inputs, choose_source, labels_for, open_encoder, open_inputs
-from feature_eval._report import sections, verdict
+from feature_eval._report import acting, sections, verdict
 from feature_eval._report.comparison import Compared, compare, label_curve, open_public
 from feature_eval._report.markup import Html, page, tag
 from feature_eval._report.survey import Survey, view_matching
+from feature_eval._result import name_with_size
 from feature_eval._settings import LinearSettings, ReportSettings
 from feature_eval._tasks import TASKS
 from simclr._console import say
@@ -39,6 +42,7 @@ def report(call: Call) -> None:
         refuse_existing(call.out)
     encoder = open_encoder(call, call.ckpts[0], settings.dataset)
     source, task = choose_source(call, settings.dataset, [encoder]), TASKS[settings.task]
+    source = replace(source, keeps_own_size=True)
     with frozen_world(settings.device, settings.precision) as world:
         inputs = open_inputs(
             [encoder], source, labels_for(settings.task, source.settings), world.device
@@ -94,20 +98,28 @@ def _with_labels(
     world: World,
 ) -> _Findings:
     probing = LinearSettings(**{key: value for key, value in settings if key != "public"})
-    curve = label_curve(features, data, probing, world, baselines)
+    probes = label_curve(features, data, probing, world, baselines)
+    curve, head, targets = [x.result for x in probes], probes[-1].head, data.targets[data.test]
+    assert head
     choice, compared, advice = settings.public, list[Compared](), ""
     if choice.lower() != "none" and not (choice == "auto" and features.weights.is_public):
         try:
-            compared = compare(features, open_public(choice, inputs, world), data, probing, world)
+            compared = compare(features, open_public(choice, inputs), data, probing, world)
             advice = verdict.advice({each.name: each.curve for each in compared})
         except UserError as error:
             if choice != "auto" and not is_hub_name(choice):
                 raise UserError(f"public: {error}") from error
             advice = f"This report could not compare with a public encoder: {error}"
     return _Findings(
-        verdict.on_pretraining(curve)._replace(advice=advice),
+        verdict.on_pretraining(curve, name_with_size("this encoder", features.weights))._replace(
+            advice=advice
+        ),
         sections.label_curve(curve, compared, features.weights),
-        sections.mistakes(inputs.images, data, curve[-1]),
+        Html(
+            acting.recall(curve[-1], targets)
+            + acting.review(curve[-1], targets)
+            + sections.mistakes(inputs.images, data, curve[-1], Classifier(features.weights, head))
+        ),
     )
 
 

@@ -11,8 +11,8 @@ from feature_eval._features import EncoderFeatures, FeatureStore
 from feature_eval._groups import GroupData, note_other_level
 from feature_eval._head import Head, read_head
 from feature_eval._inputs import choose_source, open_encoder, open_inputs
-from feature_eval._output import name_with_size, print_results, save_result
-from feature_eval._result import Result, evaluate
+from feature_eval._output import print_results, save_result
+from feature_eval._result import Result, evaluate, name_with_size
 from feature_eval._settings import LabelSettings, LinearSettings
 from simclr._console import say, some
 from simclr._engine.distributed import World

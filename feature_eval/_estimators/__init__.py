@@ -2,7 +2,8 @@
 
 from feature_eval._estimators.estimator import LinearEstimator
 from feature_eval._estimators.lbfgs import Lbfgs
+from feature_eval._estimators.lda import Lda
 from feature_eval._estimators.sgd import Sgd
 
 # The values of the setting `solver`.
-SOLVERS: dict[str, type[LinearEstimator]] = {"lbfgs": Lbfgs, "sgd": Sgd}
+SOLVERS: dict[str, type[LinearEstimator]] = {"lbfgs": Lbfgs, "sgd": Sgd, "lda": Lda}

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,6 +45,10 @@ class Estimator(ABC):
     def validate(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
         """The outputs on `held_out` for each point of the grid. Override it to share their work."""
         return (self.fit(fitting, params).outputs(held_out) for params in self.grid)
+
+    def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
+        """Fits one to what `validate` gave."""
+        return self.task.calibration(outputs, targets)
 
 
 MakeEstimator = Callable[[Examples], Estimator]

@@ -17,6 +17,7 @@ from feature_eval._estimators.estimator import (
 from feature_eval._estimators.standardization import Standardization
 from feature_eval._examples import Examples
 from feature_eval._pca import principal_axes
+from feature_eval._tasks.calibration import Calibration
 from feature_eval._tasks.task import Task
 from simclr._monitor.knn import nearest
 
@@ -95,6 +96,9 @@ class Spreading(Estimator):
     def validate(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
         # Held-out images pass labels on, but a head that had seen them would be too sure of them.
         return self._inner.validate(self._widened(fitting, held_out.places), held_out)
+
+    def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
+        return self._inner.calibration(outputs, targets)
 
     def _widened(self, labelled: Examples, left_out: np.ndarray) -> Examples:
         """Adds the spread labels. Each class keeps its share, so that a rare one is not dropped."""

@@ -26,7 +26,10 @@ def _deviations(variance: Tensor) -> Tensor:
 class Standardization:
     """Takes examples to a mean of 0 and a deviation of 1, and a linear map there back to a Head."""
 
-    def __init__(self, train: Examples, task: Task, device: torch.device) -> None:
+    def __init__(
+        self, train: Examples, task: Task, device: torch.device, softness: float = 0.0
+    ) -> None:
+        """`softness` times the mean variance is added to each, so that faint features stay so."""
         self.task, self.device, self._targets = task, device, task.target_scale(train.targets)
         # Moments about the first row, which keeps their sums well-conditioned in float32.
         origin = train.subset(slice(1)).load(device)[0]
@@ -40,7 +43,9 @@ class Standardization:
         parts = variance.split(list(train.widths or [train.width]))
         # Joined encoders each get an equal share of the variance, whatever their widths.
         scales = [
-            _deviations(part) * (len(part) * len(parts) / train.width) ** 0.5 for part in parts
+            _deviations(part + softness * part.mean())
+            * (len(part) * len(parts) / train.width) ** 0.5
+            for part in parts
         ]
         self._scale = torch.cat(scales).float().to(device)
 

@@ -10,18 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feature_eval._features import outputs_in_order
+from feature_eval._familiarity import ENOUGH_ROWS, summarise
+from feature_eval._features import EncoderFeatures, outputs_in_order
 from feature_eval._finetune.plan import Plan
 from feature_eval._output import print_how_to_predict, print_results, save_result
 from feature_eval._result import Result, evaluate, untested
 from feature_eval._tasks.task import Task
 from simclr._console import say
-from simclr._data.image_set import in_batches
+from simclr._data.image_set import in_batches, sample
 from simclr._engine.distributed import World
 from simclr._engine.run import Run
 
 Metrics = dict[str, float]
 Network = Callable[[Tensor], Tensor]
+# Points, over the root of the validation images. A step that gains less on the probe is lucky.
+_NOISE = 40
 
 
 def start_from_probe(plan: Plan) -> Metrics | None:
@@ -39,7 +42,7 @@ def train(run: Run[Any], plan: Plan, start: Metrics | None, world: World) -> Non
     """Trains, and ends on the best weights. `start` has the scores of step 0, if it competes."""
     valid, task = plan.data.valid, plan.data.task
     if start and len(valid):
-        run.note_start(_logged(start), _rank(task, start, wins_ties=True))
+        run.note_start(_logged(start), _rank(task, start, lead=_NOISE / len(valid) ** 0.5))
     for values in run.steps():
         if len(valid) and run.is_evaluation_due():
             with run.evaluating() as step:
@@ -72,7 +75,7 @@ def finish(run: Run[Any], plan: Plan, world: World) -> dict[str, Any]:
         **({"probe": _probe_figures(plan)} if plan.is_from_probe else {}),
     )
     saved = world.lead(lambda: save_result(folder.path, result))
-    run.save_final(folder.model)
+    run.save_final(folder.model, _novelty(plan, world))
     _print(plan, result, folder.path)
     return saved
 
@@ -108,11 +111,26 @@ def _logged(metrics: Metrics) -> Metrics:
     return {f"validation_{name}": value for name, value in metrics.items()}
 
 
-def _rank(task: Task, metrics: Metrics, wins_ties: bool = False) -> float:
+def _rank(task: Task, metrics: Metrics, lead: float = 0) -> float:
     """Higher for better weights. Numbers go by their loss, which for classes only breaks ties."""
     if not task.classes:
         return -metrics["loss"] * 1e-6
-    return metrics[task.main_metric] - (0 if wins_ties else metrics["loss"] * 1e-6)
+    return metrics[task.main_metric] + (lead or -metrics["loss"] * 1e-6)
+
+
+def _novelty(plan: Plan, world: World) -> dict[str, Any]:
+    """Its part of model.pt."""
+    if not (plan.encoder and plan.images and plan.data.task.classes):
+        return {}
+    weights, data = plan.encoder_weights(), plan.data
+    features = EncoderFeatures(
+        weights, plan.images, world, plan.settings.dataset.updated(cache=False)
+    )
+    rows = np.concatenate(
+        [sample(each, ENOUGH_ROWS) for each in (data.train, data.valid, data.unlabeled)]
+    )
+    novelty = summarise(features, data.for_encoder(weights.history), np.unique(rows), world)
+    return novelty.to_content() if novelty else {}
 
 
 def _probe_figures(plan: Plan) -> dict[str, Any]:
@@ -135,8 +153,8 @@ def _print(plan: Plan, result: Result, folder: Path) -> None:
         print_results("Fine-tune", [(name, result.with_baselines(beside))])
     if step == 0:
         say(
-            "No step beat the linear probe on the validation images, so the probe is kept. More "
-            "labels, a longer run or another learning_rate may change that."
+            "No step clearly beat the linear probe on the validation images, so the probe is kept. "
+            "More labels, a longer run or another learning_rate may change that."
         )
     elif probe:
         metric, validation = task.main_metric, result.details.get("validation", {})

@@ -12,11 +12,12 @@ from feature_eval._classifier import Classifier
 from feature_eval._data import EvalData
 from feature_eval._finetune import recipe
 from feature_eval._finetune.feeds import Feed, ImageFeed, TensorFeed
-from feature_eval._finetune.network import BackboneWithHead, Loss, Supervised
+from feature_eval._finetune.network import BackboneWithHead
 from feature_eval._finetune.starting_probe import StartingProbe
 from feature_eval._head import Head
 from feature_eval._inputs import LARGEST_SIDE, labels_for, open_inputs_to_train
 from feature_eval._settings import FinetuneSettings, LightAugmentSettings, SettledFinetune
+from feature_eval._supervised import Loss, Supervised
 from feature_eval._tasks import TASKS
 from feature_eval._tasks.task import TargetScale
 from simclr._config.fields import or_else
@@ -35,9 +36,9 @@ from simclr._engine.step import Step
 from simclr._errors import UserError
 from simclr._fingerprints import fingerprint
 from simclr._inputs import DataSource, EncoderSource
-from simclr._migrations import began_from_probe
+from simclr._migrations import began_from_probe, stored_adapter_rank
 from simclr._models.state_dict import state_of
-from simclr._models.weights import Start
+from simclr._models.weights import Start, Weights
 from simclr._optim.optimizers import build_optimizer
 from simclr._runs.resume import Fingerprints
 from simclr._tensor_files import FORMAT
@@ -111,20 +112,28 @@ class Plan:
         settings, network, rate = self.settings, self.method.network, self.settings.learning_rate
         if not isinstance(network, BackboneWithHead):
             return self.custom.optimizer or build_optimizer([(network, rate)], settings)
-        parts = [(network.backbone, rate), (network.head, settings.head_learning_rate)]
+        trained = network.backbone if network.adapters is None else network.adapters
+        parts = [(trained, rate), (network.head, settings.head_learning_rate)]
         optimizer = build_optimizer(parts, settings)
-        if self.encoder and self.is_from_probe and not recipe.is_small(self.encoder.weights):
+        is_whole = self.is_from_probe and not settings.adapter_rank
+        if self.encoder and is_whole and not recipe.is_small(self.encoder.weights):
             recipe.slow_early_layers(optimizer, network.backbone)
         return optimizer
 
     def _weights(self) -> dict[str, Any]:
         network, classes = self.method.network, self.data.task.classes
-        if not (self.encoder and self.images and isinstance(network, BackboneWithHead)):
+        if not self.encoder:
             return FORMAT | {"state_dict": state_of(network), "classes": classes}
+        content = Classifier(self.encoder_weights(), self.head()).to_content()
+        return content | {"from_probe": self.is_from_probe}
+
+    def encoder_weights(self) -> Weights:
+        """The backbone as it is now."""
+        assert self.encoder and self.images
         history = History() if self.settings.from_scratch else self.encoder.weights.history
         start = Start(self.encoder.name, self.encoder.weights.backbone)
-        backbone = state_of(network.backbone)
-        weights = replace(
+        backbone = self.network.backbone_state()
+        return replace(
             self.encoder.weights,
             backbone=backbone,
             start=None if self.settings.from_scratch else start.against(backbone),
@@ -133,7 +142,6 @@ class Plan:
             head={},
             history=history | self.data.history_of(self.data.train),
         )
-        return Classifier(weights, self.head()).to_content() | {"from_probe": self.is_from_probe}
 
     def describe(self, given: FinetuneSettings, world: World) -> str:
         settings, data = self.settings, self.data
@@ -143,6 +151,9 @@ class Plan:
         if self.encoder:
             start = "scratch" if settings.from_scratch else self.encoder.name
             model = f"{self.encoder.weights.architecture}, from {start}"
+            model += f", through adapters of rank {settings.adapter_rank}" * bool(
+                settings.adapter_rank
+            )
             head = "its linear probe as the head," if self.is_from_probe else "a new head"
             model += f"; {head} at rate {settings.head_learning_rate:.3g}"
         rows = [
@@ -180,12 +191,14 @@ def make_plan(
     world: World,
 ) -> Plan:
     weights = encoder.weights if encoder else None
-    settings = recipe.with_optimizer(planning.with_precision(claim.settings, world), weights)
+    settings = planning.with_precision(claim.settings, world)
     is_from_probe = encoder is not None and not settings.from_scratch
     if claim.saved:
         is_from_probe = began_from_probe(claim.saved)
+        settings = settings.updated(adapter_rank=stored_adapter_rank(claim.saved))
     images, feed, data = _open_data(settings, encoder, source, world)
     train, valid = _train_and_validation(data, feed, images, settings)
+    settings = recipe.with_optimizer(recipe.with_rank(settings, weights, len(train)), weights)
     data = data.with_validation(train, valid)
     fingerprints = {**_fingerprints(data, valid, feed), **fingerprint_of(encoder)}
     if settings.dataset.valid_size and len(data.valid) < 2:
@@ -208,7 +221,7 @@ def make_plan(
     (example,) = feed.plain([data.train[:1]])
     count = len(data.train)
     work = planning.Workload(
-        method.network, example, count, recipe.BATCH, rate, recipe.usual_epochs
+        method.network, example, count, recipe.usual_batch(settings), rate, recipe.usual_epochs
     )
     settled = planning.settle(SettledFinetune, settings, work, world)
     probe = StartingProbe(weights, images, data, settled, world) if weights and images else None
@@ -269,7 +282,11 @@ def _method(
     if network is None:
         assert encoder
         network = BackboneWithHead(
-            encoder.weights, task.width, settings.from_scratch, settings.seed
+            encoder.weights,
+            task.width,
+            settings.from_scratch,
+            or_else(settings.adapter_rank, 0),
+            settings.seed,
         )
     # The caller's own model or loss sees the targets as they are.
     is_ours = custom.model is None and custom.loss is None

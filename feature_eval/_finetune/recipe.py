@@ -9,10 +9,12 @@ from torch import nn
 from feature_eval._settings import FinetuneSettings, SettledFinetune
 from simclr._config.fields import or_else
 from simclr._engine import planning
+from simclr._models.adapters import USUAL_RANK
 from simclr._models.architecture import SMALL
 from simclr._models.weights import Weights
 
-BATCH = 64
+_BATCH, _ADAPTER_BATCH = 64, 16
+_WHOLE_FROM = 5000  # labels
 LIGHT_CROPS = (0.6, 1.0)
 _UNCROPPED_UP_TO = 40  # px
 _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 10, 300, 200
@@ -24,8 +26,22 @@ def is_small(weights: Weights | None) -> bool:
     return weights is not None and weights.architecture.base_model == SMALL
 
 
+def with_rank(settings: FinetuneSettings, weights: Weights | None, labels: int) -> FinetuneSettings:
+    """Settles `adapter_rank`. A rate or an optimizer that is set is meant for all weights."""
+    is_public = weights and weights.preprocessing.resize_like and not settings.from_scratch
+    is_open = settings.learning_rate == settings.head_learning_rate == settings.optimizer == "auto"
+    usual = USUAL_RANK if is_public and is_open and labels < _WHOLE_FROM else 0
+    return settings.updated(adapter_rank=or_else(settings.adapter_rank, usual))
+
+
+def usual_batch(settings: FinetuneSettings) -> int:
+    return _ADAPTER_BATCH if settings.adapter_rank else _BATCH
+
+
 def with_optimizer(settings: FinetuneSettings, weights: Weights | None) -> FinetuneSettings:
-    suits_muon = is_small(weights) and settings.head_learning_rate == "auto"
+    suits_muon = (
+        is_small(weights) and settings.head_learning_rate == "auto" and not settings.adapter_rank
+    )
     return planning.with_optimizer(settings, suits_muon)
 
 
@@ -33,6 +49,8 @@ def usual_rates(settings: FinetuneSettings, weights: Weights | None) -> tuple[fl
     """The backbone's rate, and how much faster the head goes."""
     if weights is None or settings.from_scratch:
         return planning.usual_rate(settings, 5 if is_small(weights) else 1), 1
+    if settings.adapter_rank:
+        return planning.usual_rate(settings, 4), 0.05
     if is_small(weights):
         return planning.usual_rate(settings, 1), 1
     # BatchNorm absorbs much of a change in the weights, and a transformer has none.

@@ -1,9 +1,12 @@
 """The encoders that a fit is given: those of `--ckpt`, or else a public one."""
 
+from dataclasses import replace
+
 from feature_eval._call import Call
 from feature_eval._data import EvalData
 from feature_eval._fit.job import FitJob, absolute
-from feature_eval._inputs import open_encoder, with_input_size
+from feature_eval._fit.rounds import EarlierFit
+from feature_eval._inputs import open_encoder, with_fixed_size
 from feature_eval._settings import USUAL_PUBLIC, FitSettings
 from simclr._console import warn
 from simclr._errors import UserError
@@ -13,22 +16,27 @@ from simclr._models.architecture import is_hub_name
 _FEWEST_UNSEEN = 20  # labels, to judge an encoder that was trained on the others
 
 
-def open_given(call: Call, settings: FitSettings) -> list[EncoderSource]:
-    """Opens them. A hub may be out of reach, but a file that cannot be opened is a mistake."""
+def open_given(
+    call: Call, settings: FitSettings, earlier: EarlierFit | None
+) -> list[EncoderSource]:
+    """Opens them. A hub may be out of reach, but a file that cannot be opened is a mistake.
+
+    A next round opens the first that its earlier fit had, if it can, for the baseline.
+    """
     named = {"auto": [USUAL_PUBLIC], "none": []}.get(settings.public.lower(), [settings.public])
     encoders = []
-    for name in map(str, call.ckpts or named):
+    for name in map(str, earlier.journal.get("encoders")[:1] if earlier else call.ckpts or named):
         try:
             encoders.append(open_encoder(call, name, settings.dataset))
         except UserError as error:
-            if not is_hub_name(name):
+            if not (earlier or is_hub_name(name)):
                 raise
             warn(f"{name} is left out: {error}")
     return encoders
 
 
 def usable(job: FitJob, data: EvalData) -> list[EncoderSource]:
-    """Those that can take these images and be judged by these labels, each at its input size."""
+    """Those that can take these images and be judged by these labels, each at its own size."""
     inputs, encoders = job.inputs, []
     # One that has come within reach since the first start has no share of the time.
     planned = job.journal.get("encoders")
@@ -36,10 +44,9 @@ def usable(job: FitJob, data: EvalData) -> list[EncoderSource]:
         if planned is not None and absolute(encoder.name) not in planned:
             continue
         try:
-            encoder = with_input_size(
-                encoder, inputs.source, inputs.images.catalog, job.world.device
-            )
-            inputs.images_for(encoder)
+            weights = inputs.source.measured(encoder.weights, inputs.images.catalog)
+            encoder = replace(encoder, weights=with_fixed_size(weights))
+            inputs.images.seen_as(weights.members()[0].preprocessing, inputs.source.settings)
             _check_can_be_judged(data.for_encoder(encoder.weights.history))
         except UserError as error:
             warn(f"{encoder.name} is left out: {error}")

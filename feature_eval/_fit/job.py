@@ -1,12 +1,21 @@
 """FitJob: what every stage of a fit works with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from feature_eval._fit.journal import Journal
+from feature_eval._fit.orientation import can_be_turned
+from feature_eval._fit.rounds import EarlierFit
 from feature_eval._inputs import Inputs
 from feature_eval._settings import FitSettings
+from simclr._console import notice
 from simclr._engine.distributed import World
+
+_HOW_THEY_LOOK = {"satellite": "have no up and down", "photos": "may have an up and a down"}
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,7 @@ class FitJob:
     world: World
     out: Path
     journal: Journal
+    earlier: EarlierFit | None = None  # the round before
 
     @property
     def budget(self) -> float:
@@ -27,6 +37,40 @@ class FitJob:
     @property
     def seconds_left(self) -> float:
         return self.budget - self.journal.spent
+
+    @property
+    def reuses_only(self) -> bool:
+        """Whether it is a next round that makes no encoder, and so finds most features cached."""
+        return self.earlier is not None and self.settings.candidates == "auto"
+
+    def count(self, name: str, embed: Callable[[], int], added: int = 0) -> int:
+        """How many images `embed` had time for. A next round takes as many, and those `added`."""
+        before = self.earlier.journal.get(name) if self.earlier and self.reuses_only else None
+        return self.journal.get_or_record(name, embed if before is None else lambda: before + added)
+
+    def shuffled(self, rows: np.ndarray) -> np.ndarray:
+        """In a random order that depends on the images alone, so that rounds agree on it."""
+        return rows[np.argsort(self.inputs.images.contents(rows)[:, 0], kind="stable")]
+
+    @cached_property
+    def image_side(self) -> int:
+        """The shorter side of a typical image."""
+        sizes = self.inputs.images.store.facts["size"][self.inputs.images.splits.train]
+        return int(np.median(sizes.min(axis=1)))
+
+    @cached_property
+    def views(self) -> str:
+        """The recipe whose views suit these images, or `photos`."""
+
+        def guess() -> str:
+            images = self.inputs.images
+            rows = np.union1d(images.splits.train, images.splits.unlabeled)
+            found = "satellite" if can_be_turned(images, rows) else "photos"
+            notice(f"views={found}, since these images {_HOW_THEY_LOOK[found]}")
+            return found
+
+        views = self.settings.views
+        return self.journal.get_or_record("views", guess) if views == "auto" else views
 
 
 def absolute(ckpt: str) -> str:

@@ -51,7 +51,7 @@ class Journal:
         write_json(self._path, self._content)
 
     def finish_stage(self, name: str, planned: float, took: float) -> None:
-        """Counts a stage's seconds. One that was resumed had used the rest of its plan before."""
+        """Counts a stage's seconds. One that was resumed had used the rest of `planned` before."""
         if name not in self._content["seconds"]:
             self._started -= max(0.0, planned - took)
             self._content["seconds"][name] = max(planned, took)

@@ -5,11 +5,9 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from feature_eval._data import EvalData
+from feature_eval._fit.encoder import FitEncoder
 from feature_eval._fit.job import FitJob, absolute
-from feature_eval._fit.orientation import can_be_turned
+from feature_eval._fit.search import Search
 from simclr._config.dataset import DatasetSettings
 from simclr._console import notice, warn
 from simclr._errors import UserError
@@ -18,34 +16,41 @@ from simclr._models.weights import Weights
 from simclr._pretraining.api import pretrain_without
 from simclr._runs.run_folder import RunFolder
 
-_HOW_THEY_LOOK = {"satellite": "have no up and down", "photos": "may have an up and a down"}
+_OVERHEAD, _SHORTEST = 8.0, 2.0  # seconds to set a run up, and to train
 
 
-def pretrain_own(job: FitJob, data: EvalData, seconds: float, folder: Path) -> Weights:
+def pretrain_own(search: Search, seconds: float, folder: Path) -> FitEncoder:
     """`--config fast`, from nothing."""
-    return _pretrain(job, ["fast"], seconds, folder)
+    return FitEncoder(folder.name, _pretrain(search.job, ["fast"], seconds, folder), search.job)
 
 
-def adapt_public(job: FitJob, data: EvalData, seconds: float, folder: Path) -> Weights | None:
+def adapt_public(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
     """`--config adapt`, on the first of the given encoders, if it can be trained."""
-    start = job.inputs.encoders[0].name
+    if not (start := search.start):
+        return None
+    recipe = ["adapt", {"fine_tune_from": absolute(start.name)}]
     try:
-        return _pretrain(job, ["adapt", {"fine_tune_from": absolute(start)}], seconds, folder)
+        return FitEncoder(folder.name, _pretrain(search.job, recipe, seconds, folder), search.job)
     except UserError as error:
         if RunFolder(folder).checkpoints.newest():
             raise
-        warn(f"{start} is not adapted: {error}")
+        warn(f"{start.name} is not adapted: {error}")
         return None
 
 
 def _pretrain(job: FitJob, recipe: list[Any], seconds: float, folder: Path) -> Weights:
+    if RunFolder(folder).encoder.exists():
+        return read_weights(folder)
+    notice(f"pretraining the {folder.name} encoder for {seconds:.0f} seconds, in {folder}")
     images = job.inputs.images
     settings = job.settings.model_dump(include={"device", "precision", "seed"}) | {
-        "max_minutes": seconds / 60,
         "dataset": _dataset(job),
         "monitor": {"enabled": False},  # its pictures and measures would take the time
         "checkpoint_every_n_minutes": 1,
     }
+    begun = RunFolder(folder).checkpoints.newest()  # which keeps the length that it has
+    length = max(_SHORTEST, seconds - _OVERHEAD) / 60
+    settings["max_minutes"] = begun[1]["requested"]["max_minutes"] if begun else length
     configs, made_test = [*recipe, *_views(job), settings], images.names(images.splits.made_test)
     with redirect_stdout(io.StringIO()):  # the run's own train.log keeps its plan
         pretrain_without(made_test, configs, job.inputs.source.python_data, folder)
@@ -62,14 +67,5 @@ def _dataset(job: FitJob) -> dict[str, Any]:
 
 def _views(job: FitJob) -> list[Any]:
     """The recipe for the views, if they are not those of photos."""
-    images, views = job.inputs.images, job.settings.views
-
-    def guess() -> str:
-        rows = np.union1d(images.splits.train, images.splits.unlabeled)
-        found = "satellite" if can_be_turned(images, rows) else "photos"
-        notice(f"views={found}, since these images {_HOW_THEY_LOOK[found]}")
-        return found
-
-    name = job.journal.get_or_record("views", guess) if views == "auto" else views
-    height, width, _ = images.preprocessing.input_shape
-    return [] if name == "photos" else [name, {"augment.quarter_turns": height == width}]
+    height, width, _ = job.inputs.images.preprocessing.input_shape
+    return [] if job.views == "photos" else [job.views, {"augment.quarter_turns": height == width}]

@@ -9,6 +9,7 @@ from feature_eval._call import Call
 from feature_eval._data import EvalData
 from feature_eval._fit.job import FitJob, absolute
 from feature_eval._fit.journal import Journal
+from feature_eval._fit.rounds import TEST_IMAGES
 from feature_eval._settings import FitSettings
 from simclr._config.layers import flatten, from_python
 from simclr._data.sources.dispatch import with_absolute_paths
@@ -18,7 +19,8 @@ from simclr._migrations import stored_settings
 from simclr._models.architecture import is_hub_name
 
 _FREE = ("device", "dataset.cache", "dataset.cache_gb", "dataset.num_workers")
-_MOVABLE = ("dataset.source", "dataset.unlabeled", "dataset.root")  # the content is compared
+# These may change, since the content is compared.
+_MOVABLE = ("dataset.source", "dataset.more_sources", "dataset.unlabeled", "dataset.root")
 
 
 def with_original_settings(call: Call, journal: Journal) -> Call:
@@ -60,6 +62,7 @@ def record_or_check_training(call: Call, job: FitJob, data: EvalData) -> None:
 def record_test_data(job: FitJob, data: EvalData) -> None:
     """Notes what only the results depend on, which may change until the fit is finished."""
     job.journal.record("scored on", _test_fingerprint(job, data))
+    job.journal.record(TEST_IMAGES, job.inputs.images.contents(data.test)[:, 0].tolist())
 
 
 def check_same_test_data(job: FitJob, data: EvalData) -> None:

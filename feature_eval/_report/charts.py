@@ -15,17 +15,17 @@ from simclr._data.image_set import ImageSet
 from simclr._monitor.thumbnails import thumbnails
 
 Lines = Mapping[str, Sequence[Result]]  # results with ever more labels, by name
-_BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#6b7280"
+BLUE, ORANGE, _GREY = "#2563eb", "#ea580c", "#6b7280"
 _PANELS = {
     "Loss (lower is better)": {
-        "train_loss": ("training", _BLUE, "-"),
-        "chance_loss": ("training chance", _BLUE, "--"),
-        "validation_loss": ("validation", _ORANGE, "o-"),
-        "validation_chance_loss": ("validation chance", _ORANGE, "_--"),
+        "train_loss": ("training", BLUE, "-"),
+        "chance_loss": ("training chance", BLUE, "--"),
+        "validation_loss": ("validation", ORANGE, "o-"),
+        "validation_chance_loss": ("validation chance", ORANGE, "_--"),
     },
-    "Views matched, %": {"contrastive_top1": ("", _BLUE, "-")},
-    "Variety of the features (rank)": {"effective_rank": ("", _ORANGE, "o-")},
-    "Validation kNN accuracy, %": {"knn_top1": ("", _ORANGE, "o-")},
+    "Views matched, %": {"contrastive_top1": ("", BLUE, "-")},
+    "Variety of the features (rank)": {"effective_rank": ("", ORANGE, "o-")},
+    "Validation kNN accuracy, %": {"knn_top1": ("", ORANGE, "o-")},
 }
 _MAP_CELLS, _MOST_COLOURS = 16, 20
 
@@ -37,7 +37,7 @@ def curves(metrics: Sequence[Mapping[str, float]]) -> Figure | None:
         return None
     figure = Figure((3.1 * len(panels), 2.8), layout="constrained")
     for number, (title, lines) in enumerate(panels.items(), 1):
-        axes = _plain(figure.add_subplot(1, len(panels), number))
+        axes = plain_axes(figure.add_subplot(1, len(panels), number))
         for name, (label, colour, style) in lines.items():
             if points := [
                 (line["step"], line[name]) for line in metrics if line.get(name) is not None
@@ -57,8 +57,8 @@ def curves(metrics: Sequence[Mapping[str, float]]) -> Figure | None:
 def by_labels(lines: Lines) -> Figure:
     first, figure = next(iter(lines.values())), Figure((6.4, 3.4))
     task = first[0].task
-    axes = _plain(figure.subplots())
-    for (name, points), colour in zip(lines.items(), (_BLUE, _ORANGE, _GREY), strict=True):
+    axes = plain_axes(figure.subplots())
+    for (name, points), colour in zip(lines.items(), (BLUE, ORANGE, _GREY), strict=True):
         counts, values = [x.n_train for x in points], [x.score for x in points]
         spreads = [point.metrics.get(f"{task.main_metric}_std", 0) for point in points]
         axes.errorbar(
@@ -102,7 +102,7 @@ def image_map(images: ImageSet, rows: np.ndarray, places: np.ndarray) -> Figure:
     return figure
 
 
-def _plain(axes: Axes) -> Axes:
+def plain_axes(axes: Axes) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.25)
     return axes

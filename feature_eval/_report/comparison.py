@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from feature_eval._baselines import Baseline
+from feature_eval._baselines import Baseline, starting_weights
 from feature_eval._data import EvalData
 from feature_eval._features import EncoderFeatures
 from feature_eval._inputs import Inputs
-from feature_eval._probe import run_probe
+from feature_eval._probe import Probe, run_probe
 from feature_eval._result import Result
 from feature_eval._settings import USUAL_PUBLIC, LinearSettings
 from simclr._config.dataset import DatasetSettings
@@ -19,7 +19,7 @@ from simclr._models.weights import Weights
 
 _LABELS_A_CLASS, _FRACTIONS = (1, 5, 25, 100), (0.01, 0.1)
 _FEWEST_LABELS, _MOST_LABELS = 10, 2500  # at a point of a curve before the last
-_MOST_IMAGES = {"cpu": (2000, 1000), "other": (20_000, 10_000)}  # to train and to test on
+_MOST_IMAGES = {"cpu": (2000, 600), "other": (20_000, 10_000)}  # to train and to test on
 
 
 class Compared(NamedTuple):
@@ -36,11 +36,11 @@ def label_curve(
     settings: LinearSettings,
     world: World,
     baselines: Mapping[str, Baseline] | None = None,
-) -> list[Result]:
-    """The probe's results with ever more labels, and last with all."""
-    whole = run_probe(features, data, settings, world, baselines).result
+) -> list[Probe]:
+    """Probes with ever more labels, and last with all."""
+    whole = run_probe(features, data, settings, world, baselines)
     budgets = (settings.updated(**budget) for budget in _budgets(data))
-    return [*(run_probe(features, data, x, world, baselines).result for x in budgets), whole]
+    return [*(run_probe(features, data, x, world, baselines) for x in budgets), whole]
 
 
 def _budgets(data: EvalData) -> list[dict[str, Any]]:
@@ -51,19 +51,18 @@ def _budgets(data: EvalData) -> list[dict[str, Any]]:
     return [{"label_fraction": x} for x in _FRACTIONS if _FEWEST_LABELS <= x * labels <= most]
 
 
-def open_public(choice: str, inputs: Inputs, world: World) -> Weights:
+def open_public(choice: str, inputs: Inputs) -> Weights:
     """The encoder to compare with. For a run that adapted a public one, `auto` is that one."""
     own = inputs.encoders[0].weights
     if choice == "auto" and own.start and own.preprocessing.resize_like:
-        return own.at_start()
+        return starting_weights(own) or own.at_start()
     public = adjusted(read_weights(USUAL_PUBLIC if choice == "auto" else choice), DatasetSettings())
     bands, its_bands = own.architecture.bands, public.architecture.bands
     if bands != its_bands and {bands, its_bands} != {1, 3}:
         raise UserError(f"{public.origin} takes {its_bands} bands, and these images have {bands}.")
     if public.is_public:
         public = replace(public, preprocessing=public.preprocessing.reading_as(own.preprocessing))
-    unsized = replace(inputs.source, settings=inputs.source.settings.updated(input_shape="auto"))
-    return unsized.sized(public, inputs.images.catalog, world.device, fitting=True)
+    return inputs.source.measured(public, inputs.images.catalog)
 
 
 def compare(
@@ -76,14 +75,13 @@ def compare(
     """The public encoder, this one and the two joined, on the same images."""
     own = features.weights
     data = data.without_fitted(public.history).for_encoder(own.history | public.history)
-    if not (own.start and public.digest() == own.at_start().digest()):  # whose features are at hand
-        train, test = _MOST_IMAGES.get(world.device.type, _MOST_IMAGES["other"])
-        data = replace(
-            data,
-            train=data.at_most(data.train, train),
-            valid=data.at_most(data.valid, test // 2),
-            test=data.at_most(data.test, test),
-        )
+    train, test = _MOST_IMAGES.get(world.device.type, _MOST_IMAGES["other"])
+    data = replace(
+        data,
+        train=data.at_most(data.train, train),
+        valid=data.at_most(data.valid, test // 2),
+        test=data.at_most(data.test, test),
+    )
 
     def features_of(weights: Weights) -> EncoderFeatures:
         return EncoderFeatures(weights, features.images, world, settings.dataset)
@@ -94,6 +92,6 @@ def compare(
         "the two joined": features_of(Weights.joined([own, public])),
     }
     return [
-        Compared(name, store.weights, label_curve(store, data, settings, world))
+        Compared(name, store.weights, [x.result for x in label_curve(store, data, settings, world)])
         for name, store in stores.items()
     ]

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from feature_eval._classifier import Classifier
 from feature_eval._data import EvalData
-from feature_eval._output import name_with_size, predict_command
-from feature_eval._report import charts, sections, verdict
+from feature_eval._report import acting, charts, sections, verdict
 from feature_eval._report.markup import Html, chart, page, section, table, tag
-from feature_eval._result import Result
+from feature_eval._result import Result, name_with_size
+from feature_eval._suspects import Suspect
 from simclr._data.image_set import ImageSet
 from simclr._files import write_text
 from simclr._models.weights import Weights
@@ -15,6 +16,13 @@ from simclr._runs.logs import read_metrics
 from simclr._runs.run_folder import RunFolder
 
 REPORT = "report.html"
+_MEANINGS = {
+    "resized": "the first encoder, on the whole image at a smaller size",
+    "whole": "the first encoder, on the whole image and not on its centre",
+    "own": "pretrained by SimCLR on your images, from nothing",
+    "adapted": "the first encoder, with its last block pretrained by SimCLR on your images",
+    "tuned": "trained on your labels. Stand-ins that had fewer of them were judged in its place",
+}
 
 
 def candidate_table(result: Result) -> list[list[str]]:
@@ -32,39 +40,49 @@ def candidate_table(result: Result) -> list[list[str]]:
 
 
 def write_fit_page(
-    out: Path, result: Result, data: EvalData, images: ImageSet, encoders: Mapping[str, Weights]
+    out: Path,
+    result: Result,
+    data: EvalData,
+    images: ImageSet,
+    classifier: Classifier,
+    suspects: list[Suspect] | None,
+    encoders: Mapping[str, Weights],
 ) -> None:
+    """`classifier` is the one that was scored."""
+    targets = data.targets[data.test]
     title, (header, *rows) = f"Classifier report: {out.name}", candidate_table(result)
     trained = [name for name in encoders if (out / name).parent == out and (out / name).is_dir()]
     text = page(
         title,
         tag("h1", title),
         sections.verdict(verdict.on_classifier(result)),
+        acting.recall(result, targets),
+        acting.review(result, targets),
+        sections.mistakes(images, data, result, classifier),
+        acting.suspects(images, suspects),
+        acting.more_labels(result),
         section(
             "candidates",
             "What was tried",
             f"Each candidate was judged by {result.details['selected_on']}, without the test "
-            "images. Those whose loss is too near the least to tell them apart share the weight "
-            "in the classifier.",
+            "images. Those that could not be told from the best, or that mend its errors, share "
+            "the weight in the classifier.",
             table(header, rows),
+            tag("ul", *(tag("li", _described(*each)) for each in encoders.items())),
             tag(
                 "p",
-                "The own encoder is pretrained from nothing on your images, and the adapted one on "
-                "top of the public one. A + lays features side by side, and spread passes the "
-                "labels on to similar images first. The encoders: "
-                f"{', '.join(name_with_size(*each) for each in encoders.items())}.",
+                "Four depths adds what an encoder's earlier layers see. Spread first passes the "
+                "labels on to similar images that have none.",
             ),
         ),
-        sections.mistakes(images, data, result),
         *(_curves(out, name) for name in trained),
-        section(
-            "next",
-            "Using it",
-            "This labels new images:",
-            tag("pre", predict_command(out)),
-        ),
+        sections.usage(out),
     )
     write_text(out / REPORT, text)
+
+
+def _described(name: str, weights: Weights) -> str:
+    return f"{name_with_size(name, weights)}: {_MEANINGS.get(name, 'frozen, as it was given')}."
 
 
 def _curves(out: Path, name: str) -> Html:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageOps
 
 from feature_eval._output import save_figure
 from simclr._data.image_set import ImageSet
 from simclr._monitor.thumbnails import thumbnails
 
-_TILE = 96
+_TILE = 128
 
 
 class Html(str):
@@ -33,7 +33,8 @@ def section(name: str, title: str, explanation: str, *content: str) -> Html:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
     lines = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
-    return tag("table", tag("tr", *(tag("th", cell) for cell in header)), *lines)
+    whole = tag("table", tag("tr", *(tag("th", cell) for cell in header)), *lines)
+    return tag("div", whole, class_="wide")
 
 
 def chart(figure: Figure, description: str) -> Html:
@@ -50,14 +51,22 @@ def picture(pixels: np.ndarray, description: str) -> Html:
 
 
 def tiles(
-    images: ImageSet, rows: Sequence[int] | np.ndarray, captions: Sequence[str]
+    images: ImageSet,
+    rows: Sequence[int] | np.ndarray,
+    captions: Sequence[str],
+    beside: Sequence[Image.Image] = (),
 ) -> list[Html]:
-    chosen = np.asarray(rows, np.int64)
+    """Each image, with any picture `beside` it, above its caption and its file's name."""
+    chosen, figures = np.asarray(rows, np.int64), []
     pixels = thumbnails(images, chosen, _TILE).permute(0, 2, 3, 1).numpy()
-    return [
-        tag("figure", picture(values, name), tag("figcaption", caption))
-        for values, name, caption in zip(pixels, images.names(chosen), captions, strict=True)
-    ]
+    for at, name in enumerate(images.names(chosen)):
+        shown = [picture(pixels[at], name)]
+        if beside:
+            small = ImageOps.pad(beside[at], (_TILE, _TILE), color="white", centering=(0, 0))
+            shown.append(picture(np.asarray(small), f"Where the answer for {name} comes from"))
+        caption = tag("figcaption", captions[at], tag("span", name, class_="file"))
+        figures.append(tag("figure", *shown, caption, class_="double" * bool(beside)))
+    return figures
 
 
 def page(title: str, *body: str) -> str:

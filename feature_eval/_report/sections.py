@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from feature_eval._classifier import Classifier
 from feature_eval._data import EvalData
-from feature_eval._output import baseline_name, confusion_figure, name_with_size
+from feature_eval._explanation import Explainer
+from feature_eval._output import MOST_NAMED, baseline_name, confusion_figure, predict_command
 from feature_eval._report import charts
 from feature_eval._report.comparison import Compared
 from feature_eval._report.markup import Html, chart, picture, section, table, tag, tiles
 from feature_eval._report.survey import Survey
 from feature_eval._report.verdict import Verdict
-from feature_eval._result import MAJORITY, Result
+from feature_eval._result import MAJORITY, Result, name_with_size
 from feature_eval._tasks.task import Task
 from simclr._config.layers import from_python, load_settings
 from simclr._config.schema import PretrainSettings, SettledAugment
@@ -26,7 +29,7 @@ from simclr._models.weights import Weights
 from simclr._monitor.thumbnails import view_grid
 from simclr._runs.logs import read_metrics
 
-_QUERIES, _PAIRS, _TILES, _CLASSES = 6, 8, 18, 20
+_QUERIES, _PAIRS, _TILES, _MISTAKES, _CLASSES = 6, 8, 18, 9, 20
 _PRETRAINING_KEY = "loss.temperature"
 NOTHING = Html()
 
@@ -136,13 +139,17 @@ def image_map(images: ImageSet, survey: Survey) -> Html:
     )
 
 
-def mistakes(images: ImageSet, data: EvalData, result: Result) -> Html:
+def mistakes(images: ImageSet, data: EvalData, result: Result, classifier: Classifier) -> Html:
     assert result.outputs is not None
     badness, captions = data.task.mistakes(result.outputs, data.targets[data.test])
-    worst = [at for at in badness.argsort(descending=True)[:_TILES].tolist() if badness[at] > 0]
-    shown = tiles(images, data.test[worst], [captions[at] for at in worst]) if worst else []
+    worst = [at for at in badness.argsort(descending=True)[:_MISTAKES].tolist() if badness[at] > 0]
+    shown = []
+    if worst:
+        explainer, rows, sizes = Explainer(classifier), data.test[worst], images.store.facts["size"]
+        maps = [explainer.picture(images.catalog.reader, row, sizes[row]) for row in rows.tolist()]
+        shown = tiles(images, rows, [captions[at] for at in worst], maps)
     by_class, explanation = NOTHING, ""
-    if "confusion" in result.tables:
+    if "confusion" in result.tables and data.task.width <= MOST_NAMED:
         figure = confusion_figure(result)
         by_class = chart(figure, "Confusion matrix")
         explanation = (
@@ -156,7 +163,8 @@ def mistakes(images: ImageSet, data: EvalData, result: Result) -> Html:
         "Where it goes wrong",
         explanation
         + (
-            "The pictures are the worst mistakes. Some may be wrong labels."
+            "The pictures are the worst mistakes, each beside a heat map of where the answer came "
+            "from. Some may be wrong labels."
             if worst
             else "It made no mistakes."
         ),
@@ -171,14 +179,12 @@ def oddities(images: ImageSet, survey: Survey) -> Html:
     copies = len(everything) - len(np.unique(digests[everything]))
 
     def caption(row: int) -> str:
-        split = next(name for name, rows in splits.items() if row in rows)
-        name = images.catalog.names[row]
-        return name if name.lower().startswith(split) or len(splits) == 1 else f"{name} ({split})"
+        return next(name for name, rows in splits.items() if row in rows) * (len(splits) > 1)
 
     pairs = []
     for first, second, similarity in survey.closest_pairs(_PAIRS):
         likeness = "same file" if digests[first] == digests[second] else f"{similarity:.1%} alike"
-        captions = [f"{caption(first)}\n{likeness}", caption(second)]
+        captions = [f"{likeness}\n{caption(first)}", caption(second)]
         pairs.append(tag("div", *tiles(images, [first, second], captions), class_="pair"))
     lonely = survey.loneliest(min(_TILES, max(1, len(survey.rows) // 4)))
     searched = (
@@ -190,7 +196,7 @@ def oddities(images: ImageSet, survey: Survey) -> Html:
         section(
             "duplicates",
             "Near-duplicates",
-            f"Of the {len(everything):,} images, {copies:,} are exact copies of another. Below are "
+            f"Exact copies of another image: {copies:,} of {len(everything):,}. Below are "
             f"the most alike pairs in {searched}. Copies on both sides of a test split make scores "
             "look better than they are.",
             tag("div", *pairs, class_="tiles"),
@@ -227,6 +233,10 @@ def settings(encoder: EncoderSource, images: ImageSet) -> Html:
         machine = tag("pre", read_text(run.environment))
         content.append(tag("details", tag("summary", "The machine and the first command"), machine))
     return section("settings", "Settings", facts, *content)
+
+
+def usage(out: Path) -> Html:
+    return section("next", "Using it", "This labels new images:", tag("pre", predict_command(out)))
 
 
 def _is_repeatable(stated: Mapping[str, Any]) -> bool:

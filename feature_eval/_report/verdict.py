@@ -7,6 +7,7 @@ from typing import NamedTuple
 from feature_eval._result import MAJORITY, Result
 from feature_eval._tasks.intervals import Gap, PerSampleScores, paired_gap
 from feature_eval._tasks.task import Task
+from simclr._console import counted
 
 _BASELINES = {
     "start": "the weights that it started from",
@@ -26,27 +27,28 @@ class Verdict(NamedTuple):
     advice: str = ""  # which encoder to use
 
 
-def on_pretraining(curve: Sequence[Result]) -> Verdict:
+def on_pretraining(curve: Sequence[Result], name: str) -> Verdict:
     """Judges an encoder by its probes, which `curve` holds with ever more labels."""
     result, task = curve[-1], curve[-1].task
+    names = _names(result)
     others = {key: each for key, each in result.baselines.items() if key != MAJORITY}
     key, gap = _against_the_best(result)
-    scores = {name: each.per_sample for name, each in others.items()}
+    scores = {key: each.per_sample for key, each in others.items()}
     sentences = [
-        f"{_account('A simple classifier on this encoder', result)} "
-        f"{_baselines_give(scores, task.score_format)}",
-        f"Against {_BASELINES[key]}, {_gap_is(gap, task)}.",
+        f"{_account(f'A simple classifier on {name}', result)} "
+        f"{_baselines_give(scores, task.score_format, names)}",
+        f"Against {names[key]}, {_gap_is(gap, task)}.",
     ]
     if len(curve) > 1:
         key, few_gap = _against_the_best(few := curve[-2])
         sentences.append(
             f"With only {few.n_train:,} labels it gets {task.score_format.format(few.score)}, and "
-            f"against {_BASELINES[key]}, {_gap_is(few_gap, task)}."
+            f"against {names[key]}, {_gap_is(few_gap, task)}."
         )
     sentences += [
-        f"The score for {_BASELINES[name]} is from {each.n_train:,} of the {result.n_train:,} "
+        f"The score for {names[key]} is from {each.n_train:,} of the {result.n_train:,} "
         "labels, which flatters the encoder a little."
-        for name, each in others.items()
+        for key, each in others.items()
         if each.n_train < result.n_train
     ]
     return _with_caveats(_by_sign(gap.sign, sentences + _reliability(result)), result)
@@ -61,15 +63,42 @@ def on_classifier(result: Result) -> Verdict:
     tone, title = "unclear", "There was no public encoder to compare with."
     if frozen := result.baselines.get("start"):
         gap = result.gap_to(frozen)
-        tone, words = {1: ("good", "beats"), 0: ("unclear", "is level with")}.get(
-            gap.sign, ("bad", "is behind")
-        )
-        title = f"It {words} {frozen.details['name']}."
+        tones = {1: ("good", "beats"), 0: ("unclear", "is level with"), -1: ("bad", "is behind")}
+        tone, title = tones[gap.sign][0], f"It {tones[gap.sign][1]} {frozen.details['name']}."
+        labels = "the same labels"
+        if frozen.n_train < result.n_train:
+            labels = f"the {frozen.n_train:,} labels that the time allowed at that size"
+            tone, title = "unclear", f"{title[:-1]}, which had fewer labels."
+        tested = f" on {frozen.n_test:,} of the test images" * (frozen.n_test < result.n_test)
         sentences.append(
-            "A probe on the frozen encoder, with the same labels, gives "
-            f"{task.score_format.format(frozen.score)}, so {_gap_is(gap, task)}."
+            f"A probe on the frozen encoder, with {labels}, gives "
+            f"{task.score_format.format(frozen.score)}{tested}. On the same images, "
+            f"{_gap_is(gap, task)}."
         )
-    return _with_caveats(Verdict(tone, title, sentences + _reliability(result)), result)
+    sentences += _reliability(result) + [refit_sentence(result)] * bool(
+        result.details["n_refitted"]
+    )
+    return _with_caveats(Verdict(tone, title, sentences), result)
+
+
+def on_student(result: Result, teacher: Result) -> Verdict:
+    """Judges a student by its teacher."""
+    gap, details = result.gap_to(teacher), result.details
+    tone, words = ("unclear", "is behind") if gap.sign < 0 else ("good", "keeps up with")
+    sentences = [
+        f"{_account('The student', result)} Its teacher has "
+        f"{result.task.score_format.format(teacher.score)}, so {_gap_is(gap, result.task)}.",
+        *_reliability(result),
+    ]
+    title = f"The student {words} its teacher, at {details['speedup']:.1f} times the speed."
+    return _with_caveats(Verdict(tone, title, sentences), result)
+
+
+def refit_sentence(result: Result) -> str:
+    return (
+        f"After scoring, the saved classifier was fitted again with the "
+        f"{counted(result.details['n_refitted'], 'test label')} too, so those cannot score it."
+    )
 
 
 def without_labels(
@@ -80,7 +109,7 @@ def without_labels(
     sentences = [
         f"Shown a cropped and recoloured copy of one of {len(own.rows):,} images {which}, the "
         f"encoder picks out another such copy of the same image {own.values.mean():.1f}% of the "
-        f"time. {_baselines_give(baselines, '{:.1f}%')}",
+        f"time. {_baselines_give(baselines, '{:.1f}%', _BASELINES)}",
         "That is the task it trained on. Only labels can show whether it helps with yours, and "
         f"this report could use none: {why}",
     ]
@@ -118,7 +147,8 @@ def _with_caveats(found: Verdict, result: Result) -> Verdict:
     if not result.beats_guessing:
         title = f"It is not clearly better than always answering {result.task.constant_answer}."
         found = found._replace(tone="bad", title=title)
-    return found._replace(caveats=result.caveats)
+    recalls = [result.recalls] if result.leads_with_recall else []
+    return found._replace(caveats=result.caveats, sentences=[*recalls, *found.sentences])
 
 
 def _account(subject: str, result: Result) -> str:
@@ -127,7 +157,7 @@ def _account(subject: str, result: Result) -> str:
     error = f" It is off by {result.metrics['mae']:.3g} on average." if not task.classes else ""
     return (
         f"{subject} has a test {task.main_metric_title} of {task.score_format.format(result.score)}"
-        f"{interval} on {result.n_test:,} {result.unit}, where always answering "
+        f"{interval} on {counted(result.n_test, result.unit[:-1])}, where always answering "
         f"{task.constant_answer} gives {task.score_format.format(majority.score)}.{error}"
     )
 
@@ -136,9 +166,16 @@ def _reliability(result: Result) -> list[str]:
     sentences = []
     if (groups := result.per_sample.groups) is not None:
         sentences.append(f"The intervals allow for the test images' {len(set(groups)):,} groups.")
-    if (off := result.metrics.get("calibration_error")) is not None:
+    if "decision" in result.details:
+        sentences.append("Its confidence leans to the favoured classes, so it is no probability.")
+    elif (off := result.metrics.get("calibration_error")) is not None:
         sentences.append(f"Its confidence is off by {off:.1f} points (the calibration error).")
     return sentences
+
+
+def _names(result: Result) -> dict[str, str]:
+    named = {key: x.details["name"] for key, x in result.baselines.items() if "name" in x.details}
+    return _BASELINES | named
 
 
 def _span(counts: list[int]) -> str:
@@ -150,10 +187,10 @@ def _against_the_best(result: Result) -> tuple[str, Gap]:
     return min(gaps.items(), key=lambda item: (item[1].sign, item[1].mean))
 
 
-def _baselines_give(baselines: Mapping[str, PerSampleScores], form: str) -> str:
-    scores = (
-        f"{form.format(x.values.mean())} for {_BASELINES[key]}" for key, x in baselines.items()
-    )
+def _baselines_give(
+    baselines: Mapping[str, PerSampleScores], form: str, names: Mapping[str, str]
+) -> str:
+    scores = (f"{form.format(x.values.mean())} for {names[key]}" for key, x in baselines.items())
     return f"It is {' and '.join(scores)}."
 
 

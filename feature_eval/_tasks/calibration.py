@@ -46,6 +46,31 @@ def temperature_scaling(logits: Tensor, targets: Tensor) -> Calibration:
     return Calibration((low * high) ** 0.5)
 
 
+def prior_scaling(logits: Tensor, targets: np.ndarray, counts: np.ndarray) -> Calibration:
+    """Temperature scaling for logits that ignore the `counts` of each class's training labels.
+
+    The shift holds the prior. It also makes up for the noise in the mean of a few wide features,
+    which moves that mean away from every image by an amount in proportion to 1 / count.
+    """
+    from scipy.optimize import minimize
+
+    centred = logits.double() - logits.double().mean(dim=1, keepdim=True)
+    if not (spread := _spread(centred)):
+        return Calibration()
+    prior = torch.from_numpy(np.log(counts / counts.max() + 1e-6))
+    noise = torch.from_numpy((counts > 0) / counts.clip(min=1))
+    terms = torch.stack([centred / spread, (noise - noise.mean()).expand_as(centred)])
+    doubt = torch.from_numpy(counts > 0) / (counts > 0).sum() * 2 / (len(targets) + 2)
+    wanted = doubt + F.one_hot(torch.from_numpy(targets), len(counts)) * (1 - doubt.sum())
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = (torch.tensordot(torch.tensor(point), terms, 1) + prior).log_softmax(dim=1)
+        return -float((wanted * logs).sum()), (terms * (logs.exp() - wanted)).sum((1, 2)).numpy()
+
+    scale, lift = minimize(objective, [1.0, 0.0], jac=True, bounds=[_SPREADS, (0, None)]).x
+    return Calibration(float(scale) / spread, (prior + lift * (noise - noise.mean())).float())
+
+
 def platt_scaling(logits: Tensor, targets: np.ndarray) -> Calibration:
     """One scale, and a shift for each class, for logits and targets of 1 or 0 [N, C].
 

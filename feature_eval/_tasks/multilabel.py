@@ -147,6 +147,10 @@ class Multilabel(Task):
     def activate(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
 
+    def confidence(self, outputs: Tensor) -> Tensor:
+        """That of the whole set, as if the classes were independent."""
+        return self.activate(outputs.abs()).prod(dim=1)
+
     def average(self, outputs: Tensor) -> Tensor:
         return F.logsigmoid(outputs).logsumexp(dim=0) - F.logsigmoid(-outputs).logsumexp(dim=0)
 
@@ -157,7 +161,6 @@ class Multilabel(Task):
         ]
 
     def columns(self, outputs: Tensor, top_k: int, all_scores: bool) -> Columns:
-        """The confidence is that of the whole set, as if the classes were independent."""
         if top_k > 1:
             raise UserError(
                 "this model gives every class that it finds likely. Drop top_k, and set "
@@ -165,7 +168,7 @@ class Multilabel(Task):
             )
         outputs = outputs.double()
         said = [SEPARATOR.join(compress(self.classes, row)) for row in (outputs > 0).tolist()]
-        confidences = self.activate(outputs.abs()).prod(dim=1).numpy().round(6).tolist()
+        confidences = self.confidence(outputs).numpy().round(6).tolist()
         scores = self._score_columns(self.activate(outputs).numpy().round(6)) if all_scores else {}
         return {"class": said, "confidence": confidences, **scores}
 

@@ -163,6 +163,10 @@ class Task(ABC):
     def activate(self, outputs: Tensor) -> Tensor:
         """Probabilities or values [N, width]."""
 
+    def confidence(self, outputs: Tensor) -> Tensor:
+        """[N]: the probability that the answer is right, for a task with classes."""
+        return self.activate(outputs).amax(dim=1)
+
     @abstractmethod
     def average(self, outputs: Tensor) -> Tensor:
         """The output [width] whose activation is the mean of these outputs' activations."""

@@ -34,6 +34,8 @@ _Band = Annotated[int, Field(ge=1, le=_MAX_BANDS), Number]
 class DatasetSettings(Section):
     source: Text | None = None
     """The images; the same as `--data`. `null` is the bundled Fashion-MNIST sample."""
+    more_sources: Annotated[list[Text], Listed] = []
+    """Further labelled sources, which are read as one with the first, as in `fit --data A B`."""
     unlabeled: Text | None = None
     """A second source, whose images are for training only and count as unlabelled."""
     root: Text | None = None

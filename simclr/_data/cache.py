@@ -239,7 +239,7 @@ class Decoder:
         # Failures are tried again, since a network drive may have come back.
         failed, errors = np.flatnonzero(stored.facts["bands"] == 0), dict[int, str]()
         for chunk in decode_chunks(self.catalog.reader, self.spec, failed[:, None], 0, False):
-            self._note_errors(chunk.errors, errors)
+            self.note_errors(chunk.errors, errors)
         return Decoding(stored.pixels, stored.facts, errors) if len(errors) == len(failed) else None
 
     def _build(self, entry: CacheEntry, stored: _Stored | None) -> Decoding:
@@ -312,7 +312,7 @@ class Decoder:
         chunks = decode_chunks(self.catalog.reader, self.spec, pieces, workers, shared=False)
         with Progress("decoding", count) as progress, closing(chunks):
             for chunk in chunks:
-                self._note_errors(chunk.errors, errors)
+                self.note_errors(chunk.errors, errors)
                 write(chunk.rows, chunk.values, chunk.facts)
                 progress.advance(len(chunk.rows))
             for start in range(0, len(reused), step):
@@ -332,7 +332,8 @@ class Decoder:
         usable = (stored.stamps[rows] == self.catalog.stamps) & (stored.facts["bands"][rows] > 0)
         return np.where(usable, rows, -1)
 
-    def _note_errors(self, found: dict[int, Exception], errors: dict[int, str]) -> None:
+    def note_errors(self, found: dict[int, Exception], errors: dict[int, str]) -> None:
+        """Adds what was `found` to `errors`, and refuses a source with too many."""
         names = self.catalog.names
         for row, error in found.items():
             if isinstance(error, UserError):

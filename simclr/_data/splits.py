@@ -41,6 +41,9 @@ class Past(NamedTuple):
     recorded_test: Collection[str] | None = None
     history: History | None = None  # of its weights; None on a resume, which changes nothing
     recorded_copies: Sequence[Sequence[str]] | None = None  # on a resume, the names in each family
+    test_digests: np.ndarray | None = (
+        None  # of an earlier round's test images, whatever their names
+    )
 
 
 NO_PAST = Past()
@@ -78,7 +81,10 @@ def divide(
     pool = np.union1d(train, unlabeled)
     _check_groups(catalog, {TRAIN: pool, VALID: valid, TEST: test})
     made = train[:0]
-    if not (strata[test] >= 0).any():
+    if copies and past.test_digests is not None:
+        earlier = train[is_among(copies.digests[train], past.test_digests)]
+        made = _in_same_units(split_units(catalog, copies.families()), earlier, pool)
+    if not (len(made) or (strata[test] >= 0).any()):
         made = _made_test(catalog, train, pool, strata, settings, past, copies)
     test, unlabeled = np.union1d(test, made), np.setdiff1d(unlabeled, made)
     if len(appended):

@@ -163,9 +163,9 @@ class Run(Generic[T]):
         best = self.folder.checkpoints.best
         self._restore(self._world.lead(lambda: load_tensors(best)["training"]["engine"]))
 
-    def save_final(self, path: Path) -> None:
+    def save_final(self, path: Path, more: dict[str, Any] | None = None) -> None:
         """Saves the model without what only a resume needs, which marks the run as finished."""
-        self._world.lead(lambda: save_tensors(self._snapshot({}), path))
+        self._world.lead(lambda: save_tensors(self._snapshot({}) | (more or {}), path))
 
     def _is_save_due(self) -> bool:
         clock, every = self.clock, self._settings.checkpoint_every_n_steps

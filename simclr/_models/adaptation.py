@@ -99,6 +99,16 @@ _ENLARGEMENT, _SMALLEST, _LARGEST = 2, 112, 224
 _OPERATIONS_A_THREAD = 1.5e9  # for one image, on a CPU
 _LEEWAY = 1.5  # for a model's own size
 _FINEST_STEP = 8
+_MOST_OPERATIONS_A_THREAD = 9e13  # for all images: half an hour on a CPU
+
+
+def is_affordable(weights: Weights, images: int, device: torch.device) -> bool:
+    """Whether a public encoder can embed so many images at its own size in a bearable time."""
+    height, width, _ = weights.preprocessing.input_shape
+    if device.type != "cpu" or not (step := size_step(weights.architecture)):
+        return True
+    operations = images * height * width * _operations_a_pixel(weights, step)
+    return operations <= _MOST_OPERATIONS_A_THREAD * torch.get_num_threads()
 
 
 def sized_for(weights: Weights, image_size: tuple[int, int], device: torch.device) -> Weights:

@@ -14,6 +14,7 @@ RESNETS = (
 )
 DENSENETS = tuple(f"densenet{depth}" for depth in (121, 161, 169, 201))
 TORCHVISION = RESNETS + DENSENETS
+DEPTHS = "depths"  # a readout
 SOLO_STEM = "solo-learn"  # like `small`, but padded by 2
 
 
@@ -33,7 +34,7 @@ class Architecture:
     width: int | None = None  # of resnet_small
     image_size: tuple[int, int] | None = None  # that a timm transformer's positions are made for
     config: str | None = None  # JSON: a transformers config, or a timm repository's arguments
-    readout: str = "last"  # of resnet_small
+    readout: str = "last"  # resnet_small has its own, and any other also takes DEPTHS
 
     def unmirrored(self) -> "Architecture":
         """This architecture with no mirrored readout, for images whose left and right differ."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from simclr._errors import UserError, first_line, needs_extra
 from simclr._models.architecture import (
     DENSENETS,
+    DEPTHS,
     SMALL,
     SOLO_STEM,
     TIMM_PREFIX,
@@ -47,10 +48,11 @@ def build_backbone(architecture: Architecture) -> tuple[nn.Module, int]:
             f"cannot build {architecture}. The stem is imagenet or small, and the norm is "
             "batch, group or instance."
         )
-    if architecture.readout not in (READOUTS if architecture.base_model == SMALL else ["last"]):
+    readouts = READOUTS if architecture.base_model == SMALL else ("last", DEPTHS)
+    if architecture.readout not in readouts:
         raise UserError(
-            f"{architecture} has no readout {architecture.readout}. Only {SMALL} has a choice: "
-            f"{', '.join(READOUTS)}."
+            f"{architecture} has no readout {architecture.readout}. Only {SMALL} has "
+            f"{', '.join(READOUTS)} to choose from."
         )
     if architecture.is_timm:
         return _from_timm(architecture)

@@ -18,7 +18,7 @@ _BLOCK = re.compile(r".*(Block|Bottleneck|Layer|Residual)(V\d)?")
 
 def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[str]:
     """Freezes all that runs before the last `count` blocks, and names the frozen modules."""
-    order, blocks = _in_running_order(backbone, example), blocks_in_order(backbone, example)
+    order, blocks = in_running_order(backbone, example), blocks_in_order(backbone, example)
     if count > len(blocks):
         raise UserError(
             f"model.train_blocks is {count}, and the backbone has {len(blocks)} blocks. Lower it, "
@@ -36,7 +36,7 @@ def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[str
 def blocks_in_order(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
     """A backbone's repeated units, in the order in which they run."""
     candidates = set(_blocks(backbone)) or set(_layers(backbone))
-    return [part for part in _in_running_order(backbone, example) if part in candidates]
+    return [part for part in in_running_order(backbone, example) if part in candidates]
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -56,7 +56,8 @@ def has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def _in_running_order(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
+def in_running_order(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
+    """The modules that a forward pass calls."""
     order: list[nn.Module] = []
     with ExitStack() as hooks, torch.no_grad(), in_eval_mode(backbone):
         for part in backbone.modules():

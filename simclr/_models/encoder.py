@@ -89,7 +89,7 @@ def embed_readable(encoder: Encoder, images: Any, strict: bool = False) -> Embed
             if not (rows := [row for row in range(len(batch)) if row not in failed]):
                 continue
             parts = [
-                network(_network_input(chunk, rows, each).to(device)).float().cpu()
+                network(network_input(chunk, rows, each).to(device)).float().cpu()
                 for network, chunk, each in zip(networks, chunks, members, strict=True)
             ]
             features.append(join_features(parts) if source.parts else parts[0])
@@ -108,7 +108,10 @@ def _decode(batch: list[Any], preprocessing: Preprocessing) -> Chunk:
     return chunk
 
 
-def _network_input(chunk: Chunk, rows: list[int], preprocessing: Preprocessing) -> Tensor:
+def network_input(
+    chunk: Chunk, rows: list[int] | np.ndarray, preprocessing: Preprocessing
+) -> Tensor:
+    """The normalised input for the images at these places in a decoded chunk."""
     facts = chunk.facts[rows]
     bounds = torch.from_numpy(preprocessing.bounds(facts))
     pixels = Pixels(torch.from_numpy(chunk.values[rows]), bounds, facts["size"])

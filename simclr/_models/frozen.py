@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from simclr._errors import UserError
+from simclr._models.architecture import DEPTHS
 from simclr._models.attention import PlainAttention
 from simclr._models.blocks import Cut, class_token_parts, first_token_only
 from simclr._models.encoder import Encoder, batch_for
@@ -65,6 +66,14 @@ class FrozenEncoder:
                     ) from error
             self._most_images = size // 2
 
+    def checked(self, features: Tensor) -> Tensor:
+        if not features.isfinite().all():
+            raise UserError(
+                f"{self.weights.origin} gives features that are not finite. Check dataset.mean, "
+                "dataset.std and the value ranges, or use an earlier checkpoint."
+            )
+        return features
+
     def _features(self, images: Tensor) -> Tensor:
         with (
             first_token_only(self._class_token_parts),  # found in float32, as the cuts are
@@ -103,7 +112,7 @@ class FrozenEncoder:
 
     @cached_property
     def _class_token_parts(self) -> list[nn.Module]:
-        if self.weights.is_custom:
+        if self.weights.is_custom or self.weights.architecture.readout == DEPTHS:
             return []
         backbones = [cut.backbone for cut in self._cuts or ()] or [self._encoder.backbone]
         return [part for each in backbones for part in class_token_parts(each, self._example[:1])]

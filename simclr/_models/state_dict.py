@@ -52,3 +52,15 @@ def load_exactly(module: nn.Module, state: State, problem: str) -> None:
 def under(prefix: str, state: State) -> State:
     """The tensors whose keys start with a prefix, without it."""
     return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+
+
+def with_shared_copies(state: State) -> State:
+    """The same state, in which equal matrices are one, and so are saved once."""
+    distinct: dict[tuple[object, ...], list[Tensor]] = {}
+
+    def first_equal(tensor: Tensor) -> Tensor:
+        alike = distinct.setdefault((tensor.shape, tensor.dtype, *tensor.ravel()[:4].tolist()), [])
+        alike.append(tensor)
+        return next((each for each in alike if each.equal(tensor)), tensor)
+
+    return {key: first_equal(x) if x.ndim > 1 else x for key, x in state.items()}

@@ -20,10 +20,11 @@ from simclr._errors import UserError, first_line
 from simclr._files import read_text
 from simclr._fingerprints import canonical_bytes
 from simclr._migrations import stored_history, stored_preprocessing
-from simclr._models.architecture import JOINED, Architecture, HeadShape
+from simclr._models.architecture import DEPTHS, JOINED, Architecture, HeadShape
 from simclr._models.backbones import build_backbone
+from simclr._models.depths import read_depths
 from simclr._models.ensemble import JoinedBackbone, common_input
-from simclr._models.network import count_features
+from simclr._models.network import count_features, example_for
 from simclr._models.state_dict import State, load_exactly, under
 from simclr._tensor_files import FORMAT, check_version, is_simclr_file, load_tensors
 
@@ -174,7 +175,14 @@ class Weights:
             with LOADING, torch.random.fork_rng(devices=[]):
                 backbone, features = build_backbone(self.architecture)
         load_exactly(backbone, self.backbone, f"{self.origin} does not fit {self.architecture}")
+        if self.architecture.readout == DEPTHS:
+            *sides, bands = self.preprocessing.input_shape
+            read_depths(backbone, example_for(backbone, bands, tuple(sides))[:1])
+            features = count_features(backbone, self.architecture, tuple(sides))
         return backbone, features
+
+    def with_readout(self, readout: str) -> "Weights":
+        return replace(self, architecture=replace(self.architecture, readout=readout))
 
     def digest(self) -> str:
         """A hash of the architecture and the tensors."""

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from simclr._data.image_set import ImageSet, in_batches, sample
+from simclr._data.preprocessing import Preprocessing
 from simclr._data.views.pipeline import RandomViews, center_view
 from simclr._randomness import FIXED_VIEWS
 
@@ -14,9 +15,10 @@ _DIM = 0.6  # deeper images with no highlights above this are brightened
 _GAP = 2
 
 
-def _shown(views: Tensor, images: ImageSet) -> Tensor:
+def as_rgb(views: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """The three bands to show of views [N, C, h, w]."""
     bands = views.shape[1]
-    is_sentinel = bands in _SENTINEL_2_BANDS and not images.preprocessing.bands
+    is_sentinel = bands in _SENTINEL_2_BANDS and not preprocessing.bands
     return views[:, _SENTINEL_2_RGB if is_sentinel else [b % bands for b in range(3)]].float().cpu()
 
 
@@ -27,14 +29,14 @@ def _gain(images: ImageSet) -> float:
     splits = images.splits
     rows = np.union1d(splits.train, splits.unlabeled)
     pixels = images.pixels(sample(rows if len(rows) else np.union1d(splits.valid, splits.test), 32))
-    shown = _shown(center_view(pixels, images.preprocessing), images)
+    shown = as_rgb(center_view(pixels, images.preprocessing), images.preprocessing)
     highlight = float(np.quantile(shown, 0.995))
     return 1 / highlight if 0 < highlight < _DIM else 1.0
 
 
 def _to_rgb(views: Tensor, side: int, images: ImageSet) -> Tensor:
     """Views [N, C, h, w] in [0, 1] as bytes [N, 3, side, side]."""
-    rgb = _gain(images) * _shown(views, images)
+    rgb = _gain(images) * as_rgb(views, images.preprocessing)
     height, width = (max(1, round(side * size / max(rgb.shape[2:]))) for size in rgb.shape[2:])
     rgb = F.interpolate(rgb, (height, width), mode="bilinear", antialias=True)
     rgb = F.pad(rgb, [0, side - width, 0, side - height], value=1)

@@ -25,7 +25,10 @@ _FREE = (
 # So may these, since the data is compared by its content.
 SOURCE_KEYS = tuple(
     f"dataset.{key}"
-    for key in ("source", "unlabeled", "root", "labels", "layout", "encoding", "max_unreadable")
+    for key in (
+        *("source", "more_sources", "unlabeled", "root"),
+        *("labels", "layout", "encoding", "max_unreadable"),
+    )
 )
 
 

@@ -73,6 +73,11 @@ class Catalog:
         return len(self.names) - self.appended
 
     @property
+    def labelled_count(self) -> int:
+        """About how many images have a label. Without a column of classes, all of the source's."""
+        return sum(map(bool, self.labels)) if self.labels else self.own_count
+
+    @property
     def bags(self) -> list[str] | None:
         """What `level=group` pools: the slides, unless a setting names the groups."""
         return self.chosen_groups or self.slides or self.groups

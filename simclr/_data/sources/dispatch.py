@@ -28,6 +28,7 @@ from simclr._data.sources.catalog import (
 from simclr._data.sources.groups import leave_out_shared_groups, set_groups
 from simclr._data.sources.labels import clear_placeholders
 from simclr._data.sources.parquet import read_parquet
+from simclr._data.sources.several import with_more_labels
 from simclr._data.sources.tables import MissingColumnError
 from simclr._data.sources.tree import (
     CUT_SLIDES,
@@ -51,20 +52,31 @@ def with_absolute_paths(settings: DatasetSettings) -> DatasetSettings:
         if paths[key] == FROM_PYTHON or _is_named(paths[key]):
             del paths[key]
     return settings.updated(
-        **{key: os.path.abspath(os.path.expanduser(path)) for key, path in paths.items() if path}
+        **{key: _absolute(path) for key, path in paths.items() if path},
+        more_sources=[
+            name if _is_named(name) else _absolute(name) for name in settings.more_sources
+        ],
     )
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def source_name(settings: DatasetSettings) -> str:
     names = {None: "the bundled Fashion-MNIST sample", FROM_PYTHON: "data from Python"}
-    return names.get(settings.source, str(settings.source))
+    return " and ".join([names.get(settings.source, str(settings.source)), *settings.more_sources])
 
 
 def open_catalog(settings: DatasetSettings, python_data: Any = None) -> Catalog:
-    """Opens the source, followed by the images of `dataset.unlabeled`."""
+    """Opens the sources, followed by the images of `dataset.unlabeled`."""
     if not isinstance(python_data, WithUnlabeled):
         python_data = WithUnlabeled(python_data, None)
     catalog = _open_one(settings.updated(unlabeled=None), python_data.data)
+    for source in settings.more_sources:
+        catalog = with_more_labels(
+            catalog, _open_further(settings.updated(source=source), None), source
+        )
     if not (name := settings.unlabeled):
         return catalog
     if name == FROM_PYTHON and python_data.unlabeled is None:
@@ -72,7 +84,7 @@ def open_catalog(settings: DatasetSettings, python_data: Any = None) -> Catalog:
         return catalog
     own = {"labels": "none", "classes": None, "label_column": None, "target_column": None}
     try:
-        other = _open_unlabeled(settings.updated(source=name, **own), python_data.unlabeled)
+        other = _open_further(settings.updated(source=name, **own), python_data.unlabeled)
     except UserError as error:
         raise UserError(
             f"dataset.unlabeled: {error} To go without these images, set dataset.unlabeled=null."
@@ -81,12 +93,12 @@ def open_catalog(settings: DatasetSettings, python_data: Any = None) -> Catalog:
     return with_unlabeled(catalog, other, prefix, bool(settings.infer))
 
 
-def _open_unlabeled(settings: DatasetSettings, python_data: Any) -> Catalog:
-    """Opens the second source, without those of the first's columns and root that do not fit."""
+def _open_further(settings: DatasetSettings, python_data: Any) -> Catalog:
+    """Opens a further source, without those of the first's columns and root that do not fit."""
     try:
         catalog = _open_one(settings, python_data)
     except MissingColumnError as error:
-        return _open_unlabeled(settings.updated(**{error.key: None}), python_data)
+        return _open_further(settings.updated(**{error.key: None}), python_data)
     if not settings.root or not isinstance(reader := catalog.reader, FileReader):
         return catalog
     is_found = any(os.path.exists(reader.path(row)) for row in range(len(catalog.names)))

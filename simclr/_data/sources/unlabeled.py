@@ -25,7 +25,9 @@ class WithUnlabeled:
 
 
 @dataclass
-class _BothReader:
+class BothReader:
+    """Reads the rows of one source, followed by some of another."""
+
     first: Reader
     count: int
     second: Reader
@@ -43,7 +45,7 @@ class _BothReader:
 
 def file_of(reader: Reader, row: int) -> str | None:
     """The path of an image that is a file of its own."""
-    if isinstance(reader, _BothReader):
+    if isinstance(reader, BothReader):
         return file_of(*reader.place(row))
     if isinstance(reader, FileReader) and reader.names[row] not in reader.bands:
         return reader.path(row)
@@ -75,7 +77,7 @@ def with_unlabeled(own: Catalog, other: Catalog, prefix: str, infer: bool) -> Ca
     sets = own.label_sets
     return replace(
         own,
-        reader=_BothReader(own.reader, count, other.reader, np.array(rows, np.int64)),
+        reader=BothReader(own.reader, count, other.reader, np.array(rows, np.int64)),
         names=own.names + [f"{name} (unlabelled)" if name in taken else name for name in names],
         stamps=stamps,
         labels=own.labels and own.labels + blanks,

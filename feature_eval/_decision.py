@@ -1,0 +1,109 @@
+"""The decision: shifts a head's bias, so that it favours rare classes or catches enough of one.
+
+It lives in the head, so `predict`, Python and ONNX all take the likeliest class, and agree.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval._data import EvalData, Folds
+from feature_eval._head import Head
+from feature_eval._result import Result
+from feature_eval._settings import DecisionSettings
+from simclr._console import counted, some
+from simclr._errors import UserError
+
+_RISK = 0.05  # that the true recall is below the target
+
+
+class Decision(NamedTuple):
+    """What is added to each class's logit, and what a Result is to say of it."""
+
+    shift: Tensor | float = 0.0
+    details: dict[str, Any] | None = None
+
+    def applied_to(self, head: Head) -> Head:
+        return replace(head, bias=head.bias + self.shift)
+
+    def noted_in(self, result: Result) -> Result:
+        return result.with_details(decision=self.details) if self.details else result
+
+
+def check_target(settings: DecisionSettings, data: EvalData, folds: Folds) -> None:
+    """Refuses a target that no threshold can be found for. Call it before any long work."""
+    if not settings.target_class:
+        return
+    if settings.target_class not in data.task.classes:
+        raise UserError(
+            f"target_class is {settings.target_class}, and the classes are "
+            f"{some(data.task.classes, 10)}. Name one of them."
+        )
+    if len(np.unique(data.independent_units(_positives(settings, data, folds)))) < 2:
+        raise UserError(f"{_too_few(settings, data, folds)}. Add labels, or drop target_class.")
+
+
+def decide(
+    settings: DecisionSettings, data: EvalData, folds: Folds, outputs: Tensor | None
+) -> Decision:
+    """`outputs` are the calibrated logits of the folds' held-out rows."""
+    if not settings.shifts_decision:
+        return Decision()
+    shift = torch.zeros(data.task.width)
+    details = settings.model_dump(include={"class_weights", "target_class", "target_recall"})
+    if settings.class_weights == "balanced":
+        counts = torch.from_numpy(np.bincount(data.targets[data.train], minlength=len(shift)))
+        shift -= (counts / counts.max()).log().nan_to_num(neginf=0)
+    if not (settings.target_class and settings.target_recall):
+        return Decision(shift, details)
+    check_target(settings, data, folds)
+    assert outputs is not None
+    target = data.task.classes.index(settings.target_class)
+    own = margins_of(outputs + shift, target)[data.targets[folds.held_out] == target]
+    count = len(np.unique(data.independent_units(_positives(settings, data, folds))))
+    shift[target] += max(0.0, -_lower_limit(own, count, settings.target_recall))
+    details["threshold"] = round(float(torch.sigmoid(-shift[target])), 6)
+    if count < _needed(settings.target_recall):
+        details["doubt"] = f"{_too_few(settings, data, folds)}, so the threshold is an estimate"
+    return Decision(shift, details)
+
+
+def margins_of(logits: Tensor, target: int) -> np.ndarray:
+    """By how much one class leads the best of the others. It is called where that is above 0."""
+    others = logits.index_fill(1, torch.tensor([target]), -math.inf).amax(dim=1)
+    return (logits[:, target] - others).double().numpy()
+
+
+def _lower_limit(margins: np.ndarray, count: int, recall: float) -> float:
+    """What a share `recall` of new margins exceed, but for _RISK. `count` are independent."""
+    from scipy.stats import binom, nct, norm
+
+    # Below the limit may lie so many of ours that even more would be usual at this recall.
+    if misses := int(binom.ppf(_RISK, count, 1 - recall)):
+        return float(np.quantile(margins, misses / (count + 1), method="weibull"))
+    factor = nct.ppf(1 - _RISK, count - 1, norm.ppf(recall) * count**0.5) / count**0.5
+    return float(min(margins.min(), margins.mean() - factor * margins.std(ddof=1)))
+
+
+def _needed(recall: float) -> int:
+    """The fewest held-out images whose lowest margin is such a limit."""
+    return math.ceil(math.log(_RISK) / math.log(recall))
+
+
+def _positives(settings: DecisionSettings, data: EvalData, folds: Folds) -> np.ndarray:
+    rows = np.unique(folds.held_out) if folds.pairs else data.train[:0]
+    return rows[data.targets[rows] == data.task.classes.index(str(settings.target_class))]
+
+
+def _too_few(settings: DecisionSettings, data: EvalData, folds: Folds) -> str:
+    assert settings.target_recall
+    count = len(np.unique(data.independent_units(_positives(settings, data, folds))))
+    return (
+        f"a recall of {100 * settings.target_recall:g}% can be promised only with "
+        f"{_needed(settings.target_recall):,} held-out labels of {settings.target_class}, and "
+        f"{folds.description} has {counted(count, 'independent one')}"
+    )

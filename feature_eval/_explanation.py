@@ -1,0 +1,127 @@
+"""Heat maps: where in an image a classifier's answer comes from.
+
+A patch counts by the gradient of the answer times how the patch differs from the image's mean one,
+summed over all blocks. That needs one backward pass, and suits ResNets, ViTs and joins alike.
+"""
+
+import math
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from feature_eval._classifier import Classifier
+from feature_eval._tasks.classification import Classification
+from simclr._data.preprocessing import DecodeSpec
+from simclr._data.sources.catalog import Reader
+from simclr._data.workers import decode_chunks
+from simclr._models.blocks import blocks_in_order
+from simclr._models.encoder import network_input
+from simclr._models.ensemble import JoinedBackbone
+from simclr._models.network import example_for
+from simclr._models.resampling import Preprocess
+from simclr._monitor.thumbnails import as_rgb
+
+_LONGEST, _SHORTEST_SHOWN = 512, 224  # the longer side of an image, and of its picture
+_OPACITY = 0.65
+
+
+class Explainer:
+    """Makes a classifier's heat maps, on the CPU. One thread may use it at a time."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        weights, self._head = classifier.weights, classifier.head
+        self._preprocessing = weights.preprocessing
+        backbone = weights.build()[0].eval().requires_grad_(False)
+        is_joined = isinstance(backbone, JoinedBackbone)
+        self._network = (
+            backbone if is_joined else nn.Sequential(Preprocess(self._preprocessing), backbone)
+        )
+        parts = backbone.parts if isinstance(backbone, JoinedBackbone) else [backbone]
+        self._blocks = {}
+        for part, member in zip(parts, weights.members(), strict=True):
+            *sides, bands = member.preprocessing.input_shape
+            self._blocks[part] = blocks_in_order(part, example_for(part, bands, tuple(sides))[:1])
+
+    def picture(self, reader: Reader, row: int, size: np.ndarray) -> Image.Image:
+        """An image of this height and width, with its heat map over it."""
+        image = self.whole_image(reader, row, size)
+        heat, colours = self.heat(image)[None, None], as_rgb(image, self._preprocessing)
+        both = torch.cat([heat / heat.max().clamp(min=1e-30), colours], dim=1)
+        zoom = max(1, _SHORTEST_SHOWN / max(image.shape[2:]))
+        shown = F.interpolate(both, scale_factor=zoom, mode="bilinear")[0].permute(1, 2, 0)
+        share, below = np.split(shown.clamp(0, 1).numpy(), [1], axis=2)
+        above = np.asarray(colormaps["turbo"](0.5 + share[..., 0] / 2.2))[..., :3]
+        mixed = below + _OPACITY * share**0.7 * (above - below)
+        return Image.fromarray((255 * mixed).round().astype(np.uint8))
+
+    def whole_image(self, reader: Reader, row: int, size: np.ndarray) -> Tensor:
+        """[1, C, H, W] in [0, 1], uncropped."""
+        bands = self._preprocessing.input_shape[2]
+        height, width = (
+            (size * min(1, _LONGEST / size.max())).round().clip(min=1).astype(int).tolist()
+        )
+        plain = replace(
+            self._preprocessing,
+            input_shape=(height, width, bands),
+            stored_size=(height, width),
+            center_crop=1.0,
+            mean=(0.0,) * bands,
+            std=(1.0,) * bands,
+        )
+        (chunk,) = decode_chunks(reader, DecodeSpec.of(plain), [np.array([row])], 0, shared=False)
+        chunk.facts["size"] = height, width
+        return network_input(chunk, [0], plain).contiguous()
+
+    @torch.enable_grad()
+    def heat(self, image: Tensor) -> Tensor:
+        """[H, W]: how much each pixel speaks for the likeliest class, or for a higher value."""
+        image = image.clone().requires_grad_()
+        passes: list[tuple[nn.Module, Tensor, list[Tensor]]] = []
+
+        def begin(part: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            passes.append((part, inputs[0], []))
+
+        def note(_: nn.Module, __: Any, output: Any) -> None:
+            passes[-1][2].append(output[0] if isinstance(output, tuple) else output)
+
+        with ExitStack() as hooks:
+            for part, blocks in self._blocks.items():
+                hooks.enter_context(part.register_forward_pre_hook(begin))
+                for block in blocks:
+                    hooks.enter_context(block.register_forward_hook(note))
+            outputs = self._head(self._network(image))[0]
+        answer = outputs.max() - outputs.mean() * isinstance(self._head.task, Classification)
+        activations = [each for *_, found in passes for each in found]
+        gradients = iter(torch.autograd.grad(answer, activations, retain_graph=True))
+        heats = []
+        for part, inputs, found in passes:
+            maps = [_relevance(part, each, next(gradients), inputs.shape[2:]) for each in found]
+            count = len(self._blocks[part])  # any more are of a pass over the mirror image
+            maps[count:] = [each.flip(3) for each in maps[count:]]
+            heats.append(torch.stack(maps).sum(dim=0).expand_as(inputs))
+        # Resizing and cropping are linear, so their gradient carries each map back to the image.
+        (heat,) = torch.autograd.grad([inputs for _, inputs, _ in passes], image, heats)
+        return heat[0].sum(dim=0).clamp(min=0)
+
+
+def _relevance(part: nn.Module, activation: Tensor, gradient: Tensor, size: torch.Size) -> Tensor:
+    """[1, 1, H, W], which sums to what the block's patches add to the answer."""
+    activation, gradient = (_as_maps(each.detach(), part, size) for each in (activation, gradient))
+    found = (gradient * (activation - activation.mean(dim=(2, 3), keepdim=True))).sum(1, True)
+    return F.interpolate(found, size, mode="bilinear") * found.numel() / size.numel()
+
+
+def _as_maps(values: Tensor, part: nn.Module, size: torch.Size) -> Tensor:
+    """A block's output as [1, C, h, w], without the class token and registers that lead it."""
+    if values.ndim == 4:
+        return values.permute(0, 3, 1, 2) if getattr(part, "output_fmt", "") == "NHWC" else values
+    height = math.isqrt(values.shape[1] * size[0] // size[1])
+    width = height * size[1] // size[0]
+    return values[:, -height * width :].mT.unflatten(2, (height, width))

@@ -1,0 +1,155 @@
+"""Search: the trials of a fit so far, which tell what the remaining time is best spent on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from feature_eval._data import EvalData, Folds
+from feature_eval._familiarity import ENOUGH_ROWS
+from feature_eval._fit.encoder import FitEncoder, cost_of, embed_for
+from feature_eval._fit.ensemble import Ensemble
+from feature_eval._fit.job import FitJob
+from feature_eval._fit.trial import Trial
+from feature_eval._tasks.classification import Classification
+from simclr._console import notice
+from simclr._errors import UserError
+
+# The most of the budget for scoring the classifier, for its baseline, and for its novelty.
+TEST_SHARE, START_SHARE, NOVELTY_SHARE = 0.3, 0.12, 0.04
+_SPREADING_SHARE = 0.1  # that training leaves for it
+_REPEATS, _REPEATED_UP_TO, _ONE_FOLD_FROM = 2, 500, 1000  # cross-validations, and labels
+_MOST_SPREAD, _SPREAD_A_SECOND = 20_000, 4  # images. Their heads take time too
+_SAVING_SECONDS, _SAVING_SHARE, _REPORT_IMAGES = 3.0, 0.01, 45
+
+
+class Search:
+    """Judges each encoder on the same held-out labels. It holds no test image."""
+
+    def __init__(self, job: FitJob, data: EvalData, folds: Folds) -> None:
+        self.job, self.folds, self._tested = job, folds, len(data.test)
+        self.data = replace(data, test=data.test[:0])
+        self.trials: list[Trial] = []
+        self.ensemble: Ensemble | None = None
+
+    @property
+    def encoders(self) -> list[FitEncoder]:
+        return list(dict.fromkeys(trial.encoder for trial in self.trials))
+
+    @property
+    def start(self) -> FitEncoder | None:
+        """The first of the given encoders."""
+        return self.trials[0].encoder if self.job.inputs.encoders else None
+
+    @property
+    def best(self) -> Trial:
+        return min(self.trials, key=lambda trial: trial.loss)
+
+    @property
+    def labels(self) -> int:
+        return len(self.data.train) + len(self.data.valid)
+
+    def judge(self, encoder: FitEncoder) -> list[Trial]:
+        """A trial for each readout, with as many labels as there is time to embed."""
+        most_labels = encoder.most_labels
+        held_out = np.intersect1d(self.folds.held_out, self.data.train)
+        others = np.setdiff1d(self.data.train, held_out)
+        if most_labels and most_labels < self.labels and len(self.folds.pairs) == 1:
+            fewest = 2 * self.data.task.width
+            count = max(most_labels - len(self.folds.held_out), most_labels // 2, fewest)
+            others = self.data.at_most(self.folds.pairs[0][0], count, self.job.settings.seed)
+        train = np.union1d(held_out, others)
+        data = replace(self.data, train=train, unlabeled=train[:0])
+        return [Trial.of(encoder, each, data, self.folds, self.job) for each in encoder.readouts]
+
+    def add(self, trials: Sequence[Trial]) -> None:
+        self.trials += trials
+        self.ensemble = self.with_also([])
+
+    def with_also(self, trials: Sequence[Trial]) -> Ensemble:
+        return Ensemble.of([*self.trials, *trials], self.data, self.folds)
+
+    # Time
+
+    def seconds_to_save(self) -> float:
+        """What the steps after scoring take: the last heads, the files and the report."""
+        kept = self.ensemble.weights if self.ensemble else {}
+        heads = sum(trial.seconds for trial in kept) / 2
+        pictures = _REPORT_IMAGES * cost_of(self.ensemble.encoders if self.ensemble else [])
+        return _SAVING_SECONDS + _SAVING_SHARE * self.job.budget + heads + pictures
+
+    def seconds_free(self, added_cost: float = 0) -> float:
+        """The time that finishing leaves, if the classifier cost that much more an image."""
+        kept, budget = self.ensemble.encoders if self.ensemble else [], self.job.budget
+        cost, start = cost_of(kept) + added_cost, self.start
+        finishing = min(self._tested * cost, TEST_SHARE * budget) + self.seconds_to_save()
+        if start and start not in kept:
+            finishing += min(self._tested * start.cost, START_SHARE * budget)
+        unlabelled = min(len(self.data.unlabeled), max(0, ENOUGH_ROWS - self.labels))
+        return self.job.seconds_left - finishing - min(unlabelled * cost, NOVELTY_SHARE * budget)
+
+    def seconds_to_spread(self) -> float:
+        """What training is to leave for it: nothing, if that would reach too few images."""
+        most, count = _SPREADING_SHARE * self.job.budget, len(self._spread_rows())
+        costs = (trial.encoder.cost for trial in self._to_spread())
+        return min(most, count * sum(x for x in costs if 2 * self._fewest_spread() * x < most))
+
+    # Spreading
+
+    def spread(self) -> None:
+        """Passes the labels on to unlabelled images for the kept encoders, while time lasts."""
+        rows, trials = self._spread_rows(), self._to_spread()
+        fewest = self._fewest_spread()
+        for done, trial in enumerate(trials):
+            encoder = trial.encoder
+            seconds = 0.8 * self.seconds_free() / (len(trials) - done)
+
+            def embed(encoder: FitEncoder = encoder, seconds: float = seconds) -> int:
+                return (
+                    embed_for(seconds, [encoder], rows, 0) if seconds > fewest * encoder.cost else 0
+                )
+
+            if count := min(len(rows), self.job.count(f"spread for {encoder.name}", embed)):
+                notice(f"spreading the labels over {count:,} images, for {encoder.name}")
+                data = replace(trial.data, unlabeled=np.sort(rows[:count]))
+                self.add([Trial.of(encoder, trial.readout, data, self.folds, self.job)])
+
+    def _fewest_spread(self) -> int:
+        return min(max(len(self.data.train), ENOUGH_ROWS), len(self._spread_rows()))
+
+    def _spread_rows(self) -> np.ndarray:
+        most = min(_MOST_SPREAD, max(ENOUGH_ROWS, int(_SPREAD_A_SECOND * self.job.budget)))
+        return self.job.shuffled(self.data.unlabeled)[:most]
+
+    def _to_spread(self) -> list[Trial]:
+        """The best trial of each kept encoder that no label has trained, the cheapest first."""
+        is_worth_it = len(self._spread_rows()) >= len(self.data.train)
+        if not (self.ensemble and is_worth_it and isinstance(self.data.task, Classification)):
+            return []
+        best = {trial.encoder: trial for trial in reversed(self.ensemble.weights)}
+        trials = [trial for encoder, trial in best.items() if not encoder.stand_ins]
+        return sorted(trials, key=lambda trial: trial.encoder.cost)
+
+
+def folds_for(data: EvalData, seed: int, most_held_out: int | None = None) -> Folds:
+    """The folds that every trial meets. With many labels, or a limit, there is one."""
+    count = len(data.train)
+    # A threshold for a rare class needs every label of it.
+    is_one_fold = most_held_out is not None or (count >= _ONE_FOLD_FROM and _is_plenty(data))
+    repeats = _REPEATS if count <= _REPEATED_UP_TO and not is_one_fold else 1
+    folds = (
+        data.folds(seed) if len(data.valid) else data.cross_validation(seed, repeats, is_one_fold)
+    )
+    if not folds.pairs:
+        raise UserError(
+            "fit must hold some labels out to compare models, and outside the test split no "
+            "class has two, or all lie in one group. Label more images, or use "
+            "feature_eval.linear with one encoder."
+        )
+    pairs = [(rows, data.at_most(held_out, most_held_out, seed)) for rows, held_out in folds.pairs]
+    return folds._replace(pairs=pairs)
+
+
+def _is_plenty(data: EvalData) -> bool:
+    counts = np.bincount(data.task.strata(data.targets[data.train]))
+    return bool(counts[counts > 0].min() >= _ONE_FOLD_FROM / 3)

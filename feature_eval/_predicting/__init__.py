@@ -1,0 +1,1 @@
+"""The parts of `predict`: it streams features, and writes rows that a kill does not lose."""
