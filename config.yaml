@@ -65,6 +65,8 @@ own_parts: []
 dataset:
   # The images; the same as `--data`. `null` is the bundled Fashion-MNIST sample.
   source: null
+  # Further labelled sources, which are read as one with the first, as in `fit --data A B`.
+  more_sources: []
   # A second source, whose images are for training only and count as unlabelled.
   unlabeled: null
   # The folder that a list's paths start from, or that a named data set is kept in.

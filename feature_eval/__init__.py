@@ -1,6 +1,7 @@
 """Evaluation of encoders. The names in `__all__` are the public API; all else is private."""
 
 from feature_eval._api import (
+    distill_classifier,
     extract_features,
     fine_tune,
     fit_classifier,
@@ -10,6 +11,7 @@ from feature_eval._api import (
 )
 
 __all__ = [
+    "distill_classifier",
     "extract_features",
     "fine_tune",
     "fit_classifier",

@@ -107,8 +107,25 @@ def fit_classifier(
     )
 
 
+def distill_classifier(
+    ckpt: Location,
+    data: Any = None,
+    unlabeled: Any = None,
+    *,
+    out: Location | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Teaches a small model what a classifier knows, and returns what results.json holds."""
+    started = time.monotonic()
+    from feature_eval._commands.distill import distill
+
+    call = Call.from_python(ckpt, data, out, settings).with_unlabeled(unlabeled)
+    return distill(call, resume, started)
+
+
 def load_classifier(folder: Location, **preprocessing: Any) -> "Classifier":
-    """Opens the classifier that a probe, a fine-tune or a fit saved.
+    """Opens the classifier that a probe, a fine-tune, a fit or a distillation saved.
 
     Keywords such as `uint16_range` replace its preprocessing, as for `simclr.load_encoder`.
     """

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from feature_eval._settings import TaskSettings
+    from simclr._config.dataset import DatasetSettings
     from simclr._config.fields import Section
     from simclr._config.layers import Layer
 
@@ -66,6 +67,13 @@ class Call:
         layer = self.layer | {"dataset.unlabeled": as_source["dataset.source"]}
         data = self.python_data if objects is None else WithUnlabeled(self.python_data, objects)
         return replace(self, layer=layer, python_data=data)
+
+    def with_sources_of(self, dataset: "DatasetSettings") -> "Call":
+        """The call with a resumed run's images, where it names none."""
+        from simclr._config.layers import from_python
+
+        stated = {f"dataset.{key}": getattr(dataset, key) for key in ("source", "unlabeled")}
+        return replace(self, layer=from_python(stated) | self.layer)
 
     def settings(self, schema: type[S]) -> S:
         from simclr._config.layers import load_settings

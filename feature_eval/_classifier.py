@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from simclr._config.dataset import DatasetSettings
 from simclr._console import say, some
 from simclr._errors import UserError
 from simclr._export.exporter import write_export
+from simclr._fingerprints import fingerprint
 from simclr._models.encoder import Encoder, embed_readable
 from simclr._models.loading import adjusted
 from simclr._models.state_dict import with_shared_copies
@@ -35,6 +37,7 @@ class Classifier:
     weights: Weights
     head: Head
     novelty: Novelty | None = None  # a regressor has none, nor has one from an earlier release
+    scored_head: Head | None = None  # as it was before it was fitted on its test labels too
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], dataset: DatasetSettings) -> Self:
@@ -48,21 +51,42 @@ class Classifier:
                 "--ckpt, or score it on features with score_only=true."
             )
         weights = adjusted(Weights.from_content(content, str(path)), dataset)
-        return cls(with_fixed_size(weights), head, Novelty.from_content(content))
+        scored = Head.from_content(content["scored"], name) if "scored" in content else None
+        return cls(with_fixed_size(weights), head, Novelty.from_content(content), scored)
 
     def to_content(self) -> dict[str, Any]:
         weights = replace(self.weights, backbone=with_shared_copies(self.weights.backbone))
+        return weights.to_content() | self.beside_weights()
+
+    def beside_weights(self) -> dict[str, Any]:
+        """What a model.pt holds beyond an encoder.pt."""
         novelty = self.novelty.to_content() if self.novelty else {}
-        return weights.to_content() | self.head.to_content() | novelty
+        scored = {"scored": self.scored_head.to_content()} if self.scored_head else {}
+        return self.head.to_content() | novelty | scored
+
+    def as_scored(self) -> Self:
+        """The classifier that its test images can judge."""
+        return replace(self, head=self.scored_head or self.head, scored_head=None)
+
+    @property
+    def file(self) -> Path:
+        """The one that it was loaded from."""
+        return Path(self.weights.origin)
+
+    def digest(self) -> str:
+        head = self.head
+        return fingerprint(
+            self.weights.digest(), head.weight.numpy(), head.bias.numpy(), *self.classes
+        )
 
     def save(self, folder: Path) -> None:
         save_tensors(self.to_content(), RunFolder(folder).model)
 
-    def export(self, path: Path) -> None:
+    def export(self, path: Path, rewrite: Callable[[Path], str] | None = None) -> None:
         """Writes an ONNX file that gives, for decoded images, what `predict` gives."""
         head = OnnxHead(self.head, self.novelty)
         metadata = {"task": self.head.task.name, "classes": json.dumps(self.classes)}
-        write_export(self.weights, "onnx", path, head, metadata)
+        write_export(self.weights, "onnx", path, head, metadata, rewrite)
         classes = f", of {some(self.classes, 10)}" if self.classes else ""
         say(f"Its outputs are `features` and `{head.output_name}`{classes}.")
         if self.novelty:

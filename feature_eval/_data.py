@@ -7,6 +7,7 @@ import numpy as np
 
 from feature_eval._examples import Examples
 from feature_eval._features import FeatureStore
+from feature_eval._head import Head
 from feature_eval._inputs import Inputs, collecting_warnings
 from feature_eval._leakage import Identities, Leaks, announce, find_leaks, is_repeat
 from feature_eval._settings import LabelSettings
@@ -189,6 +190,16 @@ class EvalData:
         assert self.identities
         seen = self.identities.unseen().seen_by(history)
         return seen.is_fitted.astype(int) + seen.model_saw_label
+
+    def for_head(self, head: Head) -> Self:
+        """The data with its classes numbered as a saved head's are."""
+        task, used = head.task, np.concatenate([self.train, self.valid, self.test])
+        if unknown := sorted({*self.task.classes_in(self.targets[used])} - {*task.classes}):
+            raise UserError(
+                f"{head.name} does not know the classes {some(unknown)}; it has "
+                f"{some(task.classes)}. Rename them to match, or leave them out."
+            )
+        return replace(self, task=task, targets=task.convert_targets(self.targets, self.task))
 
     def starting_from(self, head: History) -> Self:
         """Also keeps the labels of an initial head from judging, where a fit stays near it."""

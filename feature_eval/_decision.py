@@ -15,7 +15,7 @@ from feature_eval._data import EvalData, Folds
 from feature_eval._head import Head
 from feature_eval._result import Result
 from feature_eval._settings import DecisionSettings
-from simclr._console import counted, some
+from simclr._console import some
 from simclr._errors import UserError
 
 _RISK = 0.05  # that the true recall is below the target
@@ -43,8 +43,12 @@ def check_target(settings: DecisionSettings, data: EvalData, folds: Folds) -> No
             f"target_class is {settings.target_class}, and the classes are "
             f"{some(data.task.classes, 10)}. Name one of them."
         )
-    if len(np.unique(data.independent_units(_positives(settings, data, folds)))) < 2:
+    if not can_decide(settings, data, folds):
         raise UserError(f"{_too_few(settings, data, folds)}. Add labels, or drop target_class.")
+
+
+def can_decide(settings: DecisionSettings, data: EvalData, folds: Folds) -> bool:
+    return _held_out_positives(settings, data, folds) >= 2
 
 
 def decide(
@@ -64,7 +68,7 @@ def decide(
     assert outputs is not None
     target = data.task.classes.index(settings.target_class)
     own = margins_of(outputs + shift, target)[data.targets[folds.held_out] == target]
-    count = len(np.unique(data.independent_units(_positives(settings, data, folds))))
+    count = _held_out_positives(settings, data, folds)
     shift[target] += max(0.0, -_lower_limit(own, count, settings.target_recall))
     details["threshold"] = round(float(torch.sigmoid(-shift[target])), 6)
     if count < _needed(settings.target_recall):
@@ -94,16 +98,17 @@ def _needed(recall: float) -> int:
     return math.ceil(math.log(_RISK) / math.log(recall))
 
 
-def _positives(settings: DecisionSettings, data: EvalData, folds: Folds) -> np.ndarray:
+def _held_out_positives(settings: DecisionSettings, data: EvalData, folds: Folds) -> int:
+    """The images or groups of the target class that can show its recall."""
     rows = np.unique(folds.held_out) if folds.pairs else data.train[:0]
-    return rows[data.targets[rows] == data.task.classes.index(str(settings.target_class))]
+    rows = rows[data.targets[rows] == data.task.classes.index(str(settings.target_class))]
+    return len(np.unique(data.independent_units(rows))) if len(rows) else 0
 
 
 def _too_few(settings: DecisionSettings, data: EvalData, folds: Folds) -> str:
     assert settings.target_recall
-    count = len(np.unique(data.independent_units(_positives(settings, data, folds))))
     return (
-        f"a recall of {100 * settings.target_recall:g}% can be promised only with "
-        f"{_needed(settings.target_recall):,} held-out labels of {settings.target_class}, and "
-        f"{folds.description} has {counted(count, 'independent one')}"
+        f"to promise a recall of {100 * settings.target_recall:g}%, at least "
+        f"{_needed(settings.target_recall):,} labelled images of {settings.target_class} are "
+        f"needed among the held-out ones, and it had {_held_out_positives(settings, data, folds):,}"
     )

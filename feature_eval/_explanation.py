@@ -6,7 +6,6 @@ summed over all blocks. That needs one backward pass, and suits ResNets, ViTs an
 
 import math
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,17 +17,15 @@ from torch.nn import functional as F
 
 from feature_eval._classifier import Classifier
 from feature_eval._tasks.classification import Classification
-from simclr._data.preprocessing import DecodeSpec
 from simclr._data.sources.catalog import Reader
-from simclr._data.workers import decode_chunks
 from simclr._models.blocks import blocks_in_order
-from simclr._models.encoder import network_input
+from simclr._models.encoder import whole_image
 from simclr._models.ensemble import JoinedBackbone
 from simclr._models.network import example_for
 from simclr._models.resampling import Preprocess
 from simclr._monitor.thumbnails import as_rgb
 
-_LONGEST, _SHORTEST_SHOWN = 512, 224  # the longer side of an image, and of its picture
+_SHORTEST_SHOWN = 224  # for the longer side of a picture
 _OPACITY = 0.65
 
 
@@ -49,9 +46,10 @@ class Explainer:
             *sides, bands = member.preprocessing.input_shape
             self._blocks[part] = blocks_in_order(part, example_for(part, bands, tuple(sides))[:1])
 
-    def picture(self, reader: Reader, row: int, size: np.ndarray) -> Image.Image:
-        """An image of this height and width, with its heat map over it."""
-        image = self.whole_image(reader, row, size)
+    def picture(self, reader: Reader, row: int) -> Image.Image:
+        """A readable image, with its heat map over it."""
+        image = whole_image(reader, row, self._preprocessing)
+        assert image is not None
         heat, colours = self.heat(image)[None, None], as_rgb(image, self._preprocessing)
         both = torch.cat([heat / heat.max().clamp(min=1e-30), colours], dim=1)
         zoom = max(1, _SHORTEST_SHOWN / max(image.shape[2:]))
@@ -60,24 +58,6 @@ class Explainer:
         above = np.asarray(colormaps["turbo"](0.5 + share[..., 0] / 2.2))[..., :3]
         mixed = below + _OPACITY * share**0.7 * (above - below)
         return Image.fromarray((255 * mixed).round().astype(np.uint8))
-
-    def whole_image(self, reader: Reader, row: int, size: np.ndarray) -> Tensor:
-        """[1, C, H, W] in [0, 1], uncropped."""
-        bands = self._preprocessing.input_shape[2]
-        height, width = (
-            (size * min(1, _LONGEST / size.max())).round().clip(min=1).astype(int).tolist()
-        )
-        plain = replace(
-            self._preprocessing,
-            input_shape=(height, width, bands),
-            stored_size=(height, width),
-            center_crop=1.0,
-            mean=(0.0,) * bands,
-            std=(1.0,) * bands,
-        )
-        (chunk,) = decode_chunks(reader, DecodeSpec.of(plain), [np.array([row])], 0, shared=False)
-        chunk.facts["size"] = height, width
-        return network_input(chunk, [0], plain).contiguous()
 
     @torch.enable_grad()
     def heat(self, image: Tensor) -> Tensor:

@@ -128,9 +128,13 @@ class EncoderFeatures(_ComputedFeatures):
             for each in self.weights.members()
         ]
 
-    @property
+    @cached_property
     def widths(self) -> tuple[int, ...]:
         return tuple(member.frozen.width for member in self._members)
+
+    def free_networks(self) -> None:
+        """Frees their memory. They are built again if more rows are asked for."""
+        vars(self).pop("_members", None)
 
     def seconds_an_image(self) -> float:
         """Times the encoder on images that are not in the cache."""

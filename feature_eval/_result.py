@@ -133,10 +133,10 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         """What results.json holds."""
-        baselines = {name: result._figures() for name, result in self.baselines.items()}
-        return self._figures() | {"baselines": baselines, "caveats": self.caveats}
+        baselines = {name: result.figures() for name, result in self.baselines.items()}
+        return self.figures() | {"baselines": baselines, "caveats": self.caveats}
 
-    def _figures(self) -> dict[str, Any]:
+    def figures(self) -> dict[str, Any]:
         return self.metrics | self.tables | self.counts | self.details
 
 

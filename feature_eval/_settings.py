@@ -16,6 +16,7 @@ from simclr._config.fields import (
     Natural,
     NoneIsAWord,
     NonNegative,
+    Plural,
     Positive,
     Positives,
     Probability,
@@ -35,6 +36,8 @@ from simclr._config.schema import (
 )
 
 USUAL_PUBLIC = "hf:facebook/dinov2-small"  # what `public=auto` stands for
+USUAL_STUDENT = "timm:mobilenetv3_large_100.ra_in1k"
+Views = Literal["auto", "photos", "satellite", "pathology"]
 ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 
 
@@ -222,8 +225,8 @@ class FitSettings(DecisionSettings, LabelSettings, FrozenSettings):
     candidates: Auto | Annotated[list[Text], Listed] = "auto"
     """Which of `resized`, `whole`, `siglip`, `larger`, `own`, `adapted` and `tuned` to try. `auto`
     goes by the labels, the images and the time."""
-    views: Literal["auto", "photos", "satellite", "pathology"] = "auto"
-    """The views to pretrain on. `auto` is `satellite` for images without an up and a down."""
+    views: Views = "auto"
+    """The views to train on. `auto` is `satellite` for images without an up and a down."""
 
 
 class LightAugmentSettings(AugmentSettings):
@@ -273,3 +276,21 @@ class SettledFinetune(SettledTraining, FinetuneSettings):
     adapter_rank: int
     head_learning_rate: float
     augmented: bool
+
+
+class DistillSettings(TrainingSettings):
+    student: Text = "auto"
+    """A timm or torchvision name, or what `--ckpt` takes elsewhere. `auto` is MobileNetV3-Large,
+    or without the hub or RGB, our own pretraining."""
+    epochs: Auto | Count | None = None
+    """The length in passes over the images, in place of a time."""
+    max_minutes: Positive | None = 10.0
+    """The time for everything, on the wall clock."""
+    max_images: Auto | Plural = "auto"
+    """How many images the teacher labels. `auto` is as many as 30% of the time allows."""
+    views: Views = "auto"
+    """All but `photos` may be flipped and turned. `auto` goes by the images."""
+
+
+class SettledDistill(SettledTraining, DistillSettings):
+    max_images: int

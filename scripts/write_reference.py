@@ -45,9 +45,13 @@ leave out follows the defaults below. For the original model too, use
 # Each part lists the keys that its base lacks, or has with another default.
 _PARTS: list[tuple[str, type[Section], type[Section]]] = [
     ("Every command", CommonSettings, Section),
-    ("Pretraining and fine-tuning", TrainingSettings, CommonSettings),
+    ("Pretraining, finetune and distill", TrainingSettings, CommonSettings),
     ("Pretraining", PretrainSettings, TrainingSettings),
-    ("Every command of feature_eval but finetune", evaluation.FrozenSettings, CommonSettings),
+    (
+        "Every command of feature_eval but finetune and distill",
+        evaluation.FrozenSettings,
+        CommonSettings,
+    ),
     ("linear and knn", evaluation.ProbeSettings, evaluation.FrozenSettings),
     ("linear", evaluation.LinearSettings, evaluation.ProbeSettings),
     ("knn", evaluation.KnnSettings, evaluation.ProbeSettings),
@@ -57,6 +61,7 @@ _PARTS: list[tuple[str, type[Section], type[Section]]] = [
         PretrainSettings,
     ),
     ("fit", evaluation.FitSettings, evaluation.FrozenSettings),
+    ("distill", evaluation.DistillSettings, TrainingSettings),
     ("extract", evaluation.ExtractSettings, evaluation.FrozenSettings),
     ("predict", evaluation.PredictSettings, evaluation.FrozenSettings),
     ("report", evaluation.ReportSettings, evaluation.FrozenSettings),

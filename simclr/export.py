@@ -18,13 +18,15 @@ def export_encoder(
     ckpt: "str | os.PathLike[str] | Encoder",
     format: str,
     out: str | os.PathLike[str],
+    *,
+    int8: bool = False,
     **settings: Any,
 ) -> None:
     """What the command does. `ckpt` may also be what `simclr.load_encoder` gave."""
     from feature_eval._commands.export import export
     from simclr._config.layers import from_python
 
-    export(ckpt, format, out, from_python(settings))
+    export(ckpt, format, out, from_python(settings), int8)
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
@@ -35,14 +37,19 @@ def _main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--out", required=True, metavar="PATH", help="a file; for transformers, a folder"
     )
+    parser.add_argument("--int8", action="store_true", help="quantise a classifier's ONNX file")
+    parser.add_argument(
+        "--data", metavar="SOURCE", help="images to check --int8 on (default: the classifier's)"
+    )
     return run_command(parser, _export, argv)
 
 
 def _export(given: argparse.Namespace) -> None:
     from feature_eval._commands.export import export
-    from simclr._config.layers import from_arguments
+    from simclr._config.layers import from_arguments, from_data
 
-    export(given.ckpt, given.format, given.out, from_arguments(given.settings))
+    layer = from_arguments(given.settings) | from_data(given.data)[0]
+    export(given.ckpt, given.format, given.out, layer, given.int8)
 
 
 if __name__ == "__main__":

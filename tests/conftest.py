@@ -72,3 +72,12 @@ def photos():
         for x in range(0, 565, 75)
     ]
     return [Image.fromarray(tile) for tile in tiles if tile.std(axis=(0, 1)).mean() > 20][:36]
+
+
+@pytest.fixture(scope="session")
+def public(tmp_path_factory, _apart_from_the_user):
+    """The folder of a tiny DINOv2 with random weights, for images of 32 px."""
+    from models.tiny_models import save_model
+
+    save_model("Dinov2Model", folder := tmp_path_factory.mktemp("public") / "dinov2")
+    return folder

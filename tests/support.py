@@ -1,5 +1,6 @@
 """Small data sets, and ways to run the commands."""
 
+import csv
 import json
 import os
 import signal
@@ -14,6 +15,7 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from feature_eval import _pretraining
 from simclr._config.dataset import DatasetSettings
 from simclr._data.auto_preprocessing import open_for_training
 from simclr._data.sources.dispatch import open_catalog, with_absolute_paths
@@ -207,3 +209,19 @@ def srgb_of_linear(pixels):
     """From 0 to 255, by the formula of the standard."""
     light = pixels / np.iinfo(pixels.dtype).max
     return 255 * np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
+
+
+def briefly(monkeypatch, **more):
+    """Each pretraining within another command takes three steps, whatever time it is given."""
+    pretrain = _pretraining.pretrain_without
+
+    def in_steps(test, configs, *rest):
+        *recipes, settings = configs
+        del settings["max_minutes"]
+        return pretrain(test, [*recipes, TINY | settings, {"max_steps": 3} | more], *rest)
+
+    monkeypatch.setattr(_pretraining, "pretrain_without", in_steps)
+
+
+def rows_in(path):
+    return list(csv.DictReader(Path(path).read_text(encoding="utf-8").splitlines()))

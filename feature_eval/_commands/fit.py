@@ -117,7 +117,7 @@ def _fit(job: FitJob, all_data: EvalData) -> dict[str, Any]:
         for candidate in CANDIDATES:
             try_candidate(candidate, search)
         search.spread()
-        classifier, scored, result, data, suspects = finish(search, all_data.test)
+        classifier, result, data, suspects = finish(search, all_data.test)
     result = replace(result, warnings=(*result.warnings, *warnings))
 
     images, encoders = job.inputs.images, search.encoders
@@ -125,7 +125,7 @@ def _fit(job: FitJob, all_data: EvalData) -> dict[str, Any]:
     classifier.save(job.out)
     write_suspects(job.out, suspects, images.catalog.names)
     sizes = {each.name: each.weights for each in encoders}
-    write_fit_page(job.out, result, data, images, scored, suspects, sizes)
+    write_fit_page(job.out, result, data, images, classifier.as_scored(), suspects, sizes)
     record_test_data(job, all_data)
     members = {x.name: Member(x.weights, [each.weights for each in x.stand_ins]) for x in encoders}
     job.journal.record(MEMBERS, {k: noted_for_next_round(x, job.out) for k, x in members.items()})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ from simclr._fingerprints import fingerprint
 from simclr._inputs import EncoderSource
 from simclr._slides.maps import Maps
 
-_NOT_IN_ANSWERS = {
+_NOT_IN_ANSWERS: Any = {
     "device": True,
     "dataset": {"num_workers", "cache", "cache_gb", "max_unreadable"},
 }
@@ -149,10 +150,9 @@ def _explained(
 
     explainer = Explainer(classifier)
     for piece in pieces:
-        readable = piece.rows[piece.is_readable].tolist(), piece.sizes[piece.is_readable]
-        for row, size in zip(*readable, strict=True):
+        for row in piece.rows[piece.is_readable].tolist():
             with atomic(_picture_path(folder, catalog.names[row])) as draft:
-                explainer.picture(catalog.reader, row, size).save(draft, "PNG")
+                explainer.picture(catalog.reader, row).save(draft, "PNG")
         yield piece
 
 
@@ -165,10 +165,9 @@ def _picture_path(folder: Path, name: str) -> Path:
 
 def _key(classifier: Classifier, catalog: Catalog, settings: PredictSettings) -> str:
     """Equal only for starts that would write the same rows."""
-    head, stated = classifier.head, settings.model_dump_json(exclude=_NOT_IN_ANSWERS)  # type: ignore[arg-type]
-    model = classifier.weights.digest(), head.weight.numpy(), head.bias.numpy(), *classifier.classes
+    stated = settings.model_dump_json(exclude=_NOT_IN_ANSWERS)
     stamps = [] if catalog.stamps is None else [catalog.stamps]
-    return fingerprint(*model, stated, "\0".join(catalog.names), *stamps)
+    return fingerprint(classifier.digest(), stated, "\0".join(catalog.names), *stamps)
 
 
 def _image_table(

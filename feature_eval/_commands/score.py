@@ -1,6 +1,5 @@
 """`score_only`: scores a saved head, and fits nothing."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from feature_eval._inputs import choose_source, open_encoder, open_inputs
 from feature_eval._output import print_results, save_result
 from feature_eval._result import Result, evaluate, name_with_size
 from feature_eval._settings import LabelSettings, LinearSettings
-from simclr._console import say, some
+from simclr._console import say
 from simclr._engine.distributed import World
 from simclr._errors import UserError
 from simclr._files import unused_path
@@ -65,14 +64,8 @@ def score_file(
 def _score(head: Head, features: FeatureStore, data: EvalData, by_group: bool) -> Result:
     note_other_level(head, by_group)
     head, data = head.with_classes_of(data.task), GroupData.over(data) if by_group else data
-    task = head.task
-    if unknown := sorted({*data.task.classes_in(data.targets[data.test])} - {*task.classes}):
-        raise UserError(
-            f"{head.name} does not know the classes {some(unknown)}; it has {some(task.classes)}. "
-            "Rename them to match, or leave them out."
-        )
+    data = data.for_head(head)
     outputs = head.outputs(data.examples(features, data.test))
-    data = replace(data, task=task, targets=task.convert_targets(data.targets, data.task))
     return evaluate(outputs, data).with_details(selected={})
 
 

@@ -12,12 +12,11 @@ from feature_eval._classifier import Classifier
 from feature_eval._data import EvalData
 from feature_eval._finetune import recipe
 from feature_eval._finetune.feeds import Feed, ImageFeed, TensorFeed
-from feature_eval._finetune.network import BackboneWithHead
 from feature_eval._finetune.starting_probe import StartingProbe
 from feature_eval._head import Head
 from feature_eval._inputs import LARGEST_SIDE, labels_for, open_inputs_to_train
 from feature_eval._settings import FinetuneSettings, LightAugmentSettings, SettledFinetune
-from feature_eval._supervised import Loss, Supervised
+from feature_eval._supervised import BackboneWithHead, Loss, Supervised
 from feature_eval._tasks import TASKS
 from feature_eval._tasks.task import TargetScale
 from simclr._config.fields import or_else

@@ -8,10 +8,11 @@ import numpy as np
 from feature_eval._data import EvalData
 from feature_eval._decision import check_target
 from feature_eval._fit.encoder import FitEncoder, cost_of
-from feature_eval._fit.frozen import SMALL_SHARE, is_resizable
+from feature_eval._fit.frozen import SMALL_SHARE
 from feature_eval._fit.job import FitJob
 from feature_eval._fit.search import START_SHARE, Search, folds_for
 from simclr._console import warn
+from simclr._models.adaptation import is_resizable
 
 _LABELLED_SHARE, _RESIZED_SHARE = 0.55, 0.4  # the most of the budget for embedding the labels
 _FEWEST_LABELLED = 200

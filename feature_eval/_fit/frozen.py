@@ -10,30 +10,13 @@ from feature_eval._settings import USUAL_PUBLIC
 from simclr._console import notice
 from simclr._errors import UserError
 from simclr._inputs import EncoderSource
-from simclr._models.backbones import size_step
-from simclr._models.weights import Weights
+from simclr._models.adaptation import is_resizable, squashed
 
 SMALL_SHARE = 0.5  # of an encoder's own side
-_FINEST_STEP, _ENLARGEMENT, _LARGE_SHARE = 8, 2, 1.5
+_ENLARGEMENT, _LARGE_SHARE = 2, 1.5
 _FEWEST_SCORED = 200  # test images that an encoder must be affordable for, beside the labels
 # Each with its cost, over that of the usual one. It is known before the download.
 _SIGLIP, _LARGER = ("hf:google/siglip-base-patch16-224", 3.0), ("hf:facebook/dinov2-base", 3.8)
-
-
-def is_resizable(weights: Weights) -> bool:
-    """Whether it is a public encoder for square images of any size."""
-    if weights.parts or weights.preprocessing.stored_size or not weights.preprocessing.resize_like:
-        return False
-    height, width, _ = weights.preprocessing.input_shape
-    return height == width and size_step(weights.architecture) is not None
-
-
-def squashed(weights: Weights, side: float) -> Weights:
-    """The weights, set to see the whole image at the nearest side below this one that they take."""
-    step = max(size_step(weights.architecture) or 1, _FINEST_STEP)
-    side, bands = max(step, int(side + 1e-6) // step * step), weights.architecture.bands
-    whole = replace(weights.preprocessing, center_crop=1.0, crop_mode="squash")
-    return replace(weights, preprocessing=replace(whole, input_shape=(side, side, bands)))
 
 
 def resized(search: Search, seconds: float, folder: Path) -> FitEncoder | None:

@@ -2,20 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from feature_eval._fit.journal import Journal
-from feature_eval._fit.orientation import can_be_turned
 from feature_eval._fit.rounds import EarlierFit
 from feature_eval._inputs import Inputs
+from feature_eval._orientation import views_for
 from feature_eval._settings import FitSettings
-from simclr._console import notice
 from simclr._engine.distributed import World
-
-_HOW_THEY_LOOK = {"satellite": "have no up and down", "photos": "may have an up and a down"}
 
 
 @dataclass(frozen=True)
@@ -48,10 +45,6 @@ class FitJob:
         before = self.earlier.journal.get(name) if self.earlier and self.reuses_only else None
         return self.journal.get_or_record(name, embed if before is None else lambda: before + added)
 
-    def shuffled(self, rows: np.ndarray) -> np.ndarray:
-        """In a random order that depends on the images alone, so that rounds agree on it."""
-        return rows[np.argsort(self.inputs.images.contents(rows)[:, 0], kind="stable")]
-
     @cached_property
     def image_side(self) -> int:
         """The shorter side of a typical image."""
@@ -61,16 +54,8 @@ class FitJob:
     @cached_property
     def views(self) -> str:
         """The recipe whose views suit these images, or `photos`."""
-
-        def guess() -> str:
-            images = self.inputs.images
-            rows = np.union1d(images.splits.train, images.splits.unlabeled)
-            found = "satellite" if can_be_turned(images, rows) else "photos"
-            notice(f"views={found}, since these images {_HOW_THEY_LOOK[found]}")
-            return found
-
-        views = self.settings.views
-        return self.journal.get_or_record("views", guess) if views == "auto" else views
+        guess = partial(views_for, self.inputs.images, self.settings.views)
+        return self.journal.get_or_record("views", guess)
 
 
 def absolute(ckpt: str) -> str:

@@ -27,7 +27,6 @@ class Outcome(NamedTuple):
     """All that a fit saves."""
 
     classifier: Classifier
-    scored: Classifier  # as it was before it learnt any test label
     result: Result
     data: EvalData  # with the test images that were scored
     suspects: list[Suspect] | None
@@ -44,7 +43,7 @@ def finish(search: Search, test: np.ndarray) -> Outcome:
     familiar = _familiar_rows(search, encoders)
 
     history = reduce(or_, (each.weights.history for each in encoders))
-    order = job.shuffled(test)
+    order = job.inputs.images.shuffled(test)
     data = replace(search.data, test=_embed_test(search, encoders, order)).for_encoder(history)
     features = joined_features(encoders, np.union1d(familiar, data.test))
     head = decision.applied_to(ensemble.head_with(test[:0], job))
@@ -52,15 +51,18 @@ def finish(search: Search, test: np.ndarray) -> Outcome:
     if search.start:
         result = result.with_baselines({"start": _start(search, order[: len(data.test)])})
 
+    search.free_networks()
     weights = job.inputs.source.recorded_in(Weights.joined([each.saved for each in encoders]))
     made = np.intersect1d(data.test, job.inputs.images.splits.made_test)
     novelty = summarise(features, data, np.union1d(familiar, made), job.world)
-    final = decision.applied_to(ensemble.head_with(made, job)) if len(made) else head
+    classifier = Classifier(weights, head, novelty)
+    if len(made):
+        classifier = Classifier(
+            weights, decision.applied_to(ensemble.head_with(made, job)), novelty, head
+        )
     shape = [*weights.preprocessing.input_shape]
     result = result.with_details(**details, input_shape=shape, n_refitted=len(made))
-    return Outcome(
-        Classifier(weights, final, novelty), Classifier(weights, head), result, data, suspects
-    )
+    return Outcome(classifier, result, data, suspects)
 
 
 def _best_frozen(search: Search) -> Trial:
@@ -85,7 +87,7 @@ def _familiar_rows(search: Search, encoders: list[FitEncoder]) -> np.ndarray:
     """The labelled rows that all the encoders have embedded, and some unlabelled ones."""
     job, trials = search.job, [x for x in search.trials if x.encoder in encoders]
     labelled = np.union1d(reduce(np.intersect1d, (x.data.train for x in trials)), search.data.valid)
-    rows = job.shuffled(search.data.unlabeled)
+    rows = job.inputs.images.shuffled(search.data.unlabeled)
     is_tuned = any(each.stand_ins for each in encoders)  # whose labels set no threshold
     wanted = rows[: max(0, ENOUGH_ROWS - len(labelled) * (not is_tuned))]
     seconds = min(NOVELTY_SHARE * job.budget, job.seconds_left / 4)

@@ -65,6 +65,12 @@ class Search:
     def add(self, trials: Sequence[Trial]) -> None:
         self.trials += trials
         self.ensemble = self.with_also([])
+        self.free_networks(but=[*self.ensemble.encoders, self.trials[0].encoder])
+
+    def free_networks(self, but: Sequence[FitEncoder] = ()) -> None:
+        for encoder in self.encoders:
+            for each in {encoder, *encoder.stand_ins} - {*but}:
+                each.features.free_networks()
 
     def with_also(self, trials: Sequence[Trial]) -> Ensemble:
         return Ensemble.of([*self.trials, *trials], self.data, self.folds)
@@ -119,7 +125,7 @@ class Search:
 
     def _spread_rows(self) -> np.ndarray:
         most = min(_MOST_SPREAD, max(ENOUGH_ROWS, int(_SPREAD_A_SECOND * self.job.budget)))
-        return self.job.shuffled(self.data.unlabeled)[:most]
+        return self.job.inputs.images.shuffled(self.data.unlabeled)[:most]
 
     def _to_spread(self) -> list[Trial]:
         """The best trial of each kept encoder that no label has trained, the cheapest first."""

@@ -16,13 +16,14 @@ from feature_eval._data import EvalData
 from feature_eval._estimators.lda import Lda
 from feature_eval._fit.adapter_run import BATCH, Length, train_adapters
 from feature_eval._fit.encoder import FitEncoder, embed_for
-from feature_eval._fit.frozen import SMALL_SHARE, is_resizable, squashed
+from feature_eval._fit.frozen import SMALL_SHARE
 from feature_eval._fit.job import FitJob
 from feature_eval._fit.search import Search
 from feature_eval._settings import LinearSettings
 from feature_eval._tasks.classification import Classification
 from simclr._console import notice
 from simclr._data.image_set import CPU
+from simclr._models.adaptation import is_resizable, squashed
 from simclr._models.architecture import SMALL
 from simclr._models.weights import Weights
 
@@ -124,7 +125,10 @@ def _guesses(
 
     They are the surest of each class, so that an easy class does not crowd out a hard one.
     """
-    rows, seconds = job.shuffled(data.unlabeled)[:_MOST_GUESSES], _GUESSING_SHARE * seconds_left
+    rows, seconds = (
+        job.inputs.images.shuffled(data.unlabeled)[:_MOST_GUESSES],
+        _GUESSING_SHARE * seconds_left,
+    )
     rows = np.sort(rows[: job.count("guessed", lambda: embed_for(seconds, [teacher], rows, 1))])
     features = teacher.features_of(np.union1d(data.train, rows), teacher.width)
     train = data.examples(features, data.train)

@@ -36,7 +36,6 @@ class Piece(NamedTuple):
     rows: np.ndarray
     is_readable: np.ndarray
     features: Tensor  # of the readable ones
-    sizes: np.ndarray  # [rows, 2]
 
 
 def stream(
@@ -94,7 +93,7 @@ def _embedded(
             features.append(encoder.checked(encoder(inputs.to(world.device))[0].float().cpu()))
         parts.append(torch.cat(features))
     joined = join_features(parts) if is_joined else parts[0]
-    return Piece(chunks[0].rows, is_readable, joined, chunks[0].facts["size"])
+    return Piece(chunks[0].rows, is_readable, joined)
 
 
 class _Checks:

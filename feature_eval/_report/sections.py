@@ -145,8 +145,8 @@ def mistakes(images: ImageSet, data: EvalData, result: Result, classifier: Class
     worst = [at for at in badness.argsort(descending=True)[:_MISTAKES].tolist() if badness[at] > 0]
     shown = []
     if worst:
-        explainer, rows, sizes = Explainer(classifier), data.test[worst], images.store.facts["size"]
-        maps = [explainer.picture(images.catalog.reader, row, sizes[row]) for row in rows.tolist()]
+        explainer, rows = Explainer(classifier), data.test[worst]
+        maps = [explainer.picture(images.catalog.reader, row) for row in rows.tolist()]
         shown = tiles(images, rows, [captions[at] for at in worst], maps)
     by_class, explanation = NOTHING, ""
     if "confusion" in result.tables and data.task.width <= MOST_NAMED:

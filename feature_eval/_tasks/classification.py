@@ -140,6 +140,9 @@ class Classification(Task):
     def activate(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(dim=1)
 
+    def agree(self, outputs: Tensor, reference: Tensor) -> Tensor:
+        return outputs.argmax(dim=1) == reference.argmax(dim=1)
+
     def average(self, outputs: Tensor) -> Tensor:
         return outputs.log_softmax(dim=1).logsumexp(dim=0).log_softmax(dim=0)
 

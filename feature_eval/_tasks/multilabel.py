@@ -151,6 +151,9 @@ class Multilabel(Task):
         """That of the whole set, as if the classes were independent."""
         return self.activate(outputs.abs()).prod(dim=1)
 
+    def agree(self, outputs: Tensor, reference: Tensor) -> Tensor:
+        return ((outputs > 0) == (reference > 0)).all(dim=1)
+
     def average(self, outputs: Tensor) -> Tensor:
         return F.logsigmoid(outputs).logsumexp(dim=0) - F.logsigmoid(-outputs).logsumexp(dim=0)
 

@@ -116,6 +116,10 @@ class Regression(Task):
     def activate(self, outputs: Tensor) -> Tensor:
         return outputs
 
+    def agree(self, outputs: Tensor, reference: Tensor) -> Tensor:
+        """To within a quarter of the reference's deviation."""
+        return (outputs - reference).abs()[:, 0] <= reference.std(correction=0) / 4
+
     def average(self, outputs: Tensor) -> Tensor:
         return outputs.mean(dim=0)
 

@@ -163,6 +163,10 @@ class Task(ABC):
     def activate(self, outputs: Tensor) -> Tensor:
         """Probabilities or values [N, width]."""
 
+    @abstractmethod
+    def agree(self, outputs: Tensor, reference: Tensor) -> Tensor:
+        """[N]: whether two models give the same answer."""
+
     def confidence(self, outputs: Tensor) -> Tensor:
         """[N]: the probability that the answer is right, for a task with classes."""
         return self.activate(outputs).amax(dim=1)

@@ -111,6 +111,10 @@ class ImageSet:
         """[n, 2] digests of each image's file and of its pixels."""
         return self.copies.digests[rows]
 
+    def shuffled(self, rows: np.ndarray) -> np.ndarray:
+        """In a random order that the images alone decide, so that commands agree on it."""
+        return rows[np.argsort(self.contents(rows)[:, 0], kind="stable")]
+
     def fingerprint(self, rows: np.ndarray) -> str:
         """A digest of the images' content and order, not of where or when they were saved."""
         digests = self.store.facts["digest"][rows]

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,10 +29,12 @@ def write_export(
     path: Path,
     head: nn.Module | None = None,
     metadata: Mapping[str, str] | None = None,
+    rewrite: Callable[[Path], str] | None = None,
 ) -> None:
     """Writes and checks one of the formats, and says how to use it.
 
     ONNX also takes a `head`, which maps features to a dict of further outputs, and `metadata`.
+    `rewrite` may change the checked file, and then says how it compares.
     """
     if form not in (*WRITERS, "onnx"):
         raise UserError(f"there is no format called {form}. Use {', '.join(WRITERS)} or onnx.")
@@ -44,9 +46,11 @@ def write_export(
         else:
             pairs = _features_of_both(WRITERS[form](weights, draft), encoder)
         error = _largest_error(pairs, form)
+        compared = f"Loaded again, it gives the source's features to within {error:.1g}."
+        compared = rewrite(draft) if rewrite else compared
         written = [path.with_name(file.name) for file in sorted(draft.parent.iterdir())]
     say(f"Wrote {' and '.join(map(str, written))}.")
-    say(f"Loaded again, it gives the source's features to within {error:.1g}.")
+    say(compared)
     if form == "onnx":
         _describe_onnx_input(weights.preprocessing)
     else:

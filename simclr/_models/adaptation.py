@@ -111,6 +111,22 @@ def is_affordable(weights: Weights, images: int, device: torch.device) -> bool:
     return operations <= _MOST_OPERATIONS_A_THREAD * torch.get_num_threads()
 
 
+def is_resizable(weights: Weights) -> bool:
+    """Whether it is a public encoder for square images of any size."""
+    if weights.parts or weights.preprocessing.stored_size or not weights.preprocessing.resize_like:
+        return False
+    height, width, _ = weights.preprocessing.input_shape
+    return height == width and size_step(weights.architecture) is not None
+
+
+def squashed(weights: Weights, side: float) -> Weights:
+    """The weights, set to see the whole image at the nearest side below this one that they take."""
+    step = max(size_step(weights.architecture) or 1, _FINEST_STEP)
+    side, bands = max(step, int(side + 1e-6) // step * step), weights.architecture.bands
+    whole = replace(weights.preprocessing, center_crop=1.0, crop_mode="squash")
+    return replace(weights, preprocessing=replace(whole, input_shape=(side, side, bands)))
+
+
 def sized_for(weights: Weights, image_size: tuple[int, int], device: torch.device) -> Weights:
     """A public encoder's weights, with an input size that suits these images and this device."""
     height, width, bands = weights.preprocessing.input_shape

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from simclr._data.preprocessing import DecodeSpec, Pixels, Preprocessing
 from simclr._data.ranges import check_images
 from simclr._data.sources.arrays import image_and_label
-from simclr._data.sources.catalog import is_image_path, list_files
+from simclr._data.sources.catalog import Reader, is_image_path, list_files
 from simclr._data.views.pipeline import plain_view
 from simclr._data.workers import Chunk, decode_chunks
 from simclr._errors import MissingExtraError, UserError
@@ -24,6 +24,7 @@ from simclr._models.network import count_features, device_of, in_eval_mode
 from simclr._models.state_dict import state_of
 from simclr._models.weights import Weights
 
+_LONGEST_WHOLE = 512
 _PIXELS_A_BATCH = {"cpu": 2**17, "cuda": 2**23, "mps": 2**21}
 
 
@@ -116,6 +117,24 @@ def network_input(
     bounds = torch.from_numpy(preprocessing.bounds(facts))
     pixels = Pixels(torch.from_numpy(chunk.values[rows]), bounds, facts["size"])
     return plain_view(pixels, preprocessing)
+
+
+def whole_image(reader: Reader, row: int, preprocessing: Preprocessing) -> Tensor | None:
+    """An image in [0, 1], uncropped and at most 512 px long: [1, C, H, W]. None if unreadable."""
+    bands = preprocessing.input_shape[2]
+
+    def decoded(height: int, width: int) -> tuple[Chunk, Preprocessing]:
+        shape: Any = {"input_shape": (height, width, bands), "stored_size": (height, width)}
+        plain = replace(preprocessing, **shape, center_crop=1.0, mean=(0.0,), std=(1.0,))
+        return next(decode_chunks(reader, DecodeSpec.of(plain), [np.array([row])], 0, False)), plain
+
+    if (first := decoded(1, 1)[0]).errors:
+        return None
+    size = first.facts["size"][0]
+    size = (size * min(1, _LONGEST_WHOLE / size.max())).round().clip(min=1).astype(int)
+    chunk, plain = decoded(*size.tolist())
+    chunk.facts["size"] = size
+    return network_input(chunk, [0], plain).contiguous()
 
 
 def batch_for(shape: Sequence[int], device: torch.device) -> int:

@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from simclr._command import DATA_HELP, RESUME_HELP, new_parser, run_command
 from simclr._pretraining.custom_parts import CustomParts
+
+if TYPE_CHECKING:
+    from simclr._engine.distributed import World
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -51,11 +54,12 @@ def pretrain(
     return run
 
 
-def pretrain_without(made_test: list[str], configs: Sequence[Config], data: Any, out: Path) -> Path:
-    """Pretrains without the images of a given test split, and resumes any run in `out`."""
-    return _start(
-        {}, _layers_of(configs), data, CustomParts(), out, out.exists(), False, (), made_test
-    )
+def pretrain_without(
+    made_test: list[str], configs: Sequence[Config], data: Any, out: Path, world: "World"
+) -> Path:
+    """Pretrains in a job that has begun, without a given test split. It resumes `out`."""
+    layers, resume = _layers_of(configs), world.lead(out.exists)
+    return _start({}, layers, data, CustomParts(), out, resume, False, (), made_test, world)
 
 
 def _layers_of(configs: Sequence[Config]) -> list[dict[str, Any]]:
@@ -105,6 +109,7 @@ def _start(
     dry_run: bool,
     words: tuple[str, ...],
     made_test: list[str] | None = None,
+    world: "World | None" = None,
 ) -> Path:
     from simclr._config.layers import flatten, from_data, load_settings, named_keys
     from simclr._config.schema import PretrainSettings
@@ -127,4 +132,5 @@ def _start(
     settings = settings.updated(dataset=with_absolute_paths(settings.dataset))
     folder, default = Path(out).expanduser() if out else None, RUNS / time.strftime("%Y%m%d-%H%M%S")
     request = Request(settings, named, folder, default, resume, words, made_test)
-    return launch(partial(run_pretraining, request, python_data, own, dry_run), settings)
+    job = partial(run_pretraining, request, python_data, own, dry_run)
+    return job(world) if world else launch(job, settings)

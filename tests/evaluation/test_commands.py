@@ -154,7 +154,7 @@ def test_copies_of_training_images_are_counted(run, shapes, capsys):
         shutil.copy(f"data/train/bars/00{number}.png", f"data/test/bars/copy{number}.png")
     found = knn_probe(run, "data", out="out", baselines=False)
     assert (found["n_test"], found["n_test_copies"]) == (33, 2)
-    assert "2 test images are byte for byte" in capsys.readouterr().err
+    assert "2 test images: byte for byte" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["linear", "knn", "finetune"])

@@ -4,11 +4,17 @@ from pathlib import Path
 
 import pytest
 from pretend_gpu import pretend_gpu
-from support import TINY, call, patterns, save_image
+from support import briefly, call, patterns, save_image
 
-from feature_eval import _selection, fine_tune, fit_classifier, knn_probe, linear_probe
+from feature_eval import (
+    _selection,
+    distill_classifier,
+    fine_tune,
+    fit_classifier,
+    knn_probe,
+    linear_probe,
+)
 from feature_eval._estimators import lbfgs
-from feature_eval._fit import pretraining
 
 pytestmark = pytest.mark.slow
 LABELS = {
@@ -55,19 +61,20 @@ def test_probes_and_a_fine_tune_for_each_task(task, run, gpu):
 
 
 @pytest.mark.parametrize("task", LABELS)
-def test_a_fit_for_each_task(task, run, gpu, monkeypatch):
-    pretrain = pretraining.pretrain_without
+def test_a_fit_and_its_student_for_each_task(task, run, public, gpu, monkeypatch):
+    briefly(monkeypatch, max_steps=1)
+    monkeypatch.setattr("feature_eval._fit.search._REPEATS", 1)
+    monkeypatch.setattr("feature_eval._fit.trial._FOR_OTHERS", _selection.LinearSettings())
+    monkeypatch.setattr("feature_eval._fit.tuning._STEPS_BESIDES", 0)
+    settings = {"task": task, "label_fraction": 0.5, "candidates": "resized,tuned"}
+    found = fit_classifier(listed(task), ckpt=public, out="fit", max_minutes=30, **settings)
+    assert "tuned" in [each["name"] for each in found["candidates"]]
+    distill_classifier("fit", student=str(run), out="student", max_steps=2, batch_size=4)
 
-    def briefly(test, configs, *rest):
-        *recipes, settings = configs
-        del settings["max_minutes"]
-        small = {"model.base_model": "resnet_small", "max_steps": 1}
-        return pretrain(test, [*recipes, TINY | settings, small], *rest)
 
-    monkeypatch.setattr(pretraining, "pretrain_without", briefly)
-    monkeypatch.setattr("feature_eval._fit.ensemble._REPEATS", 1)
-    monkeypatch.setattr("feature_eval._fit.ensemble._PLAIN", _selection.LinearSettings())
-    fit_classifier(listed(task), ckpt=run, task=task, out="fit", label_fraction=0.5, max_minutes=30)
+def test_a_fit_that_pretrains(run, gpu, monkeypatch):
+    briefly(monkeypatch, max_steps=1, **{"model.base_model": "resnet_small"})
+    fit_classifier(listed(), ckpt=run, out="fit", label_fraction=0.5, max_minutes=30)
 
 
 @pytest.mark.parametrize(

@@ -223,7 +223,7 @@ def test_near_copies_are_left_out_and_groups_widen_the_interval(run, capsys):
         lines.append(f"{row}.png,{row % 3},{'train' if row < 120 else 'test'},g{row // 10}")
     Path("list.csv").write_text("\n".join(lines))
     fitted = linear_probe(run, "list.csv", out="probe", baselines=False, weight_decays=0.1)
-    assert "3 test images are resized, saved again" in capsys.readouterr().err
+    assert "3 test images: resized, saved again" in capsys.readouterr().err
     scored = linear_probe("probe", score_only=True)
     ungrouped = binomtest(round(0.27 * fitted["top1"]), 27).proportion_ci(method="wilson")
     for found in (fitted, scored):

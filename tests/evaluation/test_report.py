@@ -65,7 +65,7 @@ def test_the_page_in_a_browser(browser):
     shutil.copy(data / "_猫/000.png", data / "_猫/<b>twin.png")
     save_image(data / "_猫/blank.png", np.zeros((16, 16, 3), np.uint8))
     run = simclr.pretrain(TINY, data=data, max_steps=20)
-    assert len(sections(report(run))) == 10
+    assert len(sections(report(run))) == 11
     browser.get(Path("report.html").resolve().as_uri())
 
     def text(name):
@@ -77,7 +77,12 @@ def test_the_page_in_a_browser(browser):
     assert "blank.png" in text("outliers") and "--config" in text("settings")
     assert browser.execute_script("return [...document.images].every(i => i.naturalWidth > 0)")
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
-    assert browser.execute_script("return document.body.scrollWidth <= innerWidth")
+    for width in (360, 1400):
+        browser.set_window_size(width, 900)
+        assert browser.execute_script("return document.body.scrollWidth <= innerWidth")
+    figures = browser.find_elements("css selector", "figure .file")
+    assert len(figures) == len(browser.find_elements("tag name", "figure"))
+    assert all(each.text.endswith(".png") for each in figures)
     assert not browser.find_elements("css selector", "b, script, [onerror]")
 
 
@@ -123,13 +128,15 @@ def probed(right, count=5000, labels=9):
 )
 def test_the_verdict_follows_the_measurements(top1, count, tone):
     baselines = {"start": probed(80, count), "pixels": probed(60, count)}
-    judged = verdict.on_pretraining([probed(top1, count).with_baselines(baselines)])
+    judged = verdict.on_pretraining([probed(top1, count).with_baselines(baselines)], "it")
     assert judged.tone == tone
     assert f"that it started from, the gap is {top1 - 80:+.1f} points" in judged.sentences[1]
 
 
 def test_no_gain_counts_until_the_score_is_above_chance():
-    judged = verdict.on_pretraining([probed(51, 200).with_baselines({"pixels": probed(20, 200)})])
+    judged = verdict.on_pretraining(
+        [probed(51, 200).with_baselines({"pixels": probed(20, 200)})], "it"
+    )
     assert judged.tone == "bad" and "always answering the commonest class" in judged.title
     assert "51.0% is not clearly above chance" in judged.caveats[0]
 

@@ -128,10 +128,12 @@ def test_the_onnx_head_of_each_task_for_images_and_for_a_group(task, output, act
     weight, features, query = torch.randn(3, 2, 4, generator=torch.Generator().manual_seed(0))
     head = Head(TASKS[task](["a", "b"] * (task != "regression")), weight, torch.tensor([0.5, -1]))
     expected = activate(features @ weight.T + head.bias)
-    torch.testing.assert_close(OnnxHead(head)(features), {output: expected}, check_dtype=False)
+    torch.testing.assert_close(
+        OnnxHead(head, None)(features), {output: expected}, check_dtype=False
+    )
     head = replace(head, query=query[:1])
     expected = activate(TileScores.of(head, [features]).pooled([np.arange(2)]))
-    torch.testing.assert_close(OnnxHead(head)(features), {f"group_{output}": expected})
+    torch.testing.assert_close(OnnxHead(head, None)(features), {f"group_{output}": expected})
 
 
 def test_scores_from_an_exported_fine_tune_carry_a_caveat(run, shapes):

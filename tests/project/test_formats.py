@@ -12,7 +12,14 @@ import torch
 from support import call, metrics, results, saved, weights_of
 
 import simclr
-from feature_eval import _feature_cache, extract_features, fine_tune, fit_classifier, linear_probe
+from feature_eval import (
+    _feature_cache,
+    distill_classifier,
+    extract_features,
+    fine_tune,
+    fit_classifier,
+    linear_probe,
+)
 from simclr._fingerprints import fingerprint
 from simclr._models import weights
 from simclr._models.architecture import Architecture
@@ -79,6 +86,7 @@ def test_a_classifier_gives_the_predictions_that_were_stored(name):
     )
     for ours, theirs in zip(found, expected, strict=True):
         assert list(ours)[: len(theirs)] == list(theirs)
+        assert (ours["status"], ours["novelty"]) == ("ok", "")
         for key, cell in theirs.items():
             is_number = key.startswith(("score_", "confidence"))
             assert abs(float(ours[key]) - float(cell)) < 1e-3 if is_number else ours[key] == cell
@@ -91,7 +99,7 @@ def test_a_tile_folder_is_drawn_as_maps():
 
 
 @pytest.mark.slow
-def test_a_stopped_fit_goes_on_to_the_results_that_were_stored():
+def test_a_stopped_fit_goes_on_with_the_encoder_that_it_had_trained():
     shutil.copytree(STORED / "stopped-fit", "fit")
     arrays = np.load(STORED / "data.npz")
     data = {
@@ -99,13 +107,22 @@ def test_a_stopped_fit_goes_on_to_the_results_that_were_stored():
     }
     found = fit_classifier(data, out="fit", resume=True)
     expected = json.loads((STORED / "stopped-fit-end.json").read_text())
-    assert found["selected"] == expected["selected"]
-    assert found["loss"] == pytest.approx(expected["loss"], abs=1e-3)
+    assert all(found[key] == expected[key] for key in ("ckpt", "classes", "n_train", "n_test"))
+    ours, theirs = (weights_of(x) for x in ("fit/model.pt", STORED / "stopped-fit/own/encoder.pt"))
+    assert all(torch.equal(x, theirs[key.removeprefix("parts.0.")]) for key, x in ours.items())
 
 
 def test_a_finished_fit_gives_its_results():
     shutil.copytree(STORED / "fit", "fit")
     assert fit_classifier(None, out="fit", resume=True) == results(STORED / "fit")
+
+
+@pytest.mark.slow
+def test_a_stored_fit_starts_a_next_round_and_teaches_a_student(run):
+    data = STORED / "data.npz"
+    assert fit_classifier(data, ckpt=STORED / "fit", out="next")["n_test"] == 3
+    found = distill_classifier(STORED / "fit", data, student=str(run), out="student", max_steps=2)
+    assert found["teacher"]["top1"] == results(STORED / "fit")["top1"]
 
 
 def assert_same_end(found, expected):

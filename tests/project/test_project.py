@@ -94,6 +94,7 @@ def cut_down(name, arguments, public):
         "feature_eval.linear": ["weight_decays=0.1", "baselines=false"],
         "feature_eval.finetune": short,
         "feature_eval.fit": ["max_minutes=0.01", f"public={public}"],
+        "feature_eval.distill": [*short, f"student={public}"],
         "feature_eval.report": ["public=none"],
     }
     kept = [word for word in arguments if not re.match("max_minutes=|epochs=|n_gpu=", word)]

@@ -5,11 +5,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from simclr._console import notice
 from simclr._data.image_set import ImageSet, in_batches, sample
 
+_HOW_THEY_LOOK = {"satellite": "have no up and down", "photos": "may have an up and a down"}
 _LOOKED_AT, _STRIPS = 1000, 8
 # Satellite and tissue tiles give about 0.5, and photos from 0.63 up.
 _CHANCE_AND_A_BIT, _CAUTION = 0.6, 1.5  # in standard errors
+
+
+def views_for(images: ImageSet, setting: str) -> str:
+    """The recipe whose views suit these images, or `photos`."""
+    if setting != "auto":
+        return setting
+    rows = np.union1d(images.splits.train, images.splits.unlabeled)
+    found = "satellite" if can_be_turned(images, rows) else "photos"
+    notice(f"views={found}, since these images {_HOW_THEY_LOOK[found]}")
+    return found
 
 
 def can_be_turned(images: ImageSet, rows: np.ndarray) -> bool:

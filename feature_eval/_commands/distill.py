@@ -1,0 +1,94 @@
+"""The command `distill`: a small model learns from a classifier, on images without labels."""
+
+import json
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from feature_eval._call import Call
+from feature_eval._distill.judging import compared, finished_student
+from feature_eval._distill.plan import Plan, make_plan, open_school
+from feature_eval._features import EncoderFeatures
+from feature_eval._fit.rounds import EarlierFit
+from feature_eval._output import RESULTS, print_how_to_predict, print_results, save_result
+from feature_eval._report.fit_page import REPORT
+from feature_eval._report.student_page import comparison_table, write_student_page
+from feature_eval._settings import DistillSettings
+from simclr._console import say, table
+from simclr._engine import planning
+from simclr._engine.devices import choose_frozen_precision
+from simclr._engine.distributed import World
+from simclr._engine.launch import launch
+from simclr._engine.recorder import Request, claimed
+from simclr._engine.run import Run
+from simclr._errors import UserError
+from simclr._files import read_text, unused_path
+from simclr._runs.run_folder import MODEL, RUNS
+
+
+def distill(
+    call: Call, resume: bool, started: float, words: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """`started` is when the command began, and `words` its line, for the advice on resuming."""
+    settings = call.settings(DistillSettings)
+    if len(call.ckpts) != 1 or not isinstance(call.ckpts[0], str):
+        raise UserError("a student has one teacher. Give the folder of a fit, probe or fine-tune.")
+    if resume and not call.out:
+        raise UserError("--resume needs --out, the folder of the student to continue.")
+    return launch(partial(_run, call, resume, started, words), settings)
+
+
+def _run(
+    call: Call, resume: bool, started: float, words: tuple[str, ...], world: World
+) -> dict[str, Any]:
+    given, out = call.settings(DistillSettings), call.out
+    if not out:
+        out = world.lead(lambda: unused_path(RUNS / "student"))
+        words = words and (*words, "--out", str(out))
+    if given.precision == "auto":  # as in a fit, whose cached features then serve
+        world = replace(world, frozen_precision=choose_frozen_precision("auto", world.device))
+    with claimed(Request(given, set(call.layer), out, out, resume, words), MODEL, world) as claim:
+        if claim.saved:
+            call = call.with_sources_of(claim.settings.dataset)
+        settings, fit = planning.with_precision(claim.settings, world), EarlierFit.among(call.ckpts)
+        school = open_school(call, settings, fit.past if fit else None, world)
+        claim.check_inputs(school.fingerprints)
+        if claim.is_finished:
+            say(f"{out} is finished; there is nothing to do.")
+            return dict(json.loads(read_text(out / RESULTS)))
+        plan = make_plan(school, settings, claim.folder, None if claim.saved else started, world)
+        say(plan.describe(given, world))
+        with Run(plan.training(world), claim, world) as run:
+            for _ in run.steps():
+                pass
+            return _finish(run, plan, out, started, world)
+
+
+def _finish(run: Run[Any], plan: Plan, out: Path, started: float, world: World) -> dict[str, Any]:
+    """Calibrates the student, scores it beside its teacher, and saves and prints."""
+    (teacher, inputs, data, folds, _), raw = plan.school, plan.student()
+    exact, uncached = (
+        replace(world, frozen_precision="fp32"),
+        plan.settings.dataset.updated(cache=False),
+    )
+    features = EncoderFeatures(raw.weights, inputs.images, exact, uncached)
+    student, decision = finished_student(
+        features, raw.head, data, folds, teacher.file.parent, world
+    )
+
+    def report() -> dict[str, Any]:
+        pairs = (features, student.head), (plan.taught, teacher.head)
+        ours, theirs = compared(*pairs, data, plan.tested)
+        ours = decision.noted_in(ours).with_details(n_lessons=len(plan.lessons.rows))
+        write_student_page(out, ours, theirs, data, inputs.images, student)
+        print_results("Student", [(ours.details["name"], ours)])
+        say(table(comparison_table(ours, theirs)))
+        say(f"They agree on {ours.details['agreement']:.1f}% of them. Report: {out / REPORT}")
+        return save_result(out, ours.with_details(seconds=round(time.monotonic() - started, 1)))
+
+    saved = world.lead(report)
+    run.save_final(out / MODEL, student.beside_weights())
+    print_how_to_predict(out)
+    return saved

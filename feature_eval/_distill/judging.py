@@ -1,0 +1,100 @@
+"""Makes a trained student a calibrated Classifier, and scores it beside its teacher."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from feature_eval._classifier import Classifier
+from feature_eval._data import EvalData, Folds
+from feature_eval._decision import Decision, can_decide, decide
+from feature_eval._familiarity import ENOUGH_ROWS, summarise
+from feature_eval._features import EncoderFeatures
+from feature_eval._head import Head
+from feature_eval._output import RESULTS
+from feature_eval._result import Result, evaluate, name_with_size
+from feature_eval._settings import DecisionSettings
+from simclr._data.image_set import sample
+from simclr._engine.distributed import World
+from simclr._files import read_text
+
+_TIMINGS = 5
+
+
+def finished_student(
+    features: EncoderFeatures, head: Head, data: EvalData, folds: Folds, teacher: Path, world: World
+) -> tuple[Classifier, Decision]:
+    """Calibrated, with its threshold and its novelty. Every process calls it."""
+    held_out = folds.held_out if folds.pairs else data.train[:0]
+    rows = np.union1d(held_out, sample(np.union1d(data.train, data.unlabeled), 2 * ENOUGH_ROWS))
+    features.prefetch(np.union1d(rows, data.test))
+    # Only an image that it did not train on shows how far a new one will lie.
+    is_trained_on = ~np.isin(np.arange(len(data.targets)), np.union1d(held_out, data.test))
+    novelty = summarise(features, replace(data, encoder_saw_label=is_trained_on), rows, world)
+
+    def calibrated() -> tuple[Head, Decision]:
+        if not len(held_out):
+            return head, Decision()
+        outputs = head.outputs(data.examples(features, held_out))
+        calibration = data.task.calibration(outputs, data.targets[held_out])
+        decision = _decision(_teachers_decision(teacher), data, folds, calibration(outputs))
+        return decision.applied_to(head.calibrated(calibration)), decision
+
+    final, decision = world.lead(calibrated)
+    return Classifier(features.weights, final, novelty), decision
+
+
+def _teachers_decision(folder: Path) -> dict[str, Any]:
+    file = folder / RESULTS
+    return dict(json.loads(read_text(file)).get("decision", {})) if file.is_file() else {}
+
+
+def _decision(taught: dict[str, Any], data: EvalData, folds: Folds, outputs: Any) -> Decision:
+    """The student has learnt its teacher's leaning. It leans further if the recall needs it."""
+    settings = DecisionSettings(
+        **{key: taught.get(key) for key in ("target_class", "target_recall")}
+    )
+    if not settings.target_class:
+        return Decision(details=taught or None)
+    if not can_decide(settings, data, folds):
+        doubt = "too few labels were held out to check the recall, so it only follows its teacher"
+        return Decision(details=taught | {"doubt": doubt})
+    found = decide(settings, data, folds, outputs)
+    return found._replace(
+        details=(found.details or {}) | {"class_weights": taught["class_weights"]}
+    )
+
+
+def compared(
+    student: tuple[EncoderFeatures, Head],
+    teacher: tuple[EncoderFeatures, Head],
+    data: EvalData,
+    teacher_rows: np.ndarray,
+) -> tuple[Result, Result]:
+    """The student's result, and its teacher's on the test rows that there was time for."""
+    results, sizes, seconds = [], [], []
+    for (features, head), rows in ((student, data.test), (teacher, teacher_rows)):
+        scored = replace(data, test=rows).for_encoder(features.weights.history)
+        results.append(evaluate(head.outputs(data.examples(features, rows)), scored))
+        state = [*features.weights.backbone.values(), head.weight]
+        sizes.append(round(sum(tensor.numel() for tensor in state) * 4 / 1e6, 1))
+        seconds.append(
+            median(features.seconds_an_image() for _ in range(_TIMINGS if not seconds else 1))
+        )
+    ours, theirs = (
+        result.with_details(
+            name=name_with_size(features.weights.origin, features.weights),
+            megabytes=size,
+            images_per_second=round(1 / took, 1),
+        )
+        for result, (features, _), size, took in zip(
+            results, (student, teacher), sizes, seconds, strict=True
+        )
+    )
+    assert ours.outputs is not None and theirs.outputs is not None
+    agrees = data.task.agree(ours.outputs[np.searchsorted(data.test, teacher_rows)], theirs.outputs)
+    details = {"agreement": 100 * float(agrees.float().mean()), "speedup": seconds[1] / seconds[0]}
+    return ours.with_details(teacher=theirs.as_baseline().figures(), **details), theirs

@@ -1,0 +1,223 @@
+"""What `fit` does with a public encoder: its baseline, its budget, tuning and rounds."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import call, patterns, refusal, results, rows_in, save_image, stop_after, write_classes
+
+import simclr
+from feature_eval import fit_classifier, linear_probe, load_classifier
+from feature_eval._fit import candidates, tuning
+from feature_eval._fit.encoder import FitEncoder
+from feature_eval._fit.ensemble import Ensemble
+from feature_eval._fit.search import Search
+from simclr._engine.step import Step
+from simclr._errors import StoppedError, UserError
+from simclr._models.frozen import FrozenEncoder
+
+pytestmark = pytest.mark.slow
+EXACT = {"precision": "fp32", "views": "photos"}
+
+
+def split(train, test, seed=0):
+    images, labels = patterns(range(train + test), seed, side=32), np.arange(train + test) % 3
+    return {"train": (images[:train], labels[:train]), "test": (images[train:], labels[train:])}
+
+
+def names_in(found):
+    return {each["name"].partition(",")[0] for each in found["candidates"]}
+
+
+@pytest.fixture
+def clock(monkeypatch, own_cache):
+    """Time passes only with work: a tenth of a second for an image of 32 px, 2.5 times to train."""
+    now, embed, through = [0.0], FrozenEncoder._features, Step.through
+
+    def costing(work, factor):
+        def timed(*arguments):
+            now[0] += factor * 0.1 * arguments[-1][:, 0].numel() / 32**2
+            return work(*arguments)
+
+        return timed
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(FrozenEncoder, "_features", costing(embed, 1))
+    monkeypatch.setattr(Step, "through", costing(through, 2.5))
+    return now
+
+
+@pytest.fixture
+def tuning_wins(monkeypatch):
+    """The stand-ins always earn a place, and the classifier keeps the tuned encoder."""
+    mixing = Search.with_also
+
+    def favouring(self, trials):
+        tuned = [each for each in (*self.trials, *trials) if each.encoder.stand_ins]
+        return Ensemble.of(tuned, self.data, self.folds) if tuned else mixing(self, trials)
+
+    monkeypatch.setattr(Search, "with_also", favouring)
+
+
+@pytest.mark.parametrize(
+    ("minutes", "labels", "tried"),
+    [(1, 150, {"resized"}), (2, 2400, {"resized"}), (10, 60, {"resized", "whole", "tuned"})],
+)
+def test_it_keeps_its_budget_and_tries_more_in_a_longer_one(
+    public, clock, tuning_wins, minutes, labels, tried
+):
+    more = patterns(range(900), seed=9, side=32)
+    chosen = {"candidates": list(tried)} if "whole" in tried else {}
+    data = split(labels, 3000)
+    found = fit_classifier(
+        data, more, ckpt=public, out="fit", max_minutes=minutes, **EXACT | chosen
+    )
+    assert 0.8 * 60 * minutes < clock[0] < 1.05 * 60 * minutes
+    assert names_in(found) == {str(public), *tried} and found["n_train"] > min(labels - 1, 1500)
+    start = found["baselines"]["start"]
+    assert start["input_shape"] == [32, 32, 3] and 100 <= start["n_test"] <= found["n_test"]
+    assert any("labelled test images" in each for each in found["caveats"]) == (
+        found["n_test"] < 3000
+    )
+    if start["n_train"] < labels:
+        assert "which had fewer labels" in Path("fit/report.html").read_text()
+
+
+def test_it_falls_back_on_the_start_as_its_makers_intend_it(public, monkeypatch):
+    def blind(search, seconds, folder):
+        weights = search.start.weights
+        broken = type(weights)(**vars(weights) | {"backbone": dict(weights.backbone)})
+        key = "embeddings.patch_embeddings.projection.weight"
+        broken.backbone[key] = 1e-30 * weights.backbone[key]
+        return FitEncoder("blind", broken, search.job)
+
+    monkeypatch.setattr(
+        "feature_eval._commands.fit.CANDIDATES", [candidates.Candidate("x", blind, 1)]
+    )
+    data = split(300, 90)
+    found = fit_classifier(data, ckpt=public, out="fit", **EXACT)
+    assert names_in(found) == {str(public), "blind"} and found["ckpt"] == str(public)
+    probe = linear_probe(public, data, out="probe", solver="lda", baselines=False)
+    assert found["baselines"]["start"]["top1"] == pytest.approx(probe["top1"], abs=5)
+    (member,) = load_classifier("fit").weights.members()
+    assert member.preprocessing == simclr.load_encoder(public).preprocessing
+
+
+def test_noise_labels_give_chance_in_validation_and_in_test(public, tuning_wins, monkeypatch):
+    monkeypatch.setattr(tuning, "_MOST_EPOCHS", 400)
+    generator = np.random.default_rng(0)
+    images, labels = generator.integers(0, 256, (420, 32, 32, 3), np.uint8), np.arange(420) % 2
+    data = {"train": (images[:120], labels[:120]), "test": (images[120:], labels[120:])}
+    found = fit_classifier(
+        data, ckpt=public, out="fit", max_minutes=0.4, candidates="tuned", **EXACT
+    )
+    last = json.loads(Path("fit/tuned/stand-in-1/metrics.jsonl").read_text().splitlines()[-1])
+    assert last["train_top1"] > 70, "the stand-in has learnt its half by heart"
+    assert "tuned" in names_in(found) and all(x["validation"] < 64 for x in found["candidates"])
+    assert abs(found["top1"] - 50) < 10 and "chance" in found["caveats"][0]
+
+
+@pytest.mark.parametrize("stage", ["stand-in-1", "stand-in-2", "all-labels", "self-trained", "end"])
+def test_it_goes_on_after_a_stop_in_each_stage(public, tuning_wins, monkeypatch, stage):
+    monkeypatch.setattr(tuning, "_STEPS_BESIDES", 300)
+    train, stopped = tuning.train_adapters, []
+
+    def stopping(*arguments):
+        if arguments[-1].name == stage and not stopped:
+            stopped.append(stop_after(monkeypatch, 2))
+        return train(*arguments)
+
+    def fit():
+        more, settings = (
+            patterns(range(40), seed=9, side=32),
+            EXACT | {"candidates": "resized,tuned"},
+        )
+        return fit_classifier(split(30, 12), more, ckpt=public, out="fit", resume=True, **settings)
+
+    monkeypatch.setattr(tuning, "train_adapters", stopping)
+    with monkeypatch.context() as patch, pytest.raises((StoppedError, SystemExit)):
+        patch.setattr("feature_eval._commands.fit.save_result", lambda *_: exit())
+        fit()
+    finished = {path: path.stat().st_mtime_ns for path in Path("fit/tuned").glob("*/encoder.pt")}
+    assert fit()["ckpt"] == "tuned" and all(
+        x.stat().st_mtime_ns == at for x, at in finished.items()
+    )
+    assert len(finished) == 4 or stage != "end"
+    for folder in Path("fit/tuned").iterdir():
+        steps = [json.loads(x)["step"] for x in (folder / "metrics.jsonl").read_text().splitlines()]
+        assert steps == sorted(set(steps)) and steps[0] == 1
+
+
+def test_a_made_test_split_is_learnt_after_scoring_and_scores_nothing_later(public):
+    data = write_classes("data", 20)
+    found = fit_classifier(data, ckpt=public, out="fit", candidates="resized", **EXACT)
+    assert (found["n_train"], found["n_test"], found["n_refitted"]) == (48, 12, 12)
+    assert "fitted again with the 12 test labels" in Path("fit/report.html").read_text()
+    classifier = load_classifier("fit")
+    assert len(classifier.head.history.fitted_on) == 60 / 48 * len(
+        classifier.scored_head.history.fitted_on
+    )
+    assert not torch.equal(classifier.head.weight, classifier.scored_head.weight)
+    with pytest.raises(UserError, match="a score would mean nothing"):
+        linear_probe("fit", out="again", score_only=True)
+
+
+def test_a_next_round_reuses_the_encoders_the_images_and_the_test_split(
+    public, clock, tuning_wins, capsys
+):
+    write_classes("first", 15), write_classes("pool", 60, seed=4)
+    words = ("--unlabeled", "pool", "--ckpt", public, "precision=fp32", "max_minutes=10")
+    assert call("feature_eval.fit", "--data", "first", "--out", "one", *words) == 0
+    spent = clock[0]
+    words = ("--ckpt", "one", "--data", "pool", "--out", "more.csv", "count=20")
+    assert call("feature_eval.pick", *words, "dataset.labels=none") == 0
+    assert "fit --data" in capsys.readouterr().out
+    picked = rows_in("more.csv")
+    assert [row["split"] for row in picked] == ["train"] * 16 + ["test"] * 4
+    lines = (f"{x['path']},{Path(x['path']).parent.name},{x['split']}\n" for x in picked)
+    Path("more.csv").write_text("path,label,split\n" + "".join(lines))
+
+    clock[0] = 0
+    assert (
+        call("feature_eval.fit", "--data", "more.csv", "first", "--ckpt", "one", "--out", "two")
+        == 0
+    )
+    assert clock[0] < spent / 5 and not Path("two/tuned").exists()
+    one, two = (json.loads(Path(x, "fit.json").read_text())["decided"] for x in ("one", "two"))
+    assert set(one["test images"]) < set(two["test images"])
+    assert (results("two")["n_train"], results("two")["n_test"]) == (36 + 16, 9 + 4)
+    assert results("two")["ckpt"] == "tuned" and "start" in results("two")["baselines"]
+    assert two["request"]["dataset.unlabeled"] == str(Path("pool").resolve())
+
+
+def test_a_file_in_two_lists_counts_once_with_its_later_label(run):
+    files = [save_image(f"{at}.png", image) for at, image in enumerate(patterns(range(30)))]
+    first = [f"{file};{'ab'[at % 2] * (at < 20)};train" for at, file in enumerate(files)]
+    Path("a.csv").write_text("\n".join(["path;label;split", *first]))
+    second = [f"{file.resolve()},{'ab'[at % 2]},test" for at, file in enumerate(files[20:])]
+    Path("b.csv").write_text("\n".join(["Path,Label,Split", "0.png,c,test", *second]))
+    found = fit_classifier(["a.csv", "b.csv"], ckpt=run, out="fit", candidates="none")
+    assert (found["classes"], found["n_train"], found["n_test"]) == (["a", "b", "c"], 20, 10)
+
+
+def test_a_first_round_with_one_class_gets_a_next_step(capsys):
+    write_classes("data", 10, classes=["good"])
+    lines = (f"{path},good\n" for path in Path("data").rglob("*.png"))
+    Path("list.csv").write_text("path,label\n" + "".join(lines))
+    words = ("feature_eval.fit", "--data", "list.csv", "public=none")
+    assert "of one class, good" in (said := refusal(capsys, *words)) and "feature_eval.pick" in said
+    assert "candidates has typo" in refusal(capsys, *words, "candidates=typo")
+
+
+def test_weights_that_two_encoders_share_are_stored_once(public):
+    shutil.copytree(public, "twin")
+    sizes = []
+    for name, ckpt in {"one": public, "two": f"{public}+twin"}.items():
+        linear_probe(ckpt, split(30, 9), out=name, baselines=False, weight_decays=1)
+        tensors = torch.load(f"{name}/model.pt")["backbone"].values()
+        sizes.append(len({x.untyped_storage().data_ptr() for x in tensors if x.ndim > 1}))
+    assert sizes[0] == sizes[1]
