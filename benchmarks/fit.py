@@ -1,64 +1,101 @@
-"""`feature_eval.fit` with few labels, beside a probe on the frozen public encoder."""
+"""`feature_eval.fit` beside ten lines of transformers and scikit-learn, on the same labels."""
 
 import argparse
 import json
-import os
-import subprocess
-import sys
-from contextlib import redirect_stdout
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import mean
-from tempfile import TemporaryDirectory
+from typing import Any
 
-from benchmarks.adapt import PUBLIC, SETS
-from benchmarks.measuring import show, timed
-from feature_eval import linear_probe
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+
+from benchmarks.domains import Draw, draw, kept, labels_of, lay_out, run, usual_labels
+from benchmarks.measuring import show
+
+PUBLIC = "facebook/dinov2-small"
+# Minutes, draws, whether the labels are few, and further settings.
+ROWS: dict[str, tuple[float, int, bool, list[str]]] = {
+    "ten-minutes": (10, 2, True, []),
+    "two-minutes": (2, 1, True, []),
+    "all-labels": (10, 1, False, []),
+    "no-simclr": (10, 1, True, ["candidates=resized,siglip,whole,larger,tuned"]),
+}
+COLUMNS = ["peer", "fit", "gain", "start", "calibration error", "minutes", "GB"]
 
 
-def one_draw(data: Path, out: Path, minutes: float, seed: int) -> dict[str, float]:
-    """The fit starts with an empty cache. The peer gets the same labels."""
-    few, record = SETS[data.name][1], out.with_suffix(".json")
-    if record.exists():
-        return dict(json.loads(record.read_text()))
-    words = [sys.executable, "-m", "feature_eval.fit", "--data", str(data), "--out", str(out)]
-    words += [f"max_minutes={minutes}", f"labels_per_class={few}", f"seed={seed}"]
-    with TemporaryDirectory() as cache:
-        environment = os.environ | {"XDG_CACHE_HOME": cache}
-        seconds, _ = timed(
-            lambda: subprocess.run(words, check=True, stdout=sys.stderr, env=environment)
+@torch.no_grad()
+def peer_features(files: Sequence[Path]) -> np.ndarray:
+    from transformers import AutoImageProcessor, AutoModel
+
+    processor, model = AutoImageProcessor.from_pretrained(PUBLIC), AutoModel.from_pretrained(PUBLIC)
+    batches = (
+        [Image.open(file).convert("RGB") for file in files[at : at + 8]]
+        for at in range(0, len(files), 8)
+    )
+    outputs = [model(**processor(batch, return_tensors="pt")).pooler_output for batch in batches]
+    return torch.cat(outputs).numpy()
+
+
+def peer(found: Draw, test_features: Path) -> dict[str, float]:
+    if not test_features.exists():
+        test_features.parent.mkdir(parents=True, exist_ok=True)
+        np.save(test_features, peer_features(found.test))
+    model = LogisticRegression(max_iter=1000).fit(
+        peer_features(found.labelled), labels_of(found.labelled)
+    )
+    return {"peer": 100 * model.score(np.load(test_features), labels_of(found.test))}
+
+
+def ours(found: Draw, folder: Path, minutes: float, settings: list[str]) -> dict[str, Any]:
+    """The fit starts with an empty cache. Its classifier is then scored on every test image."""
+    cache, out, data = folder / "cache", folder / "fit", lay_out(found, folder)
+    length = f"max_minutes={minutes}"
+    took, memory = run(
+        cache, "feature_eval.fit", *data, "--out", out, "--resume", length, *settings
+    )
+    scored = own = json.loads((out / "results.json").read_text())
+    if any("labelled test images" in caveat for caveat in own["caveats"]):
+        words = ("--ckpt", out, *data[:2], "--out", folder / "scored", "score_only=true")
+        run(cache, "feature_eval.linear", *words, "precision=auto")
+        scored = json.loads((folder / "scored/results.json").read_text())
+    figures = {"fit": scored["top1"], "calibration error": scored["calibration_error"]}
+    start = own["baselines"]["start"]["top1"]
+    return figures | {"start": start, "minutes": took, "GB": memory, "kept": own["ckpt"]}
+
+
+def row_for(data: Path, name: str, out: Path, most_draws: int) -> dict[str, Any]:
+    minutes, draws, is_few, settings = ROWS[name]
+    found, labels = [], usual_labels(data) if is_few else None
+    for seed in range(min(draws, most_draws)):
+        drawn, folder = draw(data, labels, seed), out / data.name / f"{name}-{seed}"
+        features = out / data.name / "peer.npy"
+        figures = kept(
+            folder.with_name(f"peer-{labels}-{seed}.json"), partial(peer, drawn, features)
         )
-    with TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
-        peer = linear_probe(
-            PUBLIC, data, out=scratch, labels_per_class=few, seed=seed, repeats=1, baselines=False
-        )
-    ours = json.loads((out / "results.json").read_text())
-    found = {"frozen": peer["top1"], "fit": ours["top1"], "minutes": seconds / 60}
-    found["calibration error"] = ours["calibration_error"]
-    record.write_text(json.dumps(found))
-    return found
-
-
-def _mean_and_each(values: list[float]) -> str:
-    return f"{mean(values):.1f} ({', '.join(f'{value:.1f}' for value in values)})"
+        figures |= kept(folder / "figures.json", partial(ours, drawn, folder, minutes, settings))
+        found.append(figures | {"gain": figures["fit"] - figures["peer"]})
+    return {key: mean(x[key] for x in found) for key in COLUMNS} | {"kept": found[0]["kept"]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="+", type=Path, help=f"folders called {', '.join(SETS)}")
+    parser.add_argument("data", nargs="+", type=Path, help="folders of classes, or of splits")
     parser.add_argument("--out", type=Path, required=True, help="finished draws in it are kept")
-    parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--draws", type=int, default=3)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--draws", type=int, default=2, help="the most")
     given = parser.parse_args()
-    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
-    rows = []
-    for data in given.data:
-        draws = [
-            one_draw(data, given.out / f"{data.name}-{seed}", given.minutes, seed)
-            for seed in range(given.draws)
+    for name in given.rows:
+        found = {data.name: row_for(data, name, given.out, given.draws) for data in given.data}
+        means = {key: mean(row[key] for row in found.values()) for key in COLUMNS}
+        rows = [
+            [data, *(f"{row[key]:.1f}" for key in COLUMNS), row.get("kept", "")]
+            for data, row in (found | {"mean": means}).items()
         ]
-        columns = ([draw[key] for draw in draws] for key in draws[0])
-        rows.append([data.name, *map(_mean_and_each, columns)])
-    show(["data", *draws[0]], rows)
+        show([name, *COLUMNS, "kept in the first draw"], rows)
 
 
 if __name__ == "__main__":

@@ -68,8 +68,10 @@ class Explainer:
         def begin(part: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             passes.append((part, inputs[0], []))
 
-        def note(_: nn.Module, __: Any, output: Any) -> None:
-            passes[-1][2].append(output[0] if isinstance(output, tuple) else output)
+        def note(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+            # A class token reads the patches that enter a block. A map is read after it.
+            output = output[0] if isinstance(output, tuple) else output
+            passes[-1][2].append(inputs[0] if inputs and inputs[0].ndim == 3 else output)
 
         with ExitStack() as hooks:
             for part, blocks in self._blocks.items():

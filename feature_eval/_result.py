@@ -19,7 +19,7 @@ MAJORITY = "majority"
 _BY_CLASS = ("per_class", "classes", "confusion", "confusion_cells")
 _OF_THE_ENCODER = ("n_test_pretrained", "level")  # counts that a baseline does not repeat
 _FEW_TEST_ROWS, _MOST_RECALLS = 30, 8
-_UNEQUAL = 1.5  # the largest class over the smallest
+_UNEQUAL = 2  # the largest class over the smallest
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from feature_eval._call import Call
 from feature_eval._data import EvalData
 from feature_eval._decision import check_target
 from feature_eval._features import frozen_world
-from feature_eval._fit.candidates import CANDIDATES, check_names, try_candidate
+from feature_eval._fit.candidates import CANDIDATES, check_names, try_candidates
 from feature_eval._fit.first_stage import begin_search
 from feature_eval._fit.given import open_given, usable
 from feature_eval._fit.job import FitJob
@@ -114,9 +114,7 @@ def _open(
 def _fit(job: FitJob, all_data: EvalData) -> dict[str, Any]:
     with collecting_warnings() as warnings:
         search = begin_search(job, all_data)
-        for candidate in CANDIDATES:
-            try_candidate(candidate, search)
-        search.spread()
+        try_candidates(search)
         classifier, result, data, suspects = finish(search, all_data.test)
     result = replace(result, warnings=(*result.warnings, *warnings))
 

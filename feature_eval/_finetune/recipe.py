@@ -40,7 +40,9 @@ def usual_batch(settings: FinetuneSettings) -> int:
 
 def with_optimizer(settings: FinetuneSettings, weights: Weights | None) -> FinetuneSettings:
     suits_muon = (
-        is_small(weights) and settings.head_learning_rate == "auto" and not settings.adapter_rank
+        is_small(weights)
+        and settings.head_learning_rate == "auto"
+        and not or_else(settings.adapter_rank, 0)
     )
     return planning.with_optimizer(settings, suits_muon)
 
@@ -50,7 +52,7 @@ def usual_rates(settings: FinetuneSettings, weights: Weights | None) -> tuple[fl
     if weights is None or settings.from_scratch:
         return planning.usual_rate(settings, 5 if is_small(weights) else 1), 1
     if settings.adapter_rank:
-        return planning.usual_rate(settings, 4), 0.05
+        return planning.usual_rate(settings, 2), 0.1
     if is_small(weights):
         return planning.usual_rate(settings, 1), 1
     # BatchNorm absorbs much of a change in the weights, and a transformer has none.

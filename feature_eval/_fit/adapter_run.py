@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from simclr._engine import planning
 from simclr._engine.batches import Batches, Order
 from simclr._engine.recorder import Request, claimed
 from simclr._engine.run import Run
-from simclr._models.adapters import USUAL_RANK, Adapters, adapter_rate
+from simclr._models.adapters import USUAL_RANK, Adapters
 from simclr._models.loading import read_weights
 from simclr._models.network import example_for
 from simclr._models.weights import Weights
@@ -35,13 +34,6 @@ _SCALE, _VALUE_SCALE = 16.0, 4.0  # of a cosine, as a logit and as a standardise
 _SMOOTHING = 0.1
 _FIRST_IMAGES = 256  # or two a class, for the head to start from
 _LABELS_SHARE = 0.3  # the least of a batch, beside the guesses
-
-
-class Length(NamedTuple):
-    """How long a run is."""
-
-    seconds: float
-    steps: float  # as expected
 
 
 class _AdaptedNetwork(nn.Module):
@@ -76,7 +68,8 @@ def train_adapters(
     start: Weights,
     data: EvalData,
     guessed: np.ndarray,
-    length: Length,
+    seconds: float,
+    rate: float,
     folder: Path,
 ) -> Weights:
     """Trains on `data.train` and on the `guessed` rows, and resumes any run in the folder."""
@@ -86,7 +79,7 @@ def train_adapters(
     given = TrainingSettings(
         **job.settings.model_dump(include={"device", "precision", "seed"}),
         epochs=None,
-        max_minutes=length.seconds / 60,
+        max_minutes=seconds / 60,
         warmup_epochs="8%",
         optimizer="adam",
         weight_decay=0.01,
@@ -123,9 +116,7 @@ def train_adapters(
     with claimed(request, ENCODER, world) as claim:
         batch = min(BATCH, len(rows))
         wanted = planning.with_precision(claim.settings, world).updated(micro_batch_size=batch)
-        work = planning.Workload(
-            network, example, len(rows), batch, adapter_rate(length.steps), float
-        )
+        work = planning.Workload(network, example, len(rows), batch, rate, float)
         settings = planning.settle(SettledTraining, wanted, work, world)
         feed = Batches(
             Order(rows, batch, seed, chances), partial(views.load, device=world.device), targets

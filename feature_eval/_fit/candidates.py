@@ -39,37 +39,25 @@ def _is_ample(search: Search) -> bool:
     return bool(search.start and search.seconds_free() > _AMPLE_IMAGES * search.start.cost)
 
 
-def _is_foreign_texture(search: Search) -> bool:
-    """Tiles that the public encoder's last layer describes worse than its earlier ones do."""
-    return bool(search.best.readout) and search.job.views != "photos"
-
-
-def _suits_public(search: Search) -> bool:
-    return _is_ample(search) or not _is_foreign_texture(search)
-
-
 def _gains_from_size(search: Search) -> bool:
-    return search.best.encoder.name != "resized" and _suits_public(search)
+    return search.best.encoder.name != "resized"
 
 
-def _suits_own(search: Search) -> bool:
+def _suits_pretraining(search: Search) -> bool:
+    """Beside a public encoder it takes long to pay, and only on images that are foreign to that."""
     if not _has_public_start(search):
         return True
     is_enough = len(search.data.train) + len(search.data.unlabeled) >= _ENOUGH_IMAGES
-    return is_enough and _is_foreign_texture(search)
-
-
-def _suits_adapting(search: Search) -> bool:
-    return _suits_own(search) and (_is_ample(search) or not _has_public_start(search))
+    return is_enough and bool(search.best.readout) and _is_ample(search)
 
 
 CANDIDATES = (
     Candidate("resized", frozen.resized, 0.8),
-    Candidate("siglip", frozen.siglip, 0.55, _suits_public),
+    Candidate("siglip", frozen.siglip, 0.55),
     Candidate("whole", frozen.whole, 0.25, _gains_from_size),
     Candidate("larger", frozen.larger, 0.35, _gains_from_size),
-    Candidate("own", pretrain_own, 0.25, _suits_own),
-    Candidate("adapted", adapt_public, 0.6, _suits_adapting),
+    Candidate("own", pretrain_own, 0.2, _suits_pretraining),
+    Candidate("adapted", adapt_public, 0.5, _suits_pretraining),
     Candidate("tuned", tune, 1.0),
 )
 
@@ -80,7 +68,16 @@ def check_names(settings: FitSettings) -> None:
         raise UserError(f"candidates has {min(unknown)}. Name any of {', '.join(names)}, or none.")
 
 
-def try_candidate(candidate: Candidate, search: Search) -> None:
+def try_candidates(search: Search) -> None:
+    """Tries each in turn, and spreads the labels: early for a first look, and last in earnest."""
+    for candidate in CANDIDATES:
+        _try(candidate, search)
+        if candidate is CANDIDATES[0]:
+            search.try_spreading()
+    search.spread()
+
+
+def _try(candidate: Candidate, search: Search) -> None:
     """Makes and judges it, if it is promising or asked for, and the time allows."""
     job, name, folder = search.job, candidate.name, search.job.out / candidate.name
     seconds = job.journal.get_or_record(f"seconds for {name}", lambda: _allotted(candidate, search))
@@ -108,7 +105,7 @@ def _allotted(candidate: Candidate, search: Search) -> float:
     ):
         return 0.0
     added_cost = min(each.cost for each in search.encoders)
-    free = search.seconds_free(added_cost)
-    if candidate is CANDIDATES[-1]:
-        free -= search.seconds_to_spread()
-    return round(candidate.share * free, 1)
+    free = search.seconds_free(added_cost) - search.seconds_to_spread()
+    # Without a public encoder, nothing follows pretraining that could use the time.
+    is_last = candidate.name == "adapted" and not _has_public_start(search)
+    return round(free * (1 if is_last else candidate.share), 1)

@@ -17,9 +17,11 @@ from simclr._errors import UserError
 
 # The most of the budget for scoring the classifier, for its baseline, and for its novelty.
 TEST_SHARE, START_SHARE, NOVELTY_SHARE = 0.3, 0.12, 0.04
-_SPREADING_SHARE = 0.1  # that training leaves for it
+# Of the budget: for a first try at spreading, and for the last if that cut the loss by enough.
+_TRYING_SHARE, _SPREADING_SHARE, _ENOUGH_GAIN = 0.05, 0.35, 0.08
 _REPEATS, _REPEATED_UP_TO, _ONE_FOLD_FROM = 2, 500, 1000  # cross-validations, and labels
 _MOST_SPREAD, _SPREAD_A_SECOND = 20_000, 4  # images. Their heads take time too
+_SPREAD_SECONDS = 4  # for its heads
 _SAVING_SECONDS, _SAVING_SHARE, _REPORT_IMAGES = 3.0, 0.01, 45
 
 
@@ -31,6 +33,7 @@ class Search:
         self.data = replace(data, test=data.test[:0])
         self.trials: list[Trial] = []
         self.ensemble: Ensemble | None = None
+        self._spreading_pays = False
 
     @property
     def encoders(self) -> list[FitEncoder]:
@@ -63,7 +66,8 @@ class Search:
         return [Trial.of(encoder, each, data, self.folds, self.job) for each in encoder.readouts]
 
     def add(self, trials: Sequence[Trial]) -> None:
-        self.trials += trials
+        names = {trial.name for trial in trials}  # of which a later one has more images
+        self.trials = [trial for trial in self.trials if trial.name not in names] + [*trials]
         self.ensemble = self.with_also([])
         self.free_networks(but=[*self.ensemble.encoders, self.trials[0].encoder])
 
@@ -95,30 +99,48 @@ class Search:
         return self.job.seconds_left - finishing - min(unlabelled * cost, NOVELTY_SHARE * budget)
 
     def seconds_to_spread(self) -> float:
-        """What training is to leave for it: nothing, if that would reach too few images."""
-        most, count = _SPREADING_SHARE * self.job.budget, len(self._spread_rows())
-        costs = (trial.encoder.cost for trial in self._to_spread())
-        return min(most, count * sum(x for x in costs if 2 * self._fewest_spread() * x < most))
+        """What the candidates are to leave for it."""
+        costs = sum(trial.encoder.cost for trial in self._to_spread()) * self._spreading_pays
+        return min(_SPREADING_SHARE * self.job.budget, len(self._spread_rows()) * costs)
 
     # Spreading
 
+    def try_spreading(self) -> None:
+        """Finds out, with the cheapest encoder, whether it pays."""
+        if self.trials and self._can_spread() and not self.job.reuses_only:
+            cheapest = min(self.encoders, key=lambda each: each.cost).name
+            name = self.job.journal.get_or_record("spreading tried for", lambda: cheapest)
+            plain = min((x for x in self.trials if x.encoder.name == name), key=lambda x: x.loss)
+            seconds = min(_TRYING_SHARE * self.job.budget, self.seconds_free())
+            spread = self._spread(plain, seconds, "first spread")
+            self._spreading_pays = bool(spread and spread.loss < (1 - _ENOUGH_GAIN) * plain.loss)
+
     def spread(self) -> None:
         """Passes the labels on to unlabelled images for the kept encoders, while time lasts."""
-        rows, trials = self._spread_rows(), self._to_spread()
-        fewest = self._fewest_spread()
+        trials = self._to_spread()
         for done, trial in enumerate(trials):
-            encoder = trial.encoder
-            seconds = 0.8 * self.seconds_free() / (len(trials) - done)
+            self._spread(trial, 0.9 * self.seconds_free() / (len(trials) - done), "spread")
 
-            def embed(encoder: FitEncoder = encoder, seconds: float = seconds) -> int:
-                return (
-                    embed_for(seconds, [encoder], rows, 0) if seconds > fewest * encoder.cost else 0
-                )
+    def _spread(self, trial: Trial, seconds: float, stage: str) -> Trial | None:
+        encoder, rows, had = trial.encoder, self._spread_rows(), len(trial.data.unlabeled)
+        seconds -= _SPREAD_SECONDS
 
-            if count := min(len(rows), self.job.count(f"spread for {encoder.name}", embed)):
-                notice(f"spreading the labels over {count:,} images, for {encoder.name}")
-                data = replace(trial.data, unlabeled=np.sort(rows[:count]))
-                self.add([Trial.of(encoder, trial.readout, data, self.folds, self.job)])
+        def embed() -> int:
+            is_enough = had + seconds / encoder.cost > max(self._fewest_spread(), 1.3 * had)
+            return embed_for(seconds, [encoder], rows, had) if is_enough else had
+
+        count = min(len(rows), self.job.count(f"{stage} for {encoder.name}", embed))
+        if count <= had:
+            return None
+        notice(f"spreading the labels over {count:,} images, for {encoder.name}")
+        data = replace(trial.data, unlabeled=np.sort(rows[:count]))
+        self.add([spread := Trial.of(encoder, trial.readout, data, self.folds, self.job)])
+        return spread
+
+    def _can_spread(self) -> bool:
+        """Fewer unlabelled images than labels would add little."""
+        is_enough = len(self._spread_rows()) >= len(self.data.train)
+        return is_enough and isinstance(self.data.task, Classification)
 
     def _fewest_spread(self) -> int:
         return min(max(len(self.data.train), ENOUGH_ROWS), len(self._spread_rows()))
@@ -129,8 +151,7 @@ class Search:
 
     def _to_spread(self) -> list[Trial]:
         """The best trial of each kept encoder that no label has trained, the cheapest first."""
-        is_worth_it = len(self._spread_rows()) >= len(self.data.train)
-        if not (self.ensemble and is_worth_it and isinstance(self.data.task, Classification)):
+        if not (self.ensemble and self._can_spread()):
             return []
         best = {trial.encoder: trial for trial in reversed(self.ensemble.weights)}
         trials = [trial for encoder, trial in best.items() if not encoder.stand_ins]

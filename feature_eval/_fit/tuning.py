@@ -14,7 +14,7 @@ import numpy as np
 
 from feature_eval._data import EvalData
 from feature_eval._estimators.lda import Lda
-from feature_eval._fit.adapter_run import BATCH, Length, train_adapters
+from feature_eval._fit.adapter_run import BATCH, train_adapters
 from feature_eval._fit.encoder import FitEncoder, embed_for
 from feature_eval._fit.frozen import SMALL_SHARE
 from feature_eval._fit.job import FitJob
@@ -33,6 +33,7 @@ _WANTED_STEPS, _FEWEST_STEPS = 900, 150  # that the whole time is to hold
 # Of the time that is left at each.
 _STAND_IN_SHARE, _ALL_LABELS_SHARE, _GUESSING_SHARE, _HEAD_SHARE = 0.4, 0.4, 0.2, 0.06
 _MOST_EPOCHS, _MOST_GUESS_EPOCHS, _STEPS_BESIDES = 12, 6, 40
+_ERRORS, _RATES, _FULL_RATE_STEPS = (0.15, 0.4), (0.002, 0.006), 400
 _MOST_GUESSES, _SURE_SHARE = 20_000, 0.6
 _FEWEST_FOR_A_HEAD = 500  # labels, if there are as many
 
@@ -44,6 +45,7 @@ class _Runs:
     job: FitJob
     folder: Path
     step_seconds: float
+    rate: float
 
     def train(
         self, name: str, start: Weights, data: EvalData, guessed: np.ndarray, seconds: float
@@ -52,8 +54,8 @@ class _Runs:
         seconds = max(0.1, min(seconds, (views / BATCH + _STEPS_BESIDES) * self.step_seconds))
         seconds = self.job.journal.get_or_record(f"seconds for {name}", lambda: seconds)
         notice(f"training adapters for {seconds:.0f} seconds, in {self.folder / name}")
-        length = Length(seconds, seconds / self.step_seconds)
-        return train_adapters(self.job, start, data, guessed, length, self.folder / name)
+        rate = self.rate * min(1, _FULL_RATE_STEPS * self.step_seconds / seconds) ** 0.5
+        return train_adapters(self.job, start, data, guessed, seconds, rate, self.folder / name)
 
 
 def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
@@ -65,7 +67,8 @@ def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
     if plan["side"]:  # with the filter that training's views have
         base = squashed(base, plan["side"])
         base = replace(base, preprocessing=replace(base.preprocessing, interpolation="bilinear"))
-    runs, none = _Runs(job, folder, BATCH * _TRAINING_COST * plan["cost"]), data.train[:0]
+    runs = _Runs(job, folder, BATCH * _TRAINING_COST * plan["cost"], _rate(search))
+    none = data.train[:0]
     most_labels = max(_FEWEST_FOR_A_HEAD, int(_HEAD_SHARE * seconds / plan["cost"]))
 
     def encoder_of(weights: Weights, stand_ins: list[FitEncoder]) -> FitEncoder:
@@ -94,6 +97,12 @@ def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
     targets, guessed = _guesses(encoder_of(teacher, []), labelled, job, end - time.monotonic())
     with_guesses, left = replace(data, targets=targets), end - time.monotonic()
     return encoder_of(runs.train("self-trained", teacher, with_guesses, guessed, left), stand_ins)
+
+
+def _rate(search: Search) -> float:
+    """The worse the frozen encoder does, the further its features must move, and may."""
+    score = max(trial.score for trial in search.trials if trial.encoder is search.start)
+    return float(np.interp(1 - score / search.data.task.best_score, _ERRORS, _RATES))
 
 
 def _plan(search: Search, seconds: float) -> dict[str, Any] | None:

@@ -13,12 +13,6 @@ Layer = nn.Linear | nn.Conv2d
 _ADAPTED_SHARE = 0.75  # of the blocks. The backward pass ends before the others
 _WINDOW = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
 USUAL_RANK = 8
-_RATE, _FULL_RATE_STEPS = 0.006, 400
-
-
-def adapter_rate(steps: float) -> float:
-    """Adam's peak rate. Adapters start from zero, so a short run needs a high one."""
-    return float(f"{_RATE * min(1, _FULL_RATE_STEPS / steps) ** 0.5:.3g}")
 
 
 class Adapters(nn.ModuleList):

@@ -28,8 +28,8 @@ def lines(path):
 def pick(ckpt, out, *more):
     assert call("feature_eval.pick", "--ckpt", ckpt, "--out", out, QUIET, *more) == 0
     header, *rows = lines(out)
-    assert header == ["path", "label"] and not any(label for _, label in rows)
-    return [path for path, _ in rows]
+    assert header == ["path", "label", "split"] and not any(label for _, label, _ in rows)
+    return [path for path, *_ in rows]
 
 
 def similar(ckpt, out, *more):
@@ -160,5 +160,7 @@ def test_picks_keep_their_groups(run):
     words = ("--ckpt", run, "--data", "list.csv", "--out", "picks.csv", "count=5", QUIET)
     assert call("feature_eval.pick", *words) == 0
     header, *rows = lines("picks.csv")
-    assert header == ["path", "label", "group"] and len(rows) == 5
-    assert all(groups[path] == group for path, _, group in rows)
+    assert header == ["path", "label", "group", "split"] and len(rows) == 5
+    assert all(groups[path] == group for path, _, group, _ in rows)
+    (tested,), others = ({x[2] for x in rows if x[3] == split} for split in ("test", "train"))
+    assert tested not in others

@@ -32,7 +32,10 @@ DISTILL, BARE = "feature_eval.distill", {"baselines": False, "weight_decays": 0.
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory, run):
     root = tmp_path_factory.mktemp("teacher")
-    data, pool = write_classes(root / "labelled", 25), write_classes(root / "pool", 100, seed=4)
+    data, pool = (
+        write_classes(root / "labelled", 25, seed=6),
+        write_classes(root / "pool", 100, seed=4),
+    )
     settings = {"candidates": "none", "precision": "fp32", "views": "photos"}
     fit_classifier(data, pool, ckpt=run, out=root / "fit", **settings)
     return root / "fit"
@@ -103,7 +106,7 @@ def test_without_the_hub_it_pretrains_and_keeps_the_threshold(run, monkeypatch, 
 
     briefly(monkeypatch)
     monkeypatch.setattr("simclr._models.loading.read_hub", offline)
-    data = write_classes("data", 60)
+    data = write_classes("data", 60, seed=6)
     linear_probe(run, data, out="probe", target_class="bars", target_recall=0.8, **BARE)
     found = distill_classifier("probe", out="student", max_steps=4, precision="fp32")
     assert "starts from pretraining on your images" in capsys.readouterr().err

@@ -224,6 +224,7 @@ def test_a_model_of_groups_predicts_as_it_scored(model, tiles, embedded):
         "y",
         "attention",
         "status",
+        "novelty",
     ]
     for row, listed in zip(by_tile, table(tiles), strict=True):
         assert all(row[key] == listed[key] for key in ("path", "group", "x", "y"))
@@ -238,6 +239,7 @@ def test_a_model_of_tiles_gives_a_group_its_mean_score(run, shapes, tiles):
         "class",
         "confidence",
         "status",
+        "novelty",
     ]
     by_tile = predictions("probe", tiles, "all_scores=true")
     for row in predictions("probe", tiles, "all_scores=true", "level=group"):

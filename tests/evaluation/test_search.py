@@ -8,7 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import call, patterns, refusal, results, rows_in, save_image, stop_after, write_classes
+from support import (
+    call,
+    metrics,
+    patterns,
+    refusal,
+    results,
+    rows_in,
+    save_image,
+    stop_after,
+    write_classes,
+)
 
 import simclr
 from feature_eval import fit_classifier, linear_probe, load_classifier
@@ -65,7 +75,7 @@ def tuning_wins(monkeypatch):
 
 @pytest.mark.parametrize(
     ("minutes", "labels", "tried"),
-    [(1, 150, {"resized"}), (2, 2400, {"resized"}), (10, 60, {"resized", "whole", "tuned"})],
+    [(1, 150, set()), (2, 2400, {"resized"}), (10, 60, {"resized", "whole", "tuned"})],
 )
 def test_it_keeps_its_budget_and_tries_more_in_a_longer_one(
     public, clock, tuning_wins, minutes, labels, tried
@@ -96,7 +106,7 @@ def test_it_falls_back_on_the_start_as_its_makers_intend_it(public, monkeypatch)
         return FitEncoder("blind", broken, search.job)
 
     monkeypatch.setattr(
-        "feature_eval._commands.fit.CANDIDATES", [candidates.Candidate("x", blind, 1)]
+        "feature_eval._fit.candidates.CANDIDATES", [candidates.Candidate("x", blind, 1)]
     )
     data = split(300, 90)
     found = fit_classifier(data, ckpt=public, out="fit", **EXACT)
@@ -107,16 +117,17 @@ def test_it_falls_back_on_the_start_as_its_makers_intend_it(public, monkeypatch)
     assert member.preprocessing == simclr.load_encoder(public).preprocessing
 
 
-def test_noise_labels_give_chance_in_validation_and_in_test(public, tuning_wins, monkeypatch):
-    monkeypatch.setattr(tuning, "_MOST_EPOCHS", 400)
+def test_noise_labels_give_chance_in_validation_and_in_test(public, clock, monkeypatch):
+    monkeypatch.setattr(tuning, "_MOST_EPOCHS", 60)
     generator = np.random.default_rng(0)
-    images, labels = generator.integers(0, 256, (420, 32, 32, 3), np.uint8), np.arange(420) % 2
+    blobs = generator.integers(0, 256, (420, 2, 2, 3), np.uint8)
+    images, labels = blobs.repeat(16, axis=1).repeat(16, axis=2), np.arange(420) % 2
     data = {"train": (images[:120], labels[:120]), "test": (images[120:], labels[120:])}
     found = fit_classifier(
-        data, ckpt=public, out="fit", max_minutes=0.4, candidates="tuned", **EXACT
+        data, ckpt=public, out="fit", max_minutes=100, candidates="tuned", **EXACT
     )
-    last = json.loads(Path("fit/tuned/stand-in-1/metrics.jsonl").read_text().splitlines()[-1])
-    assert last["train_top1"] > 70, "the stand-in has learnt its half by heart"
+    learnt = list(metrics("fit/tuned/stand-in-1", "train_top1").values())[-10:]
+    assert np.mean(learnt) > 68, "a stand-in that judged its own half would now flatter"
     assert "tuned" in names_in(found) and all(x["validation"] < 64 for x in found["candidates"])
     assert abs(found["top1"] - 50) < 10 and "chance" in found["caveats"][0]
 

@@ -198,7 +198,7 @@ def test_adapting_changes_the_last_block_alone_and_exports_exactly(shapes, capsy
 def test_supervised_fine_tuning(shapes):
     save_model("Dinov2Model")
     arguments = ("--ckpt", "model", "--data", shapes, "--out", "tuned", "max_steps=3", "device=cpu")
-    assert call("feature_eval.finetune", *arguments, "dataset.valid_size=0") == 0
+    assert call("feature_eval.finetune", *arguments, "dataset.valid_size=0", "adapter_rank=0") == 0
     before, after = (read_weights(ckpt).backbone for ckpt in ("model", "tuned"))
     assert results("tuned") and not torch.equal(before["layernorm.bias"], after["layernorm.bias"])
 

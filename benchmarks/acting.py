@@ -1,0 +1,259 @@
+"""Novelty, promised recalls, suspects and heat maps, with probes on DINOv2-small at 112 px.
+
+`suspects` needs cleanlab, its peer.
+"""
+
+import argparse
+import csv
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import cross_val_predict
+
+from benchmarks.domains import images_in, labels_of
+from benchmarks.measuring import show
+from feature_eval import extract_features, linear_probe, load_classifier
+from feature_eval._classifier import Classifier
+from feature_eval._explanation import Explainer
+
+PUBLIC, SIZE = "hf:facebook/dinov2-small", {"input_shape": (112, 112, 3)}
+IMAGES, TESTED, FOREIGN = 700, 300, 60  # of each set
+Rows = list[list[str]]
+
+
+class Pool:
+    """Some training images of a set, with the features that every probe here would give them."""
+
+    def __init__(self, data: Path, out: Path) -> None:
+        self.name, self.out = data.name, out
+        self.files = images_in(data / "train" if (data / "train").is_dir() else data)[:IMAGES]
+        self.labels, self.rows = labels_of(self.files), np.arange(IMAGES)
+        folder = self.probe(self.rows[TESTED:], self.rows[:TESTED])  # which fills the cache
+        self.features = self.features_in(folder)
+
+    def features_in(self, folder: Path) -> torch.Tensor:
+        listing = self.listed(self.rows, self.rows[:0], self.labels)
+        with redirect_stdout(sys.stderr):
+            found = extract_features(
+                folder, listing, out=listing.with_suffix(""), dataset={"test_size": 0}
+            )
+        (part,) = found.values()
+        places = {path: at for at, path in enumerate(part["paths"])}
+        return part["features"][[places[str(file.resolve())] for file in self.files]]
+
+    def listed(self, train: np.ndarray, test: np.ndarray, labels: np.ndarray) -> Path:
+        path = Path(tempfile.mkdtemp(dir=self.out)) / "list.csv"
+        with path.open("w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(["path", "label", "split"])
+            for split, rows in {"train": train, "test": test}.items():
+                writer.writerows((self.files[x].resolve(), labels[x], split) for x in rows)
+        return path
+
+    def probe(
+        self, train: np.ndarray, test: np.ndarray, labels: Any = None, **settings: Any
+    ) -> Path:
+        listing = self.listed(train, test, self.labels if labels is None else labels)
+        with redirect_stdout(sys.stderr):
+            linear_probe(
+                PUBLIC, listing, out=listing.parent, dataset=SIZE, baselines=False, **settings
+            )
+        return listing.parent
+
+    def few(self, rows: np.ndarray, count: int) -> np.ndarray:
+        return np.concatenate(
+            [rows[self.labels[rows] == x][:count] for x in np.unique(self.labels)]
+        )
+
+
+def _novelties(classifier: Classifier, features: torch.Tensor) -> np.ndarray:
+    return classifier.novelties(features, classifier.head(features))
+
+
+def novelty(pools: Sequence[Pool]) -> Rows:
+    """Ten labels a class, with the other training images unlabelled."""
+    rows = [
+        [
+            "data",
+            "ordinary flagged",
+            "foreign flagged (worst set)",
+            "AUROC of new classes",
+            "top probability",
+        ]
+    ]
+    for pool in pools:
+        test, train = pool.rows[:TESTED], pool.rows[TESTED:]
+        labels = np.where(np.isin(pool.rows, pool.few(train, 10)), pool.labels, "")
+        labels[test] = pool.labels[test]
+        classifier = load_classifier(pool.probe(train, test, labels))
+        others = [x.features[:FOREIGN] for x in pools if x is not pool]
+        own, *foreign = (
+            100 * np.mean(_novelties(classifier, x) > 1) for x in [pool.features[test], *others]
+        )
+        classes, aurocs = np.unique(pool.labels), []
+        for part in range(2 * (len(classes) > 3)):  # a class, or with many a fifth of them
+            is_new = np.isin(pool.labels, classes[part::5] if len(classes) > 20 else classes[part])
+            without = load_classifier(
+                pool.probe(train[~is_new[train]], test[~is_new[test]], labels)
+            )
+            top = without.head(pool.features[test]).softmax(dim=1).amax(dim=1)
+            aurocs.append(
+                [
+                    roc_auc_score(is_new[test], x)
+                    for x in (_novelties(without, pool.features[test]), -top)
+                ]
+            )
+        cells = [f"{x:.2f}" for x in np.mean(aurocs, axis=0)] if aurocs else ["", ""]
+        rows.append(
+            [pool.name, f"{own:.1f}", f"{np.mean(foreign):.1f} ({min(foreign):.0f})", *cells]
+        )
+    return rows
+
+
+def recall(pools: Sequence[Pool]) -> Rows:
+    """20 draws of 300 labels, tested on the other 400, for the second commonest class."""
+    rows = [["data", "class", "asked for", "draws that reach it", "mean recall", "false alarms"]]
+    for pool in (each for each in pools if each.name in ("elpv", "chest_xray")):
+        names, counts = np.unique(pool.labels, return_counts=True)
+        name = names[counts.argsort()[-2]]
+        for wanted in (0.8, 0.95):
+            found = []
+            for seed in range(20):
+                folder = Path(tempfile.mkdtemp(dir=pool.out))
+                parts = np.split(np.random.default_rng(seed).permutation(IMAGES), [300])
+                files: dict[str, Any] = {
+                    "train_features": folder / "a.npz",
+                    "test_features": folder / "b.npz",
+                }
+                for file, part in zip(files.values(), parts, strict=True):
+                    np.savez(file, features=pool.features[part].numpy(), targets=pool.labels[part])
+                with redirect_stdout(sys.stderr):
+                    result = linear_probe(
+                        **files, out=folder, target_class=str(name), target_recall=wanted
+                    )
+                at, matrix = result["classes"].index(name), np.array(result["confusion"])
+                alarms = (matrix[:, at].sum() - matrix[at, at]) / (matrix.sum() - matrix[at].sum())
+                found.append((result["per_class"][name]["recall"], 100 * alarms))
+            caught, alarms = np.array(found).T
+            figures = (
+                f"{(caught >= 100 * wanted).sum()}",
+                f"{caught.mean():.1f}",
+                f"{alarms.mean():.1f}",
+            )
+            rows.append([pool.name, name, f"{100 * wanted:.0f}", *figures])
+    return rows
+
+
+def suspects(pools: Sequence[Pool]) -> Rows:
+    """The swapped labels among as many first rows, in percent, over three draws."""
+    from cleanlab.rank import get_label_quality_scores
+
+    rows = [["data", "labels", "ours", "cleanlab"]]
+    for pool in (each for each in pools if len(set(each.labels)) <= 10):
+        found = []
+        for seed in range(3):
+            generator, names = np.random.default_rng(seed), np.unique(pool.labels)
+            train, labels = pool.few(generator.permutation(IMAGES), 50), pool.labels.copy()
+            swapped = generator.permutation(train)[: len(train) // 10]
+            labels[swapped] = [generator.choice(names[names != x]) for x in labels[swapped]]
+            folder = pool.probe(train, np.setdiff1d(pool.rows, train)[:20], labels, weight_decays=1)
+            listed = list(csv.DictReader((folder / "suspects.csv").read_text().splitlines()))
+            truth = {str(pool.files[row].resolve()) for row in swapped}
+            ours = sum(row["path"] in truth for row in listed[: len(swapped)])
+            given, model = np.searchsorted(names, labels[train]), LogisticRegression(max_iter=1000)
+            chances = cross_val_predict(model, pool.features[train], given, method="predict_proba")
+            first = train[get_label_quality_scores(given, chances).argsort()[: len(swapped)]]
+            found.append(np.array([ours, np.isin(first, swapped).sum()]) * 100 / len(swapped))
+        rows.append([pool.name, str(len(train)), *(f"{x:.0f}" for x in np.mean(found, axis=0))])
+    return rows
+
+
+def heat(pools: Sequence[Pool]) -> Rows:
+    """A mark of 12 px in images of 112, and the confidence once a fifth is hidden, on 30 images."""
+    rows = [
+        ["data", "encoder", "peak on the mark", "confidence", "hottest hidden", "random hidden"]
+    ]
+    encoders = {"ViT": PUBLIC, "ResNet": "timm:resnet18.a1_in1k"}
+    encoders["joined"] = "+".join(encoders.values())
+    for pool in (each for each in pools if each.name in ("flowers", "trashnet")):
+        images = np.stack(
+            [Image.open(x).convert("RGB").resize((112, 112)) for x in pool.files[:150]]
+        )
+        generator, marked = np.random.default_rng(0), images.copy()
+        corners = generator.integers(12, 88, (len(images), 2))
+        for image, (y, x) in zip(marked[1::2], corners[1::2], strict=True):
+            image[y : y + 12, x : x + 12] = np.array([(255, 0, 255), (0, 255, 0)])[
+                np.arange(12) // 3 % 2
+            ]
+        for name, ckpt in encoders.items():
+            explainer = Explainer(_fitted(ckpt, marked, np.arange(150) % 2, pool.out))
+            heats = (explainer.heat(_tensor(image)) for image in marked[91::2])
+            peaks = np.array([np.unravel_index(int(x.argmax()), x.shape) for x in heats])
+            hits = ((peaks >= corners[91::2]) & (peaks < corners[91::2] + 12)).all(axis=1)
+            classifier = _fitted(ckpt, images, pool.labels[:150], pool.out)
+            confidences = _when_hidden(classifier, images[120:], generator)
+            rows.append(
+                [pool.name, name, f"{100 * hits.mean():.0f}", *map("{:.2f}".format, confidences)]
+            )
+    return rows
+
+
+def _tensor(image: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(image).permute(2, 0, 1)[None] / 255
+
+
+def _fitted(ckpt: str, images: np.ndarray, labels: np.ndarray, out: Path) -> Classifier:
+    data = {"train": (images[:90], labels[:90]), "test": (images[90:110], labels[90:110])}
+    with redirect_stdout(sys.stderr):
+        found = linear_probe(
+            ckpt, data, out=tempfile.mkdtemp(dir=out), dataset=SIZE, baselines=False
+        )
+    return load_classifier(found["out"])
+
+
+def _when_hidden(
+    classifier: Classifier, images: np.ndarray, generator: np.random.Generator
+) -> list[float]:
+    """The mean probability of the first answer. Squares of 14 px are painted grey."""
+    explainer = Explainer(classifier)
+    heats = torch.stack([explainer.heat(_tensor(image)) for image in images])
+    hottest = heats.view(-1, 8, 14, 8, 14).sum(dim=(2, 4)).flatten(1).numpy()
+    before = classifier.probabilities(images).max(dim=1)
+    found = [float(before.values.mean())]
+    for scores in (hottest, generator.random(hottest.shape)):
+        is_hidden = (scores.argsort(axis=1).argsort(axis=1) >= 51).reshape(-1, 8, 8, 1)
+        hidden = np.where(is_hidden.repeat(14, axis=1).repeat(14, axis=2), np.uint8(128), images)
+        found.append(
+            float(classifier.probabilities(hidden).gather(1, before.indices[:, None]).mean())
+        )
+    return found
+
+
+TABLES: dict[str, Callable[[Sequence[Pool]], Rows]] = {
+    each.__name__: each for each in (novelty, recall, suspects, heat)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="+", type=Path, help="folders of classes, or of splits")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as out:
+        pools = [Pool(data, Path(out)) for data in given.data]
+        for name in given.tables:
+            header, *rows = TABLES[name](pools)
+            show(header, rows)
+
+
+if __name__ == "__main__":
+    main()
