@@ -26,7 +26,9 @@ from feature_eval._classifier import Classifier
 from feature_eval._explanation import Explainer
 
 PUBLIC, SIZE = "hf:facebook/dinov2-small", {"input_shape": (112, 112, 3)}
+LISTED = SIZE | {"label_column": "label"}  # as some classes are named by numbers
 IMAGES, TESTED, FOREIGN = 700, 300, 60  # of each set
+_MARK = np.array([(255, 0, 255), (0, 255, 0)])
 Rows = list[list[str]]
 
 
@@ -44,7 +46,7 @@ class Pool:
         listing = self.listed(self.rows, self.rows[:0], self.labels)
         with redirect_stdout(sys.stderr):
             found = extract_features(
-                folder, listing, out=listing.with_suffix(""), dataset={"test_size": 0}
+                folder, listing, out=listing.with_suffix(""), dataset=LISTED | {"test_size": 0}
             )
         (part,) = found.values()
         places = {path: at for at, path in enumerate(part["paths"])}
@@ -65,7 +67,7 @@ class Pool:
         listing = self.listed(train, test, self.labels if labels is None else labels)
         with redirect_stdout(sys.stderr):
             linear_probe(
-                PUBLIC, listing, out=listing.parent, dataset=SIZE, baselines=False, **settings
+                PUBLIC, listing, out=listing.parent, dataset=LISTED, baselines=False, **settings
             )
         return listing.parent
 
@@ -178,32 +180,32 @@ def suspects(pools: Sequence[Pool]) -> Rows:
 
 
 def heat(pools: Sequence[Pool]) -> Rows:
-    """A mark of 12 px in images of 112, and the confidence once a fifth is hidden, on 30 images."""
+    """On 30 images of 112 px: a mark of 18 px, where it is found, and a fifth that is hidden."""
     rows = [
         ["data", "encoder", "peak on the mark", "confidence", "hottest hidden", "random hidden"]
     ]
     encoders = {"ViT": PUBLIC, "ResNet": "timm:resnet18.a1_in1k"}
     encoders["joined"] = "+".join(encoders.values())
-    for pool in (each for each in pools if each.name in ("flowers", "trashnet")):
+    for pool in (each for each in pools if each.name == "trashnet"):
         images = np.stack(
-            [Image.open(x).convert("RGB").resize((112, 112)) for x in pool.files[:150]]
+            [np.asarray(Image.open(x).convert("RGB").resize((112, 112))) for x in pool.files[:150]]
         )
         generator, marked = np.random.default_rng(0), images.copy()
-        corners = generator.integers(12, 88, (len(images), 2))
-        for image, (y, x) in zip(marked[1::2], corners[1::2], strict=True):
-            image[y : y + 12, x : x + 12] = np.array([(255, 0, 255), (0, 255, 0)])[
-                np.arange(12) // 3 % 2
-            ]
+        corners, squares = generator.integers(10, 84, (len(images), 2)), np.arange(18) // 6
+        for image, (y, x) in zip(marked, corners, strict=True):
+            image[y : y + 18, x : x + 18] = _MARK[(squares[:, None] + squares) % 2]
+        # Each image comes with and without the mark, so that nothing else decides.
+        pairs = np.stack([images, marked], axis=1).reshape(-1, *images.shape[1:])
         for name, ckpt in encoders.items():
-            explainer = Explainer(_fitted(ckpt, marked, np.arange(150) % 2, pool.out))
-            heats = (explainer.heat(_tensor(image)) for image in marked[91::2])
+            classifier = _fitted(ckpt, pairs[:240], np.arange(240) % 2, pool.out)
+            is_found = classifier.probabilities(marked[120:])[:, 1].numpy() > 0.5
+            explainer, places = Explainer(classifier), corners[120:][is_found]
+            heats = (explainer.heat(_tensor(image)) for image in marked[120:][is_found])
             peaks = np.array([np.unravel_index(int(x.argmax()), x.shape) for x in heats])
-            hits = ((peaks >= corners[91::2]) & (peaks < corners[91::2] + 12)).all(axis=1)
-            classifier = _fitted(ckpt, images, pool.labels[:150], pool.out)
-            confidences = _when_hidden(classifier, images[120:], generator)
-            rows.append(
-                [pool.name, name, f"{100 * hits.mean():.0f}", *map("{:.2f}".format, confidences)]
-            )
+            hits = ((peaks >= places) & (peaks < places + 18)).all(axis=1)
+            classifier = _fitted(ckpt, images[:120], pool.labels[:120], pool.out)
+            confidences = map("{:.2f}".format, _when_hidden(classifier, images[120:], generator))
+            rows.append([pool.name, name, f"{hits.sum()} of {len(places)}", *confidences])
     return rows
 
 
@@ -212,7 +214,7 @@ def _tensor(image: np.ndarray) -> torch.Tensor:
 
 
 def _fitted(ckpt: str, images: np.ndarray, labels: np.ndarray, out: Path) -> Classifier:
-    data = {"train": (images[:90], labels[:90]), "test": (images[90:110], labels[90:110])}
+    data = {"train": (images[:-10], labels[:-10]), "test": (images[-10:], labels[-10:])}
     with redirect_stdout(sys.stderr):
         found = linear_probe(
             ckpt, data, out=tempfile.mkdtemp(dir=out), dataset=SIZE, baselines=False

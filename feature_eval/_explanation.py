@@ -1,10 +1,12 @@
 """Heat maps: where in an image a classifier's answer comes from.
 
 A patch counts by the gradient of the answer times how the patch differs from the image's mean one,
-summed over all blocks. That needs one backward pass, and suits ResNets, ViTs and joins alike.
+summed over all blocks. Patches are coarse, so pixels that stand out from their surroundings then
+get the most of it. That needs one backward pass, and suits ResNets, ViTs and joins alike.
 """
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,8 +14,10 @@ import numpy as np
 import torch
 from matplotlib import colormaps
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from feature_eval._classifier import Classifier
 from feature_eval._tasks.classification import Classification
@@ -27,6 +31,8 @@ from simclr._monitor.thumbnails import as_rgb
 
 _SHORTEST_SHOWN = 224  # for the longer side of a picture
 _OPACITY = 0.65
+_SURROUNDINGS, _DETAIL = 1 / 7, 1 / 36  # of the longer side
+_FLAT_SHARE = 0.25
 
 
 class Explainer:
@@ -73,7 +79,7 @@ class Explainer:
             output = output[0] if isinstance(output, tuple) else output
             passes[-1][2].append(inputs[0] if inputs and inputs[0].ndim == 3 else output)
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, _FixedWeights():
             for part, blocks in self._blocks.items():
                 hooks.enter_context(part.register_forward_pre_hook(begin))
                 for block in blocks:
@@ -90,7 +96,39 @@ class Explainer:
             heats.append(torch.stack(maps).sum(dim=0).expand_as(inputs))
         # Resizing and cropping are linear, so their gradient carries each map back to the image.
         (heat,) = torch.autograd.grad([inputs for _, inputs, _ in passes], image, heats)
-        return heat[0].sum(dim=0).clamp(min=0)
+        return heat[0].sum(dim=0).clamp(min=0) * _contrast(image.detach())
+
+
+class _FixedWeights(TorchFunctionMode):
+    """A context in which attention and layer norms pass gradients on as if they were linear.
+
+    Otherwise a transformer's gradient is at right angles to its tokens (Ali et al., 2022).
+    """
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        options = kwargs or {}
+        if func is F.scaled_dot_product_attention and len(args) >= 3:
+            return func(args[0].detach(), args[1].detach(), *args[2:], **options)
+        if func is F.layer_norm and len(args[1]) == 1:
+            centred, weight = args[0] - args[0].mean(dim=-1, keepdim=True), options["weight"]
+            gain = (centred.square().mean(dim=-1, keepdim=True) + options["eps"]).rsqrt().detach()
+            linear = centred * (gain if weight is None else gain * weight)
+            return linear + (func(*args, **options) - linear).detach()
+        return func(*args, **options)
+
+
+def _contrast(image: Tensor) -> Tensor:
+    """[H, W]: how far each place is from its surroundings' colour, and a little more everywhere."""
+    side = max(image.shape[2:])
+    surroundings = gaussian_filter(image[0].numpy(), side * _SURROUNDINGS, axes=(1, 2))
+    found = gaussian_filter(np.abs(image[0].numpy() - surroundings).mean(axis=0), side * _DETAIL)
+    return torch.from_numpy(found + _FLAT_SHARE * found.mean() + 1e-6)
 
 
 def _relevance(part: nn.Module, activation: Tensor, gradient: Tensor, size: torch.Size) -> Tensor:

@@ -19,6 +19,9 @@ from simclr._models.encoder import whole_image
 
 _MOST_IMAGES, _CALIBRATING_SHARE = 360, 1 / 6
 _MOST_CHANGED = 2.0  # percent
+# Shares of the weights to round. The smallest layers are the most sensitive, so a second try
+# spares them, unless the first is well within the limit.
+_SHARES = (0.99, 0.8)
 
 
 class _Pass(NamedTuple):
@@ -46,13 +49,17 @@ def real_images(classifier: Classifier, catalog: Catalog) -> list[np.ndarray]:
 def make_int8(classifier: Classifier, images: list[np.ndarray], path: Path) -> str:
     """Rewrites a float file, and gives a sentence on how the two compare."""
     count, task = max(1, int(_CALIBRATING_SHARE * len(images))), classifier.head.task
-    before = _run(path, images[count:])
-    quantize(path, images[:count])
-    after = _run(path, images[count:])
-    as_outputs = (lambda x: x.double().logit(1e-12)) if task.classes else (lambda x: x)
-    agreement = 100 * float(
-        task.agree(as_outputs(after.answers), as_outputs(before.answers)).float().mean()
-    )
+    before, original = _run(path, images[count:]), path.read_bytes()
+    for share in _SHARES:
+        path.write_bytes(original)
+        quantize(path, images[:count], share)
+        after = _run(path, images[count:])
+        pair = (
+            x.answers.double().logit(1e-12) if task.classes else x.answers for x in (after, before)
+        )
+        agreement = 100 * float(task.agree(*pair).float().mean())
+        if agreement >= 100 - _MOST_CHANGED / 2:
+            break
     checked = counted(len(images) - count, "image")
     if agreement < 100 - _MOST_CHANGED:
         raise UserError(
@@ -61,8 +68,9 @@ def make_int8(classifier: Classifier, images: list[np.ndarray], path: Path) -> s
             "with python -m feature_eval.distill, or try student=resnet18 there."
         )
     return (
-        f"In int8 it agrees with the float model on {agreement:.1f}% of {checked}. It has "
-        f"{after.megabytes:.1f} MB in place of {before.megabytes:.1f}, and takes "
+        f"With {share:.0%} of its weights in int8, it agrees with the float model on "
+        f"{agreement:.1f}% of {checked}.\n"
+        f"It has {after.megabytes:.1f} MB in place of {before.megabytes:.1f}, and takes "
         f"{after.milliseconds:.1f} ms an image in place of {before.milliseconds:.1f}."
     )
 

@@ -48,7 +48,9 @@ def pretrain_for(
         "checkpoint_every_n_minutes": 1,
     }
     height, width, _ = images.preprocessing.input_shape
-    turned = [] if views == "photos" else [views, {"augment.quarter_turns": height == width}]
+    turned: list[Any] = (
+        [] if views == "photos" else [views, {"augment.quarter_turns": height == width}]
+    )
     configs, made_test = [*recipe, *turned, settings], images.names(images.splits.made_test)
     with redirect_stdout(io.StringIO()):  # the run's own train.log keeps its plan
         pretrain_without(made_test, configs, inputs.source.python_data, folder, world)

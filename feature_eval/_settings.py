@@ -293,4 +293,5 @@ class DistillSettings(TrainingSettings):
 
 
 class SettledDistill(SettledTraining, DistillSettings):
+    epochs: int | None
     max_images: int

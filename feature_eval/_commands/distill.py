@@ -81,7 +81,9 @@ def _finish(run: Run[Any], plan: Plan, out: Path, started: float, world: World) 
     def report() -> dict[str, Any]:
         pairs = (features, student.head), (plan.taught, teacher.head)
         ours, theirs = compared(*pairs, data, plan.tested)
-        ours = decision.noted_in(ours).with_details(n_lessons=len(plan.lessons.rows))
+        ours = replace(
+            decision.noted_in(ours), counts=ours.counts | {"n_train": len(plan.lessons.rows)}
+        )
         write_student_page(out, ours, theirs, data, inputs.images, student)
         print_results("Student", [(ours.details["name"], ours)])
         say(table(comparison_table(ours, theirs)))

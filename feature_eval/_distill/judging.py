@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from feature_eval._classifier import Classifier
 from feature_eval._data import EvalData, Folds
@@ -21,7 +22,7 @@ from simclr._data.image_set import sample
 from simclr._engine.distributed import World
 from simclr._files import read_text
 
-_TIMINGS = 5
+_TIMINGS, _WORTH_REPEATING = 7, 0.03  # and seconds an image
 
 
 def finished_student(
@@ -52,10 +53,10 @@ def _teachers_decision(folder: Path) -> dict[str, Any]:
     return dict(json.loads(read_text(file)).get("decision", {})) if file.is_file() else {}
 
 
-def _decision(taught: dict[str, Any], data: EvalData, folds: Folds, outputs: Any) -> Decision:
+def _decision(taught: dict[str, Any], data: EvalData, folds: Folds, outputs: Tensor) -> Decision:
     """The student has learnt its teacher's leaning. It leans further if the recall needs it."""
     settings = DecisionSettings(
-        **{key: taught.get(key) for key in ("target_class", "target_recall")}
+        target_class=taught.get("target_class"), target_recall=taught.get("target_recall")
     )
     if not settings.target_class:
         return Decision(details=taught or None)
@@ -75,26 +76,24 @@ def compared(
     teacher_rows: np.ndarray,
 ) -> tuple[Result, Result]:
     """The student's result, and its teacher's on the test rows that there was time for."""
-    results, sizes, seconds = [], [], []
-    for (features, head), rows in ((student, data.test), (teacher, teacher_rows)):
-        scored = replace(data, test=rows).for_encoder(features.weights.history)
-        results.append(evaluate(head.outputs(data.examples(features, rows)), scored))
-        state = [*features.weights.backbone.values(), head.weight]
-        sizes.append(round(sum(tensor.numel() for tensor in state) * 4 / 1e6, 1))
-        seconds.append(
-            median(features.seconds_an_image() for _ in range(_TIMINGS if not seconds else 1))
-        )
-    ours, theirs = (
-        result.with_details(
-            name=name_with_size(features.weights.origin, features.weights),
-            megabytes=size,
-            images_per_second=round(1 / took, 1),
-        )
-        for result, (features, _), size, took in zip(
-            results, (student, teacher), sizes, seconds, strict=True
-        )
-    )
+    ours, theirs = _result_of(*student, data, data.test), _result_of(*teacher, data, teacher_rows)
     assert ours.outputs is not None and theirs.outputs is not None
     agrees = data.task.agree(ours.outputs[np.searchsorted(data.test, teacher_rows)], theirs.outputs)
-    details = {"agreement": 100 * float(agrees.float().mean()), "speedup": seconds[1] / seconds[0]}
-    return ours.with_details(teacher=theirs.as_baseline().figures(), **details), theirs
+    return ours.with_details(
+        teacher=theirs.as_baseline().figures(),
+        agreement=100 * float(agrees.float().mean()),
+        speedup=ours.details["images_per_second"] / theirs.details["images_per_second"],
+    ), theirs
+
+
+def _result_of(features: EncoderFeatures, head: Head, data: EvalData, rows: np.ndarray) -> Result:
+    """With the model's size in float32, and its speed without decoding."""
+    weights, timings = features.weights, [features.seconds_an_image()]
+    while len(timings) < _TIMINGS and timings[0] < _WORTH_REPEATING:
+        timings.append(features.seconds_an_image())
+    scored = replace(data, test=rows).for_encoder(weights.history)
+    return evaluate(head.outputs(data.examples(features, rows)), scored).with_details(
+        name=name_with_size(weights.origin, weights),
+        megabytes=sum(4 * x.numel() for x in (*weights.backbone.values(), head.weight)) / 1e6,
+        images_per_second=1 / median(timings),
+    )

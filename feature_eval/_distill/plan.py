@@ -134,7 +134,7 @@ class Plan:
                 "images",
                 f"{count:,} to learn from, {held_out:,} to calibrate, {tested:,} test",
             ),
-            ("student", f"{self.start.architecture}, from {self.start.origin}"),
+            ("student", f"starts from {self.start.origin}"),
             ("input", str(self.start.preprocessing)),
             *planning.training_rows(self.settings, given, count, world),
         ]

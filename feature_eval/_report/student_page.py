@@ -44,7 +44,7 @@ def write_student_page(
             "teacher",
             "Beside its teacher",
             f"The student is {result.details['name']}. It learnt from the teacher's answers on "
-            f"{result.details['n_lessons']:,} images, and the two agree on "
+            f"{result.n_train:,} images, and the two agree on "
             f"{result.details['agreement']:.1f}% of the test images. Speeds leave decoding out.",
             table(header, rows),
         ),

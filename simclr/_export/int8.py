@@ -12,9 +12,6 @@ import numpy as np
 from simclr._errors import UserError
 from simclr._export.onnx_graph import import_onnxruntime
 
-# Of the weights. The smallest layers come first in a network, and are the most sensitive.
-_ROUNDED_SHARE = 0.95
-
 
 class _Batches:
     """Images, as onnxruntime's calibration asks for them."""
@@ -26,9 +23,10 @@ class _Batches:
         return next(self._feeds, None)
 
 
-def quantize(path: Path, images: Sequence[np.ndarray]) -> None:
-    """Rewrites the file. Convolutions get their ranges from these images, [1, C, H, W] each.
+def quantize(path: Path, images: Sequence[np.ndarray], share: float) -> None:
+    """Rewrites the file, rounding the largest layers that hold this share of the weights.
 
+    Convolutions get their ranges from these images, [1, C, H, W] each.
     A transformer's activations have outliers, so its products find their ranges as they run.
     """
     import_onnxruntime()
@@ -40,7 +38,7 @@ def quantize(path: Path, images: Sequence[np.ndarray]) -> None:
     model = onnx.load(path)
     metadata, nodes = (
         {x.key: x.value for x in model.metadata_props},
-        list(_large_nodes(model.graph)),
+        list(_large_nodes(model.graph, share)),
     )
     del model.graph.value_info[:]  # torch's shapes disagree with those that the tools infer
     onnx.save(model, path)
@@ -70,8 +68,8 @@ def quantize(path: Path, images: Sequence[np.ndarray]) -> None:
     onnx.save(model, path)
 
 
-def _large_nodes(graph: Any) -> Iterator[Any]:
-    """The layers that hold most of the weights on the way to `features`, the largest first."""
+def _large_nodes(graph: Any, share: float) -> Iterator[Any]:
+    """The layers that hold a share of the weights on the way to `features`, the largest first."""
     needed, layers = {"features"}, []
     sizes = {each.name: prod(each.dims) for each in graph.initializer}
     for node in reversed(graph.node):
@@ -79,7 +77,7 @@ def _large_nodes(graph: Any) -> Iterator[Any]:
             needed |= set(node.input)
             if node.op_type in ("Conv", "MatMul") and node.input[1] in sizes:
                 layers.append((sizes[node.input[1]], node))
-    left = _ROUNDED_SHARE * sum(size for size, _ in layers)
+    left = share * sum(size for size, _ in layers)
     for size, node in sorted(layers, key=lambda layer: -layer[0]):
         if left > 0:
             yield node

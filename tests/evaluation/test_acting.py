@@ -150,10 +150,13 @@ def test_swapped_labels_come_first_among_the_suspects(run):
 
 
 def marked(count, seed):
-    """Images of 32 x 40, every other one with a red mark of 5 px, and the marks' corners."""
+    """Images of 32 x 40 with red marks at these corners in every other one, and blue in any."""
     generator = np.random.default_rng(seed)
     images = generator.integers(90, 150, (count, 32, 40, 3), np.uint8)
     corners = generator.integers((4, 8), (23, 27), (count, 2))
+    for image, (y, x) in zip(images, (corners - (4, 8) + 9) % 19 + (4, 8), strict=True):
+        if generator.random() < 0.5:
+            image[y : y + 5, x : x + 5] = 0, 0, 255
     for image, (y, x) in zip(images[1::2], corners[1::2], strict=True):
         image[y : y + 5, x : x + 5] = 255, 0, 0
     return images, corners
@@ -162,14 +165,14 @@ def marked(count, seed):
 @pytest.mark.parametrize("kind", ["resnet", "vit", "joined"])
 def test_the_peak_of_a_heat_map_lies_on_the_mark_that_decides(kind, run, public):
     ckpt = {"resnet": run, "vit": public, "joined": f"{run}+{public}"}[kind]
-    size = {"dataset": {"input_shape": (32, 32, 3)}}
-    found = linear_probe(ckpt, (marked(200, 0)[0], np.arange(200) % 2), out="probe", **BARE | size)
-    assert found["top1"] > 90
+    size = {"dataset": {"input_shape": (32, 32, 3)}, "weight_decays": 1e-3}
+    found = linear_probe(ckpt, (marked(500, 0)[0], np.arange(500) % 2), out="probe", **BARE | size)
+    assert found["top1"] > 85
     explainer, (images, corners), hits = Explainer(load_classifier("probe")), marked(60, 1), []
     for image, corner in zip(images[1::2], corners[1::2], strict=True):
         heat = explainer.heat(torch.from_numpy(image).permute(2, 0, 1)[None] / 255)
         peak = np.unravel_index(int(heat.argmax()), heat.shape)
-        hits.append(np.abs(peak - corner - 2).max() <= 5)  # a patch has 8 px
+        hits.append(np.abs(peak - corner - 2).max() <= 3)
     assert np.mean(hits) >= 0.9
 
 

@@ -147,6 +147,6 @@ def test_an_int8_file_is_kept_only_if_it_agrees(kind, run, public, monkeypatch, 
         swapped = images, 1 - labels
         linear_probe(run, swapped, out="other", **BARE)
         assert call("simclr.export", "--ckpt", "other", "--format", "onnx", "--out", "o.onnx") == 0
-        monkeypatch.setattr(_int8, "quantize", lambda path, _: shutil.copy("o.onnx", path))
+        monkeypatch.setattr(_int8, "quantize", lambda path, *_: shutil.copy("o.onnx", path))
         assert "Export without --int8" in refusal(capsys, *words, "bad.onnx")
         assert not list(Path().glob("*bad*"))
