@@ -84,11 +84,13 @@ def margins_of(logits: Tensor, target: int) -> np.ndarray:
 
 def _lower_limit(margins: np.ndarray, count: int, recall: float) -> float:
     """What a share `recall` of new margins exceed, but for _RISK. `count` are independent."""
-    from scipy.stats import binom, nct, norm
+    from scipy.optimize import brentq
+    from scipy.stats import beta, nct, norm
 
-    # Below the limit may lie so many of ours that even more would be usual at this recall.
-    if misses := int(binom.ppf(_RISK, count, 1 - recall)):
-        return float(np.quantile(margins, misses / (count + 1), method="weibull"))
+    if count >= _needed(recall):
+        # The share of all margins that lies below the k-th lowest of ours has a beta distribution.
+        rank = brentq(lambda k: beta.sf(1 - recall, k, count + 1 - k) - _RISK, 1e-3, count + 0.999)
+        return float(np.quantile(margins, rank / (count + 1), method="weibull"))
     factor = nct.ppf(1 - _RISK, count - 1, norm.ppf(recall) * count**0.5) / count**0.5
     return float(min(margins.min(), margins.mean() - factor * margins.std(ddof=1)))
 

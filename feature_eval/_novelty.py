@@ -15,7 +15,7 @@ MOST_ROWS = 1500  # that a summary is made from
 _CENTRES, _AXES, _ROUNDS = 64, 64, 5
 _FEWEST_MEMBERS = 2  # so that no centre is the features of one image
 _SHRINKAGE = 0.003  # of the whole variance about the centres
-_FOLDS, _ENOUGH_TO_JUDGE = 4, 300
+_FOLDS, _ENOUGH_TO_JUDGE, _ENOUGH_FOR_A_QUANTILE = 4, 600, 100
 _FAMILIAR_SHARE, _CONFIDENCE = 0.98, 0.75
 
 
@@ -84,10 +84,12 @@ class Novelty:
 
 
 def _upper_limit(distances: np.ndarray) -> float:
-    """What nearly all ordinary images stay below. The fewer there are, the wider its margin."""
+    """What nearly all ordinary images stay below. Too few to show it get a margin for that."""
     from scipy.stats import nct, norm
 
     count, logs = len(distances), np.log(distances)
+    found = float(np.quantile(distances, _FAMILIAR_SHARE, method="weibull"))
+    if count >= _ENOUGH_FOR_A_QUANTILE:
+        return found
     factor = nct.ppf(_CONFIDENCE, count - 1, norm.ppf(_FAMILIAR_SHARE) * count**0.5) / count**0.5
-    if_log_normal = np.exp(logs.mean() + factor * logs.std(ddof=1))
-    return float(max(if_log_normal, np.quantile(distances, _FAMILIAR_SHARE, method="higher")))
+    return max(found, float(np.exp(logs.mean() + factor * logs.std(ddof=1))))

@@ -64,7 +64,14 @@ class Result:
     @property
     def beats_guessing(self) -> bool:
         """Whether it is clearly better than the best answer that ignores the image."""
-        return self.gap_to(self.baselines[MAJORITY]).sign > 0
+        if "decision" not in self.details:
+            return self.gap_to(self.baselines[MAJORITY]).sign > 0
+        # It gives up accuracy on purpose, so each class counts alike. Guessing's recalls sum to 1.
+        tested = [rates for rates in self.tables["per_class"].values() if rates["n"]]
+        recalls, counts = (np.array([rates[key] for rates in tested]) for key in ("recall", "n"))
+        smoothed = (recalls / 100 * counts + 1) / (counts + 2)
+        error = np.sqrt(np.sum(smoothed * (1 - smoothed) / counts))
+        return bool(recalls.sum() / 100 - 1 > 2 * error)
 
     @property
     def caveats(self) -> list[str]:
@@ -77,7 +84,10 @@ class Result:
         if MAJORITY not in self.baselines:
             return []
         task, found = self.task, []
-        if not self.beats_guessing:
+        if not self.beats_guessing and "decision" in self.details:
+            balanced = self.metrics["balanced_accuracy"]
+            found.append(f"its mean recall of {balanced:.1f}% is not clearly above chance")
+        elif not self.beats_guessing:
             ours, theirs = (
                 task.score_format.format(x.score) for x in (self, self.baselines[MAJORITY])
             )

@@ -76,7 +76,8 @@ def pick(call: Call) -> None:
         lists = [earlier.get("dataset.source", "EARLIER"), *earlier.get("dataset.more_sources", ())]
         words = ["feature_eval.fit", "--data", *lists, out, "--ckpt", encoder.name]
     else:
-        words = ["feature_eval.linear", "--ckpt", encoder.name, "--data", out]
+        pool = ["--unlabeled", source.settings.source] if source.settings.source else []
+        words = ["feature_eval.fit", "--data", out, *pool, "--ckpt", encoder.name]
     module, *arguments = words
     say(f"Fill in the labels, then: {command('python', '-m', module, *arguments)}")
 

@@ -15,6 +15,7 @@ from feature_eval._tasks.classification import Classification
 from simclr._console import counted
 from simclr._data.image_set import ImageSet
 
+_FEWEST_FOR_A_CURVE = 10  # test images of a class
 _GOALS, _RISK, _SUSPECTS_SHOWN = (0.95, 0.99), 0.1, 12
 
 
@@ -76,7 +77,9 @@ def recall(result: Result, targets: np.ndarray) -> Html:
     if not (result.leads_with_recall and result.outputs is not None):
         return Html()
     classes, counts = result.task.classes, np.bincount(targets, minlength=result.task.width)
-    rarest = classes[np.where(counts > 0, counts, np.inf).argmin()]
+    rarest = classes[
+        np.where(counts >= min(_FEWEST_FOR_A_CURVE, counts.max()), counts, np.inf).argmin()
+    ]
     name = result.details.get("decision", {}).get("target_class") or rarest
     margins, is_it = margins_of(result.outputs, classes.index(name)), targets == classes.index(name)
     if is_it.all() or not is_it.any():
@@ -116,10 +119,10 @@ def suspects(images: ImageSet, found: list[Suspect] | None) -> Html:
 
 def more_labels(result: Result) -> Html:
     task, scores = result.task, result.details["half_labels"]
-    gain, form = scores["all"] - scores["half"], task.score_format.format
+    form = task.score_format.format
     outlook = (
-        f"So twice your {result.n_train:,} labels may add up to {task.gap_format.format(gain)}."
-        if gain > 0
+        f"So twice your {result.n_train:,} labels may gain nearly as much again."
+        if scores["all"] > scores["half"]
         else "So more labels of the same kind may gain little. Check the ones that you have."
     )
     return section(

@@ -64,9 +64,14 @@ def tiles(
         if beside:
             small = ImageOps.pad(beside[at], (_TILE, _TILE), color="white", centering=(0, 0))
             shown.append(picture(np.asarray(small), f"Where the answer for {name} comes from"))
-        caption = tag("figcaption", captions[at], tag("span", name, class_="file"))
+        caption = tag("figcaption", captions[at], tag("span", _shortened(name), class_="file"))
         figures.append(tag("figure", *shown, caption, class_="double" * bool(beside)))
     return figures
+
+
+def _shortened(name: str) -> str:
+    """A full path by its last folder and its file. The picture's title has all of it."""
+    return "/".join(Path(name).parts[-2:]) if Path(name).is_absolute() else name
 
 
 def page(title: str, *body: str) -> str:

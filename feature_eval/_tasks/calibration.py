@@ -53,22 +53,23 @@ def prior_scaling(logits: Tensor, targets: np.ndarray, counts: np.ndarray) -> Ca
     which moves that mean away from every image by an amount in proportion to 1 / count.
     """
     from scipy.optimize import minimize
+    from scipy.special import log_softmax
 
     centred = logits.double() - logits.double().mean(dim=1, keepdim=True)
     if not (spread := _spread(centred)):
         return Calibration()
-    prior = torch.from_numpy(np.log(counts / counts.max() + 1e-6))
-    noise = torch.from_numpy((counts > 0) / counts.clip(min=1))
-    terms = torch.stack([centred / spread, (noise - noise.mean()).expand_as(centred)])
-    doubt = torch.from_numpy(counts > 0) / (counts > 0).sum() * 2 / (len(targets) + 2)
-    wanted = doubt + F.one_hot(torch.from_numpy(targets), len(counts)) * (1 - doubt.sum())
+    prior, noise = np.log(counts / counts.max() + 1e-6), (counts > 0) / counts.clip(min=1)
+    scores, noise = centred.numpy() / spread, noise - noise.mean()
+    doubt = (counts > 0) / (counts > 0).sum() * 2 / (len(targets) + 2)
+    wanted = doubt + (targets[:, None] == np.arange(len(counts))) * (1 - doubt.sum())
 
-    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = (torch.tensordot(torch.tensor(point), terms, 1) + prior).log_softmax(dim=1)
-        return -float((wanted * logs).sum()), (terms * (logs.exp() - wanted)).sum((1, 2)).numpy()
+    def objective(point: np.ndarray) -> tuple[float, list[float]]:
+        logs = log_softmax(point[0] * scores + point[1] * noise + prior, axis=1)
+        residuals = np.exp(logs) - wanted
+        return -float((wanted * logs).sum()), [(x * residuals).sum() for x in (scores, noise)]
 
     scale, lift = minimize(objective, [1.0, 0.0], jac=True, bounds=[_SPREADS, (0, None)]).x
-    return Calibration(float(scale) / spread, (prior + lift * (noise - noise.mean())).float())
+    return Calibration(float(scale) / spread, torch.from_numpy(prior + lift * noise).float())
 
 
 def platt_scaling(logits: Tensor, targets: np.ndarray) -> Calibration:
