@@ -68,11 +68,6 @@ class Classifier:
         """The classifier that its test images can judge."""
         return replace(self, head=self.scored_head or self.head, scored_head=None)
 
-    @property
-    def file(self) -> Path:
-        """The one that it was loaded from."""
-        return Path(self.weights.origin)
-
     def digest(self) -> str:
         head = self.head
         return fingerprint(

@@ -5,7 +5,6 @@ It lives in the head, so `predict`, Python and ONNX all take the likeliest class
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,17 +20,9 @@ from simclr._errors import UserError
 _RISK = 0.05  # that the true recall is below the target
 
 
-class Decision(NamedTuple):
-    """What is added to each class's logit, and what a Result is to say of it."""
-
-    shift: Tensor | float = 0.0
-    details: dict[str, Any] | None = None
-
-    def applied_to(self, head: Head) -> Head:
-        return replace(head, bias=head.bias + self.shift)
-
-    def noted_in(self, result: Result) -> Result:
-        return result.with_details(decision=self.details) if self.details else result
+def noted_in(result: Result, head: Head) -> Result:
+    """The result, saying what its head favours."""
+    return result.with_details(decision=head.decision) if head.decision else result
 
 
 def check_target(settings: DecisionSettings, data: EvalData, folds: Folds) -> None:
@@ -52,18 +43,18 @@ def can_decide(settings: DecisionSettings, data: EvalData, folds: Folds) -> bool
 
 
 def decide(
-    settings: DecisionSettings, data: EvalData, folds: Folds, outputs: Tensor | None
-) -> Decision:
-    """`outputs` are the calibrated logits of the folds' held-out rows."""
+    head: Head, settings: DecisionSettings, data: EvalData, folds: Folds, outputs: Tensor | None
+) -> Head:
+    """The head with its bias shifted. `outputs` are its calibrated logits on the held-out rows."""
     if not settings.shifts_decision:
-        return Decision()
+        return head
     shift = torch.zeros(data.task.width)
     details = settings.model_dump(include={"class_weights", "target_class", "target_recall"})
     if settings.class_weights == "balanced":
         counts = torch.from_numpy(np.bincount(data.targets[data.train], minlength=len(shift)))
         shift -= (counts / counts.max()).log().nan_to_num(neginf=0)
     if not (settings.target_class and settings.target_recall):
-        return Decision(shift, details)
+        return replace(head, bias=head.bias + shift, decision=details)
     check_target(settings, data, folds)
     assert outputs is not None
     target = data.task.classes.index(settings.target_class)
@@ -73,7 +64,7 @@ def decide(
     details["threshold"] = round(float(torch.sigmoid(-shift[target])), 6)
     if count < _needed(settings.target_recall):
         details["doubt"] = f"{_too_few(settings, data, folds)}, so the threshold is an estimate"
-    return Decision(shift, details)
+    return replace(head, bias=head.bias + shift, decision=details)
 
 
 def margins_of(logits: Tensor, target: int) -> np.ndarray:

@@ -36,6 +36,7 @@ class Head:
     query: Tensor | None = None  # [1, D]; zeros give a group's mean
     name: str = ""  # of its file, for messages
     input_shape: tuple[int, int, int] | None = None  # of the encoder, where its file has one
+    decision: dict[str, Any] | None = None  # why its bias favours some classes, if it does
 
     def __call__(self, features: Tensor) -> Tensor:
         if self.weight.shape[1] != features.shape[1]:
@@ -99,6 +100,7 @@ class Head:
             "bias": self.bias,
             "fitted_on": torch.from_numpy(self.history.fitted_on),
             "fitted_sketches": torch.from_numpy(self.history.fitted_sketches),
+            "decision": self.decision,
         }
         pooling = {} if self.query is None else {"pooling": {"query": self.query}}
         return FORMAT | {"predictor": predictor} | pooling
@@ -133,7 +135,8 @@ class Head:
             np.asarray(found.get(key, ()), np.int64) for key in ("fitted_on", "fitted_sketches")
         )
         history = History(fitted_on, fitted_sketches=sketches.reshape(-1, WORDS))
-        return cls(task, weight.detach(), bias.detach(), history, query, name, shape)
+        decision = found.get("decision")
+        return cls(task, weight.detach(), bias.detach(), history, query, name, shape, decision)
 
 
 def read_model_file(name: str) -> tuple[Path, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from feature_eval._baselines import Baseline, cached_result, subsampled_draws, with_name
 from feature_eval._data import EvalData
-from feature_eval._decision import check_target, decide
+from feature_eval._decision import check_target, decide, noted_in
 from feature_eval._estimators.estimator import Curves, MakeEstimator
 from feature_eval._estimators.knn import Neighbours
 from feature_eval._features import FeatureStore
@@ -99,9 +99,8 @@ def _fit_and_score(
         data.examples(features, data.test),
     )
     if isinstance(settings, LinearSettings):
-        decision = decide(settings, data, folds, fitted.held_out_outputs)
-        head = decision.applied_to(fitted.head)
-        result = decision.noted_in(evaluate(head.outputs(test), data))
+        head = decide(fitted.head, settings, data, folds, fitted.held_out_outputs)
+        result = noted_in(evaluate(head.outputs(test), data), head)
     else:
         result = evaluate(fitted.model.outputs(test), data)
     if isinstance(knn := fitted.model, Neighbours):

@@ -74,16 +74,12 @@ def _finish(run: Run[Any], plan: Plan, out: Path, started: float, world: World) 
         plan.settings.dataset.updated(cache=False),
     )
     features = EncoderFeatures(raw.weights, inputs.images, exact, uncached)
-    student, decision = finished_student(
-        features, raw.head, data, folds, teacher.file.parent, world
-    )
+    student = finished_student(features, raw.head, data, folds, world)
 
     def report() -> dict[str, Any]:
         pairs = (features, student.head), (plan.taught, teacher.head)
         ours, theirs = compared(*pairs, data, plan.tested)
-        ours = replace(
-            decision.noted_in(ours), counts=ours.counts | {"n_train": len(plan.lessons.rows)}
-        )
+        ours = replace(ours, counts=ours.counts | {"n_train": len(plan.lessons.rows)})
         write_student_page(out, ours, theirs, data, inputs.images, student)
         print_results("Student", [(ours.details["name"], ours)])
         say(table(comparison_table(ours, theirs)))

@@ -5,6 +5,7 @@ from typing import Any
 
 from feature_eval._call import Call
 from feature_eval._data import EvalData
+from feature_eval._decision import noted_in
 from feature_eval._feature_files import open_feature_files
 from feature_eval._features import EncoderFeatures, FeatureStore
 from feature_eval._groups import GroupData, note_other_level
@@ -66,7 +67,7 @@ def _score(head: Head, features: FeatureStore, data: EvalData, by_group: bool) -
     head, data = head.with_classes_of(data.task), GroupData.over(data) if by_group else data
     data = data.for_head(head)
     outputs = head.outputs(data.examples(features, data.test))
-    return evaluate(outputs, data).with_details(selected={})
+    return noted_in(evaluate(outputs, data), head).with_details(selected={})
 
 
 def _save(out: Path, result: Result) -> dict[str, Any]:

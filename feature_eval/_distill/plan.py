@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,7 +71,7 @@ def open_school(call: Call, settings: DistillSettings, past: Past | None, world:
         raise UserError(
             f"{name} labels whole groups, and a student labels images. Drop level=group."
         )
-    encoder = EncoderSource(name, weights, RunFolder.around(teacher.file))
+    encoder = EncoderSource(name, weights, RunFolder.around(Path(weights.origin)))
     source = choose_source(call, dataset, [encoder], head)
     source = replace(source, past=past._replace(history=source.past.history)) if past else source
     try:
@@ -108,7 +109,8 @@ class Plan:
     def student(self) -> Classifier:
         """As it is now, and not yet calibrated."""
         network, task = self.network.classifier, self.school.data.task
-        head = replace(network.to_head(task, self.lessons.scale), history=self.start.history)
+        head, taught = network.to_head(task, self.lessons.scale), self.school.teacher.head
+        head = replace(head, history=self.start.history, decision=taught.decision)
         return Classifier(replace(self.start, backbone=network.backbone_state()), head)
 
     def training(self, world: World) -> Training[Any]:

@@ -9,12 +9,13 @@ import numpy as np
 
 from feature_eval._classifier import Classifier
 from feature_eval._data import EvalData, Folds
-from feature_eval._decision import decide
+from feature_eval._decision import decide, noted_in
 from feature_eval._familiarity import ENOUGH_ROWS, summarise
 from feature_eval._fit.encoder import FitEncoder, cost_of, embed_for, joined_features
 from feature_eval._fit.ensemble import Ensemble
 from feature_eval._fit.search import NOVELTY_SHARE, START_SHARE, Search
 from feature_eval._fit.trial import Trial
+from feature_eval._head import Head
 from feature_eval._result import Result, evaluate, name_with_size
 from feature_eval._suspects import Suspect, find_suspects
 from simclr._console import warn
@@ -37,7 +38,6 @@ def finish(search: Search, test: np.ndarray) -> Outcome:
     job, ensemble = search.job, search.ensemble
     assert ensemble
     encoders, plain = ensemble.encoders, _best_frozen(search)
-    decision = decide(job.settings, search.data, search.folds, ensemble.outputs)
     suspects = find_suspects(plain.features_of(plain.data.train), plain.data, job.settings.seed)
     details = _details(search, ensemble) | {"half_labels": _with_half_the_labels(search, plain)}
     familiar = _familiar_rows(search, encoders)
@@ -46,8 +46,8 @@ def finish(search: Search, test: np.ndarray) -> Outcome:
     order = job.inputs.images.shuffled(test)
     data = replace(search.data, test=_embed_test(search, encoders, order)).for_encoder(history)
     features = joined_features(encoders, np.union1d(familiar, data.test))
-    head = decision.applied_to(ensemble.head_with(test[:0], job))
-    result = decision.noted_in(evaluate(head.outputs(data.examples(features, data.test)), data))
+    head = _final_head(search, ensemble, test[:0])
+    result = noted_in(evaluate(head.outputs(data.examples(features, data.test)), data), head)
     if search.start:
         result = result.with_baselines({"start": _start(search, order[: len(data.test)])})
 
@@ -57,12 +57,15 @@ def finish(search: Search, test: np.ndarray) -> Outcome:
     novelty = summarise(features, data, np.union1d(familiar, made), job.world)
     classifier = Classifier(weights, head, novelty)
     if len(made):
-        classifier = Classifier(
-            weights, decision.applied_to(ensemble.head_with(made, job)), novelty, head
-        )
+        classifier = Classifier(weights, _final_head(search, ensemble, made), novelty, head)
     shape = [*weights.preprocessing.input_shape]
     result = result.with_details(**details, input_shape=shape, n_refitted=len(made))
     return Outcome(classifier, result, data, suspects)
+
+
+def _final_head(search: Search, ensemble: Ensemble, more: np.ndarray) -> Head:
+    head = ensemble.head_with(more, search.job)
+    return decide(head, search.job.settings, search.data, search.folds, ensemble.outputs)
 
 
 def _best_frozen(search: Search) -> Trial:
@@ -128,7 +131,7 @@ def _start(search: Search, order: np.ndarray) -> Result:
     data = replace(trial.data, test=np.sort(order[:count])).for_encoder(
         trial.encoder.weights.history
     )
-    head = decide(job.settings, data, search.folds, trial.outputs).applied_to(trial.fitted.head)
+    head = decide(trial.fitted.head, job.settings, data, search.folds, trial.outputs)
     result = evaluate(head.outputs(data.examples(trial.features_of(data.test), data.test)), data)
     name = name_with_size(f"the frozen {trial.encoder.name}", trial.encoder.weights)
     return result.with_details(

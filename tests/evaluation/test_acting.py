@@ -75,6 +75,8 @@ def test_too_few_labels_for_a_recall_are_named(capsys):
     rare = gaussians({"train": [900, 100], "test": [900, 100]}, 4, 1.5, seed=1)
     keen = linear_probe(**rare, target_class=1, target_recall=0.9, out="many")
     assert keen["top1"] < keen["baselines"]["majority"]["top1"] and not keen["caveats"]
+    again = linear_probe(test_features="test.npz", head="many", score_only=True, out="again")
+    assert (again["decision"], again["caveats"]) == (keen["decision"], [])
     with pytest.raises(UserError, match="the classes are 0, 1"):
         linear_probe(**files, target_class="crack", target_recall=0.9)
     with pytest.raises(UserError, match="target_recall=0.95"):

@@ -14,6 +14,7 @@ from support import ROOT, call, finish, patterns, save_image, start, write_class
 
 from scripts.write_reference import contents
 
+WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, simclr=None, feature_eval=None)\n"
 COMMANDS = ["simclr", "simclr.export", "simclr.tile"]
 COMMANDS += [f"feature_eval.{path.stem}" for path in sorted(ROOT.glob("feature_eval/[a-z]*.py"))]
 
@@ -58,6 +59,7 @@ def write_the_guides_folders():
     for name, image in zip("abc", patterns(range(3), seed=1), strict=True):
         save_image(f"new_images/{name}.jpg", image)
     write_classes("labelled", 10, seed=2)
+    shutil.copytree("my_images", "cells"), shutil.copytree("new_images", "new_cells")
     write_classes("other_labelled", 3, seed=3)
     for seed in range(6):
         name, colour = [("normal", (230, 150, 190)), ("tumour", (110, 60, 160))][seed % 2]
@@ -68,6 +70,13 @@ def write_the_guides_folders():
     scene = bands(13, 64, 96, seed=99)
     scene[:, :, 48:] <<= 4
     write_scene("scenes/coast.tif", scene)
+
+
+def fill_in_labels(path):
+    rows = rows_of(path)
+    labels = ("good" if int(Path(row["path"]).stem) % 3 else "defect" for row in rows)
+    lines = (f"{x['path']},{label},{x['split']}\n" for x, label in zip(rows, labels, strict=True))
+    path.write_text("path,label,split\n" + "".join(lines))
 
 
 def commands_in(block):
@@ -94,11 +103,12 @@ def cut_down(name, arguments, public):
         "feature_eval.linear": ["weight_decays=0.1", "baselines=false"],
         "feature_eval.finetune": short,
         "feature_eval.fit": ["max_minutes=0.01", f"public={public}"],
-        "feature_eval.distill": [*short, f"student={public}"],
+        "feature_eval.pick": ["count=16"],
+        "feature_eval.distill": ["max_steps=40", "precision=fp32", f"student={public}"],
         "feature_eval.report": ["public=none"],
     }
-    kept = [word for word in arguments if not re.match("max_minutes=|epochs=|n_gpu=", word)]
-    return kept + extra.get(name, [])
+    kept = [word for word in arguments if not re.match("max_minutes=|epochs=|n_gpu=|count=", word)]
+    return [public if word.startswith("hf:") else word for word in kept] + extra.get(name, [])
 
 
 @pytest.mark.slow
@@ -110,19 +120,28 @@ def test_the_commands_and_snippets_of_the_guides_run(run):
     for page in ["README.md", *guides]:
         text = (ROOT / page).read_text(encoding="utf-8")
         for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.M):
-            if language == "python":
+            if "onnxruntime" in block:
+                printed = finish(start("-c", WITHOUT_TORCH + block)).splitlines()
+            elif language == "python":
                 code = re.sub(r"max_minutes=\d+", "max_steps=2", block)
                 exec(re.sub(r"(linear_probe\([^)]*)", r"\1, weight_decays=[0.1]", code), names)
             for name, arguments in commands_in(block):
                 assert call(name, *cut_down(name, arguments, run)) == 0, f"{page}: {arguments}"
                 used.add(name)
+                if name == "feature_eval.pick":
+                    fill_in_labels(Path(arguments[arguments.index("--out") + 1]))
         if page == "README.md":  # the guides use these names again
             shutil.rmtree("runs")
-            Path("predictions.csv").unlink()
+            Path("predictions.csv").unlink(), Path("student.onnx").unlink()
 
     assert used == set(COMMANDS)
-    assert [row["status"] for row in rows_of("predictions.csv")] == ["ok"] * 3
-    assert names["scores"][0] == pytest.approx(names["probabilities"][0].numpy(), abs=1e-3)
+    answers = rows_of("answers.csv")
+    assert len(answers) == len(list(Path("why").iterdir())) == 3
+    for line, row, chances in zip(printed, answers, names["probabilities"], strict=True):
+        path, label, confidence, status = line.split()
+        assert (path, label, status) == (row["path"], row["class"], row["status"])
+        assert float(confidence) == pytest.approx(float(row["confidence"]), abs=0.03)
+        assert float(chances.max()) == pytest.approx(float(row["confidence"]), abs=1e-4)
     assert len(rows_of("tiles.csv")) == 72 and len(rows_of("slides.csv")) == 6
     assert len(list(Path("maps").glob("*.png"))) == 7
     with rasterio.open("maps/coast.tif") as raster:
