@@ -125,7 +125,7 @@ def _fit(job: FitJob, all_data: EvalData) -> dict[str, Any]:
     sizes = {each.name: each.weights for each in encoders}
     write_fit_page(job.out, result, data, images, classifier.as_scored(), suspects, sizes)
     record_test_data(job, all_data)
-    members = {x.name: Member(x.weights, [each.weights for each in x.stand_ins]) for x in encoders}
+    members = {x.key: Member(x.weights, [each.weights for each in x.stand_ins]) for x in encoders}
     job.journal.record(MEMBERS, {k: noted_for_next_round(x, job.out) for k, x in members.items()})
     saved = save_result(job.out, result.with_details(seconds=round(job.journal.spent, 1)))
 

@@ -87,7 +87,7 @@ def _try(candidate: Candidate, search: Search) -> None:
     try:
         if encoder := candidate.make(search, seconds, folder):
             search.add(search.judge(encoder))
-            name = encoder.name
+            name = encoder.key
     except TrainingError as error:
         if not search.trials:
             raise

@@ -11,7 +11,7 @@ import torch
 
 from feature_eval._data import EvalData
 from feature_eval._features import EncoderFeatures, FixedFeatures
-from feature_eval._fit.job import FitJob
+from feature_eval._fit.job import FitJob, absolute
 from simclr._models.architecture import DEPTHS, SMALL, Architecture
 from simclr._models.backbones import build_backbone
 from simclr._models.weights import Weights
@@ -36,12 +36,14 @@ class FitEncoder:
         most_labels: int | None = None,
     ) -> None:
         self.name, self.weights, self.stand_ins = name, weights, stand_ins
+        # For the journal, since a resume may name a given encoder by another path.
+        self.key = absolute(name) if name in [x.name for x in job.inputs.encoders] else name
         is_small, world = weights.architecture.base_model == SMALL, job.world
         if is_small:  # cheap enough to stay exact
             world = replace(world, frozen_precision="fp32")
         self._has_depths = not (is_small or weights.parts)
         read = weights.with_readout(DEPTHS) if self._has_depths else weights
-        self.saved = read if weights.parts else replace(read, origin=name)
+        self.saved = read if weights.parts else replace(read, origin=self.key)
         self.features = EncoderFeatures(
             Weights.joined([read]), job.inputs.images, world, job.inputs.source.settings
         )

@@ -21,9 +21,9 @@ _FEWEST_LABELLED = 200
 def begin_search(job: FitJob, data: EvalData) -> Search:
     """A search in which the given encoders, and those of an earlier round, are judged."""
     given = [FitEncoder(each.name, each.weights, job) for each in job.inputs.encoders]
-    names = [each.name for each in given]
+    keys = [each.key for each in given]
     for weights, stand_ins in job.earlier.members() if job.earlier else ():
-        if weights.origin not in names:
+        if weights.origin not in keys:
             judges = [FitEncoder(each.origin, each, job) for each in stand_ins]
             given.append(FitEncoder(weights.origin, weights, job, judges))
     cannot_judge = [each.exposure(data).all(axis=0) for each in given]
@@ -36,7 +36,7 @@ def begin_search(job: FitJob, data: EvalData) -> Search:
     for encoder in given:
         began, encoder.most_labels = time.monotonic(), most_labels
         search.add(search.judge(encoder))
-        job.journal.finish_stage(encoder.name, 0, time.monotonic() - began)
+        job.journal.finish_stage(encoder.key, 0, time.monotonic() - began)
     return search
 
 

@@ -149,7 +149,7 @@ def _details(search: Search, ensemble: Ensemble) -> dict[str, Any]:
             "validation": trial.score,
             "loss": trial.loss,
             "weight": weights.get(trial, 0.0),
-            "seconds": round(search.job.journal.seconds_of(trial.encoder.name), 1),
+            "seconds": round(search.job.journal.seconds_of(trial.encoder.key), 1),
         }
         for trial in trials
     ]

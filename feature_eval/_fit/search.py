@@ -108,9 +108,9 @@ class Search:
     def try_spreading(self) -> None:
         """Finds out, with the cheapest encoder, whether it pays."""
         if self.trials and self._can_spread() and not self.job.reuses_only:
-            cheapest = min(self.encoders, key=lambda each: each.cost).name
-            name = self.job.journal.get_or_record("spreading tried for", lambda: cheapest)
-            plain = min((x for x in self.trials if x.encoder.name == name), key=lambda x: x.loss)
+            cheapest = min(self.encoders, key=lambda each: each.cost).key
+            key = self.job.journal.get_or_record("spreading tried for", lambda: cheapest)
+            plain = min((x for x in self.trials if x.encoder.key == key), key=lambda x: x.loss)
             seconds = min(_TRYING_SHARE * self.job.budget, self.seconds_free())
             spread = self._spread(plain, seconds, "first spread")
             self._spreading_pays = bool(spread and spread.loss < (1 - _ENOUGH_GAIN) * plain.loss)
@@ -129,7 +129,7 @@ class Search:
             is_enough = had + seconds / encoder.cost > max(self._fewest_spread(), 1.3 * had)
             return embed_for(seconds, [encoder], rows, had) if is_enough else had
 
-        count = min(len(rows), self.job.count(f"{stage} for {encoder.name}", embed))
+        count = min(len(rows), self.job.count(f"{stage} for {encoder.key}", embed))
         if count <= had:
             return None
         notice(f"spreading the labels over {count:,} images, for {encoder.name}")

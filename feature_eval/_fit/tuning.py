@@ -63,7 +63,7 @@ def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
     job, data, end = search.job, search.data, time.monotonic() + seconds
     if not (plan := job.journal.get_or_record("tuning", lambda: _plan(search, seconds))):
         return None
-    base = next(each for each in search.encoders if each.name == plan["from"]).weights
+    base = next(each for each in search.encoders if each.key == plan["from"]).weights
     if plan["side"]:  # with the filter that training's views have
         base = squashed(base, plan["side"])
         base = replace(base, preprocessing=replace(base.preprocessing, interpolation="bilinear"))
@@ -124,7 +124,7 @@ def _plan(search: Search, seconds: float) -> dict[str, Any] | None:
         side = weights.preprocessing.input_shape[0]
         cost *= (side / base.side) ** 2
     is_too_short = seconds < _FEWEST_STEPS * BATCH * _TRAINING_COST * cost
-    return None if is_too_short else {"from": base.name, "side": side, "cost": cost}
+    return None if is_too_short else {"from": base.key, "side": side, "cost": cost}
 
 
 def _guesses(

@@ -6,7 +6,7 @@ import torch
 from support import TINY, assert_similar_change
 
 import simclr
-from feature_eval._finetune.network import Supervised
+from feature_eval._supervised import Supervised
 from feature_eval._tasks.classification import Classification
 from feature_eval._tasks.task import TargetScale
 from simclr._config.schema import LossSettings, SettledAugment, SettledTraining, TrainingSettings

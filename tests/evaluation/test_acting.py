@@ -140,7 +140,8 @@ def test_a_cutoff_is_named_only_where_the_images_show_it():
 
 def test_swapped_labels_come_first_among_the_suspects(run):
     write_classes("data/test", 2, seed=1)
-    for at, image in enumerate(patterns(range(150), noise=0.02)):
+    for at, image in enumerate(patterns(range(150)) // 2):
+        image[..., at % 3] += 100
         save_image(f"data/train/{CLASSES[at % 3]}/{at // 3:03}.png", image)
     for name, other in zip(CLASSES, CLASSES[1:] + CLASSES[:1], strict=True):
         for number in range(5):
@@ -150,7 +151,7 @@ def test_swapped_labels_come_first_among_the_suspects(run):
     linear_probe(run, "data", out="probe", **BARE)
     rows = rows_in("probe/suspects.csv")
     assert list(rows[0]) == ["path", "label", "suggested", "confidence"]
-    assert sum(Path(row["path"]).name.startswith(row["suggested"]) for row in rows[:15]) >= 0.7 * 15
+    assert sum(Path(row["path"]).name.startswith(row["suggested"]) for row in rows[:15]) >= 13
     assert all(Path(row["path"]).parent.name == row["label"] for row in rows)
     confidences = [float(row["confidence"]) for row in rows]
     assert confidences == sorted(confidences, reverse=True)

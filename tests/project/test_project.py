@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import rasterio
+from PIL import Image
 from slides.originals import bands, rows_of, stained, write_scene, write_slide
 from support import ROOT, call, finish, patterns, save_image, start, write_classes
 
@@ -57,7 +58,8 @@ def write_the_guides_folders():
     for number, image in enumerate(patterns(range(40))):
         save_image(f"my_images/{number}.png", image)
     for name, image in zip("abc", patterns(range(3), seed=1), strict=True):
-        save_image(f"new_images/{name}.jpg", image)
+        size = {"a": (16, 16), "b": (31, 20), "c": (24, 45)}[name]
+        save_image(f"new_images/{name}.jpg", Image.fromarray(image).resize(size))
     write_classes("labelled", 10, seed=2)
     shutil.copytree("my_images", "cells"), shutil.copytree("new_images", "new_cells")
     write_classes("other_labelled", 3, seed=3)
