@@ -10,6 +10,7 @@ from typing import Any
 from benchmarks import runs
 from benchmarks.measuring import show
 from feature_eval import linear_probe
+from simclr._models.loading import read_weights
 
 PUBLIC = "hf:facebook/dinov2-small"
 DRAWS = 6
@@ -42,7 +43,8 @@ def rows_for(
         for side in sizes
     }
     found["adapted"] = first
-    found["adapted + frozen"] = scores(f"{adapted}+{PUBLIC}", data, few)
+    alike = {"input_shape": read_weights(adapted).preprocessing.input_shape}
+    found["adapted + frozen"] = scores(f"{adapted}+{PUBLIC}", data, few, dataset=alike)
     if views and own_minutes:
         length = f"max_minutes={own_minutes}"
         runs.pretrain(data, own, "--config", "fast", *stacked, "--resume", length)

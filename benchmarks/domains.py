@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.measuring import timed
 
-_MOST_TESTED, _MADE_TEST_SHARE = 600, 0.2
+_MOST_TESTED, _MADE_TEST_SHARE = 400, 0.2
 
 
 class Draw(NamedTuple):

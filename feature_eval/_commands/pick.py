@@ -1,5 +1,7 @@
 """The command `pick`: the images that are most worth labelling."""
 
+from pathlib import Path
+
 import numpy as np
 
 from feature_eval._call import Call
@@ -43,15 +45,13 @@ def pick(call: Call) -> None:
         if head and not source.is_own:
             held_out = np.union1d(held_out, _held_out_by(encoder, settings.dataset))
         rows, is_labelled = _pool(images, inputs.history.fitted_on, held_out)
-        count = _possible(settings.count, int((~is_labelled).sum()), source)
+        available = int((~is_labelled).sum())
+        count = _possible(settings.count, available, source)
         units = split_units(images.catalog, images.families)[rows]
         test = _random_test(units, is_labelled, int(settings.test_share * count), settings.seed)
         is_free = ~np.isin(units, units[test])
         test, rows, is_labelled = rows[test], rows[is_free], is_labelled[is_free]
-        count, available = (
-            min(count - len(test), int((~is_labelled).sum())),
-            len(is_free) - int(is_labelled.sum()),
-        )
+        count = min(count - len(test), int((~is_labelled).sum()))
         store = EncoderFeatures(inputs.encoders[0].weights, images, world, settings.dataset)
         features = store.embed(rows)
 
@@ -71,27 +71,30 @@ def pick(call: Call) -> None:
     tested = f", and {len(test):,} at random to test on" * bool(len(test))
     say(f"Picked {count:,} of {available:,} images, {how}{tested}: {out}")
     say(f"Their pictures, by row: {some(sheet_paths(out, count + len(test)))}")
-    if head:
-        earlier = encoder.weights.settings
-        lists = [earlier.get("dataset.source", "EARLIER"), *earlier.get("dataset.more_sources", ())]
-        words = ["feature_eval.fit", "--data", *lists, out, "--ckpt", encoder.name]
+    say(f"Fill in the labels, then: {_next_command(encoder, source, out, bool(head))}")
+
+
+def _next_command(encoder: EncoderSource, source: DataSource, out: Path, is_fitted: bool) -> str:
+    """A fit on the new list, and on the lists that a classifier has had."""
+    earlier, pool = encoder.weights.settings, source.settings.source
+    if is_fitted:
+        data = [
+            earlier.get("dataset.source", "EARLIER"),
+            *earlier.get("dataset.more_sources", ()),
+            out,
+        ]
     else:
-        pool = ["--unlabeled", source.settings.source] if source.settings.source else []
-        words = ["feature_eval.fit", "--data", out, *pool, "--ckpt", encoder.name]
-    module, *arguments = words
-    say(f"Fill in the labels, then: {command('python', '-m', module, *arguments)}")
+        data = [out, *(["--unlabeled", pool] if pool else [])]
+    return command("python", "-m", "feature_eval.fit", "--data", *data, "--ckpt", encoder.name)
 
 
 def _random_test(units: np.ndarray, is_labelled: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Places for testing: at random, from at most a fifth of the groups that have no label."""
     generator = np.random.default_rng(seed)
     free = generator.permutation(np.setdiff1d(units, units[is_labelled]))
-    groups = (
-        free[: min(count, max(len(free) // 5, len(free) > 1))]
-        if len(set(units)) < len(units)
-        else free
-    )
-    return generator.permutation(np.flatnonzero(np.isin(units, groups)))[:count]
+    if len(set(units)) < len(units):
+        free = free[: min(count, max(len(free) // 5, len(free) > 1))]
+    return generator.permutation(np.flatnonzero(np.isin(units, free)))[:count]
 
 
 def _held_out(images: ImageSet) -> np.ndarray:

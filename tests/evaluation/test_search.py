@@ -21,7 +21,7 @@ from support import (
 )
 
 import simclr
-from feature_eval import fit_classifier, linear_probe, load_classifier
+from feature_eval import distill_classifier, fit_classifier, linear_probe, load_classifier
 from feature_eval._fit import candidates, tuning
 from feature_eval._fit.encoder import FitEncoder
 from feature_eval._fit.ensemble import Ensemble
@@ -29,6 +29,7 @@ from feature_eval._fit.search import Search
 from simclr._engine.step import Step
 from simclr._errors import StoppedError, UserError
 from simclr._models.frozen import FrozenEncoder
+from simclr.export import export_encoder
 
 pytestmark = pytest.mark.slow
 EXACT = {"precision": "fp32", "views": "photos"}
@@ -232,3 +233,23 @@ def test_weights_that_two_encoders_share_are_stored_once(public):
         tensors = torch.load(f"{name}/model.pt")["backbone"].values()
         sizes.append(len({x.untyped_storage().data_ptr() for x in tensors if x.ndim > 1}))
     assert sizes[0] == sizes[1]
+
+
+def test_tuning_and_distilling_run_in_bf16(public, clock, tuning_wins):
+    settings = {"precision": "bf16", "views": "satellite"}
+    fit_classifier(split(12, 6), ckpt=public, out="fit", candidates="tuned", **settings)
+    found = distill_classifier("fit", split(12, 6), student=str(public), max_steps=2, **settings)
+    assert found["teacher"]["top1"] == results("fit")["top1"]
+    assert load_classifier("fit").probabilities(patterns([0], side=32)).isfinite().all()
+
+
+def test_a_fit_of_several_labels_gives_the_same_in_onnx(public):
+    runtime, kinds = pytest.importorskip("onnxruntime"), np.arange(60) % 3
+    data = patterns(kinds, side=32), np.c_[kinds > 0, kinds < 2].astype(int)
+    fit_classifier(data, ckpt=public, out="fit", task="multilabel", candidates="resized", **EXACT)
+    export_encoder("fit", "onnx", "fit.onnx")
+    new, classifier = patterns(range(5), seed=3, side=45), load_classifier("fit")
+    images = {"images": new.transpose(0, 3, 1, 2) / np.float32(255)}
+    _, scores, novelty = runtime.InferenceSession("fit.onnx").run(None, images)
+    assert scores == pytest.approx(classifier.probabilities(new).numpy(), abs=0.02)
+    assert novelty == pytest.approx([row["novelty"] for row in classifier.predict(new)], abs=0.02)
