@@ -76,15 +76,14 @@ def pick(call: Call) -> None:
 
 def _next_command(encoder: EncoderSource, source: DataSource, out: Path, is_fitted: bool) -> str:
     """A fit on the new list, and on the lists that a classifier has had."""
-    earlier, pool = encoder.weights.settings, source.settings.source
+    earlier, data = encoder.weights.settings, list[object]([out])
     if is_fitted:
-        data = [
+        data[:0] = [
             earlier.get("dataset.source", "EARLIER"),
             *earlier.get("dataset.more_sources", ()),
-            out,
         ]
-    else:
-        data = [out, *(["--unlabeled", pool] if pool else [])]
+    if source.settings.source and not (is_fitted and source.is_own):
+        data += ["--unlabeled", source.settings.source]
     return command("python", "-m", "feature_eval.fit", "--data", *data, "--ckpt", encoder.name)
 
 

@@ -66,6 +66,8 @@ def _predict_row_by_row(
         list(_pieces(classifier, catalog, world.lead(int), settings, world))
         return
     with GrowingCsv(out, _key(classifier, catalog, settings)) as table:
+        if not table.was_begun:
+            _refuse_existing_pictures(catalog, settings)
         if done := world.lead(lambda: table.rows_done):
             notice(f"going on after the {counted(done, 'row')} that an earlier start wrote")
         for piece in _pieces(classifier, catalog, done, settings, world):
@@ -87,6 +89,7 @@ def _predict_at_once(
     """Keeps each tile's scores, for what needs whole groups: their labels, attention or maps."""
     head, rows, maps = classifier.head, np.arange(len(catalog.names)), None
     members = members_of(catalog.bags, rows, "level=group") if settings.by_group or attends else {}
+    world.lead(lambda: _refuse_existing_pictures(catalog, settings))
     if settings.maps:
         folder, slides = Path(settings.maps).expanduser(), catalog.slides or catalog.groups
         maps = Maps(settings.dataset.source, folder, slides, catalog.positions)
@@ -136,11 +139,13 @@ def _pieces(
     pieces = stream(classifier.weights, catalog, first_row, settings.dataset, world)
     if not settings.explain:
         return pieces
-    folder = Path(settings.explain).expanduser()
-    for name in catalog.names if not first_row else ():
-        if (path := _picture_path(folder, name)).exists():
+    return _explained(pieces, classifier, catalog, Path(settings.explain).expanduser())
+
+
+def _refuse_existing_pictures(catalog: Catalog, settings: PredictSettings) -> None:
+    for name in catalog.names if settings.explain else ():
+        if (path := _picture_path(Path(str(settings.explain)).expanduser(), name)).exists():
             raise UserError(f"{path} already exists. Set explain to another folder, or remove it.")
-    return _explained(pieces, classifier, catalog, folder)
 
 
 def _explained(

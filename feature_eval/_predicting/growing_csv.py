@@ -18,7 +18,7 @@ class GrowingCsv:
     def __init__(self, path: Path, key: str) -> None:
         self._path, self._draft = path, path.with_name(f"{path.name}.{key[:12]}.partial")
         self._lock = FileLock(path.with_name(f".{path.name}.lock"))
-        self.rows_done = 0  # by an earlier start
+        self.was_begun, self.rows_done = self._draft.exists(), 0  # by an earlier start
 
     def __enter__(self) -> Self:
         try:
