@@ -61,6 +61,7 @@ class Explainer:
         zoom = max(1, _SHORTEST_SHOWN / max(image.shape[2:]))
         shown = F.interpolate(both, scale_factor=zoom, mode="bilinear")[0].permute(1, 2, 0)
         share, below = np.split(shown.clamp(0, 1).numpy(), [1], axis=2)
+        below = below.mean(axis=2, keepdims=True)  # grey, so that only the heat has a colour
         above = np.asarray(colormaps["turbo"](0.5 + share[..., 0] / 2.2))[..., :3]
         mixed = below + _OPACITY * share**0.7 * (above - below)
         return Image.fromarray((255 * mixed).round().astype(np.uint8))
