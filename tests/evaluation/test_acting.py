@@ -170,6 +170,7 @@ def marked(count, seed):
     return images, corners
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["resnet", "vit", "joined"])
 def test_the_peak_of_a_heat_map_lies_on_the_mark_that_decides(kind, run, public):
     ckpt = {"resnet": run, "vit": public, "joined": f"{run}+{public}"}[kind]
@@ -202,6 +203,7 @@ def test_heat_maps_stay_in_their_folder_and_replace_nothing(run, shapes, capsys)
     assert "already exists" in refusal(capsys, *words, "--out", "q.csv")
 
 
+@pytest.mark.slow
 def test_a_killed_predict_goes_on_where_it_stopped(run, monkeypatch, capsys):
     linear_probe(run, out="probe", **BARE)
     np.save("new.npy", patterns(range(700)))

@@ -175,6 +175,7 @@ def test_legacy_loads_in_order_into_the_classic_model(recipe, norm, head_norm):
     )
 
 
+@pytest.mark.slow
 def test_refusals_name_the_settings_that_would_fit(run, stock, capsys):
     def refused(ckpt, form):
         return refusal(
