@@ -25,7 +25,6 @@ from simclr._data.sources.catalog import Reader
 from simclr._models.blocks import blocks_in_order
 from simclr._models.encoder import whole_image
 from simclr._models.ensemble import JoinedBackbone
-from simclr._models.network import example_for
 from simclr._models.resampling import Preprocess
 from simclr._monitor.thumbnails import as_rgb
 
@@ -49,8 +48,7 @@ class Explainer:
         parts = backbone.parts if isinstance(backbone, JoinedBackbone) else [backbone]
         self._blocks = {}
         for part, member in zip(parts, weights.members(), strict=True):
-            *sides, bands = member.preprocessing.input_shape
-            self._blocks[part] = blocks_in_order(part, example_for(part, bands, tuple(sides))[:1])
+            self._blocks[part] = blocks_in_order(part, member.example_for(part)[:1])
 
     def picture(self, reader: Reader, row: int) -> Image.Image:
         """A readable image, with its heat map over it."""

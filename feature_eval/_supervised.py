@@ -14,7 +14,7 @@ from simclr._errors import UserError
 from simclr._models.adapters import Adapters
 from simclr._models.architecture import SMALL
 from simclr._models.backbones import build_backbone
-from simclr._models.network import count_features, example_for
+from simclr._models.network import count_features
 from simclr._models.state_dict import State, state_of
 from simclr._models.weights import Weights
 from simclr._randomness import seeded
@@ -34,8 +34,7 @@ class BackboneWithHead(nn.Module):
         with seeded(seed):
             self.backbone, width = build_backbone(architecture) if from_scratch else weights.build()
             self.head = nn.Linear(width, outputs)
-            *sides, bands = weights.preprocessing.input_shape
-            example = example_for(self.backbone, bands, tuple(sides))
+            example = weights.example_for(self.backbone)
             self.adapters = Adapters(self.backbone, rank, example) if rank else None
         count_features(self.backbone, architecture, weights.preprocessing.input_shape)
         # The small network's features vary little around a large mean, which slows a plain head.

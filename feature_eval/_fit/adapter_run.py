@@ -23,7 +23,6 @@ from simclr._engine.recorder import Request, claimed
 from simclr._engine.run import Run
 from simclr._models.adapters import USUAL_RANK, Adapters
 from simclr._models.loading import read_weights
-from simclr._models.network import example_for
 from simclr._models.weights import Weights
 from simclr._randomness import seeded
 from simclr._runs.run_folder import ENCODER, RunFolder
@@ -91,8 +90,7 @@ def train_adapters(
     views = LightViews(job.inputs, start.preprocessing, can_turn=job.views != "photos")
     backbone, width = start.build()
     backbone.eval().to(world.device)
-    *sides, bands = start.preprocessing.input_shape
-    example = example_for(backbone, bands, tuple(sides))[:1]
+    example = start.example_for(backbone)[:1]
     with seeded(seed):
         network = _AdaptedNetwork(backbone, width, task.width, example).to(world.device)
     network.scale = _SCALE if task.classes else _VALUE_SCALE

@@ -41,9 +41,7 @@ class Past(NamedTuple):
     recorded_test: Collection[str] | None = None
     history: History | None = None  # of its weights; None on a resume, which changes nothing
     recorded_copies: Sequence[Sequence[str]] | None = None  # on a resume, the names in each family
-    test_digests: np.ndarray | None = (
-        None  # of an earlier round's test images, whatever their names
-    )
+    test_digests: np.ndarray | None = None  # of an earlier round's test images
 
 
 NO_PAST = Past()

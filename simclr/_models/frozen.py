@@ -15,7 +15,6 @@ from simclr._models.architecture import DEPTHS
 from simclr._models.attention import PlainAttention
 from simclr._models.blocks import Cut, class_token_parts, first_token_only
 from simclr._models.encoder import Encoder, batch_for
-from simclr._models.network import example_for
 from simclr._models.quantization import Int8Linears
 from simclr._models.weights import Weights
 
@@ -96,8 +95,7 @@ class FrozenEncoder:
 
     @cached_property
     def _example(self) -> Tensor:
-        *size, bands = self.weights.preprocessing.input_shape
-        return example_for(self._encoder, bands, tuple(size))
+        return self.weights.example_for(self._encoder)
 
     @cached_property
     def _cuts(self) -> tuple[Cut, Cut] | None:

@@ -176,10 +176,14 @@ class Weights:
                 backbone, features = build_backbone(self.architecture)
         load_exactly(backbone, self.backbone, f"{self.origin} does not fit {self.architecture}")
         if self.architecture.readout == DEPTHS:
-            *sides, bands = self.preprocessing.input_shape
-            read_depths(backbone, example_for(backbone, bands, tuple(sides))[:1])
-            features = count_features(backbone, self.architecture, tuple(sides))
+            read_depths(backbone, self.example_for(backbone)[:1])
+            features = count_features(backbone, self.architecture, self.preprocessing.input_shape)
         return backbone, features
+
+    def example_for(self, backbone: nn.Module) -> torch.Tensor:
+        """Two inputs of noise, of the shape that these weights take, on a backbone's device."""
+        shape = self.preprocessing.input_shape
+        return example_for(backbone, shape[2], shape)
 
     def with_readout(self, readout: str) -> "Weights":
         return replace(self, architecture=replace(self.architecture, readout=readout))
