@@ -11,6 +11,7 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.nn import functional as F
 
+from simclr._engine.core_sharing import sharing_cores
 from simclr._engine.devices import full_float32, job_size
 from simclr._errors import ReportedError, TrainingError, first_line
 from simclr._processes import reusing_freed_memory
@@ -116,6 +117,7 @@ def joined(device: torch.device) -> Iterator[World]:
     alone = nullcontext(World(device))
     with (
         reusing_freed_memory(),
+        sharing_cores(),
         full_float32() if device.type == "cuda" else nullcontext(),
         alone if job_size() == 1 else _process_group(device) as world,
     ):
