@@ -25,7 +25,7 @@ from simclr._models.state_dict import state_of
 from simclr._models.weights import Weights
 
 _LONGEST_WHOLE = 512
-_PIXELS_A_BATCH = {"cpu": 2**17, "cuda": 2**23, "mps": 2**21}
+_PIXELS_A_BATCH = {"cpu": 2**19, "cuda": 2**23, "mps": 2**21}
 
 
 class Encoder(nn.Module):
@@ -138,7 +138,7 @@ def whole_image(reader: Reader, row: int, preprocessing: Preprocessing) -> Tenso
 
 
 def batch_for(shape: Sequence[int], device: torch.device) -> int:
-    """The batch size for inference. A CPU is fastest with few images."""
+    """The batch size for inference. A CPU gains nothing from more than a few images."""
     return int(np.clip(_PIXELS_A_BATCH[device.type] // (shape[0] * shape[1]), 4, 1024))
 
 

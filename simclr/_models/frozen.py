@@ -18,8 +18,7 @@ from simclr._models.encoder import Encoder, batch_for
 from simclr._models.quantization import Int8Linears
 from simclr._models.weights import Weights
 
-# Than a usual batch. Matrix products want more rows, and a cut costs one blank image a call.
-LARGER_BATCH = 3
+_FEWEST_TIMED = 4  # images
 _KERNELS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "fp32": nullcontext,
     "bf16": PlainAttention,
@@ -47,9 +46,7 @@ class FrozenEncoder:
 
     @property
     def batch_size(self) -> int:
-        size = batch_for(self.weights.preprocessing.input_shape, self._device)
-        is_larger = self._device.type == "cpu" and (self._cuts or self._class_token_parts)
-        return size * (LARGER_BATCH if is_larger else 1)
+        return batch_for(self.weights.preprocessing.input_shape, self._device)
 
     def __call__(self, images: Tensor) -> Tensor:
         """Takes the images in halves from the time that a GPU's memory runs out."""
@@ -89,7 +86,8 @@ class FrozenEncoder:
     @torch.no_grad()
     def seconds_an_image(self) -> float:
         self(self._example)  # the first call is slow
-        images, began = self._example[:1].expand(self.batch_size, -1, -1, -1), time.monotonic()
+        count = max(_FEWEST_TIMED, self.batch_size // 4)
+        images, began = self._example[:1].expand(count, -1, -1, -1), time.monotonic()
         self(images).cpu()
         return (time.monotonic() - began) / len(images)
 

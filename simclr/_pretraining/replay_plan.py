@@ -18,7 +18,6 @@ from simclr._errors import UserError
 from simclr._method import SimCLR
 from simclr._models.blocks import Cut, class_token_parts, first_token_only
 from simclr._models.encoder import batch_for
-from simclr._models.frozen import LARGER_BATCH
 from simclr._models.network import ResNetSimCLR, example_for, in_eval_mode
 from simclr._optim.schedule import Schedule
 
@@ -59,7 +58,7 @@ class Replaying:
         world: World,
     ) -> tuple[Replay[Pixels], Step[Outputs], Schedule]:
         step: Step[Outputs] = Step(self.method, Outputs.as_inputs, optimizer, settings, world)
-        size = LARGER_BATCH * batch_for(views.size, world.device)
+        size = batch_for(views.size, world.device)
 
         def front(pixels: Pixels, key: tuple[int, ...], position: int) -> Tensor:
             pieces = views(pixels, key, position).split(size)
