@@ -17,13 +17,8 @@ from benchmarks.domains import Draw, draw, kept, labels_of, lay_out, run, usual_
 from benchmarks.measuring import show
 
 PUBLIC = "facebook/dinov2-small"
-# Minutes, draws, whether the labels are few, and further settings.
-ROWS: dict[str, tuple[float, int, bool, list[str]]] = {
-    "ten-minutes": (10, 2, True, []),
-    "two-minutes": (2, 1, True, []),
-    "all-labels": (10, 1, False, []),
-    "no-simclr": (10, 1, True, ["candidates=resized,siglip,whole,larger,tuned"]),
-}
+# Minutes, draws, and whether the labels are few.
+ROWS = {"ten-minutes": (10, 2, True), "two-minutes": (2, 1, True), "all-labels": (10, 1, False)}
 COLUMNS = ["peer", "fit", "gain", "start", "calibration error", "minutes", "GB"]
 
 
@@ -50,13 +45,11 @@ def peer(found: Draw, test_features: Path) -> dict[str, float]:
     return {"peer": 100 * model.score(np.load(test_features), labels_of(found.test))}
 
 
-def ours(found: Draw, folder: Path, minutes: float, settings: list[str]) -> dict[str, Any]:
+def ours(found: Draw, folder: Path, minutes: float) -> dict[str, Any]:
     """The fit starts with an empty cache. Its classifier is then scored on every test image."""
     cache, out, data = folder / "cache", folder / "fit", lay_out(found, folder)
     length = f"max_minutes={minutes}"
-    took, memory = run(
-        cache, "feature_eval.fit", *data, "--out", out, "--resume", length, *settings
-    )
+    took, memory = run(cache, "feature_eval.fit", *data, "--out", out, "--resume", length)
     scored = own = json.loads((out / "results.json").read_text())
     if any("labelled test images" in caveat for caveat in own["caveats"]):
         words = ("--ckpt", out, *data[:2], "--out", folder / "scored", "score_only=true")
@@ -68,7 +61,7 @@ def ours(found: Draw, folder: Path, minutes: float, settings: list[str]) -> dict
 
 
 def row_for(data: Path, name: str, out: Path, most_draws: int) -> dict[str, Any]:
-    minutes, draws, is_few, settings = ROWS[name]
+    minutes, draws, is_few = ROWS[name]
     found, labels = [], usual_labels(data) if is_few else None
     for seed in range(min(draws, most_draws)):
         drawn, folder = draw(data, labels, seed), out / data.name / f"{name}-{seed}"
@@ -76,7 +69,7 @@ def row_for(data: Path, name: str, out: Path, most_draws: int) -> dict[str, Any]
         figures = kept(
             folder.with_name(f"peer-{labels}-{seed}.json"), partial(peer, drawn, features)
         )
-        figures |= kept(folder / "figures.json", partial(ours, drawn, folder, minutes, settings))
+        figures |= kept(folder / "figures.json", partial(ours, drawn, folder, minutes))
         found.append(figures | {"gain": figures["fit"] - figures["peer"]})
     return {key: mean(x[key] for x in found) for key in COLUMNS} | {"kept": found[0]["kept"]}
 

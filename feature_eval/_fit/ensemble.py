@@ -19,6 +19,7 @@ from feature_eval._head import Head
 from feature_eval._tasks.calibration import Calibration
 
 _LEAST_WEIGHT = 0.2  # beside the best's. A smaller one is not worth a further encoder's time
+_FLOOR = 0.5  # of the loss of guessing
 _ADDITIONS, _ADDED_WEIGHT = 3, 0.5
 
 
@@ -35,7 +36,10 @@ class Ensemble:
     def of(cls, trials: Sequence[Trial], data: EvalData, folds: Folds) -> Self:
         """Takes those that cannot be told from the best, then any that clearly mend its errors."""
         units = len(np.unique(data.independent_units(folds.held_out)))
-        targets, shares = data.targets[folds.held_out], weights_for([x.loss for x in trials], units)
+        targets = data.targets[folds.held_out]
+        # A loss near zero is as uncertain as any: it lacks the few errors that would make it up.
+        floor = _FLOOR * _loss_of_guessing(data, targets)
+        shares = weights_for([trial.loss + floor for trial in trials], units)
         kept = {trial: share for trial, share in zip(trials, shares, strict=True) if share}
         best = cls._mixing(kept, data, targets)
         for _ in range(_ADDITIONS):
@@ -82,6 +86,11 @@ class Ensemble:
         history = reduce(or_, (head.history for head in heads))
         joined = replace(heads[0], weight=weight, bias=bias, history=history)
         return joined.calibrated(self.calibration)
+
+
+def _loss_of_guessing(data: EvalData, targets: np.ndarray) -> float:
+    guess = data.task.vote(torch.zeros(1, len(targets)), torch.from_numpy(targets)[None], 1.0)
+    return data.task.selection_metrics(guess.expand(len(targets), -1), targets)["loss"]
 
 
 def weights_for(losses: Sequence[float], units: int) -> list[float]:

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -22,10 +23,12 @@ from support import (
 
 import simclr
 from feature_eval import distill_classifier, fit_classifier, linear_probe, load_classifier
+from feature_eval._data import EvalData
 from feature_eval._fit import candidates, tuning
 from feature_eval._fit.encoder import FitEncoder
 from feature_eval._fit.ensemble import Ensemble
 from feature_eval._fit.search import Search
+from feature_eval._tasks.classification import Classification
 from simclr._engine.step import Step
 from simclr._errors import StoppedError, UserError
 from simclr._models.frozen import FrozenEncoder
@@ -116,6 +119,17 @@ def test_it_falls_back_on_the_start_as_its_makers_intend_it(public, monkeypatch)
     assert found["baselines"]["start"]["top1"] == pytest.approx(probe["top1"], abs=5)
     (member,) = load_classifier("fit").weights.members()
     assert member.preprocessing == simclr.load_encoder(public).preprocessing
+
+
+def test_a_flawless_score_on_few_labels_does_not_drop_a_close_rival():
+    targets = np.arange(20) % 2
+    data = EvalData(Classification(["a", "b"]), targets, np.arange(20), targets[:0], targets[:0])
+    folds, trials = data.folds(0), []
+    for loss in (0.07, 0.12, 0.6):
+        margin = -np.log(np.expm1(loss))
+        outputs = margin * torch.eye(2)[targets[folds.held_out]]
+        trials.append(Mock(loss=loss, outputs=outputs, encoder="one"))
+    assert list(Ensemble.of(trials, data, folds).weights) == trials[:2]
 
 
 def test_noise_labels_give_chance_in_validation_and_in_test(public, clock, monkeypatch):
