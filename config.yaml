@@ -59,6 +59,8 @@ checkpoint_every_n_minutes: 5.0
 fine_tune_from: null
 # With `model.train_blocks`: train on each view this often. `auto` is 4 in a short CPU run.
 replay_passes: auto
+# The share of the starting weights in the final ones. `auto` is 0.4 to adapt to photos.
+start_share: auto
 # A record of the parts that came from Python, so that the run cannot go on without them.
 own_parts: []
 

@@ -19,8 +19,12 @@ FIRST_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".web
 
 
 def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The flat settings of a run to resume. Sources used to be read without inference."""
-    return {"dataset.infer": None, **settings}
+    """The flat settings of a run to resume.
+
+    Sources used to be read without inference, and pretraining ended on its last weights.
+    """
+    unmixed = {"start_share": 0} if "fine_tune_from" in settings else {}
+    return {"dataset.infer": None, **unmixed, **settings}
 
 
 def stored_preprocessing(content: Mapping[str, Any]) -> dict[str, Any]:

@@ -197,6 +197,8 @@ class PretrainSettings(TrainingSettings):
     """Start from these weights: a run, its name under runs/, a file, `hf:NAME` or `timm:NAME`."""
     replay_passes: Auto | Count = "auto"
     """With `model.train_blocks`: train on each view this often. `auto` is 4 in a short CPU run."""
+    start_share: Auto | Share = "auto"
+    """The share of the starting weights in the final ones. `auto` is 0.4 to adapt to photos."""
     own_parts: Annotated[list[Literal["model", "augment", "loss"]], Listed] = []
     """A record of the parts that came from Python, so that the run cannot go on without them."""
     model: ModelSettings = ModelSettings()
@@ -205,7 +207,9 @@ class PretrainSettings(TrainingSettings):
     monitor: MonitorSettings = MonitorSettings()
 
     @model_validator(mode="after")
-    def _has_frozen_blocks_to_replay(self) -> Self:
+    def _has_weights_to_build_on(self) -> Self:
+        if self.start_share not in ("auto", 0) and not self.fine_tune_from:
+            raise SettingError("start_share", "the run starts from nothing; set fine_tune_from")
         if self.replay_passes not in ("auto", 1) and self.model.train_blocks == "all":
             raise SettingError("replay_passes", "no block is frozen; set model.train_blocks")
         return self
@@ -255,4 +259,5 @@ class SettledTraining(TrainingSettings):
 
 
 class SettledPretraining(SettledTraining, PretrainSettings):
+    start_share: float
     augment: SettledAugment

@@ -50,20 +50,20 @@ def run_pretraining(
             say(f"Example views: {folder.views}")
             return folder.path
         with Run(plan.training(world, monitor.fewest_steps_between()), claim, world) as run:
-            _train(run, monitor, plan.settings, world)
+            _train(run, monitor, plan, world)
             _say_next_steps(plan, run.folder)
             _mention_fast(plan, claim.requested)
             return run.folder.path
 
 
-def _train(run: Run[Any], monitor: Monitor, settings: PretrainSettings, world: World) -> None:
-    clock, watch = run.clock, settings.monitor
+def _train(run: Run[Any], monitor: Monitor, plan: Plan, world: World) -> None:
+    clock, watch = run.clock, plan.settings.monitor
     watching = command("tensorboard", "--logdir", run.folder.path)
     say(f"Training in {run.folder.path}. Watch with: {watching}")
     if watch.enabled and clock.step == 0:
         world.lead(lambda: monitor.write_start(run.board))
 
-    health, latest = HealthCheck(settings.loss.temperature), dict[str, float]()
+    health, latest = HealthCheck(plan.settings.loss.temperature), dict[str, float]()
     for values in run.steps(watch.patience):
         if run.is_evaluation_due():
             with run.evaluating() as step:
@@ -76,6 +76,7 @@ def _train(run: Run[Any], monitor: Monitor, settings: PretrainSettings, world: W
     if clock.progress < 1:
         notice(f"stopped early: {watch.best_by} was best at step {run.best.step:,}, which is kept")
         run.go_back_to_best()
+    plan.mix_in_start()
     if watch.enabled:
         with run.evaluating() as step:
             world.lead(lambda: monitor.write_projector(step, run.board, clock.step))

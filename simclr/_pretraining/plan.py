@@ -51,6 +51,7 @@ from simclr._runs.resume import Fingerprints
 _BLUR_FROM = 96
 _SMALL_BOOST, _SMALL_ADAM_BOOST = 5, 15  # the small network's rate, over a stock ResNet's
 _SMALL_BETAS = (0.7, 0.95)  # a run of some hundred steps needs a short memory
+_START_SHARE = 0.4
 _HEAD_BOOST = 3  # over the rate of the last blocks
 # Without CUDA, `epochs: auto` trains on so many images: a few minutes of the small network.
 _CPU_IMAGES, _BF16_IMAGES, _MPS_IMAGES, _MOST_EPOCHS = 70_000, 160_000, 300_000, 200
@@ -104,6 +105,14 @@ class Plan:
             LeftOut(made_test, valid, images.unreadable(), images.names_of_copies()),
             self._weights,
         )
+
+    @torch.no_grad()
+    def mix_in_start(self) -> None:
+        """Moves the backbone back towards its start, as in WiSE-FT (Wortsman et al., 2022)."""
+        if self.first and (share := self.settings.start_share):
+            for key, tensor in self.network.backbone.state_dict().items():
+                if tensor.is_floating_point():
+                    tensor.lerp_(self.first.changed[key].to(tensor), share)
 
     def _weights(self) -> dict[str, Any]:
         network, preprocessing = self.network, self.data.images.preprocessing
@@ -161,6 +170,7 @@ def make_plan(
     network.to(memory_format=method.memory_format(device))
 
     given = with_model(given, network).updated(dataset=data.settings, augment=augment)
+    given = given.updated(start_share=or_else(given.start_share, _start_share(given, start)))
     example = torch.zeros(views.count, shape[2], *views.size)
     work = _workload(given, network, example, len(data.train), max(shape[:2]), device)
     settings = planning.settle(SettledPretraining, given, work, world)
@@ -171,6 +181,12 @@ def make_plan(
     replaying = plan_replay(settings, method, network, views, world)
     settings = settings.updated(replay_passes=replaying.passes if replaying else 1)
     return Plan(settings, data, network, method, views, history, first, replaying)
+
+
+def _start_share(settings: PretrainSettings, start: Weights | None) -> float:
+    """A public encoder knows photos, and forgets as it adapts. On tiles it has little to lose."""
+    is_adapting = start and start.preprocessing.resize_like and settings.model.train_blocks != "all"
+    return _START_SHARE if is_adapting and not settings.augment.vertical_flip_probability else 0.0
 
 
 def _seen_in(data: Data, uses_labels: bool, own: CustomParts) -> History:
@@ -321,4 +337,6 @@ def _model(plan: Plan, given: PretrainSettings, world: World) -> str:
     reason = "a stock ResNet for CUDA" if world.device.type == "cuda" else "sized for this device"
     if settings.fine_tune_from:
         text, reason = f"{text}; from {settings.fine_tune_from}", "as in those weights"
+    if settings.start_share:
+        text += f", which makes up {settings.start_share:.0%} of the result"
     return text if plan.method.is_custom else text + because(given.model.base_model, reason)

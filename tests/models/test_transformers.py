@@ -13,6 +13,7 @@ from tiny_models import MODELS, PICTURES, assert_same, library_features, library
 
 import simclr
 from feature_eval import linear_probe
+from simclr._engine.run import Run
 from simclr._errors import StoppedError, UserError
 from simclr._models.backbones import size_step
 from simclr._models.loading import read_weights
@@ -193,6 +194,24 @@ def test_adapting_changes_the_last_block_alone_and_exports_exactly(shapes, capsy
     theirs = library_features(AutoModel.from_pretrained("out"), library_pixels("out"))
     assert_same(simclr.load_encoder(run).embed(PICTURES), theirs)
     assert_same(both.chunk(2, dim=1)[0], torch.nn.functional.normalize(theirs))
+
+
+def test_adapting_to_photos_ends_between_its_start_and_its_last_weights(shapes, monkeypatch):
+    save_model("Dinov2Model")
+
+    def adapt(out, *views, **settings):
+        settings |= {"fine_tune_from": "model", "max_steps": 3, "resume": True}
+        return simclr.pretrain(["adapt", *views, QUICK], data=shapes, out=out, **settings)
+
+    start, last = load_file("model/model.safetensors"), read_weights(adapt("last", start_share=0))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Run, "save_final", lambda *_: exit())
+        adapt("mixed")
+    mixed = read_weights(adapt("mixed")).backbone  # and not mixed twice by the resume
+    assert max((last.backbone[key] - start[key]).abs().max() for key in start) > 1e-4
+    for key, tensor in start.items():
+        assert torch.allclose(mixed[key], 0.4 * tensor + 0.6 * last.backbone[key], atol=1e-6)
+    assert read_weights(adapt("tiles", "satellite")).settings["start_share"] == 0
 
 
 def test_supervised_fine_tuning(shapes):
