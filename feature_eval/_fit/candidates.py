@@ -40,7 +40,8 @@ def _is_ample(search: Search) -> bool:
 
 
 def _gains_from_size(search: Search) -> bool:
-    return search.best.encoder.name != "resized"
+    is_start_kept = bool(search.ensemble and search.start in search.ensemble.encoders)
+    return is_start_kept or search.best.encoder.name != "resized"
 
 
 def _suits_pretraining(search: Search) -> bool:

@@ -20,6 +20,7 @@ from feature_eval._tasks.calibration import Calibration
 
 _LEAST_WEIGHT = 0.2  # beside the best's. A smaller one is not worth a further encoder's time
 _FLOOR = 0.5  # of the loss of guessing
+_ENOUGH_TO_DROP_THE_FIRST = 100  # images or groups. With fewer, that more often does harm
 _ADDITIONS, _ADDED_WEIGHT = 3, 0.5
 
 
@@ -49,12 +50,16 @@ class Ensemble:
             if not other.loss < best.loss * (1 - 2 / units):
                 break
             best = other
-        return best._without_needless(data, targets)
+        spared = trials[0].encoder if units < _ENOUGH_TO_DROP_THE_FIRST else None
+        doubted = [encoder for encoder in best.encoders[:0:-1] if encoder is not spared]
+        return best._without_needless(doubted, data, targets)
 
-    def _without_needless(self, data: EvalData, targets: np.ndarray) -> Self:
-        """Drops each encoder that the others do as well without."""
+    def _without_needless(
+        self, encoders: list[FitEncoder], data: EvalData, targets: np.ndarray
+    ) -> Self:
+        """Drops each of these encoders that the others do as well without."""
         best = self
-        for encoder in self.encoders[:0:-1]:
+        for encoder in encoders:
             others = {x: weight for x, weight in best.weights.items() if x.encoder is not encoder}
             best = min(self._mixing(others, data, targets), best, key=lambda each: each.loss)
         return best

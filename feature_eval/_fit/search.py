@@ -95,8 +95,11 @@ class Search:
         finishing = min(self._tested * cost, TEST_SHARE * budget) + self.seconds_to_save()
         if start and start not in kept:
             finishing += min(self._tested * start.cost, START_SHARE * budget)
-        unlabelled = min(len(self.data.unlabeled), max(0, ENOUGH_ROWS - self.labels))
-        return self.job.seconds_left - finishing - min(unlabelled * cost, NOVELTY_SHARE * budget)
+        rows = self._spread_rows()[: max(0, ENOUGH_ROWS - self.labels)]  # for its novelty
+        novelty = len(rows) * added_cost + sum(
+            x.cost * x.features.count_missing(rows) for x in kept
+        )
+        return self.job.seconds_left - finishing - min(novelty, NOVELTY_SHARE * budget)
 
     def seconds_to_spread(self) -> float:
         """What the candidates are to leave for it."""
@@ -119,15 +122,22 @@ class Search:
         """Passes the labels on to unlabelled images for the kept encoders, while time lasts."""
         trials = self._to_spread()
         for done, trial in enumerate(trials):
-            self._spread(trial, 0.9 * self.seconds_free() / (len(trials) - done), "spread")
+            is_last = trial is trials[-1]
+            self._spread(trial, 0.9 * self.seconds_free() / (len(trials) - done), "spread", is_last)
 
-    def _spread(self, trial: Trial, seconds: float, stage: str) -> Trial | None:
+    def _spread(
+        self, trial: Trial, seconds: float, stage: str, is_last: bool = False
+    ) -> Trial | None:
         encoder, rows, had = trial.encoder, self._spread_rows(), len(trial.data.unlabeled)
         seconds -= _SPREAD_SECONDS
 
         def embed() -> int:
-            is_enough = had + seconds / encoder.cost > max(self._fewest_spread(), 1.3 * had)
-            return embed_for(seconds, [encoder], rows, had) if is_enough else had
+            if had + seconds / encoder.cost <= max(self._fewest_spread(), 1.3 * had):
+                return had
+            count = embed_for(seconds, [encoder], rows, had)
+            # Its true cost is now known, and with that, what scoring will leave.
+            spare = self.seconds_free() - _SPREAD_SECONDS
+            return embed_for(spare, [encoder], rows, count) if is_last else count
 
         count = min(len(rows), self.job.count(f"{stage} for {encoder.key}", embed))
         if count <= had:

@@ -121,15 +121,15 @@ def test_it_falls_back_on_the_start_as_its_makers_intend_it(public, monkeypatch)
     assert member.preprocessing == simclr.load_encoder(public).preprocessing
 
 
-def test_a_flawless_score_on_few_labels_does_not_drop_a_close_rival():
+def test_a_flawless_score_on_few_labels_does_not_drop_the_start():
     targets = np.arange(20) % 2
     data = EvalData(Classification(["a", "b"]), targets, np.arange(20), targets[:0], targets[:0])
     folds, trials = data.folds(0), []
-    for loss in (0.07, 0.12, 0.6):
+    for loss, encoder in ((0.12, "start"), (0.07, "lucky"), (0.6, "poor")):
         margin = -np.log(np.expm1(loss))
         outputs = margin * torch.eye(2)[targets[folds.held_out]]
-        trials.append(Mock(loss=loss, outputs=outputs, encoder="one"))
-    assert list(Ensemble.of(trials, data, folds).weights) == trials[:2]
+        trials.append(Mock(loss=loss, outputs=outputs, encoder=encoder))
+    assert Ensemble.of(trials, data, folds).encoders == ["lucky", "start"]
 
 
 def test_noise_labels_give_chance_in_validation_and_in_test(public, clock, monkeypatch):
