@@ -1,69 +1,62 @@
-"""`--config adapt` beside the frozen encoder that it starts from, alone and joined."""
+"""What SimCLR adds to a public encoder: `--config adapt` and `--config fast`, beside it frozen."""
 
 import argparse
-import sys
-from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+
+import numpy as np
+from sklearn.linear_model import RidgeClassifier
+from sklearn.preprocessing import normalize, scale
 
 from benchmarks import runs
+from benchmarks.domains import draw, kept, labels_of, lay_out, usual_labels
 from benchmarks.measuring import show
-from feature_eval import linear_probe
+from simclr._models.encoder import Encoder
 from simclr._models.loading import read_weights
 
-PUBLIC = "hf:facebook/dinov2-small"
-DRAWS = 6
-# By folder: the recipe of views to stack, and the few labels a class.
-SETS = {"eurosat": ("satellite", 10), "pcam": ("pathology", 50), "flowers": (None, 10)}
+_DRAWS = 3
+VIEWS = {"eurosat": "satellite", "pcam": "pathology"}  # as their users would stack them
 
 
-def scores(ckpt: str, data: Path, few: int, **settings: Any) -> list[str]:
-    """Top-1 with few labels and with all."""
-    settings["baselines"] = False
-    with TemporaryDirectory() as out, redirect_stdout(sys.stderr):
-        whole = linear_probe(ckpt, data, out=Path(out, "all"), **settings)
-        settings |= {"labels_per_class": few, "repeats": DRAWS}
-        drawn = linear_probe(ckpt, data, out=Path(out, "few"), **settings)
-    return [f"{drawn['top1']:.1f} ± {drawn['top1_std']:.1f}", f"{whole['top1']:.1f}"]
+def scores(data: Path, out: Path, minutes: float) -> dict[str, float]:
+    """Top-1 with few labels. Pretraining sees the first draw's unlabelled images."""
+    draws = [draw(data, usual_labels(data), seed) for seed in range(_DRAWS)]
+    pool = Path(lay_out(draws[0], out)[-1])
+    views = ("--config", VIEWS[data.name]) if data.name in VIEWS else ()
+    for recipe in ("adapt", "fast"):
+        words = ("--config", recipe, *views, "--resume", f"max_minutes={minutes}")
+        runs.pretrain(pool, out / recipe, *words, "monitor.enabled=false")
 
-
-def rows_for(
-    data: Path, out: Path, minutes: float, own_minutes: float, sizes: list[int]
-) -> list[list[str]]:
-    views, few = SETS[data.name]
-    stacked = ("--config", views) if views else ()
-    adapted, own = out / f"{data.name}-adapt", out / f"{data.name}-fast"
-    runs.pretrain(
-        data, adapted, "--config", "adapt", *stacked, "--resume", f"max_minutes={minutes}"
-    )
-    first = scores(str(adapted), data, few)  # which also caches the frozen features at its size
-    found = {
-        f"frozen, {side} px": scores(PUBLIC, data, few, dataset={"input_shape": (side, side, 3)})
-        for side in sizes
+    files = sorted({file for each in draws for file in (*each.labelled, *each.test)})
+    adapted, own = read_weights(out / "adapt"), read_weights(out / "fast")
+    weights = {"frozen": adapted.at_start(), "adapted": adapted, "`fast`": own}
+    features = {
+        name: normalize(scale(Encoder(x).embed(files).double())) for name, x in weights.items()
     }
-    found["adapted"] = first
-    alike = {"input_shape": read_weights(adapted).preprocessing.input_shape}
-    found["adapted + frozen"] = scores(f"{adapted}+{PUBLIC}", data, few, dataset=alike)
-    if views and own_minutes:
-        length = f"max_minutes={own_minutes}"
-        runs.pretrain(data, own, "--config", "fast", *stacked, "--resume", length)
-        found["`fast`"] = scores(str(own), data, few)
-        found["adapted + `fast`"] = scores(f"{adapted}+{own}", data, few)
-    return [[data.name, name, *cells] for name, cells in found.items()]
+    features["adapted + `fast`"] = np.hstack([features["adapted"], features["`fast`"]])
+
+    def score(values: np.ndarray, labelled: list[Path], test: list[Path]) -> float:
+        train, tested = (values[[files.index(x) for x in part]] for part in (labelled, test))
+        head = RidgeClassifier(alpha=1).fit(train, labels_of(labelled))
+        return 100 * float(head.score(tested, labels_of(test)))
+
+    return {
+        name: float(np.mean([score(values, each.labelled, each.test) for each in draws]))
+        for name, values in features.items()
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="+", type=Path, help=f"folders called {', '.join(SETS)}")
-    parser.add_argument("--out", type=Path, required=True, help="for the runs; it may be resumed")
-    parser.add_argument("--minutes", type=float, default=5)
-    parser.add_argument("--fast-minutes", type=float, default=3, help="of our own, to join with")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[84, 112, 140], help="frozen")
-    given = parser.parse_args()
+    parser.add_argument("data", nargs="+", type=Path, help="folders of classes, or of splits")
+    parser.add_argument("--out", type=Path, required=True, help="finished sets in it are kept")
+    parser.add_argument("--minutes", type=float, default=1, help="of each pretraining")
+    given, rows = parser.parse_args(), []
     for data in given.data:
-        rows = rows_for(data, given.out, given.minutes, given.fast_minutes, given.sizes)
-        show(["data", "encoder", "few labels", "all labels"], rows)
+        out = given.out / data.name
+        found = kept(out / "scores.json", partial(scores, data, out, given.minutes))
+        rows.append([data.name, *(f"{score:.1f}" for score in found.values())])
+    show(["data", *found], rows)
 
 
 if __name__ == "__main__":
