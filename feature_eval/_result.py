@@ -154,8 +154,7 @@ def evaluate(outputs: Tensor, data: EvalData) -> Result:
     """Scores the outputs on the test split, beside the best answer that ignores the image."""
     result = replace(_scored(outputs, data), warnings=data.warnings)
     # The test labels give that answer, so that no constant classifier can seem to beat it.
-    targets = torch.from_numpy(data.targets[data.test])[None]
-    constant = data.task.vote(torch.zeros(targets.shape[:2]), targets, 1.0)
+    constant = data.task.guess(torch.from_numpy(data.targets[data.test]))
     return result.with_baselines({MAJORITY: _scored(constant.expand(len(outputs), -1), data)})
 
 

@@ -59,7 +59,7 @@ class _AdaptedNetwork(nn.Module):
         self.centre.copy_(features.mean(dim=0))
         towards = (marks - marks.mean(dim=0)).T @ F.normalize(features - features.mean(dim=0))
         self.head.weight.copy_(F.normalize(towards + 1e-6))
-        self.head.bias.copy_(task.vote(torch.zeros(1, len(targets)), targets[None], 1.0)[0])
+        self.head.bias.copy_(task.guess(targets)[0])
 
 
 def train_adapters(

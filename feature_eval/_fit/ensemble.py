@@ -94,7 +94,7 @@ class Ensemble:
 
 
 def _loss_of_guessing(data: EvalData, targets: np.ndarray) -> float:
-    guess = data.task.vote(torch.zeros(1, len(targets)), torch.from_numpy(targets)[None], 1.0)
+    guess = data.task.guess(torch.from_numpy(targets))
     return data.task.selection_metrics(guess.expand(len(targets), -1), targets)["loss"]
 
 

@@ -121,6 +121,10 @@ class Task(ABC):
     def vote(self, similarities: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """Outputs, from the similarities and the targets of neighbours [N, k]."""
 
+    def guess(self, targets: Tensor) -> Tensor:
+        """The outputs [1, width] that these targets suggest without a look at the image."""
+        return self.vote(torch.zeros(1, len(targets)), targets[None], 1.0)
+
     def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
         """Fits one to the outputs on held-out images."""
         return Calibration()
