@@ -14,7 +14,7 @@ from feature_eval._settings import FitSettings
 from simclr._console import warn
 from simclr._errors import TrainingError, UserError
 
-_SHORTEST = 2.0  # seconds
+_SHORTEST, _LEAST_SPARE = 2.0, 60  # seconds
 _ENOUGH_IMAGES = 500  # to pretrain on, beside a public encoder
 _AMPLE_IMAGES = 10_000  # that the free time could embed at the public encoder's own size
 
@@ -44,12 +44,19 @@ def _gains_from_size(search: Search) -> bool:
     return is_start_kept or search.best.encoder.name != "resized"
 
 
+def _has_enough_images(search: Search) -> bool:
+    return len(search.data.train) + len(search.data.unlabeled) >= _ENOUGH_IMAGES
+
+
 def _suits_pretraining(search: Search) -> bool:
     """Beside a public encoder it takes long to pay, and only on images that are foreign to that."""
     if not _has_public_start(search):
         return True
-    is_enough = len(search.data.train) + len(search.data.unlabeled) >= _ENOUGH_IMAGES
-    return is_enough and bool(search.best.readout) and _is_ample(search)
+    return _has_enough_images(search) and bool(search.best.readout) and _is_ample(search)
+
+
+def _has_spare_time(search: Search) -> bool:
+    return _has_enough_images(search) and search.seconds_free() > _LEAST_SPARE
 
 
 CANDIDATES = (
@@ -60,6 +67,11 @@ CANDIDATES = (
     Candidate("own", pretrain_own, 0.2, _suits_pretraining),
     Candidate("adapted", adapt_public, 0.5, _suits_pretraining),
     Candidate("tuned", tune, 1.0),
+)
+# Those that can use any time that the others, and spreading, have left.
+_LAST_CANDIDATES = (
+    Candidate("adapted", adapt_public, 0.55, _has_spare_time),
+    Candidate("own", pretrain_own, 0.7, _has_spare_time),
 )
 
 
@@ -72,16 +84,19 @@ def check_names(settings: FitSettings) -> None:
 def try_candidates(search: Search) -> None:
     """Tries each in turn, and spreads the labels: early for a first look, and last in earnest."""
     for candidate in CANDIDATES:
-        _try(candidate, search)
+        _try(candidate, search, "seconds")
         if candidate is CANDIDATES[0]:
             search.try_spreading()
-    search.spread()
+    search.spread("spread")
+    for candidate in _LAST_CANDIDATES:
+        _try(candidate, search, "spare seconds")
+    search.spread("last spread")
 
 
-def _try(candidate: Candidate, search: Search) -> None:
+def _try(candidate: Candidate, search: Search, stage: str) -> None:
     """Makes and judges it, if it is promising or asked for, and the time allows."""
     job, name, folder = search.job, candidate.name, search.job.out / candidate.name
-    seconds = job.journal.get_or_record(f"seconds for {name}", lambda: _allotted(candidate, search))
+    seconds = job.journal.get_or_record(f"{stage} for {name}", lambda: _allotted(candidate, search))
     if seconds < _SHORTEST:
         return
     began, is_resumed = time.monotonic(), folder.exists()
@@ -98,6 +113,8 @@ def _try(candidate: Candidate, search: Search) -> None:
 
 def _allotted(candidate: Candidate, search: Search) -> float:
     job = search.job
+    if job.journal.seconds_of(candidate.name):  # it has had its turn
+        return 0.0
     if not search.trials:  # nothing else could be the classifier
         return max(_SHORTEST, 0.7 * search.seconds_free()) * (candidate.name == "own")
     named = job.settings.candidates

@@ -118,12 +118,12 @@ class Search:
             spread = self._spread(plain, seconds, "first spread")
             self._spreading_pays = bool(spread and spread.loss < (1 - _ENOUGH_GAIN) * plain.loss)
 
-    def spread(self) -> None:
+    def spread(self, stage: str) -> None:
         """Passes the labels on to unlabelled images for the kept encoders, while time lasts."""
         trials = self._to_spread()
         for done, trial in enumerate(trials):
             is_last = trial is trials[-1]
-            self._spread(trial, 0.9 * self.seconds_free() / (len(trials) - done), "spread", is_last)
+            self._spread(trial, 0.9 * self.seconds_free() / (len(trials) - done), stage, is_last)
 
     def _spread(
         self, trial: Trial, seconds: float, stage: str, is_last: bool = False

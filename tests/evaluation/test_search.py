@@ -267,3 +267,19 @@ def test_a_fit_of_several_labels_gives_the_same_in_onnx(public):
     _, scores, novelty = runtime.InferenceSession("fit.onnx").run(None, images)
     assert scores == pytest.approx(classifier.probabilities(new).numpy(), abs=0.02)
     assert novelty == pytest.approx([row["novelty"] for row in classifier.predict(new)], abs=0.02)
+
+
+def test_spare_time_goes_to_simclr_once(public, clock, monkeypatch):
+    given = []
+
+    def pretraining(inputs, settings, recipe, views, seconds, folder, world):
+        given.append(folder.name)
+        clock[0] += seconds
+        return inputs.encoders[0].weights
+
+    monkeypatch.setattr("feature_eval._fit.pretraining.pretrain_for", pretraining)
+    monkeypatch.setattr(tuning, "_plan", lambda *_: None)
+    more = patterns(range(500), seed=9, side=32)
+    found = fit_classifier(split(30, 30), more, ckpt=public, out="fit", max_minutes=10, **EXACT)
+    assert given == ["adapted", "own"] and {*given} < names_in(found)
+    assert 0.85 * 600 < clock[0] < 1.05 * 600
