@@ -107,7 +107,7 @@ def _open(
         job = FitJob(inputs, settings, world, out, journal, earlier)
         job = replace(job, inputs=replace(inputs, encoders=usable(job, data)))
     data = data.for_encoder(History())
-    check_target(settings, data, folds_for(data, settings.seed))  # before anything is written
+    check_target(settings, data, folds_for(data, settings))  # before anything is written
     return job, data.with_warnings(warnings)
 
 

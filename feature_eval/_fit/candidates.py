@@ -35,8 +35,13 @@ def _has_public_start(search: Search) -> bool:
     return bool(search.start and search.start.weights.preprocessing.resize_like)
 
 
+def _seconds_to_pretrain(search: Search) -> float:
+    """The free time, less enough to embed the labels with two more encoders."""
+    return search.seconds_free() - 2 * search.labels * search.trials[0].encoder.cost
+
+
 def _is_ample(search: Search) -> bool:
-    return bool(search.start and search.seconds_free() > _AMPLE_IMAGES * search.start.cost)
+    return bool(search.start and _seconds_to_pretrain(search) > _AMPLE_IMAGES * search.start.cost)
 
 
 def _gains_from_size(search: Search) -> bool:
@@ -56,7 +61,7 @@ def _suits_pretraining(search: Search) -> bool:
 
 
 def _has_spare_time(search: Search) -> bool:
-    return _has_enough_images(search) and search.seconds_free() > _LEAST_SPARE
+    return _has_enough_images(search) and _seconds_to_pretrain(search) > _LEAST_SPARE
 
 
 CANDIDATES = (

@@ -30,7 +30,7 @@ def begin_search(job: FitJob, data: EvalData) -> Search:
     if given:
         data = replace(data, encoder_saw_label=np.any(cannot_judge, axis=0))
     data, most_labels = _affordable(job, data, given)
-    folds = folds_for(data, job.settings.seed, most_labels and most_labels // 2)
+    folds = folds_for(data, job.settings, most_labels and most_labels // 2)
     check_target(job.settings, data, folds)
     search = Search(job, data, folds)
     for encoder in given:

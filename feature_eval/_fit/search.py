@@ -11,6 +11,7 @@ from feature_eval._fit.encoder import FitEncoder, cost_of, embed_for
 from feature_eval._fit.ensemble import Ensemble
 from feature_eval._fit.job import FitJob
 from feature_eval._fit.trial import Trial
+from feature_eval._settings import FitSettings
 from feature_eval._tasks.classification import Classification
 from simclr._console import notice
 from simclr._errors import UserError
@@ -168,11 +169,11 @@ class Search:
         return sorted(trials, key=lambda trial: trial.encoder.cost)
 
 
-def folds_for(data: EvalData, seed: int, most_held_out: int | None = None) -> Folds:
+def folds_for(data: EvalData, settings: FitSettings, most_held_out: int | None = None) -> Folds:
     """The folds that every trial meets. With many labels, or a limit, there is one."""
-    count = len(data.train)
-    # A threshold for a rare class needs every label of it.
-    is_one_fold = most_held_out is not None or (count >= _ONE_FOLD_FROM and _is_plenty(data))
+    count, seed = len(data.train), settings.seed
+    needs_every_label = settings.target_class and not _is_plenty(data)  # for its threshold
+    is_one_fold = most_held_out is not None or (count >= _ONE_FOLD_FROM and not needs_every_label)
     repeats = _REPEATS if count <= _REPEATED_UP_TO and not is_one_fold else 1
     folds = (
         data.folds(seed) if len(data.valid) else data.cross_validation(seed, repeats, is_one_fold)

@@ -81,7 +81,7 @@ def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
         stand_ins.append(encoder_of(runs.train(f"stand-in-{number}", base, part, none, share), []))
     first, began = stand_ins[0].judged_with(stand_ins[1:]), time.monotonic()
     trials = search.judge(first)
-    end -= time.monotonic() - began  # the last encoder is judged as well
+    end -= (time.monotonic() - began) / len(stand_ins)  # the last encoder is judged as well
     is_kept = first in search.with_also(trials).encoders
     if not job.journal.get_or_record("tuning goes on", lambda: is_kept):
         notice("the stand-ins are behind the other encoders, so tuning stops")
@@ -123,6 +123,8 @@ def _plan(search: Search, seconds: float) -> dict[str, Any] | None:
         weights = squashed(base.weights, max(smallest, min(affordable, largest)))
         side = weights.preprocessing.input_shape[0]
         cost *= (side / base.side) ** 2
+    if len(search.folds.pairs) > 1:  # both stand-ins and the last encoder embed every label
+        seconds -= 3 * search.labels * cost
     is_too_short = seconds < _FEWEST_STEPS * BATCH * _TRAINING_COST * cost
     return None if is_too_short else {"from": base.key, "side": side, "cost": cost}
 

@@ -283,3 +283,14 @@ def test_spare_time_goes_to_simclr_once(public, clock, monkeypatch):
     found = fit_classifier(split(30, 30), more, ckpt=public, out="fit", max_minutes=10, **EXACT)
     assert given == ["adapted", "own"] and {*given} < names_in(found)
     assert 0.85 * 600 < clock[0] < 1.05 * 600
+
+
+@pytest.mark.parametrize("target", [{}, {"target_class": "2", "target_recall": 0.5}])
+def test_judging_many_labels_leaves_time_to_train_and_to_score(public, clock, tuning_wins, target):
+    data, common = split(1800, 400), (np.arange(1800) % 3 < 2) | (np.arange(1800) < 90)
+    data["train"] = tuple(each[common] for each in data["train"])
+    found = fit_classifier(data, ckpt=public, out="fit", max_minutes=9, **EXACT | target)
+    decided = json.loads(Path("fit/fit.json").read_text())["decided"]
+    assert found["n_test"] > 350 and decided.get("seconds for all-labels", 30) >= 30
+    assert (found["selected_on"] == "cross-validation") == bool(target)
+    assert "tuned" in names_in(found) and clock[0] < 1.05 * 9 * 60
