@@ -17,10 +17,10 @@ OTHER_JOBS = {"alone": "", "beside a busy loop": "while True: pass"}
 
 
 @contextmanager
-def running(*words: str, folder: Path | None = None) -> Iterator[None]:
+def running(*words: str, folder: Path | None = None) -> Iterator[subprocess.Popen[bytes]]:
     process = subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL, cwd=folder)
     try:
-        yield
+        yield process
     finally:
         process.kill()
         process.wait()
@@ -31,8 +31,10 @@ def training(checkout: Path, out: Path) -> Iterator[float]:
     """Gives the seconds until the first step is logged, and trains on."""
     began = time.monotonic()
     words = ("--config", "fast", "max_minutes=3", "log_every_n_steps=1", "--out", str(out))
-    with running("-m", "simclr", *words, folder=checkout):
+    with running("-m", "simclr", *words, folder=checkout) as process:
         while not (out / "metrics.jsonl").exists():
+            if process.poll() is not None:
+                raise SystemExit(f"the run of {checkout} ended before its first step")
             time.sleep(0.01)
         yield time.monotonic() - began
 
