@@ -31,7 +31,7 @@ from simclr._tensor_files import FORMAT, save_tensors
 BATCH = 16
 _SCALE, _VALUE_SCALE = 16.0, 4.0  # of a cosine, as a logit and as a standardised number
 _SMOOTHING = 0.1
-_FIRST_IMAGES = 256  # or two a class, for the head to start from
+FIRST_IMAGES = 256  # or two a class, for the head to start from
 _LABELS_SHARE = 0.3  # the least of a batch, beside the guesses
 
 
@@ -96,7 +96,7 @@ def train_adapters(
     network.scale = _SCALE if task.classes else _VALUE_SCALE
     scale = task.target_scale(data.targets[data.train])
     targets = task.as_tensor(data.targets, scale)
-    first = data.at_most(data.train, max(_FIRST_IMAGES, 2 * task.width), seed)
+    first = data.at_most(data.train, max(FIRST_IMAGES, 2 * task.width), seed)
     with torch.no_grad():
         batches = views.plain(in_batches(first, BATCH), world.device)
         features = torch.cat([backbone(batch).float().cpu() for batch in batches])

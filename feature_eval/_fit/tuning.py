@@ -14,7 +14,7 @@ import numpy as np
 
 from feature_eval._data import EvalData
 from feature_eval._estimators.lda import Lda
-from feature_eval._fit.adapter_run import BATCH, train_adapters
+from feature_eval._fit.adapter_run import BATCH, FIRST_IMAGES, train_adapters
 from feature_eval._fit.encoder import FitEncoder, embed_for
 from feature_eval._fit.frozen import SMALL_SHARE
 from feature_eval._fit.job import FitJob
@@ -28,6 +28,7 @@ from simclr._models.architecture import SMALL
 from simclr._models.weights import Weights
 
 _TRAINING_COST = 2.5  # of a forward pass
+_SETUP_SECONDS = 4  # to build, merge and save a network
 _SMALLEST_SHARE, _ENLARGEMENT = 0.32, 2  # of the encoder's own side, and of the images'
 _WANTED_STEPS, _FEWEST_STEPS = 900, 150  # that the whole time is to hold
 # Of the time that is left at each.
@@ -50,6 +51,8 @@ class _Runs:
     def train(
         self, name: str, start: Weights, data: EvalData, guessed: np.ndarray, seconds: float
     ) -> Weights:
+        image_seconds = self.step_seconds / (BATCH * _TRAINING_COST)
+        seconds -= _SETUP_SECONDS + min(len(data.train), FIRST_IMAGES) * image_seconds
         views = _MOST_EPOCHS * len(data.train) + _MOST_GUESS_EPOCHS * len(guessed)
         seconds = max(0.1, min(seconds, (views / BATCH + _STEPS_BESIDES) * self.step_seconds))
         seconds = self.job.journal.get_or_record(f"seconds for {name}", lambda: seconds)
