@@ -23,7 +23,8 @@ _TRYING_SHARE, _SPREADING_SHARE, _ENOUGH_GAIN = 0.05, 0.35, 0.08
 _REPEATS, _REPEATED_UP_TO, _ONE_FOLD_FROM = 2, 500, 1000  # cross-validations, and labels
 _MOST_SPREAD, _SPREAD_A_SECOND = 20_000, 4  # images. Their heads take time too
 _SPREAD_SECONDS = 4  # for its heads
-_SAVING_SECONDS, _SAVING_SHARE, _REPORT_IMAGES = 3.0, 0.01, 45
+_SAVING_SECONDS, _REPORT_IMAGES = 3.0, 45
+_MARGIN = 0.03  # of the budget, so that a stage that runs late costs no test images
 
 
 class Search:
@@ -87,13 +88,14 @@ class Search:
         kept = self.ensemble.weights if self.ensemble else {}
         heads = sum(trial.seconds for trial in kept) / 2
         pictures = _REPORT_IMAGES * cost_of(self.ensemble.encoders if self.ensemble else [])
-        return _SAVING_SECONDS + _SAVING_SHARE * self.job.budget + heads + pictures
+        return _SAVING_SECONDS + heads + pictures
 
     def seconds_free(self, added_cost: float = 0) -> float:
         """The time that finishing leaves, if the classifier cost that much more an image."""
         kept, budget = self.ensemble.encoders if self.ensemble else [], self.job.budget
         cost, start = cost_of(kept) + added_cost, self.start
         finishing = min(self._tested * cost, TEST_SHARE * budget) + self.seconds_to_save()
+        finishing += _MARGIN * budget
         if start and start not in kept:
             finishing += min(self._tested * start.cost, START_SHARE * budget)
         rows = self._spread_rows()[: max(0, ENOUGH_ROWS - self.labels)]  # for its novelty
