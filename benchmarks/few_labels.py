@@ -1,24 +1,26 @@
-"""A fine-tune beside the probe that it starts from, with all, 10% and 1% of the labels."""
+"""A fine-tune beside the probe that it starts from, with shares of the labels."""
 
 import argparse
 import sys
 from contextlib import redirect_stdout
 from functools import partial
-from typing import Any
 
 from benchmarks.measuring import scratch, show, timed
 from feature_eval import fine_tune
 
-BUDGETS: dict[float, dict[str, Any]] = {1.0: {"max_minutes": 5}, 0.1: {}, 0.01: {}}
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ckpt", required=True, help="a run on labelled data")
-    ckpt, rows = parser.parse_args().ckpt, []
+    parser.add_argument("--ckpt", required=True, help="a run or a public encoder")
+    parser.add_argument("--data", help="labelled images (default: the run's)")
+    parser.add_argument("--shares", type=float, nargs="+", default=[1, 0.1, 0.01])
+    parser.add_argument("--minutes", type=float, help="of each (default: the usual length)")
+    given, rows = parser.parse_args(), []
+    length = {"max_minutes": given.minutes} if given.minutes else {}
     with scratch() as folder, redirect_stdout(sys.stderr):
-        for share, length in BUDGETS.items():
-            tune = partial(fine_tune, ckpt, out=folder / str(share), label_fraction=share, **length)
+        for share in given.shares:
+            settings = length | {"label_fraction": share}
+            tune = partial(fine_tune, given.ckpt, given.data, out=folder / str(share), **settings)
             seconds, found = timed(tune)
             probe, step = found["probe"], found["selected"]["step"]
             scores = probe["top1"], found["top1"], found["calibration_error"]

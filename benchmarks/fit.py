@@ -3,7 +3,9 @@
 import argparse
 import json
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -45,6 +47,12 @@ def peer(found: Draw, test_features: Path) -> dict[str, float]:
     return {"peer": 100 * model.score(np.load(test_features), labels_of(found.test))}
 
 
+def peer_apart(found: Draw, test_features: Path) -> dict[str, float]:
+    """In a process of its own, since a child's peak memory starts from its parent's."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(peer, found, test_features).result()
+
+
 def ours(found: Draw, folder: Path, minutes: float) -> dict[str, Any]:
     """The fit starts with an empty cache. Its classifier is then scored on every test image."""
     cache, out, data = folder / "cache", folder / "fit", lay_out(found, folder)
@@ -67,7 +75,7 @@ def row_for(data: Path, name: str, out: Path, most_draws: int) -> dict[str, Any]
         drawn, folder = draw(data, labels, seed), out / data.name / f"{name}-{seed}"
         features = out / data.name / "peer.npy"
         figures = kept(
-            folder.with_name(f"peer-{labels}-{seed}.json"), partial(peer, drawn, features)
+            folder.with_name(f"peer-{labels}-{seed}.json"), partial(peer_apart, drawn, features)
         )
         figures |= kept(folder / "figures.json", partial(ours, drawn, folder, minutes))
         found.append(figures | {"gain": figures["fit"] - figures["peer"]})
