@@ -68,10 +68,10 @@ def ours(found: Draw, folder: Path, minutes: float) -> dict[str, Any]:
     return figures | {"start": start, "minutes": took, "GB": memory, "kept": own["ckpt"]}
 
 
-def row_for(data: Path, name: str, out: Path, most_draws: int) -> dict[str, Any]:
+def row_for(data: Path, name: str, out: Path, seeds: Sequence[int]) -> dict[str, Any]:
     minutes, draws, is_few = ROWS[name]
     found, labels = [], usual_labels(data) if is_few else None
-    for seed in range(min(draws, most_draws)):
+    for seed in seeds[:draws]:
         drawn, folder = draw(data, labels, seed), out / data.name / f"{name}-{seed}"
         features = out / data.name / "peer.npy"
         figures = kept(
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("data", nargs="+", type=Path, help="folders of classes, or of splits")
     parser.add_argument("--out", type=Path, required=True, help="finished draws in it are kept")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--draws", type=int, default=2, help="the most")
+    parser.add_argument("--draws", type=int, nargs="+", default=[0, 1], help="their seeds")
     given = parser.parse_args()
     for name in given.rows:
         found = {data.name: row_for(data, name, given.out, given.draws) for data in given.data}
