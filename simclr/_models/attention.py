@@ -22,6 +22,9 @@ class PlainAttention(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         options = dict(kwargs or {})
+        if func is F.multi_head_attention_forward:
+            # On transposed inputs, torch would copy the weights for each token: 460 MB in SigLIP.
+            args = (*(each.contiguous() for each in args[:3]), *args[3:])
         if func is F.scaled_dot_product_attention and len(args) == 3:
             scale = options.pop("scale", None)
             is_plain = not any(isinstance(value, Tensor) or value for value in options.values())

@@ -71,14 +71,17 @@ class FrozenEncoder:
         return features
 
     def _features(self, images: Tensor) -> Tensor:
+        parts, cuts = self._class_token_parts, self._cuts  # both are found in float32
+        if self._is_bf16 and not self.weights.is_custom:
+            _round_linear_layers(self._encoder)
         with (
-            first_token_only(self._class_token_parts),  # found in float32, as the cuts are
+            first_token_only(parts),
             torch.autocast(self._device.type, torch.bfloat16, enabled=self._is_bf16),
             self._kernels,
         ):
-            if not self._cuts:
+            if not cuts:
                 return self._encoder(images)[None]
-            own, start = self._cuts
+            own, start = cuts
             with own.passing() as middles:
                 features = self._encoder(images)
             return torch.stack([features, start.back(middles[0])])
@@ -112,3 +115,10 @@ class FrozenEncoder:
             return []
         backbones = [cut.backbone for cut in self._cuts or ()] or [self._encoder.backbone]
         return [part for each in backbones for part in class_token_parts(each, self._example[:1])]
+
+
+def _round_linear_layers(network: nn.Module) -> None:
+    """Keeps their weights in bf16. Autocast would hold both forms, and round for each batch."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear):
+            layer.bfloat16()

@@ -131,3 +131,16 @@ def test_attention_in_bf16_is_the_fused_kernels(options):
     assert (torch.ops.aten.bmm in counter.get_flop_counts().get("Global", ())) == is_plain
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+@torch.no_grad()
+def test_attention_pooling_in_bf16_does_not_repeat_its_weights_for_each_token():
+    torch.manual_seed(0)
+    pooling = nn.MultiheadAttention(64, 4, batch_first=True)
+    query, tokens = torch.randn(3, 1, 64), torch.randn(3, 50, 64)
+    expected = pooling(query, tokens, tokens)[0]
+    with torch.autocast("cpu"), CpuKernels(), FlopCounterMode(display=False) as counter:
+        found = pooling(query, tokens, tokens)[0]
+    assert (found - expected).norm() < 0.02 * expected.norm()
+    # Only the query's scores and the weighted mean are batches of products.
+    assert counter.get_flop_counts()["Global"][torch.ops.aten.bmm] == 2 * 2 * tokens.numel()

@@ -16,6 +16,7 @@ from feature_eval import linear_probe
 from simclr._engine.run import Run
 from simclr._errors import StoppedError, UserError
 from simclr._models.backbones import size_step
+from simclr._models.frozen import FrozenEncoder
 from simclr._models.loading import read_weights
 from simclr.export import export_encoder
 
@@ -48,6 +49,19 @@ def test_features_are_the_librarys_and_survive_an_export_at_another_size(name, c
     assert_same(library_features(AutoModel.from_pretrained("out"), pixels, name), expected)
     assert_same(simclr.load_encoder("out").embed(PICTURES), expected)
     assert set(read_weights("out").backbone) == set(load_file("out/model.safetensors"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_features_in_bf16_are_near_the_librarys_and_leave_the_weights_exact(name):
+    model = save_model(name)
+    weights, pixels = read_weights("model"), library_pixels("model")
+    digest, expected = weights.digest(), library_features(model, pixels)
+    frozen = FrozenEncoder(weights, torch.device("cpu"), "bf16", False)
+    first, again = (frozen(pixels)[0].float() for _ in range(2))
+    assert torch.equal(first, again)
+    assert 0 < (first - expected).norm() < 0.05 * expected.norm()
+    assert weights.digest() == digest
 
 
 @pytest.mark.parametrize("name", ["ViTForImageClassification", "Dinov2Model"])
