@@ -25,13 +25,15 @@ class _Pass(threading.local):
 def read_depths(backbone: nn.Module, example: Tensor) -> None:
     """Makes a backbone give the readout. Each part has the length 1, and its own features lead."""
     blocks, this_pass = blocks_in_order(backbone, example), _Pass()
+    # A hook that held the backbone would make a cycle, and so keep its memory from being freed.
+    layout = getattr(backbone, "output_fmt", "")
 
     def begin(*_: Any) -> None:
         this_pass.pooled = []
 
     def pool(_: nn.Module, __: Any, output: Any) -> None:
         output = output[0] if isinstance(output, tuple) else output
-        patches = as_patches(output, backbone).flatten(1, 2).float()
+        patches = _as_patches(output, layout).flatten(1, 2).float()
         patches = F.layer_norm(patches, patches.shape[-1:])
         this_pass.pooled += [patches.mean(dim=1), patches.amax(dim=1)]
 
@@ -45,8 +47,8 @@ def read_depths(backbone: nn.Module, example: Tensor) -> None:
     backbone.register_forward_hook(join)
 
 
-def as_patches(output: Tensor, backbone: nn.Module) -> Tensor:
+def _as_patches(output: Tensor, layout: str) -> Tensor:
     """A block's output as [N, H, W, C]. A transformer's is one row, without its first token."""
     if output.ndim == 3:
         return output[:, None, min(1, output.shape[1] - 1) :]
-    return output if getattr(backbone, "output_fmt", "") == "NHWC" else output.permute(0, 2, 3, 1)
+    return output if layout == "NHWC" else output.permute(0, 2, 3, 1)

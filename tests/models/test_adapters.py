@@ -1,5 +1,6 @@
 """Low-rank adapters, and the readout from four depths."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -42,6 +43,13 @@ def test_depths_are_the_pooled_hidden_states_in_every_thread(public):
         found = torch.cat(list(threads.map(backbone.eval(), images.split(1))))
     assert width == 5 * 16
     torch.testing.assert_close(found, torch.cat([F.normalize(x) for x in parts], dim=1))
+
+
+def test_a_backbone_that_reads_depths_is_freed_without_the_garbage_collector(public):
+    backbone = read_weights(public).with_readout("depths").build()[0]
+    reference = weakref.ref(backbone)
+    del backbone
+    assert reference() is None
 
 
 @pytest.mark.slow
