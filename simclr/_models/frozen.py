@@ -72,7 +72,7 @@ class FrozenEncoder:
 
     def _features(self, images: Tensor) -> Tensor:
         parts, cuts = self._class_token_parts, self._cuts  # both are found in float32
-        if self._is_bf16 and not self.weights.is_custom:
+        if self._is_bf16 and self._device.type == "cpu" and not self.weights.is_custom:
             _round_linear_layers(self._encoder)
         with (
             first_token_only(parts),
