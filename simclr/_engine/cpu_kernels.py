@@ -82,7 +82,18 @@ class CpuKernels(PlainAttention):
         # These are the arguments that nn.Conv2d passes, without a bias, dilation or groups.
         if func is F.conv2d and args[5:] == ((1, 1), 1) and args[2] is None and args[0].ndim == 4:
             return _convolve(args[0], args[1], args[3], args[4])
+        if func is F.conv2d and len(args) == 7 and _is_slow_in_bf16(args[1], args[3], args[6]):
+            with torch.autocast("cpu", enabled=False):
+                maps = F.conv2d(args[0].float(), *args[1:])
+            return maps.to(torch.get_autocast_dtype("cpu"))
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def _is_slow_in_bf16(kernel: Tensor, stride: Any, groups: int) -> bool:
+    """The gradients of most depthwise convolutions take 3 to 100 times as long as in float32."""
+    is_depthwise = groups > 1 and kernel.shape[1] == 1
+    is_usual = (kernel.shape[2:], stride) == ((3, 3), (1, 1))
+    return is_depthwise and not is_usual and torch.is_autocast_enabled("cpu")
 
 
 def _convolve(maps: Tensor, kernel: Tensor, stride: tuple[int, int], padding: Any) -> Tensor:

@@ -144,3 +144,17 @@ def test_attention_pooling_in_bf16_does_not_repeat_its_weights_for_each_token():
     assert (found - expected).norm() < 0.02 * expected.norm()
     # Only the query's scores and the weighted mean are batches of products.
     assert counter.get_flop_counts()["Global"][torch.ops.aten.bmm] == 2 * 2 * tokens.numel()
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 2), (5, 1), (5, 2), (7, 1)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_depthwise_convolution_under_bf16_works_in_float32(size, stride, bias):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(8, 8, size, stride, size // 2, groups=8, bias=bias)
+    maps = torch.randn(4, 8, 10, 10).bfloat16()
+    with torch.autocast("cpu"), CpuKernels():
+        found = layer(maps)
+    expected = layer(maps.float())
+    assert found.dtype == torch.bfloat16 and torch.equal(found, expected.bfloat16())
+    ours, theirs = (torch.autograd.grad(x.sum(), layer.weight) for x in (found, expected))
+    torch.testing.assert_close(ours, theirs)
