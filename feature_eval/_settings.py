@@ -286,6 +286,8 @@ class DistillSettings(TrainingSettings):
     """The length in passes over the images, in place of a time."""
     max_minutes: Positive | None = 10.0
     """The time for everything, on the wall clock."""
+    teacher_precision: Literal["fp32", "auto"] = "auto"
+    """`auto` is the fastest that the device has, as in a fit, whose cached features then serve."""
     max_images: Auto | Plural = "auto"
     """How many images the teacher labels. `auto` is as many as 30% of the time allows."""
     views: Views = "auto"

@@ -47,12 +47,12 @@ def _run(
     if not out:
         out = world.lead(lambda: unused_path(RUNS / "student"))
         words = words and (*words, "--out", str(out))
-    if given.precision == "auto":  # as in a fit, whose cached features then serve
-        world = replace(world, frozen_precision=choose_frozen_precision("auto", world.device))
     with claimed(Request(given, set(call.layer), out, out, resume, words), MODEL, world) as claim:
         if claim.saved:
             call = call.with_sources_of(claim.settings.dataset)
         settings, fit = planning.with_precision(claim.settings, world), EarlierFit.among(call.ckpts)
+        frozen = choose_frozen_precision(settings.teacher_precision, world.device)
+        world = replace(world, frozen_precision=frozen)
         school = open_school(call, settings, fit.past if fit else None, world)
         claim.check_inputs(school.fingerprints)
         if claim.is_finished:

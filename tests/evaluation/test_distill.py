@@ -52,7 +52,7 @@ def test_a_student_learns_without_the_test_images_and_stands_alone(teacher, run,
         return load(self, (loaded.extend(self._images.names(x)) or x for x in batches), device)
 
     monkeypatch.setattr(LightViews, "load", noting)
-    assert call(DISTILL, "--ckpt", teacher, *short(run, 60)) == 0
+    assert call(DISTILL, "--ckpt", teacher, *short(run, 60), "teacher_precision=fp32") == 0
     found, theirs = results("runs/student"), results(teacher)
     assert found["teacher"]["top1"] == theirs["top1"] and found["n_test"] == theirs["n_test"] == 15
     assert found["agreement"] > 85 and found["top1"] > 85 and found["speedup"] > 0
