@@ -14,24 +14,26 @@ from simclr._data.image_set import CPU, in_batches
 from simclr._data.preprocessing import DecodeSpec
 from simclr._data.sources.catalog import FileReader
 from simclr._data.workers import chunk_rows, decode_chunks
+from simclr._engine.devices import choose_frozen_precision
 from simclr._models.frozen import FrozenEncoder
 from simclr._processes import reusing_freed_memory, usable_cores
 
-_DECODED = 4000
+_DECODED, _TIMED_SECONDS = 4000, 10
 
 
 @reusing_freed_memory()  # as in the command
 @torch.no_grad()
 def rates_alone(ckpt: Path, files: list[Path]) -> tuple[float, float]:
-    """Images a second of decoding, and of the network, each with all the cores."""
+    """Images a second of decoding, and of the network, each with all the cores, as in `predict`."""
     (weights,) = load_classifier(ckpt).weights.members()
     spec = replace(DecodeSpec.of(weights.preprocessing), digest_pixels=False)
     rows = in_batches(np.arange(_DECODED) % len(files), chunk_rows(spec))
     chunks = decode_chunks(FileReader("", list(map(str, files))), spec, rows, usable_cores(), False)
-    encoder, (height, width, bands) = FrozenEncoder(weights, CPU, "fp32", False), spec.shape
+    encoder = FrozenEncoder(weights, CPU, choose_frozen_precision("auto", CPU), False)
+    height, width, bands = spec.shape
     batch = torch.randn(encoder.batch_size, height, width, bands).permute(0, 3, 1, 2)
     decoding = timed(lambda: sum(1 for _ in chunks))[0]
-    return _DECODED / decoding, len(batch) / median_seconds(lambda: encoder(batch))
+    return _DECODED / decoding, len(batch) / median_seconds(lambda: encoder(batch), _TIMED_SECONDS)
 
 
 def main() -> None:
