@@ -147,7 +147,7 @@ model:
   width: auto
   # `imagenet` is the stock stem; `small` keeps the resolution of small images.
   stem: auto
-  # Of `resnet_small`: pool its last layer, all its layers, or those over both mirror images.
+  # How `resnet_small` pools its layers. `auto` is `root_mirrored`, or `root` without flips.
   readout: auto
   # `auto` is `batch`. Only `batch` puts a norm in the head.
   norm: auto

@@ -17,6 +17,7 @@ CHANGES = {
     "weaker-views": "dataset.s=0.5 augment.crop_scale=0.3,1",
     "adam": "optimizer=adam",
     "full-size-views": "augment.view_scale=1",
+    "no-roots": "model.readout=mirrored",
     "last-layer-only": "model.readout=last",
     "no-learning": "learning_rate=1e-9",  # BatchNorm still gathers its statistics
 }

@@ -20,6 +20,7 @@ ROWS: dict[str, Ours | Peer] = {
     "lightly-stock": Peer(stock=True),
     "lightly-fair": Peer(),
     "default": Ours(),
+    "no-learning": Ours("learning_rate=1e-9"),  # BatchNorm still gathers its statistics
     "fast": Ours(FAST),
     "satellite": Ours(f"{FAST} --config satellite"),
     "pathology": Ours(f"{FAST} --config pathology"),
@@ -42,16 +43,20 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=5, help="the budget of each row")
     parser.add_argument("--fast-minutes", type=float, nargs="*", default=[], help="more for `fast`")
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--release", type=Path, help="a checkout, whose `fast` gets a row")
+    parser.add_argument("--release", type=Path, help="a checkout, which repeats our rows")
+    parser.add_argument("--side", type=int, help="of the input (default: the images', up to 96)")
     parser.add_argument("--resnet", type=int, nargs="*", default=[], help=f"sides for {RESNET}")
     given, rows = parser.parse_args(), []
     entries = [(name, ROWS[name], given.minutes) for name in given.rows]
     entries += [("fast", ROWS["fast"], minutes) for minutes in given.fast_minutes]
-    if given.release:
-        entries.append(("the release's fast", Ours(FAST, given.release), given.minutes))
+    entries += [
+        (f"the release's {name}", who._replace(checkout=given.release), minutes)
+        for name, who, minutes in entries
+        if given.release and isinstance(who, Ours)
+    ]
     with scratch() as folder:
         data = given.data or write_bundled(folder / "bundled")
-        side = min(96, *Image.open(ImageFolder(data / "train").samples[0][0]).size)
+        side = given.side or min(96, *Image.open(ImageFolder(data / "train").samples[0][0]).size)
         judge = Judge(data / "train", data / "test", side, default_device())
         for name, who, minutes in entries:
             outcomes = [contest(who, data, minutes, seed, judge) for seed in range(given.seeds)]

@@ -15,6 +15,7 @@ RESNETS = (
 DENSENETS = tuple(f"densenet{depth}" for depth in (121, 161, 169, 201))
 TORCHVISION = RESNETS + DENSENETS
 DEPTHS = "depths"  # a readout
+UNMIRRORED = {"mirrored": "layers", "root_mirrored": "root"}  # readouts of resnet_small
 SOLO_STEM = "solo-learn"  # like `small`, but padded by 2
 
 
@@ -38,7 +39,7 @@ class Architecture:
 
     def unmirrored(self) -> "Architecture":
         """This architecture with no mirrored readout, for images whose left and right differ."""
-        return replace(self, readout="layers") if self.readout == "mirrored" else self
+        return replace(self, readout=UNMIRRORED.get(self.readout, self.readout))
 
     @property
     def is_timm(self) -> bool:

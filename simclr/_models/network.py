@@ -72,15 +72,18 @@ class ResNetSimCLR(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         representation = self.backbone(images)  # [N, D]
-        is_small = self._architecture.base_model == SMALL
-        last = representation[:, :LAST_FEATURES] if is_small else representation
+        small = self._small_backbone()
+        last = small.last_features_in(representation) if small else representation
         return representation, self.head(last)
 
     def _for_head(self, images: Tensor) -> Tensor:
         """The part of the representation that the head takes, without the work on the rest."""
-        if isinstance(self.backbone, SmallResNet) and self._architecture.base_model == SMALL:
-            return self.backbone.last_features(images)
-        return self.backbone(images)
+        small = self._small_backbone()
+        return small.last_features(images) if small else self.backbone(images)
+
+    def _small_backbone(self) -> SmallResNet | None:
+        is_ours = self._architecture.base_model == SMALL
+        return self.backbone if is_ours and isinstance(self.backbone, SmallResNet) else None
 
 
 def _projection_head(features: int, shape: HeadShape) -> nn.Sequential:

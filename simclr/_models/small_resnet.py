@@ -5,9 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from simclr._models.architecture import UNMIRRORED
+
 DEFAULT_WIDTH = 64
 LAST_FEATURES = 1024
-READOUTS = ("last", "layers", "mirrored")
+USUAL_READOUT = "root_mirrored"
+READOUTS = ("last", "layers", "mirrored", "root", "root_mirrored")
+_UNDER_ROOT = 1e-4  # keeps the gradient finite at 0
 
 
 class SmallResNet(nn.Module):
@@ -15,7 +19,8 @@ class SmallResNet(nn.Module):
 
     In minutes of training, width pays better than depth. Pooling comes before the norm, which
     then has a quarter of the work. The earlier layers keep the colour and texture that the last
-    learns to ignore, so the other readouts append theirs.
+    learns to ignore, so the other readouts append theirs. Their peaks would outweigh the rest in a
+    cosine, so the `root` readouts take square roots. They also add the last layer's centre.
     """
 
     def __init__(
@@ -32,8 +37,9 @@ class SmallResNet(nn.Module):
             )
 
         size, stride = (3, 1) if stem == "small" else (7, 2)
-        self.readout = readout
-        self.num_features = LAST_FEATURES + (0 if readout == "last" else 20 * width)
+        self.readout, self._is_root = readout, UNMIRRORED.get(readout, readout) == "root"
+        early_features = 0 if readout == "last" else 20 * width
+        self.num_features = LAST_FEATURES * (1 + self._is_root) + early_features
         self.stem = layer(bands, width, size, stride, pool=True)
         self.layer1 = layer(width, 2 * width, 3, 1, pool=True)
         self.layer2 = layer(2 * width, 4 * width, 3, 1, pool=False)
@@ -44,18 +50,25 @@ class SmallResNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if self.readout == "last":
             return self.last_features(images)
-        if self.readout == "layers" or self.training:
-            return self._of_all_layers(images)
-        return (self._of_all_layers(images) + self._of_all_layers(images.flip(3))) / 2
+        features = self._of_all_layers(images)
+        if self.readout in UNMIRRORED and not self.training:
+            features = (features + self._of_all_layers(images.flip(3))) / 2
+        return (features.relu() + _UNDER_ROOT).sqrt() if self._is_root else features
 
     def last_features(self, images: Tensor) -> Tensor:
         """All that the projection head takes, whatever the readout."""
         return _mean(self._maps(images)[-1])
 
+    def last_features_in(self, features: Tensor) -> Tensor:
+        """The same, from what `forward` gave."""
+        last = features[:, :LAST_FEATURES]
+        return last.square() - _UNDER_ROOT if self._is_root else last
+
     def _of_all_layers(self, images: Tensor) -> Tensor:
         *early, last = self._maps(images)
         pooled = [pool(maps) for maps in early for pool in (_mean, _peak)]
-        return torch.cat([_mean(last), *pooled, *(_mean(_centre(maps)) for maps in early[1:])], 1)
+        centres = [_mean(_centre(maps)) for maps in early[1:] + [last] * self._is_root]
+        return torch.cat([_mean(last), *pooled, *centres], dim=1)
 
     def _maps(self, images: Tensor) -> list[Tensor]:
         first = self.stem(images)

@@ -19,6 +19,7 @@ from simclr._models.architecture import CUSTOM, SMALL, TORCHVISION, Architecture
 from simclr._models.backbones import needs_image_size, size_step
 from simclr._models.blocks import freeze_all_but
 from simclr._models.network import ResNetSimCLR, device_of
+from simclr._models.small_resnet import USUAL_READOUT
 from simclr._models.state_dict import load_exactly
 from simclr._models.weights import Weights
 from simclr._randomness import seeded
@@ -169,7 +170,7 @@ def _with_backbone(
         stem = options.setdefault("stem", small_stem_for(settings, max(size)))
         budget = budget_of(settings, max(size), stem, device)
         options.setdefault("width", width_for(budget))
-        readout = options.setdefault("readout", "mirrored")
+        readout = options.setdefault("readout", USUAL_READOUT)
         if settings.model.readout == "auto" and not settings.augment.flip_probability:
             options["readout"] = Architecture(SMALL, readout=readout).unmirrored().readout
     elif settings.model.width != "auto":

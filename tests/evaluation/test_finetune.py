@@ -174,7 +174,7 @@ def test_the_first_weights_are_the_probes(task, run, hard):
     assert (first["step"], head["task"]) == (0, task)
     encoder = simclr.load_encoder(run)
     if task == "regression":  # it is not flipped, since left and right may matter to it
-        encoder.backbone.readout = "layers"
+        encoder.backbone.readout = "root"
     assert first["architecture"]["readout"] == encoder.backbone.readout
     outputs = encoder.embed(images) @ head["weight"].T + head["bias"]
     loss = TASKS[task](head["classes"]).selection_metrics(outputs, truth)["loss"]

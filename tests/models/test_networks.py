@@ -76,3 +76,26 @@ def test_the_readouts_pool_what_they_say():
     torch.testing.assert_close(mirrored, (layers + networks["layers"](images.flip(3))[0]) / 2)
     with pytest.raises(ValueError, match="has no readout layers"):
         ResNetSimCLR("resnet18", readout="layers")
+
+
+@pytest.mark.parametrize(("root", "plain"), [("root", "layers"), ("root_mirrored", "mirrored")])
+def test_a_root_readout_adds_the_last_centre_and_leaves_the_projection(root, plain):
+    ours, theirs = (
+        ResNetSimCLR("resnet_small", width=8, stem="small", readout=readout).eval()
+        for readout in (root, plain)
+    )
+    ours.backbone.gate.data.fill_(-1)  # which makes some features negative
+    theirs.load_state_dict(ours.state_dict())
+    maps = []
+    theirs.backbone.expansion.register_forward_hook(lambda *call: maps.append(call[-1]))
+    images = torch.randn(2, 3, 16, 32, generator=torch.Generator().manual_seed(0))
+    (roots, projection), (features, same) = ours(images), theirs(images)
+    centre = torch.stack(maps)[..., 1:3, 2:6].mean((0, 3, 4))
+    assert (features < 0).any() and (features == 0).any()
+    expected = torch.cat([features.clamp(min=0), centre], dim=1)
+    torch.testing.assert_close(roots**2, expected + 1e-4)
+    torch.testing.assert_close(projection, same)
+    assert roots.shape[1] == ours.backbone.num_features
+    assert ours._architecture.unmirrored().readout == "root"
+    roots.sum().backward()
+    assert all(weight.grad.isfinite().all() for weight in ours.backbone.parameters())

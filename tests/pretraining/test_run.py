@@ -264,9 +264,9 @@ def test_close_ups_are_taken_only_where_the_views_are_left_open(
 @pytest.mark.parametrize(
     ("stated", "optimizer", "readout"),
     [
-        ({}, "adam", "mirrored"),
+        ({}, "adam", "root_mirrored"),
         ({"learning_rate": 0.01, "model.readout": "last"}, "adam", "last"),
-        ({"coupled_weight_decay": True, "augment.flip_probability": 0}, "adam", "layers"),
+        ({"coupled_weight_decay": True, "augment.flip_probability": 0}, "adam", "root"),
     ],
 )
 def test_the_optimizer_and_the_readout_follow_what_is_stated(stated, optimizer, readout):

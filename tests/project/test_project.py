@@ -114,7 +114,9 @@ def cut_down(name, arguments, public):
 
 
 @pytest.mark.slow
-def test_the_commands_and_snippets_of_the_guides_run(run):
+def test_the_commands_and_snippets_of_the_guides_run(run, monkeypatch):
+    # A moment's training leaves a student near ties, which any rounding tips.
+    monkeypatch.setattr("feature_eval._int8._MOST_CHANGED", 20)
     write_the_guides_folders()
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     guides = re.findall(r"\]\((docs/.*?)\)", readme.split("| guide |")[1].split("\n\n")[0])
