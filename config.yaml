@@ -145,6 +145,8 @@ model:
   base_model: auto
   # The channels in the first layer of `resnet_small`. `auto` grows with a time budget.
   width: auto
+  # Residual layers added to `resnet_small`. `auto` is 2 in a long Muon run of `auto` width.
+  extra_layers: auto
   # `imagenet` is the stock stem; `small` keeps the resolution of small images.
   stem: auto
   # How `resnet_small` pools its layers. `auto` is `root_mirrored`, or `root` without flips.

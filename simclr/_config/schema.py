@@ -77,6 +77,8 @@ class ModelSettings(Section):
     """`resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm backbone."""
     width: Auto | Annotated[Count, Field(multiple_of=8, le=2048)] = "auto"
     """The channels in the first layer of `resnet_small`. `auto` grows with a time budget."""
+    extra_layers: Auto | Annotated[Natural, Field(le=32)] = "auto"
+    """Residual layers added to `resnet_small`. `auto` is 2 in a long Muon run of `auto` width."""
     stem: Auto | Stem = "auto"
     """`imagenet` is the stock stem; `small` keeps the resolution of small images."""
     readout: Auto | Literal["last", "layers", "mirrored", "root", "root_mirrored"] = "auto"

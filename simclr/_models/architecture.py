@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from simclr._console import counted
+
 SMALL = "resnet_small"
 CUSTOM = "<python>"  # a module of the caller's, which only the caller can build
 JOINED = "<joined>"  # several encoders side by side
@@ -36,6 +38,7 @@ class Architecture:
     image_size: tuple[int, int] | None = None  # that a timm transformer's positions are made for
     config: str | None = None  # JSON: a transformers config, or a timm repository's arguments
     readout: str = "last"  # resnet_small has its own, and any other also takes DEPTHS
+    extra_layers: int = 0  # of resnet_small
 
     def unmirrored(self) -> "Architecture":
         """This architecture with no mirrored readout, for images whose left and right differ."""
@@ -66,7 +69,8 @@ class Architecture:
         if self.is_transformers:
             return f"{self.base_model.removeprefix(HF_PREFIX)} from transformers"
         width = f" of width {self.width}" if self.width else ""
-        return f"{self.base_model}{width}, {self.stem} stem, {self.norm} norm"
+        extra = f" with {counted(self.extra_layers, 'extra layer')}" if self.extra_layers else ""
+        return f"{self.base_model}{width}{extra}, {self.stem} stem, {self.norm} norm"
 
 
 @dataclass(frozen=True)

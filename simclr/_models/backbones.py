@@ -54,14 +54,19 @@ def build_backbone(architecture: Architecture) -> tuple[nn.Module, int]:
             f"{architecture} has no readout {architecture.readout}. Only {SMALL} has "
             f"{', '.join(READOUTS)} to choose from."
         )
+    if architecture.extra_layers and architecture.base_model != SMALL:
+        raise UserError(
+            f"model.extra_layers is for {SMALL}, and the backbone is {architecture.base_model}. "
+            "Drop one."
+        )
     if architecture.is_timm:
         return _from_timm(architecture)
     if architecture.is_transformers:
         return _from_transformers(architecture)
     if architecture.base_model == SMALL:
         assert architecture.width
-        shape = architecture.bands, architecture.width, architecture.stem
-        small = SmallResNet(*shape, NORMS[architecture.norm], architecture.readout)
+        shape = architecture.bands, architecture.width, architecture.stem, NORMS[architecture.norm]
+        small = SmallResNet(*shape, architecture.readout, architecture.extra_layers)
         return small, small.num_features
     return _from_torchvision(architecture)
 

@@ -33,6 +33,7 @@ class ResNetSimCLR(nn.Module):
         norm: str = "batch",
         bands: int = 3,
         width: int = DEFAULT_WIDTH,
+        extra_layers: int = 0,
         image_size: tuple[int, int] | None = None,
         head_layers: int = 2,
         head_width: int | str = "auto",
@@ -48,8 +49,9 @@ class ResNetSimCLR(nn.Module):
         else:
             if isinstance(base_model, str):
                 own_width = width if base_model == SMALL else None
+                shape = bands, stem, norm, own_width, image_size
                 base_model = Architecture(
-                    base_model, bands, stem, norm, own_width, image_size, readout=readout
+                    base_model, *shape, readout=readout, extra_layers=extra_layers
                 )
             self._architecture = base_model
             self.backbone, features = build_backbone(base_model)

@@ -11,20 +11,28 @@ DEFAULT_WIDTH = 64
 LAST_FEATURES = 1024
 USUAL_READOUT = "root_mirrored"
 READOUTS = ("last", "layers", "mirrored", "root", "root_mirrored")
+_EXTRA_GAIN = 0.3  # an extra layer starts as a small change to its input
 _UNDER_ROOT = 1e-4  # keeps the gradient finite at 0
 
 
 class SmallResNet(nn.Module):
     """Three wide layers, the last with a shortcut, then a 1x1 layer and the mean.
 
-    In minutes of training, width pays better than depth. Pooling comes before the norm, which
-    then has a quarter of the work. The earlier layers keep the colour and texture that the last
-    learns to ignore, so the other readouts append theirs. Their peaks would outweigh the rest in a
-    cosine, so the `root` readouts take square roots. They also add the last layer's centre.
+    In a few minutes of training, width pays better than depth; longer runs gain from extra
+    residual layers before the 1x1. Pooling comes before the norm, which then has a quarter of the
+    work. The earlier layers keep the colour and texture that the last learns to ignore, so the
+    other readouts append theirs. Their peaks would outweigh the rest in a cosine, so the `root`
+    readouts take square roots. They also add the last layer's centre.
     """
 
     def __init__(
-        self, bands: int, width: int, stem: str, norm: Callable[[int], nn.Module], readout: str
+        self,
+        bands: int,
+        width: int,
+        stem: str,
+        norm: Callable[[int], nn.Module],
+        readout: str,
+        extra_layers: int = 0,
     ) -> None:
         super().__init__()
 
@@ -45,6 +53,12 @@ class SmallResNet(nn.Module):
         self.layer2 = layer(2 * width, 4 * width, 3, 1, pool=False)
         # The shortcut starts closed: open from the start, it slows early learning.
         self.gate = nn.Parameter(torch.zeros(4 * width))
+        self.layer3 = nn.ModuleList(
+            layer(4 * width, 4 * width, 3, 1, pool=False) for _ in range(extra_layers)
+        )
+        for name, gain in self.layer3.named_parameters():
+            if name.endswith("weight") and gain.ndim == 1:
+                nn.init.constant_(gain, _EXTRA_GAIN)
         self.expansion = layer(4 * width, LAST_FEATURES, 1, 1, pool=False)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -74,8 +88,10 @@ class SmallResNet(nn.Module):
         first = self.stem(images)
         second = self.layer1(first)
         shortcut = torch.cat([second, second], dim=1) * self.gate.to(second.dtype)[:, None, None]
-        third = self.layer2(second) + shortcut
-        return [first, second, third, self.expansion(third)]
+        deepest = third = self.layer2(second) + shortcut
+        for extra in self.layer3:
+            deepest = deepest + extra(deepest)
+        return [first, second, third, self.expansion(deepest)]
 
 
 def _mean(maps: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Recipes set these, so they are passed over with a notice instead of being refused.
 _REPLACED = {
-    "model": ("model.base_model", "model.width", "model.stem"),
+    "model": ("model.base_model", "model.width", "model.extra_layers", "model.stem"),
     "augment": ("augment.", "dataset.s"),
     "loss": ("loss.",),
 }

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from simclr._config.fields import or_else
 from simclr._config.schema import PretrainSettings
 from simclr._console import notice
 from simclr._errors import UserError
@@ -27,7 +28,8 @@ from simclr._randomness import seeded
 _SMALL_STEM_UP_TO, _CLOSE_UPS_UP_TO = 40, 64
 _USUAL_SECONDS = 180  # stands in for a length in epochs or steps
 _FP32_SPEED, _GPU_SPEEDS = 0.4, {"mps": 2, "cuda": 100}  # beside two cores with bf16
-_WIDTH_AT_A_MINUTE, _WIDTHS = 52, (32, 192)
+_WIDTH_AT_A_MINUTE, _NARROWEST, _WIDEST = 52, 32, 192
+_EXTRA_LAYERS, _EXTRA_FROM_SECONDS, _NARROWEST_DEEP = 2, 600, 64
 _WIDTH_STEP = 16  # of a vector register: width 56 is no quicker than 64
 _VIEW_SCALES = {120: 0.5, 1200: 0.625, np.inf: 0.75}  # up to each budget
 _CLOSER_BY, _CROPS = 0.125, (0.2, 1.0)
@@ -43,21 +45,37 @@ def small_stem_for(settings: PretrainSettings, side: int) -> str:
     return "small" if side <= limit else "imagenet"
 
 
-def budget_of(settings: PretrainSettings, side: int, stem: str, device: torch.device) -> float:
-    """The run's nominal compute, in seconds on two cores with bf16, at 32 px."""
-    seconds: float = _USUAL_SECONDS
-    if settings.max_minutes:
-        cpu_speed = (
-            torch.get_num_threads() / 2 * (1 if settings.precision == "bf16" else _FP32_SPEED)
-        )
-        seconds = 60 * settings.max_minutes * _GPU_SPEEDS.get(device.type, cpu_speed)
+def _nominal_seconds(settings: PretrainSettings, device: torch.device) -> float:
+    """The run's compute, in seconds on two cores with bf16."""
+    if not settings.max_minutes:
+        return _USUAL_SECONDS
+    cpu_speed = torch.get_num_threads() / 2 * (1 if settings.precision == "bf16" else _FP32_SPEED)
+    return 60 * settings.max_minutes * _GPU_SPEEDS.get(device.type, cpu_speed)
+
+
+def _cost_beside(usual_side: int, side: int, stem: str) -> float:
+    """How many times as much work an image is as one of the usual side, under the small stem."""
     first_map = side if stem == "small" else side / 2
-    return seconds / max(1, first_map / 32) ** 2
+    return max(1, first_map / usual_side) ** 2
 
 
-def width_for(budget: float) -> int:
-    width = _WIDTH_AT_A_MINUTE * (budget / 60) ** 0.2
-    return int(np.clip(_WIDTH_STEP * round(width / _WIDTH_STEP), *_WIDTHS))
+def extra_layers_for(settings: PretrainSettings, side: int, stem: str, device: torch.device) -> int:
+    """The small network's extra layers. They are tuned for Muon alone."""
+    needed = _EXTRA_FROM_SECONDS * _cost_beside(_CLOSE_UPS_UP_TO, side, stem)
+    is_long = _nominal_seconds(settings, device) >= needed
+    return _EXTRA_LAYERS if is_long and settings.optimizer == "muon" else 0
+
+
+def budget_of(
+    settings: PretrainSettings, side: int, stem: str, extra_layers: int, device: torch.device
+) -> float:
+    """The nominal seconds that would give as many steps at 32 px, with no extra layer."""
+    return _nominal_seconds(settings, device) / _cost_beside(32, side, stem) / (1 + extra_layers)
+
+
+def width_for(budget: float, extra_layers: int) -> int:
+    width = _WIDTH_STEP * round(_WIDTH_AT_A_MINUTE * (budget / 60) ** 0.2 / _WIDTH_STEP)
+    return int(np.clip(width, _NARROWEST_DEEP if extra_layers else _NARROWEST, _WIDEST))
 
 
 def view_scale_for(settings: PretrainSettings, budget: float, side: int, stem: str) -> float:
@@ -82,7 +100,7 @@ def view_scale_for_patches(side: int, patch: int | None) -> float:
 
 
 _STOCK_SMALL_STEM_UP_TO = 64
-_LAYER_SCALES, _HEAD_SCALE = (1, 3, 3, 10), 30  # of the small network's first weights, under Adam
+_MIDDLE_SCALE, _LAST_SCALE, _HEAD_SCALE = 3, 10, 30  # of the small network's first weights
 
 
 def build_network(
@@ -103,6 +121,7 @@ def build_network(
     config, base = options.pop("config", None), options["base_model"]
     if config and source and base == source.architecture.base_model:
         parts = {key: options[key] for key in ("bands", "stem", "norm", "readout")}
+        parts["extra_layers"] = options.get("extra_layers", 0)
         options["base_model"] = replace(source.architecture, **parts)
     with seeded(settings.seed):
         network = ResNetSimCLR(**options)
@@ -140,9 +159,10 @@ def _scale_for_adam(network: ResNetSimCLR, settings: PretrainSettings) -> None:
     Adam moves all weights by about the same amount, and the norm after a layer undoes its scale.
     So a layer that starts ten times as large learns as if at a tenth of the rate.
     """
-    convolutions = (part for part in network.backbone.modules() if isinstance(part, nn.Conv2d))
-    for layer, scale in zip(convolutions, _LAYER_SCALES, strict=True):
-        layer.weight.mul_(scale)
+    _, *middle, last = (part for part in network.backbone.modules() if isinstance(part, nn.Conv2d))
+    for layer in middle:
+        layer.weight.mul_(_MIDDLE_SCALE)
+    last.weight.mul_(_LAST_SCALE)
     # Only the cosine undoes the scale of the head's last layer.
     is_cosine = settings.loss.use_cosine_similarity and "loss" not in settings.own_parts
     for part in network.head:
@@ -168,15 +188,19 @@ def _with_backbone(
         )
     if base == SMALL:
         stem = options.setdefault("stem", small_stem_for(settings, max(size)))
-        budget = budget_of(settings, max(size), stem, device)
-        options.setdefault("width", width_for(budget))
+        # A width that is stated or inherited names the whole network, so stored settings repeat.
+        if "width" not in options:
+            wanted = extra_layers_for(settings, max(size), stem, device)
+            extra = options.setdefault("extra_layers", wanted)
+            options["width"] = width_for(budget_of(settings, max(size), stem, extra, device), extra)
         readout = options.setdefault("readout", USUAL_READOUT)
         if settings.model.readout == "auto" and not settings.augment.flip_probability:
             options["readout"] = Architecture(SMALL, readout=readout).unmirrored().readout
     elif settings.model.width != "auto":
         raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
-    elif settings.model.readout == "auto":
-        options["readout"] = "last"
+    else:  # nothing is inherited from a small network
+        options["readout"] = or_else(settings.model.readout, "last")
+        options["extra_layers"] = or_else(settings.model.extra_layers, 0)
     is_small = max(size) <= _STOCK_SMALL_STEM_UP_TO and base in TORCHVISION
     options.setdefault("stem", "small" if is_small else "imagenet")
     if needs_image_size(base):
@@ -191,6 +215,7 @@ def with_model(settings: PretrainSettings, network: ResNetSimCLR) -> PretrainSet
     model = settings.model.updated(
         base_model=architecture.base_model,
         width=architecture.width or "auto",
+        extra_layers=architecture.extra_layers if architecture.base_model == SMALL else "auto",
         stem=architecture.stem if architecture.stem in ("imagenet", "small") else "auto",
         norm=architecture.norm,
         readout=architecture.readout if architecture.base_model == SMALL else "auto",

@@ -217,7 +217,7 @@ def _settled_augment(
         )
     side, scale, crops = max(height, width), 1.0, USUAL_CROPS
     if architecture.base_model == SMALL:
-        budget = budget_of(settings, side, architecture.stem, device)
+        budget = budget_of(settings, side, architecture.stem, architecture.extra_layers, device)
         scale = view_scale_for(settings, budget, side, architecture.stem)
         crops = crop_scale_for(or_else(augment.view_scale, scale))
     elif settings.model.train_blocks != "all" and device.type == "cpu" and height == width:

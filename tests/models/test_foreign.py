@@ -205,11 +205,13 @@ def test_a_sequential_shows_which_layers_its_stem_lacks():
 
 
 @pytest.mark.parametrize(
-    ("stem", "norm", "bands", "width"),
-    [("small", "batch", 3, 8), ("imagenet", "group", 13, 12), ("small", "instance", 1, 4)],
+    ("stem", "norm", "bands", "width", "extra"),
+    [("small", "batch", 3, 8, 0), ("imagenet", "group", 13, 12, 2), ("small", "instance", 1, 4, 1)],
 )
-def test_our_own_network_from_a_loop_of_ones_own(stem, norm, bands, width):
-    model = simclr.ResNetSimCLR("resnet_small", stem=stem, norm=norm, bands=bands, width=width)
+def test_our_own_network_from_a_loop_of_ones_own(stem, norm, bands, width, extra):
+    model = simclr.ResNetSimCLR(
+        "resnet_small", stem=stem, norm=norm, bands=bands, width=width, extra_layers=extra
+    )
     nn.init.normal_(model.backbone.gate)
     images = torch.rand(2, bands, 32, 32)
     assert_features({"net": settled(model, images).state_dict()}, model.backbone, images)

@@ -78,6 +78,22 @@ def test_the_readouts_pool_what_they_say():
         ResNetSimCLR("resnet18", readout="layers")
 
 
+def test_extra_layers_are_residual_and_change_the_last_features_alone():
+    plain, deep = (
+        ResNetSimCLR("resnet_small", width=8, readout="layers", extra_layers=extra).backbone.eval()
+        for extra in (0, 2)
+    )
+    assert not deep.load_state_dict(plain.state_dict(), strict=False).unexpected_keys
+    images = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    for extra in deep.layer3:
+        assert not deep(images).equal(plain(images))
+        assert deep(images)[:, 1024:].equal(plain(images)[:, 1024:])
+        extra[2].weight.data.zero_()
+    assert deep(images).equal(plain(images))
+    with pytest.raises(ValueError, match="extra_layers is for resnet_small"):
+        ResNetSimCLR("resnet18", extra_layers=2)
+
+
 @pytest.mark.parametrize(("root", "plain"), [("root", "layers"), ("root_mirrored", "mirrored")])
 def test_a_root_readout_adds_the_last_centre_and_leaves_the_projection(root, plain):
     ours, theirs = (

@@ -18,6 +18,7 @@ from support import (
     patterns,
     refusal,
     saved,
+    stop_after,
     weights_of,
     words,
     write_classes,
@@ -26,7 +27,7 @@ from support import (
 import simclr
 from simclr._data.image_set import ImageSet
 from simclr._engine.step import Step
-from simclr._errors import UserError
+from simclr._errors import StoppedError, UserError
 
 
 @pytest.mark.slow
@@ -240,6 +241,42 @@ def test_the_network_and_the_views_grow_with_the_budget(capsys):
 
     (short, _), (long, text) = plan(0.25, 32), plan(600, 32)
     assert short[0] < long[0] and short[1] < long[1] < 32 and "small stem" in text
+
+
+@pytest.mark.parametrize(
+    ("side", "stated", "network"),
+    [
+        (32, {"max_minutes": 5}, "width 64, "),
+        (32, {}, "width 64 with 2 extra layers, "),
+        (64, {}, "width 64 with 2 extra layers, "),
+        (32, {"max_minutes": 60}, "width 96 with 2 extra layers, "),
+        (224, {}, "width 48, "),
+        (32, {"precision": "fp32"}, "width 64, "),
+        (32, {"optimizer": "adam"}, "width 80, "),
+        (32, {"model.extra_layers": 0}, "width 80, "),
+        (32, {"model.width": 80}, "width 80, "),  # as in the settings of an earlier run
+    ],
+)
+def test_a_long_run_gets_extra_layers(side, stated, network, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    settings = {"max_minutes": 10, "device": "cpu", "precision": "bf16"} | stated
+    settings["dataset.input_shape"] = (side, side, 3)
+    simclr.pretrain("fast", data=patterns(range(8), side=side), dry_run=True, **settings)
+    assert f"resnet_small of {network}" in capsys.readouterr().out
+
+
+def test_extra_layers_are_trained_resumed_and_inherited(shapes, monkeypatch):
+    settings = TINY | {"max_steps": 3, "monitor.enabled": False}
+    deep = settings | {"model.extra_layers": 1}
+    whole = simclr.pretrain(deep, data=shapes)
+    stop_after(monkeypatch, 2)
+    with pytest.raises(StoppedError):
+        simclr.pretrain(deep, data=shapes, out="stopped")
+    resumed = simclr.pretrain(out="stopped", resume=True)
+    assert_same_weights(resumed / "encoder.pt", whole / "encoder.pt")
+    further = simclr.pretrain(settings, data=shapes, fine_tune_from=whole)
+    first, second = (saved(run / "encoder.pt")["backbone"] for run in (whole, further))
+    assert not first["layer3.0.0.weight"].equal(second["layer3.0.0.weight"])
 
 
 @pytest.mark.parametrize(

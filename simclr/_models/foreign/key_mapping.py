@@ -41,7 +41,8 @@ def recognise(found: Candidate, content: Any, path: Path) -> tuple[Architecture,
     if any(key.endswith((".bias", ".running_mean")) for key in backbone):
         norm = "batch" if any("running_" in key for key in backbone) else "group"
     if found.kind == "small":
-        options = [Architecture(SMALL, bands, stem, norm, width)]
+        extra = sum(key.startswith("layer3.") and t.ndim == 4 for key, t in backbone.items())
+        options = [Architecture(SMALL, bands, stem, norm, width, extra_layers=extra)]
     else:
         names = RESNETS if found.kind in ("resnet", "sequence") else DENSENETS
         options = [Architecture(name, bands, stem, norm) for name in names]
