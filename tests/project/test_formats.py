@@ -53,6 +53,23 @@ def test_a_stopped_muon_run_goes_on_to_the_weights_that_were_stored():
     assert_same_end(run / "encoder.pt", STORED / "muon-end.pt")
 
 
+def test_a_run_with_extra_layers_and_root_features_resumes_and_embeds_as_stored():
+    shutil.copytree(STORED / "deep", "run")
+    run = simclr.pretrain(data=STORED / "data.npz", out="run", resume=True, device="cpu")
+    assert_same_end(run / "encoder.pt", STORED / "deep-end.pt")
+    images = np.load(STORED / "data.npz")["test_images"]
+    found = simclr.load_encoder(STORED / "deep-end.pt").embed(images)
+    torch.testing.assert_close(found, saved(STORED / "deep-features.pt"), atol=1e-4, rtol=1e-4)
+
+
+def test_a_stopped_student_goes_on_to_the_weights_that_were_stored():
+    shutil.copytree(STORED / "stopped-student", "run")
+    shutil.copytree(STORED / "probe", "probe")
+    distill_classifier("probe", STORED / "data.npz", out="run", resume=True, device="cpu")
+    assert list(metrics("run", "train_loss")) == [1, 2, 3, 4]
+    assert_same_end("run/model.pt", STORED / "student/model.pt")
+
+
 def test_a_stopped_fine_tune_goes_on_to_the_weights_that_were_stored():
     shutil.copytree(STORED / "finetune", "run")
     fine_tune(STORED / "probe", STORED / "data.npz", out="run", resume=True, device="cpu")
@@ -73,7 +90,9 @@ def test_a_new_cache_or_a_new_field_changes_no_stored_fingerprint(monkeypatch):
     assert fingerprint(grown("resnet18", depth=2)) != fingerprint(grown("resnet18"))
 
 
-@pytest.mark.parametrize("name", ["fit", "joined", "multilabel", "groups"])
+@pytest.mark.parametrize(
+    "name", ["fit", "joined", "multilabel", "groups", "student", "threshold", "tuned-fit"]
+)
 def test_a_classifier_gives_the_predictions_that_were_stored(name):
     data = (
         [STORED / "tiles/tiles.csv", "level=group"] if name == "groups" else [STORED / "data.npz"]
@@ -86,9 +105,9 @@ def test_a_classifier_gives_the_predictions_that_were_stored(name):
     )
     for ours, theirs in zip(found, expected, strict=True):
         assert list(ours)[: len(theirs)] == list(theirs)
-        assert (ours["status"], ours["novelty"]) == ("ok", "")
+        assert "novelty" in theirs or (ours["status"], ours["novelty"]) == ("ok", "")
         for key, cell in theirs.items():
-            is_number = key.startswith(("score_", "confidence"))
+            is_number = key.startswith(("score_", "confidence", "novelty"))
             assert abs(float(ours[key]) - float(cell)) < 1e-3 if is_number else ours[key] == cell
 
 
@@ -123,6 +142,12 @@ def test_a_stored_fit_starts_a_next_round_and_teaches_a_student(run):
     assert fit_classifier(data, ckpt=STORED / "fit", out="next")["n_test"] == 3
     found = distill_classifier(STORED / "fit", data, student=str(run), out="student", max_steps=2)
     assert found["teacher"]["top1"] == results(STORED / "fit")["top1"]
+
+
+@pytest.mark.slow
+def test_a_fit_with_tuned_adapters_starts_a_next_round():
+    found = fit_classifier(STORED / "data.npz", ckpt=STORED / "tuned-fit", out="next")
+    assert "tuned" in {each["name"] for each in found["candidates"]} and found["n_test"] == 3
 
 
 def assert_same_end(found, expected):

@@ -1,0 +1,50 @@
+device: cpu
+seed: 0
+dataset:
+  source: <python>
+  more_sources: []
+  unlabeled: null
+  root: null
+  infer: true
+  encoding: null
+  classes: null
+  path_column: null
+  label_column: null
+  target_column: null
+  split_column: null
+  group_column: null
+  valid_size: 0.05
+  test_size: 0.2
+  split_seed: 0
+  s: 0.5
+  max_unreadable: 0.05
+  cache_gb: 20.0
+epochs: null
+max_steps: 4
+max_minutes: null
+batch_size: 19
+micro_batch_size: 19
+optimizer: muon
+learning_rate: 0.04
+learning_rate_scaling: none
+weight_decay: 0.01
+coupled_weight_decay: false
+momentum: 0.9
+warmup_epochs: 0.2
+clip_grad_norm: null
+precision: fp32
+fp16_precision: false
+amp_backend: native
+apex_opt_level: O2
+compile: false
+deterministic: false
+n_gpu: 1
+gpu_ids: null
+log_every_n_steps: 1
+eval_every_n_epochs: 10%
+checkpoint_every_n_steps: null
+checkpoint_every_n_minutes: 5.0
+student: probe
+teacher_precision: fp32
+max_images: 19
+views: photos
