@@ -2,7 +2,7 @@
 
 import sys
 
-from simclr._pretraining.api import main
+from simclr.training.api import main
 
 if __name__ == "__main__":
     sys.exit(main(script=__file__))

@@ -22,8 +22,8 @@ from sklearn.model_selection import cross_val_predict
 from benchmarks.domains import images_in, labels_of
 from benchmarks.measuring import show
 from feature_eval import extract_features, linear_probe, load_classifier
-from feature_eval._classifier import Classifier
-from feature_eval._explanation import Explainer
+from feature_eval.analysis.heat_maps import Explainer
+from feature_eval.core.classifier import Classifier
 
 PUBLIC, SIZE = "hf:facebook/dinov2-small", {"input_shape": (112, 112, 3)}
 LISTED = SIZE | {"label_column": "label"}  # as some classes are named by numbers

@@ -11,8 +11,8 @@ from sklearn.preprocessing import normalize, scale
 from benchmarks import runs
 from benchmarks.domains import draw, kept, labels_of, lay_out, usual_labels
 from benchmarks.measuring import show
-from simclr._models.encoder import Encoder
-from simclr._models.loading import read_weights
+from simclr.models.encoder import Encoder
+from simclr.models.loading import read_weights
 
 _DRAWS = 3
 VIEWS = {"eurosat": "satellite", "pcam": "pathology"}  # as their users would stack them

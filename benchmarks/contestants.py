@@ -10,8 +10,8 @@ from benchmarks import runs
 from benchmarks.judge import Judge
 from benchmarks.measuring import default_device, in_new_process, scratch, timed
 from benchmarks.peer import Peer
-from simclr._data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
-from simclr._models.small_resnet import USUAL_READOUT
+from simclr.models.small_resnet import USUAL_READOUT
+from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 
 
 class Ours(NamedTuple):

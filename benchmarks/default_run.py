@@ -12,9 +12,9 @@ from unittest.mock import patch
 import simclr
 from benchmarks.measuring import scratch, show, timed
 from feature_eval import linear_probe
-from simclr._method import SimCLR
-from simclr._monitor.monitor import Monitor
-from simclr._runs.logs import Logs
+from simclr.engine.logs import Logs
+from simclr.method import SimCLR
+from simclr.training.monitor import Monitor
 
 MONITORING = [
     (Monitor, "evaluate"),

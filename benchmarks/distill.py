@@ -13,8 +13,8 @@ from typing import Any
 
 from benchmarks.domains import kept, run
 from benchmarks.measuring import show
-from feature_eval._settings import USUAL_STUDENT
-from simclr._models.loading import read_weights
+from feature_eval.core.settings import USUAL_STUDENT
+from simclr.models.loading import read_weights
 
 COLUMNS = ["teacher", "student", "labels alone", "agreement", "speed-up", "minutes", "int8 MB"]
 

@@ -14,7 +14,7 @@ from benchmarks import runs
 from benchmarks.measuring import default_device, in_new_process, median_seconds, scratch, show
 from benchmarks.peer import BATCH, Peer
 from benchmarks.samples import write_photos
-from simclr._engine.devices import has_bf16
+from simclr.engine.devices import has_bf16
 
 STOCK = (
     "model.base_model=resnet18",

@@ -7,13 +7,13 @@ import torch
 
 from benchmarks.measuring import scratch, show, timed
 from benchmarks.samples import write_photos
-from simclr._config.dataset import DatasetSettings
-from simclr._config.schema import SettledAugment
-from simclr._data.auto_preprocessing import open_for_training
-from simclr._data.image_set import in_batches
-from simclr._data.sources.dispatch import open_catalog
-from simclr._data.views.pipeline import ViewMaker
-from simclr._processes import reusing_freed_memory
+from simclr.augment.views import ViewMaker
+from simclr.config.dataset import DatasetSettings
+from simclr.config.schema import ResolvedAugment
+from simclr.data.auto_preprocessing import open_for_training
+from simclr.data.image_set import in_batches
+from simclr.ingest.dispatch import open_manifest
+from simclr.io.processes import reusing_freed_memory
 
 COUNT, BATCH, SIDE, PHOTO = 256, 32, 224, (2048, 1536)
 
@@ -30,8 +30,10 @@ def lightly_rate(folder: Path) -> float:
 def our_rates(folder: Path, cache: bool) -> tuple[float, float, float]:
     """Of the first pass, of handing batches over, and of that with views made on this core."""
     settings = DatasetSettings(source=str(folder), cache=cache, num_workers=0)
-    opening, images = timed(lambda: open_for_training(open_catalog(settings), settings, SIDE, None))
-    augment = SettledAugment(view_scale=1, crop_scale=(0.08, 1), blur_probability=0.5)
+    opening, images = timed(
+        lambda: open_for_training(open_manifest(settings), settings, SIDE, None)
+    )
+    augment = ResolvedAugment(view_scale=1, crop_scale=(0.08, 1), blur_probability=0.5)
     views = ViewMaker(augment, 1, images.preprocessing)
     batches = in_batches(np.random.default_rng(0).permutation(COUNT), BATCH)
     handing = timed(lambda: sum(1 for _ in images.batches(batches)))[0]

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from simclr._engine.devices import choose_precision
+from simclr.engine.devices import choose_precision
 
 T = TypeVar("T")
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # importing lightly would otherwise go online

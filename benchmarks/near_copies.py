@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from benchmarks.measuring import scratch, show
-from simclr._config.dataset import DatasetSettings
-from simclr._data.image_set import ImageSet, open_images
-from simclr._data.preprocessing import Preprocessing
-from simclr._data.sources.dispatch import open_catalog
+from simclr.config.dataset import DatasetSettings
+from simclr.data.image_set import ImageSet, open_images
+from simclr.ingest.dispatch import open_manifest
+from simclr.preprocessing import Preprocessing
 
 COPIES = 50  # of each kind
 # One decodes whole images to a small size, and the other cuts out their centres.
@@ -47,7 +47,7 @@ def opened(files: list[Path], preprocessing: Preprocessing) -> ImageSet:
     with scratch() as folder:
         (folder / "list.txt").write_text("".join(f"{file.resolve()}\n" for file in files))
         settings = DatasetSettings(source=str(folder / "list.txt"), cache=False)
-        return open_images(open_catalog(settings, None), preprocessing, settings)
+        return open_images(open_manifest(settings, None), preprocessing, settings)
 
 
 def draw_pairs(pairs: list[tuple[Path, Path]], out: Path, side: int = 128, across: int = 6) -> None:

@@ -9,8 +9,8 @@ import torch
 import torchvision
 from torch import nn
 
-from simclr._engine.devices import has_bf16
-from simclr._models.small_resnet import LAST_FEATURES, SmallResNet
+from simclr.engine.devices import has_bf16
+from simclr.models.small_resnet import LAST_FEATURES, SmallResNet
 
 BATCH = 128
 

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from benchmarks.measuring import show
-from feature_eval._data import EvalData
-from feature_eval._feature_files import read_features
-from feature_eval._features import FixedFeatures
-from feature_eval._picking.kmeans import pick_by_kmeans
-from feature_eval._probe import Probe, run_probe
-from feature_eval._settings import LinearSettings
-from feature_eval._tasks.classification import Classification
-from simclr._engine.distributed import World
+from feature_eval.analysis.kmeans import pick_by_kmeans
+from feature_eval.core.eval_data import EvalData
+from feature_eval.core.feature_files import read_features
+from feature_eval.core.features import FixedFeatures
+from feature_eval.core.settings import LinearSettings
+from feature_eval.core.tasks.classification import Classification
+from feature_eval.probing.protocol import Probe, run_probe
+from simclr.engine.distributed import World
 
 HELD_OUT = 1000
 BUDGETS = ((0, 20), (0, 100), (30, 30), (100, 100))  # random labels at the start, and picks

@@ -10,13 +10,13 @@ import torch
 from benchmarks.domains import images_in, run
 from benchmarks.measuring import median_seconds, scratch, show, timed
 from feature_eval import load_classifier
-from simclr._data.image_set import CPU, in_batches
-from simclr._data.preprocessing import DecodeSpec
-from simclr._data.sources.catalog import FileReader
-from simclr._data.workers import chunk_rows, decode_chunks
-from simclr._engine.devices import choose_frozen_precision
-from simclr._models.frozen import FrozenEncoder
-from simclr._processes import reusing_freed_memory, usable_cores
+from simclr.data.image_set import CPU, in_batches
+from simclr.data.workers import chunk_rows, decode_chunks
+from simclr.engine.devices import choose_frozen_precision
+from simclr.io.processes import reusing_freed_memory, usable_cores
+from simclr.manifest import FileReader
+from simclr.models.frozen import FrozenEncoder
+from simclr.preprocessing import DecodeSpec
 
 _DECODED, _TIMED_SECONDS = 4000, 10
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.measuring import timed
-from simclr._models.loading import read_weights
+from simclr.models.loading import read_weights
 
 
 def pretrain(data: Path, out: Path, *arguments: str, checkout: Path | None = None) -> float:

@@ -9,9 +9,9 @@ from unittest.mock import patch
 import simclr
 from benchmarks.measuring import in_new_process, memory, scratch, show, timed
 from benchmarks.samples import write_photos
-from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.dispatch import open_catalog
-from simclr._engine.run import Run
+from simclr.config.dataset import DatasetSettings
+from simclr.engine.run import Run
+from simclr.ingest.dispatch import open_manifest
 
 # The smallest network and views, so that the epochs are mostly data.
 LIGHT = {"model.width": 8, "augment.view_scale": 0.125, "model.head_layers": 1, "batch_size": 1024}
@@ -45,7 +45,7 @@ def index_a_million(folder: Path, count: int) -> float:
         f"link{n // count}/{n % count // 1000}/{n % count}.jpg,c{n % 10}\n" for n in range(10**6)
     )
     (listing := folder.parent / "list.csv").write_text("path,label\n" + "".join(rows))
-    return timed(lambda: open_catalog(DatasetSettings(source=str(listing))))[0]
+    return timed(lambda: open_manifest(DatasetSettings(source=str(listing))))[0]
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from benchmarks.judge import Judge
 from benchmarks.measuring import default_device, scratch, show
 from benchmarks.peer import Peer
 from benchmarks.samples import write_bundled
-from simclr._data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 
 FAST, RESNET = "--config fast", "resnet18.a1_in1k"
 ROWS: dict[str, Ours | Peer] = {

@@ -5,10 +5,10 @@ import torch
 
 from benchmarks.measuring import median_seconds, show
 from benchmarks.samples import photo
-from simclr._config.schema import SettledAugment
-from simclr._data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Pixels, Preprocessing
-from simclr._data.views.pipeline import ViewMaker
-from simclr._processes import reusing_freed_memory
+from simclr.augment.views import ViewMaker
+from simclr.config.schema import ResolvedAugment
+from simclr.io.processes import reusing_freed_memory
+from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Pixels, Preprocessing
 
 BATCH = 128
 
@@ -21,7 +21,7 @@ def compare(side: int, blur: float) -> list[str]:
     transform = SimCLRTransform(
         side, cj_strength=1, min_scale=0.08, random_gray_scale=0.2, gaussian_blur=blur
     )
-    settings = SettledAugment(
+    settings = ResolvedAugment(
         view_scale=1, crop_scale=(0.08, 1), grey_probability=0.2, blur_probability=blur
     )
     views = ViewMaker(settings, 1, Preprocessing((side, side, 3), IMAGENET_MEAN, IMAGENET_STD))

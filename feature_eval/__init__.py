@@ -1,6 +1,6 @@
 """Evaluation of encoders. The names in `__all__` are the public API; all else is private."""
 
-from feature_eval._api import (
+from feature_eval.api import (
     distill_classifier,
     extract_features,
     fine_tune,

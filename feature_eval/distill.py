@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from feature_eval._call import Call
-from simclr._command import DATA_HELP, RESUME_HELP, new_parser, run_command
+from feature_eval.core.call import Call
+from simclr.io.command import DATA_HELP, RESUME_HELP, new_parser, run_command
 
 __all__: list[str] = []
 
@@ -27,7 +27,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 def _run(given: argparse.Namespace, words: tuple[str, ...]) -> None:
     started = time.monotonic()
-    from feature_eval._commands.distill import distill
+    from feature_eval.commands.distill import distill
 
     call = Call.from_command_line(given).with_unlabeled(given.unlabeled)
     distill(call, given.resume, started, words)

@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from feature_eval._call import Call, encoder_parser
-from simclr._command import run_command
+from feature_eval.core.call import Call, encoder_parser
+from simclr.io.command import run_command
 
 __all__: list[str] = []
 
@@ -15,7 +15,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: argparse.Namespace) -> None:
-    from feature_eval._commands.extract import extract
+    from feature_eval.commands.extract import extract
 
     extract(Call.from_command_line(given))
 

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from feature_eval._call import Call, encoder_parser
-from simclr._command import RESUME_HELP, run_command
+from feature_eval.core.call import Call, encoder_parser
+from simclr.io.command import RESUME_HELP, run_command
 
 __all__: list[str] = []
 
@@ -19,8 +19,8 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: argparse.Namespace, words: tuple[str, ...]) -> None:
-    from feature_eval._commands.finetune import finetune
-    from feature_eval._finetune.plan import CustomParts
+    from feature_eval.commands.finetune import finetune
+    from feature_eval.train.finetune.plan import CustomParts
 
     finetune(Call.from_command_line(given), given.resume, CustomParts(), words)
 

@@ -5,8 +5,8 @@ import sys
 import time
 from collections.abc import Sequence
 
-from feature_eval._call import Call
-from simclr._command import CKPT_HELP, DATA_HELP, new_parser, run_command
+from feature_eval.core.call import Call
+from simclr.io.command import CKPT_HELP, DATA_HELP, new_parser, run_command
 
 __all__: list[str] = []
 
@@ -30,7 +30,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 def _run(given: argparse.Namespace) -> None:
     started = time.monotonic()
-    from feature_eval._commands.fit import fit
+    from feature_eval.commands.fit import fit
 
     fit(Call.from_command_line(given).with_unlabeled(given.unlabeled), given.resume, started)
 

@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from feature_eval._call import Call
-from simclr._command import DATA_HELP, new_parser, run_command
+from feature_eval.core.call import Call
+from simclr.io.command import DATA_HELP, new_parser, run_command
 
 __all__: list[str] = []
 
@@ -19,7 +19,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: argparse.Namespace) -> None:
-    from feature_eval._commands.report import report
+    from feature_eval.commands.report import report
 
     report(Call.from_command_line(given))
 

@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from feature_eval._call import Call
-from simclr._command import CKPT_HELP, DATA_HELP, new_parser, run_command
+from feature_eval.core.call import Call
+from simclr.io.command import CKPT_HELP, DATA_HELP, new_parser, run_command
 
 __all__: list[str] = []
 
@@ -22,7 +22,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(given: argparse.Namespace) -> None:
-    from feature_eval._commands.similar import similar
+    from feature_eval.commands.similar import similar
 
     similar(Call.from_command_line(given), given.query)
 

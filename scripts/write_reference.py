@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from feature_eval import _settings as evaluation
-from simclr._config.fields import Section, describe
-from simclr._config.layers import fields_of, flatten
-from simclr._config.schema import CommonSettings, PretrainSettings, TrainingSettings
-from simclr._slides.settings import TileSettings
+from feature_eval.core import settings as evaluation
+from simclr.config.fields import Section, describe
+from simclr.config.layers import fields_of, flatten
+from simclr.config.schema import CommonSettings, PretrainSettings, TrainingSettings
+from simclr.slides.settings import TileSettings
 
 ROOT = Path(__file__).parent.parent
 _CONFIG_HEAD = """\

@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from simclr._loss import NTXentLoss
-    from simclr._models.loading import load_encoder
-    from simclr._models.network import ResNetSimCLR
-    from simclr._pretraining.api import pretrain
+    from simclr.loss import NTXentLoss
+    from simclr.model import ResNetSimCLR
+    from simclr.models.loading import load_encoder
+    from simclr.training.api import pretrain
 
 __version__ = "0.1.0"
 __all__ = ["NTXentLoss", "ResNetSimCLR", "load_encoder", "pretrain"]
 
 _HOMES = {
-    "NTXentLoss": "simclr._loss",
-    "ResNetSimCLR": "simclr._models.network",
-    "load_encoder": "simclr._models.loading",
-    "pretrain": "simclr._pretraining.api",
+    "NTXentLoss": "simclr.loss",
+    "ResNetSimCLR": "simclr.model",
+    "load_encoder": "simclr.models.loading",
+    "pretrain": "simclr.training.api",
 }
 
 

@@ -1,6 +1,6 @@
 import sys
 
-from simclr._pretraining.api import main
+from simclr.training.api import main
 
 if __name__ == "__main__":
     sys.exit(main())

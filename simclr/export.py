@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from simclr._command import CKPT_HELP, new_parser, run_command
+from simclr.io.command import CKPT_HELP, new_parser, run_command
 
 if TYPE_CHECKING:
-    from simclr._models.encoder import Encoder
+    from simclr.models.encoder import Encoder
 
 __all__ = ["export_encoder"]
 
@@ -23,8 +23,8 @@ def export_encoder(
     **settings: Any,
 ) -> None:
     """What the command does. `ckpt` may also be what `simclr.load_encoder` gave."""
-    from feature_eval._commands.export import export
-    from simclr._config.layers import from_python
+    from feature_eval.commands.export import export
+    from simclr.config.layers import from_python
 
     export(ckpt, format, out, from_python(settings), int8)
 
@@ -45,8 +45,8 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _export(given: argparse.Namespace) -> None:
-    from feature_eval._commands.export import export
-    from simclr._config.layers import from_arguments, from_data
+    from feature_eval.commands.export import export
+    from simclr.config.layers import from_arguments, from_data
 
     layer = from_arguments(given.settings) | from_data(given.data)[0]
     export(given.ckpt, given.format, given.out, layer, given.int8)

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from simclr._command import new_parser, run_command
+from simclr.io.command import new_parser, run_command
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
@@ -17,8 +17,8 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 
 def _tile(given: argparse.Namespace) -> None:
-    from simclr._config.layers import from_arguments, from_data
-    from simclr._slides.tile_command import tile
+    from simclr.config.layers import from_arguments, from_data
+    from simclr.slides.tile_command import tile
 
     tile(given.out, [from_arguments(given.settings), from_data(given.data)[0]])
 

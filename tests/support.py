@@ -15,15 +15,15 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from feature_eval import _pretraining
-from simclr._config.dataset import DatasetSettings
-from simclr._data.auto_preprocessing import open_for_training
-from simclr._data.sources.dispatch import open_catalog, with_absolute_paths
-from simclr._data.views.pipeline import center_view
-from simclr._engine.step import Step
-from simclr._models.architecture import Architecture
-from simclr._models.backbones import build_backbone
-from simclr._models.weights import Weights
+from feature_eval.train import pretraining as _pretraining
+from simclr.augment.views import center_view
+from simclr.config.dataset import DatasetSettings
+from simclr.data.auto_preprocessing import open_for_training
+from simclr.engine.step import Step
+from simclr.ingest.dispatch import open_manifest, with_absolute_paths
+from simclr.models.architecture import Architecture
+from simclr.models.backbones import build_backbone
+from simclr.models.weights import Weights
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ["bars", "checks", "stripes"]
@@ -75,13 +75,13 @@ def open_source(source, **dataset):
         DatasetSettings(source=source if is_path else None, **{"num_workers": 0} | dataset)
     )
     return open_for_training(
-        open_catalog(settings, None if is_path else source), settings, 64, None
+        open_manifest(settings, None if is_path else source), settings, 64, None
     )
 
 
 def unit_pixels(images, rows=None):
     """[N, H, W, C] in [0, 1], as the encoder sees them before normalisation."""
-    rows = np.arange(len(images.catalog.names)) if rows is None else np.asarray(rows)
+    rows = np.arange(len(images.manifest.names)) if rows is None else np.asarray(rows)
     return center_view(images.pixels(rows), images.preprocessing).permute(0, 2, 3, 1).numpy()
 
 
@@ -91,8 +91,8 @@ def class_names(images):
 
 def call(name, *arguments):
     """Runs a command in this process, and gives its exit status."""
-    module = import_module("simclr._pretraining.api" if name == "simclr" else name)
-    return (module.main if name == "simclr" else module._main)(list(map(str, arguments)))
+    module = import_module("simclr.training.api" if name == "simclr" else name)
+    return (getattr(module, "main", None) or module._main)(list(map(str, arguments)))
 
 
 def refusal(capsys, name, *arguments):

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simclr import NTXentLoss, _loss
+from simclr import NTXentLoss
+from simclr import loss as _loss
 
 
 def naive(views, temperature, cosine, labels=None):

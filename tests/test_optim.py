@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from simclr._config.schema import TrainingSettings
-from simclr._optim.optimizers import build_optimizer, orthogonalise
-from simclr._optim.schedule import Schedule
+from simclr.config.schema import TrainingSettings
+from simclr.engine.optimizers import build_optimizer, orthogonalise
+from simclr.engine.schedule import Schedule
 
 
 def factors(steps, warmup):

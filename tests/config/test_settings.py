@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, call
 
-from simclr._config.layers import (
+from simclr.config.layers import (
     RECIPES,
     fields_of,
     from_arguments,
@@ -15,8 +15,8 @@ from simclr._config.layers import (
     load_settings,
     to_yaml,
 )
-from simclr._config.schema import PretrainSettings
-from simclr._errors import UserError
+from simclr.config.schema import PretrainSettings
+from simclr.io.errors import UserError
 
 KEYS = [key for key, _ in fields_of(PretrainSettings)]
 STHALLES = """\

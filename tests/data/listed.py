@@ -3,8 +3,8 @@
 import csv
 from pathlib import Path
 
-from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.dispatch import open_catalog, with_absolute_paths
+from simclr.config.dataset import DatasetSettings
+from simclr.ingest.dispatch import open_manifest, with_absolute_paths
 
 
 def touch(*paths):
@@ -13,8 +13,8 @@ def touch(*paths):
         path.touch()
 
 
-def catalog_of(source, **dataset):
-    return open_catalog(with_absolute_paths(DatasetSettings(source=source, **dataset)))
+def manifest_of(source, **dataset):
+    return open_manifest(with_absolute_paths(DatasetSettings(source=source, **dataset)))
 
 
 def listing(**columns):

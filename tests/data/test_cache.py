@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 from support import finish, open_source, patterns, save_image, start, unit_pixels, write_classes
 
-from simclr._data import workers
-from simclr._data.cache import CacheEntry, cache_folder
-from simclr._errors import UserError
+from simclr.data import workers
+from simclr.data.cache import CacheEntry, cache_folder
+from simclr.io.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -76,7 +76,7 @@ def test_killed_and_simultaneous_builds_leave_a_right_cache():
     write_classes("data", 100)
     Path("dying.py").write_text(
         "import itertools, os, support\n"
-        "from simclr._data import workers\n"
+        "from simclr.data import workers\n"
         "decode, calls = workers.decode, itertools.count()\n"
         "workers.decode = lambda *a: os.kill(os.getpid(), 9) if next(calls) > 270 else decode(*a)\n"
         "support.open_source('data')\n"
@@ -111,7 +111,7 @@ def test_a_script_needs_no_main_guard(method):
 def test_decoders_end_when_their_parent_is_killed(method):
     Path("script.py").write_text(
         "import multiprocessing, numpy, os\n"
-        "from simclr._data.workers import DecodeSpec, decode_chunks\n"
+        "from simclr.data.workers import DecodeSpec, decode_chunks\n"
         f"multiprocessing.set_start_method({method!r})\n"
         "images, spec = [numpy.zeros((8, 8))], DecodeSpec((512, 512, 1), (0, 0, 0), 'auto')\n"
         "chunks = decode_chunks(images, spec, [numpy.array([0])] * 99, 2, shared=False)\n"

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from pydicom import Dataset, encaps, uid
 
-from simclr._data.decoding import open_image
-from simclr._data.dicom import patient_id
-from simclr._errors import UserError
+from simclr.images.decoding import open_image
+from simclr.images.dicom import patient_id
+from simclr.io.errors import UserError
 
 STORED = np.random.default_rng(0).integers(0, 4096, (12, 10), np.uint16)
 RESCALED = {"RescaleSlope": 2, "RescaleIntercept": -1024}

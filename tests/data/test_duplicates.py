@@ -9,16 +9,16 @@ from PIL import Image, ImageEnhance, ImageOps
 from support import TINY, open_source, patterns, save_image, stop_after
 
 import simclr
-from simclr._config.dataset import DatasetSettings
-from simclr._data import duplicates, image_set
-from simclr._data.history import History
-from simclr._data.image_set import open_images
-from simclr._data.preprocessing import Preprocessing
-from simclr._data.signatures import close_pairs
-from simclr._data.sketches import resembles
-from simclr._data.sources.dispatch import open_catalog
-from simclr._data.splits import Past, linked
-from simclr._errors import StoppedError
+from simclr.config.dataset import DatasetSettings
+from simclr.data import duplicates, image_set
+from simclr.data.history import History
+from simclr.data.image_set import open_images
+from simclr.data.signatures import close_pairs
+from simclr.data.sketches import resembles
+from simclr.data.splits import RecordedSplits, linked
+from simclr.ingest.dispatch import open_manifest
+from simclr.io.errors import StoppedError
+from simclr.preprocessing import Preprocessing
 
 CHANGES = [
     lambda image: image,
@@ -52,9 +52,9 @@ def families_in(pixels):
 def test_altered_copies_are_found_whatever_is_decoded(photos, stored_size, in_memory):
     files = sorted(Path(write_with_copies(photos[:12])).rglob("*.*"))
     settings = DatasetSettings(source=None if in_memory else "data", num_workers=0)
-    catalog = open_catalog(settings, list(map(Image.open, files)) if in_memory else None)
+    manifest = open_manifest(settings, list(map(Image.open, files)) if in_memory else None)
     preprocessing = Preprocessing((8, 8, 1), (0.0,), (1.0,), stored_size, center_crop=0.5)
-    families = open_images(catalog, preprocessing, settings).families
+    families = open_images(manifest, preprocessing, settings).families
     assert families.tolist() == [row - row % 2 for row in range(24)]
 
 
@@ -162,7 +162,7 @@ def test_a_run_that_was_split_without_regard_to_copies_resumes(photos, monkeypat
 
 def test_a_recorded_split_that_divides_most_families_is_made_again(photos):
     images = open_source(write_with_copies(photos[:24]))
-    halves, settings = images.catalog.names[::6], DatasetSettings(source="data")
-    past = Past(halves, History())
-    again = open_images(images.catalog, images.preprocessing, settings, past)
+    halves, settings = images.manifest.names[::6], DatasetSettings(source="data")
+    recorded_splits = RecordedSplits(halves, History())
+    again = open_images(images.manifest, images.preprocessing, settings, recorded_splits)
     assert again.splits.test.tolist() == images.splits.test.tolist()

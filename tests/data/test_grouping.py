@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from listed import catalog_of, touch
+from listed import manifest_of, touch
 from support import open_source, patterns, save_image
 
-from simclr._config.dataset import DatasetSettings
-from simclr._data.auto_preprocessing import open_for_training
-from simclr._data.sources.dispatch import open_catalog
-from simclr._data.sources.unlabeled import WithUnlabeled
-from simclr._errors import UserError
-from simclr._inputs import DataSource
-from simclr._pretraining.data import open_data
+from simclr.config.dataset import DatasetSettings
+from simclr.data.auto_preprocessing import open_for_training
+from simclr.ingest.dispatch import open_manifest
+from simclr.ingest.unlabeled import WithUnlabeled
+from simclr.io.errors import UserError
+from simclr.training.data import open_data
+from simclr.training.inputs import DataSource
 
 
 def write_tiles(root, slides=4, tiles=2, classes=("normal", "tumour"), seed=0):
@@ -31,28 +31,28 @@ def named(images):
 
 def for_pretraining(source, **dataset):
     source = DataSource(DatasetSettings(source=source, num_workers=0, **dataset))
-    return open_data(source, source.catalog(), None, None, torch.device("cpu"))
+    return open_data(source, source.manifest(), None, None, torch.device("cpu"))
 
 
 def test_positions_are_read_where_x_and_y_are_numbers():
     touch("a.png", "b.png", "c.png")
     Path("l.csv").write_text("path;label;X;Y\na.png;p;0;224\nb.png;q;1,5;12 544\nc.png;q;7;\n")
-    np.testing.assert_equal(catalog_of("l.csv").positions, [[0, 224], [1.5, 12544], [np.nan] * 2])
+    np.testing.assert_equal(manifest_of("l.csv").positions, [[0, 224], [1.5, 12544], [np.nan] * 2])
     Path("l.csv").write_text("path,label,x,y\na.png,p,left,1\nb.png,q,right,2\n")
-    catalog = catalog_of("l.csv")
-    assert catalog.positions is None and catalog.labels == ["p", "q"]
+    manifest = manifest_of("l.csv")
+    assert manifest.positions is None and manifest.labels == ["p", "q"]
     Path("l.csv").write_text("path,x,y,z\na.png,1,0,0\nb.png,0,1,0\nc.png,0,0,1\n")
-    assert catalog_of("l.csv").labels == ["x", "y", "z"]
+    assert manifest_of("l.csv").labels == ["x", "y", "z"]
 
 
 def test_folders_are_groups_that_no_split_divides(capsys):
     names = write_tiles("d")
     images = open_source("d", groups="folder")
     assert "warning" not in capsys.readouterr().err
-    assert images.catalog.groups == [name.rpartition("/")[0] for name in names]
+    assert images.manifest.groups == [name.rpartition("/")[0] for name in names]
     train, test = ({name[:-6] for name in part} for part in named(images).values())
     assert len(test) == 2 and not train & test
-    assert set(catalog_of("d/normal/s1", groups="folder").groups) == {"s1"}
+    assert set(manifest_of("d/normal/s1", groups="folder").groups) == {"s1"}
     with pytest.raises(UserError, match="needs image files"):
         open_source(patterns([0] * 4), groups="folder")
 
@@ -97,7 +97,7 @@ def test_a_second_source_keeps_its_own_test_split_out():
     added = named(open_source("d", unlabeled="u"))["unlabeled"]
     assert [name.split("/")[-2] for name in added] == ["more", "train"]
     with pytest.raises(UserError, match=r"dataset\.unlabeled: .*gone does not exist"):
-        catalog_of("d", unlabeled="gone")
+        manifest_of("d", unlabeled="gone")
 
 
 def test_a_second_list_needs_neither_the_columns_nor_the_root_of_the_first():
@@ -105,14 +105,14 @@ def test_a_second_list_needs_neither_the_columns_nor_the_root_of_the_first():
     Path("l.csv").write_text("path,kind,case\na.png,p,1\nb.png,q,2\n")
     Path("more/u.txt").write_text("c.png\n")
     first = {"root": "images", "label_column": "kind", "group_column": "case"}
-    catalog = catalog_of("l.csv", unlabeled="more/u.txt", **first)
-    assert catalog.labels == ["p", "q", ""] and catalog.names[2].endswith("u.txt/c.png")
-    assert catalog.reader[2] == b""
+    manifest = manifest_of("l.csv", unlabeled="more/u.txt", **first)
+    assert manifest.labels == ["p", "q", ""] and manifest.names[2].endswith("u.txt/c.png")
+    assert manifest.reader[2] == b""
 
 
 def test_unlabelled_images_may_be_an_array():
     images = patterns([0] * 12, side=8)
     settings = DatasetSettings(source="<python>", unlabeled="<python>")
-    catalog = open_catalog(settings, WithUnlabeled((images[:8], [0, 1] * 4), images[6:]))
-    splits = named(open_for_training(catalog, settings, 8, None))
+    manifest = open_manifest(settings, WithUnlabeled((images[:8], [0, 1] * 4), images[6:]))
+    splits = named(open_for_training(manifest, settings, 8, None))
     assert splits["unlabeled"] == [f"unlabeled/{row}" for row in range(2, 6)]

@@ -20,9 +20,9 @@ from support import (
     write_classes,
 )
 
-from simclr._data.decoding import DecodeSpec, decode
-from simclr._data.workers import decode_chunks
-from simclr._errors import UserError
+from simclr.data.workers import decode_chunks
+from simclr.images.decoding import DecodeSpec, decode
+from simclr.io.errors import UserError
 
 CLEAN = patterns([0], noise=0)[0]
 
@@ -124,7 +124,7 @@ def test_thirteen_bands(layout):
 
 def test_unreadable_images_are_named_and_labels_stay_aligned(capsys):
     clean = open_source(write_classes("data", 25), test_size=0)
-    expected = dict(zip(clean.catalog.names, unit_pixels(clean), strict=True))
+    expected = dict(zip(clean.manifest.names, unit_pixels(clean), strict=True))
     whole = save_image("data/bars/cut.jpg", patterns([0], side=64)[0]).read_bytes()
     Path("data/bars/cut.jpg").write_bytes(whole[: len(whole) // 2])
     Path("data/bars/000a.png").touch()

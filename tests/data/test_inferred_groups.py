@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from listed import catalog_of, listing, touch
+from listed import listing, manifest_of, touch
 from support import open_source, patterns, save_image
 
-from simclr._data.sources.groups import group_noun
-from simclr._errors import UserError
+from simclr.ingest.groups import group_noun
+from simclr.io.errors import UserError
 
 LABELS = list("aabb" * 3)
 PATIENTS = [f"p{row // 2}" for row in range(12)]
@@ -26,21 +26,21 @@ def test_titles():
 
 def test_images_that_any_column_links_are_one_group():
     patients, lesions = ["p1", "p2", "p2", "p3", "p4", "", ""], ["x", "x", "y", "y", "", "z", "z"]
-    catalog = catalog_of(listing(lesion_id=lesions, Patient=patients))
-    assert catalog.groups == ["p1"] * 4 + ["p4", "z", "z"]
-    assert catalog.patients == patients and catalog.slides is None
-    assert catalog_of("l.csv", group_column="lesion_id").groups == lesions
-    assert catalog_of("l.csv", groups="none").groups is None
+    manifest = manifest_of(listing(lesion_id=lesions, Patient=patients))
+    assert manifest.groups == ["p1"] * 4 + ["p4", "z", "z"]
+    assert manifest.patients == patients and manifest.slides is None
+    assert manifest_of("l.csv", group_column="lesion_id").groups == lesions
+    assert manifest_of("l.csv", groups="none").groups is None
 
 
 def test_slides_stay_the_bags_of_their_patients():
     slides = [f"s{row}" for row in range(12)]
-    catalog = catalog_of(listing(group=slides, patient=PATIENTS))
-    assert (catalog.groups, catalog.slides, catalog.bags) == (PATIENTS, slides, slides)
-    named = catalog_of("l.csv", group_column="patient")
+    manifest = manifest_of(listing(group=slides, patient=PATIENTS))
+    assert (manifest.groups, manifest.slides, manifest.bags) == (PATIENTS, slides, slides)
+    named = manifest_of("l.csv", group_column="patient")
     assert (named.slides, named.bags) == (slides, PATIENTS)
-    assert catalog_of("l.csv", infer=None).groups == slides
-    numbered = catalog_of(listing(case_id=PATIENTS, slide=[1, 2] * 6))
+    assert manifest_of("l.csv", infer=None).groups == slides
+    numbered = manifest_of(listing(case_id=PATIENTS, slide=[1, 2] * 6))
     assert numbered.groups == PATIENTS and len(set(numbered.slides)) == 12
 
 
@@ -57,7 +57,7 @@ def test_slides_stay_the_bags_of_their_patients():
     ids=str,
 )
 def test_a_column_that_describes_images_is_no_group(column):
-    assert catalog_of(listing(label=LABELS, **column)).groups is None
+    assert manifest_of(listing(label=LABELS, **column)).groups is None
 
 
 def test_groups_in_other_kinds_of_source():
@@ -72,8 +72,8 @@ def test_groups_in_other_kinds_of_source():
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content.encode()))
     for source in ("0.parquet", "0.npz", "0.tar"):
-        assert catalog_of(source).groups == PATIENTS
-        assert catalog_of(source, infer=None).groups is None
+        assert manifest_of(source).groups == PATIENTS
+        assert manifest_of(source, infer=None).groups is None
 
 
 def test_dicom_files_are_grouped_by_their_patient():
@@ -83,7 +83,7 @@ def test_dicom_files_are_grouped_by_their_patient():
         header = pydicom.Dataset()
         header.PatientID, header.preamble = patient, bytes(128)
         header.save_as(f"d/{row}.dcm", implicit_vr=True, little_endian=True)
-    assert catalog_of("d").groups == PATIENTS[:4]
+    assert manifest_of("d").groups == PATIENTS[:4]
 
 
 def test_a_given_split_loses_the_images_that_share_an_inferred_group():
@@ -97,12 +97,12 @@ def test_a_given_split_loses_the_images_that_share_an_inferred_group():
         "test": [8, 9, 10, 11],
     }
     with pytest.raises(UserError, match="lesion_id.*dataset.groups=none"):
-        catalog_of(listing(split=["train", "test"] * 6, lesion_id=PATIENTS))
+        manifest_of(listing(split=["train", "test"] * 6, lesion_id=PATIENTS))
 
 
 def groups_of(folders, **dataset):
     touch(*(f"d/{folder}/{row}.png" for folder in folders.split() for row in range(2)))
-    groups = catalog_of("d", **dataset).groups
+    groups = manifest_of("d", **dataset).groups
     return groups and " ".join(groups[::2])
 
 
@@ -137,17 +137,17 @@ def test_classes_inside_numbered_folders():
     with pytest.raises(UserError, match="dataset.layout=groups"):
         groups_of("17/0 17/1 23/0 31/1")
     assert groups_of("", layout="groups") == "17 17 23 31"
-    assert catalog_of("d", layout="groups").labels[::2] == list("0101")
-    assert catalog_of("d", layout="classes").labels[::2] == ["17", "17", "23", "31"]
+    assert manifest_of("d", layout="groups").labels[::2] == list("0101")
+    assert manifest_of("d", layout="classes").labels[::2] == ["17", "17", "23", "31"]
 
 
 def test_patients_in_file_names():
     touch(*(f"d/{LABELS[row]}/Patient_{row // 2}_{row:02}.png" for row in range(12)))
-    catalog = catalog_of("d")
-    assert catalog.groups == [name[2:11].lower() for name in catalog.names]
+    manifest = manifest_of("d")
+    assert manifest.groups == [name[2:11].lower() for name in manifest.names]
 
 
 def test_a_second_source_may_name_only_the_slides():
     Path(listing(slide=["s2", "s99"])).rename("u.csv")
     listing(patient=PATIENTS, slide=[f"s{row}" for row in range(12)])
-    assert catalog_of("l.csv", unlabeled="u.csv").groups[12:] == ["p1", "s99"]
+    assert manifest_of("l.csv", unlabeled="u.csv").groups[12:] == ["p1", "s99"]

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from listed import catalog_of, listing, touch
+from listed import listing, manifest_of, touch
 from PIL import Image
 from support import TINY, open_source
 
 import simclr
-from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.bands import band_sets
-from simclr._data.sources.catalog import IMAGE_SUFFIXES
-from simclr._data.sources.labels import refuse_label_sets, with_label_sets
-from simclr._errors import UserError
-from simclr._tensor_files import load_tensors, save_tensors
+from simclr.config.dataset import DatasetSettings
+from simclr.ingest.bands import band_sets
+from simclr.ingest.labels import refuse_label_sets, with_label_sets
+from simclr.io.errors import UserError
+from simclr.io.tensor_files import load_tensors, save_tensors
+from simclr.manifest import IMAGE_SUFFIXES
 
 RANDOM = np.random.default_rng(0)
 
@@ -47,30 +47,30 @@ def write(pattern, kind="photo", count=3):
 )
 def test_masks(image, other, kind, is_sample):
     images, others = write(image), write(other, kind)
-    assert catalog_of("d").names == sorted(images + others * is_sample)
-    assert len(catalog_of("d", infer=False).names) == 6
+    assert manifest_of("d").names == sorted(images + others * is_sample)
+    assert len(manifest_of("d", infer=False).names) == 6
 
 
 @pytest.mark.parametrize("form", ["zip", "tar"])
 def test_masks_in_archives(form):
     images, _ = write("{}.png"), write("{}_mask.png", "mask")
-    assert catalog_of(shutil.make_archive("d", form, "d")).names == images
+    assert manifest_of(shutil.make_archive("d", form, "d")).names == images
 
 
 @pytest.mark.parametrize(("source", "copy"), [("d", "d/d"), ("d", "d/old/v1"), ("d/a", "d/a copy")])
 def test_a_second_copy(source, copy):
     names = write("a/{}.png") + write("b/{}.png")
     shutil.copytree(shutil.copytree(source, "spare"), copy)
-    assert catalog_of("d").names == names
+    assert manifest_of("d").names == names
 
 
 def test_what_only_resembles_a_copy():
     names = write("a/{}.png") + write("b/{}.png")
     shutil.copy("d/a/0.png", "d/0.png")
-    assert catalog_of("d").names == ["0.png", *names]
+    assert manifest_of("d").names == ["0.png", *names]
     write("small/a/{}.png"), write("small/b/{}.png")
     with pytest.raises(UserError, match="second copy"):
-        catalog_of("d")
+        manifest_of("d")
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_what_only_resembles_a_copy():
 )
 def test_a_folder_of_untagged_images(folders, labels):
     touch(*(f"d/{folder}/0.png" for folder in folders.split()))
-    assert catalog_of("d").labels == labels
+    assert manifest_of("d").labels == labels
 
 
 @pytest.mark.parametrize(
@@ -108,20 +108,20 @@ def test_lists_of_splits(lists, splits):
     for name, text in lists.items():
         touch(f"d/{name}")
         Path("d", name).write_text(text)
-    catalog = catalog_of("d")
-    assert (catalog.splits, catalog.labels) == (splits and splits.split(), list("aabb"))
-    assert catalog_of("d", layout="classes").splits is None
+    manifest = manifest_of("d")
+    assert (manifest.splits, manifest.labels) == (splits and splits.split(), list("aabb"))
+    assert manifest_of("d", layout="classes").splits is None
 
 
 def test_lists_of_splits_bring_labels_and_must_not_overlap():
     touch("d/im/x.png", "d/im/y.png")
     Path("d/train.csv").write_text("file,label\nx.png,a")
     Path("d/test.csv").write_text("file,label\ny.png,b")
-    catalog = catalog_of("d")
-    assert (catalog.splits, catalog.labels) == (["train", "test"], ["a", "b"])
+    manifest = manifest_of("d")
+    assert (manifest.splits, manifest.labels) == (["train", "test"], ["a", "b"])
     Path("d/test2.csv").write_text("file,label\nx.png,a")
     with pytest.raises(UserError, match="both list im/x.png.*dataset.layout"):
-        catalog_of("d")
+        manifest_of("d")
 
 
 def test_split_folders_take_their_labels_from_the_lists_beside_them():
@@ -129,17 +129,17 @@ def test_split_folders_take_their_labels_from_the_lists_beside_them():
     Path("d/train.csv").write_text("id,kind\n0.0,a\n1.0,b")
     for text, label in {"id\n0": "", "id,kind\n0,b": "b"}.items():
         Path("d/test.csv").write_text(text)
-        catalog = catalog_of("d", label_column="kind")
-        assert (catalog.splits, catalog.labels) == (["test", "train", "train"], [label, "a", "b"])
+        manifest = manifest_of("d", label_column="kind")
+        assert (manifest.splits, manifest.labels) == (["test", "train", "train"], [label, "a", "b"])
 
 
 def test_numbered_splits_are_read_or_refused():
     touch(*(f"d/{name}.png" for name in "abcde"))
     Path("d/partition.txt").write_text("a.png 0\nb.png 0\nc.png 0\nd.png 1\ne.png 2")
-    assert catalog_of("d").splits == ["train"] * 3 + ["val", "test"]
+    assert manifest_of("d").splits == ["train"] * 3 + ["val", "test"]
     Path("d/partition.txt").write_text("1 0\n2 1\n3 0\n4 1\n5 0")
     with pytest.raises(UserError, match="partition.txt.*dataset.layout=classes"):
-        catalog_of("d")
+        manifest_of("d")
 
 
 @pytest.mark.parametrize(
@@ -154,8 +154,8 @@ def test_numbered_splits_are_read_or_refused():
     ],
 )
 def test_columns_of_splits(columns, splits):
-    assert catalog_of(listing(**columns)).splits == (splits and splits.split())
-    assert catalog_of("l.csv", infer=None).splits is None
+    assert manifest_of(listing(**columns)).splits == (splits and splits.split())
+    assert manifest_of("l.csv", infer=None).splits is None
 
 
 @pytest.mark.parametrize(
@@ -163,17 +163,17 @@ def test_columns_of_splits(columns, splits):
     ["a b", "a, b", "a;b", "a|b", '["a", "b"]', "['a' 'b']", "('a', 'b')", '{"choices":["a","b"]}'],
 )
 def test_several_tags_in_a_cell(both):
-    catalog = catalog_of(listing(label=["a", both, "b", ""]))
-    sets = with_label_sets(catalog).label_sets
+    manifest = manifest_of(listing(label=["a", both, "b", ""]))
+    sets = with_label_sets(manifest).label_sets
     assert (sets.classes, sets.marks.tolist()) == (["a", "b"], [[1, 0], [1, 1], [0, 1], [-1, -1]])
     with pytest.raises(UserError, match="task=multilabel"):
-        refuse_label_sets(catalog, DatasetSettings())
+        refuse_label_sets(manifest, DatasetSettings())
 
 
 @pytest.mark.parametrize("mark", [" ", ","])
 def test_numbered_tags_are_not_one_number(mark):
     cells = [cell.replace(" ", mark) for cell in ("3", "3 100", "100 3 7")]
-    sets = with_label_sets(catalog_of(listing(Target=cells))).label_sets
+    sets = with_label_sets(manifest_of(listing(Target=cells))).label_sets
     assert (sets.classes, sets.marks.tolist()) == (
         ["3", "7", "100"],
         [[1, 0, 0], [1, 0, 1], [1, 1, 1]],
@@ -182,23 +182,23 @@ def test_numbered_tags_are_not_one_number(mark):
 
 def test_listed_paths_keep_the_splits_of_their_folders():
     touch(*(paths := ["val/Train/0.png", "val/test/0.png", "val/bus/0.png", "val/unlabeled/0.png"]))
-    assert catalog_of(listing(path=paths[:2])).splits == ["train", "test"]
-    assert catalog_of(listing(path=paths)).splits is None
-    assert catalog_of(listing(path=paths[::3])).splits is None
+    assert manifest_of(listing(path=paths[:2])).splits == ["train", "test"]
+    assert manifest_of(listing(path=paths)).splits is None
+    assert manifest_of(listing(path=paths[::3])).splits is None
 
 
 def test_names_of_several_words():
     dogs = ["terrier", "bull terrier", "english bull terrier", "pit bull"]
-    refuse_label_sets(catalog_of(listing(label=dogs)), DatasetSettings())
+    refuse_label_sets(manifest_of(listing(label=dogs)), DatasetSettings())
     names = ["oak", "red fox", "red oak"]
-    refuse_label_sets(catalog := catalog_of(listing(label=names)), DatasetSettings())
+    refuse_label_sets(manifest := manifest_of(listing(label=names)), DatasetSettings())
     with pytest.raises(UserError, match="dataset.label_separator"):
-        with_label_sets(catalog)
+        with_label_sets(manifest)
     for how, classes in {"none": names, "space": ["fox", "oak", "red"]}.items():
         assert (
-            with_label_sets(catalog_of("l.csv", label_separator=how)).label_sets.classes == classes
+            with_label_sets(manifest_of("l.csv", label_separator=how)).label_sets.classes == classes
         )
-    assert catalog_of(listing(label=["['red oak']", '["fox"]'])).labels == ["red oak", "fox"]
+    assert manifest_of(listing(label=["['red oak']", '["fox"]'])).labels == ["red oak", "fox"]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +216,7 @@ def test_paths_from_another_computer(pattern):
     names = ["a/1.png", "b/1.png", "b/2 x.png", "a/2 x.png"]
     touch(*(f"here/im/{name}" for name in names[:3]))
     cells = [pattern.format(name.replace(" ", "%20" if "?" in pattern else " ")) for name in names]
-    found = catalog_of(listing(path=cells), root="here").names
+    found = manifest_of(listing(path=cells), root="here").names
     assert found[:3] == [f"im/{name}" for name in names[:3]]
     assert not Path("here", found[3]).exists()
 
@@ -224,7 +224,7 @@ def test_paths_from_another_computer(pattern):
 def test_two_paths_never_become_one_file():
     touch("a/1.png")
     with pytest.raises(UserError, match="both be 1.png.*dataset.root"):
-        catalog_of(listing(path=["/old/a/1.png", "/old/b/1.png"]), root="a")
+        manifest_of(listing(path=["/old/a/1.png", "/old/b/1.png"]), root="a")
 
 
 def test_names_of_band_files():
@@ -240,19 +240,19 @@ def test_band_files_are_stacked():
     files = [write(f"x{{0}}/x{{0}}_{band}.png", "grey") for band in ("red", "green", "blue", "nir")]
     write("x{0}/x{0}_preview.jpg")
     images = open_source("d")
-    assert (images.catalog.names, images.catalog.labels) == (["x0.png", "x1.png", "x2.png"], None)
+    assert (images.manifest.names, images.manifest.labels) == (["x0.png", "x1.png", "x2.png"], None)
     expected = [np.asarray(Image.open(f"d/{names[1]}")) for names in files]
     assert np.array_equal(images.pixels(np.array([1])).values[0].numpy(), np.stack(expected, -1))
     for paths in (["x1"], [names[1] for names in files]):
-        assert catalog_of(listing(path=paths), root="d").reader[0] == images.catalog.reader[1]
+        assert manifest_of(listing(path=paths), root="d").reader[0] == images.manifest.reader[1]
     Path("d", files[3][0]).unlink()
     with pytest.raises(UserError, match="x0.png has red, green, blue and others"):
-        catalog_of("d")
+        manifest_of("d")
 
 
 def test_colour_variants_are_no_bands():
     names = write("shirt{}_blue.png") + write("shirt{}_red.png")
-    assert catalog_of("d").names == sorted(names)
+    assert manifest_of("d").names == sorted(names)
 
 
 def test_pillow_reads_each_suffix():
@@ -260,7 +260,7 @@ def test_pillow_reads_each_suffix():
     assert set(IMAGE_SUFFIXES) - formats.keys() == {".dcm", ".dicom"}
     names = write("{}.avif", count=1) + write("{}.ppm", count=1)
     touch("d/a.h5", "d/a.pdf", "d/a.mpg")
-    assert catalog_of("d").names == names
+    assert manifest_of("d").names == names
 
 
 @pytest.mark.slow

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from listed import catalog_of, touch
+from listed import manifest_of, touch
 from support import patterns
 
-from simclr._config.dataset import DatasetSettings
-from simclr._data.auto_preprocessing import open_for_training
-from simclr._data.sources.labels import with_label_sets
-from simclr._data.splits import Past
-from simclr._errors import UserError
-from simclr._inputs import DataSource
-from simclr._pretraining.data import open_data
+from simclr.config.dataset import DatasetSettings
+from simclr.data.auto_preprocessing import open_for_training
+from simclr.data.splits import RecordedSplits
+from simclr.ingest.labels import with_label_sets
+from simclr.io.errors import UserError
+from simclr.training.data import open_data
+from simclr.training.inputs import DataSource
 
 # Both classes, the second, neither, and not labelled.
 MARKS = [[1, 1], [0, 1], [0, 0], [-1, -1]]
@@ -67,45 +67,45 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_gives_the_same_sets_and_no_classes(form):
-    catalog = catalog_of(FORMS[form]())
-    assert not catalog.labels and "task=multilabel" in catalog.label_hint
-    sets = with_label_sets(catalog).label_sets
+    manifest = manifest_of(FORMS[form]())
+    assert not manifest.labels and "task=multilabel" in manifest.label_hint
+    sets = with_label_sets(manifest).label_sets
     assert sets.classes == ["cat", "dog"] and sets.marks.tolist() == MARKS
     assert sets.strata().tolist() == [0, 1, 2, -1]
 
 
 def test_cells_are_split_only_when_asked():
-    catalog = catalog_of(listing("label", "dog | cat", "dog|", "|", ""))
-    assert catalog.labels == ["dog | cat", "dog|", "|", ""]
-    assert with_label_sets(catalog).label_sets.marks.tolist() == MARKS
+    manifest = manifest_of(listing("label", "dog | cat", "dog|", "|", ""))
+    assert manifest.labels == ["dog | cat", "dog|", "|", ""]
+    assert with_label_sets(manifest).label_sets.marks.tolist() == MARKS
 
 
 def test_a_gap_among_zeros_and_ones_is_named(capsys):
-    catalog = with_label_sets(catalog_of(listing("cat,dog", "1,1", "#N/A,1", "0,0")))
-    assert catalog.label_sets.marks.tolist() == MARKS[:3]
+    manifest = with_label_sets(manifest_of(listing("cat,dog", "1,1", "#N/A,1", "0,0")))
+    assert manifest.label_sets.marks.tolist() == MARKS[:3]
     assert "1 cells have no value, and count as no" in capsys.readouterr().err
 
 
 def test_an_odd_cell_is_refused_once_the_sets_are_used():
-    catalog = catalog_of(listing("cat,dog", "yes,yes", "no,yes", "maybe,no"))
+    manifest = manifest_of(listing("cat,dog", "yes,yes", "no,yes", "maybe,no"))
     with pytest.raises(UserError, match=r"column cat .* holds 'maybe'"):
-        with_label_sets(catalog)
+        with_label_sets(manifest)
 
 
 def test_pretraining_sets_aside_the_test_split_that_evaluation_makes():
     marks = np.array([[1, 0, 0]] * 10 + [[1, 1, 0]] * 5 + [[1, 0, 1]] * 5 + [[0, 0, 0]] * 5)
     settings, data = DatasetSettings(), (patterns([0] * 25, side=8), marks)
 
-    def test_rows(past):
-        source = DataSource(settings, data, past=past)
+    def test_rows(recorded_splits):
+        source = DataSource(settings, data, recorded_splits=recorded_splits)
         return open_data(
-            source, source.catalog(), None, None, torch.device("cpu")
+            source, source.manifest(), None, None, torch.device("cpu")
         ).images.splits.test
 
     Path("classes.txt").write_text("2\n0\n1\n")
-    catalog = with_label_sets(DataSource(settings, data).catalog())
-    images = open_for_training(catalog, settings.updated(classes="classes.txt"), 8, None)
-    assert images.catalog.label_sets.marks.tolist() == marks[:, [2, 0, 1]].tolist()
+    manifest = with_label_sets(DataSource(settings, data).manifest())
+    images = open_for_training(manifest, settings.updated(classes="classes.txt"), 8, None)
+    assert images.manifest.label_sets.marks.tolist() == marks[:, [2, 0, 1]].tolist()
     assert marks[images.splits.test].sum(axis=0).tolist() == [4, 1, 1]
-    assert test_rows(Past()).tolist() == images.splits.test.tolist()
-    assert not len(test_rows(Past([])))  # a run that made none goes on as it began
+    assert test_rows(RecordedSplits()).tolist() == images.splits.test.tolist()
+    assert not len(test_rows(RecordedSplits([])))  # a run that made none goes on as it began

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from listed import catalog_of, touch
+from listed import manifest_of, touch
 
-from simclr._data.classes import number_classes
-from simclr._errors import UserError
+from simclr.data.classes import number_classes
+from simclr.io.errors import UserError
 
 
 def listing(header, rows, delimiter=",", **dataset):
@@ -21,7 +21,7 @@ def listing(header, rows, delimiter=",", **dataset):
     with open("list.csv", "w", newline="", encoding="utf-8") as file:
         numbered = [[f"{number}.png", *row] for number, row in enumerate(rows)]
         csv.writer(file, delimiter=delimiter).writerows([["path", *header], *numbered])
-    return catalog_of("list.csv", **dataset)
+    return manifest_of("list.csv", **dataset)
 
 
 def shard(members, **dataset):
@@ -30,21 +30,21 @@ def shard(members, **dataset):
             member = tarfile.TarInfo(name)
             member.size = len(text.encode())
             archive.addfile(member, io.BytesIO(text.encode()))
-    return catalog_of("0.tar", **dataset)
+    return manifest_of("0.tar", **dataset)
 
 
 def parquet(columns, **dataset):
     arrow, tables = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     count = len(next(iter(columns.values())))
     tables.write_table(arrow.table({"image": [b"x"] * count, **columns}), "0.parquet")
-    return catalog_of("0.parquet", **dataset)
+    return manifest_of("0.parquet", **dataset)
 
 
 def metadata(cells):
     touch(*(f"d/{number}.png" for number in range(len(cells))))
     records = ({"file_name": f"{n}.png", "label": c, "group": c} for n, c in enumerate(cells))
     Path("d/metadata.jsonl").write_text("\n".join(map(json.dumps, records)))
-    return catalog_of("d")
+    return manifest_of("d")
 
 
 TABLES = {
@@ -74,8 +74,8 @@ TABLES = {
     ],
 )
 def test_one_rule_cleans_labels_and_groups(table, cells, expected):
-    catalog = TABLES[table](cells.split("|"))
-    assert catalog.labels == catalog.groups == expected.split("|")
+    manifest = TABLES[table](cells.split("|"))
+    assert manifest.labels == manifest.groups == expected.split("|")
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_a_label_that_may_have_thousands_is_refused(cell, delimiter):
 
 def test_a_class_list_keeps_its_names_and_matches_other_spellings():
     Path("classes.txt").write_text("AA\naa\nnan\nSea\u00a0Ice\n", encoding="utf-8")
-    catalog = listing(["label"], [["aa"], ["AA"], ["nan"], ["sea ice"]], classes="classes.txt")
-    classes, labels = number_classes(catalog, np.arange(4), "classes.txt")
+    manifest = listing(["label"], [["aa"], ["AA"], ["nan"], ["sea ice"]], classes="classes.txt")
+    classes, labels = number_classes(manifest, np.arange(4), "classes.txt")
     assert (classes, labels.tolist()) == (["AA", "aa", "nan", "Sea Ice"], [1, 0, 2, 3])
 
 
@@ -134,10 +134,10 @@ def test_metadata_files(zipped):
     touch("d/train/x/1.png", "d/train/2.png", "d/train/3.png", "d/test/1.png")
     Path("d/train/metadata.csv").write_text("file_name,label\n2.png,Cat\nx/1.png,Cat\n9.png,a\n")
     Path("d/test/metadata.jsonl").write_text('{"label": "cat", "file_name": "1.png", "box": [1]}')
-    catalog = catalog_of(shutil.make_archive("d", "zip", "d") if zipped else "d")
-    assert catalog.names == ["test/1.png", "train/2.png", "train/3.png", "train/x/1.png"]
-    assert catalog.labels == ["Cat", "Cat", "", "Cat"]
-    assert catalog.splits == ["test", "train", "train", "train"]
+    manifest = manifest_of(shutil.make_archive("d", "zip", "d") if zipped else "d")
+    assert manifest.names == ["test/1.png", "train/2.png", "train/3.png", "train/x/1.png"]
+    assert manifest.labels == ["Cat", "Cat", "", "Cat"]
+    assert manifest.splits == ["test", "train", "train", "train"]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_metadata_beside_class_folders(column, cells, dataset, expected):
     touch(*(f"d/{name}" for name in names))
     rows = map(",".join, [("file_name", column), *zip(names, cells, strict=True)])
     Path("d/metadata.csv").write_text("\n".join(rows))
-    assert catalog_of("d", **dataset).labels == list(expected)
+    assert manifest_of("d", **dataset).labels == list(expected)
 
 
 def test_hints_name_the_file_or_the_column():
@@ -163,7 +163,7 @@ def test_hints_name_the_file_or_the_column():
     assert "(dx, note)" in hint and "dataset.label_column" in hint
     touch("set/train/1.png", "set/train_labels.csv", "set/README.txt")
     for source in ("set", "set/train"):
-        hint = catalog_of(source).label_hint
+        hint = manifest_of(source).label_hint
         assert "train_labels.csv: " in hint and "--data" in hint
     assert "(dx)" in shard({"1.png": "", "1.json": '{"dx": "a"}'}).label_hint
     assert "(dx)" in parquet({"dx": ["a", "b"]}).label_hint
@@ -181,9 +181,9 @@ def test_hints_name_the_file_or_the_column():
 )
 def test_shard_members_with_named_parts(images, label, dataset):
     members = {f"s{n}.{part}": part for n in range(2) for part in images}
-    catalog = shard(members | {f"s0.{label}": "a", f"s1.{label}": "b"}, **dataset)
-    assert (catalog.names, catalog.labels) == ([f"s0.{images[0]}", f"s1.{images[0]}"], ["a", "b"])
-    assert catalog.reader[1] == images[0].encode()
+    manifest = shard(members | {f"s0.{label}": "a", f"s1.{label}": "b"}, **dataset)
+    assert (manifest.names, manifest.labels) == ([f"s0.{images[0]}", f"s1.{images[0]}"], ["a", "b"])
+    assert manifest.reader[1] == images[0].encode()
 
 
 @pytest.mark.parametrize("images", [["left.jpg", "right.jpg"], ["jpg", "png"]])
@@ -193,7 +193,7 @@ def test_a_sample_with_two_images_of_equal_rank_is_refused(images):
 
 
 def test_dots_in_the_names_of_a_plain_tar_file():
-    catalog = shard(
+    manifest = shard(
         {"im.1.jpg": "", "im.1.cls": "a", "im.2.jpg": "", "im.2.cls": "b", "im.3.jpg": ""}
     )
-    assert catalog.labels == ["a", "b", ""]
+    assert manifest.labels == ["a", "b", ""]

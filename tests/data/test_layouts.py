@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from listed import catalog_of, touch
+from listed import manifest_of, touch
 
-from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.archives import splits_of_shards
-from simclr._data.sources.layout import read_layout
-from simclr._errors import UserError
+from simclr.config.dataset import DatasetSettings
+from simclr.ingest.archives import splits_of_shards
+from simclr.ingest.layout import read_layout
+from simclr.io.errors import UserError
 
 
 def places(folders, **dataset):
@@ -114,9 +114,9 @@ def test_two_readings_need_the_setting(folders, as_classes, as_splits):
 
 def test_masks_are_known_by_their_file_names():
     touch("d/a/1.jpg", "d/b/2.jpg", "d/masks/1.png", "d/masks/2.png")
-    assert catalog_of("d").names == ["a/1.jpg", "b/2.jpg"]
+    assert manifest_of("d").names == ["a/1.jpg", "b/2.jpg"]
     touch("e/mask/1.jpg", "e/bare/1.jpg")
-    assert catalog_of("e").labels == ["bare", "mask"]
+    assert manifest_of("e").labels == ["bare", "mask"]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_a_shard_that_may_be_named_after_a_class():
 def test_flat_train_and_dev_beside_a_class_have_two_readings():
     touch("d/cat/0.png", "d/train/1.png", "d/dev/2.png")
     with pytest.raises(UserError, match="dataset.layout"):
-        catalog_of("d")
+        manifest_of("d")
 
 
 WORDS = {
@@ -213,13 +213,13 @@ def test_random_data_sets_read_back_or_are_refused(tmp_path_factory, monkeypatch
                 for path in [*truth, *masks]:
                     archive.writestr(path, b"")
         try:
-            catalog = catalog_of(source)
+            manifest = manifest_of(source)
         except UserError as error:
             assert ("quote" if form == "list" else "dataset.layout") in str(error)
             outcomes["refused"] += 1
             return
-        found = zip(catalog.splits or [None] * len(truth), catalog.labels, strict=True)
-        assert dict(zip(catalog.names, found, strict=True)) == truth
+        found = zip(manifest.splits or [None] * len(truth), manifest.labels, strict=True)
+        assert dict(zip(manifest.names, found, strict=True)) == truth
         outcomes["read"] += 1
 
     reads_back()

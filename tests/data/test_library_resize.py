@@ -9,9 +9,9 @@ from PIL import Image
 from support import patterns, save_image
 
 import simclr
-from simclr._data.preprocessing import DecodeSpec, Preprocessing
-from simclr._data.workers import decode_chunks
-from simclr._models.hub import timm_preprocessing
+from simclr.data.workers import decode_chunks
+from simclr.models.hub import timm_preprocessing
+from simclr.preprocessing import DecodeSpec, Preprocessing
 
 SIZES = [(32, 32), (301, 200), (97, 260), (20, 27), (35, 38), (150, 150)]
 

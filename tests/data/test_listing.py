@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simclr._config.dataset import DatasetSettings
-from simclr._data.sources.annotations import read_listing
-from simclr._data.sources.tables import parse_numbers
-from simclr._errors import UserError
+from simclr.config.dataset import DatasetSettings
+from simclr.ingest.annotations import read_listing
+from simclr.ingest.tables import parse_numbers
+from simclr.io.errors import UserError
 
 PATHS, LABELS = ["im/a 1.png", "im/b.png", "im/é.png"], ["cat", "dog", "bär"]
 CLEAN = "path,label\nim/a 1.png,cat\nim/b.png,dog\nim/é.png,bär\n"
@@ -53,14 +53,14 @@ def read(text, encoding="utf-8", name="list.csv", **settings):
     ],
 )
 def test_spreadsheet_forms_give_the_same_rows(text, encoding):
-    catalog = read(text, encoding)
-    assert (catalog.names, catalog.labels) == (PATHS, LABELS)
+    manifest = read(text, encoding)
+    assert (manifest.names, manifest.labels) == (PATHS, LABELS)
 
 
 @pytest.mark.parametrize("header", ["", "0\n", "path\n"])
 def test_plain_lists(header):
-    catalog = read(header + "\n".join(PATHS))
-    assert (catalog.names, catalog.labels) == (PATHS, None)
+    manifest = read(header + "\n".join(PATHS))
+    assert (manifest.names, manifest.labels) == (PATHS, None)
 
 
 def test_a_plain_list_keeps_commas_in_names():
@@ -71,8 +71,8 @@ def test_a_plain_list_keeps_commas_in_names():
 def test_ids_are_told_from_row_numbers_and_labels():
     for number in range(3):
         Path(f"im/{number}.jpg").touch()
-    catalog = read(",label,id\n0,1,9\n1,0,2\n2,1,0\n3,2,1\n", root="im")
-    assert (catalog.names, catalog.labels) == (["9", "2.jpg", "0.jpg", "1.jpg"], list("1012"))
+    manifest = read(",label,id\n0,1,9\n1,0,2\n2,1,0\n3,2,1\n", root="im")
+    assert (manifest.names, manifest.labels) == (["9", "2.jpg", "0.jpg", "1.jpg"], list("1012"))
     Path("im/2.png").touch()
     with pytest.raises(UserError, match="2.jpg or 2.png"):
         read("id,label\n2,cat\n", root="im")
@@ -100,14 +100,14 @@ def test_text_that_is_not_unicode(capsys):
 def test_named_columns_and_a_root():
     text = "scan;kind;age;part;who\na 1.png;cat;1,5;Train;p1\nb.png;dog;;validation;p2\n"
     columns = {"path": "scan", "label": "KIND", "target": "age", "split": "part", "group": "5"}
-    catalog = read(text, root="im", **{f"{role}_column": name for role, name in columns.items()})
-    assert catalog.reader.path(1) == "im/b.png"
-    assert (catalog.labels, catalog.splits, catalog.group_columns["5"]) == (
+    manifest = read(text, root="im", **{f"{role}_column": name for role, name in columns.items()})
+    assert manifest.reader.path(1) == "im/b.png"
+    assert (manifest.labels, manifest.splits, manifest.group_columns["5"]) == (
         ["cat", "dog"],
         ["train", "val"],
         ["p1", "p2"],
     )
-    np.testing.assert_array_equal(catalog.targets, [1.5, np.nan])
+    np.testing.assert_array_equal(manifest.targets, [1.5, np.nan])
 
 
 @pytest.mark.parametrize(
@@ -146,8 +146,8 @@ def test_whatever_the_csv_module_writes_reads_back(tmp_path_factory, labels, del
         (folder / name).touch()
     writer = csv.writer(text, delimiter=delimiter, quoting=quoting)
     writer.writerows([("path", "label"), *zip(names, labels, strict=True)])
-    catalog = read(text.getvalue(), name=folder / "list.csv")
-    assert (catalog.names, catalog.labels) == (names, [" ".join(x.split()) for x in labels])
+    manifest = read(text.getvalue(), name=folder / "list.csv")
+    assert (manifest.names, manifest.labels) == (names, [" ".join(x.split()) for x in labels])
 
 
 @given(st.lists(st.floats(-1e7, 1e7), min_size=1, max_size=5), st.booleans(), st.booleans())

@@ -9,9 +9,9 @@ import torch
 from support import TINY, open_source, unit_pixels
 
 import simclr
-from simclr._data.preprocessing import Preprocessing
-from simclr._data.ranges import check_images
-from simclr._errors import UserError
+from simclr.data.ranges import check_images
+from simclr.io.errors import UserError
+from simclr.preprocessing import Preprocessing
 
 LOWEST = float(np.finfo(np.float32).min)
 

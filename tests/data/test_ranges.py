@@ -13,13 +13,13 @@ import torch
 from support import open_source, patterns, saved, unit_pixels, write_encoder
 
 import simclr
-from simclr._config.dataset import DatasetSettings
-from simclr._data.preprocessing import Preprocessing
-from simclr._errors import UserError
-from simclr._inputs import DataSource
-from simclr._models.encoder import Encoder
-from simclr._models.loading import adjusted, read_weights
-from simclr._models.weights import Weights
+from simclr.config.dataset import DatasetSettings
+from simclr.io.errors import UserError
+from simclr.models.encoder import Encoder
+from simclr.models.loading import adjusted, read_weights
+from simclr.models.weights import Weights
+from simclr.preprocessing import Preprocessing
+from simclr.training.inputs import DataSource
 
 BYTES = patterns([0, 1] * 5)
 BYTES[:, 4:8, 4:8] = 255
@@ -36,7 +36,7 @@ def of_bits(bits, hot=None):
 def fitted_on(pixels, **settings):
     source = DataSource(DatasetSettings(**settings), pixels)
     weights = adjusted(read_weights(write_encoder(PHOTOS)), source.settings)
-    return Encoder(source.sized(weights, source.catalog(), torch.device("cpu"), fitting=True))
+    return Encoder(source.sized(weights, source.manifest(), torch.device("cpu"), fitting=True))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_join_of_picked_bands_leaves_the_check_of_ranges_to_its_members():
     dim = replace(PHOTOS, uint16_seen=(0, 1 / 16))
     both = Weights.joined([replace(weights, preprocessing=each) for each in (bright, dim)])
     source = DataSource(DatasetSettings(), of_bits(12))
-    assert len(source.images(source.catalog(), both.preprocessing).splits.train) == 10
+    assert len(source.images(source.manifest(), both.preprocessing).splits.train) == 10
 
 
 def test_temperatures_are_stretched_and_their_zero_borders_must_be_declared():

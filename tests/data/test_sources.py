@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from listed import catalog_of, touch
+from listed import manifest_of, touch
 from PIL import Image
 from support import class_names, open_source, patterns, save_image, unit_pixels
 
-from simclr._errors import UserError
+from simclr.io.errors import UserError
 
 LABELS = [0, 0, 0, 1, 1, 1]
 PIXELS = patterns(LABELS, side=8)
@@ -131,16 +131,16 @@ def test_zip_names_without_the_unicode_flag(name, written, setting):
         archive.writestr(f"{stand_in}/1.png", b"one")
     content = Path("set.zip").read_bytes()
     Path("set.zip").write_bytes(content.replace(stand_in.encode(), name.encode(written)))
-    catalog = catalog_of("set.zip", encoding=setting)
-    assert (catalog.names, catalog.reader[0]) == ([f"{name}/1.png"], b"one")
+    manifest = manifest_of("set.zip", encoding=setting)
+    assert (manifest.names, manifest.reader[0]) == ([f"{name}/1.png"], b"one")
     if setting:
         with pytest.raises(UserError, match=r"not UTF-8. Set dataset\.encoding"):
-            catalog_of("set.zip")
+            manifest_of("set.zip")
 
 
 def test_images_of_other_types_are_named(capsys):
     touch("d/a.png", "d/slide.SVS", "d/1.nii", "d/2.nii", "d/notes.pdf")
-    assert catalog_of("d").names == ["a.png"]
+    assert manifest_of("d").names == ["a.png"]
     assert "(2 .nii, 1 .svs): 1.nii, 2.nii, slide.SVS." in capsys.readouterr().err
 
 
@@ -150,13 +150,13 @@ def test_pipes_are_never_opened():
     for name in ("d/pipe.png", "d/metadata.csv", "pipe.csv", "pipe.zip", "pipe.npy", "pipe.tar"):
         os.mkfifo(name)
     os.symlink("pipe.png", "d/link.png")
-    assert catalog_of("d").names == ["a.png"]
+    assert manifest_of("d").names == ["a.png"]
     Path("list.txt").write_text("d/a.png\nd/pipe.png\n")
     with pytest.raises(OSError, match="not a regular file"):
-        catalog_of("list.txt").reader[1]
+        manifest_of("list.txt").reader[1]
     for source in ("pipe.csv", "pipe.zip", "pipe.npy", "pipe.tar", "*.tar"):
         with pytest.raises(UserError, match="not a regular file"):
-            catalog_of(source)
+            manifest_of(source)
 
 
 def test_npz_with_dev_and_eval():

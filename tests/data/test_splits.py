@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import open_source, patterns, save_image, write_classes
 
-from simclr._errors import UserError
+from simclr.io.errors import UserError
 
 
 def made_test(source, **settings):

@@ -9,8 +9,8 @@ import tifffile
 from PIL import Image
 from support import open_source, unit_pixels
 
-from simclr._data import decoding, tiff
-from simclr._errors import UserError
+from simclr.images import decoding, tiff
+from simclr.io.errors import UserError
 
 STACK = np.random.default_rng(0).integers(256, size=(18, 20, 12), dtype=np.uint8)
 PLACE = [(33550, "d", 3, (0.6, 0.6, 0), True), (33922, "d", 6, (0, 0, 0, 5e5, 4e6, 0), True)]

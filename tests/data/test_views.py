@@ -5,11 +5,11 @@ from scipy.stats import ks_2samp
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as tv
 
-from simclr._config.schema import SettledAugment
-from simclr._data.preprocessing import Pixels, Preprocessing
-from simclr._data.views import transforms
-from simclr._data.views.parameters import draw_parameters
-from simclr._data.views.pipeline import ViewMaker, center_view
+from simclr.augment import transforms
+from simclr.augment.parameters import draw_parameters
+from simclr.augment.views import ViewMaker, center_view
+from simclr.config.schema import ResolvedAugment
+from simclr.preprocessing import Pixels, Preprocessing
 
 OFF = {"flip_probability": 0, "jitter_probability": 0, "grey_probability": 0, "blur_probability": 0}
 ALONE = {
@@ -32,7 +32,7 @@ def batch(count, height, width, bands=3):
 
 def maker(side, bands=3, strength=1.0, **settings):
     preprocessing = Preprocessing((side, side, bands), (0.0,) * bands, (1.0,) * bands)
-    return ViewMaker(SettledAugment(**OFF | {"view_scale": 1} | settings), strength, preprocessing)
+    return ViewMaker(ResolvedAugment(**OFF | {"view_scale": 1} | settings), strength, preprocessing)
 
 
 def by_torchvision(image, chosen, row, views):
@@ -74,7 +74,7 @@ def test_each_operation_matches_torchvision(
 def test_parameters_have_torchvisions_distributions(size):
     torch.manual_seed(0)
     count, image = 2000, torch.empty(3, *size)
-    settings = SettledAugment(
+    settings = ResolvedAugment(
         view_scale=1, crop_scale=(0.08, 1), jitter_probability=1, blur_probability=1
     )
     ours = draw_parameters(settings, 0.5, np.tile(size, (count // 2, 1)), (*size, 3), (0,))
@@ -93,7 +93,7 @@ def test_parameters_have_torchvisions_distributions(size):
 
 
 def test_chances_are_as_set_and_views_are_independent():
-    settings = SettledAugment(
+    settings = ResolvedAugment(
         view_scale=1, flip_probability=0.3, grey_probability=0.2, blur_probability=0.6
     )
     drawn = draw_parameters(settings, 1, np.full((4000, 2), 32), (32, 32, 3), (0,))
@@ -105,7 +105,7 @@ def test_chances_are_as_set_and_views_are_independent():
 
 
 def test_crops_follow_the_true_aspect_of_a_squeezed_image():
-    settings = SettledAugment(
+    settings = ResolvedAugment(
         view_scale=1, crop_scale=(0.05, 0.2), crop_ratio=(1, 1), blur_probability=0
     )
     box = draw_parameters(settings, 1, np.tile([100, 400], (500, 1)), (200, 200, 3), (0,)).box

@@ -9,7 +9,7 @@ from pathlib import Path
 import support
 import torch
 
-from simclr._engine.step import Step
+from simclr.engine.step import Step
 
 name, where, count, *command = sys.argv[1:]
 owner, attribute = {

@@ -7,9 +7,9 @@ import torch
 from support import TINY, assert_same_weights, saved, stop_after
 
 import simclr
-from simclr._data.views.pipeline import ViewMaker
-from simclr._engine import planning, precision
-from simclr._errors import StoppedError, UserError
+from simclr.augment.views import ViewMaker
+from simclr.engine import planning, precision
+from simclr.io.errors import StoppedError, UserError
 
 SCALE = 1024
 APEX = {"amp_backend": "apex", "precision": "auto"}

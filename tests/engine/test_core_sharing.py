@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from simclr._engine import core_sharing
+from simclr.engine import core_sharing
 
 pytestmark = pytest.mark.skipif(
     not (core_sharing._THREADS / str(os.getpid()) / "schedstat").exists(),

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import simclr
-from simclr._engine import cpu_kernels, step
-from simclr._engine.cpu_kernels import CpuKernels
+from simclr.engine import cpu_kernels, step
+from simclr.engine.cpu_kernels import CpuKernels
 
 
 def run(network, maps):

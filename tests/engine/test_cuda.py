@@ -17,11 +17,11 @@ from support import (
 
 import feature_eval
 import simclr
-from simclr._config.schema import SettledAugment
-from simclr._data import store
-from simclr._data.views.pipeline import ViewMaker
-from simclr._engine.step import Step
-from simclr._errors import StoppedError
+from simclr.augment.views import ViewMaker
+from simclr.config.schema import ResolvedAugment
+from simclr.data import store
+from simclr.engine.step import Step
+from simclr.io.errors import StoppedError
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -34,7 +34,7 @@ def test_views(place, dtype):
     images = open_source(patterns(range(12), side=40).astype(dtype), cache=place != "streamed")
     if place == "resident":
         images.store.keep_on(CUDA)
-    settings = SettledAugment(quarter_turns=True, blur_probability=0.5, view_scale=1)
+    settings = ResolvedAugment(quarter_turns=True, blur_probability=0.5, view_scale=1)
     views, rows = ViewMaker(settings, 1, images.preprocessing), np.array([5, 1, 9, 3])
     found, expected = views(images.pixels(rows, CUDA), (0,)), views(images.pixels(rows), (0,))
     torch.testing.assert_close(found.cpu(), expected, atol=2e-3, rtol=0)

@@ -10,17 +10,17 @@ from pretend_gpu import CUDA, DeviceError, pretend_gpu
 from support import TINY, assert_similar_change, open_source, patterns, stop_after
 
 import simclr
-from simclr._config.schema import SettledTraining, TrainingSettings
-from simclr._data import store, workers
-from simclr._data.views.parameters import ViewParameters
-from simclr._engine.distributed import World
-from simclr._engine.planning import Workload, settle
-from simclr._errors import StoppedError, UserError
-from simclr._models.encoder import Encoder
-from simclr._models.frozen import FrozenEncoder
-from simclr._models.loading import read_weights
-from simclr._optim.schedule import total_steps
-from simclr._pretraining.plan import default_epochs
+from simclr.augment.parameters import ViewParameters
+from simclr.config.schema import ResolvedTraining, TrainingSettings
+from simclr.data import store, workers
+from simclr.engine.distributed import World
+from simclr.engine.planning import Workload, settle
+from simclr.engine.schedule import total_steps
+from simclr.io.errors import StoppedError, UserError
+from simclr.models.encoder import Encoder
+from simclr.models.frozen import FrozenEncoder
+from simclr.models.loading import read_weights
+from simclr.training.plan import default_epochs
 
 IMAGES = patterns(range(24)), np.arange(24) % 3
 ON_CPU = TINY | {"model.base_model": "resnet_small", "max_steps": 2, "batch_size": 8}
@@ -126,7 +126,7 @@ def test_the_default_length_is_bounded_on_both_sides(device, images, batch, step
     epochs = partial(default_epochs, images, torch.device(device), "fp32")
     work = Workload(None, None, images, batch, 0.1, epochs)
     given = TrainingSettings(optimizer="adam", precision="fp32", micro_batch_size=8, compile=False)
-    settled = settle(SettledTraining, given, work, World(torch.device("cpu")))
+    settled = settle(ResolvedTraining, given, work, World(torch.device("cpu")))
     assert total_steps(settled, images // batch) == pytest.approx(steps, rel=0.01)
 
 

@@ -22,8 +22,8 @@ from support import (
 )
 
 import simclr
-from simclr._errors import StoppedError, TrainingError, UserError
-from simclr._method import SimCLR
+from simclr.io.errors import StoppedError, TrainingError, UserError
+from simclr.method import SimCLR
 
 SETTINGS = TINY | {"max_steps": 20, "log_every_n_steps": 2, "checkpoint_every_n_steps": 3}
 

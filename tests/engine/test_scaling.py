@@ -26,11 +26,11 @@ from support import (
 from torch import nn
 
 import simclr
-from simclr._engine import devices
-from simclr._engine.distributed import World
-from simclr._engine.gradient_cache import GradientCache, split_evenly, with_sync_batch_norm
-from simclr._engine.precision import NativePrecision
-from simclr._errors import StoppedError, UserError
+from simclr.engine import devices
+from simclr.engine.distributed import World
+from simclr.engine.gradient_cache import GradientCache, split_evenly, with_sync_batch_norm
+from simclr.engine.precision import NativePrecision
+from simclr.io.errors import StoppedError, UserError
 
 # After a step of plain SGD, the weights differ exactly as the gradients do.
 PLAIN = TINY | {"batch_size": 15, "model.norm": "group", "optimizer": "sgd", "momentum": 0}

@@ -6,19 +6,19 @@ import torch
 from support import TINY, assert_similar_change
 
 import simclr
-from feature_eval._supervised import Supervised
-from feature_eval._tasks.classification import Classification
-from feature_eval._tasks.task import TargetScale
-from simclr._config.schema import LossSettings, SettledAugment, SettledTraining, TrainingSettings
-from simclr._data.preprocessing import Pixels, Preprocessing
-from simclr._data.views.pipeline import ViewMaker
-from simclr._engine import devices, planning, precision
-from simclr._engine.batches import Batch
-from simclr._engine.distributed import World
-from simclr._engine.step import Step
-from simclr._errors import UserError
-from simclr._method import SimCLR
-from simclr._optim.optimizers import build_optimizer
+from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.task import TargetScale
+from feature_eval.train.supervised import Supervised
+from simclr.augment.views import ViewMaker
+from simclr.config.schema import LossSettings, ResolvedAugment, ResolvedTraining, TrainingSettings
+from simclr.engine import devices, planning, precision
+from simclr.engine.batches import Batch
+from simclr.engine.distributed import World
+from simclr.engine.optimizers import build_optimizer
+from simclr.engine.step import Step
+from simclr.io.errors import UserError
+from simclr.method import SimCLR
+from simclr.preprocessing import Pixels, Preprocessing
 
 META, IMAGES = torch.device("meta"), 6
 SETTLED = {"epochs": 1, "batch_size": IMAGES, "micro_batch_size": IMAGES, "compile": False}
@@ -30,8 +30,8 @@ def step_on_meta(monkeypatch):
     monkeypatch.setattr(precision, "autocast", lambda *_: torch.autocast("cpu", enabled=False))
 
     def take(method, views=2, **settings):
-        settings = SettledTraining(**SETTLED | settings)
-        augment = SettledAugment(
+        settings = ResolvedTraining(**SETTLED | settings)
+        augment = ResolvedAugment(
             views=views, view_scale=0.75, blur_probability=0.5, quarter_turns=1
         )
         maker = ViewMaker(augment, 1, Preprocessing((16, 16, 3), (0.5,) * 3, (0.2,) * 3))
@@ -65,7 +65,7 @@ def test_a_step_reads_no_value_and_has_fixed_shapes(settings, step_on_meta):
 
 
 def test_nor_does_the_tiled_loss_or_a_fine_tune(step_on_meta, monkeypatch):
-    monkeypatch.setattr("simclr._loss._GPU_TILE", 30)
+    monkeypatch.setattr("simclr.loss._GPU_TILE", 30)
     assert step_on_meta(contrastive(positives="labels"))["train_loss"].is_meta
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(432, 2))
     method = Supervised(network, True, Classification(["a", "b"]), TargetScale(), None)
@@ -85,7 +85,7 @@ def test_an_overflow_in_fp16_is_skipped_without_a_read(name, monkeypatch):
     torch.manual_seed(0)
     model, inputs = torch.nn.Linear(4, 3), torch.randn(5, 4)
     optimizer = build_optimizer(
-        [(model, 0.1)], SettledTraining(**SETTLED | {"optimizer": name, "precision": "fp16"})
+        [(model, 0.1)], ResolvedTraining(**SETTLED | {"optimizer": name, "precision": "fp16"})
     )
     scaling = precision.NativePrecision(optimizer, torch.device("cpu"), "fp16")
     monkeypatch.setattr(torch.amp.GradScaler, "_maybe_opt_step", None)  # which reads

@@ -12,13 +12,13 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from support import CLASSES, call, patterns, refusal, rows_in, save_image, write_classes
 
 from feature_eval import linear_probe, load_classifier
-from feature_eval._decision import _lower_limit
-from feature_eval._explanation import Explainer
-from feature_eval._novelty import Novelty
-from feature_eval._predicting import growing_csv
-from feature_eval._report.acting import cutoff_for
-from simclr._errors import UserError
+from feature_eval.analysis.heat_maps import Explainer
+from feature_eval.core.decision import _lower_limit
+from feature_eval.core.novelty import Novelty
+from feature_eval.prediction import growing_csv
+from feature_eval.reporting.acting import cutoff_for
 from simclr.export import export_encoder
+from simclr.io.errors import UserError
 
 BARE = {"baselines": False, "weight_decays": 0.1}
 

@@ -11,11 +11,11 @@ from support import CLASSES, call, open_source, patterns, refusal, results, save
 
 import simclr
 from feature_eval import linear_probe
-from feature_eval._head import Head
-from feature_eval._picking import contact_sheets
-from feature_eval._picking.image_files import as_files
-from feature_eval._picking.kmeans import pick_by_kmeans
-from feature_eval._tasks.classification import Classification
+from feature_eval.analysis import contact_sheets
+from feature_eval.analysis.image_files import as_files
+from feature_eval.analysis.kmeans import pick_by_kmeans
+from feature_eval.core.head import Head
+from feature_eval.core.tasks.classification import Classification
 
 QUIET = "dataset.num_workers=0"
 

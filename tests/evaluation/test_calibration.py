@@ -8,9 +8,9 @@ import torch
 from support import saved
 
 from feature_eval import knn_probe, linear_probe
-from feature_eval._tasks.classification import Classification
-from feature_eval._tasks.intervals import PerSampleScores, accuracy_interval, paired_gap
-from feature_eval._tasks.regression import Regression
+from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.intervals import PerSampleScores, accuracy_interval, paired_gap
+from feature_eval.core.tasks.regression import Regression
 
 TASK = Classification(list("abcd"))
 

@@ -13,7 +13,7 @@ from PIL import Image
 from support import CLASSES, call, patterns
 
 from feature_eval import fine_tune, linear_probe, load_classifier
-from simclr._errors import UserError
+from simclr.io.errors import UserError
 
 BARE = {"baselines": False, "weight_decays": 0.1}
 

@@ -22,8 +22,8 @@ from support import (
 
 import simclr
 from feature_eval import extract_features, knn_probe, linear_probe
-from simclr._models import frozen
-from simclr._models.encoder import Encoder
+from simclr.models import frozen
+from simclr.models.encoder import Encoder
 
 
 def table(path):

@@ -6,15 +6,9 @@ import pytest
 from pretend_gpu import pretend_gpu
 from support import briefly, call, patterns, save_image
 
-from feature_eval import (
-    _selection,
-    distill_classifier,
-    fine_tune,
-    fit_classifier,
-    knn_probe,
-    linear_probe,
-)
-from feature_eval._estimators import lbfgs
+from feature_eval import distill_classifier, fine_tune, fit_classifier, knn_probe, linear_probe
+from feature_eval.estimators import lbfgs
+from feature_eval.estimators import selection as _selection
 
 pytestmark = pytest.mark.slow
 LABELS = {
@@ -63,9 +57,9 @@ def test_probes_and_a_fine_tune_for_each_task(task, run, gpu):
 @pytest.mark.parametrize("task", LABELS)
 def test_a_fit_and_its_student_for_each_task(task, run, public, gpu, monkeypatch):
     briefly(monkeypatch, max_steps=1)
-    monkeypatch.setattr("feature_eval._fit.search._REPEATS", 1)
-    monkeypatch.setattr("feature_eval._fit.trial._FOR_OTHERS", _selection.LinearSettings())
-    monkeypatch.setattr("feature_eval._fit.tuning._STEPS_BESIDES", 0)
+    monkeypatch.setattr("feature_eval.search.search._REPEATS", 1)
+    monkeypatch.setattr("feature_eval.search.trial._FOR_OTHERS", _selection.LinearSettings())
+    monkeypatch.setattr("feature_eval.search.tuning._STEPS_BESIDES", 0)
     settings = {"task": task, "label_fraction": 0.5, "candidates": "resized,tuned"}
     found = fit_classifier(listed(task), ckpt=public, out="fit", max_minutes=30, **settings)
     assert "tuned" in [each["name"] for each in found["candidates"]]

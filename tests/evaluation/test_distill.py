@@ -21,9 +21,10 @@ from support import (
     write_classes,
 )
 
-from feature_eval import _int8, distill_classifier, fit_classifier, linear_probe, load_classifier
-from feature_eval._training import LightViews
-from simclr._errors import UserError
+from feature_eval import distill_classifier, fit_classifier, linear_probe, load_classifier
+from feature_eval.prediction import int8 as _int8
+from feature_eval.train.light_views import LightViews
+from simclr.io.errors import UserError
 
 pytestmark = pytest.mark.slow
 DISTILL, BARE = "feature_eval.distill", {"baselines": False, "weight_decays": 0.1}
@@ -105,7 +106,7 @@ def test_without_the_hub_it_pretrains_and_keeps_the_threshold(run, monkeypatch, 
         raise UserError("the hub is out of reach.")
 
     briefly(monkeypatch)
-    monkeypatch.setattr("simclr._models.loading.read_hub", offline)
+    monkeypatch.setattr("simclr.models.loading.read_hub", offline)
     data = write_classes("data", 60, seed=6)
     linear_probe(run, data, out="probe", target_class="bars", target_recall=0.8, **BARE)
     found = distill_classifier("probe", out="student", max_steps=4, precision="fp32")

@@ -25,14 +25,14 @@ from torch.utils.checkpoint import checkpoint
 
 import simclr
 from feature_eval import fine_tune, linear_probe
-from feature_eval._finetune import recipe
-from feature_eval._finetune.feeds import ImageFeed
-from feature_eval._settings import FinetuneSettings
-from feature_eval._tasks import TASKS
-from feature_eval._tasks.classification import Classification
-from simclr._errors import StoppedError, UserError
-from simclr._models.loading import read_weights
-from simclr._runs.run_folder import RunFolder
+from feature_eval.core.settings import FinetuneSettings
+from feature_eval.core.tasks import TASKS
+from feature_eval.core.tasks.classification import Classification
+from feature_eval.train.finetune import recipe
+from feature_eval.train.finetune.feeds import ImageFeed
+from simclr.io.errors import StoppedError, UserError
+from simclr.io.run_folder import RunFolder
+from simclr.models.loading import read_weights
 
 QUICK = {"batch_size": 16, "precision": "fp32", "device": "cpu", "max_steps": 30}
 
@@ -67,7 +67,7 @@ def trained_on(monkeypatch):
     def recording(self, batches):
         batches, copies = itertools.tee(batches)
         for pixels, rows in zip(load(self, batches), copies, strict=True):
-            names.extend(self.catalog.names[row] for row in rows)
+            names.extend(self.manifest.names[row] for row in rows)
             yield pixels
 
     monkeypatch.setattr(ImageFeed, "load", recording)

@@ -21,10 +21,10 @@ from support import (
 )
 
 from feature_eval import fine_tune, fit_classifier, linear_probe
-from feature_eval._fit.ensemble import weights_for
-from feature_eval._orientation import can_be_turned
-from simclr._errors import UserError
-from simclr._models.frozen import FrozenEncoder
+from feature_eval.core.orientation import can_be_turned
+from feature_eval.search.ensemble import weights_for
+from simclr.io.errors import UserError
+from simclr.models.frozen import FrozenEncoder
 
 FIT = "feature_eval.fit"
 
@@ -78,7 +78,7 @@ def test_without_a_public_encoder_it_says_so_and_goes_on_after_a_stop(monkeypatc
     briefly(monkeypatch)
     write_classes("few", 5), write_classes("many", 10, seed=3)
     words = ("--out", "fit", "--resume")
-    monkeypatch.setattr("simclr._models.loading.read_hub", lambda name: out_of_reach())
+    monkeypatch.setattr("simclr.models.loading.read_hub", lambda name: out_of_reach())
     stop_after(monkeypatch, 2)
     assert call(FIT, "--data", "few", "--unlabeled", "many", *words) == 143
     assert "dinov2-small is left out: the hub is out of reach" in capsys.readouterr().err
@@ -97,7 +97,7 @@ def test_a_relative_ckpt_is_still_adapted_after_a_stop_with_the_cache_off(run, s
     shutil.copytree(run, "start")
     fit = partial(fit_classifier, shapes, patterns(range(99), seed=7), out="fit", resume=True)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("feature_eval._commands.fit.finish", lambda *_: exit())
+        patch.setattr("feature_eval.commands.fit.finish", lambda *_: exit())
         fit(ckpt="start", dataset={"cache": False})
     counts, embed = [], FrozenEncoder.__call__
     monkeypatch.setattr(FrozenEncoder, "seconds_an_image", lambda _: 0.001)

@@ -11,8 +11,8 @@ from support import call, patterns, refusal, save_image, saved
 
 import simclr
 from feature_eval import extract_features, linear_probe
-from feature_eval._bag_files import file_names
-from feature_eval._estimators import attention
+from feature_eval.core.bag_files import file_names
+from feature_eval.estimators import attention
 
 TILES = 4
 

@@ -23,7 +23,7 @@ from support import (
 
 import simclr
 from feature_eval import extract_features, fine_tune, knn_probe, linear_probe
-from simclr._errors import UserError
+from simclr.io.errors import UserError
 
 QUICK = {"batch_size": 8, "precision": "fp32", "device": "cpu", "max_steps": 2}
 BARE = {"baselines": False, "weight_decays": 0.1}

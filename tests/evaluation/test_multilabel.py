@@ -15,8 +15,8 @@ from sklearn.preprocessing import StandardScaler
 from support import call, refusal, results, save_image, saved
 
 from feature_eval import extract_features, fine_tune, knn_probe, linear_probe
-from feature_eval._tasks.multilabel import Multilabel
-from simclr._errors import UserError
+from feature_eval.core.tasks.multilabel import Multilabel
+from simclr.io.errors import UserError
 
 CLASSES = ["blue", "green", "red"]
 TASK = Multilabel(CLASSES)

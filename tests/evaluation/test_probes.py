@@ -13,13 +13,13 @@ from sklearn.preprocessing import StandardScaler
 from support import events, saved
 
 from feature_eval import knn_probe, linear_probe
-from feature_eval._data import EvalData
-from feature_eval._estimators import lbfgs
-from feature_eval._groups import GroupData
-from feature_eval._result import evaluate
-from feature_eval._settings import LabelSettings
-from feature_eval._tasks.classification import Classification
-from simclr._errors import UserError
+from feature_eval.core.eval_data import EvalData
+from feature_eval.core.groups import GroupData
+from feature_eval.core.result import evaluate
+from feature_eval.core.settings import LabelSettings
+from feature_eval.core.tasks.classification import Classification
+from feature_eval.estimators import lbfgs
+from simclr.io.errors import UserError
 
 
 def blobs(count, seed, classes=7, width=40):

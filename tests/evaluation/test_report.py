@@ -10,14 +10,15 @@ from scipy.stats import ttest_rel
 from support import TINY, call, open_source, patterns, refusal, save_image, write_classes
 
 import simclr
-from feature_eval import _baselines, linear_probe
-from feature_eval._data import EvalData
-from feature_eval._report import comparison, verdict
-from feature_eval._result import evaluate
-from feature_eval._tasks.classification import Classification
-from feature_eval._tasks.intervals import PerSampleScores, paired_gap
-from simclr._errors import UserError
-from simclr._monitor.thumbnails import thumbnails
+from feature_eval import linear_probe
+from feature_eval.core.eval_data import EvalData
+from feature_eval.core.result import evaluate
+from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.intervals import PerSampleScores, paired_gap
+from feature_eval.probing import baselines as _baselines
+from feature_eval.reporting import comparison, verdict
+from simclr.io.errors import UserError
+from simclr.training.thumbnails import thumbnails
 
 HOSTILE = ["<img src=x onerror=document.title=1>", 'a&b "$\\frac$"', "_猫"]
 

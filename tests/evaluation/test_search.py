@@ -23,16 +23,16 @@ from support import (
 
 import simclr
 from feature_eval import distill_classifier, fit_classifier, linear_probe, load_classifier
-from feature_eval._data import EvalData
-from feature_eval._fit import candidates, tuning
-from feature_eval._fit.encoder import FitEncoder
-from feature_eval._fit.ensemble import Ensemble
-from feature_eval._fit.search import Search
-from feature_eval._tasks.classification import Classification
-from simclr._engine.step import Step
-from simclr._errors import StoppedError, UserError
-from simclr._models.frozen import FrozenEncoder
+from feature_eval.core.eval_data import EvalData
+from feature_eval.core.tasks.classification import Classification
+from feature_eval.search import candidates, tuning
+from feature_eval.search.encoder import FitEncoder
+from feature_eval.search.ensemble import Ensemble
+from feature_eval.search.search import Search
+from simclr.engine.step import Step
 from simclr.export import export_encoder
+from simclr.io.errors import StoppedError, UserError
+from simclr.models.frozen import FrozenEncoder
 
 pytestmark = pytest.mark.slow
 EXACT = {"precision": "fp32", "views": "photos"}
@@ -110,7 +110,7 @@ def test_it_falls_back_on_the_start_as_its_makers_intend_it(public, monkeypatch)
         return FitEncoder("blind", broken, search.job)
 
     monkeypatch.setattr(
-        "feature_eval._fit.candidates.CANDIDATES", [candidates.Candidate("x", blind, 1)]
+        "feature_eval.search.candidates.CANDIDATES", [candidates.Candidate("x", blind, 1)]
     )
     data = split(300, 90)
     found = fit_classifier(data, ckpt=public, out="fit", **EXACT)
@@ -166,7 +166,7 @@ def test_it_goes_on_after_a_stop_in_each_stage(public, tuning_wins, monkeypatch,
 
     monkeypatch.setattr(tuning, "train_adapters", stopping)
     with monkeypatch.context() as patch, pytest.raises((StoppedError, SystemExit)):
-        patch.setattr("feature_eval._commands.fit.save_result", lambda *_: exit())
+        patch.setattr("feature_eval.commands.fit.save_result", lambda *_: exit())
         fit()
     finished = {path: path.stat().st_mtime_ns for path in Path("fit/tuned").glob("*/encoder.pt")}
     assert fit()["ckpt"] == "tuned" and all(
@@ -277,7 +277,7 @@ def test_spare_time_goes_to_simclr_once(public, clock, monkeypatch):
         clock[0] += seconds
         return inputs.encoders[0].weights
 
-    monkeypatch.setattr("feature_eval._fit.pretraining.pretrain_for", pretraining)
+    monkeypatch.setattr("feature_eval.search.pretraining.pretrain_for", pretraining)
     monkeypatch.setattr(tuning, "_plan", lambda *_: None)
     more = patterns(range(500), seed=9, side=32)
     found = fit_classifier(split(30, 30), more, ckpt=public, out="fit", max_minutes=10, **EXACT)

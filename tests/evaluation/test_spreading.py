@@ -6,9 +6,9 @@ from sklearn.preprocessing import StandardScaler
 from support import refusal
 
 from feature_eval import linear_probe
-from feature_eval._estimators import spreading
-from feature_eval._examples import Examples
-from feature_eval._tasks.classification import Classification
+from feature_eval.core.examples import Examples
+from feature_eval.core.tasks.classification import Classification
+from feature_eval.estimators import label_propagation as spreading
 
 CPU = torch.device("cpu")
 

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 import simclr
 from feature_eval import fine_tune, linear_probe
-from simclr._models.adapters import Adapters
-from simclr._models.loading import read_weights
+from simclr.models.adapters import Adapters
+from simclr.models.loading import read_weights
 
 
 @pytest.mark.parametrize("kind", ["resnet", "vit"])

@@ -22,16 +22,16 @@ from tiny_models import assert_same, save_model
 from torch.nn import functional as F
 
 import simclr
-from simclr._config.dataset import DatasetSettings
-from simclr._data.preprocessing import Preprocessing
-from simclr._errors import UserError
-from simclr._inputs import DataSource, EncoderSource
-from simclr._models.architecture import Architecture
-from simclr._models.backbones import build_backbone
-from simclr._models.encoder import Encoder
-from simclr._models.loading import adjusted
-from simclr._models.state_dict import state_of
-from simclr._models.weights import Weights
+from simclr.config.dataset import DatasetSettings
+from simclr.io.errors import UserError
+from simclr.models.architecture import Architecture
+from simclr.models.backbones import build_backbone
+from simclr.models.encoder import Encoder
+from simclr.models.loading import adjusted
+from simclr.models.state_dict import state_of
+from simclr.models.weights import Weights
+from simclr.preprocessing import Preprocessing
+from simclr.training.inputs import DataSource, EncoderSource
 
 RGB, SIX = [3, 2, 1], (4, 3, 2, 1, 8, 13)
 # Reflectances up to 3,060, as Sentinel-2 stores them.
@@ -113,7 +113,7 @@ def test_a_frozen_encoder_gets_a_scale_that_a_glint_does_not_set():
     tiles[0, 0, 0] = 28_000
     settings = DatasetSettings(bands=[4, 3, 2])
     source, origin = DataSource(settings, tiles), EncoderSource.open(write_weights(), settings)
-    weights = source.sized(origin.weights, source.catalog(), torch.device("cpu"), fitting=True)
+    weights = source.sized(origin.weights, source.manifest(), torch.device("cpu"), fitting=True)
     assert weights.preprocessing.uint16_range == (0, 4095)
 
 

@@ -13,11 +13,11 @@ from torch import nn
 
 import simclr
 from feature_eval import linear_probe
-from feature_eval._classifier import OnnxHead
-from feature_eval._head import Head, TileScores
-from feature_eval._tasks import TASKS
-from simclr._models.loading import read_weights
+from feature_eval.core.classifier import OnnxHead
+from feature_eval.core.head import Head, TileScores
+from feature_eval.core.tasks import TASKS
 from simclr.export import export_encoder
+from simclr.models.loading import read_weights
 
 STORED_PROBE = ROOT / "tests/project/format-1/probe"
 PIXELS = patterns(range(5), side=40)
@@ -193,7 +193,7 @@ def test_refusals_name_the_settings_that_would_fit(run, stock, capsys):
 
 
 def test_an_export_that_differs_is_not_kept(run, monkeypatch, capsys):
-    from simclr._export.formats import WRITERS
+    from simclr.exporters.formats import WRITERS
 
     def faulty(weights, draft, write=WRITERS["safetensors"]):
         reloaded = write(weights, draft)

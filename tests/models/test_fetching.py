@@ -10,8 +10,8 @@ from support import patterns
 from tiny_models import PICTURES, assert_same, save_model
 
 import simclr
-from simclr._errors import UserError
 from simclr.export import export_encoder
+from simclr.io.errors import UserError
 
 pytestmark = pytest.mark.slow
 NAMES = ["hf:someone/encoder", "timm:test_resnet.r160_in1k", "timm:hf-hub:someone/encoder"]

@@ -8,9 +8,9 @@ import torchvision
 from torch import nn
 
 import simclr
-from simclr._data.preprocessing import IMAGENET_MEAN
-from simclr._errors import UserError
-from simclr._models.foreign.reader import read_foreign
+from simclr.io.errors import UserError
+from simclr.models.foreign.reader import read_foreign
+from simclr.preprocessing import IMAGENET_MEAN
 
 IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 WIDER = torch.rand(2, 3, 40, 40, generator=torch.Generator().manual_seed(1))  # for instance norm

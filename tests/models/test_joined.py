@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 import simclr
 from feature_eval import extract_features, fine_tune, linear_probe
-from simclr._errors import UserError
 from simclr.export import export_encoder
+from simclr.io.errors import UserError
 
 BARE = {"baselines": False, "weight_decays": 0.1}
 

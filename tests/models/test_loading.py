@@ -13,8 +13,8 @@ from support import TINY, patterns, saved
 from torch import nn
 
 import simclr
-from simclr._errors import UserError
-from simclr._models.encoder import embed_readable
+from simclr.io.errors import UserError
+from simclr.models.encoder import embed_readable
 
 
 @cache

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from simclr._engine import devices
-from simclr._errors import UserError
-from simclr._models.quantization import Int8Linears
+from simclr.engine import devices
+from simclr.io.errors import UserError
+from simclr.models.quantization import Int8Linears
 
 CPU = torch.device("cpu")
 

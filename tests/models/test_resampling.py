@@ -9,12 +9,12 @@ import torch
 from PIL import Image
 from torch import nn
 
-from simclr._data.preprocessing import Preprocessing
-from simclr._export.exporter import write_export
-from simclr._models.architecture import CUSTOM, Architecture
-from simclr._models.encoder import Encoder
-from simclr._models.resampling import Preprocess
-from simclr._models.weights import Weights
+from simclr.exporters.exporter import write_export
+from simclr.models.architecture import CUSTOM, Architecture
+from simclr.models.encoder import Encoder
+from simclr.models.resampling import Preprocess
+from simclr.models.weights import Weights
+from simclr.preprocessing import Preprocessing
 
 TIMM = {"resize_like": "timm", "center_crop": 0.875, "interpolation": "bicubic"}
 WAYS = {

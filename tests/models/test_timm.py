@@ -4,13 +4,13 @@ from support import patterns
 from tiny_models import PICTURES, assert_same
 
 import simclr
-from simclr._data.preprocessing import Preprocessing
-from simclr._errors import UserError
-from simclr._models.architecture import Architecture
-from simclr._models.backbones import size_step
-from simclr._models.state_dict import state_of
-from simclr._models.weights import Weights
 from simclr.export import export_encoder
+from simclr.io.errors import UserError
+from simclr.models.architecture import Architecture
+from simclr.models.backbones import size_step
+from simclr.models.state_dict import state_of
+from simclr.models.weights import Weights
+from simclr.preprocessing import Preprocessing
 
 pytestmark = pytest.mark.slow
 

@@ -13,12 +13,12 @@ from tiny_models import MODELS, PICTURES, assert_same, library_features, library
 
 import simclr
 from feature_eval import linear_probe
-from simclr._engine.run import Run
-from simclr._errors import StoppedError, UserError
-from simclr._models.backbones import size_step
-from simclr._models.frozen import FrozenEncoder
-from simclr._models.loading import read_weights
+from simclr.engine.run import Run
 from simclr.export import export_encoder
+from simclr.io.errors import StoppedError, UserError
+from simclr.models.backbones import size_step
+from simclr.models.frozen import FrozenEncoder
+from simclr.models.loading import read_weights
 
 pytestmark = pytest.mark.slow
 QUICK = {"batch_size": 4, "precision": "fp32", "device": "cpu", "monitor.enabled": False}

@@ -9,16 +9,16 @@ from torch import nn
 
 import simclr
 from feature_eval import knn_probe, linear_probe
-from simclr._config.schema import SettledTraining
-from simclr._data.preprocessing import Preprocessing
-from simclr._engine.gradient_cache import with_sync_batch_norm
-from simclr._errors import StoppedError, UserError
-from simclr._models.adaptation import sized_for
-from simclr._models.architecture import Architecture
-from simclr._models.blocks import freeze_all_but
-from simclr._models.state_dict import state_of
-from simclr._models.weights import Weights
-from simclr._optim.optimizers import build_optimizer
+from simclr.config.schema import ResolvedTraining
+from simclr.engine.gradient_cache import with_sync_batch_norm
+from simclr.engine.optimizers import build_optimizer
+from simclr.io.errors import StoppedError, UserError
+from simclr.models.adaptation import sized_for
+from simclr.models.architecture import Architecture
+from simclr.models.blocks import freeze_all_but
+from simclr.models.state_dict import state_of
+from simclr.models.weights import Weights
+from simclr.preprocessing import Preprocessing
 
 QUICK = {"batch_size": 16, "precision": "fp32", "device": "cpu", "max_steps": 4}
 SETTLED = {"epochs": 1, "batch_size": 4, "micro_batch_size": 4, "compile": False}
@@ -82,7 +82,7 @@ def test_frozen_statistics_stay_frozen_when_they_are_shared_between_gpus():
 
 
 def test_tokens_and_positions_get_no_decay_and_no_muon():
-    vit, settings = transformer(), SettledTraining(**SETTLED | {"optimizer": "muon"})
+    vit, settings = transformer(), ResolvedTraining(**SETTLED | {"optimizer": "muon"})
     matrices, others = build_optimizer([(vit, 0.1)], settings).param_groups
     names = {weight: name for name, weight in vit.named_parameters()}
     assert {names[w] for w in others["params"] if w.ndim > 1} == {
@@ -103,7 +103,7 @@ def test_an_optimizer_that_kept_them_among_the_matrices_still_loads():
     ]
     earlier, now = (
         torch.optim.AdamW(groups),
-        build_optimizer([(vit, 0.1)], SettledTraining(**SETTLED)),
+        build_optimizer([(vit, 0.1)], ResolvedTraining(**SETTLED)),
     )
     for weight in vit.parameters():
         weight.grad = torch.randn_like(weight)

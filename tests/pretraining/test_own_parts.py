@@ -20,8 +20,8 @@ from torchvision.transforms import v2
 
 import simclr
 from feature_eval import extract_features, knn_probe, linear_probe
-from simclr._errors import StoppedError, UserError
 from simclr.export import export_encoder
+from simclr.io.errors import StoppedError, UserError
 
 QUICK = {"batch_size": 15, "precision": "fp32", "device": "cpu", "max_steps": 3}
 PLAIN = QUICK | {"optimizer": "sgd", "momentum": 0, "learning_rate": 0.1, "log_every_n_steps": 1}

@@ -10,14 +10,14 @@ from torch import nn
 
 import simclr
 from feature_eval import extract_features
-from simclr._engine.batches import Batches, Order
-from simclr._engine.distributed import World
-from simclr._engine.replay import Replay
-from simclr._engine.step import Step
-from simclr._errors import StoppedError, UserError
-from simclr._models.blocks import Cut, class_token_parts, first_token_only
-from simclr._models.small_resnet import SmallResNet
-from simclr._optim.schedule import Schedule
+from simclr.engine.batches import Batches, Sampler
+from simclr.engine.distributed import World
+from simclr.engine.replay import Replay
+from simclr.engine.schedule import Schedule
+from simclr.engine.step import Step
+from simclr.io.errors import StoppedError, UserError
+from simclr.models.blocks import Cut, class_token_parts, first_token_only
+from simclr.models.small_resnet import SmallResNet
 
 IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 REPLAYED = {key: TINY[key] for key in ("batch_size", "precision", "device")}
@@ -83,7 +83,7 @@ def test_each_view_is_made_once_and_trained_on_in_every_pass(run, monkeypatch):
 
 def test_no_image_meets_itself_in_a_replayed_batch():
     rows, world = torch.arange(8.0), World(torch.device("cpu"))
-    fresh = Batches(Order(np.arange(8), 4, 0), lambda order: (rows[at] for at in order), rows)
+    fresh = Batches(Sampler(np.arange(8), 4, 0), lambda order: (rows[at] for at in order), rows)
     replay = Replay(fresh, lambda images, *_: images, Schedule(24, None, fresh_share=0.25), 99)
     batches = list(islice(replay.after(0, world), 24))
     assert all(len(set(batch.labels.tolist())) == 4 for batch in batches)

@@ -25,9 +25,9 @@ from support import (
 )
 
 import simclr
-from simclr._data.image_set import ImageSet
-from simclr._engine.step import Step
-from simclr._errors import StoppedError, UserError
+from simclr.data.image_set import ImageSet
+from simclr.engine.step import Step
+from simclr.io.errors import StoppedError, UserError
 
 
 @pytest.mark.slow
@@ -50,7 +50,7 @@ def test_the_run_folder_is_whole_and_its_config_repeats_it(run):
 @pytest.mark.slow
 def test_the_config_of_a_timed_run_has_no_auto_and_repeats_its_schedule(shapes, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: float(next(seconds)))
-    monkeypatch.setattr("simclr._engine.run.time", clock)
+    monkeypatch.setattr("simclr.engine.run.time", clock)
     seconds = itertools.count()
     timed = {"max_minutes": 1, "log_every_n_steps": 1, "monitor.patience": 99}
     first = simclr.pretrain([TINY, timed], data=shapes)
@@ -186,7 +186,7 @@ def test_a_time_budget_is_kept(shapes, monkeypatch):
         return train(*arguments)
 
     monkeypatch.setattr(Step, "__call__", taking_seven_seconds)
-    monkeypatch.setattr("simclr._engine.run.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("simclr.engine.run.time", SimpleNamespace(monotonic=lambda: now[0]))
     run = simclr.pretrain(TINY, data=shapes, max_minutes=1)
     content = saved(run / "encoder.pt")
     assert (content["step"], content["seconds"]) == (10, 63)  # the first to start after the minute

@@ -13,16 +13,16 @@ from support import call, metrics, results, saved, weights_of
 
 import simclr
 from feature_eval import (
-    _feature_cache,
     distill_classifier,
     extract_features,
     fine_tune,
     fit_classifier,
     linear_probe,
 )
-from simclr._fingerprints import fingerprint
-from simclr._models import weights
-from simclr._models.architecture import Architecture
+from feature_eval.core import feature_cache as _feature_cache
+from simclr.io.fingerprints import fingerprint
+from simclr.models import weights
+from simclr.models.architecture import Architecture
 
 STORED = Path(__file__).with_name("format-1")
 

@@ -116,7 +116,7 @@ def cut_down(name, arguments, public):
 @pytest.mark.slow
 def test_the_commands_and_snippets_of_the_guides_run(run, monkeypatch):
     # A moment's training leaves a student near ties, which any rounding tips.
-    monkeypatch.setattr("feature_eval._int8._MOST_CHANGED", 20)
+    monkeypatch.setattr("feature_eval.prediction.int8._MOST_CHANGED", 20)
     write_the_guides_folders()
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     guides = re.findall(r"\]\((docs/.*?)\)", readme.split("| guide |")[1].split("\n\n")[0])
@@ -161,8 +161,8 @@ def test_the_wheel_runs_in_an_empty_folder():
     finish(start("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source"))
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
         wheel.extractall("site")
-        shipped = {"simclr/py.typed", "feature_eval/py.typed", "feature_eval/_report/style.css"}
-        assert shipped | {"simclr/_data/bundled/LICENSE"} <= set(wheel.namelist())
+        shipped = {"simclr/py.typed", "feature_eval/py.typed", "feature_eval/reporting/style.css"}
+        assert shipped | {"simclr/ingest/bundled/LICENSE"} <= set(wheel.namelist())
     Path("empty").mkdir()
     # Without the site module, an editable install of the checkout cannot stand in for the wheel.
     paths = f"{Path('site').resolve()}:{sysconfig.get_path('purelib')}"

@@ -8,9 +8,9 @@ from originals import bands, corners, cut, rows_of, stained, write_scene, write_
 from PIL import Image
 from support import call
 
-from simclr._errors import UserError
-from simclr._slides.heatmap import legend_for
-from simclr._slides.maps import Maps
+from simclr.io.errors import UserError
+from simclr.slides.heatmap import legend_for
+from simclr.slides.maps import Maps
 
 TURNED = rasterio.Affine(8, 6, 500_000, 6, -8, 4_600_000)
 

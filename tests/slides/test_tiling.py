@@ -23,9 +23,9 @@ from support import (
 )
 
 import simclr
-from simclr._errors import UserError
-from simclr._slides.slide import Slide
-from simclr._slides.tile_folder import tile_side
+from simclr.io.errors import UserError
+from simclr.slides.slide import Slide
+from simclr.slides.tile_folder import tile_side
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 
@@ -118,7 +118,7 @@ def test_folders_give_labels_splits_and_names_of_their_own():
     ]
     images = open_source(shutil.move("in/out", "moved") + "/tiles.csv", valid_size=0)
     assert class_names(images) == [row["label"] for row in rows]
-    assert images.catalog.groups == [row["group"] for row in rows]
+    assert images.manifest.groups == [row["group"] for row in rows]
     assert images.splits.test.tolist() == [0, 1, 2, 3]
 
 
@@ -267,7 +267,7 @@ def test_scenes_without_a_transform(capsys):
 
 
 def test_a_missing_library_names_its_extra(monkeypatch, capsys):
-    monkeypatch.delitem(sys.modules, "simclr._slides.slide")
+    monkeypatch.delitem(sys.modules, "simclr.slides.slide")
     monkeypatch.setitem(sys.modules, "openslide", None)
     assert '".[slides]"' in refused(capsys, write_slide("a.svs", stained(32, 32)))
 

@@ -1,9 +1,0 @@
-"""Estimators: the ways to fit a head on frozen features."""
-
-from feature_eval._estimators.estimator import LinearEstimator
-from feature_eval._estimators.lbfgs import Lbfgs
-from feature_eval._estimators.lda import Lda
-from feature_eval._estimators.sgd import Sgd
-
-# The values of the setting `solver`.
-SOLVERS: dict[str, type[LinearEstimator]] = {"lbfgs": Lbfgs, "sgd": Sgd, "lda": Lda}

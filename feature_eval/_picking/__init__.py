@@ -1,1 +1,0 @@
-"""Picking images to label: the choice, the files and their contact sheets."""

@@ -1,0 +1,1 @@
+"""Looks into data and classifiers: heat maps, suspect labels, and images worth labelling."""

@@ -1,0 +1,1 @@
+"""What every evaluation shares: labelled data, features, classifiers and results."""

@@ -1,0 +1,167 @@
+"""Classifier: encoders and a head, which predict, save, load and export as one."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from torch import Tensor, nn
+
+from feature_eval.core.head import Head, read_model_file
+from feature_eval.core.inputs import with_fixed_size
+from feature_eval.core.novelty import Novelty
+from feature_eval.core.tasks.task import Columns
+from simclr.config.dataset import DatasetSettings
+from simclr.exporters.exporter import write_export
+from simclr.io.console import say, some
+from simclr.io.errors import UserError
+from simclr.io.fingerprints import fingerprint
+from simclr.io.run_folder import RunFolder
+from simclr.io.tensor_files import save_tensors
+from simclr.models.encoder import Encoder, embed_readable
+from simclr.models.loading import adjusted
+from simclr.models.state_dict import with_shared_copies
+from simclr.models.weights import Weights
+
+OK, UNFAMILIAR, UNREADABLE = "ok", "unfamiliar", "unreadable"
+
+
+@dataclass(frozen=True, repr=False)
+class Classifier:
+    """What a probe, a fine-tune, a fit or a student saves. Several threads may share one."""
+
+    weights: Weights
+    head: Head
+    novelty: Novelty | None = None  # a regressor has none, nor has one from an earlier release
+    scored_head: Head | None = None  # as it was before it was fitted on its test labels too
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], dataset: DatasetSettings) -> Self:
+        """Opens a saved one. Any preprocessing that `dataset` states replaces its own."""
+        name = os.fspath(folder)
+        path, content = read_model_file(name)
+        head = Head.from_content(content, name)
+        if "backbone" not in content:
+            raise UserError(
+                f"{name} was fitted on feature files, so it holds no encoder. Fit it again with "
+                "--ckpt, or score it on features with score_only=true."
+            )
+        weights = adjusted(Weights.from_content(content, str(path)), dataset)
+        scored = Head.from_content(content["scored"], name) if "scored" in content else None
+        return cls(with_fixed_size(weights), head, Novelty.from_content(content), scored)
+
+    def to_content(self) -> dict[str, Any]:
+        weights = replace(self.weights, backbone=with_shared_copies(self.weights.backbone))
+        return weights.to_content() | self.beside_weights()
+
+    def beside_weights(self) -> dict[str, Any]:
+        """What a model.pt holds beyond an encoder.pt."""
+        novelty = self.novelty.to_content() if self.novelty else {}
+        scored = {"scored": self.scored_head.to_content()} if self.scored_head else {}
+        return self.head.to_content() | novelty | scored
+
+    def as_scored(self) -> Self:
+        """The classifier that its test images can judge."""
+        return replace(self, head=self.scored_head or self.head, scored_head=None)
+
+    def digest(self) -> str:
+        head = self.head
+        return fingerprint(
+            self.weights.digest(), head.weight.numpy(), head.bias.numpy(), *self.classes
+        )
+
+    def save(self, folder: Path) -> None:
+        save_tensors(self.to_content(), RunFolder(folder).model)
+
+    def export(self, path: Path, rewrite: Callable[[Path], str] | None = None) -> None:
+        """Writes an ONNX file that gives, for decoded images, what `predict` gives."""
+        head = OnnxHead(self.head, self.novelty)
+        metadata = {"task": self.head.task.name, "classes": json.dumps(self.classes)}
+        write_export(self.weights, "onnx", path, head, metadata, rewrite)
+        classes = f", of {some(self.classes, 10)}" if self.classes else ""
+        say(f"Its outputs are `features` and `{head.output_name}`{classes}.")
+        if self.novelty:
+            say("The last is `novelty`, which is above 1 for an unfamiliar image.")
+        if self.head.query is not None:
+            say("It was fitted on whole groups: give it the images of one group as one batch.")
+
+    def __repr__(self) -> str:
+        return f"Classifier({self.weights.origin}: {self.head.task})"
+
+    @property
+    def classes(self) -> list[str]:
+        """The names, in the order of the outputs. Regression has none."""
+        return list(self.head.task.classes)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.weights)
+
+    def probabilities(self, images: Any) -> Tensor:
+        """[N, classes], for a folder, or one or many paths, PIL images or arrays."""
+        if not self.classes:
+            raise UserError("this model regresses a value. Call predict, and read `value`.")
+        return self.head.task.activate(self.head(self.encoder.embed(images)))
+
+    def predict(
+        self, images: Any, *, top_k: int = 1, all_scores: bool = False
+    ) -> list[dict[str, Any]]:
+        """A dict for each image, with the columns that the command `predict` writes."""
+        if top_k < 1:
+            raise UserError(f"top_k is {top_k}. Give 1 or more.")
+        features, names, errors = embed_readable(self.encoder, images)
+        is_readable = ~np.isin(np.arange(len(names)), list(errors))
+        outputs = self.head(features)
+        columns = {
+            "path": names,
+            **with_gaps(self.head.task.columns(outputs, top_k, all_scores), is_readable),
+            **status_columns(self.novelties(features, outputs), is_readable),
+        }
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def novelties(self, features: Tensor, outputs: Tensor) -> np.ndarray:
+        """Each image's novelty, or NaN if this classifier cannot tell."""
+        if not self.novelty:
+            return np.full(len(features), np.nan)
+        return self.novelty(features, self.head.task.confidence(outputs)).double().numpy()
+
+
+class OnnxHead(nn.Module):
+    """Maps features to probabilities or values. A head for groups takes them as one group."""
+
+    def __init__(self, head: Head, novelty: Novelty | None) -> None:
+        super().__init__()
+        self.novelty = novelty
+        self.head, name = head, "probabilities" if head.task.classes else "value"
+        self.output_name = name if head.query is None else f"group_{name}"
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        task, found = self.head.task, {}
+        if self.novelty:
+            found["novelty"] = self.novelty(features, task.confidence(self.head(features)))
+        if self.head.query is not None:
+            features = features.double()
+            features = (self.head.query.double() @ features.T).softmax(dim=1) @ features
+        return {self.output_name: task.activate(self.head(features)), **found}
+
+
+def with_gaps(columns: Columns, is_readable: np.ndarray) -> Columns:
+    """Columns of the readable images, with None for each of the others."""
+
+    def spread(values: list[Any]) -> list[Any]:
+        remaining = iter(values)
+        return [next(remaining) if is_there else None for is_there in is_readable.tolist()]
+
+    return {name: spread(values) for name, values in columns.items()}
+
+
+def status_columns(novelties: np.ndarray, is_readable: np.ndarray) -> Columns:
+    """`status` and `novelty`, given the novelties of the readable images."""
+    statuses = np.full(len(is_readable), UNREADABLE, object)
+    statuses[is_readable] = np.where(novelties > 1, UNFAMILIAR, OK)
+    known = [None if np.isnan(each) else round(each, 4) for each in novelties.tolist()]
+    return {"status": statuses.tolist(), **with_gaps({"novelty": known}, is_readable)}

@@ -1,0 +1,107 @@
+"""The decision: shifts a head's bias, so that it favours rare classes or catches enough of one.
+
+It lives in the head, so `predict`, Python and ONNX all take the likeliest class, and agree.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval.core.eval_data import EvalData, Folds
+from feature_eval.core.head import Head
+from feature_eval.core.result import Result
+from feature_eval.core.settings import DecisionSettings
+from simclr.io.console import some
+from simclr.io.errors import UserError
+
+_RISK = 0.05  # that the true recall is below the target
+
+
+def noted_in(result: Result, head: Head) -> Result:
+    """The result, saying what its head favours."""
+    return result.with_details(decision=head.decision) if head.decision else result
+
+
+def check_target(settings: DecisionSettings, data: EvalData, folds: Folds) -> None:
+    """Refuses a target that no threshold can be found for. Call it before any long work."""
+    if not settings.target_class:
+        return
+    if settings.target_class not in data.task.classes:
+        raise UserError(
+            f"target_class is {settings.target_class}, and the classes are "
+            f"{some(data.task.classes, 10)}. Name one of them."
+        )
+    if not can_decide(settings, data, folds):
+        raise UserError(f"{_too_few(settings, data, folds)}. Add labels, or drop target_class.")
+
+
+def can_decide(settings: DecisionSettings, data: EvalData, folds: Folds) -> bool:
+    return _held_out_positives(settings, data, folds) >= 2
+
+
+def decide(
+    head: Head, settings: DecisionSettings, data: EvalData, folds: Folds, outputs: Tensor | None
+) -> Head:
+    """The head with its bias shifted. `outputs` are its calibrated logits on the held-out rows."""
+    if not settings.shifts_decision:
+        return head
+    shift = torch.zeros(data.task.width)
+    details = settings.model_dump(include={"class_weights", "target_class", "target_recall"})
+    if settings.class_weights == "balanced":
+        counts = torch.from_numpy(np.bincount(data.targets[data.train], minlength=len(shift)))
+        shift -= (counts / counts.max()).log().nan_to_num(neginf=0)
+    if not (settings.target_class and settings.target_recall):
+        return replace(head, bias=head.bias + shift, decision=details)
+    check_target(settings, data, folds)
+    assert outputs is not None
+    target = data.task.classes.index(settings.target_class)
+    own = margins_of(outputs + shift, target)[data.targets[folds.held_out] == target]
+    count = _held_out_positives(settings, data, folds)
+    shift[target] += max(0.0, -_lower_limit(own, count, settings.target_recall))
+    details["threshold"] = round(float(torch.sigmoid(-shift[target])), 6)
+    if count < _needed(settings.target_recall):
+        details["doubt"] = f"{_too_few(settings, data, folds)}, so the threshold is an estimate"
+    return replace(head, bias=head.bias + shift, decision=details)
+
+
+def margins_of(logits: Tensor, target: int) -> np.ndarray:
+    """By how much one class leads the best of the others. It is called where that is above 0."""
+    others = logits.index_fill(1, torch.tensor([target]), -math.inf).amax(dim=1)
+    return (logits[:, target] - others).double().numpy()
+
+
+def _lower_limit(margins: np.ndarray, count: int, recall: float) -> float:
+    """What a share `recall` of new margins exceed, but for _RISK. `count` are independent."""
+    from scipy.optimize import brentq
+    from scipy.stats import beta, nct, norm
+
+    if count >= _needed(recall):
+        # The share of all margins that lies below the k-th lowest of ours has a beta distribution.
+        rank = brentq(lambda k: beta.sf(1 - recall, k, count + 1 - k) - _RISK, 1e-3, count + 0.999)
+        return float(np.quantile(margins, rank / (count + 1), method="weibull"))
+    factor = nct.ppf(1 - _RISK, count - 1, norm.ppf(recall) * count**0.5) / count**0.5
+    return float(min(margins.min(), margins.mean() - factor * margins.std(ddof=1)))
+
+
+def _needed(recall: float) -> int:
+    """The fewest held-out images whose lowest margin is such a limit."""
+    return math.ceil(math.log(_RISK) / math.log(recall))
+
+
+def _held_out_positives(settings: DecisionSettings, data: EvalData, folds: Folds) -> int:
+    """The images or groups of the target class that can show its recall."""
+    rows = np.unique(folds.held_out) if folds.pairs else data.train[:0]
+    rows = rows[data.targets[rows] == data.task.classes.index(str(settings.target_class))]
+    return len(np.unique(data.independent_units(rows))) if len(rows) else 0
+
+
+def _too_few(settings: DecisionSettings, data: EvalData, folds: Folds) -> str:
+    assert settings.target_recall
+    return (
+        f"to promise a recall of {100 * settings.target_recall:g}%, at least "
+        f"{_needed(settings.target_recall):,} labelled images of {settings.target_class} are "
+        f"needed among the held-out ones, and it had {_held_out_positives(settings, data, folds):,}"
+    )

@@ -1,0 +1,273 @@
+"""Writes and reads feature files: ours, and any with `features` and `targets`."""
+
+import csv
+import io
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval.core.eval_data import EvalData, group_numbers
+from feature_eval.core.features import FixedFeatures
+from feature_eval.core.head import Head
+from feature_eval.core.leakage import Identities
+from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.regression import Regression
+from feature_eval.core.tasks.task import Columns, Task
+from simclr.config.dataset import DatasetSettings
+from simclr.data.sketches import WORDS, resembles
+from simclr.ingest.labels import SEPARATOR
+from simclr.io.console import some
+from simclr.io.errors import UserError, first_line
+from simclr.io.files import atomic, read_text, unescape_formula, write_csv
+from simclr.io.tensor_files import FORMAT, check_version, load_tensors, save_tensors
+from simclr.manifest import hash64
+
+Contents = dict[str, dict[str, Any]]  # by split
+Writers = dict[Path, Callable[[Path, Contents], None]]  # each writes its file to any path given
+
+
+class FeatureFile(NamedTuple):
+    """One split's features, and what its file says of each row."""
+
+    features: Tensor  # [N, D], memory-mapped
+    targets: np.ndarray
+    task: Task
+    encoder: str | None  # tells apart the encoders that wrote our files
+    groups: list[str] | None
+    bags: list[str] | None  # what `level=group` pools, where that is finer than the groups
+    source: str | None  # the same in the files that one call wrote
+    identities: Identities
+    is_pretrained: np.ndarray | None
+    widths: tuple[int, ...]  # of each encoder, if several were joined
+
+
+def place_columns(groups: list[str] | None, positions: np.ndarray | None) -> Columns:
+    """The columns `group`, `x` and `y` of a list of images, as far as they are known."""
+    if groups is None or positions is None:
+        return {} if groups is None else {"group": groups}
+    x, y = (list(map(_coordinate, each)) for each in positions.T.tolist())
+    return {"group": groups, "x": x, "y": y}
+
+
+def _coordinate(value: float) -> float | str:
+    return "" if np.isnan(value) else int(value) if value.is_integer() else value
+
+
+def split_writers(form: str, folder: Path, splits: Iterable[str], task: Task) -> Writers:
+    """A .pt file for each split, or a .npy and a .csv."""
+    kinds: dict[str, Callable[..., None]] = {"npy": _write_array, "csv": partial(_write_list, task)}
+    return {
+        folder / f"{split}.{suffix}": partial(write, split)
+        for split in splits
+        for suffix, write in (kinds if form == "npy" else {"pt": _write_tensors}).items()
+    }
+
+
+def _write_tensors(split: str, path: Path, contents: Contents) -> None:
+    save_tensors(FORMAT | contents[split], path)
+
+
+def _write_array(split: str, path: Path, contents: Contents) -> None:
+    with atomic(path) as draft, draft.open("wb") as file:
+        np.save(file, contents[split]["features"].numpy())
+
+
+def _write_list(task: Task, split: str, path: Path, contents: Contents) -> None:
+    content = contents[split]
+    positions = None if content["positions"] is None else content["positions"].numpy()
+    columns = {"path": content["paths"], task.column: task.cells(content["targets"].numpy())}
+    columns |= place_columns(content["groups"], positions)
+    if content["bags"] != content["groups"]:
+        columns["bag"] = content["bags"]
+    write_csv(path, list(columns), zip(*columns.values(), strict=True))
+
+
+def open_feature_files(
+    train_path: Path | None,
+    test_path: Path,
+    kind: type[Task],
+    settings: DatasetSettings,
+    head: Head | None,
+) -> tuple[FixedFeatures, EvalData]:
+    """Opens a training and a test file as one source, with the training file's rows first."""
+    uses_groups = settings.groups != "none"
+    test = read_features(test_path.expanduser(), kind, uses_groups)
+    nobody = Identities(*(column[:0] for column in test.identities))
+    train = test._replace(targets=test.targets[:0], groups=None, bags=None, identities=nobody)
+    if train_path:
+        train = read_features(train_path.expanduser(), kind, uses_groups)
+        _check_pair(train, test, f"{train_path} and {test_path}")
+        if kind is Classification and settings.label_separator != "none":
+            _refuse_label_sets(train.task.classes, train_path)
+    files, count = (train, test), len(train.targets)
+    task = kind(list(dict.fromkeys(train.task.classes + test.task.classes)))
+    targets = np.concatenate([task.convert_targets(file.targets, file.task) for file in files])
+    rows, labelled = np.arange(len(targets)), np.flatnonzero(task.is_labelled(targets))
+    data = EvalData(
+        task, targets, labelled[labelled < count], rows[:0], labelled[labelled >= count]
+    )
+    if not len(data.test):
+        raise UserError(f"{test_path} has no labels. Extract the features of labelled images.")
+    data = replace(data, unlabeled=np.setdiff1d(rows[:count], data.train))
+    if train.groups or test.groups:
+        blank = {id(file): [""] * len(file.targets) for file in files}
+        groups = [name for file in files for name in file.groups or blank[id(file)]]
+        bags = [name for file in files for name in file.bags or file.groups or blank[id(file)]]
+        data = replace(data, groups=group_numbers(groups), bag_names=bags)
+    if test.is_pretrained is not None:
+        data = replace(data, is_pretrained=np.pad(test.is_pretrained, (count, 0)))
+    identities = _joined_identities(train, test)
+    with_head = identities.seen_by(head.history) if head else identities
+    data = replace(data, identities=with_head, encoder_saw_label=identities.model_saw_label)
+    data = replace(data, has_pixels=bool(test.source))
+    blocks = [(rows[:count], train.features), (rows[count:], test.features)]
+    widths = train.widths or (train.features.shape[1],)
+    return FixedFeatures(blocks, widths), data.without_leaks(has_train_split=bool(train_path))
+
+
+def _joined_identities(train: FeatureFile, test: FeatureFile) -> Identities:
+    """Those of both files' rows. Families are known within a source, and sketches go between."""
+    first, second = train.identities, test.identities
+    if train.source != test.source:
+        second = second._replace(resembles_fitted=resembles(second.sketches, first.sketches))
+    return Identities(*map(np.concatenate, zip(first, second, strict=True)))
+
+
+def _refuse_label_sets(classes: list[str], path: Path) -> None:
+    if sets := [name for name in classes if SEPARATOR in name]:
+        raise UserError(
+            f"{path} has labels such as {sets[0]}, which list several classes. Set "
+            "task=multilabel, or dataset.label_separator=none if that is the name of one."
+        )
+
+
+def _check_pair(train: FeatureFile, test: FeatureFile, both: str) -> None:
+    first, second = train.features.shape[1], test.features.shape[1]
+    if first != second:
+        raise UserError(
+            f"{both} have {first} features a row and {second}. Extract both with one encoder."
+        )
+    if train.encoder and test.encoder and train.encoder != test.encoder:
+        raise UserError(
+            f"{both} come from different weights or preprocessing. Extract both with one encoder."
+        )
+    ours, theirs = set(train.task.classes), set(test.task.classes)
+    if ours and theirs and not ours & theirs:
+        raise UserError(
+            f"{both} have no class in common. Give both the same `classes`, or neither."
+        )
+    if divided := sorted({*(train.groups or ())} & {*(test.groups or ())} - {""}):
+        raise UserError(
+            f"{both} share the groups {some(divided)}, which would inflate the score. Move each "
+            "group into one file. If only their names are alike, set dataset.groups=none."
+        )
+
+
+def read_features(path: Path, kind: type[Task], uses_groups: bool = True) -> FeatureFile:
+    content = (
+        _read_numpy(path, uses_groups)
+        if path.suffix in (".npy", ".npz")
+        else load_tensors(path, True)
+    )
+    if not isinstance(content, Mapping) or not {"features", "targets"} <= content.keys():
+        raise UserError(f"{path} lacks `features` or `targets`. Save both, under those names.")
+    check_version(content, path)
+    try:
+        features, targets = (
+            torch.as_tensor(content["features"]).detach(),
+            _array(content["targets"]),
+        )
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"{path}: {first_line(error)}. Save plain numeric arrays.") from error
+    are_rows = targets.ndim in (1, 2) and targets.shape[:1] == features.shape[:1]
+    if features.ndim != 2 or not features.numel() or not are_rows:
+        raise UserError(
+            f"{path} has features of shape {list(features.shape)} and targets of shape "
+            f"{list(targets.shape)}. They must be [N, D] and [N] or [N, classes], with N at "
+            "least 1."
+        )
+    if not all(piece.isfinite().all() for piece in features.split(4096)):
+        raise UserError(f"{path} has features that are NaN or infinite. Extract them again.")
+    names = [] if content.get("classes") is None else list(map(str, content["classes"]))
+    task, targets = kind.from_values(targets, names, str(path))
+    groups, bags = (
+        _group_names(content.get(key), len(targets), path) if uses_groups else None
+        for key in ("groups", "bags")
+    )
+    pretrained = None if content.get("pretrained") is None else np.asarray(content["pretrained"])
+    encoder, widths = content.get("encoder"), tuple(content.get("widths", ()))
+    about = content.get("source"), _identities_in(content, features), pretrained, widths
+    return FeatureFile(features, targets, task, encoder, groups, bags, *about)
+
+
+def _identities_in(content: Mapping[str, Any], features: Tensor) -> Identities:
+    """What a file says of its images. Without digests, equal features stand for equal images."""
+    if (digests := content.get("digests")) is None:
+        rows = (row for piece in features.split(4096) for row in piece.float().numpy())
+        digests = np.fromiter((hash64(row.tobytes()) for row in rows), np.uint64).view(np.int64)
+    digests = np.asarray(digests)
+    pixels = np.asarray(content.get("pixel_digests", digests))
+    sketches = np.asarray(content.get("sketches", np.zeros((len(digests), WORDS), np.int64)))
+    families = np.asarray(content.get("families", pixels))
+    identities = Identities.of(families, np.stack([digests, pixels], axis=1), sketches)
+    return identities._replace(is_fitted=np.asarray(content.get("fitted", identities.is_fitted)))
+
+
+def _group_names(groups: Any, count: int, path: Path) -> list[str] | None:
+    if groups is None:
+        return None
+    groups = groups.tolist() if isinstance(groups, Tensor | np.ndarray) else groups
+    if not isinstance(groups, list | tuple) or len(groups) != count:
+        raise _unusable_groups(path)
+    return ["" if name is None or name != name else str(name) for name in groups]
+
+
+def _unusable_groups(path: Path) -> UserError:
+    return UserError(
+        f"`groups` in {path} is not a number or a str for each row. Save it so, or set "
+        "dataset.groups=none to do without."
+    )
+
+
+def _array(values: Any) -> np.ndarray:
+    array = values.detach().numpy() if isinstance(values, Tensor) else np.asarray(values)
+    if array.dtype.kind not in "biufSU":
+        raise TypeError("the targets are not all numbers or all names")
+    return array.astype(str) if array.dtype.kind == "S" else array
+
+
+def _read_numpy(path: Path, uses_groups: bool) -> dict[str, Any]:
+    try:
+        content = np.load(path, mmap_mode="c", allow_pickle=False)
+        if not isinstance(content, np.ndarray):
+            found = {x: content[x] for x in ("features", "targets", "classes") if x in content}
+            if uses_groups and "groups" in content:
+                found["groups"] = []
+                with suppress(ValueError):  # Python objects, which only a pickle can hold
+                    found["groups"] = content["groups"]
+            return found
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(f"cannot read {path}: {first_line(error)}. Check the file.") from error
+    table = path.with_suffix(".csv")
+    rows = list(csv.reader(io.StringIO(read_text(table), newline=""))) if table.is_file() else []
+    is_table = len(set(map(len, rows))) == 1 and set(rows[0][2:]) <= {"group", "x", "y", "bag"}
+    if not is_table or rows[0][:2] not in (["path", "label"], ["path", "target"]):
+        raise UserError(
+            f"{path} needs {table.name} beside it, as extract writes it: the header path,label "
+            "or path,target, perhaps with group, x, y and bag after it, then those cells for each "
+            "row of features."
+        )
+    columns = {name: list(map(unescape_formula, cells)) for name, *cells in zip(*rows, strict=True)}
+    targets = np.array(columns[rows[0][1]], str)
+    if "target" in columns:
+        targets = Regression.from_values(targets, [], str(table))[1]
+    places = {"groups": columns.get("group"), "bags": columns.get("bag")}
+    return {"features": content, "targets": targets, **places}

@@ -1,0 +1,205 @@
+"""Head: the linear layer that turns an encoder's features into a task's outputs."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval.core.examples import Bags, Examples
+from feature_eval.core.tasks import TASKS
+from feature_eval.core.tasks.calibration import Calibration
+from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.regression import Regression
+from feature_eval.core.tasks.task import Task
+from simclr.data.history import History
+from simclr.data.sketches import WORDS
+from simclr.io.console import some
+from simclr.io.errors import UserError
+from simclr.io.tensor_files import FORMAT, check_version, is_simclr_file
+from simclr.models.architecture import is_hub_name
+from simclr.models.loading import joined_names, locate, read_content
+
+
+@dataclass(frozen=True)
+class Head:
+    """A linear layer on features as they are. A head for whole groups has an attention query."""
+
+    task: Task
+    weight: Tensor  # [task.width, D]
+    bias: Tensor
+    history: History = field(default_factory=History)  # the images that it was fitted on
+    query: Tensor | None = None  # [1, D]; zeros give a group's mean
+    name: str = ""  # of its file, for messages
+    input_shape: tuple[int, int, int] | None = None  # of the encoder, where its file has one
+    decision: dict[str, Any] | None = None  # why its bias favours some classes, if it does
+
+    def __call__(self, features: Tensor) -> Tensor:
+        if self.weight.shape[1] != features.shape[1]:
+            raise self._other_width(features.shape[1])
+        # In float64, since features with a large mean would otherwise cancel against the bias.
+        outputs = torch.addmm(self.bias.double(), features.double(), self.weight.double().T)
+        return outputs.to(self.task.output_dtype)
+
+    def outputs(self, examples: Examples) -> Tensor:
+        """[N, width], with a row for each image or for each bag."""
+        if not isinstance(examples, Bags):
+            return torch.cat([self(chunk.load()) for chunk in examples.chunks()])
+        tiles, ends = examples.tiles(), np.cumsum(examples.sizes())
+        scores = TileScores.of(self, (chunk.load() for chunk in tiles.chunks()))
+        return scores.pooled(np.split(np.arange(len(tiles)), ends[:-1]))
+
+    def calibrated(self, calibration: Calibration) -> Self:
+        return replace(self, weight=self.weight * calibration.scale, bias=calibration(self.bias))
+
+    def with_classes_of(self, task: Task) -> Self:
+        """Names the rows of a head whose file names no classes, in the data's order."""
+        if self.task.classes or not task.classes:
+            return self
+        if len(self.weight) != task.width:
+            raise UserError(
+                f"the head in {self.name} has {len(self.weight)} outputs, and the data needs "
+                f"{task.width}. Give the head that was fitted for this task."
+            )
+        return replace(self, task=task)
+
+    def as_start_for(self, task: Task, width: int) -> Self:
+        """This head, checked against the data, with its rows in the order of the task's classes."""
+        theirs = self.with_classes_of(task).task
+        if theirs.name != task.name:
+            raise UserError(
+                f"the head in {self.name} is for task={theirs.name}, and this is task={task.name}. "
+                "Drop head, or set the same task."
+            )
+        if sorted(theirs.classes) != sorted(task.classes):
+            raise UserError(
+                f"the head in {self.name} is for {some(theirs.classes)}, and the data is "
+                f"for {some(task.classes)}. Drop head, or give one for these classes."
+            )
+        if self.weight.shape[1] != width:
+            raise self._other_width(width)
+        rows = [theirs.classes.index(name) for name in task.classes] or [0]
+        return replace(self, task=task, weight=self.weight[rows], bias=self.bias[rows], query=None)
+
+    def _other_width(self, width: int) -> UserError:
+        return UserError(
+            f"the head in {self.name} takes {self.weight.shape[1]} features, and there are "
+            f"{width}. Use it with the encoder that it was fitted on."
+        )
+
+    def to_content(self) -> dict[str, Any]:
+        """Its part of a model.pt."""
+        predictor = {
+            "task": self.task.name,
+            "classes": self.task.classes,
+            "weight": self.weight.contiguous(),
+            "bias": self.bias,
+            "fitted_on": torch.from_numpy(self.history.fitted_on),
+            "fitted_sketches": torch.from_numpy(self.history.fitted_sketches),
+            "decision": self.decision,
+        }
+        pooling = {} if self.query is None else {"pooling": {"query": self.query}}
+        return FORMAT | {"predictor": predictor} | pooling
+
+    @classmethod
+    def from_content(cls, content: Any, name: str, task_name: str | None = None) -> Self:
+        """From a model.pt, or from an nn.Linear's state dict, whose width suggests its task."""
+        shape = query = None
+        if is_simclr_file(content):
+            check_version(content, name)
+            if "preprocessing" in content and not content.get("parts"):
+                shape = tuple(content["preprocessing"]["input_shape"])
+            query, content = content.get("pooling", {}).get("query"), content.get("predictor")
+        found = content if isinstance(content, Mapping) else {}
+        weight, bias = found.get("weight"), found.get("bias")
+        if not (
+            isinstance(weight, Tensor)
+            and isinstance(bias, Tensor)
+            and weight.ndim == 2
+            and bias.shape == weight.shape[:1]
+        ):
+            raise UserError(
+                f"{name} holds no head that predicts labels. Give the output folder of "
+                "feature_eval.linear, finetune or fit, such as runs/x/eval/linear."
+            )
+        by_width = Classification if len(weight) > 1 else Regression
+        task_name = found.get("task") or task_name or by_width.name
+        if task_name not in TASKS:
+            raise UserError(f"{name} has a head for the unknown task={task_name}. Upgrade simclr.")
+        task = TASKS[task_name](found.get("classes") or [])
+        fitted_on, sketches = (
+            np.asarray(found.get(key, ()), np.int64) for key in ("fitted_on", "fitted_sketches")
+        )
+        history = History(fitted_on, fitted_sketches=sketches.reshape(-1, WORDS))
+        decision = found.get("decision")
+        return cls(task, weight.detach(), bias.detach(), history, query, name, shape, decision)
+
+
+def read_model_file(name: str) -> tuple[Path, Any]:
+    """The file that a `--ckpt` names, and its content. A hub's model or a join has neither."""
+    is_file = not is_hub_name(name) and len(joined_names(name)) == 1
+    return read_content(locate(name)) if is_file else (Path(name), {})
+
+
+def read_head(name: str, task_name: str | None = None) -> Head:
+    """The head in an output folder or a file."""
+    return Head.from_content(read_model_file(name)[1], name, task_name)
+
+
+def head_beside(origin: str) -> Head | None:
+    """The head that is saved in one file with the weights of this origin, if there is any."""
+    content = read_model_file(origin)[1] if os.path.isfile(origin) else {}
+    has_head = is_simclr_file(content) and content.get("predictor")
+    return Head.from_content(content, origin) if has_head else None
+
+
+class TileScores(NamedTuple):
+    """What pooling needs of each tile, so that its features need not stay in memory."""
+
+    task: Task
+    outputs: Tensor  # [N, width]
+    attention_logits: Tensor | None  # [N, 1], or None from a head for single images
+
+    @classmethod
+    def of(cls, head: Head, batches: Iterable[Tensor]) -> Self:
+        outputs, logits = [], []
+        for features in batches:
+            outputs.append(head(features))
+            if head.query is not None:
+                logits.append(features.double() @ head.query.double().T)
+        return cls(head.task, torch.cat(outputs), torch.cat(logits) if logits else None)
+
+    def pooled(self, members: Iterable[np.ndarray]) -> Tensor:
+        """The outputs [groups, width], given each group's places among the tiles."""
+        places = list(map(torch.from_numpy, members))
+        if self.attention_logits is None:
+            return torch.stack([self.task.average(self.outputs[each]) for each in places])
+        order, sizes = torch.cat(places), list(map(len, places))
+        pooled = attention_pool(self.outputs[order].double(), self.attention_logits[order], sizes)
+        return pooled.to(self.outputs.dtype)
+
+    def attention(self, members: Iterable[np.ndarray]) -> np.ndarray:
+        """Each tile's weight in its group, where an even share is 1."""
+        assert self.attention_logits is not None
+        weights = np.empty(len(self.outputs))
+        for places in members:
+            weights[places] = len(places) * self.attention_logits[places, 0].softmax(dim=0).numpy()
+        return weights
+
+
+def attention_pool(outputs: Tensor, logits: Tensor, sizes: list[int]) -> Tensor:
+    """The softmax-weighted mean of outputs [N, ...] in each of the groups that follow one another.
+
+    A head is linear, so this is its output on the weighted mean of the group's features.
+    """
+    owners = torch.repeat_interleave(torch.tensor(sizes)).to(outputs.device)
+    zeros = logits.new_zeros(len(sizes), *logits.shape[1:])
+    index = owners.view(-1, *[1] * (logits.ndim - 1)).expand_as(logits)
+    most = zeros.scatter_reduce(0, index, logits.detach(), "amax", include_self=False)
+    weights = (logits - most[owners]).clamp(min=-40).exp()  # a CPU is slow on denormals
+    sums = outputs.new_zeros(len(sizes), *outputs.shape[1:]).index_add(0, owners, weights * outputs)
+    return sums / zeros.index_add(0, owners, weights)

@@ -1,0 +1,216 @@
+"""Opens the encoders and the images that a call names."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
+
+import torch
+from torch import nn
+
+from feature_eval.core.call import Call, Ckpt
+from feature_eval.core.head import Head
+from feature_eval.core.tasks import TASKS
+from feature_eval.core.tasks.classification import Classification
+from simclr.config.dataset import DatasetSettings
+from simclr.config.fields import if_auto
+from simclr.data.auto_preprocessing import open_for_training
+from simclr.data.history import History
+from simclr.data.image_set import ImageSet
+from simclr.ingest.dispatch import with_absolute_paths
+from simclr.ingest.labels import refuse_label_sets
+from simclr.io.console import notice, transcript, warn
+from simclr.io.errors import UserError
+from simclr.manifest import Manifest
+from simclr.models.architecture import CUSTOM, Architecture
+from simclr.models.encoder import Encoder
+from simclr.models.inspection import device_of, in_eval_mode
+from simclr.models.loading import adjusted
+from simclr.models.state_dict import state_of
+from simclr.models.weights import UNLISTED_LABELS, Weights
+from simclr.training.inputs import DataSource, EncoderSource
+
+LabelReader = Callable[[Manifest], Manifest]
+LARGEST_SIDE = 224  # of images for a module that states no size
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Encoders, each with its input settled, and the images as the first one sees them."""
+
+    encoders: list[EncoderSource]
+    source: DataSource
+    images: ImageSet
+    history: History  # the images that they, or a head on them, were trained on
+    warnings: list[str]  # given while they were opened
+
+    def images_for(self, encoder: EncoderSource) -> ImageSet:
+        if encoder.weights.preprocessing == self.images.preprocessing:
+            return self.images
+        return self.source.images(self.images.manifest, encoder.weights.preprocessing)
+
+
+def open_encoder(call: Call, ckpt: Ckpt, dataset: DatasetSettings) -> EncoderSource:
+    """Opens what `--ckpt` names, or wraps a module from Python."""
+    if isinstance(ckpt, str | Encoder):
+        return EncoderSource.open(ckpt, dataset)
+    name = type(ckpt).__name__
+    if "dataset.source" not in call.layer:
+        raise UserError(f"your {name} comes with no data. Give the images as data.")
+    stated = dataset.updated(mean=if_auto(dataset.mean, [0.0]), std=if_auto(dataset.std, [1.0]))
+    source = choose_source(call, stated, [])
+    images = open_for_training(source.manifest(), source.settings, LARGEST_SIDE, None)
+    notice(
+        f"your {name} gets images of {images.preprocessing}. To change that, set "
+        "dataset.input_shape, dataset.mean and dataset.std. For a module that simclr.pretrain "
+        "trained, give simclr.load_encoder(run, model=module) instead."
+    )
+    architecture = Architecture(CUSTOM, images.preprocessing.input_shape[2])
+    weights = Weights(architecture, images.preprocessing, state_of(ckpt), origin=name, module=ckpt)
+    return EncoderSource(name, weights, None)
+
+
+def choose_source(
+    call: Call,
+    dataset: DatasetSettings,
+    encoders: Sequence[EncoderSource],
+    head: Head | None = None,
+) -> DataSource:
+    """The data that the call names, or else that of the first encoder that has any.
+
+    A test split that it makes avoids the images that the encoders or the head were trained on.
+    """
+    source = DataSource(with_absolute_paths(dataset), call.python_data)
+    if encoders:
+        source = DataSource.choose(
+            dataset, call.layer, call.python_data, encoder_with_data(encoders)
+        )
+    return replace(
+        source, recorded_splits=source.recorded_splits._replace(history=_history(encoders, head))
+    )
+
+
+def _history(encoders: Sequence[EncoderSource], head: Head | None) -> History:
+    start = head.history if head else History()
+    return reduce(or_, (each.weights.history for each in encoders), start)
+
+
+def encoder_with_data(encoders: Sequence[EncoderSource]) -> EncoderSource:
+    """The encoder whose data and split a command uses by default."""
+    return next((x for x in encoders if "dataset.source" in x.weights.settings), encoders[0])
+
+
+def labels_for(task: str, dataset: DatasetSettings) -> LabelReader:
+    """Reads a source's labels as the task takes them."""
+
+    def read(manifest: Manifest) -> Manifest:
+        if task == Classification.name:
+            refuse_label_sets(manifest, dataset)
+        return TASKS[task].read_labels(manifest)
+
+    return read
+
+
+def no_labels(manifest: Manifest) -> Manifest:
+    return replace(manifest, labels=None, targets=None, label_sets=None, splits=None)
+
+
+def open_inputs(
+    encoders: Sequence[EncoderSource],
+    source: DataSource,
+    read_labels: LabelReader,
+    device: torch.device,
+    *,
+    head: Head | None = None,
+    may_adapt_input: bool = True,
+) -> Inputs:
+    """Opens the images for frozen encoders.
+
+    `may_adapt_input` lets an encoder's input follow these images, which a saved model's must not.
+    """
+    with collecting_warnings() as warnings:
+        manifest = read_labels(source.manifest())
+        _warn_of_unlisted_labels(encoders, manifest)
+        encoders = [
+            with_input_size(each, source, manifest, device, head, may_adapt_input)
+            for each in encoders
+        ]
+        images = source.images(manifest, encoders[0].weights.preprocessing)
+    source.show(images)
+    return Inputs(encoders, source, images, _history(encoders, head), warnings)
+
+
+def open_inputs_to_train(
+    encoders: Sequence[EncoderSource],
+    source: DataSource,
+    read_labels: LabelReader,
+    device: torch.device,
+    largest_side: int,
+    start: EncoderSource | None = None,
+) -> Inputs:
+    """Opens the images for a network that is to be trained, from `start` or from nothing."""
+    with collecting_warnings() as warnings:
+        manifest = read_labels(source.manifest())
+        _warn_of_unlisted_labels(encoders, manifest)
+        inherited = (
+            with_input_size(start, source, manifest, device).single().preprocessing
+            if start
+            else None
+        )
+        images = open_for_training(
+            manifest, source.settings, largest_side, inherited, source.recorded_splits
+        )
+    source.show(images)
+    return Inputs(list(encoders), source, images, _history(encoders, None), warnings)
+
+
+def _warn_of_unlisted_labels(encoders: Sequence[EncoderSource], manifest: Manifest) -> None:
+    if all(each is None for each in (manifest.labels, manifest.targets, manifest.label_sets)):
+        return
+    for encoder in encoders:
+        if any(UNLISTED_LABELS in x.settings for x in (encoder.weights, *encoder.weights.parts)):
+            warn(
+                f"{encoder.name} comes from an export of an encoder that was trained on labelled "
+                "images, which it does not list. If any are among these, the scores are too high. "
+                "Its run folder lists them, and keeps them out."
+            )
+
+
+def with_input_size(
+    encoder: EncoderSource,
+    source: DataSource,
+    manifest: Manifest,
+    device: torch.device,
+    head: Head | None = None,
+    may_adapt_input: bool = True,
+) -> EncoderSource:
+    """Settles an encoder's input. A public one takes the size that a head was fitted at, if any."""
+    weights, settings = encoder.weights, source.settings
+    if head and head.input_shape and weights.is_public and settings.input_shape == "auto":
+        weights = with_fixed_size(adjusted(weights, settings.updated(input_shape=head.input_shape)))
+    return replace(encoder, weights=source.sized(weights, manifest, device, may_adapt_input))
+
+
+def with_fixed_size(weights: Weights) -> Weights:
+    """Weights whose input size is not chosen again."""
+    return weights.mapped(lambda each: replace(each, is_size_fixed=True))
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Gives a list that holds, once the block ends, the warnings that were printed in it."""
+    warnings: list[str] = []
+    with transcript() as lines:
+        yield warnings
+    warnings += [line.removeprefix("warning: ") for line in lines if line.startswith("warning: ")]
+
+
+@contextmanager
+def restoring_modules(ckpts: Sequence[Ckpt]) -> Iterator[None]:
+    """Leaves a caller's modules in the mode and on the device that they came in."""
+    with ExitStack() as stack:
+        for module in (ckpt for ckpt in ckpts if isinstance(ckpt, nn.Module)):
+            stack.enter_context(in_eval_mode(module))
+            stack.callback(module.to, device_of(module))
+        yield

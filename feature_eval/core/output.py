@@ -1,0 +1,173 @@
+"""Writes a Result to its folder, and prints it."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from feature_eval.core.result import MAJORITY, Result
+from simclr.io.console import command, say, table, warn
+from simclr.io.errors import UserError
+from simclr.io.files import atomic, refuse_existing, write_json
+from simclr.io.run_folder import RunFolder
+from simclr.io.tensor_files import FORMAT
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+RESULTS = "results.json"
+_BASELINE_NAMES = {
+    "start": "starting weights",
+    "random": "untrained network",
+    "pixels": "raw pixels",
+    "probe": "its linear probe",
+}
+_COLUMNS = {
+    "top1": "top-1",
+    "top1_interval": "95% interval",
+    "top5": "top-5",
+    "map": "mAP",
+    "f1": "macro F1",
+    "micro_f1": "micro F1",
+    "balanced_accuracy": "balanced",
+    "auroc": "AUROC",
+    "calibration_error": "calibration error",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R2",
+}
+MOST_NAMED, _MOST_NUMBERED = 40, 16  # classes in the picture of a confusion matrix
+
+# Files
+
+
+def check_out(folder: Path | None, names: Iterable[str]) -> None:
+    """Refuses an output folder that holds a training run, or any of these files."""
+    if folder is None:
+        return
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Give --out a folder.")
+    if RunFolder(folder).environment.exists():
+        raise UserError(f"{folder} holds a training run. Give --out another folder, or one in it.")
+    for name in names:
+        refuse_existing(folder / name)
+
+
+def new_csv(out: Path | None) -> Path:
+    if out is None or out.suffix.lower() != ".csv":
+        raise UserError(f"--out is {out or 'empty'}. Give it a file that ends with .csv.")
+    refuse_existing(out)
+    return out
+
+
+def save_result(folder: Path, result: Result) -> dict[str, Any]:
+    """Writes results.json and confusion.png, and returns what the first holds."""
+    if "confusion" in result.tables:
+        with atomic(folder / "confusion.png") as draft:
+            save_figure(confusion_figure(result), draft)
+    return write_results_json(folder, result.to_json())
+
+
+def write_results_json(folder: Path, figures: Mapping[str, Any]) -> dict[str, Any]:
+    content = {**FORMAT, **figures, "out": str(folder)}
+    write_json(folder / RESULTS, content)
+    return content
+
+
+# The terminal
+
+
+def print_results(title: str, results: Sequence[tuple[str, Result]]) -> None:
+    """Prints a table of named results, each above its baselines, and what to doubt in them."""
+    first, lines = results[0][1], []
+    for name, result in results:
+        lines.append((name, result))
+        for key, baseline in result.baselines.items():
+            if key != MAJORITY:
+                lines.append(
+                    (f"  {baseline_name(key, baseline)}{_cut(baseline, result)}", baseline)
+                )
+    lines.append((f"  {baseline_name(MAJORITY, first)}", first.baselines[MAJORITY]))
+    columns = [key for key in _COLUMNS if key in first.metrics or key in first.tables]
+    cells = [[name, *(_cell(result, key) for key in columns)] for name, result in lines]
+    trained = f"{first.n_train:,} training and " if first.n_train else ""
+    repeats = first.details.get("repeats")
+    draws = f"; mean ± deviation of {len(repeats)} draws" if repeats else ""
+    say(f"{title}, on {trained}{first.n_test:,} test {first.unit}{draws}")
+    say(table([["", *(_COLUMNS[key] for key in columns)], *cells]))
+    if len(results) == 1 and first.leads_with_recall:
+        say(first.recalls)
+    for name, result in results:
+        for doubt in result.doubts:
+            warn(f"{name}: {doubt}" if len(results) > 1 else doubt)
+
+
+def print_how_to_predict(folder: Path, *settings: str) -> None:
+    say(f"To label images: {predict_command(folder, *settings)}")
+
+
+def predict_command(folder: Path, *settings: str) -> str:
+    words = ("--ckpt", folder, "--data", "NEW_IMAGES", "--out", "predictions.csv", *settings)
+    return command("python", "-m", "feature_eval.predict", *words)
+
+
+def baseline_name(key: str, baseline: Result) -> str:
+    if key == MAJORITY:
+        return f"always {baseline.task.constant_answer}"
+    return str(baseline.details.get("name") or _BASELINE_NAMES[key])
+
+
+def _cut(baseline: Result, result: Result) -> str:
+    """Says where a baseline had fewer images."""
+    cuts = [f"{baseline.n_train:,} labels"] * (baseline.n_train < result.n_train)
+    cuts += [f"{baseline.n_test:,} tested"] * (baseline.n_test < result.n_test)
+    return f" ({', '.join(cuts)})" if cuts else ""
+
+
+def _cell(result: Result, key: str) -> str:
+    if key in result.tables:
+        return "{:.1f} to {:.1f}".format(*result.tables[key])
+    metrics, form = result.metrics, ".4g" if key in ("auroc", "mae", "rmse", "r2") else ".2f"
+    spread = f" ± {metrics[f'{key}_std']:{form}}" if f"{key}_std" in metrics else ""
+    return f"{metrics[key]:{form}}{spread}" if key in metrics else ""
+
+
+# Pictures
+
+
+def save_figure(figure: "Figure", file: Any) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
+        figure.savefig(file, format="png", dpi=130, bbox_inches="tight")
+
+
+def plain_label(name: str) -> str:
+    """A name that matplotlib takes as plain text."""
+    return name.encode("utf-8", "replace").decode().replace("$", r"\$")
+
+
+def short_label(name: str) -> str:
+    """A class name that fits on a chart."""
+    return plain_label(name if len(name) <= 22 else f"{name[:20]}…")
+
+
+def confusion_figure(result: Result) -> "Figure":
+    from matplotlib.figure import Figure
+
+    classes = result.task.classes
+    counts, side = np.array(result.tables["confusion"]), min(9, 3 + 0.28 * len(classes))
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+    figure = Figure((side, side))
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set(xlabel="predicted", ylabel="true")
+    if len(classes) <= MOST_NAMED:
+        names = list(map(short_label, classes))
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
+        axes.set_yticks(range(len(names)), names)
+    for (row, column), count in np.ndenumerate(counts) if len(classes) <= _MOST_NUMBERED else ():
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, str(count or ""), ha="center", va="center", color=colour, size=8)
+    return figure

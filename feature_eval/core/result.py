@@ -1,0 +1,215 @@
+"""Result: the scores, counts, baselines and caveats of one evaluation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import mean, stdev
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval.core.eval_data import EvalData, shared_groups
+from feature_eval.core.tasks.intervals import Gap, PerSampleScores, paired_gap
+from feature_eval.core.tasks.task import Task
+from simclr.io.console import some
+from simclr.models.weights import Weights
+
+MAJORITY = "majority"
+_BY_CLASS = ("per_class", "classes", "confusion", "confusion_cells")
+_OF_THE_ENCODER = ("n_test_pretrained", "level")  # counts that a baseline does not repeat
+_FEW_TEST_ROWS, _MOST_RECALLS = 30, 8
+_UNEQUAL = 2  # the largest class over the smallest
+
+
+@dataclass(frozen=True)
+class Result:
+    """What was measured on the test split. JSON, the terminal and the report are views of it."""
+
+    task: Task
+    metrics: dict[str, float]  # such as top1; with several draws of the labels, their means
+    tables: dict[str, Any]  # the interval, the figures by class and the confusion matrix
+    counts: dict[str, Any]  # n_train, n_test, and what was left out
+    per_sample: PerSampleScores
+    outputs: Tensor | None = None  # on the test rows, of the first draw
+    details: dict[str, Any] = field(default_factory=dict)  # what a command adds, such as `selected`
+    baselines: dict[str, "Result"] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()  # about the data and the encoders
+
+    @property
+    def score(self) -> float:
+        """The main metric."""
+        return self.metrics[self.task.main_metric]
+
+    @property
+    def interval(self) -> list[float] | None:
+        return self.tables.get(f"{self.task.main_metric}_interval")
+
+    @property
+    def n_train(self) -> int:
+        return int(self.counts["n_train"])
+
+    @property
+    def n_test(self) -> int:
+        return int(self.counts["n_test"])
+
+    @property
+    def unit(self) -> str:
+        return "groups" if self.counts.get("level") == "group" else "images"
+
+    def gap_to(self, other: "Result") -> Gap:
+        task = self.task
+        return paired_gap(self.per_sample, other.per_sample, task.best_score, task.worst_score)
+
+    @property
+    def beats_guessing(self) -> bool:
+        """Whether it is clearly better than the best answer that ignores the image."""
+        if "decision" not in self.details:
+            return self.gap_to(self.baselines[MAJORITY]).sign > 0
+        # It gives up accuracy on purpose, so each class counts alike. Guessing's recalls sum to 1.
+        tested = [rates for rates in self.tables["per_class"].values() if rates["n"]]
+        recalls, counts = (np.array([rates[key] for rates in tested]) for key in ("recall", "n"))
+        smoothed = (recalls / 100 * counts + 1) / (counts + 2)
+        error = np.sqrt(np.sum(smoothed * (1 - smoothed) / counts))
+        return bool(recalls.sum() / 100 - 1 > 2 * error)
+
+    @property
+    def caveats(self) -> list[str]:
+        """Sentences that a reader needs beside the score, the gravest first."""
+        return list(map(_sentence, dict.fromkeys((*self.doubts, *self.warnings))))
+
+    @property
+    def doubts(self) -> list[str]:
+        """The caveats that follow from the scores themselves."""
+        if MAJORITY not in self.baselines:
+            return []
+        task, found = self.task, []
+        if not self.beats_guessing and "decision" in self.details:
+            balanced = self.metrics["balanced_accuracy"]
+            found.append(f"its mean recall of {balanced:.1f}% is not clearly above chance")
+        elif not self.beats_guessing:
+            ours, theirs = (
+                task.score_format.format(x.score) for x in (self, self.baselines[MAJORITY])
+            )
+            found.append(
+                f"its {task.main_metric_title} of {ours} is not clearly above chance: always "
+                f"answering {task.constant_answer} gives {theirs}"
+            )
+        if doubt := self.details.get("decision", {}).get("doubt"):
+            found.append(doubt)
+        by_class = self.tables.get("per_class", {})
+        if missed := [
+            name for name, rates in by_class.items() if rates["n"] and not rates["recall"]
+        ]:
+            found.append(f"it finds none of the test {self.unit} of {some(missed, 10)}")
+        if self.n_test < _FEW_TEST_ROWS:
+            found.append(
+                f"the score is rough, since the test {self.unit} number only {self.n_test}"
+            )
+        if seen := self.counts["n_test_pretrained"]:
+            found.append(
+                f"the encoder was pretrained, without labels, on {seen:,} of the test images"
+            )
+        return found
+
+    @property
+    def leads_with_recall(self) -> bool:
+        """Whether accuracy would mislead, as the classes are unequal or one is favoured."""
+        counts = [rates["n"] for rates in self.tables.get("per_class", {}).values() if rates["n"]]
+        is_unequal = bool(counts) and max(counts) >= _UNEQUAL * min(counts)
+        return "top1" in self.metrics and (is_unequal or "decision" in self.details)
+
+    @property
+    def recalls(self) -> str:
+        """A sentence on the share of each class that it finds, the target or the lowest first."""
+        target = self.details.get("decision", {}).get("target_class")
+        tested = {name: rates for name, rates in self.tables["per_class"].items() if rates["n"]}
+        ranked = sorted(tested, key=lambda name: (name != target, tested[name]["recall"]))
+        found = [f"{x} {tested[x]['recall']:.0f}% of {tested[x]['n']:,}" for x in ranked]
+        return f"Recall, the share of each class that it finds: {some(found, _MOST_RECALLS)}."
+
+    def with_details(self, **details: Any) -> Self:
+        return replace(self, details=self.details | details)
+
+    def with_baselines(self, baselines: dict[str, "Result"]) -> Self:
+        brief = {name: result.as_baseline() for name, result in baselines.items()}
+        return replace(self, baselines=brief | self.baselines)
+
+    def as_baseline(self) -> Self:
+        """Without the figures by class, the baselines and the caveats."""
+        tables = {key: value for key, value in self.tables.items() if key not in _BY_CLASS}
+        counts = {key: value for key, value in self.counts.items() if key not in _OF_THE_ENCODER}
+        return replace(self, tables=tables, counts=counts, outputs=None, baselines={}, warnings=())
+
+    def to_json(self) -> dict[str, Any]:
+        """What results.json holds."""
+        baselines = {name: result.figures() for name, result in self.baselines.items()}
+        return self.figures() | {"baselines": baselines, "caveats": self.caveats}
+
+    def figures(self) -> dict[str, Any]:
+        return self.metrics | self.tables | self.counts | self.details
+
+
+def evaluate(outputs: Tensor, data: EvalData) -> Result:
+    """Scores the outputs on the test split, beside the best answer that ignores the image."""
+    result = replace(_scored(outputs, data), warnings=data.warnings)
+    # The test labels give that answer, so that no constant classifier can seem to beat it.
+    constant = data.task.guess(torch.from_numpy(data.targets[data.test]))
+    return result.with_baselines({MAJORITY: _scored(constant.expand(len(outputs), -1), data)})
+
+
+def untested(data: EvalData) -> Result:
+    """The counts alone, for data without a test split."""
+    nothing = PerSampleScores(data.test, np.empty((1, 0)))
+    return Result(data.task, {}, {}, _counts(data), nothing, warnings=data.warnings)
+
+
+def mean_of_draws(results: Sequence[Result]) -> Result:
+    """The mean and the deviation over draws of the labels. The rest is that of the first draw."""
+    first = results[0]
+    if len(results) == 1:
+        return first
+    metrics: dict[str, float] = {}
+    for name in first.metrics:
+        values = [each.metrics[name] for each in results]
+        metrics |= {name: mean(values), f"{name}_std": stdev(values)}
+    scores = first.per_sample._replace(
+        values=np.concatenate([x.per_sample.values for x in results])
+    )
+    tables = first.tables | _interval(first.task, scores)
+    repeats = [each.metrics | {"selected": each.details["selected"]} for each in results]
+    averaged = replace(first, metrics=metrics, tables=tables, per_sample=scores)
+    return averaged.with_details(repeats=repeats)
+
+
+def name_with_size(name: str, weights: Weights) -> str:
+    shapes = (each.preprocessing.input_shape for each in weights.parts or [weights])
+    sizes = (f"{height}" + f" x {width}" * (width != height) for height, width, _ in shapes)
+    return f"{name} at {' + '.join(sizes)} px"
+
+
+def _scored(outputs: Tensor, data: EvalData) -> Result:
+    task, targets = data.task, data.targets[data.test]
+    # It is usual to judge whole slides by AUROC too.
+    found = task.auroc(outputs, targets) if data.unit == "groups" else {}
+    found |= task.metrics(outputs, targets)
+    values = task.per_sample_scores(outputs, targets)[None]
+    scores = PerSampleScores(data.test, values, shared_groups(data.groups, data.test))
+    metrics = {name: value for name, value in found.items() if isinstance(value, float)}
+    tables = _interval(task, scores) | {k: v for k, v in found.items() if k not in metrics}
+    return Result(task, metrics, tables, _counts(data), scores, outputs)
+
+
+def _counts(data: EvalData) -> dict[str, Any]:
+    return {"n_train": len(data.train), **data.test_counts()}
+
+
+def _interval(task: Task, scores: PerSampleScores) -> dict[str, Any]:
+    interval = task.interval(scores.values.mean(axis=0), scores.groups)
+    return {f"{task.main_metric}_interval": interval} if interval else {}
+
+
+def _sentence(text: str) -> str:
+    """With a full stop, and with a capital unless it starts with a path or a setting."""
+    is_word = text.partition(" ")[0].isalpha()
+    return (text[0].upper() + text[1:] if is_word else text).removesuffix(".") + "."

@@ -1,0 +1,199 @@
+"""Task: what a kind of label decides. That is its targets, loss, metrics and output columns."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval.core.tasks.calibration import Calibration
+from simclr.data.image_set import ImageSet
+from simclr.io.errors import UserError
+from simclr.manifest import Manifest
+
+Columns = dict[str, list[Any]]  # of a table, by name
+
+
+class TargetScale(NamedTuple):
+    """A network learns (target - shift) / unit, so that rates need not suit the targets."""
+
+    shift: float = 0.0
+    unit: float = 1.0
+
+    def undo(self, outputs: Tensor) -> Tensor:
+        return outputs if self == TargetScale() else outputs.double() * self.unit + self.shift
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """A kind of label. The defaults here are those of tasks with classes.
+
+    Targets are an array with a row for each image, and outputs are a tensor [N, width].
+    """
+
+    classes: list[str] = field(default_factory=list)
+
+    name: ClassVar[str]  # as the setting `task` has it
+    main_metric: ClassVar[str]  # a key of `metrics`
+    main_metric_title: ClassVar[str]
+    constant_answer: ClassVar[str]  # the best one that ignores the image
+    column: ClassVar[str] = "label"  # of a list
+    best_score: ClassVar[float] = 100
+    worst_score: ClassVar[float] = 0
+    score_format: ClassVar[str] = "{:.1f}%"
+    gap_format: ClassVar[str] = "{:+.1f} points"
+    output_dtype: ClassVar[torch.dtype] = torch.float32
+    tolerance: ClassVar[float] = 1e-5  # the change in the loss at which a linear fit ends
+
+    # Reading targets
+
+    @staticmethod
+    def read_labels(manifest: Manifest) -> Manifest:
+        """The manifest, with its labels read as this task reads them."""
+        return manifest
+
+    @classmethod
+    @abstractmethod
+    def from_images(cls, images: ImageSet) -> tuple[Self, np.ndarray]:
+        """The task, and each image's target."""
+
+    @classmethod
+    @abstractmethod
+    def from_values(
+        cls, values: np.ndarray, names: list[str], origin: str
+    ) -> tuple[Self, np.ndarray]:
+        """The same from a feature file's numbers or text. Any `names` are those of the classes."""
+
+    @classmethod
+    @abstractmethod
+    def from_tensors(cls, values: np.ndarray, names: list[str]) -> tuple[Self, np.ndarray]:
+        """The same for a custom model, whose outputs the values refer to as they are."""
+
+    @abstractmethod
+    def is_labelled(self, targets: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        """Whole numbers, each of which a sample should hold in proportion."""
+
+    @abstractmethod
+    def cells(self, targets: np.ndarray) -> list[Any]:
+        """The targets as a CSV file holds them."""
+
+    def classes_in(self, targets: np.ndarray) -> list[str]:
+        return []
+
+    def convert_targets(self, targets: np.ndarray, theirs: Self) -> np.ndarray:
+        """Targets that were numbered by other classes, numbered by these."""
+        return targets
+
+    # Fitting
+
+    @property
+    def width(self) -> int:
+        """The number of a head's outputs."""
+        return len(self.classes)
+
+    @property
+    def curvature(self) -> float:
+        """The loss's second derivative in each output, roughly."""
+        return 1.0
+
+    def target_scale(self, targets: np.ndarray) -> TargetScale:
+        return TargetScale()
+
+    def as_tensor(self, targets: np.ndarray, scale: TargetScale) -> Tensor:
+        return torch.from_numpy(targets)
+
+    def loss_inputs(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    @abstractmethod
+    def loss(self, inputs: Tensor, targets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def loss_and_gradient(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """For outputs [..., width, N]: the loss summed over N, and its gradient in them."""
+
+    @abstractmethod
+    def vote(self, similarities: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """Outputs, from the similarities and the targets of neighbours [N, k]."""
+
+    def guess(self, targets: Tensor) -> Tensor:
+        """The outputs [1, width] that these targets suggest without a look at the image."""
+        return self.vote(torch.zeros(1, len(targets)), targets[None], 1.0)
+
+    def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
+        """Fits one to the outputs on held-out images."""
+        return Calibration()
+
+    # Scoring
+
+    @abstractmethod
+    def batch_metrics(
+        self, outputs: Tensor, targets: Tensor, scale: TargetScale
+    ) -> dict[str, Tensor]:
+        """What to log about a training batch. It stays on the device."""
+
+    @abstractmethod
+    def selection_metrics(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
+        """The `loss`, and the main metric if that says more. It is cheaper than `metrics`."""
+
+    @abstractmethod
+    def metrics(self, outputs: Tensor, targets: np.ndarray) -> dict[str, Any]:
+        """The scores in results.json. Rates are in percent, and AUROC is from 0 to 1."""
+
+    @abstractmethod
+    def per_sample_scores(self, outputs: Tensor, targets: np.ndarray) -> np.ndarray:
+        """A number for each image. Their mean is the main metric, and is as uncertain as that."""
+
+    def auroc(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
+        """The AUROC of each class against the rest, which `metrics` has only for two classes."""
+        return {}
+
+    def interval(self, scores: np.ndarray, groups: np.ndarray | None) -> list[float] | None:
+        """The main metric's 95% interval, from the per-sample scores."""
+        return None
+
+    @abstractmethod
+    def mistakes(self, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, list[str]]:
+        """How wrong each output is, 0 if it is right, and a caption that says so."""
+
+    # Predicting
+
+    @abstractmethod
+    def activate(self, outputs: Tensor) -> Tensor:
+        """Probabilities or values [N, width]."""
+
+    @abstractmethod
+    def agree(self, outputs: Tensor, reference: Tensor) -> Tensor:
+        """[N]: whether two models give the same answer."""
+
+    def confidence(self, outputs: Tensor) -> Tensor:
+        """[N]: the probability that the answer is right, for a task with classes."""
+        return self.activate(outputs).amax(dim=1)
+
+    @abstractmethod
+    def average(self, outputs: Tensor) -> Tensor:
+        """The output [width] whose activation is the mean of these outputs' activations."""
+
+    @abstractmethod
+    def columns(self, outputs: Tensor, top_k: int, all_scores: bool) -> Columns:
+        """What `predict` says of each output."""
+
+    def _score_columns(self, probabilities: np.ndarray) -> Columns:
+        return dict(
+            zip((f"score_{x}" for x in self.classes), probabilities.T.tolist(), strict=True)
+        )
+
+
+def one_each(values: np.ndarray, origin: str) -> np.ndarray:
+    """The values as [N], for a task with one target an image."""
+    if values.size != len(values):
+        raise UserError(
+            f"{origin} has {values.size // len(values)} targets for each image. Give one, or set "
+            "task=multilabel if they are a 1 or a 0 for each class."
+        )
+    return values.ravel()

@@ -1,0 +1,122 @@
+"""Model selection: one way to pick any estimator's settings, to calibrate it, and to fit it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval.core.eval_data import EvalData, Folds
+from feature_eval.core.examples import Examples
+from feature_eval.core.features import FeatureStore
+from feature_eval.core.head import Head
+from feature_eval.core.settings import KnnSettings, LinearSettings, ProbeSettings
+from feature_eval.core.tasks.calibration import Calibration
+from feature_eval.estimators import SOLVERS
+from feature_eval.estimators.attention import Attention, Pooling
+from feature_eval.estimators.estimator import Curves, Estimator, MakeEstimator, Model, Params
+from feature_eval.estimators.knn import Knn
+from feature_eval.estimators.label_propagation import Graph, Spreading
+from feature_eval.estimators.lbfgs import Lbfgs
+
+_FEWEST_GPU_VALUES = 2**21  # on fewer features, a GPU would spend its time starting tiny kernels
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A calibrated model, and how its settings were picked."""
+
+    model: Model
+    params: Params
+    calibration: Calibration
+    grid: list[Params]
+    selected_on: str
+    held_out_outputs: Tensor | None  # calibrated, on the folds' held-out rows in turn
+    curves: Curves
+
+    @property
+    def head(self) -> Head:
+        assert isinstance(self.model, Head)
+        return self.model
+
+
+def choose_estimator(
+    settings: ProbeSettings,
+    features: FeatureStore,
+    data: EvalData,
+    device: torch.device,
+    initial_head: Head | None = None,
+) -> MakeEstimator:
+    """The estimator that the settings ask for."""
+    task, rows = (
+        data.task,
+        np.union1d(data.train, data.unlabeled if settings.spreads else data.train),
+    )
+    if len(data.image_rows(rows)) * sum(features.widths) < _FEWEST_GPU_VALUES:
+        device = torch.device("cpu")
+    if isinstance(settings, KnnSettings):
+        return lambda train: Knn(train, task, settings.k, settings.temperature, device)
+    assert isinstance(settings, LinearSettings)
+    first = initial_head.as_start_for(task, sum(features.widths)) if initial_head else None
+
+    def solver(train: Examples) -> Estimator:
+        return SOLVERS[settings.solver](train, task, settings, first, device)
+
+    if settings.by_group:
+        attention = partial(Attention, task=task, settings=settings, start=first, device=device)
+        poolings: dict[str, MakeEstimator] = {"mean": solver, "attention": attention}
+        if settings.pooling != "auto":
+            poolings = {settings.pooling: poolings[settings.pooling]}
+        return partial(Pooling, poolings=poolings)
+    if settings.spreads:
+        graph = Graph(data.examples(features, rows), task, device)
+        plain = partial(Lbfgs, task=task, settings=LinearSettings(), start=None, device=device)
+        return partial(Spreading, graph=graph, make=solver, make_plain=plain)
+    return solver
+
+
+def select_and_fit(
+    make_estimator: MakeEstimator, features: FeatureStore, data: EvalData, folds: Folds
+) -> Fitted:
+    """Picks the settings and the calibration on held-out labels, then fits on them all."""
+    train = data.examples(features, data.train)
+    estimator, curves = make_estimator(train), Curves()
+    params, calibration, outputs = estimator.grid[len(estimator.grid) // 2], Calibration(), None
+
+    def examples(rows: np.ndarray) -> Examples:
+        if rows[0] in data.train:
+            return train.subset(np.searchsorted(data.train, rows))
+        return data.examples(features, rows)
+
+    if folds.pairs:
+        pairs = [(examples(fitting), examples(held_out)) for fitting, held_out in folds.pairs]
+        params, calibration, outputs = _select(estimator, pairs, curves)
+    model = estimator.fit(train, params).calibrated(calibration)
+    if isinstance(model, Head):
+        model = replace(model, history=data.history_of(data.train))
+    selected_on = folds.description if len(estimator.grid) > 1 else "given"
+    return Fitted(
+        model, params, calibration, estimator.grid, selected_on, outputs, curves + estimator.curves
+    )
+
+
+def _select(
+    estimator: Estimator, pairs: list[tuple[Examples, Examples]], curves: Curves
+) -> tuple[Params, Calibration, Tensor]:
+    """Picks by the calibrated loss, which is steadier than accuracy and rarely ties."""
+    task, targets = estimator.task, np.concatenate([held_out.targets for _, held_out in pairs])
+    by_params = zip(*(estimator.validate(*pair) for pair in pairs), strict=True)
+    losses: list[float] = []
+    for params, pieces in zip(estimator.grid, by_params, strict=False):
+        calibration = estimator.calibration(outputs := torch.cat(pieces), targets)
+        found = task.selection_metrics(outputs := calibration(outputs), targets)
+        losses.append(found["loss"] if math.isfinite(found["loss"]) else math.inf)
+        curves += [(f"selection/held_out_{name}", len(losses), found[name]) for name in found]
+        since_best = len(losses) - 1 - np.argmin(losses)
+        if not since_best:
+            best = params, calibration, outputs
+        if estimator.patience and since_best >= estimator.patience:
+            break
+    return best

@@ -1,0 +1,1 @@
+"""Probes of frozen features: the protocol, its baselines, and scoring a saved head."""

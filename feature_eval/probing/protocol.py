@@ -1,0 +1,111 @@
+"""The protocol of a probe: pick settings on held-out labels, fit, and score the test split once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from feature_eval.core.decision import check_target, decide, noted_in
+from feature_eval.core.eval_data import EvalData
+from feature_eval.core.features import FeatureStore
+from feature_eval.core.head import Head
+from feature_eval.core.result import Result, evaluate, mean_of_draws
+from feature_eval.core.settings import LinearSettings, ProbeSettings
+from feature_eval.estimators.estimator import Curves, MakeEstimator
+from feature_eval.estimators.knn import Neighbours
+from feature_eval.estimators.selection import choose_estimator, select_and_fit
+from feature_eval.probing.baselines import Baseline, cached_result, subsampled_draws, with_name
+from simclr.engine.distributed import World
+from simclr.io.errors import UserError
+
+
+class Probe(NamedTuple):
+    """A model on frozen features, and its result."""
+
+    result: Result
+    head: Head | None  # of the first draw of the labels. kNN has none
+    curves: Curves
+    data: EvalData  # of that draw
+
+
+def run_probe(
+    features: FeatureStore,
+    data: EvalData,
+    settings: ProbeSettings,
+    world: World,
+    baselines: Mapping[str, Baseline] | None = None,
+    initial_head: Head | None = None,
+) -> Probe:
+    """Probes the features, then each baseline alike. Every process of a job calls it."""
+    if initial_head and isinstance(settings, LinearSettings) and not settings.converges:
+        data = data.starting_from(initial_head.history)
+    if settings.has_budget:
+        data = data.noting_known_labels()
+    draws = data.draws(settings, settings.repeats)
+    if settings.spreads and not len(draws[0].unlabeled):
+        raise UserError(
+            "unlabeled=spread has no images to spread to, since every training image has a "
+            "label. Give more as dataset.unlabeled, or drop the setting."
+        )
+    if isinstance(settings, LinearSettings) and settings.target_class:
+        check_target(settings, draws[0], draws[0].folds(settings.seed))
+    probe = _probe_draws(features, draws, settings, world, initial_head)
+
+    def result_of(name: str, baseline: Baseline) -> Result:
+        fewer = subsampled_draws(name, baseline, draws, world)
+        result = cached_result(
+            lambda: _probe_draws(baseline, fewer, settings, world).result,
+            baseline,
+            fewer,
+            settings,
+            world,
+        )
+        return with_name(name, baseline, result)
+
+    results = {name: result_of(name, baseline) for name, baseline in (baselines or {}).items()}
+    return probe._replace(result=probe.result.with_baselines(results))
+
+
+def _probe_draws(
+    features: FeatureStore,
+    draws: Sequence[EvalData],
+    settings: ProbeSettings,
+    world: World,
+    initial_head: Head | None = None,
+) -> Probe:
+    first = draws[0]
+    train = [data.train for data in draws] + [first.unlabeled] * settings.spreads
+    for rows in (np.unique(np.concatenate(train)), first.test, first.valid):
+        features.prefetch(first.image_rows(rows))
+
+    def on_rank_zero() -> Probe:
+        estimator = choose_estimator(settings, features, first, world.device, initial_head)
+        probes = [_fit_and_score(estimator, features, data, settings) for data in draws]
+        head = probes[0].head
+        if head and initial_head:
+            head = replace(head, history=head.history | initial_head.history)
+        return probes[0]._replace(result=mean_of_draws([x.result for x in probes]), head=head)
+
+    return world.on_rank_zero(on_rank_zero)
+
+
+def _fit_and_score(
+    estimator: MakeEstimator, features: FeatureStore, data: EvalData, settings: ProbeSettings
+) -> Probe:
+    folds, head = data.folds(settings.seed), None
+    fitted, test = (
+        select_and_fit(estimator, features, data, folds),
+        data.examples(features, data.test),
+    )
+    if isinstance(settings, LinearSettings):
+        head = decide(fitted.head, settings, data, folds, fitted.held_out_outputs)
+        result = noted_in(evaluate(head.outputs(test), data), head)
+    else:
+        result = evaluate(fitted.model.outputs(test), data)
+    if isinstance(knn := fitted.model, Neighbours):
+        task, ks = data.task, [params["k"] for params in fitted.grid]
+        by_k = {str(k): task.metrics(knn.vote(test, k), test.targets)[task.main_metric] for k in ks}
+        result = result.with_details(**{f"{task.main_metric}_by_k": by_k})
+    result = result.with_details(selected=fitted.params, selected_on=fitted.selected_on)
+    return Probe(result, head, fitted.curves, data)

@@ -1,0 +1,63 @@
+"""FitJob: what every stage of a fit works with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+
+from feature_eval.core.inputs import Inputs
+from feature_eval.core.orientation import views_for
+from feature_eval.core.settings import FitSettings
+from feature_eval.search.journal import Journal
+from feature_eval.search.rounds import EarlierFit
+from simclr.engine.distributed import World
+
+
+@dataclass(frozen=True)
+class FitJob:
+    """A fit's images, given encoders, settings, folder and clock."""
+
+    inputs: Inputs
+    settings: FitSettings
+    world: World
+    out: Path
+    journal: Journal
+    earlier: EarlierFit | None = None  # the round before
+
+    @property
+    def budget(self) -> float:
+        """All the seconds that the fit may take."""
+        return 60 * self.settings.max_minutes
+
+    @property
+    def seconds_left(self) -> float:
+        return self.budget - self.journal.spent
+
+    @property
+    def reuses_only(self) -> bool:
+        """Whether it is a next round that makes no encoder, and so finds most features cached."""
+        return self.earlier is not None and self.settings.candidates == "auto"
+
+    def count(self, name: str, embed: Callable[[], int], added: int = 0) -> int:
+        """How many images `embed` had time for. A next round takes as many, and those `added`."""
+        before = self.earlier.journal.get(name) if self.earlier and self.reuses_only else None
+        return self.journal.get_or_record(name, embed if before is None else lambda: before + added)
+
+    @cached_property
+    def image_side(self) -> int:
+        """The shorter side of a typical image."""
+        sizes = self.inputs.images.store.facts["size"][self.inputs.images.splits.train]
+        return int(np.median(sizes.min(axis=1)))
+
+    @cached_property
+    def views(self) -> str:
+        """The recipe whose views suit these images, or `photos`."""
+        guess = partial(views_for, self.inputs.images, self.settings.views)
+        return self.journal.get_or_record("views", guess)
+
+
+def absolute(ckpt: str) -> str:
+    """A path as it holds from any folder. A hub's name stays as it is."""
+    return str(Path(ckpt).resolve()) if Path(ckpt).exists() else ckpt

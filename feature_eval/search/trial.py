@@ -1,0 +1,98 @@
+"""Trial: a head on one readout of one encoder, and how it did on held-out labels."""
+
+import time
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from feature_eval.core.eval_data import EvalData, Folds
+from feature_eval.core.features import FixedFeatures
+from feature_eval.core.head import Head
+from feature_eval.core.settings import LinearSettings
+from feature_eval.core.tasks.classification import Classification
+from feature_eval.estimators.cross_fitting import CrossFitted
+from feature_eval.estimators.estimator import MakeEstimator
+from feature_eval.estimators.selection import Fitted, choose_estimator, select_and_fit
+from feature_eval.search.encoder import FitEncoder
+from feature_eval.search.job import FitJob
+
+_FOR_CLASSES = LinearSettings(solver="lda")
+_SPREAD = LinearSettings(solver="lda", weight_decays=[1], unlabeled="spread")
+_FOR_OTHERS = LinearSettings(weight_decays=[10, 1, 0.1, 0.01, 1e-3, 1e-4])
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """A row of `candidates`. The labels are spread if its data has unlabelled images."""
+
+    encoder: FitEncoder
+    readout: str
+    data: EvalData
+    fitted: Fitted
+    loss: float
+    score: float
+    seconds: float
+
+    @classmethod
+    def of(
+        cls, encoder: FitEncoder, readout: str, data: EvalData, folds: Folds, job: FitJob
+    ) -> Self:
+        features, estimator = _prepared(encoder, readout, data, job)
+        if encoder.stand_ins:
+            rows, judges = _rows(data), (encoder, *encoder.stand_ins)
+            theirs = [x.features_of(rows, *features.widths).locate(rows)[0] for x in judges]
+            chosen = encoder.exposure(data)[:, rows].argmin(axis=0)
+            estimator = partial(CrossFitted, make=estimator, features=theirs, judges=chosen)
+        began, task = time.monotonic(), data.task
+        pairs = [(np.intersect1d(fitting, data.train), held) for fitting, held in folds.pairs]
+        fitted = select_and_fit(estimator, features, data, folds._replace(pairs=pairs))
+        outputs, targets = fitted.held_out_outputs, data.targets[folds.held_out]
+        assert outputs is not None
+        loss = task.selection_metrics(outputs, targets)["loss"]
+        score = float(task.per_sample_scores(outputs, targets).mean())
+        return cls(encoder, readout, data, fitted, loss, score, time.monotonic() - began)
+
+    @property
+    def name(self) -> str:
+        return ", ".join(filter(None, [self.encoder.name, self.readout, "spread" * self.is_spread]))
+
+    @property
+    def is_spread(self) -> bool:
+        return len(self.data.unlabeled) > 0
+
+    @property
+    def outputs(self) -> Tensor:
+        """Calibrated, on the held-out labels."""
+        assert self.fitted.held_out_outputs is not None
+        return self.fitted.held_out_outputs
+
+    def features_of(self, rows: np.ndarray) -> FixedFeatures:
+        return self.encoder.features_of(rows, self.encoder.readouts[self.readout])
+
+    def head_with(self, more: np.ndarray, job: FitJob) -> Head:
+        """Its head, fitted on more labelled rows, with the settings and calibration that it has."""
+        if not len(more):
+            return self.fitted.head
+        data = replace(self.data, train=np.union1d(self.data.train, more))
+        features, estimator = _prepared(self.encoder, self.readout, data, job)
+        train = data.examples(features, data.train)
+        head = estimator(train).fit(train, self.fitted.params)
+        assert isinstance(head, Head)
+        head = replace(head, history=data.history_of(data.train))
+        return head.calibrated(self.fitted.calibration)
+
+
+def _rows(data: EvalData) -> np.ndarray:
+    return reduce(np.union1d, (data.train, data.valid, data.unlabeled))
+
+
+def _prepared(
+    encoder: FitEncoder, readout: str, data: EvalData, job: FitJob
+) -> tuple[FixedFeatures, MakeEstimator]:
+    features = encoder.features_of(_rows(data), encoder.readouts[readout])
+    plain = _FOR_CLASSES if isinstance(data.task, Classification) else _FOR_OTHERS
+    settings = _SPREAD if len(data.unlabeled) else plain
+    return features, choose_estimator(settings, features, data, job.world.device)

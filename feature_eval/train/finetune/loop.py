@@ -1,0 +1,182 @@
+"""A fine-tune from its first step to its results. The probe competes for the best weights."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval.core.familiarity import ENOUGH_ROWS, fit_novelty_detector
+from feature_eval.core.features import EncoderFeatures, outputs_in_order
+from feature_eval.core.output import print_how_to_predict, print_results, save_result
+from feature_eval.core.result import Result, evaluate, untested
+from feature_eval.core.tasks.task import Task
+from feature_eval.train.finetune.plan import Plan
+from simclr.data.image_set import in_batches, sample
+from simclr.engine.distributed import World
+from simclr.engine.run import Run
+from simclr.io.console import say
+
+Metrics = dict[str, float]
+Network = Callable[[Tensor], Tensor]
+# Points, over the root of the validation images. A step that gains less on the probe is lucky.
+_NOISE = 40
+
+
+def start_from_probe(plan: Plan) -> Metrics | None:
+    """Makes the probe the head. Gives its scores on the validation images, if it is to compete."""
+    if not (plan.probe and plan.is_from_probe):
+        return None
+    if plan.network.is_centred:
+        plan.network.centre_on(*plan.probe.moments())
+    plan.load_head(plan.probe.without_validation.head)
+    has_other_aim = plan.settings.balanced or plan.custom.loss is not None
+    return None if has_other_aim else plan.probe.without_validation.result.metrics
+
+
+def train(run: Run[Any], plan: Plan, start: Metrics | None, world: World) -> None:
+    """Trains, and ends on the best weights. `start` has the scores of step 0, if it competes."""
+    valid, task = plan.data.valid, plan.data.task
+    if start and len(valid):
+        run.note_start(_logged(start), _rank(task, start, lead=_NOISE / len(valid) ** 0.5))
+    for values in run.steps():
+        if len(valid) and run.is_evaluation_due():
+            with run.evaluating() as step:
+                outputs = _outputs(plan, partial(step.through, plan.method), valid, world)
+            metrics = _validation_metrics(plan, outputs, world)
+            values |= _logged(metrics)
+            run.note_evaluation(_rank(task, metrics))
+    if len(valid) and run.best.score > -math.inf and run.best.step < run.clock.step:
+        run.go_back_to_best()
+
+
+def finish(run: Run[Any], plan: Plan, world: World) -> dict[str, Any]:
+    """Settles the head of the kept weights, scores the test split, and saves and prints."""
+    data, folder = plan.data, run.folder
+    with run.evaluating() as step:
+
+        def network(inputs: Tensor) -> Tensor:
+            """Without autocast, as the saved model will be used."""
+            return plan.method(step.laid_out(inputs))
+
+        validation = _settle_head(plan, run.clock.step, network, world)
+        outputs = _outputs(plan, network, data.test, world)
+    plan.method.eval()
+    result = world.on_rank_zero(
+        lambda: evaluate(outputs, data) if len(data.test) else untested(data)
+    )
+    result = result.with_details(
+        n_validation=len(data.valid),
+        selected={"step": run.clock.step},
+        selected_on="validation images" if len(data.valid) else "nothing: the last step",
+        **({"validation": validation} if validation else {}),
+        **({"probe": _probe_figures(plan)} if plan.is_from_probe else {}),
+    )
+    saved = world.on_rank_zero(lambda: save_result(folder.path, result))
+    run.save_final(folder.model, _novelty(plan, world))
+    _print(plan, result, folder.path)
+    return saved
+
+
+def _settle_head(plan: Plan, kept_step: int, network: Network, world: World) -> Metrics:
+    """Calibrates the head. Gives the scores on the validation images from before they shaped it."""
+    valid, task = plan.data.valid, plan.data.task
+    if not len(valid):
+        return {}
+    if plan.probe and kept_step == 0:  # the labels that were held out can now be learnt too
+        plan.load_head(plan.probe.on_all_labels.head)
+        return plan.probe.without_validation.result.metrics
+    outputs = _outputs(plan, network, valid, world)
+    if plan.encoder and task.classes:
+        calibration = world.on_rank_zero(
+            lambda: task.calibration(outputs, plan.data.targets[valid])
+        )
+        plan.load_head(plan.head().calibrated(calibration))
+    return _validation_metrics(plan, outputs, world)
+
+
+def _outputs(plan: Plan, network: Network, rows: np.ndarray, world: World) -> Tensor:
+    """The network's outputs in the targets' units. Only the lead gets any."""
+    batches = in_batches(rows, plan.settings.micro_batch_size)
+    parts = list(outputs_in_order(network, plan.feed.plain, batches, world))
+    return plan.method.scale.undo(torch.cat(parts or [torch.empty(0)]))
+
+
+def _validation_metrics(plan: Plan, outputs: Tensor, world: World) -> Metrics:
+    found = world.on_rank_zero(
+        lambda: plan.data.task.metrics(outputs, plan.data.targets[plan.data.valid])
+    )
+    return {name: value for name, value in found.items() if isinstance(value, float)}
+
+
+def _logged(metrics: Metrics) -> Metrics:
+    return {f"validation_{name}": value for name, value in metrics.items()}
+
+
+def _rank(task: Task, metrics: Metrics, lead: float = 0) -> float:
+    """Higher for better weights. Numbers go by their loss, which for classes only breaks ties."""
+    if not task.classes:
+        return -metrics["loss"] * 1e-6
+    return metrics[task.main_metric] + (lead or -metrics["loss"] * 1e-6)
+
+
+def _novelty(plan: Plan, world: World) -> dict[str, Any]:
+    """Its part of model.pt."""
+    if not (plan.encoder and plan.images and plan.data.task.classes):
+        return {}
+    weights, data = plan.encoder_weights(), plan.data
+    features = EncoderFeatures(
+        weights, plan.images, world, plan.settings.dataset.updated(cache=False)
+    )
+    rows = np.concatenate(
+        [sample(each, ENOUGH_ROWS) for each in (data.train, data.valid, data.unlabeled)]
+    )
+    novelty = fit_novelty_detector(
+        features, data.for_encoder(weights.history), np.unique(rows), world
+    )
+    return novelty.to_content() if novelty else {}
+
+
+def _probe_figures(plan: Plan) -> dict[str, Any]:
+    assert plan.probe
+    whole, data = plan.probe.on_all_labels.result, plan.data
+    test = whole.metrics if len(data.test) else {}
+    valid = {"validation": plan.probe.without_validation.result.metrics} if len(data.valid) else {}
+    return test | {"n_train": whole.n_train, "selected": whole.details["selected"]} | valid
+
+
+def _print(plan: Plan, result: Result, folder: Path) -> None:
+    task, probe, step = result.task, result.details.get("probe"), result.details["selected"]["step"]
+    if result.n_test:
+        name = plan.encoder.name if plan.encoder else "your model"
+        name = "from scratch" if plan.settings.from_scratch else name
+        name += (
+            " at {} x {} px".format(*plan.images.preprocessing.input_shape) if plan.images else ""
+        )
+        beside = {"probe": plan.probe.on_all_labels.result} if plan.probe and probe else {}
+        print_results("Fine-tune", [(name, result.with_baselines(beside))])
+    if step == 0:
+        say(
+            "No step clearly beat the linear probe on the validation images, so the probe is kept. "
+            "More labels, a longer run or another learning_rate may change that."
+        )
+    elif probe:
+        metric, validation = task.main_metric, result.details.get("validation", {})
+        pairs = {
+            "validation": (validation, probe.get("validation", {})),
+            "test": (result.metrics, probe),
+        }
+        gaps = [
+            f"{task.gap_format.format(ours[metric] - theirs[metric])} on {split}"
+            for split, (ours, theirs) in pairs.items()
+            if metric in theirs
+        ]
+        if gaps:
+            say(f"Against the linear probe: {', '.join(gaps)}.")
+    say(f"Kept the weights of step {step:,}. Results: {folder}")
+    if plan.encoder:
+        print_how_to_predict(folder)

@@ -1,1 +1,0 @@
-"""One reader for each way that images are kept. Each gives a Catalog."""

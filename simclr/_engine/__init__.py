@@ -1,1 +1,0 @@
-"""The training step that pretraining and fine-tuning share."""

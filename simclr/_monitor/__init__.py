@@ -1,1 +1,0 @@
-"""Measurements that show whether an encoder is learning."""

@@ -1,1 +1,0 @@
-"""Optimizers and the learning-rate schedule."""

@@ -1,1 +1,0 @@
-"""The pretraining command: plan, then train."""

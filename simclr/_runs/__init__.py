@@ -1,1 +1,0 @@
-"""The run folder: its lock, logs and checkpoints."""

@@ -1,0 +1,116 @@
+"""Draws the random choices behind each view, with torchvision's distributions."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simclr.config.schema import ResolvedAugment
+
+_CROP_ATTEMPTS = 10
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+
+
+class ViewParameters(NamedTuple):
+    """The random choices behind views: a row for each, with those of an image together."""
+
+    box: Tensor  # [M, 4] top, left, height, width, in stored pixels
+    flips: Tensor  # [M, 2] vertical, horizontal
+    turns: Tensor  # [M] quarter turns, anticlockwise
+    jitter: Tensor  # [M] whether the colours are jittered
+    factors: Tensor  # [M, 3] brightness, contrast, saturation; 1 without jitter
+    hue: Tensor  # [M, 1] shift in turns for RGB, else [M, C] change of each band's gain
+    order: Tensor  # [M, 4] the four colour operations, first to last
+    grey: Tensor  # [M]
+    sigma: Tensor  # [M] 0 without blur
+
+    def rows(self, start: int, stop: int) -> "ViewParameters":
+        return ViewParameters(*(values[start:stop] for values in self))
+
+    def to(self, device: torch.device) -> "ViewParameters":
+        early = device.type == "cuda"  # MPS would read the source after it is freed
+        return ViewParameters(*(values.to(device, non_blocking=early) for values in self))
+
+
+def draw_parameters(
+    settings: ResolvedAugment,
+    strength: float,
+    sizes: np.ndarray,
+    stored_shape: Sequence[int],
+    key: Sequence[int],
+    first_position: int = 0,
+) -> ViewParameters:
+    """Draws parameters for images of true `sizes` [B, 2] that are stored at [H, W, C].
+
+    They depend only on `key` and on each image's position in the global batch.
+    """
+    bands = stored_shape[2]
+    hues = 1 if bands == 3 else bands
+    widths = [2 * _CROP_ATTEMPTS + 2, 2, 1, 1, 3, hues, 4, 1, 2]
+    bits = np.random.PCG64(list(key)).advance(first_position * settings.views * sum(widths))
+    uniform = np.random.Generator(bits).random((len(sizes) * settings.views, sum(widths)))
+    crop, flips, turns, jitter, factors, hue, order, grey, blur = np.split(
+        uniform, np.cumsum(widths)[:-1], axis=1
+    )
+
+    sizes = np.repeat(sizes, settings.views, axis=0)
+    jittered = jitter < settings.jitter_probability
+    reach = strength * np.array([settings.brightness, settings.contrast, settings.saturation])
+    hue_reach = min(0.5, strength * settings.hue) if bands > 1 else 0.0
+    blurred = blur[:, 0] < settings.blur_probability
+    columns = (
+        _to_stored(_crop_boxes(settings, sizes, crop), sizes, stored_shape),
+        flips < [settings.vertical_flip_probability, settings.flip_probability],
+        (turns[:, 0] * 4 * settings.quarter_turns).astype(np.int64),
+        jittered[:, 0],
+        np.where(jittered, _between(np.maximum(0, 1 - reach), 1 + reach, factors), 1),
+        _between(-hue_reach, hue_reach, hue) * jittered,
+        order.argsort(axis=1),
+        grey[:, 0] < settings.grey_probability,
+        _between(*settings.blur_sigma, blur[:, 1]) * blurred,
+    )
+    return ViewParameters(*map(_tensor, columns))
+
+
+def center_boxes(
+    sizes: np.ndarray, stored_size: Sequence[int], output_size: Sequence[int], keep: float
+) -> Tensor:
+    """The largest central crop with the output's aspect, times `keep`, in stored pixels."""
+    output = np.array(output_size[:2])
+    extent = output * (sizes / output).min(axis=1, keepdims=True) * keep
+    return _tensor(_to_stored(np.hstack([(sizes - extent) / 2, extent]), sizes, stored_size))
+
+
+def _between(low: np.ndarray | float, high: np.ndarray | float, share: np.ndarray) -> np.ndarray:
+    return low + (high - low) * share
+
+
+def _tensor(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.float32) if values.dtype.kind == "f" else values)
+
+
+def _crop_boxes(settings: ResolvedAugment, sizes: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """The first of ten attempts that fits the image, or else a central crop."""
+    scale, shape, corner = np.split(uniform, [_CROP_ATTEMPTS, 2 * _CROP_ATTEMPTS], axis=1)
+    height, width = sizes.astype(np.float64).T[:, :, None]  # [M, 1] each
+    narrowest, widest = settings.crop_ratio
+    area = height * width * _between(*settings.crop_scale, scale)
+    ratio = np.exp(_between(np.log(narrowest), np.log(widest), shape))
+    heights, widths = np.sqrt(area / ratio).round(), np.sqrt(area * ratio).round()
+    fits = (heights > 0) & (heights <= height) & (widths > 0) & (widths <= width)
+
+    first = np.arange(len(sizes)), fits.argmax(axis=1)
+    found = fits[first][:, None]
+    central = np.hstack([np.minimum(height, width / narrowest), np.minimum(width, height * widest)])
+    extent = np.where(found, np.stack([heights[first], widths[first]], axis=1), central.round())
+    origin = np.where(found, np.floor(corner * (sizes - extent + 1)), (sizes - extent) // 2)
+    return np.hstack([origin, extent])
+
+
+def _to_stored(boxes: np.ndarray, sizes: np.ndarray, stored_size: Sequence[int]) -> np.ndarray:
+    stored = np.array(stored_size[:2])
+    extent = np.clip((boxes[:, 2:] * stored / sizes).round(), 1, stored)
+    origin = np.clip((boxes[:, :2] * stored / sizes).round(), 0, stored - extent)
+    return np.hstack([origin, extent])

@@ -1,0 +1,167 @@
+"""The `dataset` section of the settings: where the images are, and how they are read."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from simclr.config.fields import (
+    Auto,
+    Byte,
+    Fraction,
+    Interval,
+    Listed,
+    NoData,
+    NoneIsAWord,
+    Number,
+    Positives,
+    Probability,
+    Reals,
+    Section,
+    Seed,
+    SettingError,
+    Share,
+    Side,
+    Text,
+)
+
+_FLOAT32_MAX = 3.41e38
+_MAX_BANDS = 1024
+_MAX_INPUT_VALUES = 2**28
+_Band = Annotated[int, Field(ge=1, le=_MAX_BANDS), Number]
+
+
+class DatasetSettings(Section):
+    source: Text | None = None
+    """The images; the same as `--data`. `null` is the bundled Fashion-MNIST sample."""
+    more_sources: Annotated[list[Text], Listed] = []
+    """Further labelled sources, which are read as one with the first, as in `fit --data A B`."""
+    unlabeled: Text | None = None
+    """A second source, whose images are for training only and count as unlabelled."""
+    root: Text | None = None
+    """The folder that a list's paths start from, or that a named data set is kept in."""
+    labels: Annotated[Literal["auto", "folders", "none"], NoneIsAWord] = "auto"
+    """`none` where folders are slides or dates, not classes. `folders` passes over metadata."""
+    layout: Literal["auto", "splits", "classes", "groups"] = "auto"
+    """What the top folders are: `groups` is `patient/class/x.png`. `auto` stops if unclear."""
+    infer: bool | None = True
+    """Infer masks, band files, copies, splits and groups. Early runs resume with `null`."""
+    encoding: Text | None = None
+    """That of lists and zip names that are not Unicode, such as `cp1251`."""
+    classes: Text | None = None
+    """A text file with one class name a line, which fixes their order."""
+    path_column: Text | None = None
+    """The column of paths or images, by name or by number from 1, if it has no usual name."""
+    label_column: Text | None = None
+    """Likewise, the column of classes."""
+    label_separator: Annotated[
+        Literal["auto", "space", "comma", "semicolon", "none"], NoneIsAWord
+    ] = "auto"
+    """What lies between several labels in a cell, besides a bar. `none` keeps cells whole."""
+    target_column: Text | None = None
+    """Likewise, the column of numbers to regress."""
+    split_column: Text | None = None
+    """Likewise, the column of split names."""
+    group_column: Text | None = None
+    """Likewise, the column of patients or slides that must not straddle splits."""
+    groups: Annotated[Literal["auto", "folder", "none"], NoneIsAWord] = "auto"
+    """`folder` makes each image's own folder its group. `auto` goes by columns and paths."""
+    valid_size: Share = 0.05
+    """The share of training images held out if there is no validation split. 0 turns it off."""
+    test_size: Share = 0.2
+    """The share of labelled images held out if there is no test split."""
+    split_seed: Seed = 0
+    """Seeds the splits that are made. It is apart from `seed`, so that runs stay comparable."""
+    input_shape: Auto | Annotated[tuple[Side, Side, Side], Listed] = "auto"
+    """Height, width and bands that the encoder takes."""
+    stored_size: Auto | Annotated[tuple[Side, Side], Listed] = "auto"
+    """Height and width that images are decoded to, before views are cropped from them."""
+    center_crop: Auto | Fraction = "auto"
+    """The share of the short side that evaluation keeps. `auto` is 1, or a hub model's own."""
+    mean: Auto | Reals = "auto"
+    """Subtracted from each band, in [0, 1] units. `auto` measures the training images."""
+    std: Auto | Positives = "auto"
+    """Each band is then divided by this."""
+    uint16_range: Auto | Interval = "auto"
+    """The 16-bit values that become 0 and 1. `auto` measures the data set."""
+    float_range: Auto | Interval = "auto"
+    """Likewise, for float, signed and 32-bit images."""
+    nodata: Annotated[Literal["auto", "none"] | NoData, NoneIsAWord] = "auto"
+    """The value that means no data, beside each file's tag. `none` takes zero borders as data."""
+    use_metadata: Auto | bool = "auto"
+    """Apply colour profiles, scales, offsets and significant bits. `auto` does as the encoder."""
+    check_scale: Auto | bool = "auto"
+    """Refuse tiles whose microns differ from each other's or the model's. `auto` does."""
+    background: Auto | Annotated[tuple[Byte, Byte, Byte], Listed] = "auto"
+    """The RGB colour behind transparent pixels. `auto` is white, or the encoder's own."""
+    bands: Auto | Annotated[list[_Band], Field(min_length=1), Listed] = "auto"
+    """The bands to keep, from 1. RGB weights take the first three as red, green and blue."""
+    band_axis: Literal["auto", "first", "last"] = "auto"
+    """Where arrays keep their bands. `auto` takes the shorter of the two axes."""
+    s: Annotated[float, Field(ge=0, le=10), Number] = 0.5
+    """The strength of the colour jitter."""
+    max_unreadable: Probability = 0.05
+    """Stop if more than this share of the images cannot be read."""
+    cache: Auto | bool = "auto"
+    """Keep decoded images on disk. `auto` does if they fit, and otherwise streams."""
+    cache_gb: Annotated[float, Field(gt=0, le=1e6), Number] = 20.0
+    """The size that the cache keeps under, by dropping what was used longest ago."""
+    num_workers: Auto | Annotated[int, Field(ge=0, le=512), Number] = "auto"
+    """Processes that decode images. 0 decodes in the training process."""
+
+    @property
+    def may_cache(self) -> bool:
+        return self.cache is not False
+
+    @property
+    def is_unlabeled_source(self) -> bool:
+        """Whether these are the settings that `unlabeled` itself is read with."""
+        return self.unlabeled is not None and self.unlabeled == self.source
+
+    @model_validator(mode="after")
+    def _texts_can_be_used(self) -> Self:
+        for key in ("source", "unlabeled", "root", "classes"):
+            if "\0" in (getattr(self, key) or ""):
+                raise SettingError(key, "a path cannot hold a null character")
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise SettingError(
+                "encoding", "name a text encoding, such as cp1251, latin-1 or shift_jis"
+            ) from None
+        return self
+
+    @model_validator(mode="after")
+    def _numbers_can_be_used(self) -> Self:
+        for key in ("uint16_range", "float_range"):
+            if (bounds := getattr(self, key)) == "auto":
+                continue
+            if bounds[1] - bounds[0] < 1e-37:
+                raise SettingError(key, "its two ends are equal; make the second larger")
+            if max(map(abs, bounds)) > _FLOAT32_MAX:
+                raise SettingError(key, "its ends must fit a 32-bit float")
+        if self.uint16_range != "auto" and (
+            self.uint16_range[0] >= 65535 or self.uint16_range[1] <= 0
+        ):
+            raise SettingError("uint16_range", "16-bit values lie between 0 and 65535")
+        if self.mean != "auto" and max(map(abs, self.mean)) > 1e6:
+            raise SettingError("mean", "it is in units of [0, 1]")
+        if self.std != "auto" and not 1e-12 <= min(self.std) <= max(self.std) <= 1e6:
+            raise SettingError("std", "it is in units of [0, 1], and is divided by")
+        if self.center_crop != "auto" and self.center_crop < 0.01:
+            raise SettingError("center_crop", "keep at least 0.01 of the side")
+        if self.input_shape != "auto" and self.input_shape[2] > _MAX_BANDS:
+            raise SettingError("input_shape", f"the limit is {_MAX_BANDS:,} bands, which come last")
+        if self.input_shape != "auto" and math.prod(self.input_shape) > _MAX_INPUT_VALUES:
+            raise SettingError("input_shape", "one input would take over 1 GB")
+        if self.bands != "auto" and len(self.bands) > _MAX_BANDS:
+            raise SettingError("bands", f"the limit is {_MAX_BANDS:,} bands")
+        if self.bands != "auto" and self.input_shape != "auto":
+            named, taken = len(self.bands), self.input_shape[2]
+            if named != taken and {named, taken} != {1, 3}:
+                raise SettingError(
+                    "bands",
+                    f"it names {named} bands, and dataset.input_shape ends in {taken}. End that "
+                    f"with {named}, or name all {taken}, with red, green and blue first",
+                )
+        return self

@@ -1,0 +1,198 @@
+"""A source, decoded, labelled and split: what pretraining and evaluation both start from."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from functools import cache, cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simclr.augment.views import eval_view
+from simclr.config.dataset import DatasetSettings
+from simclr.data.classes import in_listed_order, number_classes
+from simclr.data.duplicates import families_named, families_of, signatures_in
+from simclr.data.history import digests_of
+from simclr.data.ranges import check_images
+from simclr.data.sketches import sketches_of
+from simclr.data.splits import NO_RECORDED_SPLITS, Copies, RecordedSplits, Splits, divide
+from simclr.data.store import Store, open_store
+from simclr.io.console import notice, some, table, warn
+from simclr.manifest import TEST, Manifest
+from simclr.preprocessing import DecodeSpec, Pixels, Preprocessing
+
+CPU = torch.device("cpu")
+
+
+@dataclass
+class ImageSet:
+    """The images of a source, with their labels, splits and copies. Arrays have a value a row."""
+
+    manifest: Manifest
+    store: Store
+    preprocessing: Preprocessing
+    classes: list[str]
+    labels: np.ndarray  # -1 without a class
+    targets: np.ndarray  # NaN without a number
+    strata: np.ndarray  # -1 with neither
+    splits: Splits
+    copies: Copies  # as the splits know them: on a resume, as the run did when it began
+    find_families: Callable[[], np.ndarray]  # searches once, and only if it is called
+
+    @property
+    def families(self) -> np.ndarray:
+        """A number for each row, equal for copies and near-copies: the first such row."""
+        return self.find_families()
+
+    @cached_property
+    def sketches(self) -> np.ndarray:
+        """A sketch of each row, by which a model knows its near-copies in other data."""
+        signatures = signatures_in(self.store, np.arange(len(self.families)))
+        return sketches_of(self.contents()[:, 0], signatures, self.families)
+
+    def load(
+        self, batches: Iterable[np.ndarray], device: torch.device = CPU
+    ) -> Generator[Pixels, None, None]:
+        """The pixels of each batch of rows."""
+        with closing(self.batches(batches, device)) as loaded:
+            yield from (pixels for _, pixels in loaded)
+
+    def plain(
+        self, batches: Iterable[np.ndarray], device: torch.device = CPU
+    ) -> Generator[Tensor, None, None]:
+        """An encoder's inputs for each batch of rows, without augmentation."""
+        with closing(self.load(batches, device)) as loaded:
+            yield from (eval_view(pixels, self.preprocessing) for pixels in loaded)
+
+    def batches(
+        self, batches: Iterable[np.ndarray], device: torch.device = CPU
+    ) -> Generator[tuple[np.ndarray, Pixels], None, None]:
+        return self.store.batches(batches, self.preprocessing, device)
+
+    def pixels(self, rows: np.ndarray, device: torch.device = CPU) -> Pixels:
+        (pixels,) = self.load([rows], device)
+        return pixels
+
+    def seen_as(self, preprocessing: Preprocessing, settings: DatasetSettings) -> "ImageSet":
+        """The same images, labels and splits, for another encoder."""
+        spec = DecodeSpec.of(preprocessing)
+        store = self.store if spec == self.store.spec else open_store(self.manifest, spec, settings)
+        check_images(store.facts, preprocessing)
+        return replace(self, store=store, preprocessing=preprocessing)
+
+    def names(self, rows: np.ndarray) -> list[str]:
+        return [self.manifest.names[row] for row in rows.tolist()]
+
+    def names_of_copies(self) -> list[list[str]]:
+        """The names in each family of several images, which a run records for its resumes."""
+        families, members = self.copies.families(), defaultdict(list)
+        for row in np.flatnonzero(np.bincount(families)[families] > 1).tolist():
+            members[families[row]].append(self.manifest.names[row])
+        return list(members.values())
+
+    def unreadable(self) -> list[str]:
+        return [
+            f"{self.manifest.names[row]}\t{why}" for row, why in sorted(self.store.errors.items())
+        ]
+
+    def settings_used(self, settings: DatasetSettings) -> DatasetSettings:
+        """The settings, with what was measured or chosen in the place of each `auto`."""
+        used = asdict(self.preprocessing) | {"bands": self.preprocessing.bands or "auto"}
+        return settings.updated(
+            **{key: value for key, value in used.items() if key in dict(settings)},
+            cache=self.store.pixels is not None,
+            num_workers=self.store.workers,
+        )
+
+    def contents(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """[n, 2] digests of each image's file and of its pixels."""
+        return self.copies.digests[rows]
+
+    def shuffled(self, rows: np.ndarray) -> np.ndarray:
+        """In a random order that the images alone decide, so that commands agree on it."""
+        return rows[np.argsort(self.contents(rows)[:, 0], kind="stable")]
+
+    def fingerprint(self, rows: np.ndarray) -> str:
+        """A digest of the images' content and order, not of where or when they were saved."""
+        digests = self.store.facts["digest"][rows]
+        return hashlib.blake2b(digests.tobytes(), digest_size=16).hexdigest()
+
+
+def in_batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def sample(rows: np.ndarray, most: int, seed: int = 0) -> np.ndarray:
+    """A sorted random choice, since rows tend to come class by class."""
+    return np.sort(np.random.default_rng(seed).permutation(rows)[:most])
+
+
+def open_images(
+    manifest: Manifest,
+    preprocessing: Preprocessing,
+    settings: DatasetSettings,
+    recorded_splits: RecordedSplits = NO_RECORDED_SPLITS,
+    store: Store | None = None,
+) -> ImageSet:
+    """Decodes a manifest's images, numbers their classes and divides them into splits."""
+    store = store or open_store(manifest, DecodeSpec.of(preprocessing), settings)
+    if store.errors:
+        listed = [f"{manifest.names[row]} ({why})" for row, why in sorted(store.errors.items())]
+        warn(f"left out {len(listed):,} unreadable images: {some(listed, 10)}")
+    if preprocessing.input_shape[2] == 1 and (store.facts["bands"] == 3).any():
+        notice("the encoder takes one band, so colour images are turned grey")
+    readable = np.flatnonzero(store.facts["bands"] > 0)
+    classes, labels = number_classes(manifest, readable, settings.classes, settings.encoding)
+    targets = np.full(len(labels), np.nan) if manifest.targets is None else manifest.targets
+    strata = labels if classes else np.where(np.isnan(targets), -1, 0)
+    if 2 * len(classes) > (labels >= 0).sum():  # values that happen to be whole numbers
+        strata = strata.clip(max=0)
+    if manifest.is_multilabel and (sets := manifest.label_sets):
+        strata = sets.strata()
+        if settings.classes:
+            sets = in_listed_order(sets, settings.classes, settings.encoding)
+            manifest = replace(manifest, label_sets=sets)
+    families = known = cache(partial(families_of, store, settings))
+    if recorded_splits.recorded_copies is not None:
+        known = cache(partial(families_named, manifest.names, recorded_splits.recorded_copies))
+    copies = Copies(digests_of(store.facts), known)
+    splits = divide(manifest, readable, strata, settings, recorded_splits, copies)
+    return ImageSet(
+        manifest, store, preprocessing, classes, labels, targets, strata, splits, copies, families
+    )
+
+
+_MOST_CLASSES = 12
+
+
+def show_overview(images: ImageSet, source: str) -> None:
+    """Prints how many images each class has in each split."""
+    splits, classes = images.splits.named(), images.classes
+    # The first row counts the images without a class.
+    counts = np.array(
+        [
+            np.bincount(images.labels[rows] + 1, minlength=len(classes) + 1)
+            for rows in splits.values()
+        ]
+    ).T
+    if images.manifest.is_multilabel and (sets := images.manifest.label_sets):
+        has = np.c_[images.strata < 0, sets.marks == 1, (sets.marks == 0).all(axis=1)]
+        has = has[:, : None if has[:, -1].any() else -1]
+        classes = [*sets.classes, "none of these"][: has.shape[1] - 1]
+        counts = np.array([has[rows].sum(axis=0) for rows in splits.values()]).T
+    lines = list(zip(classes[:_MOST_CLASSES], counts[1:], strict=False))
+    if rest := len(classes[_MOST_CLASSES:]):
+        lines.append((f"{rest:,} more classes", counts[-rest:].sum(axis=0)))
+    numbered = np.array([np.isfinite(images.targets[rows]).sum() for rows in splits.values()])
+    if not classes and numbered.any():
+        lines.append(("with a number", numbered))
+        counts[0] -= numbered
+    if counts[0].any():
+        lines.append(("no label", counts[0]))
+    is_made = bool(len(images.splits.made_test))
+    header = ["", *(name + " (made)" * (name == TEST and is_made) for name in splits)]
+    cells = ([name, *(f"{count:,}" for count in row)] for name, row in lines)
+    notice(f"read {source} as\n{table([header, *cells])}")

@@ -1,0 +1,231 @@
+"""Value ranges of 16-bit and float images, and the scale of tiles: measured, then checked.
+
+A range is measured only where it is stored with what is fitted. Everywhere else, images that do
+not suit it are refused, so an image's features never depend on the images beside it.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from simclr.io.console import notice
+from simclr.io.errors import UserError
+from simclr.preprocessing import RANGES, SEEN, Preprocessing
+
+_FAR_OFF = 8  # times too bright or too dark. A cloud or a shadow is less, and four bits are more
+_FEWEST_DARK = 8  # fewer may be blank frames
+_SAME_SCALE = 1.15  # scanners' levels are taken as they are within 5%
+
+
+def fitted_to(
+    preprocessing: Preprocessing, facts: np.ndarray, *, from_scratch: bool = False
+) -> Preprocessing:
+    """The preprocessing with a range for each depth that is new to it and that no setting states.
+
+    It notes what these images are like, since a setting vouches for no later ones.
+    """
+    _check_units(facts, preprocessing)
+    for depth, key in RANGES.items():
+        is_open, is_stated = preprocessing.is_open(depth), getattr(preprocessing, SEEN[depth]) == ()
+        if not len(found := _of_depth(facts, depth)) or not (is_open or is_stated):
+            continue
+        changes: dict[str, Any] = {}
+        if is_open and len(unstated := found[found["white"] == 0]):
+            _refuse_marker(_likely_nodata(unstated), f"state the range as dataset.{key}=LOW,HIGH")
+            black, white = _full_range(unstated) if from_scratch else _photo_range(unstated)
+            # The default range stays where it will do, but picked bands are always brightened.
+            share, least = (
+                white / getattr(preprocessing, key)[1],
+                0.5 if preprocessing.bands else 0.25,
+            )
+            if from_scratch or black or not least < share <= 2:
+                changes[key] = black, white
+        preprocessing = replace(preprocessing, **changes)
+        if changes and not from_scratch:
+            refuse_distant_zeros(unstated)
+            low, high = changes[key]
+            notice(
+                f"the encoder gets {low:g} as black and {high:g} as white, to suit these images. "
+                f"dataset.{key}={low:g},{high:g} gives other images the same range"
+            )
+        changes = {SEEN[depth]: _usual(found, preprocessing)}
+        preprocessing = replace(preprocessing, **changes)
+    return preprocessing
+
+
+def trained_on(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing:
+    """The preprocessing with a note of these images' values and scale, to check later ones by."""
+    seen: dict[str, Any] = {
+        key: _usual(found, preprocessing) if len(found := _of_depth(facts, depth)) else None
+        for depth, key in SEEN.items()
+    }
+    return at_scale_of(replace(preprocessing, **seen), facts)
+
+
+def at_scale_of(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing:
+    """The preprocessing with the microns and the size of the median tile, or with none."""
+    if not len(tiles := facts[facts["microns"] > 0]):
+        return replace(preprocessing, microns=None, tile_size=None)
+    middle = tiles[np.argsort(_sides(tiles))[len(tiles) // 2]]
+    microns = float(f"{middle['microns']:.4g}")
+    return replace(preprocessing, microns=microns, tile_size=int(middle["size"][1]))
+
+
+def check_images(facts: np.ndarray, preprocessing: Preprocessing) -> None:
+    """Refuses images whose values or scale the encoder would get wrong. It prints nothing."""
+    _check_units(facts, preprocessing)
+    for depth in RANGES:
+        if len(found := _of_depth(facts, depth)):
+            _check_range(found, preprocessing, depth)
+    if preprocessing.check_scale and len(tiles := facts[facts["microns"] > 0]):
+        _check_scale(tiles, preprocessing)
+
+
+def refuse_distant_zeros(facts: np.ndarray) -> None:
+    """Refuses borders of 0 so far below the data that they would drown it, as in thermal images."""
+    darkest, _, brightest = facts["percentiles"].T
+    is_far = (darkest > 0.75 * brightest) & (darkest < brightest)
+    if (bordered := facts["has_zero_border"] & (brightest != 0)).any() and is_far[bordered].all():
+        raise UserError(
+            "these images have borders of 0, far from their other values. If 0 means no data, set "
+            "dataset.nodata=0. If it is data, set dataset.nodata=none."
+        )
+
+
+def _of_depth(facts: np.ndarray, depth: int) -> np.ndarray:
+    """The facts of the images of one depth that hold more than holes and zeros."""
+    return facts[(facts["depth"] == depth) & facts["percentiles"].any(axis=1)]
+
+
+def _full_range(facts: np.ndarray) -> tuple[float, float]:
+    """The range that clips nothing but hot pixels."""
+    low, high = min(0.0, float(facts["low"].min())), float(facts["high"].max())
+    if low < 0 or 0 < high < 0.25:
+        return low, max(high, 0.0)
+    if high < 2 and facts["depth"][0] == 2:
+        return 0.0, max(1.0, high)
+    # The fewest bits that hold the data, so 12-bit data in 16-bit files spans 0 to 4095.
+    return 0.0, float(2 ** max(1, math.ceil(high)).bit_length() - 1)
+
+
+def _photo_range(facts: np.ndarray) -> tuple[float, float]:
+    """The range that makes the images as bright as photos, whatever their glints and clouds.
+
+    Its ends are rounded by powers of two, so that most samples of one sensor's images get the same.
+    """
+    darkest, middle, brightest = facts["percentiles"].T.astype(float)
+    low, high = float(np.quantile(darkest, 0.1)), float(np.quantile(brightest, 0.9))
+    if 0 < high - low < high / _FAR_OFF:  # such as temperatures in kelvin
+        step = _rounded_up(high - low) / 4
+        return math.floor(low / step) * step, math.ceil(high / step) * step
+    black = 0.0 - _rounded_up(-low) if np.quantile(middle, 0.25) < 0 else 0.0
+    white = _rounded_up(high)
+    is_whole = facts["depth"][0] == 1 or white >= 256  # as 8-bit values in a float array are
+    return black, white - 1 if is_whole and white > 1 else white
+
+
+def _rounded_up(value: float) -> float:
+    return 2.0 ** math.ceil(math.log2(value)) if value > 0 else 0.0
+
+
+def _in_unit_range(facts: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """[2, N]: each image's 1st and 99th percentile, with black at 0 and white at 1."""
+    low, high = preprocessing.bounds(facts).T
+    return (facts["percentiles"].T[::2] - low) / (high - low)
+
+
+def _usual(facts: np.ndarray, preprocessing: Preprocessing) -> tuple[float, ...]:
+    return tuple(float(f"{x:.3g}") for x in np.median(_in_unit_range(facts, preprocessing), axis=1))
+
+
+def _check_range(facts: np.ndarray, preprocessing: Preprocessing, depth: int) -> None:
+    key, seen = RANGES[depth], getattr(preprocessing, SEEN[depth])
+    low, high = getattr(preprocessing, key)
+    if (marker := _likely_nodata(facts)) and (marker < min(0, low) or marker > max(2**16, high)):
+        _refuse_marker(marker, f"widen dataset.{key} to hold it")
+    is_open = preprocessing.is_open(depth)
+    if not (seen or is_open):  # a setting vouches for the range
+        return
+    usual_dark, usual_bright = seen or (0, 1)
+    dark, bright = _in_unit_range(facts, preprocessing)
+    is_wrong = (
+        np.median(bright) > (2 if is_open else _FAR_OFF * max(1, usual_bright))
+        or np.median(dark) < _FAR_OFF * min(0, usual_dark) - 0.5
+        or (len(facts) >= _FEWEST_DARK and np.quantile(bright, 0.9) < usual_bright / _FAR_OFF)
+        or (is_open and depth == 1 and np.mean(_may_have_fewer_bits(facts)) > 0.1)
+    )
+    if is_wrong:
+        least, _, most = np.median(facts["percentiles"], axis=0)
+        black, white = _photo_range(facts)
+        raise UserError(
+            f"these {'16-bit' if depth == 1 else 'float'} images hold values from about {least:g} "
+            f"to {most:g}, but the encoder takes {low:g} as black and {high:g} as white. State "
+            f"their black and white, as in dataset.{key}={black:g},{white:g} (in Python, load the "
+            f"model with {key}=({black:g}, {white:g})). If they are meant to look so, state "
+            f"{low:g},{high:g}."
+        )
+
+
+def _may_have_fewer_bits(facts: np.ndarray) -> np.ndarray:
+    """Whether each 16-bit image may be one of 14 bits or fewer, and not just a dark one."""
+    bright = facts["percentiles"][:, 2]
+    has_highlights = (bright >= 2**12) & (facts["high"] >= 2**14)
+    was_bytes = (facts["percentiles"] % 257 == 0).all(axis=1)  # 255 x 257 is 65,535
+    return (bright < 2**14) & ~(has_highlights | was_bytes | (facts["white"] > 0))
+
+
+def _check_units(facts: np.ndarray, preprocessing: Preprocessing) -> None:
+    """Refuses values in physical units beside raw counts, which would each get their own range."""
+    has_counts = preprocessing.uint16_seen or (facts["depth"] == 1).any()
+    if has_counts and preprocessing.is_open(2) and facts["is_rescaled"].any():
+        raise UserError(
+            "some files state a scale and an offset, but other images, here or in the encoder's "
+            "training, are raw 16-bit values. Give both one meaning, as in "
+            "dataset.uint16_range=0,10000 dataset.float_range=0,1."
+        )
+
+
+def _likely_nodata(facts: np.ndarray) -> float | None:
+    """A usual marker of no data that these images hold, and that no other value comes near."""
+    suspected = facts["likely_nodata"] != 0
+    if not suspected.any():
+        return None
+    marker = max(facts["likely_nodata"].tolist(), key=abs)
+    others = facts[~suspected]
+    nearest = others["low"].min(initial=0) if marker < 0 else others["high"].max(initial=0)
+    return marker if abs(nearest) < abs(marker) / 2 else None
+
+
+def _refuse_marker(marker: float | None, remedy: str) -> None:
+    if marker:
+        raise UserError(
+            f"these images hold {marker:g}, far from their other values. If it means no data, set "
+            f"dataset.nodata={marker:g}. If it is data, {remedy}."
+        )
+
+
+def _sides(tiles: np.ndarray) -> np.ndarray:
+    """Each tile's side in microns, which must agree, as tiles are resized to one input."""
+    return tiles["microns"] * tiles["size"][:, 1]
+
+
+def _check_scale(tiles: np.ndarray, preprocessing: Preprocessing) -> None:
+    sides = _sides(tiles)
+    finest, coarsest = (
+        f"{tile['size'][1]} px at {tile['microns']:.3g} microns a pixel"
+        for tile in tiles[[sides.argmin(), sides.argmax()]]
+    )
+    otherwise = "To use them as they are, set dataset.check_scale=false."
+    if sides.max() > _SAME_SCALE * sides.min():
+        raise UserError(
+            f"these tiles mix scales, from {finest} to {coarsest}. Cut all slides with the same "
+            f"microns and tile_size. {otherwise}"
+        )
+    microns, size = preprocessing.microns, preprocessing.tile_size
+    if microns and size and not 1 / _SAME_SCALE < np.median(sides) / (microns * size) < _SAME_SCALE:
+        raise UserError(
+            f"these tiles have {finest}, which is not the scale that the model has learnt. Cut the "
+            f"slides with microns={microns:g} tile_size={size}. {otherwise}"
+        )

@@ -1,0 +1,274 @@
+"""Divides a manifest's rows into splits, and makes those that the source lacks.
+
+A split that is made here divides no group, such as a patient, and no family of copies.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from simclr.config.dataset import DatasetSettings
+from simclr.data.duplicates import first_with_same
+from simclr.data.history import History, is_among
+from simclr.io.console import notice, some
+from simclr.io.errors import UserError
+from simclr.manifest import TEST, TRAIN, UNLABELED, VALID, Manifest, hash64
+
+_LARGEST_LINKED = 1 / 3  # of all images, for groups that only copies hold together
+
+
+@dataclass
+class Splits:
+    """The sorted rows of each split. `train` includes what pretraining holds out for validation."""
+
+    train: np.ndarray
+    valid: np.ndarray
+    test: np.ndarray
+    unlabeled: np.ndarray
+    made_test: np.ndarray  # the part of `test` that was taken from the training images
+
+    def named(self) -> dict[str, np.ndarray]:
+        parts = {TRAIN: self.train, VALID: self.valid, TEST: self.test, UNLABELED: self.unlabeled}
+        return {name: rows for name, rows in parts.items() if len(rows)}
+
+
+class RecordedSplits(NamedTuple):
+    """What an earlier run has settled about the splits."""
+
+    recorded_test: Collection[str] | None = None
+    history: History | None = None  # of its weights; None on a resume, which changes nothing
+    recorded_copies: Sequence[Sequence[str]] | None = None  # on a resume, the names in each family
+    test_digests: np.ndarray | None = None  # of an earlier round's test images
+
+
+NO_RECORDED_SPLITS = RecordedSplits()
+
+
+class Copies(NamedTuple):
+    """What tells which rows show the same picture."""
+
+    digests: np.ndarray  # [N, 2] of the file and of the pixels
+    families: Callable[[], np.ndarray]  # called only where they are needed
+
+    def are_of(self, rows: np.ndarray, originals: np.ndarray) -> np.ndarray:
+        """Whether each row is a copy or near-copy of one of the originals."""
+        is_related = np.isin(self.families()[rows], self.families()[originals])
+        return is_related | is_among(self.digests[rows], self.digests[originals])
+
+
+def divide(
+    manifest: Manifest,
+    readable: np.ndarray,
+    strata: np.ndarray,
+    settings: DatasetSettings,
+    recorded_splits: RecordedSplits = NO_RECORDED_SPLITS,
+    copies: Copies | None = None,
+) -> Splits:
+    """Sorts the readable rows into splits, and makes a test split if none has labels.
+
+    `strata` is each row's class, 0 if it has only a numeric target, or -1 if it has neither.
+    """
+    readable, appended = np.split(readable, [np.searchsorted(readable, manifest.own_count)])
+    given = np.array(manifest.splits or [TRAIN] * len(strata), dtype=object)[readable]
+    train, valid, test, unlabeled = (
+        readable[given == name] for name in (TRAIN, VALID, TEST, UNLABELED)
+    )
+    pool = np.union1d(train, unlabeled)
+    _check_groups(manifest, {TRAIN: pool, VALID: valid, TEST: test})
+    made = train[:0]
+    if copies and recorded_splits.test_digests is not None:
+        earlier = train[is_among(copies.digests[train], recorded_splits.test_digests)]
+        made = _in_same_units(split_units(manifest, copies.families()), earlier, pool)
+    if not (len(made) or (strata[test] >= 0).any()):
+        made = _made_test(manifest, train, pool, strata, settings, recorded_splits, copies)
+    test, unlabeled = np.union1d(test, made), np.setdiff1d(unlabeled, made)
+    if len(appended):
+        assert copies
+        admitted = _admitted(manifest, copies, readable, appended, np.union1d(valid, test))
+        unlabeled = np.union1d(unlabeled, admitted)
+    return Splits(np.setdiff1d(train, made), valid, test, unlabeled, made)
+
+
+def _admitted(
+    manifest: Manifest, copies: Copies, own: np.ndarray, appended: np.ndarray, held: np.ndarray
+) -> np.ndarray:
+    """The rows of `dataset.unlabeled` that are new, and unrelated to those that are `held` out."""
+    new = appended[~copies.are_of(appended, own)]
+    admitted = np.setdiff1d(new, _appended_in_groups_of(manifest, copies, held))
+    reasons = {
+        "that the data has already": len(appended) - len(new),
+        "in the groups of validation or test images": len(new) - len(admitted),
+    }
+    left_out = " and ".join(f"{count:,} {why}" for why, count in reasons.items() if count)
+    notice(f"dataset.unlabeled adds {len(admitted):,} images{left_out and f', without {left_out}'}")
+    return admitted
+
+
+def _appended_in_groups_of(manifest: Manifest, copies: Copies, held: np.ndarray) -> np.ndarray:
+    """The rows of `dataset.unlabeled` that share a group with the `held` rows.
+
+    That source may have another name for a group, which a copy of an image gives away.
+    """
+    appended = np.arange(manifest.own_count, len(manifest.names))
+    known = np.union1d(held, appended[copies.are_of(appended, held)])
+    return _in_same_units(_first_of_groups(manifest), known, appended)
+
+
+def _made_test(
+    manifest: Manifest,
+    train: np.ndarray,
+    pool: np.ndarray,
+    strata: np.ndarray,
+    settings: DatasetSettings,
+    recorded_splits: RecordedSplits,
+    copies: Copies | None,
+) -> np.ndarray:
+    """The recorded test images, and a new share of each class that has none among them."""
+    names = set(recorded_splits.recorded_test or ())
+    recorded = train[[manifest.names[row] in names for row in train]]
+    labelled = train[strata[train] >= 0]
+    kept = _in_same_units(_first_of_groups(manifest), recorded, pool)
+    if (names and not recorded_splits.history) or not (settings.test_size and len(labelled)):
+        return kept
+    units = split_units(manifest, copies.families() if copies else None)
+    if len(_in_same_units(units, recorded, train)) > 1.5 * len(recorded):
+        names, recorded, kept = set(), train[:0], train[:0]  # it was made without knowing of them
+    is_seen = None
+    if recorded_splits.history and copies:
+        is_seen = is_among(copies.digests, recorded_splits.history.fitted_on)
+        if names:  # otherwise, all encoders get one split of the same data
+            is_seen |= is_among(copies.digests, recorded_splits.history.pretrained_on)
+    seed = f"{settings.split_seed}"
+    chosen = hold_out(manifest, units, labelled, strata, settings.test_size, seed, is_seen=is_seen)
+    chosen = chosen[~np.isin(strata[chosen], strata[recorded])]
+    return np.union1d(kept, _in_same_units(units, chosen, pool))
+
+
+def training_and_validation(
+    manifest: Manifest,
+    splits: Splits,
+    pool: np.ndarray,
+    strata: np.ndarray,
+    settings: DatasetSettings,
+    copies: Copies,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pretraining's rows. It validates on the source's split, or else on `valid_size` of them."""
+    if not settings.valid_size:
+        return pool, pool[:0]
+    if len(splits.valid):
+        return pool, splits.valid
+    seed = f"validation {settings.split_seed}"
+    own, units = pool[pool < manifest.own_count], split_units(manifest, copies.families())
+    valid = hold_out(manifest, units, own, strata, settings.valid_size, seed, at_least=2)
+    related = _appended_in_groups_of(manifest, copies, valid) if manifest.appended else valid
+    return np.setdiff1d(pool, np.union1d(valid, related)), valid
+
+
+def hold_out(
+    manifest: Manifest,
+    units: np.ndarray,
+    rows: np.ndarray,
+    strata: np.ndarray,
+    share: float,
+    seed: str,
+    at_least: int = 1,
+    is_seen: np.ndarray | None = None,
+) -> np.ndarray:
+    """About `share` of each stratum, in whole `split_units`, and never the last of a stratum.
+
+    Units are ranked by a hash of their name, so new images move few of the old ones. Those with
+    an image that `is_seen` by the model come last.
+    """
+    if not share:
+        return rows[:0]
+    groups, unit_of = manifest.groups, units[rows].tolist()
+    names = [(groups and groups[row]) or manifest.names[row] for row in rows.tolist()]
+    # A unit goes by its shortest name, since a copy that is added tends to have a longer one.
+    name_of = dict(sorted(zip(unit_of, names, strict=True), key=lambda pair: -len(pair[1])))
+    keys = (f"{seed} {name_of[unit]}" for unit in unit_of)
+    _, unit, sizes = np.unique(
+        np.fromiter(map(hash64, keys), np.uint64), return_inverse=True, return_counts=True
+    )
+    unit_strata = np.empty(len(sizes), np.int64)
+    unit_strata[unit] = strata[rows]
+    if groups:  # a group counts towards its most common class
+        pairs, counts = np.unique(np.stack([unit, strata[rows]]), axis=1, return_counts=True)
+        by_count = np.argsort(counts, kind="stable")
+        unit_strata[pairs[0, by_count]] = pairs[1, by_count]
+
+    chosen = np.zeros(len(sizes), bool)
+    comes_last = np.zeros(len(sizes), bool)
+    if is_seen is not None:
+        comes_last[unit[is_seen[rows]]] = True
+    by_stratum = np.lexsort((comes_last, unit_strata))
+    for ranked in np.split(by_stratum, np.flatnonzero(np.diff(unit_strata[by_stratum])) + 1):
+        middles = np.cumsum(sizes[ranked]) - sizes[ranked] / 2
+        count = int((middles <= share * sizes[ranked].sum()).sum())
+        chosen[ranked[: min(max(count, 1), len(ranked) - 1)]] = True
+    if not chosen.any() or sizes[chosen].sum() < at_least:
+        others = np.flatnonzero(~chosen)
+        chosen[others[: max(0, min(at_least - int(chosen.sum()), len(others) - 2))]] = True
+    return np.asarray(rows[chosen[unit]])
+
+
+def split_units(manifest: Manifest, families: np.ndarray | None) -> np.ndarray:
+    """For each row, the first row of all that a group or a copy links it to."""
+    groups = _first_of_groups(manifest)
+    if families is None:
+        return groups
+    own = manifest.own_count  # `dataset.unlabeled` has no say in how the data is split
+    return np.concatenate([linked(groups[:own], families[:own]), groups[own:]])
+
+
+def linked(groups: np.ndarray, families: np.ndarray) -> np.ndarray:
+    """Joins groups that share a family of copies. Each array names a row's first row.
+
+    A blank tile in every slide would leave nothing to split. Such groups stay apart, and the
+    copies that then cross a split are left out of its score.
+    """
+    rows = np.arange(len(groups))
+    if (groups == rows).all():
+        return families
+    if (groups[families] == groups).all():
+        return groups
+    from scipy.sparse import coo_array, csgraph  # slow to import
+
+    links = coo_array((np.ones(len(rows)), (groups, groups[families])), shape=(len(rows),) * 2)
+    component = csgraph.connected_components(links, directed=False)[1][groups]
+    is_giant = np.bincount(component)[component] > _LARGEST_LINKED * len(rows)
+    return np.where(is_giant, groups, first_with_same(component))
+
+
+def _first_of_groups(manifest: Manifest) -> np.ndarray:
+    """For each row, the first row of its group. An image without one is a group of its own."""
+    if not manifest.groups:
+        return np.arange(len(manifest.names))
+    first: dict[str | int, int] = {}
+    return np.array(
+        [first.setdefault(name or row, row) for row, name in enumerate(manifest.groups)]
+    )
+
+
+def _in_same_units(units: np.ndarray, rows: np.ndarray, pool: np.ndarray) -> np.ndarray:
+    return pool[np.isin(units[pool], units[rows])]
+
+
+def _check_groups(manifest: Manifest, parts: dict[str, np.ndarray]) -> None:
+    if not manifest.groups:
+        return
+    homes = defaultdict(set)
+    for name, rows in parts.items():
+        for row in rows.tolist():
+            homes[manifest.groups[row]].add(name)
+    if straddling := [
+        f"{group} ({' and '.join(sorted(names))})"
+        for group, names in homes.items()
+        if group and len(names) > 1
+    ]:
+        raise UserError(
+            f"these groups lie in more than one split, which would inflate scores: "
+            f"{some(straddling)}. Move each into one split, or drop the split column."
+        )

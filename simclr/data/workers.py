@@ -1,0 +1,180 @@
+"""Decodes chunks of images, in worker processes or in this one."""
+
+import hashlib
+import os
+import shutil
+import warnings
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+from simclr.data.signatures import FREQUENCIES, signatures_of
+from simclr.images.decoding import DecodeSpec, decode, raw_image
+from simclr.images.raw_image import BandError, TooLargeError
+from simclr.io.errors import MissingExtraError, UserError, first_line
+from simclr.io.files import open_regular
+from simclr.io.processes import main_hidden, prepare_worker
+from simclr.manifest import Reader, hash64
+from simclr.preprocessing import DEPTHS
+
+# What is known of an image once it has been decoded. `bands` is 0 if that failed.
+FACTS = np.dtype(
+    [
+        ("digest", "u8"),  # of the file or array as it is; stored runs hold these
+        ("size", "i4", 2),
+        ("bands", "i2"),  # before any conversion
+        ("depth", "i1"),
+        ("low", "f4"),  # of the data alone, without hot pixels; above `high` if there is none
+        ("high", "f4"),
+        # A digest of the opened pixels, which is the same in any lossless format. A JPEG that was
+        # reduced as it was opened may get another for each size that it is decoded to.
+        ("pixels", "u8"),
+        ("has_holes", "?"),  # no-data pixels were filled
+        ("likely_nodata", "f4"),  # what looks like a no-data value that nothing declares, or 0
+        ("doubtful_alpha", "?"),  # a TIFF's last band was taken as alpha, but looks like data
+        ("percentiles", "f4", 3),  # the 1st, 50th and 99th, of a 16-bit or float image
+        ("has_zero_border", "?"),  # which is left out of all measures, though it is not filled
+        ("white", "u2"),  # the highest value that the file's significant bits allow, or 0
+        ("is_rescaled", "?"),  # by the file's scale and offset
+        ("microns", "f4"),  # of a pixel, in a tile of a slide. Otherwise 0
+        ("coverage", "f4", 2),  # the share of the decoded height and width that is image
+        ("signature", "i1", (FREQUENCIES, FREQUENCIES)),  # if the spec has signatures
+    ]
+)
+_FEW_IMAGES = 64  # not worth starting workers for
+_CHUNKS_AHEAD = 4
+_CHUNK_BYTES = 4 * 2**20
+_SHARED_MEMORY = "/dev/shm"
+
+
+class Chunk(NamedTuple):
+    """Some decoded rows, with their facts and the errors of those that failed."""
+
+    rows: np.ndarray
+    values: Any  # [n, H, W, C] in the deepest type among them
+    facts: np.ndarray
+    errors: dict[int, Exception]
+
+
+def workers_for(count: int, most: int) -> int:
+    return most if count > _FEW_IMAGES else 0
+
+
+def chunk_rows(spec: DecodeSpec) -> int:
+    return int(np.clip(_CHUNK_BYTES // np.prod(spec.shape), 1, 256))
+
+
+@dataclass
+class _Chunks(Dataset[Chunk]):
+    reader: Reader
+    spec: DecodeSpec
+    shared: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles by value, since a spawned worker does not run the caller's script."""
+        try:
+            return _unpickled, (cloudpickle.dumps((self.reader, self.spec, self.shared)),)
+        except Exception as error:  # each object raises its own kind
+            raise UserError(
+                f"the data cannot be sent to the processes that decode it: {first_line(error)}. "
+                "Set dataset.num_workers=0."
+            ) from error
+
+    def __getitem__(self, rows: np.ndarray) -> Chunk:
+        facts, errors = np.zeros(len(rows), FACTS), dict[int, Exception]()
+        spec = self.spec.thumbnail() if self.spec.facts_only else self.spec
+        images = [np.zeros(spec.shape, np.uint8)] * len(rows)
+        for position, row in enumerate(rows.tolist()):
+            try:
+                raw = raw_image(self.reader, row)
+                images[position], *found = decode(raw, spec)
+                facts[position] = (_digest(raw), *found, 0)
+            except (TooLargeError, BandError, MissingExtraError) as error:
+                errors[row] = error
+            except Exception as error:  # decoders raise all kinds on damaged files
+                errors[row] = ValueError(getattr(error, "strerror", None) or first_line(error))
+        values = np.stack(images, dtype=DEPTHS[facts["depth"].max(initial=0)])
+        if spec.has_signatures and spec.digest_pixels:
+            coverage = np.where(facts["coverage"] > 0, facts["coverage"], 1)  # 0 if it failed
+            facts["signature"] = signatures_of(values, coverage)
+        if self.spec.facts_only:
+            values = values[:, :1, :1].copy()
+        # A tensor reaches the training process through shared memory, without a copy.
+        return Chunk(rows, torch.from_numpy(values) if self.shared else values, facts, errors)
+
+
+def _unpickled(content: bytes) -> _Chunks:
+    return _Chunks(*cloudpickle.loads(content))
+
+
+def _digest(raw: Any) -> int:
+    if isinstance(raw, str | os.PathLike):
+        with open_regular(raw) as file:
+            digest = hashlib.file_digest(file, lambda: hashlib.blake2b(digest_size=8))
+        return int.from_bytes(digest.digest(), "little")  # hash64 of its bytes
+    if isinstance(raw, tuple):
+        raw = b"".join(raw)
+    if isinstance(raw, torch.Tensor):
+        raw = raw.float().numpy(force=True)
+    if isinstance(raw, Image.Image | np.ndarray):
+        raw = raw.tobytes()
+    return hash64(raw)
+
+
+def decode_chunks(
+    reader: Reader, spec: DecodeSpec, chunks: Iterable[np.ndarray], workers: int, shared: bool
+) -> Generator[Chunk, None, None]:
+    """Decodes each chunk of rows. Without workers it touches nothing global, as threads need."""
+    if not workers:
+        yield from map(_Chunks(reader, spec, False).__getitem__, chunks)
+        return
+    if shared and workers > streaming_workers(workers):
+        raise _too_little_shared_memory()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            _Chunks(reader, spec, shared),
+            batch_size=None,
+            sampler=chunks,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            prefetch_factor=_CHUNKS_AHEAD,
+            worker_init_fn=prepare_worker,
+            generator=torch.Generator(),  # leaves the global random state alone
+        )
+        with main_hidden():
+            results = iter(loader)
+    try:
+        for chunk in results:
+            yield chunk._replace(values=np.asarray(chunk.values))
+    except RuntimeError as error:
+        if "shared memory" not in str(error):
+            raise
+        raise _too_little_shared_memory() from error
+    finally:
+        del results  # stops the workers now, even if a traceback keeps this frame
+
+
+def _unchanged(chunk: Any) -> Any:
+    return chunk
+
+
+def streaming_workers(wanted: int) -> int:
+    """As many of the workers as shared memory has room for. Docker gives it just 64 MB."""
+    if not os.path.isdir(_SHARED_MEMORY):
+        return wanted
+    each = (_CHUNKS_AHEAD + 1) * _CHUNK_BYTES
+    return min(wanted, shutil.disk_usage(_SHARED_MEMORY).free // each)
+
+
+def _too_little_shared_memory() -> UserError:
+    return UserError(
+        f"there is too little shared memory in {_SHARED_MEMORY} for the workers. Give the "
+        "container more (docker run --shm-size=2g), or lower dataset.num_workers; 0 needs none."
+    )

@@ -1,0 +1,1 @@
+"""Trains any Method: steps, mixed precision, several processes, checkpoints and resumes."""

@@ -1,0 +1,143 @@
+"""The processes of a job, and the collective operations between them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.nn import functional as F
+
+from simclr.engine.core_sharing import sharing_cores
+from simclr.engine.devices import full_float32, job_size
+from simclr.io.errors import ReportedError, TrainingError, first_line
+from simclr.io.processes import reusing_freed_memory
+
+T = TypeVar("T")
+_LONGEST_STEP = timedelta(minutes=30)
+_LONGEST_WAIT_FOR_LEAD = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's device and rank, among `size` processes. Rank 0 is the lead."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    _hosts: Any = None  # a gloo group, so that talking never waits for a GPU
+    frozen_precision: str = "fp32"  # in which encoders give their features
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.rank == 0
+
+    def share(self, count: int, rank: int | None = None) -> slice:
+        """A process's part of `count` rows. Parts differ by one row at most."""
+        rank = self.rank if rank is None else rank
+        return slice(count * rank // self.size, count * (rank + 1) // self.size)
+
+    def gather(self, own: Tensor, count: int) -> Tensor:
+        """All `count` rows, from each process's share. Gradients flow back to their owners."""
+        gathered: Tensor = own if self.size == 1 else _Gather.apply(own, count, self)
+        return gathered
+
+    def largest(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def mean(self, values: Sequence[float]) -> list[float]:
+        return [total / self.size for total in self._reduce(values, dist.ReduceOp.SUM)]
+
+    def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, operation, self._hosts, async_op=True).wait(_LONGEST_STEP)
+        return tensor.tolist()
+
+    def wait_for_all(self) -> None:
+        """A barrier. Unlike a step, it may take as long as decoding a data set does."""
+        if self.size > 1:
+            dist.barrier(self._hosts)
+
+    def collect(self, own: T) -> list[T]:
+        """Each process's object on the lead, and an empty list elsewhere."""
+        if self.size == 1:
+            return [own]
+        everyone: list[Any] = [None] * self.size if self.is_rank_zero else []
+        dist.gather_object(own, everyone or None, dst=0, group=self._hosts)
+        return everyone
+
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
+        """Runs `action` on the lead. Every process gets its result, or its error."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None]
+        if self.is_rank_zero:
+            try:
+                outcome[0] = action()
+            except ReportedError as error:
+                error.on_every_rank = True
+                outcome[0] = error
+        dist.broadcast_object_list(outcome, src=0, group=self._hosts)
+        if isinstance(outcome[0], ReportedError):
+            raise outcome[0]
+        result: T = outcome[0]
+        return result
+
+
+class _Gather(torch.autograd.Function):
+    """An all-gather of uneven shares that passes gradients back."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, count: int, world: World) -> Tensor:
+        ctx.own = world.share(count)
+        longest = -(-count // world.size)
+        padded = F.pad(own, [0, 0] * (own.ndim - 1) + [0, longest - len(own)]).contiguous()
+        parts = [torch.empty_like(padded) for _ in range(world.size)]
+        dist.all_gather(parts, padded)
+        shares = (world.share(count, rank) for rank in range(world.size))
+        return torch.cat(
+            [part[: at.stop - at.start] for part, at in zip(parts, shares, strict=True)]
+        )
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(gradient)
+        return gradient[ctx.own], None, None
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[World]:
+    """Sets the process up for a device, and joins any job that the environment describes."""
+    alone = nullcontext(World(device))
+    with (
+        reusing_freed_memory(),
+        sharing_cores(),
+        full_float32() if device.type == "cuda" else nullcontext(),
+        alone if job_size() == 1 else _process_group(device) as world,
+    ):
+        yield world
+
+
+@contextmanager
+def _process_group(device: torch.device) -> Iterator[World]:
+    ours = not dist.is_initialized()
+    if ours:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_LONGEST_STEP)
+    hosts = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT_FOR_LEAD)
+    try:
+        yield World(device, dist.get_rank(), dist.get_world_size(), hosts)
+    except RuntimeError as error:
+        from_transport = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+        if isinstance(error, ReportedError) or not from_transport:
+            raise
+        raise TrainingError(
+            f"lost contact with another process of the job ({first_line(error)}). Its own output "
+            "says why. To go on from the last checkpoint, run the job again with --resume."
+        ) from error
+    dist.destroy_process_group(None if ours else hosts)

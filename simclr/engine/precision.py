@@ -1,0 +1,141 @@
+"""Mixed precision behind one interface: torch.amp, or NVIDIA apex."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib import import_module
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from simclr.config.schema import ResolvedTraining
+from simclr.engine.devices import autocast
+from simclr.io.errors import UserError, first_line
+
+
+class Precision(Protocol):
+    """What a step needs of mixed precision."""
+
+    def autocast(self) -> AbstractContextManager[Any]: ...
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Accumulates gradients. After the `last` pass of a step, they are unscaled."""
+
+    def weights(self) -> Iterable[Tensor]:
+        """The weights that the optimizer updates."""
+
+    def step(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def precision_for(
+    network: nn.Module, optimizer: Optimizer, settings: ResolvedTraining, device: torch.device
+) -> Precision:
+    if settings.amp_backend == "apex":
+        return ApexPrecision(network, optimizer, find_apex_amp(device), settings.apex_opt_level)
+    return NativePrecision(optimizer, device, settings.precision)
+
+
+class NativePrecision:
+    """torch.amp: autocast, with loss scaling in fp16."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device, precision: str) -> None:
+        self._optimizer, self._device, self._precision = optimizer, device, precision
+        self._scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return autocast(self._device, self._precision)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._scaler.scale(loss).backward()
+        if last:
+            self._scaler.unscale_(self._optimizer)
+
+    def weights(self) -> Iterable[Tensor]:
+        return (weight for group in self._optimizer.param_groups for weight in group["params"])
+
+    def step(self) -> None:
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._scaler.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:  # empty if the run began in another precision
+            self._scaler.load_state_dict(state)
+
+
+class ApexPrecision:
+    """NVIDIA apex's amp, at one of its opt levels."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, amp: Any, opt_level: str) -> None:
+        # apex accepts this option only at the levels that cast the weights.
+        options = {"keep_batchnorm_fp32": True} if opt_level in ("O2", "O3") else {}
+        _, self._optimizer = amp.initialize(model, optimizer, opt_level=opt_level, **options)
+        self._amp, self._patches_torch, self._uncast = amp, opt_level == "O1", ExitStack()
+        self._stop_casting()
+
+    def _stop_casting(self) -> None:
+        """Turns off O1's casts, which would reach every product in the process."""
+        if self._patches_torch:
+            self._uncast.enter_context(self._amp.disable_casts())
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        self._uncast.close()
+        try:
+            yield
+        finally:
+            self._stop_casting()
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        with self._amp.scale_loss(loss, self._optimizer, delay_unscale=not last) as scaled:
+            scaled.backward()
+
+    def weights(self) -> Iterable[Tensor]:
+        return iter(self._amp.master_params(self._optimizer))
+
+    def step(self) -> None:
+        with self.autocast():  # O1's step turns the casts off, and then on whatever they were
+            self._optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._amp.state_dict())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._amp.load_state_dict(state)
+
+
+def find_apex_amp(device: torch.device) -> Any:
+    """`apex.amp`, or an error that says which of the usual things is wrong."""
+    remedy = "Set amp_backend=native, which needs no apex, or"
+    build = "build NVIDIA/apex at the tag 25.04, the last with amp"
+    try:
+        amp = import_module("apex.amp")
+    except Exception as error:  # the unrelated package fails in many ways
+        if isinstance(error, ModuleNotFoundError) and error.name == "apex":
+            raise UserError(f"apex is not installed. {remedy} {build}.") from error
+        if _is_web_toolkit():
+            raise UserError(
+                "the installed apex is the unrelated web toolkit from PyPI, not NVIDIA's. "
+                f"{remedy} run `pip uninstall apex` and {build}."
+            ) from error
+        if isinstance(error, ModuleNotFoundError) and error.name == "apex.amp":
+            raise UserError(f"this version of apex has no amp. {remedy} {build}.") from error
+        raise UserError(f"apex fails to load: {first_line(error)}. {remedy} {build}.") from error
+    if device.type != "cuda":
+        raise UserError(f"apex needs CUDA, and the device is {device}. {remedy} use a GPU.")
+    return amp
+
+
+def _is_web_toolkit() -> bool:
+    """Whether the installed apex is PyPI's web toolkit. Importing it to ask could fail."""
+    spec = PathFinder.find_spec("apex")
+    return bool(spec and spec.origin and b"pyramid" in Path(spec.origin).read_bytes().lower())

@@ -1,0 +1,139 @@
+"""ONNX: the preprocessing, the backbone and any head, as one graph that takes decoded images."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from simclr.io.errors import TrainingError, UserError, first_line, needs_extra
+from simclr.models.resampling import Preprocess
+from simclr.models.weights import Weights
+from simclr.preprocessing import Preprocessing
+
+_RESAMPLING = (
+    *("input_shape", "stored_size", "center_crop", "resize_like", "crop_mode", "interpolation"),
+    *("mean", "std"),
+)
+
+
+class _Graph(nn.Module):
+    """Maps images [N, C, H, W] in [0, 1] to `features`, and then to the outputs of the head."""
+
+    def __init__(self, weights: Weights, head: nn.Module | None) -> None:
+        super().__init__()
+        self.backbone, self.head = weights.build()[0], head
+        self.preprocessing = weights.preprocessing
+        self.preprocess = nn.Identity() if weights.parts else Preprocess(weights.preprocessing)
+        bands, count = self.preprocessing.bands, self.preprocessing.input_shape[2]
+        # Grey and colour stand for each other, as in a file.
+        self.bands = bands or ((1, 2, 3) if count in (1, 3) else None)
+        self.example_bands = max(3, *self.bands) if self.bands else count
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        features = self.backbone(self.preprocess(self._pick_bands(images)))
+        return {"features": features, **(self.head(features) if self.head else {})}
+
+    def _pick_bands(self, images: Tensor) -> Tensor:
+        if not self.bands:
+            return images
+        index, present = torch.tensor(self.bands) - 1, torch.tensor(images.shape[1])
+        if not self.preprocessing.bands:  # an index past the end makes the runtime refuse others
+            index = torch.where(present == 3, index, present)
+        if len(self.bands) == 3 >= max(self.bands):
+            index = torch.where(present == 1, 0, index)
+        return images.index_select(1, index)
+
+
+def import_onnxruntime() -> Any:
+    """Imports onnxruntime with its telemetry off."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read as the library starts
+    with needs_extra("onnx", "an ONNX export"):
+        import onnxruntime
+    onnxruntime.disable_telemetry_events()  # for one that had started, and for Windows
+    return onnxruntime
+
+
+def write_onnx(
+    weights: Weights, path: Path, head: nn.Module | None, metadata: Mapping[str, str]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Writes the graph, and yields features from the file beside torch's, at several sizes."""
+    runtime, graph = import_onnxruntime(), _Graph(weights, head).eval()
+    program = _traced(graph, weights)
+    stated = {"preprocessing": json.dumps(_stated_preprocessing(weights)), **metadata}
+    _set_metadata(program.model, stated)
+    program.save(path)  # weights that are too large for one file go beside it, in NAME.data
+    del program
+
+    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    generator = torch.Generator().manual_seed(0)
+    for count, height, width in ((1, 23, 41), (3, 307, 257)):
+        images = torch.rand(count, graph.example_bands, height, width, generator=generator)
+        outputs = map(torch.from_numpy, session.run(None, {"images": images.numpy()}))
+        found = dict(zip(names, outputs, strict=True))
+        yield found["features"], graph(images)["features"]
+        for name, expected in (head(found["features"]) if head else {}).items():
+            if not torch.allclose(found[name], expected, rtol=1e-9, atol=1e-4):
+                raise TrainingError(
+                    f"the onnx export's `{name}` differs from the source's, so it was not kept. "
+                    "Use feature_eval.predict."
+                )
+
+
+def _traced(graph: _Graph, weights: Weights) -> Any:
+    with needs_extra("onnx", "an ONNX export"):
+        import onnxscript  # noqa: F401 (torch's exporter needs it)
+    example = torch.zeros(2, graph.example_bands, 37, 41)
+    free = {0: "batch", 2: "height", 3: "width"} | ({1: "bands"} if graph.bands else {})
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.onnx.export(
+                graph,
+                (example,),
+                input_names=["images"],
+                output_names=list(graph(example)),
+                dynamic_shapes=(free,),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise UserError(
+            f"torch cannot turn {weights.architecture} into ONNX ({first_line(error)}). "
+            "Use --format safetensors."
+        ) from error
+
+
+def _set_metadata(model: Any, metadata: Mapping[str, str]) -> None:
+    """Replaces all notes in a model. torch's hold a stack trace, with paths, for every node."""
+    noted = [model, *model.functions.values()]
+    for graph in model.graphs():
+        noted += [graph, *graph.inputs, *graph.initializers.values(), *graph]
+        noted += [value for node in graph for value in node.outputs]
+    for part in noted:
+        part.metadata_props.clear()
+        part.doc_string = None
+    model.metadata_props.update(metadata)
+
+
+def _stated_preprocessing(weights: Weights) -> dict[str, Any]:
+    """What the graph does to an image. Of joined encoders, each has its own among `parts`."""
+    stated = asdict(_as_applied(weights.preprocessing))
+    if not weights.parts:
+        return stated
+    reading = {key: value for key, value in stated.items() if key not in _RESAMPLING}
+    return reading | {"parts": [_stated_preprocessing(part) for part in weights.parts]}
+
+
+def _as_applied(preprocessing: Preprocessing) -> Preprocessing:
+    """The resampling in effect: a stored size replaces a library's way, and is bilinear."""
+    if preprocessing.resize_like and not preprocessing.stored_size:
+        return preprocessing
+    return replace(preprocessing, resize_like=None, crop_mode="center", interpolation="bilinear")

@@ -1,0 +1,1 @@
+"""Decodes image files of any format, bit depth and number of channels into arrays."""

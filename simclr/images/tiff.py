@@ -1,0 +1,185 @@
+"""TIFF files, whose pages are bands. A stack is read a page at a time."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import IO, Any
+
+import numpy as np
+import tifffile
+
+from simclr.images.raw_image import (
+    CUT_IT,
+    MAX_PIXELS,
+    BandAxis,
+    Block,
+    RawImage,
+    TooLargeError,
+    bands_last,
+    check_array,
+    check_size,
+    from_array,
+    has_bands_first,
+    open_with_pillow,
+    upright,
+    with_map_tags,
+    without_false_alpha,
+)
+
+_MAX_VALUES = 16 * MAX_PIXELS
+_MAX_BYTES_AT_ONCE = 4 * 10**9
+_WIDEST_ROW_OF_BANDS = 16
+_KINDS = tifffile.PHOTOMETRIC
+
+
+@contextmanager
+def open_tiff(file: IO[bytes], band_axis: BandAxis, use_metadata: bool) -> Iterator[RawImage]:
+    with tifffile.TiffFile(file) as tiff:
+        if not tiff.pages:
+            raise ValueError("the TIFF file is cut short")
+        stacks = _full_size_series(tiff)
+        first = stacks[0].keyframe
+        check_size(first.imagelength, first.imagewidth)
+        # An OME series may also name pages of other files.
+        pages = [page for stack in stacks for page in stack if page and page.parent is tiff]
+        for page in pages:
+            if max(np.add(page.dataoffsets, page.databytecounts)) > tiff.filehandle.size:
+                raise ValueError("the TIFF file is cut short")
+        if len(stacks) == 1 and _is_one_array(stacks[0], band_axis):
+            opened = _whole(stacks[0], band_axis)
+        else:
+            opened = _page_by_page(file, pages, use_metadata)
+        opened = without_false_alpha(opened) if use_metadata else opened
+        profile = first.tags.valueof("InterColorProfile")
+        yield opened._replace(profile=profile, white=_stated_white(first))
+
+
+def _stated_white(page: Any) -> int:
+    """The highest value of a 16-bit page that states fewer significant bits. Otherwise 0."""
+    if page.dtype != np.uint16:
+        return 0
+    stated = re.search(r'SignificantBits="(\d+)"', page.description)  # as OME-TIFF has it
+    highest = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
+    # Some programs put the image's own maximum there, which is no statement of its bits.
+    tagged = highest.bit_length() if highest & (highest + 1) == 0 else 0
+    bits = (page.bitspersample, int(stated[1]) if stated else 0, tagged)
+    return min((2**count - 1 for count in bits if 8 <= count < 16), default=0)
+
+
+def _full_size_series(tiff: Any) -> list[Any]:
+    """The series at full size, without masks, thumbnails and a pyramid's lower levels."""
+    found = [s for s in tiff.series if not (s.keyframe.is_reduced or s.keyframe.is_mask)]
+    found = found or tiff.series[:1]
+    sizes = [(s.keyframe.imagelength, s.keyframe.imagewidth) for s in found]
+    full = max(sizes, key=math.prod)
+    for size in sizes:
+        if size != full and math.prod(size) > math.prod(full) / 3:
+            raise ValueError(
+                f"its pages are bands, but some are {size[1]} x {size[0]} pixels and some "
+                f"{full[1]} x {full[0]}; save each as a file of its own"
+            )
+    found = [series for series, size in zip(found, sizes, strict=True) if size == full]
+    if len(types := {str(series.dtype) for series in found}) > 1:
+        raise ValueError(f"its pages are bands, but mix {' and '.join(sorted(types))}")
+    return found
+
+
+def _is_one_array(series: Any, band_axis: BandAxis) -> bool:
+    """Whether it cannot be read by pages: it has one header for all, or a page for each row."""
+    is_row = series.keyframe.imagewidth <= _WIDEST_ROW_OF_BANDS < series.keyframe.imagelength
+    if series.axes.startswith("QQY") and is_row:
+        raise ValueError(f"its shape is {series.shape}, which is not one image")
+    if series.is_truncated:
+        return True
+    if series.ndim != 3 or series.keyframe.samplesperpixel > 1:
+        return False
+    return not has_bands_first(series.shape, _band_axis_of(series, band_axis))
+
+
+def _band_axis_of(series: Any, band_axis: BandAxis) -> BandAxis:
+    """Where a series keeps its bands.
+
+    tifffile writes an [H, W, C] array as H pages. Other programs' pages are always bands.
+    """
+    axis = series.axes[0]  # I stands for mere pages, and Q for an array's unnamed axis
+    if axis == "I" and band_axis == "auto":
+        return "auto" if series.keyframe.software.startswith("tifffile") else "first"
+    return band_axis if axis in "IQY" else "first"
+
+
+def _whole(series: Any, band_axis: BandAxis) -> RawImage:
+    page = series.keyframe
+    _check_bytes(series.nbytes)
+    array = series.asarray()
+    if array.ndim == 3 and page.samplesperpixel == 1:
+        array = bands_last(array, _band_axis_of(series, band_axis))
+    else:
+        array = _other_axes_as_bands(array, series.axes)
+    array = upright(_with_black_at_zero(array, page), page.tags.valueof("Orientation", 1))
+    return with_map_tags(from_array(array), page.tags.valueof)
+
+
+def _page_by_page(file: IO[bytes], pages: list[Any], use_metadata: bool) -> RawImage:
+    key = pages[0].keyframe
+    if len(pages) * key.size > _MAX_VALUES:
+        raise TooLargeError(
+            f"its {len(pages):,} pages hold {len(pages) * key.size:,} values, over the limit of "
+            f"{_MAX_VALUES:,}. {CUT_IT}"
+        )
+    orientation = key.tags.valueof("Orientation", 1)  # which later pages may not repeat
+    first = _open_page(file, pages[0], orientation, use_metadata)
+    if len(pages) == 1:
+        return first
+    # Pages differ in their bands only where grey ones lie among those in colour.
+    first_bands = first.bands + first.has_alpha
+    bands = sum(
+        first_bands if _needs_pillow(page.keyframe) else page.keyframe.samplesperpixel
+        for page in pages
+    )
+    check_array((*first.size, bands), key.dtype)
+
+    def further() -> Iterator[Block]:
+        for page in pages[1:]:
+            yield from _open_page(file, page, orientation, use_metadata).blocks
+
+    return first._replace(blocks=chain(first.blocks, further()), bands=bands, has_alpha=False)
+
+
+def _open_page(file: IO[bytes], page: Any, orientation: int, use_metadata: bool) -> RawImage:
+    key = page.keyframe
+    if _needs_pillow(key):
+        return open_with_pillow(file, None, use_metadata, page.index)
+    _check_bytes(key.nbytes)
+    array = _other_axes_as_bands(page.asarray(), key.axes)
+    has_alpha = key.extrasamples in ((1,), (2,)) and array.shape[2] in (2, 4)
+    array = upright(_with_black_at_zero(array, key), orientation)
+    return with_map_tags(from_array(array, has_alpha), key.tags.valueof)
+
+
+def _other_axes_as_bands(array: np.ndarray, axes: str) -> np.ndarray:
+    array = np.moveaxis(array, [axes.index("Y"), axes.index("X")], [0, 1])
+    return array.reshape(*array.shape[:2], -1)
+
+
+def _needs_pillow(page: Any) -> bool:
+    """Whether it is a palette, CMYK, YCbCr or bilevel page, which Pillow converts."""
+    is_plain = page.photometric in (_KINDS.MINISBLACK, _KINDS.RGB)
+    return page.bitspersample < 8 or (page.bitspersample == 8 and not is_plain)
+
+
+def _with_black_at_zero(array: np.ndarray, page: Any) -> np.ndarray:
+    if page.photometric == _KINDS.MINISWHITE and array.dtype.kind == "u":
+        np.subtract(2**page.bitspersample - 1, array, out=array)
+    elif page.photometric not in (_KINDS.MINISBLACK, _KINDS.RGB):
+        raise ValueError(f"it has {page.bitspersample} bits in an unsupported colour model")
+    return array
+
+
+def _check_bytes(count: int) -> None:
+    if count > _MAX_BYTES_AT_ONCE:
+        raise TooLargeError(
+            f"it takes {count / 1e9:.1f} GB to open, over the limit of "
+            f"{_MAX_BYTES_AT_ONCE / 1e9:g} GB. {CUT_IT}"
+        )

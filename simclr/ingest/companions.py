@@ -1,0 +1,182 @@
+"""Finds the files that go with other images and are no samples: masks, and copies of folders."""
+
+import os
+import re
+from collections import defaultdict
+from contextlib import suppress
+from functools import cache, lru_cache
+
+import numpy as np
+from PIL import Image
+
+from simclr.ingest.split_names import COMPANION_WORDS, parse_name
+from simclr.io.console import notice, some
+from simclr.manifest import Opener, hash64, spread
+
+_WORDS = (*sorted(COMPANION_WORDS), "anno", "outline", "contour", "manual", "roi", "trimap")
+_WORD = re.compile(rf"(?<![A-Za-z])(?i:{'|'.join(_WORDS)})(?![a-z])")
+_SEPARATORS = "_-. "
+_LAST_PART = re.compile(r"[-_. ]+[^-_. /]*$")
+_FIRST_PART = re.compile(r"^[A-Za-z]+[-_. ]*")
+_CHECKED = 5  # the files of each kind that are opened
+_MOST_PIXELS = 25_000_000
+_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+
+
+def without_companions(names: list[str], open_file: Opener) -> list[str]:
+    """The sorted `names`, without masks and second copies. Only a few files are opened."""
+    for find, what in ((second_copies, "a second copy of"), (_masks, "masks of")):
+        if found := find(names, open_file):
+            notice(
+                f"passed over {len(found):,} files as {what} other images: {some(sorted(found))}. "
+                "If they are samples, set dataset.infer=false"
+            )
+            names = [name for name in names if name not in found]
+    return names
+
+
+def is_colour_file(name: str, open_file: Opener) -> bool:
+    with suppress(*_UNREADABLE), open_file(name) as file:
+        return (image := Image.open(file)).mode == "P" or len(image.getbands()) > 2
+    return False
+
+
+def _masks(names: list[str], open_file: Opener) -> set[str]:
+    """The files whose names pair them with other images, and that look like masks."""
+
+    @cache
+    def is_flat(name: str) -> bool:
+        """Whether it is made of regions of one value, as no photograph or scan is."""
+        with suppress(*_UNREADABLE), open_file(name) as file:
+            image = Image.open(file)
+            if image.width * image.height <= _MOST_PIXELS and image.width > 1:
+                rows = np.atleast_3d(np.asarray(image))[:: 1 + image.height // 64]
+                alike = (rows[:, 1:] == rows[:, :-1]).all(axis=2).mean()
+                return bool(alike > 0.9 or len(np.unique(rows)) <= 8)
+        return False
+
+    def is_mask(name: str, original: str) -> bool:
+        stem, own = _stem(original), _stem(name)
+        if own.startswith(stem) and _WORD.search(own[len(stem) :]):  # x_mask.png beside x.png
+            return is_flat(name) or not is_colour_file(name, open_file)
+        return is_flat(name) and not is_flat(original)
+
+    found = set[str]()
+    for originals in _paired_kinds(names):
+        pairs = [(name, original) for name, original in originals.items() if original]
+        checked = spread(pairs, _CHECKED)
+        if 2 * len(pairs) > len(originals) and 2 * sum(is_mask(*p) for p in checked) > len(checked):
+            found.update(originals)
+    return found
+
+
+def _paired_kinds(names: list[str]) -> list[dict[str, str | None]]:
+    """For each way of naming that masks may have, such files, each with the image that it names."""
+    top = os.path.commonprefix(names).rfind("/") + 1
+    if not _may_hold_masks(names, top):
+        return []
+
+    by_stem, by_id = defaultdict[str, list[str]](list), dict[str, str]()
+    worded: dict[str, tuple[str, str]] = {}  # the kind, and the id that is left
+    for name in names:
+        folder, _, stem = _stem(name)[top:].rpartition("/")
+        by_stem[_stem(name)].append(name)
+        if match := _WORD.search(stem):
+            rest = stem[: match.start()].strip(_SEPARATORS) or stem[match.end() :]
+            worded[name] = match[0], rest.strip(_SEPARATORS)
+        elif holder := _worded_folder(folder):
+            worded[name] = holder, stem
+        else:
+            by_id |= dict.fromkeys(
+                (_LAST_PART.sub("", stem), _FIRST_PART.sub("", stem), stem), name
+            )
+
+    kinds: dict[tuple[str, str], dict[str, str | None]] = defaultdict(dict)
+    for name in names:
+        stems = _shortened(name)
+        if name in worded:
+            stems = (f"{name[: name.rfind('/') + 1]}{worded[name][1]}", *stems)
+        beside = next((o for stem in stems for o in by_stem.get(stem, ()) if o != name), None)
+        suffix = name.rpartition(".")[2]
+        if name in worded:
+            kinds[worded[name][0], suffix][name] = beside or by_id.get(worded[name][1])
+        elif beside:
+            kinds[re.sub(r"\d+", "", _stem(name)[len(_stem(beside)) :]), suffix][name] = beside
+    return list(kinds.values())
+
+
+def _may_hold_masks(names: list[str], top: int) -> bool:
+    """A quick look for a word such as `mask`, or for a name that extends its neighbour's."""
+    folders = {name[top:].rpartition("/")[0] for name in names}
+    if len({bool(_worded_folder(folder)) for folder in folders}) > 1:
+        return True
+    files = "\n".join(name.rpartition("/")[2] for name in names)
+    lower = files.lower()
+    places = (at for word in _WORDS if word in lower for at in re.finditer(word, files, re.I))
+    neighbours = ((names[row - 1], names[row]) for row in spread(range(1, len(names))))
+    return any(_WORD.match(files, at.start()) for at in places) or any(
+        _stem(one) in _shortened(two) or _stem(two) in _shortened(one) for one, two in neighbours
+    )
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _shortened(name: str) -> tuple[str, ...]:
+    """`x_m` and `x`, of `x_m.png`."""
+    return _stem(name), _LAST_PART.sub("", _stem(name))
+
+
+@lru_cache(maxsize=4096)
+def _worded_folder(folder: str) -> str:
+    """The path up to its last folder with a word such as `masks`, or else ""."""
+    while folder and not set(parse_name(folder.rpartition("/")[2]).words).intersection(_WORDS):
+        folder = folder.rpartition("/")[0]
+    return folder
+
+
+def second_copies(names: list[str], open_file: Opener) -> set[str]:
+    """The files of a folder that repeats the tree above it or beside it, name for name."""
+    firsts: dict[str, str] = {}  # each folder's first file, from there
+    for name in sorted({name.rpartition("/")[0]: name for name in reversed(names)}.values()):
+        for slash in re.finditer("/", name):
+            firsts.setdefault(name[: slash.end()], name[slash.end() :])
+    top = os.path.commonprefix(names).rfind("/") + 1
+    tops = [folder for folder in firsts if folder[top:].count("/") == 1]
+    known, found = set(names), set[str]()
+
+    @cache
+    def digest(name: str) -> int | None:
+        with suppress(OSError), open_file(name) as file:
+            return hash64(start) if (start := file.read(2**22)) else None
+        return None
+
+    def is_copy(name: str, original: str) -> bool:
+        return original not in found and digest(name) == digest(original) is not None
+
+    for folder in sorted(firsts, key=len, reverse=True):
+        first, above = firsts[folder], folder[:-1].rpartition("/")[0]
+        others = [folder[: slash.start()] for slash in re.finditer(r"^|(?<=/)(?=.)", folder)]
+        # Files that were sorted into classes repeat those above them too, but hold no folders.
+        others = others if "/" in first else []
+        if len(above) < top or not above:
+            others += [
+                o for o in tops[:100] if "/" in first or o[top:-1].lower() in folder[top:].lower()
+            ]
+        for other in others:
+            if other == folder or other + first not in known or _split(other) != _split(folder):
+                continue
+            if not is_copy(folder + first, other + first):
+                continue
+            own = {n: other + n[len(folder) :] for n in names if n.startswith(folder)}
+            pairs = [pair for pair in own.items() if pair[1] in known]
+            if 2 * len(pairs) > len(own) and all(is_copy(*p) for p in spread(pairs, _CHECKED)):
+                found.update(name for name, _ in pairs)
+                break
+    return found
+
+
+def _split(folder: str) -> set[str]:
+    """The split words in a path. A test split that repeats the training one is no second copy."""
+    return {parse_name(name).split_word for name in folder.split("/")} - {""}

@@ -1,0 +1,1 @@
+"""Files, the console and errors: what every other package builds on."""

@@ -1,0 +1,122 @@
+"""Reads what earlier releases stored. No other module knows how their files differ from today's.
+
+Each function passes today's files through unchanged. This module imports nothing heavy.
+"""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+    from simclr.io.run_folder import Checkpoints
+    from simclr.slides.settings import TileSettings
+
+FIRST_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
+
+
+def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The flat settings of a run to resume.
+
+    Sources used to be read without inference, and pretraining ended on its last weights.
+    """
+    unmixed = {"start_share": 0} if "fine_tune_from" in settings else {}
+    return {"dataset.infer": None, **unmixed, **settings}
+
+
+def stored_preprocessing(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The preprocessing in a file of weights.
+
+    `band_axis` used to be among the settings alone. Colour profiles, scales and offsets were
+    ignored, and nothing noted the values that a model had met: its mean and deviation tell
+    if they were dark or faint.
+    """
+    stored, settings = content["preprocessing"], content["settings"]
+    earlier = {"band_axis": settings.get("dataset.band_axis", "auto"), "use_metadata": False}
+    bright = max(mean + 2 * std for mean, std in zip(stored["mean"], stored["std"], strict=True))
+    for depth, usual in (("uint16", [0, 65535]), ("float", [0, 1])):
+        if list(stored[f"{depth}_range"]) != usual:
+            earlier[f"{depth}_seen"] = (-1.0, 0.0)  # refuses only what lies far outside its range
+        elif bright < 0.5 or max(stored["std"]) < 0.05:
+            earlier[f"{depth}_seen"] = (0.0, bright)
+    return earlier | stored
+
+
+def stored_history(content: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The history in a file of weights. A fine-tune used to note its images with the head alone."""
+    if "history" in content:
+        return content["history"]
+    fitted_on = content.get("predictor", {}).get("fitted_on")
+    if fitted_on is None or "from_scratch" not in content["settings"]:
+        return {}
+    return {"fitted_on": base64.b64encode(fitted_on.numpy().astype("<i8").tobytes()).decode()}
+
+
+def stored_splits(content: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's splits. They used to be made without regard to copies, and resume that way."""
+    return {"copies": [], **content}
+
+
+def with_training_record(final: dict[str, Any], checkpoints: Checkpoints) -> dict[str, Any]:
+    """A run's final weights, with the data's fingerprints. Only checkpoints used to hold those."""
+    if "training" in final:
+        return final
+    found = checkpoints.newest()
+    return final | {"training": found[1]["training"] if found else {"data": {}}}
+
+
+def stored_clock(state: Sequence[Any]) -> Sequence[Any]:
+    """A checkpoint's clock. It used to end before the fifth value, a replay's last fresh step."""
+    return [*state, None][:5]
+
+
+def regrouped_optimizer_state(
+    state: dict[str, Any], optimizer: torch.optim.Optimizer, parts: Sequence[torch.nn.Module]
+) -> dict[str, Any]:
+    """An optimizer's state in today's groups.
+
+    Tokens and positions used to be among the matrices. Their state starts anew."""
+    groups, theirs = optimizer.param_groups, state["param_groups"]
+    if [len(group["params"]) for group in groups] == [len(group["params"]) for group in theirs]:
+        return state
+    earlier = [
+        weight
+        for part in parts
+        for is_matrix in (True, False)
+        for weight in part.parameters()
+        if weight.requires_grad and (weight.ndim > 1) == is_matrix
+    ]
+    number_of = {weight: number for number, weight in enumerate(earlier)}
+    moved = {number_of[w] for g in groups if not g["matrices"] for w in g["params"] if w.ndim > 1}
+    return {
+        "state": {number: each for number, each in state["state"].items() if number not in moved},
+        "param_groups": [
+            saved | {"params": [number_of[weight] for weight in group["params"]]}
+            for saved, group in zip(theirs, groups, strict=True)
+        ],
+    }
+
+
+def tile_settings(settings: TileSettings, state: Mapping[str, Any]) -> TileSettings:
+    """The settings with which a tile folder goes on as it began, so that its tiles stay alike.
+
+    Format 1 went by the objective, kept zero borders and band files, and dropped all metadata.
+    """
+    if state["format"] > 1:
+        return settings
+    nodata = "none" if settings.dataset.nodata == "auto" else settings.dataset.nodata
+    dataset = settings.dataset.updated(nodata=nodata, use_metadata=False, infer=None)
+    return settings.updated(dataset=dataset, scale_by="objective")
+
+
+def began_from_probe(checkpoint: Mapping[str, Any]) -> bool:
+    """Whether a fine-tune's first head was its linear probe. It used to be a random one."""
+    return bool(checkpoint.get("from_probe", False))
+
+
+def stored_adapter_rank(checkpoint: Mapping[str, Any]) -> int:
+    """The rank of a fine-tune's adapters. It used to train all weights."""
+    return int(checkpoint["settings"].get("adapter_rank", 0))

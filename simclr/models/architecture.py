@@ -1,0 +1,87 @@
+"""What is needed to build a network again. This travels with the weights."""
+
+from dataclasses import dataclass, replace
+
+from simclr.io.console import pluralize
+
+SMALL = "resnet_small"
+CUSTOM = "<python>"  # a module of the caller's, which only the caller can build
+JOINED = "<joined>"  # several encoders side by side
+TIMM_PREFIX = "timm:"
+HF_PREFIX = "hf:"
+RESNETS = (
+    *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
+    *("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d"),
+    *("wide_resnet50_2", "wide_resnet101_2"),
+)
+DENSENETS = tuple(f"densenet{depth}" for depth in (121, 161, 169, 201))
+TORCHVISION = RESNETS + DENSENETS
+DEPTHS = "depths"  # a readout
+UNMIRRORED = {"mirrored": "layers", "root_mirrored": "root"}  # readouts of resnet_small
+SOLO_STEM = "solo-learn"  # like `small`, but padded by 2
+
+
+def is_hub_name(ckpt: str) -> bool:
+    """Whether a `--ckpt` names a model of timm or transformers."""
+    return ckpt.startswith((TIMM_PREFIX, HF_PREFIX))
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The name and the options that build a backbone."""
+
+    base_model: str
+    bands: int = 3
+    stem: str = "imagenet"
+    norm: str = "batch"
+    width: int | None = None  # of resnet_small
+    image_size: tuple[int, int] | None = None  # that a timm transformer's positions are made for
+    config: str | None = None  # JSON: a transformers config, or a timm repository's arguments
+    readout: str = "last"  # resnet_small has its own, and any other also takes DEPTHS
+    extra_layers: int = 0  # of resnet_small
+
+    def unmirrored(self) -> "Architecture":
+        """This architecture with no mirrored readout, for images whose left and right differ."""
+        return replace(self, readout=UNMIRRORED.get(self.readout, self.readout))
+
+    @property
+    def is_timm(self) -> bool:
+        return (
+            self.base_model not in (SMALL, CUSTOM, JOINED, *TORCHVISION)
+            and not self.is_transformers
+        )
+
+    @property
+    def is_transformers(self) -> bool:
+        return self.base_model.startswith(HF_PREFIX)
+
+    @property
+    def is_custom(self) -> bool:
+        return self.base_model == CUSTOM
+
+    def __str__(self) -> str:
+        if self.is_custom:
+            return "your own module"
+        if self.base_model == JOINED:
+            return "several encoders joined"
+        if self.is_timm:
+            return f"{self.base_model} from timm"
+        if self.is_transformers:
+            return f"{self.base_model.removeprefix(HF_PREFIX)} from transformers"
+        width = f" of width {self.width}" if self.width else ""
+        extra = f" with {pluralize(self.extra_layers, 'extra layer')}" if self.extra_layers else ""
+        return f"{self.base_model}{width}{extra}, {self.stem} stem, {self.norm} norm"
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    """The sizes of a projection head."""
+
+    out_dim: int
+    layers: int
+    width: int
+    norm: bool
+
+    def __str__(self) -> str:
+        sizes = [self.width] * (self.layers - 1) + [self.out_dim]
+        return " to ".join(map(str, sizes)) + (" with BatchNorm" if self.norm else "")

@@ -1,0 +1,404 @@
+"""Reads timm and transformers models, from the Hugging Face hub or a folder, running no code."""
+
+import difflib
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from PIL import Image
+from torch import nn
+
+from simclr.io.console import some
+from simclr.io.errors import UserError, first_line, needs_extra
+from simclr.io.files import read_text
+from simclr.models.architecture import HF_PREFIX, RESNETS, TIMM_PREFIX, Architecture
+from simclr.models.backbones import import_timm, needs_image_size
+from simclr.models.state_dict import state_of
+from simclr.models.transformers_backbone import (
+    FAMILIES,
+    POOLER,
+    VISION_TOWERS,
+    TransformersBackbone,
+    architecture_values,
+    import_transformers,
+    library_config,
+    quietly,
+    sides_of,
+)
+from simclr.models.weights import Weights, read_description, read_tensor_file, with_description
+from simclr.preprocessing import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    CropMode,
+    Interpolation,
+    Preprocessing,
+)
+
+CONFIG, DESCRIPTION, TENSORS = "config.json", "simclr.json", "model.safetensors"
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_USUAL_SIDE = 224
+# These resize, crop, rescale and normalise, and do nothing else.
+_PLAIN = ("Beit", "Bit", "CLIP", "ConvNext", "DINOv3ViT", "DeiT", "MobileNetV2", "Siglip", "ViT")
+_CONVNEXT_SQUASHES_FROM = 384
+_OUR_TIMM_ARGUMENTS = {"num_classes", "in_chans", "img_size", "dynamic_img_size"}
+
+
+@contextmanager
+def fetching(ckpt: str) -> Iterator[None]:
+    """Turns an error of the hub or of a model library into a UserError."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the libraries have many errors of their own
+        raise UserError(_explained(error, ckpt)) from error
+
+
+def _explained(error: BaseException, ckpt: str) -> str:
+    with needs_extra("hub", ckpt):
+        from huggingface_hub import errors
+
+    # The libraries wrap the client's errors, and the more specific of those come first here.
+    messages = {
+        errors.GatedRepoError: (
+            f"{ckpt} is gated. Accept its terms on its page at huggingface.co, then log in with "
+            "`hf auth login` or set HF_TOKEN."
+        ),
+        errors.RevisionNotFoundError: (
+            f"{ckpt} names a revision that the model does not have. After the @, give one of its "
+            "branches, tags or commits, or leave that out."
+        ),
+        (errors.RepositoryNotFoundError, errors.HFValidationError): (
+            f"the hub has no model called {ckpt}. Check the spelling, as in "
+            "hf:facebook/dinov2-small. For a private model, set HF_TOKEN."
+        ),
+        errors.RemoteEntryNotFoundError: (
+            f"the hub lacks a file that {ckpt} needs. Check the spelling, and that it is a model "
+            "of that library."
+        ),
+        errors.HfHubHTTPError: (
+            f"the hub did not give {ckpt} ({{cause}}). Check the name and HF_TOKEN, or try later."
+        ),
+        (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled): (
+            f"{ckpt} has not been downloaded, and the hub is out of reach or HF_HUB_OFFLINE is "
+            "set. Connect to the network, or point HF_HOME at an earlier download."
+        ),
+    }
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    for kinds, message in messages.items():
+        for cause in causes:
+            if isinstance(cause, kinds):
+                return message.replace("{cause}", first_line(cause))
+    if "loading state_dict" in str(error):
+        return (
+            f"the weights of {ckpt} do not fit the network that its {CONFIG} describes. Build it "
+            "in Python as its page shows, and give that module as `model` or as `ckpt`."
+        )
+    return f"cannot load {ckpt}: {first_line(error)}. Fetch or copy it again, or use another."
+
+
+def preprocessing_of(processor: Any, bands: int, origin: str) -> Preprocessing:
+    """Translates a transformers image processor into our preprocessing."""
+    kind = type(processor).__name__.partition("ImageProcessor")[0]
+    is_plain = kind in _PLAIN and processor.do_resize and not getattr(processor, "do_pad", False)
+    geometry = _geometry(processor, kind) if is_plain else None
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+    # The library scales bytes, and we scale values in [0, 1].
+    scale = round(255 * processor.rescale_factor, 6) if processor.do_rescale else 255
+    mean, std = (
+        tuple(x / scale for x in (each if isinstance(each, list | tuple) else [each] * bands))
+        for each in (mean, std)
+    )
+    if geometry is None or (len(mean), len(std)) != (bands, bands):
+        raise UserError(
+            f"the {type(processor).__name__} of {origin} does not simply bring an image of {bands} "
+            "bands to one size, so its features cannot be matched. Give a copy of the folder "
+            "without its preprocessor_config.json, and set dataset.input_shape, "
+            "dataset.center_crop, dataset.mean and dataset.std."
+        )
+    (height, width), share, crop_mode = geometry
+    return Preprocessing(
+        (height, width, bands),
+        mean,
+        std,
+        center_crop=share,
+        resize_like="transformers",
+        crop_mode=crop_mode,
+        interpolation=cast(Interpolation, Image.Resampling(processor.resample).name.lower()),
+    )
+
+
+def _geometry(processor: Any, kind: str) -> tuple[tuple[int, int], float, CropMode] | None:
+    """The final size, its share of the size before the crop, and how that size is reached."""
+    size, crop = processor.size, processor.crop_size if processor.do_center_crop else None
+    if kind == "ConvNext" and (side := size.shortest_edge) and not crop:
+        if side >= _CONVNEXT_SQUASHES_FROM:
+            return (side, side), 1.0, "squash"
+        return (side, side), side / int(side / processor.crop_pct), "center"
+    if size.height and size.width:
+        crop = crop or size
+        if crop.height * size.width == crop.width * size.height:
+            return (crop.height, crop.width), crop.height / size.height, "squash"
+    elif size.shortest_edge and not size.longest_edge and crop and crop.height == crop.width:
+        return (crop.height, crop.width), crop.height / size.shortest_edge, "center"
+    return None
+
+
+def processor_for(preprocessing: Preprocessing) -> Any:
+    """The transformers image processor that comes closest to this preprocessing."""
+    height, width, bands = preprocessing.input_shape
+    before = [math.floor(side / preprocessing.center_crop + 1e-6) for side in (height, width)]
+    keeps_aspect = preprocessing.crop_mode == "center" and height == width
+    return import_transformers().BitImageProcessor(
+        size={"shortest_edge": before[0]}
+        if keeps_aspect
+        else {"height": before[0], "width": before[1]},
+        crop_size={"height": height, "width": width},
+        resample=Image.Resampling[preprocessing.interpolation.upper()],
+        image_mean=list(preprocessing.mean),
+        image_std=list(preprocessing.std),
+        do_convert_rgb=bands == 3,
+    )
+
+
+def _read_repository(
+    source: str | Path, origin: str, revision: str | None = None, keep_pooler: bool = False
+) -> Weights:
+    """Reads a folder, or a name on the hub, with the library that its config is for."""
+    with fetching(origin):
+        stated = json.loads(read_text(_file(source, CONFIG, revision)))
+    if "architecture" in stated:
+        return _read_timm_repository(source, revision, stated, origin)
+    return _read_transformers(source, revision, stated, origin, keep_pooler)
+
+
+def _read_transformers(
+    source: str | Path, revision: str | None, stated: dict[str, Any], origin: str, keep_pooler: bool
+) -> Weights:
+    with quietly(), fetching(origin):
+        values = _vision_values(stated, origin)
+        model, values = _load_model(source, revision, values, origin, keep_pooler)
+        bands = values.get("num_channels", 3)
+        if is_stated := _has_processor(source, revision):
+            from transformers import AutoImageProcessor
+
+            processor = AutoImageProcessor.from_pretrained(
+                source, revision=revision, trust_remote_code=False
+            )
+            preprocessing = preprocessing_of(processor, bands, origin)
+        else:
+            size = sides_of(values.get("image_size", _USUAL_SIDE))
+            mean, std = (IMAGENET_MEAN, IMAGENET_STD) if bands == 3 else ((0.5,) * bands,) * 2
+            preprocessing = Preprocessing((*size, bands), mean, std, resize_like="transformers")
+    config = json.dumps(values, sort_keys=True)
+    with torch.device("meta"):
+        backbone = TransformersBackbone(config)
+    backbone.model = model
+    architecture = Architecture(HF_PREFIX + values["model_type"], bands, config=config)
+    return Weights(
+        architecture, preprocessing, state_of(backbone), origin=origin, assumed=not is_stated
+    )
+
+
+def _file(source: str | Path, name: str, revision: str | None) -> Path:
+    if isinstance(source, Path):
+        return source / name
+    with needs_extra("hub", source):
+        from huggingface_hub import hf_hub_download
+    return Path(hf_hub_download(source, name, revision=revision))
+
+
+def _has_processor(source: str | Path, revision: str | None) -> bool:
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+    for name in _PROCESSOR_FILES:
+        try:
+            if _file(source, name, revision).is_file():
+                return True
+        except RemoteEntryNotFoundError:
+            continue
+        except LocalEntryNotFoundError as error:
+            if not _is_known_absent(str(source), name, revision):
+                raise UserError(
+                    f"{source} was downloaded without {name}, and the hub is out of reach, so its "
+                    "preprocessing is not known. Load it once with a connection. If it has no "
+                    f"such file, give its folder: {_file(source, CONFIG, revision).parent}"
+                ) from error
+    return False
+
+
+def _is_known_absent(repository: str, name: str, revision: str | None) -> bool:
+    """Whether the hub's cache records that a repository has no such file."""
+    import huggingface_hub as hub
+
+    with suppress(hub.errors.CachedRepoTreeNotFoundError):
+        files = hub.get_cached_repo_tree(repository, revision=revision)
+        return name not in {file.path for file in files}
+    return hub.try_to_load_from_cache(repository, name, revision=revision) is hub._CACHED_NO_EXIST
+
+
+def _vision_values(stated: dict[str, Any], origin: str) -> dict[str, Any]:
+    """The config of the image encoder, once it is sure to be of a known family."""
+    kind = stated.get("model_type")
+    if "quantization_config" in stated:
+        raise UserError(f"{origin} is quantised. Give the model that it was made from.")
+    if kind in VISION_TOWERS:
+        stated = stated.get("vision_config", {}) | {"model_type": VISION_TOWERS[kind]}
+    elif kind not in FAMILIES:
+        fault = (
+            "needs code of its own, and no remote code is run"
+            if "auto_map" in stated
+            else "is not an image encoder that simclr knows"
+        )
+        raise UserError(
+            f"{origin} (model type {kind}) {fault}. Use a model of one of these types: "
+            f"{', '.join(sorted([*FAMILIES, *VISION_TOWERS]))}; or {TIMM_PREFIX}NAME."
+        )
+    return architecture_values(stated | ({"mask_ratio": 0.0} if kind == "vit_mae" else {}))
+
+
+def _load_model(
+    source: str | Path, revision: str | None, values: dict[str, Any], origin: str, keep_pooler: bool
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Loads a model with no weight made up, and gives it with the config that builds it again."""
+    with torch.random.fork_rng(devices=[]):
+        model, report = import_transformers().AutoModel.from_pretrained(
+            source,
+            revision=revision,
+            config=library_config(values),
+            dtype=torch.float32,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # they are refused below, by name
+            output_loading_info=True,
+        )
+    missing = {key for key in report["missing_keys"] if not key.endswith("_tracked")}
+    if FAMILIES[values["model_type"]].pooling == "optional pooler":
+        pooler = set(model.pooler.state_dict(prefix="pooler."))
+        # The library gives a checkpoint that lacks a pooler a random one, with a bias of zero,
+        # and saves that too. Any training moves the bias.
+        is_trained = bool(model.pooler.dense.bias.any())
+        values = values | {POOLER: not pooler <= missing and (is_trained or keep_pooler)}
+        if not values[POOLER]:
+            model.pooler, missing = None, missing - pooler
+    faults = {
+        "missing": sorted(missing),
+        "unexpected": sorted(key for key in report["unexpected_keys"] if _belongs_in(model, key)),
+        "of another shape": sorted(key for key, *_ in report["mismatched_keys"]),
+    }
+    if found := [f"{kind}: {some(keys)}" for kind, keys in faults.items() if keys]:
+        raise UserError(
+            f"the weights of {origin} do not fit its {CONFIG} ({'; '.join(found)}). Give the "
+            "whole weights of one network."
+        )
+    return model, values
+
+
+def _belongs_in(model: Any, key: str) -> bool:
+    """Whether a weight is of the encoder, and not of a head, a decoder or a text tower."""
+    inner = key.removeprefix(f"{model.base_model_prefix}.").removeprefix("vision_model.")
+    parts = {name.partition(".")[0] for name, _ in model.named_parameters()}
+    is_unused = key.endswith(("mask_token", "position_ids", "relative_position_index"))
+    return any(each.partition(".")[0] in parts for each in (key, inner)) and not is_unused
+
+
+def read_library_folder(folder: Path) -> Weights:
+    """Reads a folder of transformers or timm, with what an export of ours has left in it."""
+    origin, description = str(folder), read_description(folder / DESCRIPTION)
+    if not description and (folder / DESCRIPTION).exists():
+        raise UserError(f"{folder / DESCRIPTION} is damaged. Copy it again, or remove it.")
+    if description and not description["architecture"]["base_model"].startswith(HF_PREFIX):
+        tensors = {"backbone": read_tensor_file(folder / TENSORS), "head": {}}
+        return Weights.from_content(description | tensors, origin)
+    found = _read_repository(folder, origin, keep_pooler=bool(description))  # as it was exported
+    if not description:
+        return found
+    described = with_description(found, description)
+    # Ours says more than the library's can, and holds for as long as that is as we wrote it.
+    ours, bands = described.preprocessing, found.architecture.bands
+    written = preprocessing_of(processor_for(ours), bands, origin)
+    is_current = found.assumed or written == found.preprocessing
+    return described if is_current else replace(described, preprocessing=found.preprocessing)
+
+
+def read_hub(ckpt: str) -> Weights:
+    """Reads `timm:NAME`, or a repository: `hf:`, `timm:hf-hub:` or `timm:local-dir:` and a name."""
+    name, _, revision = ckpt.partition(":")[2].partition("@")
+    if ckpt.startswith(TIMM_PREFIX):
+        if not name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
+            return _read_timm(name, revision, ckpt)
+        name = name.partition(":")[2]
+    if not (name and (folder := Path(name).expanduser()).is_dir()):
+        return _read_repository(name, ckpt, revision or None)
+    if revision:  # the libraries would take the folder, and ignore the revision
+        raise UserError(f"{name} is a folder here, which has no revisions. Leave out @{revision}.")
+    return read_library_folder(folder)
+
+
+def _read_timm(name: str, revision: str, ckpt: str) -> Weights:
+    timm = import_timm(name)
+    family = name.partition(".")[0]
+    published = [each for each in timm.list_pretrained() if each.partition(".")[0] == family]
+    if not published or ("." in name and name not in published):
+        close = difflib.get_close_matches(name, published or timm.list_pretrained(), 1, cutoff=0)
+        raise UserError(f"timm has no weights called {name}. Did you mean {TIMM_PREFIX}{close[0]}?")
+    with fetching(ckpt), torch.random.fork_rng(devices=[]):
+        overlay = {}
+        if revision:
+            overlay["hf_hub_id"] = f"{timm.models.get_pretrained_cfg(name).hf_hub_id}@{revision}"
+        model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, num_classes=0)
+    return _timm_weights(model, name, {}, ckpt)
+
+
+def _read_timm_repository(
+    source: str | Path, revision: str | None, stated: dict[str, Any], origin: str
+) -> Weights:
+    timm, arguments = import_timm(stated["architecture"]), stated.get("model_args") or {}
+    name = f"local-dir:{source}" if isinstance(source, Path) else f"hf-hub:{source}"
+    name += f"@{revision}" if revision else ""
+    with fetching(origin), torch.random.fork_rng(devices=[]):
+        # With the checkpoint's own classifier, since timm otherwise passes over unfit weights.
+        try:
+            model = timm.create_model(name, pretrained=True)
+        except RuntimeError as error:
+            if "blocks.0.ls1.gamma" not in str(error).partition("Unexpected key")[2]:
+                raise
+            arguments = arguments | {"init_values": 1.0}  # LayerScale, which UNI leaves unstated
+            model = timm.create_model(name, pretrained=True, init_values=1.0)
+        model.reset_classifier(0)
+    kept = {key: value for key, value in arguments.items() if key not in _OUR_TIMM_ARGUMENTS}
+    return _timm_weights(model, stated["architecture"], kept, origin)
+
+
+def _timm_weights(model: nn.Module, name: str, arguments: dict[str, Any], origin: str) -> Weights:
+    preprocessing, family = timm_preprocessing(model), name.partition(".")[0]
+    height, width, bands = preprocessing.input_shape
+    # timm's plain ResNets are torchvision's, key for key.
+    base_model = family if family in RESNETS and not arguments else TIMM_PREFIX + name
+    image_size = (height, width) if needs_image_size(base_model) else None
+    config = json.dumps(arguments, sort_keys=True) if arguments else None
+    architecture = Architecture(base_model, bands, image_size=image_size, config=config)
+    return Weights(architecture, preprocessing, state_of(model), origin=origin)
+
+
+def timm_preprocessing(model: nn.Module) -> Preprocessing:
+    """The preprocessing that a timm model states."""
+    from timm.data import resolve_data_config
+
+    config = resolve_data_config(model=model)
+    bands, height, width = config["input_size"]
+    return Preprocessing(
+        (height, width, bands),
+        tuple(config["mean"]),
+        tuple(config["std"]),
+        center_crop=config["crop_pct"],  # above 1, the picture is padded
+        resize_like="timm",
+        crop_mode=config["crop_mode"],
+        interpolation=config["interpolation"],
+    )

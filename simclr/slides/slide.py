@@ -1,0 +1,243 @@
+"""A whole slide, read with OpenSlide: its scale, its tissue and its tiles."""
+
+import math
+import re
+import struct
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from itertools import product
+from typing import Any, NamedTuple, Self
+
+import imagecodecs
+import numpy as np
+import openslide
+from PIL import Image
+
+from simclr.config.fields import if_auto
+from simclr.images.color_profiles import srgb_transform
+from simclr.images.raw_image import MICRONS_KEY
+from simclr.io.errors import first_line
+from simclr.slides.grid import Grid, Position
+from simclr.slides.large_image import LargeImage, LeftOutError
+from simclr.slides.settings import TileSettings
+
+_MAGNIFICATION = 20.0
+_MICRONS_AT_1X = 10.0  # the convention by which 20x is 0.5 microns a pixel
+_COARSEST_SCAN = 16.0  # beyond it lie the 72 or 300 dpi that programs write when they know nothing
+_TOLERANCE = 0.05
+_MOST_ENLARGED = 1.25  # some scanners' 20x is nearer to 0.6 microns
+_OME_UNITS = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}  # in microns, which are its default
+
+
+class Scan(NamedTuple):
+    """The microns a pixel and the objective that a slide was scanned at, where it states them."""
+
+    microns: float | None
+    objective: float | None
+
+    @classmethod
+    def of(cls, properties: Mapping[str, str], settings: TileSettings) -> Self:
+        microns, objective = (
+            float(properties.get(f"openslide.{key}", 0)) for key in ("mpp-x", "objective-power")
+        )
+        microns = _ome_microns(properties.get("openslide.comment", "")) or microns
+        return cls(
+            microns if 0 < microns < _COARSEST_SCAN else settings.scan_microns,
+            objective if objective > 0 else None,
+        )
+
+    def reduction(self, settings: TileSettings, levels: Sequence[float]) -> float:
+        """The scan's pixels to one of a tile. Near a stored level or a power of two, it is that."""
+        exact = self._exact_reduction(settings)
+        power = 2.0 ** max(0, round(math.log2(exact)))
+        return next(
+            (near for near in (*levels, power) if abs(near / exact - 1) <= _TOLERANCE), exact
+        )
+
+    def _exact_reduction(self, settings: TileSettings) -> float:
+        power, most_enlarged = self.microns and _MICRONS_AT_1X / self.microns, 1 + _TOLERANCE
+        if not power or settings.scale_by == "objective":
+            power = self.objective or power
+        elif self.objective and not settings.microns:
+            most_enlarged = _MOST_ENLARGED
+        if settings.microns and self.microns:
+            reduction, finest = settings.microns / self.microns, f"microns={self.microns:.4g}"
+        elif settings.microns and self.objective:
+            raise LeftOutError(
+                f"it states {self.objective:g}x, but no microns a pixel. Cut it by magnification, "
+                "or set scan_microns to what it was scanned at"
+            )
+        elif power:
+            reduction = power / if_auto(settings.magnification, _MAGNIFICATION)
+            finest = f"magnification={power:.3g}"
+        else:
+            raise LeftOutError(
+                "it states no scale. Set scan_microns to the microns a pixel that it was scanned "
+                "at (about 0.25 at 40x, 0.5 at 20x). If it is not a slide, set kind=scene"
+            )
+        if reduction * most_enlarged < 1:
+            raise LeftOutError(
+                f"the tiles would be finer than the scan. The finest that it gives is {finest}"
+            )
+        return reduction
+
+
+def _ome_microns(description: str) -> float | None:
+    """The microns a pixel that OME-XML gives its first image, which OpenSlide does not read."""
+    pixels = re.search(r"<(?:\w+:)?Pixels\s[^>]*", description)
+    stated = dict(re.findall(r"(\w+)=[\"']([^\"']*)", pixels[0])) if pixels else {}
+    if "PhysicalSizeX" not in stated:
+        return None
+    return float(stated["PhysicalSizeX"]) * _OME_UNITS.get(stated.get("PhysicalSizeXUnit", ""), 1)
+
+
+_USUAL_GLASS = (245, 245, 245)
+_DARKEST_GLASS, _STRONGEST_TINT = 170, 14
+_BLACK = 20  # some scanners fill what they pass over with black, and others with pure white
+_STAINED = 14  # darker than glass by this much in any colour, as even pale tissue is
+_TRACE = 4  # what a little of it leaves in a thumbnail
+
+
+def glass_colour(thumbnail: np.ndarray) -> np.ndarray:
+    """The colour of bare glass: the brighter among the pixels that are bright and nearly grey."""
+    pixels = thumbnail[::4, ::4].reshape(-1, 3)
+    low, high = pixels.min(axis=1), pixels.max(axis=1)
+    clear = pixels[(low >= _DARKEST_GLASS) & (high - low <= _STRONGEST_TINT) & (low < 254)]
+    if len(clear) < 0.01 * len(pixels):
+        return np.array(_USUAL_GLASS)
+    return np.percentile(clear, 75, axis=0).astype(int)
+
+
+def may_hold_tissue(thumbnail: np.ndarray, glass: np.ndarray) -> np.ndarray:
+    """Whether each pixel may show tissue. It errs towards yes: the tile itself decides."""
+    return _is_darker(thumbnail, glass - _TRACE)
+
+
+def cover(tile: np.ndarray, glass: np.ndarray) -> float:
+    """The share of a tile that is tissue."""
+    step = max(1, len(tile) // 56)
+    return float(_is_darker(tile[::step, ::step], glass - _STAINED).mean())
+
+
+def _is_darker(pixels: np.ndarray, colour: np.ndarray) -> np.ndarray:
+    red, green, blue = np.moveaxis(pixels, 2, 0)
+    most_red, most_green, most_blue = colour.tolist()
+    is_lit = (red > _BLACK) | (green > _BLACK) | (blue > _BLACK)
+    return is_lit & ((red < most_red) | (green < most_green) | (blue < most_blue))
+
+
+_MIN_COVER = 0.1  # fat and alveoli are mostly empty
+_READ_SIDE = 1024  # of the pieces that the thumbnail is made from
+_WIDEST_READ = 8192
+_PNG_HEADER = 33  # bytes
+
+
+class Slide(LargeImage):
+    """A whole slide, whose tiles are sRGB PNG files that state their microns a pixel."""
+
+    suffix = ".png"
+    microns: float
+
+    def __init__(self, path: str, settings: TileSettings) -> None:
+        with _reading():
+            self._file = openslide.OpenSlide(path)
+        properties, self._size = self._file.properties, settings.tile_size
+        scan = Scan.of(properties, settings)
+        reduction = scan.reduction(settings, self._file.level_downsamples)
+        whole = zip(("x", "y", "width", "height"), (0, 0, *self._file.dimensions), strict=True)
+        left, top, width, height = (
+            int(properties.get(f"openslide.bounds-{key}", default)) for key, default in whole
+        )
+        span, stride = round(self._size * reduction), round(settings.step * reduction)
+        self.grid = Grid(left, top, width, height, span, stride)
+        self.min_cover = if_auto(settings.min_cover, _MIN_COVER)
+        self.microns = reduction * (scan.microns or _MICRONS_AT_1X / (scan.objective or 1))
+        self._use_profile = settings.dataset.use_metadata is not False
+        self._background = "#" + properties.get("openslide.background-color", "ffffff")
+        self._level, downsample = self._level_for(reduction)
+        self._side = round(self._size * reduction / downsample)
+        if self.grid.places and self._side > _WIDEST_READ:
+            raise LeftOutError(
+                f"a tile would be made from {self._side:,} pixels a side, over the limit of "
+                f"{_WIDEST_READ:,}. Lower tile_size, or cut at a finer scale"
+            )
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return {"tile_size": self._size}
+
+    def survey(self, pool: Executor) -> Image.Image:
+        """Makes the thumbnail in pieces. OpenSlide's reads a whole level, maybe the only one."""
+        with _reading():
+            profile = self._file.read_region((0, 0), 0, (1, 1)).info.get("icc_profile")
+        self._to_srgb = srgb_transform(profile) if profile and self._use_profile else None
+        grid, thumbnail = self.grid, Image.new("RGB", self.grid.thumbnail_size)
+        across, down = grid.width / thumbnail.width, grid.height / thumbnail.height
+        level, downsample = self._level_for(1.5 * min(across, down))  # a little blur will do
+        step = max(1, int(_READ_SIDE * downsample / max(across, down)))
+
+        def piece(corner: Position) -> Image.Image:
+            x, y = corner
+            width, height = min(step, thumbnail.width - x), min(step, thumbnail.height - y)
+            position = grid.left + round(x * across), grid.top + round(y * down)
+            size = max(1, int(width * across / downsample)), max(1, int(height * down / downsample))
+            return self._read(position, level, size).resize((width, height), Image.Resampling.BOX)
+
+        corners = list(product(range(0, thumbnail.width, step), range(0, thumbnail.height, step)))
+        for corner, image in zip(corners, pool.map(piece, corners), strict=True):
+            thumbnail.paste(image, corner)
+        pixels = np.asarray(thumbnail)
+        self._glass = glass_colour(pixels)
+        self._worth_reading = may_hold_tissue(pixels, self._glass)
+        return thumbnail
+
+    def tiles(self, positions: Sequence[Position]) -> Iterator[tuple[Position, bytes]]:
+        for position in positions:
+            left, top, right, bottom = self.grid.box(position, self.grid.thumbnail_size)
+            if self.min_cover and not self._worth_reading[top : bottom + 1, left : right + 1].any():
+                continue
+            image = self._read(position, self._level, (self._side, self._side))
+            image = image.resize((self._size, self._size), Image.Resampling.LANCZOS)
+            if cover(np.asarray(image), self._glass) >= self.min_cover:
+                image = self._to_srgb.apply(image) if self._to_srgb else image
+                yield position, _as_png(np.asarray(image), self.microns)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _level_for(self, reduction: float) -> tuple[int, float]:
+        """The best level and its downsample. Levels have whole pixels, so 4 may be 4.0003."""
+        level = self._file.get_best_level_for_downsample(1.01 * reduction)
+        return level, self._file.level_downsamples[level]
+
+    def _read(self, position: Position, level: int, size: tuple[int, int]) -> Image.Image:
+        with _reading():
+            region = self._file.read_region(position, level, size)
+        if region.getchannel("A").getextrema() != (255, 255):
+            region = Image.alpha_composite(Image.new("RGBA", size, self._background), region)
+        return region.convert("RGB")
+
+
+def _as_png(pixels: np.ndarray, microns: float) -> bytes:
+    """A PNG file with the scale as text, which so goes wherever the tile is copied."""
+    options = imagecodecs.PNG
+    # Tissue has no repeats to look for, so not looking is four times as fast, and as small.
+    png = imagecodecs.png_encode(
+        pixels, level=1, strategy=options.STRATEGY.HUFFMAN_ONLY, filter=options.FILTER.PAETH
+    )
+    chunk = f"tEXt{MICRONS_KEY}\0{microns:.6g}".encode()
+    chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return png[:_PNG_HEADER] + chunk + png[_PNG_HEADER:]
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except openslide.OpenSlideError as error:
+        raise LeftOutError(
+            f"OpenSlide cannot read it ({first_line(error)}). Check that it was copied whole, "
+            "with any folder that belongs to it"
+        ) from error

@@ -1,0 +1,120 @@
+"""Opens the images of a pretraining run, and holds some out for validation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from simclr.augment.custom import Augment, size_of_views
+from simclr.config.dataset import DatasetSettings
+from simclr.config.schema import PretrainSettings
+from simclr.data.auto_preprocessing import open_for_training
+from simclr.data.image_set import ImageSet
+from simclr.data.splits import RecordedSplits, training_and_validation
+from simclr.data.statistics import typical_image
+from simclr.engine.recorder import LockedRunDir
+from simclr.ingest.dispatch import source_name
+from simclr.ingest.labels import with_label_sets
+from simclr.io.console import notice
+from simclr.io.errors import UserError
+from simclr.manifest import Manifest
+from simclr.preprocessing import Preprocessing
+from simclr.training.inputs import DataSource, EncoderSource
+
+_FEWEST_IMAGES = 4
+CPU_SIDE, _CUDA_SIDE = 64, 224
+
+
+@dataclass(frozen=True)
+class Data:
+    settings: DatasetSettings  # with what was measured or chosen in the place of each `auto`
+    images: ImageSet
+    train: np.ndarray
+    valid: np.ndarray
+
+
+def source_of(
+    run_dir: LockedRunDir[PretrainSettings], origin: EncoderSource | None, python_data: Any
+) -> DataSource:
+    """Chooses the run's data.
+
+    A run that starts from another goes on with its data and its split, unless told otherwise.
+    """
+    given, named = run_dir.settings.dataset, run_dir.request.named
+    if run_dir.saved:
+        recorded = run_dir.folder.recorded
+        recorded_splits = RecordedSplits(recorded("test"), recorded_copies=recorded("copies"))
+        return DataSource(given, python_data, recorded_splits=recorded_splits)
+    if run_dir.request.made_test is not None:
+        return DataSource(
+            given,
+            python_data,
+            recorded_splits=RecordedSplits(run_dir.request.made_test),
+            is_shown=True,
+        )
+    stated = origin.weights.settings if origin else {}
+    is_named = "dataset.source" in named
+    if not origin or (is_named and stated.get("dataset.source", "") != given.source):
+        return DataSource(given, python_data)
+    if not stated:  # public or foreign weights; an export of ours had data, and no longer names it
+        notice(f"{origin.name} comes with no data, and --data names none, so the sample is used")
+        return DataSource(given)
+    if "dataset.valid_size" not in named:
+        given = given.updated(valid_size=stated.get("dataset.valid_size", given.valid_size))
+    return DataSource.choose(given, named, python_data, origin)
+
+
+def largest_side_for(device: torch.device) -> int:
+    return _CUDA_SIDE if device.type == "cuda" else CPU_SIDE
+
+
+def open_data(
+    source: DataSource,
+    manifest: Manifest,
+    inherited: Preprocessing | None,
+    augment: Augment | None,
+    device: torch.device,
+) -> Data:
+    settings = source.settings
+    largest_side = largest_side_for(device)
+    if augment is not None and settings.input_shape == "auto" and not inherited:
+        settings = _sized_for(augment, manifest, settings, largest_side)
+    manifest = _as_labelled(manifest, source.recorded_splits)
+    images = open_for_training(manifest, settings, largest_side, inherited, source.recorded_splits)
+    source.show(images)
+    pool = np.union1d(images.splits.train, images.splits.unlabeled)
+    train, valid = training_and_validation(
+        manifest, images.splits, pool, images.strata, settings, images.copies
+    )
+    if len(pool) < _FEWEST_IMAGES or len(train) < 2:
+        raise UserError(
+            f"too few images: {source_name(settings)} leaves {len(train)} to train on, "
+            f"outside its validation and test splits. At least {_FEWEST_IMAGES} are needed, and "
+            "hundreds to learn much. Add images."
+        )
+    return Data(images.settings_used(settings), images, train, valid)
+
+
+def _as_labelled(manifest: Manifest, recorded_splits: RecordedSplits) -> Manifest:
+    """Reads multilabel cells, so that they get a test split, unless a resumed run made none."""
+    sets = manifest.label_sets
+    made_none = (
+        recorded_splits.recorded_test is not None
+        and not recorded_splits.recorded_test
+        and not recorded_splits.history
+    )
+    if not sets or sets.flaw or not sets.has_several or any(manifest.labels or ()) or made_none:
+        return manifest
+    return with_label_sets(manifest)
+
+
+def _sized_for(
+    augment: Augment, manifest: Manifest, settings: DatasetSettings, largest_side: int
+) -> DatasetSettings:
+    """Sets the input shape to that of the views which the user's augmentation makes."""
+    typical = typical_image(manifest, settings.band_axis)
+    side = min(*typical.size, largest_side)
+    bands = typical.bands if settings.bands == "auto" else len(settings.bands)
+    size = size_of_views(augment, (bands, side, side))
+    return settings if size == (side, side) else settings.updated(input_shape=(*size, bands))

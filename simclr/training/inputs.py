@@ -1,0 +1,176 @@
+"""An encoder as `--ckpt` names it, and the data that goes with it."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from simclr.config.dataset import DatasetSettings
+from simclr.config.layers import FROM_PYTHON
+from simclr.data.auto_preprocessing import note_losses
+from simclr.data.history import is_among
+from simclr.data.image_set import ImageSet, open_images, show_overview
+from simclr.data.ranges import at_scale_of, check_images, fitted_to
+from simclr.data.splits import NO_RECORDED_SPLITS, RecordedSplits
+from simclr.data.statistics import sample_facts, typical_image
+from simclr.ingest.dispatch import open_manifest, source_name, with_absolute_paths
+from simclr.io.console import notice
+from simclr.io.errors import UserError
+from simclr.io.run_folder import RUNS, RunFolder
+from simclr.manifest import Manifest
+from simclr.models.adaptation import is_affordable, sized_for
+from simclr.models.encoder import Encoder
+from simclr.models.loading import adjusted, read_weights
+from simclr.models.weights import Weights
+from simclr.preprocessing import Preprocessing
+
+_SPLIT_KEYS = ("test_size", "split_seed")
+_SOURCE_KEYS = (
+    *("source", "root", "labels", "classes", "max_unreadable", "layout", "encoding"),
+    *("groups", "more_sources", "unlabeled", "infer", "label_separator"),
+    *(f"{role}_column" for role in ("path", "label", "target", "split", "group")),
+)
+
+
+@dataclass(frozen=True)
+class EncoderSource:
+    """The weights that `--ckpt` names, and the run that they come from, if any."""
+
+    name: str
+    weights: Weights
+    run: RunFolder | None
+
+    @classmethod
+    def open(cls, ckpt: str | Encoder, settings: DatasetSettings) -> "EncoderSource":
+        weights = adjusted(read_weights(ckpt), settings)
+        # Joined encoders go with the run whose settings they took.
+        owners = [weights, *(part for part in weights.parts if part.settings == weights.settings)]
+        files = [Path(each.origin) for each in owners if os.path.exists(each.origin)]
+        run = RunFolder.around(files[0]) if files else None
+        return cls(ckpt if isinstance(ckpt, str) else weights.origin, weights, run)
+
+    def single(self) -> Weights:
+        """The weights, which must be those of one encoder."""
+        if self.weights.parts:
+            raise UserError(
+                f"{self.name} is several encoders, and only one can be trained. Pick one."
+            )
+        return self.weights
+
+    def pretrained_on(self, images: ImageSet) -> np.ndarray | None:
+        """Whether pretraining saw each image. None for weights that do not say."""
+        if len(digests := self.weights.history.pretrained_on):
+            return is_among(images.contents(), digests)
+        return None
+
+    def default_out(self, name: str) -> Path:
+        return (self.run.path if self.run else RUNS) / "eval" / name
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """The images that a command works on, with the settings that read and split them."""
+
+    settings: DatasetSettings
+    python_data: Any = None
+    is_own: bool = False  # the encoder was trained on it
+    recorded_splits: RecordedSplits = NO_RECORDED_SPLITS
+    is_shown: bool = False  # the user has seen how it is read
+    keeps_own_size: bool = False  # a public encoder is judged, so it is shrunk only if it must be
+
+    @classmethod
+    def choose(
+        cls, given: DatasetSettings, named: Collection[str], python_data: Any, origin: EncoderSource
+    ) -> "DataSource":
+        """The run's own source and split, but for the keys that the user `named`."""
+        given, own = with_absolute_paths(given), origin.weights.settings
+        is_given = "dataset.source" in named
+        if not is_given and "dataset.source" not in own:
+            raise UserError(f"{origin.name} comes with no data. Give the images as --data.")
+        is_own = "dataset.source" in own and (not is_given or given.source == own["dataset.source"])
+        # Other data may be a moved copy, which the run's way of splitting divides alike.
+        splits_alike = is_own or bool(own.get("dataset.test_size"))
+        keys = (f"dataset.{key}" for key in _SPLIT_KEYS * splits_alike + _SOURCE_KEYS * is_own)
+        taken = [key for key in keys if key in own and key not in named]
+        if own.get("dataset.infer") is None:  # the first rules serve a resume alone
+            taken = [key for key in taken if key != "dataset.infer"]
+        settings = given.updated(**{key.removeprefix("dataset."): own[key] for key in taken})
+        is_own = is_own and settings.source != FROM_PYTHON  # other objects have the same names
+        is_same_split = is_own and all(
+            getattr(settings, key) == own[f"dataset.{key}"] for key in _SPLIT_KEYS
+        )
+        recorded = origin.run.recorded("test") if origin.run and is_same_split else None
+        return cls(settings, python_data, is_own, RecordedSplits(recorded, origin.weights.history))
+
+    def unsplit(self) -> "DataSource":
+        """This source without `dataset.unlabeled`, and with no test split made."""
+        settings = self.settings.updated(test_size=0, unlabeled=None)
+        return replace(self, settings=settings, recorded_splits=NO_RECORDED_SPLITS)
+
+    def manifest(self) -> Manifest:
+        return open_manifest(self.settings, self.python_data)
+
+    def measured(self, weights: Weights, manifest: Manifest) -> Weights:
+        """The weights with the value ranges and the scale of tiles that these images have."""
+        return weights.mapped(lambda each: _measured(each, manifest))
+
+    def sized(
+        self, weights: Weights, manifest: Manifest, device: torch.device, fitting: bool = False
+    ) -> Weights:
+        """The weights with their input chosen for these images, where nothing has settled it.
+
+        They are also `measured` if something is `fitting` to the images.
+        """
+        weights = self.measured(weights, manifest) if fitting else weights
+        if self.settings.input_shape != "auto" or not any(m.is_public for m in weights.members()):
+            return weights
+        size = typical_image(manifest, self.settings.band_axis).size
+
+        def sized(each: Weights) -> Weights:
+            count = manifest.labelled_count if self.keeps_own_size else None
+            if not each.is_public or (count is not None and is_affordable(each, count, device)):
+                return each
+            return sized_for(each, size, device)
+
+        return weights.mapped(sized)
+
+    def images(self, manifest: Manifest, preprocessing: Preprocessing) -> ImageSet:
+        images = open_images(manifest, preprocessing, self.settings, self.recorded_splits)
+        check_images(images.store.facts, preprocessing)
+        note_losses(images.store.facts, preprocessing)
+        return images
+
+    def note_other_split(self, images: ImageSet, origin: EncoderSource) -> None:
+        source, made = self.settings.source, images.splits.made_test
+        is_its_source = origin.weights.settings.get("dataset.source", "") == source != FROM_PYTHON
+        is_seen = origin.pretrained_on(images)
+        if not (is_its_source and origin.run) or (is_seen is not None and not is_seen[made].any()):
+            return
+        if not set(images.names(made)) <= set(origin.run.recorded("test") or ()):
+            notice(
+                f"{origin.name} did not set this test split aside, so it may have trained on "
+                "those images. Scores may be a little high."
+            )
+
+    def show(self, images: ImageSet) -> None:
+        if not self.is_shown:
+            show_overview(images, source_name(self.settings))
+
+    def recorded_in(self, weights: Weights) -> Weights:
+        """The weights with this source among their settings, so that a saved model finds it."""
+        stated = self.settings.model_dump(mode="json", include={*_SPLIT_KEYS, *_SOURCE_KEYS})
+        ours = {f"dataset.{key}": value for key, value in stated.items()}
+        noted = weights.mapped(lambda each: replace(each, settings=each.settings | ours))
+        return replace(noted, settings=weights.settings | ours)
+
+
+def _measured(weights: Weights, manifest: Manifest) -> Weights:
+    facts = sample_facts(manifest, weights.preprocessing)
+    preprocessing = fitted_to(weights.preprocessing, facts)
+    if not (preprocessing.microns and preprocessing.check_scale):
+        preprocessing = at_scale_of(preprocessing, facts)
+    return replace(weights, preprocessing=preprocessing, is_unscaled=False)
