@@ -5,7 +5,7 @@ import os
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeVar
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.labels import LabelSets
-from simclr.io.console import warn
+from simclr.io.console import Note, warn
 from simclr.io.errors import UserError
 from simclr.io.files import read_bytes
 from simclr.io.migrations import FIRST_IMAGE_SUFFIXES
@@ -67,6 +67,18 @@ class Manifest:
     label_sets: LabelSets | None = None
     is_multilabel: bool = False  # `label_sets` are the labels in use, as `with_label_sets` decides
     appended: int = 0  # so many of the last rows are those of `dataset.unlabeled`
+    notes: tuple[Note, ...] = ()
+
+    @classmethod
+    def of(cls, reader: Reader, names: list[str], **columns: Any) -> "Manifest":
+        return cls(reader, names, columns.pop("stamps", None), **columns)
+
+    def with_columns(self, **columns: Any) -> "Manifest":
+        return replace(self, **columns)
+
+    def files(self, row: int) -> list[str]:
+        assert isinstance(self.reader, FileReader)
+        return self.reader.paths(row)
 
     @property
     def own_count(self) -> int:
@@ -83,7 +95,18 @@ class Manifest:
         return self.chosen_groups or self.slides or self.groups
 
 
+def file_of(reader: Any, row: int) -> str | None:
+    """The path of an image that is a file of its own."""
+    if hasattr(reader, "place"):
+        return file_of(*reader.place(row))
+    if isinstance(reader, FileReader) and reader.names[row] not in reader.bands:
+        return reader.path(row)
+    return None
+
+
 def image_suffixes(settings: DatasetSettings) -> tuple[str, ...]:
+    if settings.suffixes != "auto":
+        return tuple(settings.suffixes)
     return FIRST_IMAGE_SUFFIXES if settings.infer is None else IMAGE_SUFFIXES
 
 

@@ -46,6 +46,8 @@ class DatasetSettings(Section):
     """What the top folders are: `groups` is `patient/class/x.png`. `auto` stops if unclear."""
     infer: bool | None = True
     """Infer masks, band files, copies, splits and groups. Early runs resume with `null`."""
+    suffixes: Auto | Annotated[list[Text], Field(min_length=1), Listed] = "auto"
+    """The file types to take from folders and archives, such as `.png`. `auto` takes all."""
     encoding: Text | None = None
     """That of lists and zip names that are not Unicode, such as `cp1251`."""
     classes: Text | None = None

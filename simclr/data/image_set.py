@@ -20,7 +20,7 @@ from simclr.data.ranges import check_images
 from simclr.data.sketches import sketches_of
 from simclr.data.splits import NO_RECORDED_SPLITS, Copies, RecordedSplits, Splits, divide
 from simclr.data.store import Store, open_store
-from simclr.io.console import notice, some, table, warn
+from simclr.io.console import Note, notice, some, table, warn
 from simclr.manifest import TEST, Manifest
 from simclr.preprocessing import DecodeSpec, Pixels, Preprocessing
 
@@ -41,6 +41,7 @@ class ImageSet:
     splits: Splits
     copies: Copies  # as the splits know them: on a resume, as the run did when it began
     find_families: Callable[[], np.ndarray]  # searches once, and only if it is called
+    notes: tuple[Note, ...] = ()
 
     @property
     def families(self) -> np.ndarray:
@@ -168,8 +169,12 @@ def open_images(
 _MOST_CLASSES = 12
 
 
-def show_overview(images: ImageSet, source: str) -> None:
-    """Prints how many images each class has in each split."""
+def show_overview(images: ImageSet, source: str) -> None:  # SHIM
+    notice(overview(images, source).text)
+
+
+def overview(images: ImageSet, source: str) -> Note:
+    """A table of how many images each class has in each split."""
     splits, classes = images.splits.named(), images.classes
     # The first row counts the images without a class.
     counts = np.array(
@@ -195,4 +200,4 @@ def show_overview(images: ImageSet, source: str) -> None:
     is_made = bool(len(images.splits.made_test))
     header = ["", *(name + " (made)" * (name == TEST and is_made) for name in splits)]
     cells = ([name, *(f"{count:,}" for count in row)] for name, row in lines)
-    notice(f"read {source} as\n{table([header, *cells])}")
+    return Note(f"read {source} as\n{table([header, *cells])}")
