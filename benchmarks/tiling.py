@@ -20,8 +20,8 @@ TILE, STORED, GLASS, TISSUE_SHARE = 224, 256, 243, 0.3
 # The command works in threads, so its one process holds all its memory.
 _MEASURED = """
 import re, sys
-from simclr.tile import _main
-assert _main(sys.argv[1:]) == 0
+from simclr.tile import main
+assert main(sys.argv[1:]) == 0
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from simclr.io.command import new_parser, run_command
 
 
-def _main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m simclr.tile", __doc__)
     parser.add_argument("--data", required=True, help="a slide or scene, or a folder or list")
     parser.add_argument(
@@ -24,4 +24,4 @@ def _tile(given: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(main())

@@ -14,10 +14,10 @@ from simclr.data.cache import CacheEntry
 from simclr.data.signatures import close_pairs, most_copies
 from simclr.data.store import Store
 from simclr.data.workers import Chunk, chunk_rows, decode_chunks, workers_for
+from simclr.images.spec import DecodeSpec
 from simclr.io.console import Progress
 from simclr.io.files import atomic
 from simclr.io.fingerprints import fingerprint
-from simclr.preprocessing import DecodeSpec
 
 _VERSION = 3  # raise it whenever other families are found
 _SIDE = 96  # at which two images are compared, unless one is smaller

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from simclr.io.console import notice
+from simclr.io.console import Note, print_notes
 from simclr.io.errors import UserError
 from simclr.preprocessing import RANGES, SEEN, Preprocessing
 
@@ -19,13 +19,25 @@ _FEWEST_DARK = 8  # fewer may be blank frames
 _SAME_SCALE = 1.15  # scanners' levels are taken as they are within 5%
 
 
-def fitted_to(
+def fitted_to(  # SHIM
     preprocessing: Preprocessing, facts: np.ndarray, *, from_scratch: bool = False
 ) -> Preprocessing:
-    """The preprocessing with a range for each depth that is new to it and that no setting states.
+    preprocessing, notes = fit_value_ranges(preprocessing, facts, from_scratch=from_scratch)
+    print_notes(notes)
+    return preprocessing
 
-    It notes what these images are like, since a setting vouches for no later ones.
+
+def fit_value_ranges(
+    preprocessing: Preprocessing, facts: np.ndarray, *, from_scratch: bool = False
+) -> tuple[Preprocessing, list[Note]]:
+    """Measures the value range of each depth whose range is still undecided.
+
+    It also records the images' typical values, against which later images are checked.
+
+    Returns:
+        The updated preprocessing, and a note for each range of a pretrained encoder that changed.
     """
+    notes = []
     _check_units(facts, preprocessing)
     for depth, key in RANGES.items():
         is_open, is_stated = preprocessing.is_open(depth), getattr(preprocessing, SEEN[depth]) == ()
@@ -46,13 +58,14 @@ def fitted_to(
         if changes and not from_scratch:
             refuse_distant_zeros(unstated)
             low, high = changes[key]
-            notice(
+            text = (
                 f"the encoder gets {low:g} as black and {high:g} as white, to suit these images. "
                 f"dataset.{key}={low:g},{high:g} gives other images the same range"
             )
+            notes.append(Note(text))
         changes = {SEEN[depth]: _usual(found, preprocessing)}
         preprocessing = replace(preprocessing, **changes)
-    return preprocessing
+    return preprocessing, notes
 
 
 def trained_on(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing:

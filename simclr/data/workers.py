@@ -15,13 +15,14 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from simclr.data.signatures import FREQUENCIES, signatures_of
-from simclr.images.decoding import DecodeSpec, decode, raw_image
+from simclr.images.decoding import decode
 from simclr.images.raw_image import BandError, TooLargeError
+from simclr.images.spec import DEPTHS, DecodeSpec
+from simclr.ingest.unlabeled import file_of
 from simclr.io.errors import MissingExtraError, UserError, first_line
 from simclr.io.files import open_regular
 from simclr.io.processes import main_hidden, prepare_worker
 from simclr.manifest import Reader, hash64
-from simclr.preprocessing import DEPTHS
 
 # What is known of an image once it has been decoded. `bands` is 0 if that failed.
 FACTS = np.dtype(
@@ -51,6 +52,7 @@ _FEW_IMAGES = 64  # not worth starting workers for
 _CHUNKS_AHEAD = 4
 _CHUNK_BYTES = 4 * 2**20
 _SHARED_MEMORY = "/dev/shm"
+_LARGE_FILE = 2**25  # bytes
 
 
 class Chunk(NamedTuple):
@@ -60,6 +62,12 @@ class Chunk(NamedTuple):
     values: Any  # [n, H, W, C] in the deepest type among them
     facts: np.ndarray
     errors: dict[int, Exception]
+
+
+def read_undecoded(reader: Reader, row: int) -> Any:
+    """Returns a row's image as the reader gives it, or its path if the file is large."""
+    path = file_of(reader, row)
+    return path if path and os.path.getsize(path) > _LARGE_FILE else reader[row]
 
 
 def workers_for(count: int, most: int) -> int:
@@ -92,7 +100,7 @@ class _Chunks(Dataset[Chunk]):
         images = [np.zeros(spec.shape, np.uint8)] * len(rows)
         for position, row in enumerate(rows.tolist()):
             try:
-                raw = raw_image(self.reader, row)
+                raw = read_undecoded(self.reader, row)
                 images[position], *found = decode(raw, spec)
                 facts[position] = (_digest(raw), *found, 0)
             except (TooLargeError, BandError, MissingExtraError) as error:

@@ -11,14 +11,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image
 
 from simclr.images import nodata
 from simclr.images.color_profiles import values_in_srgb
 from simclr.images.dicom import is_dicom, open_dicom
 from simclr.images.raw_image import (
-    BandAxis,
     Block,
     RawImage,
     bands_last,
@@ -41,20 +39,17 @@ from simclr.images.resizing import (
     resized_plane,
     rounded,
 )
+from simclr.images.spec import DEPTHS, BandAxis, DecodeSpec
 from simclr.images.value_summary import ValueSummary
-from simclr.ingest.unlabeled import file_of
 from simclr.io.files import open_regular
-from simclr.manifest import Reader
-from simclr.preprocessing import DEPTHS, DecodeSpec
 
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_LARGE_FILE = 2**25
 
 
-def raw_image(reader: Reader, row: int) -> Any:
-    """A row's image as the reader gives it, or the path of a file that is too large to hold."""
-    path = file_of(reader, row)
-    return path if path and os.path.getsize(path) > _LARGE_FILE else reader[row]
+def raw_image(reader: Any, row: int) -> Any:  # SHIM
+    from simclr.data.workers import read_undecoded
+
+    return read_undecoded(reader, row)
 
 
 @contextmanager
@@ -72,7 +67,7 @@ def open_image(
         yield from_pillow(raw, raw.size, use_metadata)
         return
     if not isinstance(raw, bytes | str | os.PathLike):
-        if isinstance(raw, torch.Tensor):
+        if hasattr(raw, "is_floating_point"):  # a torch tensor
             raw = (raw.float() if raw.is_floating_point() else raw).numpy(force=True)
         yield from_array(bands_last(np.asarray(raw), band_axis))
         return

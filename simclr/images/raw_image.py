@@ -4,20 +4,20 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from simclr.images.color_profiles import in_srgb
+from simclr.images.spec import BandAxis
 from simclr.io.errors import UserError
 
 MAX_PIXELS = 500_000_000
 MAX_BANDS = 1024
 CUT_IT = "Cut it into tiles with python -m simclr.tile, or move it out of the data."
 MICRONS_KEY = "simclr:microns"  # of a PNG's text
-BandAxis = Literal["auto", "first", "last"]
 # Bands that are in memory together: an [H, W, C] array, or a PIL image in L, LA, RGB or RGBA.
 Block = Image.Image | np.ndarray
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from PIL import Image
 
-from simclr.preprocessing import DecodeSpec, LibraryResize
+from simclr.images.spec import DecodeSpec, LibraryResize
 
 _FILTERS = {name.lower(): value for name, value in Image.Resampling.__members__.items()}
 _LONGEST_STRIP = 64  # in crops; the ends of a longer one are not resized just to be cut off

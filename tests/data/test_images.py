@@ -21,7 +21,8 @@ from support import (
 )
 
 from simclr.data.workers import decode_chunks
-from simclr.images.decoding import DecodeSpec, decode
+from simclr.images.decoding import decode
+from simclr.images.spec import DecodeSpec
 from simclr.io.errors import UserError
 
 CLEAN = patterns([0], noise=0)[0]

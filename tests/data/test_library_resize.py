@@ -11,7 +11,7 @@ from support import patterns, save_image
 import simclr
 from simclr.data.workers import decode_chunks
 from simclr.models.hub import timm_preprocessing
-from simclr.preprocessing import DecodeSpec, Preprocessing
+from simclr.preprocessing import Preprocessing
 
 SIZES = [(32, 32), (301, 200), (97, 260), (20, 27), (35, 38), (150, 150)]
 
@@ -27,7 +27,7 @@ def files():
 
 
 def ours(files, preprocessing):
-    spec = DecodeSpec.of(preprocessing)
+    spec = preprocessing.decode_spec()
     (chunk,) = decode_chunks(files, spec, [np.arange(len(files))], 0, False)
     return preprocessing.normalise_(torch.from_numpy(chunk.values).permute(0, 3, 1, 2) / 255)
 

@@ -9,7 +9,8 @@ import tifffile
 from PIL import Image
 from support import open_source, unit_pixels
 
-from simclr.images import decoding, tiff
+from simclr.data import workers
+from simclr.images import tiff
 from simclr.io.errors import UserError
 
 STACK = np.random.default_rng(0).integers(256, size=(18, 20, 12), dtype=np.uint8)
@@ -75,7 +76,7 @@ def test_a_stack_is_never_in_memory_whole(monkeypatch):
     tifffile.imwrite("data/a.tif", pages)
     small = {"input_shape": (4, 4, 100), "cache": False}
     digest = open_source("data", **small).store.facts["digest"]
-    monkeypatch.setattr(decoding, "_LARGE_FILE", 1000)
+    monkeypatch.setattr(workers, "_LARGE_FILE", 1000)
     tracemalloc.start()
     images = open_source("data", **small)
     peak = tracemalloc.get_traced_memory()[1]
