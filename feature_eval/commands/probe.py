@@ -41,9 +41,10 @@ from feature_eval.core.tasks import TASKS
 from feature_eval.probing.baselines import baseline_features
 from feature_eval.probing.protocol import Probe, run_probe
 from feature_eval.probing.score import score_file, score_saved
+from simclr.data.history import History
 from simclr.data.image_set import sample
 from simclr.engine.distributed import World
-from simclr.io.console import say
+from simclr.io.console import print_notes, say
 from simclr.io.errors import UserError
 from simclr.io.files import unused_path
 from simclr.io.run_folder import MODEL, RUNS, RunFolder
@@ -113,7 +114,8 @@ def _probe_encoders(
         world.device,
         head=initial_head,
     )
-    data = EvalData.open(inputs, TASKS[settings.task])
+    data = EvalData.open(inputs, TASKS[settings.task], purpose="evaluate")
+    print_notes(data.notes)
     probes = [
         _probe_encoder(each, inputs, data, settings, world, initial_head)
         for each in inputs.encoders
@@ -131,7 +133,8 @@ def _probe_encoder(
     initial_head: Head | None,
 ) -> _Probed:
     weights, images = encoder.weights, inputs.images_for(encoder)
-    data = data.for_encoder(weights.history)
+    start = initial_head.history if initial_head and not settings.converges else History()
+    data = data.for_encoder(weights.history | start)
     features = EncoderFeatures(weights, images, world, settings.dataset)
     baselines = {}
     if settings.baselines:
@@ -189,8 +192,9 @@ def _probe_files(
 
     def alone() -> dict[str, Any]:
         features, data = open_feature_files(
-            *files, TASKS[settings.task], settings.dataset, initial_head
+            *files, TASKS[settings.task], settings.dataset, initial_head, not settings.converges
         )
+        print_notes(data.notes)
         data = GroupData.over(data) if settings.by_group else data
         probe = run_probe(features, data, settings, World(world.device), initial_head=initial_head)
         print_results(_TITLES[name], [(str(files[0]), probe.result)])

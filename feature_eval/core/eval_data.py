@@ -1,27 +1,29 @@
-"""EvalData: a source's labels, splits, budgets and folds, with copies and leaks dealt with."""
+"""EvalData: the labels and splits of an evaluation, with duplicates and leaks removed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
 from feature_eval.core.examples import Examples
 from feature_eval.core.features import FeatureStore
 from feature_eval.core.head import Head
-from feature_eval.core.inputs import Inputs, collecting_warnings
-from feature_eval.core.leakage import Identities, Leaks, announce, find_leaks, is_repeat
+from feature_eval.core.inputs import Inputs
+from feature_eval.core.leakage import Identities, Leaks, find_leaks, is_repeat
 from feature_eval.core.settings import LabelSettings
 from feature_eval.core.tasks.task import Task
 from simclr.data.duplicates import first_with_same
 from simclr.data.history import History, is_among
-from simclr.data.image_set import ImageSet
 from simclr.data.splits import linked
 from simclr.ingest.dispatch import source_name
-from simclr.io.console import notice, some, warn
+from simclr.io.console import Note, notice, print_notes, some
 from simclr.io.errors import UserError
 
+# `evaluate` needs training and test labels, `train` only the first, and `score` only the second.
+Purpose = Literal["evaluate", "train", "score"]
 _FOLDS = 5
-_ONE_FOLD_FROM = 5000  # training labels; with fewer, every fold takes a turn
+_MIN_LABELS_FOR_ONE_FOLD = 5000  # with this many, one held-out fold replaces cross-validation
 _HOW_TO_LABEL = (
     "Give --data a folder with a subfolder for each class, or a CSV with the columns path and "
     "label (or target, for task=regression). A few labelled images a class are enough."
@@ -29,10 +31,10 @@ _HOW_TO_LABEL = (
 
 
 class Folds(NamedTuple):
-    """How training labels are held out, to pick settings and to calibrate."""
+    """The labels that are held out to select hyperparameters and to calibrate."""
 
-    pairs: list[tuple[np.ndarray, np.ndarray]]  # rows to fit on, and rows to judge on
-    description: str
+    pairs: list[tuple[np.ndarray, np.ndarray]]  # (rows to fit on, held-out rows) for each fold
+    description: str  # stored as `selected_on` in results.json
 
     @property
     def held_out(self) -> np.ndarray:
@@ -41,9 +43,10 @@ class Folds(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class EvalData:
-    """Targets, and splits without leaks. `train`, `valid` and `test` are sorted, labelled rows.
+    """Targets and leak-free splits. Create one with `open`, or with `from_splits`.
 
-    Arrays have a value for each row of the source, and are None where it does not say.
+    `train`, `valid`, `test` and `unlabeled` are sorted row numbers. The other arrays have one
+    value for each row of the source, and are None if the source lacks that information.
     """
 
     task: Task
@@ -51,86 +54,120 @@ class EvalData:
     train: np.ndarray
     valid: np.ndarray
     test: np.ndarray
-    unlabeled: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # to train on
-    groups: np.ndarray | None = None  # numbers, which no split or fold may divide
-    bag_names: list[str] | None = None  # the slide, say, that `level=group` pools each row into
+    unlabeled: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    groups: np.ndarray | None = None  # no split or fold divides a group
+    bag_names: list[str] | None = None  # the bag, such as a slide, that `level=group` pools
     identities: Identities | None = None
-    leaks: Leaks | None = None
-    encoder_saw_label: np.ndarray | None = None  # so the row cannot judge it
-    is_pretrained: np.ndarray | None = None  # the encoder saw it without its label
-    has_pixels: bool = True  # without them, only exact copies can be found
-    warnings: tuple[str, ...] = ()
+    leaks: Leaks | None = None  # the rows that were removed from `valid` and `test`
+    encoder_saw_label: np.ndarray | None = None  # such rows are never held out in a fold
+    is_pretrained: np.ndarray | None = None  # the encoder saw the image without its label
+    has_pixels: bool = True  # without pixels, only exact duplicates can be found
+    input_notes: tuple[Note, ...] = ()  # about the encoders and images; `open_inputs` printed them
+    notes: tuple[Note, ...] = ()  # about the labels and splits, for the command to print
 
     unit: ClassVar[str] = "images"  # what a row is
 
     # Opening
 
     @classmethod
-    def open(cls, inputs: Inputs, kind: type[Task], needs_test: bool = True) -> "EvalData":
-        """The labels to fit on and to score."""
-        return cls._as_listed(inputs, kind).without_leaks(needs_test)
+    def open(
+        cls,
+        inputs: Inputs,
+        task: type[Task] | Head,
+        *,
+        purpose: Purpose | None = None,
+        exclude: History | None = None,
+        judged: History | None = None,
+        needs_test: bool = True,  # SHIM
+    ) -> "EvalData":
+        """Reads the labels of the images, removes leaks and checks the splits.
 
-    @classmethod
-    def open_to_score(cls, inputs: Inputs, kind: type[Task]) -> "EvalData":
-        """For a saved model: the test split, or without a usable one, every image new to it."""
-        data, made = cls._as_listed(inputs, kind), inputs.images.splits.made_test
-        assert data.identities
-        test, nothing = data.test, data.test[:0]
-        if not len(test) or (len(made) and data.identities.model_saw_label[made].all()):
-            test = np.union1d(test, np.union1d(data.train, data.valid))
-        return replace(data, train=nothing, valid=nothing, test=test).without_leaks(
-            has_train_split=False
-        )
+        No image whose label was seen by an encoder or a head of `inputs` stays in the validation
+        or test split. The caller prints the `notes`.
 
-    @classmethod
-    def _as_listed(cls, inputs: Inputs, kind: type[Task]) -> "EvalData":
-        images, manifest, splits = inputs.images, inputs.images.manifest, inputs.images.splits
-        task, targets = kind.from_images(images)
-        has_label = task.is_labelled(targets)
+        Args:
+            inputs: The opened encoders and images.
+            task: The kind of label, or a saved head, whose numbering of the classes is then used.
+            purpose: Which splits are needed. `score` uses all images if there is no test split.
+            exclude: The history of a further model, whose training images must not be held out.
+            judged: As for `for_encoder`. The default is the history of the first encoder.
+        """
+        if purpose is None:  # SHIM
+            data = cls.open(inputs, task, purpose="evaluate" if needs_test else "train")
+            print_notes(data.notes)
+            return data
+        images, splits = inputs.images, inputs.images.splits
+        head, kind = (task, type(task.task)) if isinstance(task, Head) else (None, task)
+        found, targets = kind.from_images(images)
+        has_label = found.is_labelled(targets)
         train, valid, test = (x[has_label[x]] for x in (splits.train, splits.valid, splits.test))
         if not len(train) + len(valid) + len(test):
-            raise UserError(_why_unlabelled(images, source_name(inputs.source.settings)))
+            raise UserError(_why_unlabelled(inputs))
         for encoder in inputs.encoders:
             inputs.source.note_other_split(images, encoder)
         identities = Identities.of(images.families, images.contents(), images.sketches)
-        data = cls(
-            task,
+        identities = identities.seen_by(inputs.history | exclude if exclude else inputs.history)
+        unlabeled = np.union1d(np.setdiff1d(splits.train, train), splits.unlabeled)
+        if purpose == "score":
+            made = splits.made_test
+            if not len(test) or (len(made) and identities.model_saw_label[made].all()):
+                test = np.union1d(test, np.union1d(train, valid))
+            train = valid = test[:0]
+        data = cls.from_splits(
+            found,
             targets,
-            train,
-            valid,
-            test,
-            unlabeled=np.union1d(np.setdiff1d(splits.train, train), splits.unlabeled),
-            groups=group_numbers(manifest.groups),
-            bag_names=manifest.bags,
-            identities=identities.seen_by(inputs.history),
-            warnings=tuple(inputs.warnings),
+            (train, valid, test),
+            purpose,
+            head,
+            unlabeled=unlabeled,
+            groups=group_numbers(images.manifest.groups),
+            bag_names=images.manifest.bags,
+            identities=identities,
+            input_notes=inputs.notes,
         )
-        return data.for_encoder(inputs.encoders[0].weights.history) if inputs.encoders else data
+        if not judged and inputs.encoders:
+            judged = inputs.encoders[0].weights.history
+        return data.for_encoder(judged) if judged else data
 
-    def without_leaks(self, needs_test: bool = True, has_train_split: bool = True) -> Self:
-        """Checks the splits, and leaves out of them what would flatter a score."""
-        data = self
-        with collecting_warnings() as warnings:
-            if has_train_split:
-                self.check_counts(needs_test)
-            if self.identities:
-                leaks = find_leaks(self.identities, self.train, self.valid, self.test)
-                families = self.identities.families
-                held_out = families[np.union1d(self.valid, self.test)]
-                data = replace(
-                    self,
-                    valid=np.setdiff1d(self.valid, leaks.valid),
-                    test=np.setdiff1d(self.test, leaks.test),
-                    unlabeled=self.unlabeled[~np.isin(families[self.unlabeled], held_out)],
-                    leaks=leaks,
-                )
-                announce(leaks, len(data.test))
-            for name, rows in {"validation": data.valid, "test": data.test}.items():
-                if has_train_split and len(rows):
-                    data._check_classes(rows, name)
-        return data.with_warnings(warnings)
+    @classmethod
+    def from_splits(
+        cls,
+        task: Task,
+        targets: np.ndarray,
+        splits: tuple[np.ndarray, np.ndarray, np.ndarray],
+        purpose: Purpose,
+        head: Head | None = None,
+        **fields: Any,
+    ) -> "EvalData":
+        """Like `open`, given the labelled (train, valid, test) rows and any optional fields."""
+        data = cls(task, targets, *splits, **fields)
+        if purpose != "score":
+            data.check_counts(needs_test=purpose == "evaluate")
+        data = data._without_leaks()
+        for name, rows in {"validation": data.valid, "test": data.test}.items():
+            if len(data.train) and len(rows):
+                data = data.with_notes(data._check_classes(rows, name))
+        return data._numbered_like(head) if head else data
+
+    def _without_leaks(self) -> Self:
+        if not self.identities:
+            return self
+        leaks = find_leaks(self.identities, self.train, self.valid, self.test)
+        valid, test = np.setdiff1d(self.valid, leaks.valid), np.setdiff1d(self.test, leaks.test)
+        if len(self.test) and not len(test):
+            raise UserError(
+                f"all {len(self.test):,} test images are copies of images that the model is "
+                "trained on with their labels, so a score would mean nothing. Give other images "
+                "as the test split."
+            )
+        families = self.identities.families
+        held_out = families[np.union1d(self.valid, self.test)]
+        unlabeled = self.unlabeled[~np.isin(families[self.unlabeled], held_out)]
+        data = replace(self, valid=valid, test=test, unlabeled=unlabeled, leaks=leaks)
+        return data.with_notes(leaks.notes())
 
     def check_counts(self, needs_test: bool = True) -> None:
+        """Raises a UserError if there are too few labels to fit on, or none to test on."""
         labels = len(np.unique(self.targets[self.train], axis=0))
         if labels == 1 and (found := self.task.classes_in(self.targets[self.train])):
             raise UserError(
@@ -144,39 +181,72 @@ class EvalData:
                 f"the training split has {len(self.train):,} labelled {self.unit} with "
                 f"{labels} different labels, and at least 2 are needed. {_HOW_TO_LABEL}"
             )
-        is_one_group = self.groups is not None and len(set(self.groups[self.train])) == 1
-        if needs_test and not len(self.test) and is_one_group:
+        if len(self.test) or not needs_test:
+            return
+        if self.groups is not None and len(set(self.groups[self.train])) == 1:
             raise UserError(
                 f"all labelled {self.unit} are in one group, which no test split may divide. Add "
                 "other groups, or set dataset.groups=none if they are independent."
             )
-        if needs_test and not len(self.test):
-            raise UserError(
-                f"no labelled {self.unit} are left to test on. Add a test split, or more labelled "
-                f"{self.unit}, or set dataset.test_size above 0."
-            )
+        raise UserError(
+            f"no labelled {self.unit} are left to test on. Add a test split, or more labelled "
+            f"{self.unit}, or set dataset.test_size above 0."
+        )
 
-    def _check_classes(self, rows: np.ndarray, split: str) -> None:
-        learnt, scored = (
+    def _check_classes(self, rows: np.ndarray, split: str) -> list[Note]:
+        """Compares the classes of a held-out split with those of the training split."""
+        trained, scored = (
             dict.fromkeys(self.task.classes_in(self.targets[each])) for each in (self.train, rows)
         )
-        unlearnt = [name for name in scored if name not in learnt]
-        unscored = [name for name in learnt if name not in scored]
-        if self.task.classes and len(unlearnt) == len(scored):
+        untrained = [name for name in scored if name not in trained]
+        unscored = [name for name in trained if name not in scored]
+        if self.task.classes and len(untrained) == len(scored):
             raise UserError(
                 f"the training and {split} splits share no class: one has {some(unscored)}, and "
-                f"the other {some(unlearnt) or 'none'}. Give each class the same name in both."
+                f"the other {some(untrained) or 'none'}. Give each class the same name in both."
             )
-        if unlearnt:
-            warn(
-                f"these {split} classes have no training images, so they count as errors: "
-                f"{some(unlearnt, 10)}"
+        problems = {
+            f"these {split} classes have no training images, so they count as errors": untrained,
+            f"these classes have no {split} images, so they are not scored": unscored,
+        }
+        return [Note(f"{x}: {some(names, 10)}", True) for x, names in problems.items() if names]
+
+    def _numbered_like(self, head: Head) -> Self:
+        task = head.with_classes_of(self.task).task
+        used = np.concatenate([self.train, self.valid, self.test])
+        if unknown := sorted({*self.task.classes_in(self.targets[used])} - {*task.classes}):
+            raise UserError(
+                f"{head.name} does not know the classes {some(unknown)}; it has "
+                f"{some(task.classes)}. Rename them to match, or leave them out."
             )
-        if unscored:
-            warn(f"these classes have no {split} images, so they go unjudged: {some(unscored, 10)}")
+        return replace(self, task=task, targets=task.convert_targets(self.targets, self.task))
+
+    # Notes
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The warnings among all notes, which a Result stores as caveats."""
+        return tuple(note.text for note in (*self.input_notes, *self.notes) if note.is_warning)
+
+    def with_notes(self, notes: Iterable[Note]) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
+
+    def known_label_notes(self) -> list[Note]:
+        """A warning for few-label scores, if the encoder was trained on some of the labels."""
+        known = len(self.train) - len(self.unseen(self.train, self.train[:0]))
+        text = (
+            f"the model has been trained on {known:,} of these training labels, so a score with "
+            "fewer labels does not show what so few would give"
+        )
+        return [Note(text, is_warning=True)] if known else []
+
+    # What a model has seen
 
     def for_encoder(self, history: History) -> Self:
-        """Notes what the encoder that is to be judged has seen."""
+        """The same splits, for judging the encoder that has this history.
+
+        Folds then hold out no label that it was trained on. This replaces any earlier encoder.
+        """
         assert self.identities
         digests, seen = self.identities.digests, history.pretrained_on
         return replace(
@@ -186,68 +256,56 @@ class EvalData:
         )
 
     def exposure(self, history: History) -> np.ndarray:
-        """For each row, 2 if a model with this history had its label, 1 if a copy's, or else 0."""
-        assert self.identities
-        seen = self.identities.unseen().seen_by(history)
+        """For each row: 2 if the model was trained on its label, 1 if on a duplicate's, else 0."""
+        known = self.identities
+        assert known
+        seen = Identities.of(known.families, known.digests, known.sketches).seen_by(history)
         return seen.is_fitted.astype(int) + seen.model_saw_label
 
-    def for_head(self, head: Head) -> Self:
-        """The data with its classes numbered as a saved head's are."""
-        task, used = head.task, np.concatenate([self.train, self.valid, self.test])
-        if unknown := sorted({*self.task.classes_in(self.targets[used])} - {*task.classes}):
-            raise UserError(
-                f"{head.name} does not know the classes {some(unknown)}; it has "
-                f"{some(task.classes)}. Rename them to match, or leave them out."
-            )
-        return replace(self, task=task, targets=task.convert_targets(self.targets, self.task))
-
-    def starting_from(self, head: History) -> Self:
-        """Also keeps the labels of an initial head from judging, where a fit stays near it."""
-        assert self.encoder_saw_label is not None
-        return replace(self, encoder_saw_label=self.encoder_saw_label | (self.exposure(head) > 0))
-
-    def without_fitted(self, history: History) -> Self:
-        """Also leaves out of the held-out splits what another encoder was trained on."""
-        assert self.identities
-        return replace(self, identities=self.identities.seen_by(history)).without_leaks(
-            has_train_split=False
-        )
-
-    def noting_known_labels(self) -> Self:
-        """Warns, ahead of a label budget, that the model has had more labels than are drawn."""
-        with collecting_warnings() as warnings:
-            if known := len(self.train) - len(self.unseen(self.train, self.train[:0])):
-                warn(
-                    f"the model has been trained on {known:,} of these training labels, so a "
-                    "score with fewer labels does not show what so few would give"
-                )
-        return self.with_warnings(warnings)
-
-    def with_warnings(self, warnings: list[str]) -> Self:
-        return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))
-
-    # Rows
-
-    def image_rows(self, rows: np.ndarray) -> np.ndarray:
-        """The rows of a FeatureStore that these rows need."""
-        return rows
-
-    def as_images(self) -> "EvalData":
-        """This data with a row for each image."""
-        return self
-
-    def examples(self, features: FeatureStore, rows: np.ndarray) -> Examples:
-        return Examples(*features.locate(rows), self.targets[rows], features.widths)
-
     def history_of(self, rows: np.ndarray) -> History:
-        """What a model that is fitted on these rows must remember."""
+        """The history to store with a model that is fitted on these rows."""
         if not self.identities:
             return History()
         digests, sketches = self.identities.digests[rows], self.identities.sketches[rows]
         return History(np.unique(digests), fitted_sketches=sketches[sketches[:, 1] > 0])
 
+    def for_head(self, head: Head) -> Self:  # SHIM
+        return self._numbered_like(head)
+
+    def without_leaks(self, needs_test: bool = True) -> "EvalData":  # SHIM
+        splits = self.train, self.valid, self.test
+        data = self.from_splits(self.task, self.targets, splits, "train")
+        print_notes(data.notes)
+        return data
+
+    def without_fitted(self, history: History) -> Self:  # SHIM
+        assert self.identities
+        data = replace(self, identities=self.identities.seen_by(history))._without_leaks()
+        print_notes(data.notes[len(self.notes) :])
+        return data
+
+    def noting_known_labels(self) -> Self:  # SHIM
+        print_notes(notes := self.known_label_notes())
+        return self.with_notes(notes)
+
+    def with_warnings(self, warnings: list[str]) -> Self:  # SHIM
+        return self.with_notes(Note(text, True) for text in warnings)
+
+    # Rows
+
+    def image_rows(self, rows: np.ndarray) -> np.ndarray:
+        """The rows of a FeatureStore that these rows need. They differ only for GroupData."""
+        return rows
+
+    def as_images(self) -> "EvalData":
+        """This data with one row for each image."""
+        return self
+
+    def examples(self, features: FeatureStore, rows: np.ndarray) -> Examples:
+        return Examples(*features.locate(rows), self.targets[rows], features.widths)
+
     def test_counts(self) -> dict[str, Any]:
-        """As results.json has them, with None for what is not known."""
+        """The `n_test` keys of results.json, with None for a count that is not known."""
         leaks, seen = self.leaks, self.is_pretrained
         return {
             "n_test": len(self.test),
@@ -260,9 +318,9 @@ class EvalData:
     # Label budgets
 
     def draws(self, settings: LabelSettings, repeats: int = 1) -> list[Self]:
-        """The data within the label budget, once for each draw.
+        """Random subsets of the training labels, each as large as the settings allow.
 
-        A validation split would break the budget, so a draw has none.
+        A draw has no validation split, since those labels would exceed the budget.
         """
         if not settings.has_budget:
             return [self]
@@ -273,25 +331,25 @@ class EvalData:
         return [replace(self.with_labels_of(rows), valid=self.valid[:0]) for rows in drawn]
 
     def _draw(self, settings: LabelSettings, repeat: int) -> np.ndarray:
-        """With one seed, a larger budget holds a smaller one."""
+        """Draws the rows. With the same seed, a larger budget includes a smaller one."""
         strata = self._shuffled_strata(self.train, settings.seed, repeat)
         wanted, fewest = settings.labels_per_class, 1 if len(strata) > 1 else 2
         counts = (wanted or max(fewest, round(settings.label_fraction * len(x))) for x in strata)
         return np.sort(np.concatenate([x[:n] for x, n in zip(strata, counts, strict=True)]))
 
     def with_labels_of(self, train: np.ndarray) -> Self:
-        """Keeps the labels of these training rows. The others count as unlabelled."""
+        """Keeps the labels of these training rows, and treats the others as unlabelled."""
         unlabeled = np.union1d(self.unlabeled, np.setdiff1d(self.train, train))
         return replace(self, train=train, unlabeled=unlabeled)
 
     def with_validation(self, train: np.ndarray, valid: np.ndarray) -> Self:
-        """Divides labels from outside the test split anew."""
+        """Uses these training and validation rows, and removes leaks between them."""
         if self.identities:
             valid = np.setdiff1d(valid, find_leaks(self.identities, train, valid, valid[:0]).valid)
         return replace(self, train=train, valid=valid)
 
     def at_most(self, rows: np.ndarray, count: int | None, seed: int = 0) -> np.ndarray:
-        """A stratified sample, with one of each class before two of any."""
+        """A stratified sample, which takes one row of each class before a second of any."""
         if count is None or len(rows) <= count:
             return rows
         strata = self._shuffled_strata(rows, seed)
@@ -300,23 +358,23 @@ class EvalData:
 
     def _shuffled_strata(self, rows: np.ndarray, seed: int, repeat: int = 0) -> list[np.ndarray]:
         shuffled = np.random.default_rng((seed, repeat)).permutation(rows)
-        strata = self.task.strata(self.targets[shuffled])  # which no other row's label may sway
+        strata = self.task.strata(self.targets[shuffled])  # test labels must not affect these
         order = np.argsort(strata, kind="stable")
         return np.split(shuffled[order], np.flatnonzero(np.diff(strata[order])) + 1)
 
     # Folds
 
     def folds(self, seed: int, repeats: int = 1) -> Folds:
-        """The validation split, or else folds of the training labels.
-
-        No group or family of copies is divided, and no label that the encoder knows is judged on.
-        """
+        """The validation split if there is one, and otherwise folds of the training labels."""
         if len(self.valid):
             return Folds([(self.train, self.valid)], "the validation split")
-        return self.cross_validation(seed, repeats, len(self.train) >= _ONE_FOLD_FROM)
+        return self.cross_validation(seed, repeats, len(self.train) >= _MIN_LABELS_FOR_ONE_FOLD)
 
     def cross_validation(self, seed: int, repeats: int = 1, is_one_fold: bool = False) -> Folds:
-        """Folds of the training labels, whether or not there is a validation split."""
+        """Stratified folds of the training labels, which keep groups and duplicates together.
+
+        Labels that the encoder was trained on are never held out.
+        """
         rows, pairs = self.train, []
         for repeat in range(repeats):
             fold = self._fold_numbers(seed + repeat)
@@ -330,11 +388,11 @@ class EvalData:
         return Folds(pairs, "cross-validation" if len(used) > 1 else "held-out training images")
 
     def halves(self, seed: int) -> list[np.ndarray]:
-        """The training rows in two parts, which share no group and no family of copies."""
+        """Splits the training rows in two, keeping groups and duplicates together."""
         return [self.train[self._fold_numbers(seed, 2) == half] for half in (0, 1)]
 
     def unseen(self, rows: np.ndarray, fitting: np.ndarray) -> np.ndarray:
-        """The rows that are no copy of one in `fitting`, or of one that the encoder knows."""
+        """The rows that duplicate neither a row of `fitting` nor a label that the encoder saw."""
         if not self.identities:
             return rows
         known = np.flatnonzero(self.encoder_saw_label if self.encoder_saw_label is not None else [])
@@ -342,13 +400,11 @@ class EvalData:
         return rows[~np.isin(families[rows], families[np.union1d(fitting, known)])]
 
     def _without_repeats(self, rows: np.ndarray) -> np.ndarray:
-        """The first row of each family. Its copies would only overstate the evidence."""
-        if not self.identities:
-            return rows
-        return rows[~is_repeat(self.identities.families[rows])]
+        """Keeps the first of each set of duplicates, since the others add no evidence."""
+        return rows[~is_repeat(self.identities.families[rows])] if self.identities else rows
 
     def independent_units(self, rows: np.ndarray) -> np.ndarray:
-        """A number for each row, equal for rows that a group or a copy links."""
+        """A number for each row, which is equal for duplicates and for rows of one group."""
         units = rows if self.groups is None else self.groups[rows]
         if not self.identities:
             return units
@@ -356,7 +412,7 @@ class EvalData:
         return units[linked(first_with_same(units), first_with_same(families))]
 
     def _fold_numbers(self, seed: int, folds: int = _FOLDS) -> np.ndarray:
-        """Each training row's fold. The units of each class are dealt out like cards."""
+        """Each training row's fold. The independent units of a class go to the folds in turn."""
         rows = self.train
         _, first, unit = np.unique(
             self.independent_units(rows), return_index=True, return_inverse=True
@@ -376,11 +432,12 @@ def group_numbers(groups: list[str] | None) -> np.ndarray | None:
 
 
 def shared_groups(groups: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
-    """The groups of these rows, unless each row is alone in its own."""
+    """The groups of these rows, or None if no two of the rows share a group."""
     return None if groups is None or len(np.unique(groups[rows])) == len(rows) else groups[rows]
 
 
-def _why_unlabelled(images: ImageSet, source: str) -> str:
+def _why_unlabelled(inputs: Inputs) -> str:
+    images, source = inputs.images, source_name(inputs.source.settings)
     if np.isfinite(images.targets).any():
         return (
             f"{source} has numeric targets and no classes. Set task=regression, or name the "

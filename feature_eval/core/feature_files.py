@@ -5,7 +5,6 @@ import io
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,7 +44,7 @@ class FeatureFile(NamedTuple):
     bags: list[str] | None  # what `level=group` pools, where that is finer than the groups
     source: str | None  # the same in the files that one call wrote
     identities: Identities
-    is_pretrained: np.ndarray | None
+    pretrained: np.ndarray | None  # whether the encoder saw each image without its label
     widths: tuple[int, ...]  # of each encoder, if several were joined
 
 
@@ -96,41 +95,53 @@ def open_feature_files(
     kind: type[Task],
     settings: DatasetSettings,
     head: Head | None,
+    head_knows_labels: bool = False,
 ) -> tuple[FixedFeatures, EvalData]:
-    """Opens a training and a test file as one source, with the training file's rows first."""
+    """Opens a training and a test file as one source, with the training file's rows first.
+
+    Without a training file, the data is opened to score `head`. With `head_knows_labels`, folds
+    hold out none of the labels that `head` was fitted on.
+    """
     uses_groups = settings.groups != "none"
     test = read_features(test_path.expanduser(), kind, uses_groups)
-    nobody = Identities(*(column[:0] for column in test.identities))
-    train = test._replace(targets=test.targets[:0], groups=None, bags=None, identities=nobody)
     if train_path:
         train = read_features(train_path.expanduser(), kind, uses_groups)
         _check_pair(train, test, f"{train_path} and {test_path}")
         if kind is Classification and settings.label_separator != "none":
             _refuse_label_sets(train.task.classes, train_path)
+    else:
+        no_images = Identities(*(column[:0] for column in test.identities))
+        train = test._replace(
+            targets=test.targets[:0], groups=None, bags=None, identities=no_images
+        )
     files, count = (train, test), len(train.targets)
     task = kind(list(dict.fromkeys(train.task.classes + test.task.classes)))
     targets = np.concatenate([task.convert_targets(file.targets, file.task) for file in files])
     rows, labelled = np.arange(len(targets)), np.flatnonzero(task.is_labelled(targets))
-    data = EvalData(
-        task, targets, labelled[labelled < count], rows[:0], labelled[labelled >= count]
-    )
-    if not len(data.test):
+    if not (labelled >= count).any():
         raise UserError(f"{test_path} has no labels. Extract the features of labelled images.")
-    data = replace(data, unlabeled=np.setdiff1d(rows[:count], data.train))
+    groups = bags = None
     if train.groups or test.groups:
-        blank = {id(file): [""] * len(file.targets) for file in files}
-        groups = [name for file in files for name in file.groups or blank[id(file)]]
-        bags = [name for file in files for name in file.bags or file.groups or blank[id(file)]]
-        data = replace(data, groups=group_numbers(groups), bag_names=bags)
-    if test.is_pretrained is not None:
-        data = replace(data, is_pretrained=np.pad(test.is_pretrained, (count, 0)))
+        groups = [name for x in files for name in x.groups or [""] * len(x.targets)]
+        bags = [name for x in files for name in x.bags or x.groups or [""] * len(x.targets)]
     identities = _joined_identities(train, test)
     with_head = identities.seen_by(head.history) if head else identities
-    data = replace(data, identities=with_head, encoder_saw_label=identities.model_saw_label)
-    data = replace(data, has_pixels=bool(test.source))
+    data = EvalData.from_splits(
+        task,
+        targets,
+        (labelled[labelled < count], rows[:0], labelled[labelled >= count]),
+        "evaluate" if train_path else "score",
+        None if train_path else head,
+        unlabeled=np.setdiff1d(rows[:count], labelled),
+        groups=group_numbers(groups),
+        bag_names=bags,
+        identities=with_head,
+        encoder_saw_label=(with_head if head_knows_labels else identities).model_saw_label,
+        is_pretrained=None if test.pretrained is None else np.pad(test.pretrained, (count, 0)),
+        has_pixels=bool(test.source),
+    )
     blocks = [(rows[:count], train.features), (rows[count:], test.features)]
-    widths = train.widths or (train.features.shape[1],)
-    return FixedFeatures(blocks, widths), data.without_leaks(has_train_split=bool(train_path))
+    return FixedFeatures(blocks, train.widths or (train.features.shape[1],)), data
 
 
 def _joined_identities(train: FeatureFile, test: FeatureFile) -> Identities:

@@ -52,7 +52,8 @@ class GroupData(EvalData):
             valid,
             test,
             groups=None if tiles.groups is None else tiles.groups[firsts],  # such as patients
-            warnings=tiles.warnings,
+            input_notes=tiles.input_notes,
+            notes=tiles.notes,
             tiles=tiles,
             members=members,
         )
@@ -72,9 +73,6 @@ class GroupData(EvalData):
 
     def history_of(self, rows: np.ndarray) -> History:
         return self.tiles.history_of(self._tiles_of(rows))
-
-    def starting_from(self, head: History) -> Self:
-        return replace(self, tiles=self.tiles.starting_from(head))
 
     def unseen(self, rows: np.ndarray, fitting: np.ndarray) -> np.ndarray:
         """A group counts as seen if most of its tiles are. A few may be blank in every slide."""

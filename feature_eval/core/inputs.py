@@ -20,7 +20,7 @@ from simclr.data.history import History
 from simclr.data.image_set import ImageSet
 from simclr.ingest.dispatch import with_absolute_paths
 from simclr.ingest.labels import refuse_label_sets
-from simclr.io.console import notice, transcript, warn
+from simclr.io.console import Note, notice, transcript, warn
 from simclr.io.errors import UserError
 from simclr.manifest import Manifest
 from simclr.models.architecture import CUSTOM, Architecture
@@ -43,7 +43,7 @@ class Inputs:
     source: DataSource
     images: ImageSet
     history: History  # the images that they, or a head on them, were trained on
-    warnings: list[str]  # given while they were opened
+    notes: tuple[Note, ...]  # from reading them; they are printed as they are opened
 
     def images_for(self, encoder: EncoderSource) -> ImageSet:
         if encoder.weights.preprocessing == self.images.preprocessing:
@@ -113,7 +113,7 @@ def labels_for(task: str, dataset: DatasetSettings) -> LabelReader:
 
 
 def no_labels(manifest: Manifest) -> Manifest:
-    return replace(manifest, labels=None, targets=None, label_sets=None, splits=None)
+    return manifest.with_columns(labels=None, targets=None, label_sets=None, splits=None)
 
 
 def open_inputs(
@@ -138,7 +138,7 @@ def open_inputs(
         ]
         images = source.images(manifest, encoders[0].weights.preprocessing)
     source.show(images)
-    return Inputs(encoders, source, images, _history(encoders, head), warnings)
+    return Inputs(encoders, source, images, _history(encoders, head), _as_notes(warnings))
 
 
 def open_inputs_to_train(
@@ -162,7 +162,11 @@ def open_inputs_to_train(
             manifest, source.settings, largest_side, inherited, source.recorded_splits
         )
     source.show(images)
-    return Inputs(list(encoders), source, images, _history(encoders, None), warnings)
+    return Inputs(list(encoders), source, images, _history(encoders, None), _as_notes(warnings))
+
+
+def _as_notes(warnings: list[str]) -> tuple[Note, ...]:  # SHIM
+    return tuple(Note(text, True) for text in warnings)
 
 
 def _warn_of_unlisted_labels(encoders: Sequence[EncoderSource], manifest: Manifest) -> None:

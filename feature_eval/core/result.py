@@ -1,6 +1,6 @@
 """Result: the scores, counts, baselines and caveats of one evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import mean, stdev
 from typing import Any, Self
@@ -12,7 +12,7 @@ from torch import Tensor
 from feature_eval.core.eval_data import EvalData, shared_groups
 from feature_eval.core.tasks.intervals import Gap, PerSampleScores, paired_gap
 from feature_eval.core.tasks.task import Task
-from simclr.io.console import some
+from simclr.io.console import Note, some
 from simclr.models.weights import Weights
 
 MAJORITY = "majority"
@@ -130,6 +130,10 @@ class Result:
 
     def with_details(self, **details: Any) -> Self:
         return replace(self, details=self.details | details)
+
+    def with_notes(self, notes: Iterable[Note]) -> Self:
+        """Adds the warnings among these notes to the caveats."""
+        return replace(self, warnings=(*self.warnings, *(x.text for x in notes if x.is_warning)))
 
     def with_baselines(self, baselines: dict[str, "Result"]) -> Self:
         brief = {name: result.as_baseline() for name, result in baselines.items()}

@@ -101,6 +101,10 @@ class ProbeSettings(LabelSettings, FrozenSettings):
     def by_group(self) -> bool:
         return False
 
+    @property
+    def converges(self) -> bool:
+        return True
+
 
 class DecisionSettings(TaskSettings):
     class_weights: Annotated[Literal["none", "balanced"], NoneIsAWord] = "none"

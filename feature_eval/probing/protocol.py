@@ -17,6 +17,7 @@ from feature_eval.estimators.knn import Neighbours
 from feature_eval.estimators.selection import choose_estimator, select_and_fit
 from feature_eval.probing.baselines import Baseline, cached_result, subsampled_draws, with_name
 from simclr.engine.distributed import World
+from simclr.io.console import print_notes
 from simclr.io.errors import UserError
 
 
@@ -38,10 +39,9 @@ def run_probe(
     initial_head: Head | None = None,
 ) -> Probe:
     """Probes the features, then each baseline alike. Every process of a job calls it."""
-    if initial_head and isinstance(settings, LinearSettings) and not settings.converges:
-        data = data.starting_from(initial_head.history)
     if settings.has_budget:
-        data = data.noting_known_labels()
+        print_notes(notes := data.known_label_notes())
+        data = data.with_notes(notes)
     draws = data.draws(settings, settings.repeats)
     if settings.spreads and not len(draws[0].unlabeled):
         raise UserError(

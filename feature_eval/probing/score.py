@@ -15,7 +15,7 @@ from feature_eval.core.output import print_results, save_result
 from feature_eval.core.result import Result, evaluate, name_with_size
 from feature_eval.core.settings import LabelSettings, LinearSettings
 from simclr.engine.distributed import World
-from simclr.io.console import say
+from simclr.io.console import print_notes, say
 from simclr.io.errors import UserError
 from simclr.io.files import unused_path
 from simclr.io.run_folder import RUNS
@@ -38,7 +38,7 @@ def score_saved(
     inputs = open_inputs(
         [encoder], source, head.task.read_labels, world.device, head=head, may_adapt_input=False
     )
-    data, weights = EvalData.open_to_score(inputs, type(head.task)), inputs.encoders[0].weights
+    data, weights = EvalData.open(inputs, head, purpose="score"), inputs.encoders[0].weights
     features = EncoderFeatures(weights, inputs.images, world, settings.dataset)
     features.prefetch(data.test)
 
@@ -64,8 +64,8 @@ def score_file(
 
 def _score(head: Head, features: FeatureStore, data: EvalData, by_group: bool) -> Result:
     note_other_level(head, by_group)
-    head, data = head.with_classes_of(data.task), GroupData.over(data) if by_group else data
-    data = data.for_head(head)
+    print_notes(data.notes)
+    data = GroupData.over(data) if by_group else data
     outputs = head.outputs(data.examples(features, data.test))
     return noted_in(evaluate(outputs, data), head).with_details(selected={})
 

@@ -130,7 +130,7 @@ def test_classes_that_lie_in_one_split_are_named(run, capsys):
     write_classes("data/test", 3, seed=1, classes=["a", "x"])
     caveats = linear_probe(run, "data", out="out", **BARE)["caveats"]
     for said in (capsys.readouterr().err, " ".join(caveats)):
-        assert "count as errors: x" in said and "unjudged: b, c" in said
+        assert "count as errors: x" in said and "not scored: b, c" in said
     shutil.rmtree("data/test/a")
     for command in (knn_probe, fine_tune):
         with pytest.raises(UserError, match="share no class: one has a, b, c, and the other x"):

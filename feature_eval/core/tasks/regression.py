@@ -30,15 +30,13 @@ class Regression(Task):
         """Whole numbers are read as classes, until the task says that they are values."""
         if manifest.targets is None and manifest.labels:
             try:
-                manifest.targets = np.array(
-                    [label or "nan" for label in manifest.labels], np.float64
-                )
+                targets = np.array([label or "nan" for label in manifest.labels], np.float64)
             except ValueError as error:
                 raise UserError(
                     "task=regression needs numbers, and the labels are names. Give a CSV with a "
                     "target column, or drop task."
                 ) from error
-            manifest.labels = None
+            return manifest.with_columns(labels=None, targets=targets)
         return manifest
 
     @classmethod
