@@ -15,7 +15,7 @@ from simclr.data.workers import chunk_rows, decode_chunks
 from simclr.engine.devices import choose_frozen_precision
 from simclr.io.processes import reusing_freed_memory, usable_cores
 from simclr.manifest import FileReader
-from simclr.models.frozen import FrozenEncoder
+from simclr.models.encoder import Encoder
 from simclr.preprocessing import DecodeSpec
 
 _DECODED, _TIMED_SECONDS = 4000, 10
@@ -29,11 +29,12 @@ def rates_alone(ckpt: Path, files: list[Path]) -> tuple[float, float]:
     spec = replace(DecodeSpec.of(weights.preprocessing), digest_pixels=False)
     rows = in_batches(np.arange(_DECODED) % len(files), chunk_rows(spec))
     chunks = decode_chunks(FileReader("", list(map(str, files))), spec, rows, usable_cores(), False)
-    encoder = FrozenEncoder(weights, CPU, choose_frozen_precision("auto", CPU), False)
+    encoder = Encoder(weights, choose_frozen_precision("auto", CPU))
     height, width, bands = spec.shape
     batch = torch.randn(encoder.batch_size, height, width, bands).permute(0, 3, 1, 2)
     decoding = timed(lambda: sum(1 for _ in chunks))[0]
-    return _DECODED / decoding, len(batch) / median_seconds(lambda: encoder(batch), _TIMED_SECONDS)
+    network = median_seconds(lambda: encoder.infer(batch), _TIMED_SECONDS)
+    return _DECODED / decoding, len(batch) / network
 
 
 def main() -> None:

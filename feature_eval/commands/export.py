@@ -10,7 +10,7 @@ from feature_eval.prediction.int8 import make_int8, real_images
 from simclr.config.layers import Layer, load_settings
 from simclr.config.schema import CommonSettings
 from simclr.exporters.exporter import write_export
-from simclr.io.console import notice
+from simclr.io.console import notice, print_notes
 from simclr.io.errors import UserError
 from simclr.io.files import refuse_existing
 from simclr.manifest import Manifest
@@ -40,6 +40,7 @@ def export(
     if int8:
         raise UserError("--int8 is for a classifier, with --format onnx. Give those, or drop it.")
     weights = adjusted(weights, settings.dataset)
+    print_notes(weights.notes)
     write_export(weights, form, path)
     for name in filter(head_beside, joined_names(weights.origin)):
         notice(

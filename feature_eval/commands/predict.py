@@ -17,7 +17,7 @@ from feature_eval.core.inputs import choose_source
 from feature_eval.core.settings import PredictSettings
 from feature_eval.core.tasks.task import Columns
 from feature_eval.prediction.growing_csv import GrowingCsv
-from feature_eval.prediction.stream import Piece, stream
+from feature_eval.prediction.stream import EmbeddedRows, stream
 from simclr.engine.distributed import World
 from simclr.io.console import notice, pluralize, say
 from simclr.io.errors import UserError
@@ -135,7 +135,7 @@ def _pieces(
     first_row: int,
     settings: PredictSettings,
     world: World,
-) -> Iterable[Piece]:
+) -> Iterable[EmbeddedRows]:
     pieces = stream(classifier.weights, manifest, first_row, settings.dataset, world)
     if not settings.explain:
         return pieces
@@ -149,8 +149,8 @@ def _refuse_existing_pictures(manifest: Manifest, settings: PredictSettings) -> 
 
 
 def _explained(
-    pieces: Iterable[Piece], classifier: Classifier, manifest: Manifest, folder: Path
-) -> Iterator[Piece]:
+    pieces: Iterable[EmbeddedRows], classifier: Classifier, manifest: Manifest, folder: Path
+) -> Iterator[EmbeddedRows]:
     from feature_eval.analysis.heat_maps import Explainer
 
     explainer = Explainer(classifier)

@@ -1,8 +1,8 @@
-"""The cache of features on disk, by each image's content, so that no image is embedded twice."""
+"""A disk cache of features, keyed by image content, so that no image is embedded twice."""
 
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,13 @@ from simclr.data.image_set import ImageSet
 from simclr.io.files import atomic
 from simclr.io.fingerprints import fingerprint
 
-ROWS_A_PIECE = 4096
-_SECONDS_A_PIECE = 20  # the most that a kill can lose
+ROWS_PER_SHARD = 4096
+_SECONDS_PER_SHARD = 20  # the most work that is lost if the process is killed
 _VERSION = 3  # raise it whenever the same weights and images give other features or baselines
 
 
 def cache_key(*parts: Any) -> str:
-    """A name in the cache. Unlike a fingerprint, it may change from release to release."""
+    """Names a cache entry. Unlike a fingerprint, the name may change between releases."""
     arrays = (part if isinstance(part, np.ndarray) else repr(part) for part in parts)
     return fingerprint(_VERSION, *arrays)
 
@@ -31,44 +31,41 @@ def image_keys(images: ImageSet, rows: np.ndarray) -> np.ndarray:
 
 
 class FeatureCache:
-    """A folder of pieces, each written whole, so that several jobs can add to it at once."""
+    """A folder of shards. Each is written atomically, so several jobs can add to it at once."""
 
     def __init__(self, folder: Path, width: int) -> None:
         self._folder = folder
         self._record = np.dtype([("key", np.uint64), ("features", np.float32, (width,))])
-        self._waiting: list[np.ndarray] = []
-        self._written_at = time.monotonic()
 
     def has(self, keys: np.ndarray) -> np.ndarray:
-        known = [keys[:0], *(np.array(piece["key"]) for piece in self._pieces())]
+        known = [keys[:0], *(np.array(shard["key"]) for shard in self._shards())]
         return np.isin(keys, np.concatenate(known))
 
-    def add(self, keys: np.ndarray, features: Tensor) -> None:
-        records = np.empty(len(keys), self._record)
-        records["key"], records["features"] = keys, features.numpy()
-        self._waiting.append(records)
-        is_due = time.monotonic() - self._written_at > _SECONDS_A_PIECE
-        if is_due or sum(map(len, self._waiting)) >= ROWS_A_PIECE:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._waiting:
-            name = f"{time.time_ns()}-{uuid.uuid4().hex}.piece"
-            with atomic(self._folder / name) as draft:
-                np.concatenate(self._waiting).tofile(draft)
-        self._waiting, self._written_at = [], time.monotonic()
+    def add(self, keys: np.ndarray, batches: Iterable[Tensor]) -> None:
+        """Stores features as they arrive. The batches are in the order of `keys`."""
+        pending, written_at = list[np.ndarray](), time.monotonic()
+        for features in batches:
+            records = np.empty(len(features), self._record)
+            records["key"], keys = np.split(keys, [len(features)])
+            records["features"] = features.numpy()
+            pending.append(records)
+            is_due = time.monotonic() - written_at > _SECONDS_PER_SHARD
+            if is_due or not len(keys) or sum(map(len, pending)) >= ROWS_PER_SHARD:
+                with atomic(self._folder / f"{time.time_ns()}-{uuid.uuid4().hex}.piece") as draft:
+                    np.concatenate(pending).tofile(draft)
+                pending, written_at = [], time.monotonic()
 
     def read(self, keys: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
-        """Writes each key's features to its place. Of two records of one key, the first counts."""
+        """Copies the keys' features to `into[places]`. The oldest record of a key is used."""
         distinct, first, copies = np.unique(keys, return_index=True, return_inverse=True)
-        for piece in self._pieces(latest_first=True):
-            found = np.searchsorted(distinct, piece["key"]).clip(max=len(distinct) - 1)
-            is_wanted = distinct[found] == piece["key"]
-            into[places[first[found[is_wanted]]]] = piece["features"][is_wanted]
+        for shard in self._shards(latest_first=True):
+            found = np.searchsorted(distinct, shard["key"]).clip(max=len(distinct) - 1)
+            is_wanted = distinct[found] == shard["key"]
+            into[places[first[found[is_wanted]]]] = shard["features"][is_wanted]
         repeated = np.flatnonzero(first[copies] != np.arange(len(keys)))
         into[places[repeated]] = into[places[first[copies[repeated]]]]
 
-    def _pieces(self, latest_first: bool = False) -> Iterator[np.ndarray]:
+    def _shards(self, latest_first: bool = False) -> Iterator[np.ndarray]:
         for path in sorted(self._folder.glob("*.piece"), reverse=latest_first):
             if (size := path.stat().st_size) and not size % self._record.itemsize:  # else damaged
                 yield np.memmap(path, self._record, "r")

@@ -1,63 +1,63 @@
-"""FeatureStore: an encoder's features of given rows, made on demand and cached by content."""
+"""Feature stores: the features of a data set's rows, computed on demand and cached on disk."""
 
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from feature_eval.core.feature_cache import ROWS_A_PIECE, FeatureCache, cache_key, image_keys
+from feature_eval.core.feature_cache import ROWS_PER_SHARD, FeatureCache, cache_key, image_keys
 from simclr.config.dataset import DatasetSettings
 from simclr.data.cache import CacheEntry
 from simclr.data.image_set import ImageSet, in_batches
 from simclr.engine.devices import choose_device, choose_frozen_precision
 from simclr.engine.distributed import World, joined
 from simclr.io.console import Progress, notice
-from simclr.models.encoder import batch_for
+from simclr.models.encoder import batch_for, check_finite
 from simclr.models.frozen import FrozenEncoder
 from simclr.models.joined import join_features
-from simclr.models.weights import Weights
+from simclr.models.weights import JoinedWeights, Weights
 
-BatchLoader = Callable[[Iterable[np.ndarray]], Generator[Tensor, None, None]]
-_PIXEL_SIDE, _PIXEL_VALUES = 32, 3072
+Batch, Output = TypeVar("Batch"), TypeVar("Output")
+_PIXEL_SIDE, _PIXEL_VALUES = 32, 3072  # the most that the raw-pixel baseline keeps of an image
 
 
 class FeatureStore(ABC):
-    """Features by row. It knows nothing of labels."""
+    """Gives the features of any rows. It knows nothing about labels."""
 
     @property
     @abstractmethod
     def widths(self) -> tuple[int, ...]:
-        """The width of each encoder whose features lie side by side."""
+        """The number of features of each encoder, in the order in which they are concatenated."""
 
     @abstractmethod
     def prefetch(self, rows: np.ndarray) -> None:
-        """Makes these rows ready for the lead process. Every process of a job must call it."""
+        """Computes these rows for rank 0. Every process must call it."""
 
     @abstractmethod
     def locate(self, rows: np.ndarray) -> tuple[Tensor, np.ndarray]:
-        """A matrix of features, and the places of these rows in it."""
+        """Returns a matrix of features and the indices of these rows in it, without a copy."""
 
 
 class FixedFeatures(FeatureStore):
-    """Features that exist already, such as those of files. One request stays within one block."""
+    """Features that are already computed, such as those read from files."""
 
     def __init__(
         self, blocks: Sequence[tuple[np.ndarray, Tensor]], widths: tuple[int, ...]
     ) -> None:
-        """Each block has sorted rows, and their features."""
+        """Each block is (sorted rows, their features). A request must stay within one block."""
         self._blocks, self._widths = blocks, widths
 
     @classmethod
     def joining(cls, stores: Sequence[FeatureStore], rows: np.ndarray) -> Self:
-        """The features that several stores have of these sorted rows, side by side in memory."""
+        """Concatenates the features of these sorted rows from several stores, in memory."""
         parts = [values[places] for values, places in (store.locate(rows) for store in stores)]
         return cls([(rows, torch.cat(parts, dim=1))], tuple(part.shape[1] for part in parts))
 
@@ -82,7 +82,7 @@ class _ComputedFeatures(FeatureStore):
 
     @abstractmethod
     def _write(self, rows: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
-        """Every process of a job calls it, and the lead gets the features."""
+        """Writes the features of `rows` to `into[places]` on rank 0. Every process calls it."""
 
     @cached_property
     def _values(self) -> np.ndarray:
@@ -97,13 +97,13 @@ class _ComputedFeatures(FeatureStore):
             self._is_computed[missing] = True
 
     def locate(self, rows: np.ndarray) -> tuple[Tensor, np.ndarray]:
-        # The lead alone calls this, and would wait for the other processes for ever.
+        # Only rank 0 calls this, so computing here would wait for the other processes for ever.
         assert self._world.size == 1 or self._is_computed[rows].all(), "prefetch these rows first"
         self.prefetch(rows)
         return torch.from_numpy(self._values), rows
 
     def embed(self, rows: np.ndarray) -> Tensor:
-        """[N, D] in a temporary file of its own, which the store does not keep."""
+        """Returns features [N, D] that are backed by a temporary file, and does not keep them."""
         values = _scratch(len(rows), sum(self.widths))
         self._write(rows, values, np.arange(len(rows)))
         return torch.from_numpy(values)
@@ -130,32 +130,32 @@ class EncoderFeatures(_ComputedFeatures):
 
     @cached_property
     def widths(self) -> tuple[int, ...]:
-        return tuple(member.frozen.width for member in self._members)
+        return tuple(member.encoder.num_features for member in self._members)
 
     def free_networks(self) -> None:
-        """Frees their memory. They are built again if more rows are asked for."""
+        """Frees the networks' memory. They are built again if more rows are requested."""
         vars(self).pop("_members", None)
 
     def seconds_an_image(self) -> float:
-        """Times the encoder on images that are not in the cache."""
-        return sum(member.frozen.seconds_an_image() for member in self._members)
+        """The time that the networks need for an image that is not cached."""
+        return sum(member.encoder.seconds_per_image() for member in self._members)
 
     def _write(self, rows: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
         parts = np.split(into, np.cumsum(self.widths)[:-1], axis=1)
         for member, part in zip(self._members, parts, strict=True):
             member.write(rows, part, places)
-        if self.weights.parts:
-            for some in in_batches(places, ROWS_A_PIECE):
+        if isinstance(self.weights, JoinedWeights):
+            for some in in_batches(places, ROWS_PER_SHARD):
                 into[some] = join_features([torch.from_numpy(part[some]) for part in parts]).numpy()
 
 
 class PixelFeatures(_ComputedFeatures):
-    """The images themselves, made small."""
+    """Downscaled pixels as features, for the raw-pixel baseline."""
 
     @cached_property
     def widths(self) -> tuple[int, ...]:
-        height, width, bands = self.images.preprocessing.input_shape
-        return (small_pixels(torch.zeros(1, bands, height, width)).shape[1],)
+        height, width, channels = self.images.preprocessing.input_shape
+        return (small_pixels(torch.zeros(1, channels, height, width)).shape[1],)
 
     def _write(self, rows: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
         device = self._world.device
@@ -165,58 +165,44 @@ class PixelFeatures(_ComputedFeatures):
 
 
 class _CachedEncoder:
-    """One encoder, behind the cache on disk."""
+    """A single encoder that looks its images up in the disk cache before it embeds them."""
 
     def __init__(
         self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
     ) -> None:
-        self._is_cached = settings.may_cache and not weights.is_custom  # no digest covers its code
-        self.frozen = FrozenEncoder(weights, world.device, world.frozen_precision, self._is_cached)
-        self._images, self._world, self._limit = images, world, settings.cache_gb
-        self._digests: dict[int, str] = {}
+        self.encoder = FrozenEncoder(weights, world.device, world.frozen_precision)  # SHIM
+        self._weights, self._images, self._world, self._settings = weights, images, world, settings
 
     def write(self, rows: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
-        if not self._is_cached:
-            _scatter((features[0] for features in self._embed(rows)), into, places)
+        # A user's module is never cached, because the digest of its weights misses its code.
+        if self._weights.is_custom or not self._settings.may_cache:
+            _scatter(self._embed(rows), into, places)
             return
-        keys, width = image_keys(self._images, rows), self.frozen.width
-        with ExitStack() as held:
-            own = held.enter_context(self._entry(self.frozen.weights))
-            cache = FeatureCache(own.path, width)
+        keys, width = image_keys(self._images, rows), self.encoder.num_features
+        with CacheEntry("features", self._key, self._settings.cache_gb) as entry:
+            cache = FeatureCache(entry.path, width)
             if len(missing := self._world.on_rank_zero(lambda: np.flatnonzero(~cache.has(keys)))):
-                entries = [own, *(held.enter_context(self._entry(w)) for w in self.frozen.others)]
-                own.make_room(4 * len(missing) * width * len(entries))
-                self._fill(entries, rows[missing], keys[missing])
+                entry.make_room(4 * len(missing) * width)
+                cache.add(keys[missing], self._embed(rows[missing]))
             if self._world.is_rank_zero:
                 cache.read(keys, into, places)
 
-    def _entry(self, weights: Weights) -> CacheEntry:
-        if id(weights) not in self._digests:
-            self._digests[id(weights)] = weights.digest()
+    @cached_property
+    def _key(self) -> str:
         images, world = self._images, self._world
         how = images.preprocessing, images.store.spec, world.device.type, world.frozen_precision
-        return CacheEntry("features", cache_key(self._digests[id(weights)], *how), self._limit)
-
-    def _fill(self, entries: list[CacheEntry], rows: np.ndarray, keys: np.ndarray) -> None:
-        caches, done = [FeatureCache(entry.path, self.frozen.width) for entry in entries], 0
-        for batch in self._embed(rows):
-            for cache, features in zip(caches, batch, strict=True):
-                cache.add(keys[done : done + len(features)], features)
-            done += batch.shape[1]
-        for cache in caches:
-            cache.flush()
+        return cache_key(self._weights.digest(), *how)
 
     def _embed(self, rows: np.ndarray) -> Iterator[Tensor]:
         inputs = partial(self._images.plain, device=self._world.device)
-        batches = in_batches(rows, self.frozen.batch_size)
-        for features in outputs_in_order(self.frozen, inputs, batches, self._world):
-            self.frozen.checked(features[0])
-            yield features
+        batches = in_batches(rows, self.encoder.batch_size)
+        for features in outputs_in_order(self.encoder.infer, inputs, batches, self._world):
+            yield check_finite(features, self._weights.origin)
 
 
 @contextmanager
 def inference_world(device_name: str, precision: str) -> Iterator[World]:
-    """The device, the processes and the precision in which frozen encoders run."""
+    """Sets up the device, the process group and the precision for running frozen encoders."""
     device = choose_device(device_name)
     chosen = choose_frozen_precision(precision, device)
     if precision == "auto":
@@ -225,25 +211,39 @@ def inference_world(device_name: str, precision: str) -> Iterator[World]:
         yield replace(world, frozen_precision=chosen)
 
 
+def map_batches(
+    function: Callable[[Batch], Output],
+    load: Callable[[list[np.ndarray]], Generator[Batch, None, None]],
+    batches: list[np.ndarray],
+    world: World,
+) -> Iterator[Output]:
+    """Loads batches of rows and applies a function to each, dividing them among the processes.
+
+    Every process must exhaust this iterator. Rank 0 gets all outputs, in order.
+    """
+    with closing(load(batches[world.rank :: world.size])) as loaded:
+        for _ in range(0, len(batches), world.size):
+            batch = next(loaded, None)
+            output = None if batch is None else function(batch)
+            yield from (each for each in world.collect(output) if each is not None)
+
+
 @torch.no_grad()
 def outputs_in_order(
     network: Callable[[Tensor], Tensor],
-    inputs: BatchLoader,
+    load: Callable[[list[np.ndarray]], Generator[Tensor, None, None]],
     batches: list[np.ndarray],
     world: World,
 ) -> Iterator[Tensor]:
-    """Runs a network over batches, which the processes take in turn. The lead gets every result."""
-    own = batches[world.rank :: world.size]
-    with closing(inputs(own)) as loaded, Progress("embedding", len(batches)) as progress:
-        for _ in range(0, len(batches), world.size):
-            batch = next(loaded, None)
-            result = None if batch is None else network(batch).float().cpu()
-            yield from (part for part in world.collect(result) if part is not None)
-            progress.advance(world.size)
+    """`map_batches` for a network, with a progress bar. The outputs are float32, on the CPU."""
+    with Progress("embedding", len(batches)) as progress:
+        for output in map_batches(lambda x: network(x).float().cpu(), load, batches, world):
+            yield output
+            progress.advance(1)
 
 
 def small_pixels(inputs: Tensor) -> Tensor:
-    """Images [N, C, H, W] averaged down to a few thousand values each."""
+    """Average-pools images [N, C, H, W] to a few thousand values each, and flattens them."""
     height, width = inputs.shape[2:]
     shrink = min(1, _PIXEL_SIDE / max(height, width), (_PIXEL_VALUES / inputs[0].numel()) ** 0.5)
     size = max(1, int(height * shrink + 1e-6)), max(1, int(width * shrink + 1e-6))
@@ -251,7 +251,7 @@ def small_pixels(inputs: Tensor) -> Tensor:
 
 
 def _scratch(rows: int, width: int) -> np.ndarray:
-    """Zeros on disk, which take room only once written, and go with their last view."""
+    """A zero matrix in a sparse temporary file, which is deleted with the last view of it."""
     with tempfile.TemporaryFile() as file:
         return np.memmap(file, np.float32, "w+", shape=(rows, width))
 

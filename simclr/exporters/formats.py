@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simclr.exporters.description import public_description
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.io.files import write_json
@@ -18,13 +17,14 @@ from simclr.io.tensor_files import load_tensors, write_tensors
 from simclr.models.architecture import DENSENETS, RESNETS, TIMM_PREFIX, TORCHVISION, Architecture
 from simclr.models.backbones import import_timm, timm_options
 from simclr.models.encoder import Encoder
+from simclr.models.export_files import METADATA_KEY, public_description, sidecar_of
 from simclr.models.foreign.key_mapping import POSITIONS
 from simclr.models.foreign.reader import read_foreign
 from simclr.models.hub import CONFIG, DESCRIPTION, TENSORS, processor_for, read_library_folder
 from simclr.models.loading import read_weights
 from simclr.models.state_dict import State, state_of
 from simclr.models.transformers_backbone import POOLER, quietly, sides_of
-from simclr.models.weights import METADATA_KEY, Weights, sidecar_of
+from simclr.models.weights import Weights
 
 Reloaded = Callable[[Tensor], Tensor]  # from a normalised batch to its features
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from simclr.io.errors import TrainingError, UserError, first_line, needs_extra
 from simclr.models.resampling import Preprocess
-from simclr.models.weights import Weights
+from simclr.models.weights import JoinedWeights, Weights
 from simclr.preprocessing import Preprocessing
 
 _RESAMPLING = (
@@ -30,7 +30,8 @@ class _Graph(nn.Module):
         super().__init__()
         self.backbone, self.head = weights.build()[0], head
         self.preprocessing = weights.preprocessing
-        self.preprocess = nn.Identity() if weights.parts else Preprocess(weights.preprocessing)
+        is_joined = isinstance(weights, JoinedWeights)  # whose backbone does its own preprocessing
+        self.preprocess = nn.Identity() if is_joined else Preprocess(weights.preprocessing)
         bands, count = self.preprocessing.bands, self.preprocessing.input_shape[2]
         # Grey and colour stand for each other, as in a file.
         self.bands = bands or ((1, 2, 3) if count in (1, 3) else None)
@@ -126,7 +127,7 @@ def _set_metadata(model: Any, metadata: Mapping[str, str]) -> None:
 def _stated_preprocessing(weights: Weights) -> dict[str, Any]:
     """What the graph does to an image. Of joined encoders, each has its own among `parts`."""
     stated = asdict(_as_applied(weights.preprocessing))
-    if not weights.parts:
+    if not isinstance(weights, JoinedWeights):
         return stated
     reading = {key: value for key, value in stated.items() if key not in _RESAMPLING}
     return reading | {"parts": [_stated_preprocessing(part) for part in weights.parts]}

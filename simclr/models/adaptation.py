@@ -1,160 +1,115 @@
-"""Adapts pretrained weights to the bands, value range and size of some images."""
+"""Chooses the size at which an encoder sees its images."""
 
-import json
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from statistics import fmean
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from simclr.images.raw_image import listed
-from simclr.io.console import notice, warn
-from simclr.io.errors import UserError
-from simclr.models.backbones import build_backbone, size_step
-from simclr.models.inspection import example_for
-from simclr.models.state_dict import State, differences
+from simclr.config.dataset import DatasetSettings
+from simclr.data.auto_preprocessing import with_settings
+from simclr.io.console import print_notes
+from simclr.models.backbones import size_step
 from simclr.models.weights import Weights
 
-
-def adapt_to_bands(weights: Weights, chosen: tuple[int, ...]) -> Weights:
-    """The weights set to read these bands, with new filters if there are more than they take."""
-    own, count = weights.preprocessing.bands, weights.architecture.bands
-    if len(chosen) > count >= 3 and not weights.architecture.is_custom:
-        # Bands that it already reads keep their filters, wherever the new list has them.
-        is_kept = own and len(set(own)) == count and set(own) <= set(chosen)
-        places = [chosen.index(band) for band in own] if own and is_kept else list(range(count))
-        notice(
-            f"{weights.origin} takes the bands {listed([chosen[at] for at in places])} as its "
-            f"{'red, green and blue' if count == 3 else 'own'}. The other {len(chosen) - count} "
-            "get new filters of zero, so they count only once the encoder is trained"
-        )
-        weights = _widened(weights, places, len(chosen))
-    elif len(chosen) != count and {len(chosen), count} != {1, 3}:
-        raise UserError(
-            f"{weights.origin} takes {count} bands, but dataset.bands names {len(chosen)}. Name "
-            f"{count}, or leave it out."
-        )
-    preprocessing = replace(weights.preprocessing, bands=chosen)
-    return replace(weights, preprocessing=preprocessing, is_unscaled=weights.is_unscaled or not own)
-
-
-def members_for_bands(chosen: tuple[int, ...], members: list[Weights]) -> list[bool]:
-    """Which of several joined encoders a choice of bands is meant for."""
-    counts = [each.architecture.bands for each in members]
-    fits = [count == len(chosen) or count == 3 < len(chosen) for count in counts]
-    is_free = [
-        fit and not each.preprocessing.bands for fit, each in zip(fits, members, strict=True)
-    ]
-    return next((found for found in (is_free, fits) if any(found)), [True] * len(members))
-
-
-def _widened(weights: Weights, places: list[int], count: int) -> Weights:
-    """The weights with `count` input bands, of which their own lie at `places`."""
-    config, old = weights.architecture.config, weights.preprocessing
-    if config and weights.architecture.is_transformers:
-        config = json.dumps(json.loads(config) | {"num_channels": count}, sort_keys=True)
-    architecture = replace(weights.architecture, bands=count, config=config)
-    with torch.random.fork_rng(devices=[]):
-        backbone = build_backbone(architecture)[0].eval()
-    blank, state = backbone.state_dict(), State(weights.backbone)
-    for key in differences(blank, state)["of another shape"]:
-        if state[key].ndim < 2 or blank[key].shape[1] != count:
-            raise UserError(
-                f"{weights.architecture} has no filter for each band, so it cannot be given more. "
-                f"Name {len(places)} as dataset.bands, or start from a ResNet or a ViT."
-            )
-        filters = torch.zeros_like(blank[key])
-        filters[:, places] = state[key].to(filters)
-        state[key] = filters
-
-    def spread(values: tuple[float, ...]) -> tuple[float, ...]:
-        own = dict(zip(places, values, strict=True))
-        return tuple(own.get(band, round(fmean(values), 5)) for band in range(count))
-
-    shape = (*old.input_shape[:2], count)
-    preprocessing = replace(old, input_shape=shape, mean=spread(old.mean), std=spread(old.std))
-    wide = replace(
-        weights, architecture=architecture, preprocessing=preprocessing, backbone=state, start=None
-    )
-    _check_features(weights, wide, places)
-    return wide
-
-
-@torch.no_grad()
-def _check_features(narrow: Weights, wide: Weights, places: list[int]) -> None:
-    before, after = (each.build()[0].eval() for each in (narrow, wide))
-    *size, count = wide.preprocessing.input_shape
-    image = example_for(after, count, tuple(size))[:1]
-    expected = before(image[:, places])
-    if (after(image) - expected).abs().max() > 1e-3 * expected.abs().max():
-        warn(
-            f"{narrow.architecture} standardises its filters, so with more bands it does not "
-            "start from the very features that it had"
-        )
-
-
 # Small images gain from being enlarged to twice their size, and little beyond that.
-_ENLARGEMENT, _SMALLEST, _LARGEST = 2, 112, 224
-_OPERATIONS_A_THREAD = 1.5e9  # for one image, on a CPU
-_LEEWAY = 1.5  # for a model's own size
-_FINEST_STEP = 8
-_MOST_OPERATIONS_A_THREAD = 9e13  # for all images: half an hour on a CPU
+_UPSCALING, _MIN_SIDE, _MAX_SIDE = 2, 112, 224
+_MIN_STEP = 8  # chosen sides are multiples of this, or of the patch size
+# Compute budgets for each CPU thread. The total one takes about half an hour.
+_IMAGE_FLOPS, _TOTAL_FLOPS = 1.5e9, 9e13
+_PUBLISHED_SIZE_ALLOWANCE = 1.5  # the published size is kept up to this multiple of _IMAGE_FLOPS
 
 
-def is_affordable(weights: Weights, images: int, device: torch.device) -> bool:
-    """Whether a public encoder can embed so many images at its own size in a bearable time."""
-    height, width, _ = weights.preprocessing.input_shape
-    if device.type != "cpu" or not (step := size_step(weights.architecture)):
-        return True
-    operations = images * height * width * _operations_a_pixel(weights, step)
-    return operations <= _MOST_OPERATIONS_A_THREAD * torch.get_num_threads()
+def choose_input_size(
+    weights: Weights,
+    settings: DatasetSettings,
+    image_size: Callable[[], tuple[int, int]],
+    device: torch.device,
+    head_shape: tuple[int, int, int] | None = None,
+    images_to_score: int | None = None,
+) -> Weights:
+    """Sets the input size of a single encoder. The first rule that applies decides.
+
+    1. `dataset.input_shape`, or the size of a trained or saved encoder, is kept.
+    2. If a saved head was fitted on this encoder, its `head_shape` is used.
+    3. A probe keeps the published size, unless its `images_to_score` would take a CPU too long.
+    4. Otherwise the side is twice the short side of `image_size()`, between 112 px and the
+       published size or 224 px. On a CPU it is then reduced towards 112 px to save time.
+    """
+    if settings.input_shape != "auto" or not weights.is_public:
+        return weights
+    if head_shape:
+        return at_size(weights, head_shape[:2], settings)
+    height, width, channels = weights.preprocessing.input_shape
+    step = size_step(weights.architecture)
+    if not step or height != width or height <= _MIN_SIDE:
+        return weights
+    if images_to_score is not None and device.type != "cpu":
+        return weights
+
+    side, reason = min(height, _MAX_SIDE, max(_MIN_SIDE, _UPSCALING * min(image_size()))), "images"
+    if device.type == "cpu" and (side > _MIN_SIDE or images_to_score is not None):
+        cost = _flops_per_pixel(weights) / torch.get_num_threads()
+        if images_to_score is not None and images_to_score * height * width * cost <= _TOTAL_FLOPS:
+            return weights
+        budget = _IMAGE_FLOPS * (_PUBLISHED_SIZE_ALLOWANCE if side == height else 1)
+        if side > _MIN_SIDE and (affordable := math.sqrt(budget / cost)) < side:
+            side, reason = max(_MIN_SIDE, int(affordable)), "CPU"
+    if side == height:
+        return weights
+    side = _rounded_down(side, step if step > 1 else _MIN_STEP)
+    preprocessing = replace(weights.preprocessing, input_shape=(side, side, channels))
+    return replace(weights, preprocessing=preprocessing).with_note(
+        f"{weights.origin} gets these images at {side} px, not at its own {height}, to suit the "
+        f"{reason}. Set dataset.input_shape to choose the size."
+    )
+
+
+def sized_for(
+    weights: Weights, image_size: tuple[int, int], device: torch.device
+) -> Weights:  # SHIM
+    from simclr.models.weights import Kind
+
+    public = replace(weights, kind=Kind.PUBLIC)
+    weights = choose_input_size(public, DatasetSettings(), lambda: image_size, device)
+    print_notes(weights.notes)
+    return weights
+
+
+def at_size(weights: Weights, size: tuple[int, int], settings: DatasetSettings) -> Weights:
+    """Fixes the input of each member at this height and width."""
+
+    def resized(member: Weights) -> Weights:
+        stated = settings.updated(input_shape=(*size, member.architecture.bands), bands="auto")
+        return replace(member, preprocessing=with_settings(member.preprocessing, stated))
+
+    return weights.mapped(resized).with_fixed_size()
 
 
 def is_resizable(weights: Weights) -> bool:
-    """Whether it is a public encoder for square images of any size."""
-    if weights.parts or weights.preprocessing.stored_size or not weights.preprocessing.resize_like:
-        return False
+    """Whether it is based on a public model, and takes square images of any size."""
     height, width, _ = weights.preprocessing.input_shape
-    return height == width and size_step(weights.architecture) is not None
+    if not weights.kind.has_public_base or weights.preprocessing.stored_size or height != width:
+        return False
+    return size_step(weights.architecture) is not None
 
 
 def squashed(weights: Weights, side: float) -> Weights:
-    """The weights, set to see the whole image at the nearest side below this one that they take."""
-    step = max(size_step(weights.architecture) or 1, _FINEST_STEP)
-    side, bands = max(step, int(side + 1e-6) // step * step), weights.architecture.bands
+    """Resizes whole images, without cropping, to the largest valid square up to this side."""
+    step = max(size_step(weights.architecture) or 1, _MIN_STEP)
+    side, channels = _rounded_down(int(side + 1e-6), step), weights.architecture.bands
     whole = replace(weights.preprocessing, center_crop=1.0, crop_mode="squash")
-    return replace(weights, preprocessing=replace(whole, input_shape=(side, side, bands)))
+    return replace(weights, preprocessing=replace(whole, input_shape=(side, side, channels)))
 
 
-def sized_for(weights: Weights, image_size: tuple[int, int], device: torch.device) -> Weights:
-    """A public encoder's weights, with an input size that suits these images and this device."""
-    height, width, bands = weights.preprocessing.input_shape
-    step = size_step(weights.architecture)
-    if not step or height != width or height <= _SMALLEST:
-        return weights
-    side = min(height, _LARGEST, max(_SMALLEST, _ENLARGEMENT * min(image_size)))
-    reason = "to suit these images"
-    if device.type == "cpu" and side > _SMALLEST:
-        budget = _OPERATIONS_A_THREAD * torch.get_num_threads() * (_LEEWAY if side == height else 1)
-        affordable = math.sqrt(budget / _operations_a_pixel(weights, step))
-        if affordable < side:
-            side, reason = max(_SMALLEST, int(affordable)), "to suit this CPU"
-    if side == height:
-        return weights
-    step = step if step > 1 else _FINEST_STEP
-    side = max(step, side // step * step)
-    notice(
-        f"{weights.origin} gets these images at {side} px, not at its own {height}, {reason}. "
-        "dataset.input_shape sets the size."
-    )
-    preprocessing = replace(weights.preprocessing, input_shape=(side, side, bands))
-    return replace(weights, preprocessing=preprocessing)
+def _rounded_down(side: int, step: int) -> int:
+    return max(step, side // step * step)
 
 
 @torch.no_grad()
-def _operations_a_pixel(weights: Weights, step: int) -> float:
-    side = max(step, _SMALLEST // step * step)
+def _flops_per_pixel(weights: Weights) -> float:
+    side = _rounded_down(_MIN_SIDE, size_step(weights.architecture) or 1)
     backbone = weights.build()[0].eval().requires_grad_(False)
     with FlopCounterMode(display=False) as counter:
         backbone(torch.zeros(1, weights.architecture.bands, side, side))

@@ -1,7 +1,10 @@
-"""A trained backbone that knows its own preprocessing."""
+"""`Encoder`: a trained backbone with its preprocessing, which turns images into features."""
 
 import os
+import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -18,83 +21,177 @@ from simclr.data.workers import Chunk, decode_chunks
 from simclr.ingest.arrays import image_and_label
 from simclr.io.errors import MissingExtraError, UserError
 from simclr.manifest import Reader, is_image_path, list_files
+from simclr.models.attention import PlainAttention
 from simclr.models.inspection import count_features, device_of, in_eval_mode
 from simclr.models.joined import JoinedBackbone, join_features
+from simclr.models.quantization import Int8Linears
 from simclr.models.state_dict import state_of
 from simclr.models.weights import Weights
 from simclr.preprocessing import DecodeSpec, Pixels, Preprocessing
 
-_LONGEST_WHOLE = 512
-_PIXELS_A_BATCH = {"cpu": 2**19, "cuda": 2**23, "mps": 2**21}
+_MAX_WHOLE_SIDE = 512
+_PIXELS_PER_BATCH = {"cpu": 2**19, "cuda": 2**23, "mps": 2**21}
+_KERNELS: dict[str, Any] = {"fp32": nullcontext, "bf16": PlainAttention, "int8": Int8Linears}
 
 
 class Encoder(nn.Module):
-    """A backbone in eval mode. Call it on a normalised batch, or give `embed` the images."""
+    """A trained backbone with its preprocessing, as returned by `simclr.load_encoder`.
 
-    def __init__(self, weights: Weights) -> None:
+    Use `embed` to get the features of image files, PIL images or arrays. The encoder is also an
+    ordinary `nn.Module` that maps a normalised batch `[N, C, H, W]` to features `[N, D]`, so it
+    can be moved to a GPU, trained further, and then passed to a probe or to `export_encoder`.
+    Joined encoders (`a+b`) take their batch in [0, 1], and normalise it themselves.
+
+    Attributes:
+        backbone: The network itself.
+        num_features: D, the number of features of an image.
+        preprocessing: The `input_shape`, `mean`, `std` and value ranges that it expects.
+
+    Example:
+        >>> encoder = simclr.load_encoder("runs/mine").to("cuda")
+        >>> features = encoder.embed("new_images")  # [N, encoder.num_features]
+    """
+
+    def __init__(self, weights: Weights, precision: str = "fp32") -> None:
+        """Builds the network. With the precision bf16 or int8, it serves for inference only."""
         super().__init__()
         self.backbone, self.num_features = weights.build()
         self.preprocessing = weights.preprocessing
-        self._source = replace(
-            weights.mapped(lambda each: replace(each, is_size_fixed=True)), backbone={}
-        )
+        without_notes = weights.mapped(lambda member: replace(member, notes=()))
+        self._source = replace(without_notes.with_fixed_size(), backbone={})
+        self._is_custom, self._is_bf16 = weights.is_custom, precision == "bf16"
+        self._kernels, self._max_batch = _KERNELS[precision](), sys.maxsize
         count_features(self.backbone, weights.architecture, self.preprocessing.input_shape)
-        if not weights.is_custom:
+        if not self._is_custom:
             self.to(memory_format=torch.channels_last)
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        # A custom module may rely on the usual memory layout.
-        features: Tensor = self.backbone(images.contiguous() if self._source.is_custom else images)
+        # A user's module may rely on the default memory layout.
+        features: Tensor = self.backbone(images.contiguous() if self._is_custom else images)
         return features
 
-    def _weights(self) -> Weights:
-        """The weights as they are now, since the caller may have trained them."""
-        return replace(self._source, backbone=state_of(self.backbone))
-
     def embed(self, images: Any) -> Tensor:
-        """Features [N, D] on the CPU, for a folder, or one or many paths, PIL images or arrays.
+        """Decodes, preprocesses and embeds images, in batches and without gradients.
 
-        It prints nothing, and several threads may call it at once while it is in eval mode.
+        It prints nothing. In eval mode, several threads may call it at once.
+
+        Args:
+            images: A folder, one image, or a sequence or Dataset of images. An image is a path,
+                encoded bytes, a PIL image, an array or a tensor. A folder is searched
+                recursively, and its images are taken in the order of their relative paths.
+
+        Returns:
+            A float32 tensor `[N, num_features]` on the CPU.
+
+        Raises:
+            UserError: If an image is unreadable, or its values are far from the encoder's range.
+
+        Example:
+            >>> a, b = encoder.embed(["a.jpg", "b.jpg"])
+            >>> similarity = torch.cosine_similarity(a, b, dim=0)
         """
         return embed_readable(self, images, strict=True).features
 
+    def current_weights(self) -> Weights:
+        """The weights as they are now, since the user may have trained them."""
+        return replace(self._source, backbone=state_of(self.backbone))
+
+    @property
+    def batch_size(self) -> int:
+        return batch_for(self.preprocessing.input_shape, device_of(self))
+
+    @torch.no_grad()
+    def infer(self, images: Tensor, network: nn.Module | None = None) -> Tensor:
+        """Runs a normalised batch in this encoder's precision, and returns float32 on the CPU.
+
+        `network` is one member of a joined backbone. If the GPU runs out of memory, this batch
+        and all later ones are split in halves.
+        """
+        device, network = device_of(self), self if network is None else network
+        if self._is_bf16 and device.type == "cpu" and not self._is_custom:
+            # Otherwise autocast would keep both copies of the weights, and convert for each batch.
+            for layer in self.modules():
+                if isinstance(layer, nn.Linear):
+                    layer.bfloat16()
+        while True:
+            size = min(len(images), self._max_batch)
+            try:
+                with torch.autocast(device.type, torch.bfloat16, self._is_bf16), self._kernels:
+                    parts = [network(part) for part in images.to(device).split(size)]
+                return torch.cat(parts).float().cpu()
+            except torch.OutOfMemoryError as error:
+                if size == 1:
+                    raise UserError(
+                        "the GPU's memory does not hold this encoder and one image. Lower "
+                        "dataset.input_shape, or set device=cpu."
+                    ) from error
+            self._max_batch = size // 2
+
+    def seconds_per_image(self) -> float:
+        """Times the network on random input."""
+        example = self._source.example_for(self)
+        self.infer(example)  # the first call is slow
+        images = example[:1].expand(max(4, self.batch_size // 4), -1, -1, -1)
+        began = time.monotonic()
+        self.infer(images)
+        return (time.monotonic() - began) / len(images)
+
+
+def check_finite(features: Tensor, name: str) -> Tensor:
+    if not features.isfinite().all():
+        raise UserError(
+            f"{name} gives features that are not finite. Check dataset.mean, dataset.std and the "
+            "value ranges, or use an earlier checkpoint."
+        )
+    return features
+
+
+def embed_chunks(encoder: Encoder, chunks: Sequence[Chunk]) -> tuple[np.ndarray, Tensor]:
+    """Embeds the same images, decoded once for each member of the encoder.
+
+    Returns a mask of the images that could be decoded, and their features.
+    """
+    is_readable = np.all([chunk.facts["bands"] > 0 for chunk in chunks], axis=0)
+    if not len(rows := np.flatnonzero(is_readable)):
+        return is_readable, torch.empty(0, encoder.num_features)
+    is_joined, parts = isinstance(encoder.backbone, JoinedBackbone), []
+    networks: Any = encoder.backbone.parts if is_joined else [encoder]
+    for network, chunk, member in zip(networks, chunks, encoder._source.members(), strict=True):
+        size = batch_for(member.preprocessing.input_shape, device_of(encoder))
+        batches = np.split(rows, range(size, len(rows), size))
+        inputs = (_network_input(chunk, batch, member.preprocessing) for batch in batches)
+        parts.append(torch.cat([encoder.infer(batch, network) for batch in inputs]))
+    return is_readable, join_features(parts) if is_joined else parts[0]
+
 
 class Embedded(NamedTuple):
-    """The features of the readable images among some, and what is wrong with the others."""
+    """The features of the readable images, and the errors of the others."""
 
     features: Tensor  # [readable, D]
-    names: list[str]  # of every image: its path, relative to a given folder, or else its position
+    names: list[str]  # of every image: its path (relative to a given folder) or its position
     errors: dict[int, str]  # by position
 
 
-@torch.no_grad()
 def embed_readable(encoder: Encoder, images: Any, strict: bool = False) -> Embedded:
-    """Embeds the images that can be read. With `strict`, the first that cannot is refused."""
-    source, device, backbone = encoder._source, device_of(encoder), encoder.backbone
-    members = [each.preprocessing for each in source.parts or [source]]
-    networks = backbone.parts if isinstance(backbone, JoinedBackbone) else [encoder]
+    """Like `Encoder.embed`, but skips unreadable images unless `strict` is set."""
+    members = [member.preprocessing for member in encoder._source.members()]
     items = _named_images(images, encoder.preprocessing)
-    size = batch_for(encoder.preprocessing.input_shape, device)
     features, facts = [torch.empty(0, encoder.num_features)], list[list[np.ndarray]]()
     names, errors = list[str](), dict[int, str]()
     with in_eval_mode(encoder):
-        while batch := list(islice(items, size)):
+        while batch := list(islice(items, encoder.batch_size)):
             chunks = [_decode([image for _, image in batch], each) for each in members]
             failed = {row: str(error) for chunk in chunks for row, error in chunk.errors.items()}
             errors |= {len(names) + row: failed[row] for row in sorted(failed)}
             names += [name for name, _ in batch]
             if errors and strict:
                 name, error = names[min(errors)], errors[min(errors)]
-                raise UserError(f"cannot embed image {name}: {error}. Mend it or leave it out.")
-            if not (rows := [row for row in range(len(batch)) if row not in failed]):
-                continue
-            parts = [
-                network(network_input(chunk, rows, each).to(device)).float().cpu()
-                for network, chunk, each in zip(networks, chunks, members, strict=True)
-            ]
-            features.append(join_features(parts) if source.parts else parts[0])
-            facts.append([chunk.facts[rows] for chunk in chunks])
+                raise UserError(f"cannot embed image {name}: {error}. Fix it or leave it out.")
+            is_readable, found = embed_chunks(encoder, chunks)
+            if is_readable.any():
+                features.append(found)
+                facts.append([chunk.facts[is_readable] for chunk in chunks])
     for preprocessing, its_facts in zip(members, zip(*facts, strict=True), strict=False):
         check_images(np.concatenate(its_facts), preprocessing)
     return Embedded(torch.cat(features), names, errors)
@@ -104,15 +201,13 @@ def _decode(batch: list[Any], preprocessing: Preprocessing) -> Chunk:
     spec = DecodeSpec.of(preprocessing)
     (chunk,) = decode_chunks(batch, spec, [np.arange(len(batch))], 0, shared=False)
     for error in chunk.errors.values():
-        if isinstance(error, MissingExtraError):  # which is no fault of the image
+        if isinstance(error, MissingExtraError):  # a missing library, and not a bad image
             raise error
     return chunk
 
 
-def network_input(
-    chunk: Chunk, rows: list[int] | np.ndarray, preprocessing: Preprocessing
-) -> Tensor:
-    """The normalised input for the images at these places in a decoded chunk."""
+def _network_input(chunk: Chunk, rows: np.ndarray, preprocessing: Preprocessing) -> Tensor:
+    """The normalised batch for some rows of a decoded chunk."""
     facts = chunk.facts[rows]
     bounds = torch.from_numpy(preprocessing.bounds(facts))
     pixels = Pixels(torch.from_numpy(chunk.values[rows]), bounds, facts["size"])
@@ -120,48 +215,49 @@ def network_input(
 
 
 def whole_image(reader: Reader, row: int, preprocessing: Preprocessing) -> Tensor | None:
-    """An image in [0, 1], uncropped and at most 512 px long: [1, C, H, W]. None if unreadable."""
-    bands = preprocessing.input_shape[2]
+    """An uncropped image [1, C, H, W] in [0, 1], at most 512 px long. None if it is unreadable."""
+    channels = preprocessing.input_shape[2]
 
     def decoded(height: int, width: int) -> tuple[Chunk, Preprocessing]:
-        shape: Any = {"input_shape": (height, width, bands), "stored_size": (height, width)}
+        shape: Any = {"input_shape": (height, width, channels), "stored_size": (height, width)}
         plain = replace(preprocessing, **shape, center_crop=1.0, mean=(0.0,), std=(1.0,))
         return next(decode_chunks(reader, DecodeSpec.of(plain), [np.array([row])], 0, False)), plain
 
-    if (first := decoded(1, 1)[0]).errors:
+    if (first := decoded(1, 1)[0]).errors:  # this first pass only finds the image's size
         return None
     size = first.facts["size"][0]
-    size = (size * min(1, _LONGEST_WHOLE / size.max())).round().clip(min=1).astype(int)
+    size = (size * min(1, _MAX_WHOLE_SIDE / size.max())).round().clip(min=1).astype(int)
     chunk, plain = decoded(*size.tolist())
     chunk.facts["size"] = size
-    return network_input(chunk, [0], plain).contiguous()
+    return _network_input(chunk, np.array([0]), plain).contiguous()
 
 
 def batch_for(shape: Sequence[int], device: torch.device) -> int:
     """The batch size for inference. A CPU gains nothing from more than a few images."""
-    return int(np.clip(_PIXELS_A_BATCH[device.type] // (shape[0] * shape[1]), 4, 1024))
+    return int(np.clip(_PIXELS_PER_BATCH[device.type] // (shape[0] * shape[1]), 4, 1024))
 
 
 def _named_images(images: Any, preprocessing: Preprocessing) -> Iterator[tuple[str, Any]]:
-    """Each image with its name. Those of a folder are taken at any depth, sorted by that name."""
+    """Yields each image with its name."""
     if isinstance(images, str | os.PathLike) and (folder := Path(images).expanduser()).is_dir():
         if not (names := list(filter(is_image_path, list_files(folder)))):
             raise UserError(f"{folder} holds no images. Check the path.")
         yield from ((name, folder / name) for name in names)
         return
-    for position, item in enumerate(_one_by_one(images, preprocessing)):
+    for position, item in enumerate(_as_images(images, preprocessing)):
         image = image_and_label(item)[0]
         yield os.fspath(image) if isinstance(image, str | os.PathLike) else str(position), image
 
 
-def _one_by_one(images: Any, preprocessing: Preprocessing) -> Iterable[Any]:
+def _as_images(images: Any, preprocessing: Preprocessing) -> Iterable[Any]:
+    """Wraps a single image in a list, and passes a collection of images through."""
     if isinstance(images, np.ndarray | Tensor) and images.ndim == 3:
-        # [H, W, C], [C, H, W], or else a stack of grey images.
-        first, last, bands = images.shape[0], images.shape[2], preprocessing.input_shape[2]
-        is_one = last in (1, 3, 4, bands) or (bands > 1 and first in (1, bands))
+        # This is [H, W, C] or [C, H, W], or else a stack of grey images.
+        first, last, channels = images.shape[0], images.shape[2], preprocessing.input_shape[2]
+        is_one = last in (1, 3, 4, channels) or (channels > 1 and first in (1, channels))
         is_one |= bool(preprocessing.bands)
     elif isinstance(images, np.ndarray | Tensor):
         is_one = images.ndim == 2
     else:
         is_one = isinstance(images, str | os.PathLike | bytes | Image.Image)
-    return [images] if is_one else list(images) if isinstance(images, tuple) else images
+    return [images] if is_one else images

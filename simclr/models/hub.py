@@ -18,6 +18,7 @@ from simclr.io.errors import UserError, first_line, needs_extra
 from simclr.io.files import read_text
 from simclr.models.architecture import HF_PREFIX, RESNETS, TIMM_PREFIX, Architecture
 from simclr.models.backbones import import_timm, needs_image_size
+from simclr.models.export_files import read_description, read_tensor_file, with_description
 from simclr.models.state_dict import state_of
 from simclr.models.transformers_backbone import (
     FAMILIES,
@@ -30,7 +31,7 @@ from simclr.models.transformers_backbone import (
     quietly,
     sides_of,
 )
-from simclr.models.weights import Weights, read_description, read_tensor_file, with_description
+from simclr.models.weights import Kind, Weights
 from simclr.preprocessing import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -202,9 +203,8 @@ def _read_transformers(
         backbone = TransformersBackbone(config)
     backbone.model = model
     architecture = Architecture(HF_PREFIX + values["model_type"], bands, config=config)
-    return Weights(
-        architecture, preprocessing, state_of(backbone), origin=origin, assumed=not is_stated
-    )
+    weights = Weights(architecture, preprocessing, state_of(backbone), origin=origin)
+    return replace(weights, kind=Kind.PUBLIC, is_preprocessing_assumed=not is_stated)
 
 
 def _file(source: str | Path, name: str, revision: str | None) -> Path:
@@ -323,7 +323,7 @@ def read_library_folder(folder: Path) -> Weights:
     # Ours says more than the library's can, and holds for as long as that is as we wrote it.
     ours, bands = described.preprocessing, found.architecture.bands
     written = preprocessing_of(processor_for(ours), bands, origin)
-    is_current = found.assumed or written == found.preprocessing
+    is_current = found.is_preprocessing_assumed or written == found.preprocessing
     return described if is_current else replace(described, preprocessing=found.preprocessing)
 
 
@@ -384,7 +384,7 @@ def _timm_weights(model: nn.Module, name: str, arguments: dict[str, Any], origin
     image_size = (height, width) if needs_image_size(base_model) else None
     config = json.dumps(arguments, sort_keys=True) if arguments else None
     architecture = Architecture(base_model, bands, image_size=image_size, config=config)
-    return Weights(architecture, preprocessing, state_of(model), origin=origin)
+    return Weights(architecture, preprocessing, state_of(model), origin=origin, kind=Kind.PUBLIC)
 
 
 def timm_preprocessing(model: nn.Module) -> Preprocessing:

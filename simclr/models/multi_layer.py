@@ -22,7 +22,7 @@ class _Pass(threading.local):
     pooled: list[Tensor]
 
 
-def read_depths(backbone: nn.Module, example: Tensor) -> None:
+def add_multi_layer_readout(backbone: nn.Module, example: Tensor) -> None:
     """Makes a backbone give the readout. Each part has the length 1, and its own features lead."""
     blocks, this_pass = blocks_in_order(backbone, example), _Pass()
     # A hook that held the backbone would make a cycle, and so keep its memory from being freed.

@@ -1,56 +1,96 @@
-"""A backbone's weights with all that is needed to use them, and our file format for that."""
+"""`Weights`: a backbone's tensors with everything needed to use them, and their file format."""
 
 import copy
 import hashlib
-import json
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
 from functools import reduce
 from operator import or_
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from simclr.data.history import History
-from simclr.io.errors import UserError, first_line
-from simclr.io.files import read_text
+from simclr.io.console import Note
+from simclr.io.errors import UserError
 from simclr.io.fingerprints import canonical_bytes
 from simclr.io.migrations import stored_history, stored_preprocessing
-from simclr.io.tensor_files import FORMAT, check_version, is_simclr_file, load_tensors
+from simclr.io.tensor_files import FORMAT, check_version
 from simclr.models.architecture import DEPTHS, JOINED, Architecture, HeadShape
 from simclr.models.backbones import build_backbone
 from simclr.models.inspection import count_features, example_for
 from simclr.models.joined import JoinedBackbone, common_input
-from simclr.models.multi_layer import read_depths
+from simclr.models.multi_layer import add_multi_layer_readout
 from simclr.models.state_dict import State, load_exactly, under
 from simclr.preprocessing import Preprocessing
 
-# Loading swaps process-wide state of torch and transformers: generators, filters and log levels.
+# Loading a model briefly changes global state in torch and transformers (random generators, warning
+# filters, log levels), so threads take turns.
 LOADING = threading.RLock()
-# Among an export's settings: it was trained on labelled images that its history does not list.
+# A key in an export's settings: the encoder was trained on labelled images that are not listed.
 UNLISTED_LABELS = "trained_on_unlisted_labels"
 
 
+class Kind(StrEnum):
+    """Where an encoder's weights come from."""
+
+    PUBLIC = "public"  # a timm or transformers model, unchanged
+    FOREIGN = "foreign"  # another tool's checkpoint or the user's own module, unchanged
+    TRAINED = "trained"  # pretrained or fine-tuned by this package
+    ADAPTED = "adapted"  # like TRAINED, but based on a public model
+    JOINED = "joined"  # see JoinedWeights. Each member has a kind of its own
+
+    @property
+    def has_public_base(self) -> bool:
+        """Whether this is a public model, or was trained from one."""
+        return self in (Kind.PUBLIC, Kind.ADAPTED)
+
+    @property
+    def is_trained_here(self) -> bool:
+        return self in (Kind.TRAINED, Kind.ADAPTED)
+
+    def after_training(self) -> "Kind":
+        """The kind of the weights that result from training weights of this kind."""
+        return Kind.ADAPTED if self.has_public_base else Kind.TRAINED
+
+
+def stored_kind(content: Mapping[str, Any]) -> str:
+    """The kind of the encoder in a file. Earlier releases did not store it.
+
+    Only public models resized images as their library does, and only runs stored an optimizer.
+    """
+    is_public = bool(content["preprocessing"].get("resize_like"))
+    if content.get("parts"):
+        return "joined"
+    if "optimizer" in content["settings"]:  # SHIM: goes after "kind" once the trainers state it
+        return "adapted" if is_public else "trained"
+    return str(content.get("kind", "public" if is_public else "foreign"))
+
+
 class InitialWeights(NamedTuple):
-    """The weights that a run began with, so that it can be compared with them anywhere."""
+    """The weights that a run started from, kept so that it can be compared with them offline."""
 
     name: str
-    changed: State  # the tensors that have changed since, as they were
+    changed: State  # the initial values of the tensors that training has changed
 
     def against(self, now: State) -> "InitialWeights":
-        """The same start, with only the tensors that differ from `now`."""
-        first = {key: tensor for key, tensor in self.changed.items() if key in now}
+        """Returns a copy that keeps only the tensors that differ from `now`."""
+        shared = {key: tensor for key, tensor in self.changed.items() if key in now}
         return InitialWeights(
-            self.name, {k: x for k, x in first.items() if not now[k].equal(x.to(now[k]))}
+            self.name, {k: x for k, x in shared.items() if not now[k].equal(x.to(now[k]))}
         )
 
 
 @dataclass
 class Weights:
-    """A backbone's tensors, with its architecture, preprocessing and history."""
+    """An encoder as data: its tensors, and how to build the network and prepare its input.
+
+    `kind` says where it comes from, `digest()` identifies it, and `history` lists the images
+    that it was trained on.
+    """
 
     architecture: Architecture
     preprocessing: Preprocessing
@@ -58,21 +98,24 @@ class Weights:
     head_shape: HeadShape | None = None
     head: State = field(default_factory=dict)  # the projection head
     settings: dict[str, Any] = field(default_factory=dict)  # of the run, by dotted key
-    origin: str = ""  # for messages
-    assumed: bool = False  # the file does not state its preprocessing
+    origin: str = ""  # the path or name that it was read from
+    kind: Kind = Kind.FOREIGN
     history: History = field(default_factory=History)
-    module: nn.Module | None = None  # the caller's own backbone, which `build` fills
-    is_size_fixed: bool = False  # its input size is settled, as that of a loaded encoder is
-    is_unscaled: bool = False  # it has just been given bands, whose values it has yet to meet
     start: InitialWeights | None = None
-    parts: tuple["Weights", ...] = ()  # of joined encoders, whose tensors `backbone` holds
+    module: nn.Module | None = None  # the user's own backbone, which `build` loads the tensors into
+    notes: tuple[Note, ...] = ()  # what was assumed or chosen while reading, for a command to print
+    is_preprocessing_assumed: bool = False  # the file did not state it
+    is_size_fixed: bool = False  # the input size must not be chosen again for other images
+    is_unscaled: bool = False  # its bands were just selected, and their value range is not measured
 
-    @classmethod
-    def joined(cls, encoders: Sequence["Weights"]) -> "Weights":
-        """Joins encoders into one, whose features are theirs side by side."""
+    parts: tuple["Weights", ...] = ()  # SHIM: only JoinedWeights will have it
+
+    @staticmethod
+    def joined(encoders: Sequence["Weights"]) -> "JoinedWeights":
+        """Joins encoders into one that concatenates their features."""
         members = [member for encoder in encoders for member in encoder.members()]
         preprocessing = common_input([member.preprocessing for member in members])
-        return cls(
+        return JoinedWeights(
             Architecture(JOINED, preprocessing.input_shape[2]),
             preprocessing,
             {
@@ -82,68 +125,71 @@ class Weights:
             },
             settings=next((each.settings for each in encoders if each.settings), {}),
             origin="+".join(encoder.origin for encoder in encoders),
+            kind=Kind.JOINED,
             history=reduce(or_, (encoder.history for encoder in encoders)),
+            notes=tuple(note for encoder in encoders for note in encoder.notes),
             parts=tuple(replace(each, backbone={}, head_shape=None, head={}) for each in members),
         )
 
     def members(self) -> list["Weights"]:
-        """The single encoders that this is made of."""
-        return [
-            replace(part, backbone=under(f"parts.{number}.", self.backbone))
-            for number, part in enumerate(self.parts)
-        ] or [self]
+        """The single encoders that this one consists of: just itself, unless it is joined."""
+        return [self]
 
     def mapped(self, change: Callable[["Weights"], "Weights"]) -> "Weights":
-        """Applies a change to each member."""
-        if not self.parts:
-            return change(self)
-        changed = Weights.joined([change(member) for member in self.members()])
-        return replace(changed, settings=self.settings, origin=self.origin, history=self.history)
+        """Applies a function to each member."""
+        return change(self)
 
     def at_start(self) -> "Weights":
-        """The weights that their run began with, if it kept those, or else themselves."""
+        """The weights that the run started from, or these weights if it did not keep them."""
         if not self.start:
             return self
         backbone = self.backbone | self.start.changed
         first = replace(self, backbone=backbone, origin=self.start.name, start=None)
         return replace(first, module=copy.deepcopy(self.module))
 
+    def with_readout(self, readout: str) -> "Weights":
+        return replace(self, architecture=replace(self.architecture, readout=readout))
+
+    def with_fixed_size(self) -> "Weights":
+        return self.mapped(lambda each: replace(each, is_size_fixed=True))
+
+    def with_note(self, text: str, is_warning: bool = False) -> "Weights":
+        return replace(self, notes=(*self.notes, Note(text, is_warning)))
+
     @property
     def is_public(self) -> bool:
-        """Whether they are as a library gave them, so that no run has chosen their input yet."""
-        return bool(self.preprocessing.resize_like) and not (self.settings or self.is_size_fixed)
+        """Whether this is a public model as published, whose input size may still be chosen."""
+        return self.kind is Kind.PUBLIC and not self.is_size_fixed
 
     @property
     def is_custom(self) -> bool:
-        """Whether a user's own module is among them. It is run as it is, with no shortcuts."""
-        return any(each.module is not None for each in (self, *self.parts))
+        """Whether it contains a user's module, which must run without caching or layout changes."""
+        return any(each.module is not None for each in (self, *self.members()))
 
     def description(self) -> dict[str, Any]:
-        """The weights' metadata, in plain values. `public_description` is for exports."""
+        """The metadata that files store. Exports store less: see `public_description`."""
         return {
             **FORMAT,
+            "kind": self.kind.value,
             "architecture": asdict(self.architecture),
             "preprocessing": asdict(self.preprocessing),
             "head_shape": self.head_shape and asdict(self.head_shape),
             "settings": self.settings,
             "history": self.history.to_content(),
-            "parts": [
-                replace(part, history=History()).description() | {"name": part.origin}
-                for part in self.parts
-            ],
+            "parts": [],
         }
 
     def to_content(self) -> dict[str, Any]:
-        """What encoder.pt and model.pt store of them."""
+        """The dict that encoder.pt and model.pt store."""
         start = self.start and self.start._asdict()
         return self.description() | {"backbone": self.backbone, "head": self.head, "start": start}
 
-    @classmethod
-    def from_content(cls, content: Mapping[str, Any], origin: str) -> "Weights":
-        """Reads what `to_content` gave."""
+    @staticmethod
+    def from_content(content: Mapping[str, Any], origin: str) -> "Weights":
+        """The inverse of `to_content`. It also reads the files of earlier releases."""
         check_version(content, origin)
         try:
-            return cls(
+            weights = Weights(
                 Architecture(**_with_tuples(content["architecture"])),
                 Preprocessing(**_with_tuples(stored_preprocessing(content))),
                 content["backbone"],
@@ -151,98 +197,86 @@ class Weights:
                 content["head"],
                 content["settings"],
                 origin,
-                history=History.from_content(stored_history(content)),
-                start=InitialWeights(**content["start"]) if content.get("start") else None,
-                parts=tuple(
-                    cls.from_content(part | {"backbone": {}, "head": {}}, part["name"])
-                    for part in content.get("parts", ())
-                ),
+                Kind(stored_kind(content)),
+                History.from_content(stored_history(content)),
+                InitialWeights(**content["start"]) if content.get("start") else None,
+                is_size_fixed=bool(content["settings"]),  # a run or a probe has chosen the size
+            )
+            parts = tuple(
+                Weights.from_content(part | {"backbone": {}, "head": {}}, part["name"])
+                for part in content.get("parts", ())
             )
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{origin} holds no whole encoder ({error} is wrong or missing). Give a run "
                 "folder or its encoder.pt."
             ) from error
+        return JoinedWeights(**vars(weights) | {"parts": parts}) if parts else weights
 
     def build(self) -> tuple[nn.Module, int]:
-        """Builds the backbone with these weights, and gives it with the number of its features."""
-        if self.parts:
-            backbones, widths = zip(*(member.build() for member in self.members()), strict=True)
-            preprocessings = [part.preprocessing for part in self.parts]
-            return JoinedBackbone(backbones, preprocessings), sum(widths)
+        """Returns the backbone with these weights loaded, and its number of features."""
+        shape = self.preprocessing.input_shape
         if self.module is not None:
-            size = self.preprocessing.input_shape
-            backbone, features = self.module, count_features(self.module, self.architecture, size)
+            backbone, features = self.module, count_features(self.module, self.architecture, shape)
         else:
             with LOADING, torch.random.fork_rng(devices=[]):
                 backbone, features = build_backbone(self.architecture)
         load_exactly(backbone, self.backbone, f"{self.origin} does not fit {self.architecture}")
         if self.architecture.readout == DEPTHS:
-            read_depths(backbone, self.example_for(backbone)[:1])
-            features = count_features(backbone, self.architecture, self.preprocessing.input_shape)
+            add_multi_layer_readout(backbone, self.example_for(backbone)[:1])
+            features = count_features(backbone, self.architecture, shape)
         return backbone, features
 
     def example_for(self, backbone: nn.Module) -> torch.Tensor:
-        """Two inputs of noise, of the shape that these weights take, on a backbone's device."""
+        """A batch of two random inputs of the right shape, on the backbone's device."""
         shape = self.preprocessing.input_shape
         return example_for(backbone, shape[2], shape)
 
-    def with_readout(self, readout: str) -> "Weights":
-        return replace(self, architecture=replace(self.architecture, readout=readout))
-
     def digest(self) -> str:
-        """A hash of the architecture and the tensors."""
-        digest = hashlib.blake2b(canonical_bytes(self.architecture), digest_size=16)
-        for part in self.parts:
-            digest.update(canonical_bytes(part.architecture) + canonical_bytes(part.preprocessing))
+        """A hash of the architecture and the tensors. Files store it, so it must not change."""
+        digest = hashlib.blake2b(self._structure(), digest_size=16)
         for name, tensor in sorted(self.backbone.items()):
             digest.update(name.encode() + tensor.float().contiguous().numpy(force=True).tobytes())
         return digest.hexdigest()
+
+    def _structure(self) -> bytes:
+        return canonical_bytes(self.architecture)
+
+
+@dataclass
+class JoinedWeights(Weights):
+    """Several encoders whose features are concatenated. `Weights.joined` makes one."""
+
+    # The members without their tensors, which are in `backbone` under the keys `parts.NUMBER.*`.
+    parts: tuple[Weights, ...] = ()
+
+    def members(self) -> list[Weights]:
+        return [
+            replace(part, backbone=under(f"parts.{number}.", self.backbone))
+            for number, part in enumerate(self.parts)
+        ]
+
+    def mapped(self, change: Callable[[Weights], Weights]) -> Weights:
+        changed = Weights.joined([change(member) for member in self.members()])
+        return replace(changed, settings=self.settings, origin=self.origin, history=self.history)
+
+    def description(self) -> dict[str, Any]:
+        parts = [
+            replace(part, history=History()).description() | {"name": part.origin}
+            for part in self.parts
+        ]
+        return super().description() | {"parts": parts}
+
+    def build(self) -> tuple[nn.Module, int]:
+        backbones, widths = zip(*(member.build() for member in self.members()), strict=True)
+        return JoinedBackbone(backbones, [part.preprocessing for part in self.parts]), sum(widths)
+
+    def _structure(self) -> bytes:
+        records = (x for part in self.parts for x in (part.architecture, part.preprocessing))
+        return super()._structure() + b"".join(map(canonical_bytes, records))
 
 
 def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
     }
-
-
-METADATA_KEY = "simclr"
-_NOT_TOLD_BY_TENSORS = ("format_version", "preprocessing", "settings", "history")
-
-
-def read_tensor_file(path: Path) -> Any:
-    """Reads a safetensors file under any name, or else one of PyTorch."""
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            tensors = {name: file.get_tensor(name) for name in names}
-            description = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
-    except (SafetensorError, OSError, ValueError) as error:
-        if path.suffix != ".safetensors":
-            return load_tensors(path)
-        raise UserError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
-    return (
-        description | {"backbone": tensors, "head": {}} if is_simclr_file(description) else tensors
-    )
-
-
-def sidecar_of(path: Path) -> Path:
-    """The JSON file that describes a file of bare tensors."""
-    return path.with_suffix(".json")
-
-
-def read_description(path: Path) -> dict[str, Any]:
-    """Reads an export's JSON description. It is empty if absent, or if it is another tool's."""
-    try:
-        content = json.loads(read_text(path)) if path.is_file() else {}
-    except ValueError:
-        return {}
-    return content if is_simclr_file(content) and "preprocessing" in content else {}
-
-
-def with_description(weights: Weights, description: dict[str, Any]) -> Weights:
-    """The weights with what an export's description adds to their tensors."""
-    stated = {key: description[key] for key in _NOT_TOLD_BY_TENSORS if key in description}
-    return Weights.from_content(weights.to_content() | stated, weights.origin)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,14 @@ from simclr.data.ranges import at_scale_of, check_images, fitted_to
 from simclr.data.splits import NO_RECORDED_SPLITS, RecordedSplits
 from simclr.data.statistics import sample_facts, typical_image
 from simclr.ingest.dispatch import open_manifest, source_name, with_absolute_paths
-from simclr.io.console import notice
+from simclr.io.console import notice, print_notes
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RUNS, RunFolder
 from simclr.manifest import Manifest
-from simclr.models.adaptation import is_affordable, sized_for
+from simclr.models.adaptation import choose_input_size
 from simclr.models.encoder import Encoder
 from simclr.models.loading import adjusted, read_weights
-from simclr.models.weights import Weights
+from simclr.models.weights import JoinedWeights, Weights
 from simclr.preprocessing import Preprocessing
 
 _SPLIT_KEYS = ("test_size", "split_seed")
@@ -46,16 +47,18 @@ class EncoderSource:
 
     @classmethod
     def open(cls, ckpt: str | Encoder, settings: DatasetSettings) -> "EncoderSource":
+        """Reads an encoder for a command, and prints its notes."""
         weights = adjusted(read_weights(ckpt), settings)
-        # Joined encoders go with the run whose settings they took.
-        owners = [weights, *(part for part in weights.parts if part.settings == weights.settings)]
+        print_notes(weights.notes)
+        # Joined encoders belong to the run whose settings they took.
+        owners = [weights, *(x for x in weights.members() if x.settings == weights.settings)]
         files = [Path(each.origin) for each in owners if os.path.exists(each.origin)]
         run = RunFolder.around(files[0]) if files else None
         return cls(ckpt if isinstance(ckpt, str) else weights.origin, weights, run)
 
     def single(self) -> Weights:
         """The weights, which must be those of one encoder."""
-        if self.weights.parts:
+        if isinstance(self.weights, JoinedWeights):
             raise UserError(
                 f"{self.name} is several encoders, and only one can be trained. Pick one."
             )
@@ -119,24 +122,32 @@ class DataSource:
         return weights.mapped(lambda each: _measured(each, manifest))
 
     def sized(
-        self, weights: Weights, manifest: Manifest, device: torch.device, fitting: bool = False
+        self,
+        weights: Weights,
+        manifest: Manifest,
+        device: torch.device,
+        fitting: bool = False,
+        head_shape: tuple[int, int, int] | None = None,
     ) -> Weights:
-        """The weights with their input chosen for these images, where nothing has settled it.
+        """Applies `choose_input_size` to each member, and prints what it chose.
 
-        They are also `measured` if something is `fitting` to the images.
+        With `fitting`, something is about to be fitted to these images, so the weights are also
+        `measured`.
         """
         weights = self.measured(weights, manifest) if fitting else weights
-        if self.settings.input_shape != "auto" or not any(m.is_public for m in weights.members()):
+        if not any(member.is_public for member in weights.members()):
             return weights
-        size = typical_image(manifest, self.settings.band_axis).size
-
-        def sized(each: Weights) -> Weights:
-            count = manifest.labelled_count if self.keeps_own_size else None
-            if not each.is_public or (count is not None and is_affordable(each, count, device)):
-                return each
-            return sized_for(each, size, device)
-
-        return weights.mapped(sized)
+        choose = partial(
+            choose_input_size,
+            settings=self.settings,
+            image_size=cache(lambda: typical_image(manifest, self.settings.band_axis).size),
+            device=device,
+            head_shape=head_shape if weights.is_public else None,
+            images_to_score=manifest.labelled_count if self.keeps_own_size else None,
+        )
+        sized = weights.mapped(choose)
+        print_notes(note for note in sized.notes if note not in weights.notes)
+        return sized
 
     def images(self, manifest: Manifest, preprocessing: Preprocessing) -> ImageSet:
         images = open_images(manifest, preprocessing, self.settings, self.recorded_splits)
@@ -165,7 +176,7 @@ class DataSource:
         stated = self.settings.model_dump(mode="json", include={*_SPLIT_KEYS, *_SOURCE_KEYS})
         ours = {f"dataset.{key}": value for key, value in stated.items()}
         noted = weights.mapped(lambda each: replace(each, settings=each.settings | ours))
-        return replace(noted, settings=weights.settings | ours)
+        return replace(noted.with_fixed_size(), settings=weights.settings | ours)
 
 
 def _measured(weights: Weights, manifest: Manifest) -> Weights:

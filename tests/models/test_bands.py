@@ -104,7 +104,7 @@ def test_more_bands_start_from_the_features_of_red_green_and_blue(make):
 
 def test_bands_that_weights_already_read_keep_their_filters():
     picked = simclr.load_encoder(write_weights(), bands=(4, 3, 2), **SCALE)
-    wide = Encoder(adjusted(picked._weights(), DatasetSettings(bands=[1, 2, 3, 4, 5])))
+    wide = Encoder(adjusted(picked.current_weights(), DatasetSettings(bands=[1, 2, 3, 4, 5])))
     assert_same(wide.embed(TILES[0]), picked.embed(TILES[:1]))
 
 
@@ -126,7 +126,7 @@ def test_a_join_gives_each_member_its_own_bands_and_scale():
         simclr.load_encoder("all.pt", uint16_range=(0, 8191)),
     ]
     expected = torch.cat([F.normalize(each.embed(TILES)) for each in members], dim=1)
-    joined = Encoder(Weights.joined([each._weights() for each in members]))
+    joined = Encoder(Weights.joined([each.current_weights() for each in members]))
     assert_same(joined.embed(TILES), expected)
     assert_same(joined(torch.from_numpy(TILES / np.float32(8191)).permute(0, 3, 1, 2)), expected)
     named = simclr.load_encoder("rgb.pt+all.pt", bands=(4, 3, 2), **SCALE).embed(TILES)

@@ -8,6 +8,7 @@ import torchvision
 from torch import nn
 
 import simclr
+from simclr.io.console import print_notes
 from simclr.io.errors import UserError
 from simclr.models.foreign.reader import read_foreign
 from simclr.preprocessing import IMAGENET_MEAN
@@ -60,7 +61,9 @@ def classic(model, prefix=""):
 
 
 def read(content):
-    return read_foreign(content, Path("model.pth"))
+    weights = read_foreign(content, Path("model.pth"))
+    print_notes(weights.notes)
+    return weights
 
 
 def assert_features(content, model, images=WIDER):

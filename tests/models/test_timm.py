@@ -25,7 +25,7 @@ def stored(name, size=None, shape=(32, 32, 3)):
         shape, (0.4,) * 3, (0.2,) * 3, center_crop=0.9, resize_like="timm", interpolation="bicubic"
     )
     content = Weights(architecture, preprocessing, state_of(model)).to_content()
-    del content["architecture"]["config"]
+    del content["architecture"]["config"], content["kind"]
     torch.save(content, "encoder.pt")
     return model
 

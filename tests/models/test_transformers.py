@@ -17,7 +17,7 @@ from simclr.engine.run import Run
 from simclr.export import export_encoder
 from simclr.io.errors import StoppedError, UserError
 from simclr.models.backbones import size_step
-from simclr.models.frozen import FrozenEncoder
+from simclr.models.encoder import Encoder
 from simclr.models.loading import read_weights
 
 pytestmark = pytest.mark.slow
@@ -57,8 +57,8 @@ def test_features_in_bf16_are_near_the_librarys_and_leave_the_weights_exact(name
     model = save_model(name)
     weights, pixels = read_weights("model"), library_pixels("model")
     digest, expected = weights.digest(), library_features(model, pixels)
-    frozen = FrozenEncoder(weights, torch.device("cpu"), "bf16", False)
-    first, again = (frozen(pixels)[0].float() for _ in range(2))
+    frozen = Encoder(weights, "bf16")
+    first, again = (frozen.infer(pixels) for _ in range(2))
     assert torch.equal(first, again)
     assert 0 < (first - expected).norm() < 0.05 * expected.norm()
     assert weights.digest() == digest

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from simclr.io.console import notice, some
+from simclr.io.console import Note, some
 from simclr.io.errors import UserError
 from simclr.models.state_dict import State, under
 
@@ -68,8 +68,8 @@ class Candidate:
         }[self.kind]
 
 
-def find_backbone(content: Any, path: Path) -> Candidate:
-    """Finds the backbone in another tool's checkpoint. Of several, it says which it took."""
+def find_backbone(content: Any, path: Path) -> tuple[Candidate, list[Note]]:
+    """Finds the backbone in a checkpoint. If there are several, a note says which was taken."""
     main = _main_container(content)
     states = list(_state_dicts(content))
     found = [
@@ -84,12 +84,13 @@ def find_backbone(content: Any, path: Path) -> Candidate:
             "docs/encoders.md lists the networks. Give another kind as timm:NAME."
         )
     chosen, reason = _choose(found, path)
-    if others := [candidate for candidate in found if candidate is not chosen]:
-        notice(
-            f"{path} holds several networks. Taking {chosen}, {reason}, and not {some(others)}. "
-            "For another, save its state dict alone."
-        )
-    return chosen
+    if not (others := [candidate for candidate in found if candidate is not chosen]):
+        return chosen, []
+    text = (
+        f"{path} holds several networks. Taking {chosen}, {reason}, and not {some(others)}. "
+        "To use another, save its state dict alone."
+    )
+    return chosen, [Note(text)]
 
 
 def _main_container(content: Any) -> Any:

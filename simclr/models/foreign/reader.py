@@ -6,7 +6,7 @@ from typing import Any
 
 from simclr.config.layers import from_config, load_settings
 from simclr.config.schema import PretrainSettings
-from simclr.io.console import notice, some
+from simclr.io.console import Note, some
 from simclr.models.architecture import SOLO_STEM, Architecture, HeadShape
 from simclr.models.foreign.candidates import Candidate, find_backbone
 from simclr.models.foreign.key_mapping import recognise
@@ -28,12 +28,12 @@ _ASSUMED_NORM = {
 
 def read_foreign(content: Any, path: Path) -> Weights:
     """Reads another tool's checkpoint, with the preprocessing that such a tool usually has."""
-    found = find_backbone(content, path)
+    found, notes = find_backbone(content, path)
     architecture, backbone, other_parts = recognise(found, content, path)
     classic_head = _two_layers(found.siblings, "l1.", "l2.")
     is_classic = found.name == "features" and bool(found.prefix == "features." or classic_head)
     if not (is_classic and classic_head and architecture.stem == "imagenet"):
-        _say_what_is_assumed(found, architecture, other_parts, path)
+        notes += _assumptions(found, architecture, other_parts, path)
 
     side, bands = 224 if architecture.stem == "imagenet" else 32, architecture.bands
     preprocessing = Preprocessing((side, side, bands), (0.0,) * bands, (1.0,) * bands)
@@ -49,12 +49,13 @@ def read_foreign(content: Any, path: Path) -> Weights:
         crop = 0.875 if side == 224 else 1.0
         preprocessing = replace(preprocessing, mean=mean, std=std, center_crop=crop)
     shape = HeadShape(len(head["2.bias"]), 2, len(head["0.bias"]), norm=False) if head else None
-    return Weights(architecture, preprocessing, backbone, shape, head, {}, str(path), assumed=True)
+    weights = Weights(architecture, preprocessing, backbone, shape, head, origin=str(path))
+    return replace(weights, notes=tuple(notes), is_preprocessing_assumed=True)
 
 
-def _say_what_is_assumed(
+def _assumptions(
     found: Candidate, architecture: Architecture, other_parts: list[str], path: Path
-) -> None:
+) -> list[Note]:
     assumed = []
     if found.kind != "small":  # our own network's tensors show all of it
         assumed += [_ASSUMED_STEM[architecture.stem], "torchvision's strides and activations"]
@@ -64,10 +65,8 @@ def _say_what_is_assumed(
         assumed.append("a ReLU before the mean")
     if other_parts:
         assumed.append(f"no part in the features for {some(other_parts, 6)}")
-    if assumed:
-        notice(
-            f"the tensors of {path} do not show all of its network. Assumed: {'; '.join(assumed)}."
-        )
+    text = f"the tensors of {path} do not determine its network. Assumed: {'; '.join(assumed)}."
+    return [Note(text)] if assumed else []
 
 
 def _is_dsmil_embedder(found: Candidate) -> bool:
