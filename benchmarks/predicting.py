@@ -16,7 +16,6 @@ from simclr.engine.devices import choose_frozen_precision
 from simclr.io.processes import reusing_freed_memory, usable_cores
 from simclr.manifest import FileReader
 from simclr.models.encoder import Encoder
-from simclr.preprocessing import DecodeSpec
 
 _DECODED, _TIMED_SECONDS = 4000, 10
 
@@ -26,7 +25,7 @@ _DECODED, _TIMED_SECONDS = 4000, 10
 def rates_alone(ckpt: Path, files: list[Path]) -> tuple[float, float]:
     """Images a second of decoding, and of the network, each with all the cores, as in `predict`."""
     (weights,) = load_classifier(ckpt).weights.members()
-    spec = replace(DecodeSpec.of(weights.preprocessing), digest_pixels=False)
+    spec = replace(weights.preprocessing.decode_spec(), digest_pixels=False)
     rows = in_batches(np.arange(_DECODED) % len(files), chunk_rows(spec))
     chunks = decode_chunks(FileReader("", list(map(str, files))), spec, rows, usable_cores(), False)
     encoder = Encoder(weights, choose_frozen_precision("auto", CPU))

@@ -23,7 +23,7 @@ from simclr.io.processes import usable_cores
 from simclr.manifest import Manifest
 from simclr.models.encoder import Encoder, check_finite, embed_chunks
 from simclr.models.weights import Weights
-from simclr.preprocessing import DecodeSpec, Preprocessing
+from simclr.preprocessing import Preprocessing
 
 _CHECKED_AT_ONCE = 4096  # images between two checks of the value range
 
@@ -42,7 +42,7 @@ def stream(
     """Embeds the rows from `first_row` on. Every process must call it, and rank 0 gets them."""
     encoder, count = Encoder(weights, world.frozen_precision).to(world.device), len(manifest.names)
     members = [member.preprocessing for member in weights.members()]
-    specs = [replace(DecodeSpec.of(each), digest_pixels=False) for each in members]
+    specs = [replace(each.decode_spec(), digest_pixels=False) for each in members]
     workers = workers_for(count - first_row, if_auto(settings.num_workers, min(16, usable_cores())))
 
     def decode(batches: list[np.ndarray]) -> Generator[tuple[Chunk, ...], None, None]:

@@ -27,7 +27,7 @@ from simclr.models.joined import JoinedBackbone, join_features
 from simclr.models.quantization import Int8Linears
 from simclr.models.state_dict import state_of
 from simclr.models.weights import Weights
-from simclr.preprocessing import DecodeSpec, Pixels, Preprocessing
+from simclr.preprocessing import Pixels, Preprocessing
 
 _MAX_WHOLE_SIDE = 512
 _PIXELS_PER_BATCH = {"cpu": 2**19, "cuda": 2**23, "mps": 2**21}
@@ -198,7 +198,7 @@ def embed_readable(encoder: Encoder, images: Any, strict: bool = False) -> Embed
 
 
 def _decode(batch: list[Any], preprocessing: Preprocessing) -> Chunk:
-    spec = DecodeSpec.of(preprocessing)
+    spec = preprocessing.decode_spec()
     (chunk,) = decode_chunks(batch, spec, [np.arange(len(batch))], 0, shared=False)
     for error in chunk.errors.values():
         if isinstance(error, MissingExtraError):  # a missing library, and not a bad image
@@ -221,7 +221,7 @@ def whole_image(reader: Reader, row: int, preprocessing: Preprocessing) -> Tenso
     def decoded(height: int, width: int) -> tuple[Chunk, Preprocessing]:
         shape: Any = {"input_shape": (height, width, channels), "stored_size": (height, width)}
         plain = replace(preprocessing, **shape, center_crop=1.0, mean=(0.0,), std=(1.0,))
-        return next(decode_chunks(reader, DecodeSpec.of(plain), [np.array([row])], 0, False)), plain
+        return next(decode_chunks(reader, plain.decode_spec(), [np.array([row])], 0, False)), plain
 
     if (first := decoded(1, 1)[0]).errors:  # this first pass only finds the image's size
         return None

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from simclr.images.spec import CropMode, Interpolation
 from simclr.io.console import some
 from simclr.io.errors import UserError, first_line, needs_extra
 from simclr.io.files import read_text
@@ -32,13 +33,7 @@ from simclr.models.transformers_backbone import (
     sides_of,
 )
 from simclr.models.weights import Kind, Weights
-from simclr.preprocessing import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    CropMode,
-    Interpolation,
-    Preprocessing,
-)
+from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 
 CONFIG, DESCRIPTION, TENSORS = "config.json", "simclr.json", "model.safetensors"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from simclr.preprocessing import Interpolation, Preprocessing
+from simclr.images.spec import Interpolation
+from simclr.preprocessing import Preprocessing
 
 _LUMINANCE = (0.299, 0.587, 0.114)
 

@@ -1,7 +1,7 @@
-"""An encoder as `--ckpt` names it, and the data that goes with it."""
+"""The two inputs of a command: the encoder that `--ckpt` names, and the data that it works on."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,11 +15,11 @@ from simclr.config.layers import FROM_PYTHON
 from simclr.data.auto_preprocessing import note_losses
 from simclr.data.history import is_among
 from simclr.data.image_set import ImageSet, open_images, show_overview
-from simclr.data.ranges import at_scale_of, check_images, fitted_to
+from simclr.data.ranges import at_scale_of, check_images, fit_value_ranges
 from simclr.data.splits import NO_RECORDED_SPLITS, RecordedSplits
 from simclr.data.statistics import sample_facts, typical_image
 from simclr.ingest.dispatch import open_manifest, source_name, with_absolute_paths
-from simclr.io.console import notice, print_notes
+from simclr.io.console import Note, print_notes
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RUNS, RunFolder
 from simclr.manifest import Manifest
@@ -29,10 +29,11 @@ from simclr.models.loading import adjusted, read_weights
 from simclr.models.weights import JoinedWeights, Weights
 from simclr.preprocessing import Preprocessing
 
+# The dataset settings that decide how a test split is drawn, and how a source is read.
 _SPLIT_KEYS = ("test_size", "split_seed")
 _SOURCE_KEYS = (
     *("source", "root", "labels", "classes", "max_unreadable", "layout", "encoding"),
-    *("groups", "more_sources", "unlabeled", "infer", "label_separator"),
+    *("groups", "more_sources", "unlabeled", "infer", "suffixes", "label_separator"),
     *(f"{role}_column" for role in ("path", "label", "target", "split", "group")),
 )
 
@@ -57,7 +58,7 @@ class EncoderSource:
         return cls(ckpt if isinstance(ckpt, str) else weights.origin, weights, run)
 
     def single(self) -> Weights:
-        """The weights, which must be those of one encoder."""
+        """Returns the weights for training, which joined encoders do not support."""
         if isinstance(self.weights, JoinedWeights):
             raise UserError(
                 f"{self.name} is several encoders, and only one can be trained. Pick one."
@@ -65,7 +66,7 @@ class EncoderSource:
         return self.weights
 
     def pretrained_on(self, images: ImageSet) -> np.ndarray | None:
-        """Whether pretraining saw each image. None for weights that do not say."""
+        """Whether each image was used in pretraining, or None if the weights do not record it."""
         if len(digests := self.weights.history.pretrained_on):
             return is_among(images.contents(), digests)
         return None
@@ -76,33 +77,37 @@ class EncoderSource:
 
 @dataclass(frozen=True)
 class DataSource:
-    """The images that a command works on, with the settings that read and split them."""
+    """The images that a command works on, with the settings that read and split them.
+
+    `measured` and `sized` print the notes that they add to the weights.
+    """
 
     settings: DatasetSettings
     python_data: Any = None
-    is_own: bool = False  # the encoder was trained on it
+    is_own: bool = False  # the encoder was trained on this source
     recorded_splits: RecordedSplits = NO_RECORDED_SPLITS
-    is_shown: bool = False  # the user has seen how it is read
-    keeps_own_size: bool = False  # a public encoder is judged, so it is shrunk only if it must be
+    is_shown: bool = False  # its overview has already been printed
+    keeps_own_size: bool = False  # a public encoder is being scored: shrink it only if necessary
 
     @classmethod
     def choose(
         cls, given: DatasetSettings, named: Collection[str], python_data: Any, origin: EncoderSource
     ) -> "DataSource":
-        """The run's own source and split, but for the keys that the user `named`."""
+        """Takes the source and split of the encoder's run, except for the `named` settings."""
         given, own = with_absolute_paths(given), origin.weights.settings
         is_given = "dataset.source" in named
         if not is_given and "dataset.source" not in own:
             raise UserError(f"{origin.name} comes with no data. Give the images as --data.")
         is_own = "dataset.source" in own and (not is_given or given.source == own["dataset.source"])
-        # Other data may be a moved copy, which the run's way of splitting divides alike.
-        splits_alike = is_own or bool(own.get("dataset.test_size"))
-        keys = (f"dataset.{key}" for key in _SPLIT_KEYS * splits_alike + _SOURCE_KEYS * is_own)
-        taken = [key for key in keys if key in own and key not in named]
-        if own.get("dataset.infer") is None:  # the first rules serve a resume alone
-            taken = [key for key in taken if key != "dataset.infer"]
-        settings = given.updated(**{key.removeprefix("dataset."): own[key] for key in taken})
-        is_own = is_own and settings.source != FROM_PYTHON  # other objects have the same names
+        keys = [*_SOURCE_KEYS] if is_own else []
+        # Other data may be a moved copy of the run's, so it is split in the same way.
+        if is_own or own.get("dataset.test_size"):
+            keys += _SPLIT_KEYS
+        taken = [key for key in keys if f"dataset.{key}" in own and f"dataset.{key}" not in named]
+        if own.get("dataset.infer") is None:  # the first release's reading rules only serve resumes
+            taken = [key for key in taken if key != "infer"]
+        settings = given.updated(**{key: own[f"dataset.{key}"] for key in taken})
+        is_own = is_own and settings.source != FROM_PYTHON  # all Python objects share that name
         is_same_split = is_own and all(
             getattr(settings, key) == own[f"dataset.{key}"] for key in _SPLIT_KEYS
         )
@@ -110,7 +115,7 @@ class DataSource:
         return cls(settings, python_data, is_own, RecordedSplits(recorded, origin.weights.history))
 
     def unsplit(self) -> "DataSource":
-        """This source without `dataset.unlabeled`, and with no test split made."""
+        """This source without `dataset.unlabeled`, and without drawing a test split."""
         settings = self.settings.updated(test_size=0, unlabeled=None)
         return replace(self, settings=settings, recorded_splits=NO_RECORDED_SPLITS)
 
@@ -118,8 +123,8 @@ class DataSource:
         return open_manifest(self.settings, self.python_data)
 
     def measured(self, weights: Weights, manifest: Manifest) -> Weights:
-        """The weights with the value ranges and the scale of tiles that these images have."""
-        return weights.mapped(lambda each: _measured(each, manifest))
+        """Fits the weights' value ranges, and their scale for slide tiles, to these images."""
+        return _changed(weights, lambda member: _measured(member, manifest))
 
     def sized(
         self,
@@ -145,9 +150,7 @@ class DataSource:
             head_shape=head_shape if weights.is_public else None,
             images_to_score=manifest.labelled_count if self.keeps_own_size else None,
         )
-        sized = weights.mapped(choose)
-        print_notes(note for note in sized.notes if note not in weights.notes)
-        return sized
+        return _changed(weights, choose)
 
     def images(self, manifest: Manifest, preprocessing: Preprocessing) -> ImageSet:
         images = open_images(manifest, preprocessing, self.settings, self.recorded_splits)
@@ -155,33 +158,47 @@ class DataSource:
         note_losses(images.store.facts, preprocessing)
         return images
 
-    def note_other_split(self, images: ImageSet, origin: EncoderSource) -> None:
+    def note_other_split(self, images: ImageSet, origin: EncoderSource) -> None:  # SHIM
+        print_notes(self.other_split_notes(images, origin))
+
+    def other_split_notes(self, images: ImageSet, origin: EncoderSource) -> list[Note]:
+        """A note if the encoder's run read this source, but held out other test images."""
         source, made = self.settings.source, images.splits.made_test
         is_its_source = origin.weights.settings.get("dataset.source", "") == source != FROM_PYTHON
         is_seen = origin.pretrained_on(images)
         if not (is_its_source and origin.run) or (is_seen is not None and not is_seen[made].any()):
-            return
-        if not set(images.names(made)) <= set(origin.run.recorded("test") or ()):
-            notice(
-                f"{origin.name} did not set this test split aside, so it may have trained on "
-                "those images. Scores may be a little high."
-            )
+            return []
+        if set(images.names(made)) <= set(origin.run.recorded("test") or ()):
+            return []
+        text = (
+            f"{origin.name} did not set this test split aside, so it may have trained on those "
+            "images. Scores may be a little high."
+        )
+        return [Note(text)]
 
     def show(self, images: ImageSet) -> None:
         if not self.is_shown:
             show_overview(images, source_name(self.settings))
 
     def recorded_in(self, weights: Weights) -> Weights:
-        """The weights with this source among their settings, so that a saved model finds it."""
+        """Adds this source to the weights' settings, as the default data of a saved model."""
         stated = self.settings.model_dump(mode="json", include={*_SPLIT_KEYS, *_SOURCE_KEYS})
         ours = {f"dataset.{key}": value for key, value in stated.items()}
         noted = weights.mapped(lambda each: replace(each, settings=each.settings | ours))
         return replace(noted.with_fixed_size(), settings=weights.settings | ours)
 
 
+def _changed(weights: Weights, change: Callable[[Weights], Weights]) -> Weights:
+    """Applies a change to each member, and prints the notes that it adds."""
+    changed = weights.mapped(change)
+    print_notes(note for note in changed.notes if note not in weights.notes)
+    return changed
+
+
 def _measured(weights: Weights, manifest: Manifest) -> Weights:
     facts = sample_facts(manifest, weights.preprocessing)
-    preprocessing = fitted_to(weights.preprocessing, facts)
+    preprocessing, notes = fit_value_ranges(weights.preprocessing, facts)
     if not (preprocessing.microns and preprocessing.check_scale):
         preprocessing = at_scale_of(preprocessing, facts)
-    return replace(weights, preprocessing=preprocessing, is_unscaled=False)
+    all_notes = (*weights.notes, *notes)
+    return replace(weights, preprocessing=preprocessing, notes=all_notes, is_unscaled=False)
