@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.measuring import show
-from feature_eval.analysis.kmeans import pick_by_kmeans
+from feature_eval.analysis.picking import pick_by_kmeans
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.feature_files import read_features
 from feature_eval.core.features import FixedFeatures

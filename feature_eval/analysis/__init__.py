@@ -1,1 +1,1 @@
-"""Looks into data and classifiers: heat maps, suspect labels, and images worth labelling."""
+"""Analyses of data and classifiers: heat maps, suspect labels, neighbours, active learning."""

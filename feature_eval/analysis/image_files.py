@@ -1,8 +1,9 @@
-"""Gives images paths that a list can hold. One within an archive or an array becomes a file."""
+"""Finds a path for each image, and copies images out of archives and arrays to give them one."""
 
 import io
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,22 @@ from PIL import Image
 
 from simclr.data.image_set import ImageSet
 from simclr.images.decoding import open_image
-from simclr.ingest.unlabeled import file_of
 from simclr.io.console import notice
 from simclr.io.files import atomic
+from simclr.manifest import file_of
 
-# A list is UTF-8, in which a backslash separates folders and a line is a row.
+# What a path in a CSV list cannot contain: invalid UTF-8, a backslash or a line break.
 _UNLISTABLE = re.compile(r"[\ud800-\udfff\\\r\n]")
 _SUFFIXES = {b"\xff\xd8": ".jpg", b"\x89P": ".png", b"RI": ".webp", b"GI": ".gif", b"BM": ".bmp"}
 
 
-def copies_folder(out: Path) -> Path:
-    return out.with_name(f"{out.stem}_images")
-
-
-def as_files(images: ImageSet, rows: np.ndarray, folder: Path) -> list[str]:
-    """An absolute path for each row, so that the list can be saved anywhere."""
+def as_files(images: ImageSet, rows: Sequence[int], folder: Path) -> list[str]:
+    """Returns an absolute path for each row. Images without one are copied into `folder`."""
     reader, files = images.manifest.reader, {}
-    for row in sorted(rows.tolist()):  # some archives are slow to read out of order
+    for row in sorted(rows):  # some archives are slow to read out of order
         file = file_of(reader, row)
         if file is None or _UNLISTABLE.search(Path(file).as_posix()):
-            content = _encoded(reader[row], images)
+            content = _encode(reader[row], images)
             stem = re.sub(r"\W+", "_", os.path.splitext(images.manifest.names[row])[0])[-50:]
             copy = folder / f"{row}_{stem}{_SUFFIXES.get(content[:2], '.tif')}"
             with atomic(copy) as draft:
@@ -38,12 +35,12 @@ def as_files(images: ImageSet, rows: np.ndarray, folder: Path) -> list[str]:
             file = str(copy)
         files[row] = os.path.abspath(file)
     if folder.exists():
-        notice(f"a list cannot name these images where they are, so it names copies in {folder}")
-    return [files[row] for row in rows.tolist()]
+        notice(f"some images have no path that a list can hold, so they were copied to {folder}")
+    return [files[row] for row in rows]
 
 
-def _encoded(raw: Any, images: ImageSet) -> bytes:
-    """A file's content, without loss, so that the copy is known for the same image."""
+def _encode(raw: Any, images: ImageSet) -> bytes:
+    """Encodes an image losslessly, so that the copy is recognised as the same image."""
     if isinstance(raw, bytes):
         return raw
     import tifffile

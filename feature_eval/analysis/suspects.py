@@ -1,10 +1,9 @@
-"""Suspects: training labels that look wrong to heads that were fitted without them."""
+"""Finds training labels that are probably wrong, by cross-validation."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import FeatureStore
@@ -16,21 +15,21 @@ from simclr.data.image_set import CPU
 from simclr.io.files import write_csv
 
 SUSPECTS = "suspects.csv"
-# Stronger than for a classifier, since wrong labels must not be learnt.
+# The regularisation is stronger than a probe's, so that wrong labels are not memorised.
 _SETTINGS = LinearSettings(weight_decays=[3, 0.3])
 
 
 class Suspect(NamedTuple):
-    """A labelled image, and the class that it looks like."""
+    """A labelled image that cross-validation assigns to another class."""
 
     row: int
     label: str
     suggested: str
-    confidence: float  # that it is the suggested class and not the labelled one
+    confidence: float  # the probability of the suggested class, against the labelled one alone
 
 
 def find_suspects(features: FeatureStore, data: EvalData, seed: int) -> list[Suspect] | None:
-    """The likeliest first. None unless each image has one class, and some can be held out."""
+    """Returns the suspects, most confident first, or None without single classes and folds."""
     folds = data.cross_validation(seed)
     if not (isinstance(data.task, Classification) and folds.pairs):
         return None
@@ -39,14 +38,12 @@ def find_suspects(features: FeatureStore, data: EvalData, seed: int) -> list[Sus
     )
     logits, rows, classes = fitted.held_out_outputs, folds.held_out, data.task.classes
     assert logits is not None
-    (best, guesses), labels = logits.max(dim=1), data.targets[rows]
-    leads = (best - logits[np.arange(len(rows)), labels]).double()
+    (best, predicted), labels = logits.max(dim=1), data.targets[rows]
+    margins = (best - logits[np.arange(len(rows)), labels]).double()
     return [
-        Suspect(
-            rows[at], classes[labels[at]], classes[guesses[at]], float(torch.sigmoid(leads[at]))
-        )
-        for at in leads.argsort(descending=True, stable=True).tolist()
-        if leads[at] > 0
+        Suspect(rows[i], classes[labels[i]], classes[predicted[i]], float(margins[i].sigmoid()))
+        for i in margins.argsort(descending=True, stable=True).tolist()
+        if margins[i] > 0
     ]
 
 

@@ -1,1 +1,1 @@
-"""HTML reports: a verdict in words, then the evidence in pictures."""
+"""HTML reports on an encoder, a fit or a student: a verdict, followed by its evidence."""

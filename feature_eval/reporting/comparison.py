@@ -1,97 +1,128 @@
-"""Probes an encoder with ever more labels, alone and beside a frozen public one."""
+"""Judges an encoder by linear probes with more and more labels, and against a public encoder."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
+from feature_eval.core.classifier import Classifier
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.inputs import Inputs
-from feature_eval.core.result import Result
-from feature_eval.core.settings import USUAL_PUBLIC, LinearSettings
+from feature_eval.core.output import baseline_name
+from feature_eval.core.result import MAJORITY, name_with_size
+from feature_eval.core.settings import USUAL_PUBLIC, LinearSettings, ReportSettings
 from feature_eval.probing.baselines import Baseline, starting_weights
 from feature_eval.probing.protocol import Probe, run_probe
+from feature_eval.reporting import sections, verdict
 from simclr.config.dataset import DatasetSettings
 from simclr.engine.distributed import World
+from simclr.io.console import print_notes
 from simclr.io.errors import UserError
+from simclr.models.architecture import is_hub_name
 from simclr.models.loading import adjusted, read_weights
 from simclr.models.weights import Weights
 
-_LABELS_A_CLASS, _FRACTIONS = (1, 5, 25, 100), (0.01, 0.1)
-_FEWEST_LABELS, _MOST_LABELS = 10, 2500  # at a point of a curve before the last
-_MOST_IMAGES = {"cpu": (2000, 600), "other": (20_000, 10_000)}  # to train and to test on
+# The points of a curve before the last one, which uses all labels. Regression uses the fractions.
+_LABELS_PER_CLASS, _LABEL_FRACTIONS = (1, 5, 25, 100), (0.01, 0.1)
+_MIN_LABELS, _MAX_LABELS = 10, 2500
 
 
-class Compared(NamedTuple):
-    """One encoder of a comparison."""
+def judge_with_labels(
+    inputs: Inputs,
+    data: EvalData,
+    features: EncoderFeatures,
+    baselines: Mapping[str, Baseline],
+    settings: ReportSettings,
+    world: World,
+) -> tuple[verdict.Verdict, sections.Variables]:
+    """Returns the verdict, and the template's variables for the sections that need labels."""
+    data = data.with_notes(data.known_label_notes())
+    linear = LinearSettings(**{key: value for key, value in settings if key != "public"})
+    probes, choice = _label_curve(features, data, linear, world, baselines), settings.public
+    curve, head = [each.result for each in probes], probes[-1].head
+    assert head
+    name, advice, public = name_with_size("your encoder", features.weights), "", None
+    curves = {name: curve}
+    for key, baseline in curve[0].baselines.items():
+        if key != MAJORITY:
+            curves[baseline_name(key, baseline)] = [result.baselines[key] for result in curve]
+    if choice.lower() != "none" and not (choice == "auto" and features.weights.is_public):
+        try:
+            advice, public = _compare(choice, inputs, data, features, linear, world)
+        except UserError as error:
+            if choice != "auto" and not is_hub_name(choice):
+                raise UserError(f"public: {error}") from error
+            advice = f"This report could not compare with a public encoder: {error}"
+    variables = sections.errors(inputs.images, data, curve[-1], Classifier(features.weights, head))
+    variables |= {"by_labels": sections.scores_by_labels(curves), "public": public}
+    return verdict.on_pretraining(curve, name)._replace(advice=advice), variables
 
-    name: str  # as it stands in a sentence
-    weights: Weights
-    curve: list[Result]
 
-
-def label_curve(
+def _label_curve(
     features: EncoderFeatures,
     data: EvalData,
     settings: LinearSettings,
     world: World,
     baselines: Mapping[str, Baseline] | None = None,
 ) -> list[Probe]:
-    """Probes with ever more labels, and last with all."""
-    whole = run_probe(features, data, settings, world, baselines)
-    budgets = (settings.updated(**budget) for budget in _budgets(data))
-    return [*(run_probe(features, data, x, world, baselines) for x in budgets), whole]
-
-
-def _budgets(data: EvalData) -> list[dict[str, Any]]:
+    """Returns probes with an increasing number of labels. The last one has them all."""
     labels, classes = len(data.train), len(data.task.classes)
-    most = min(_MOST_LABELS, labels / 2)
-    if classes:
-        return [{"labels_per_class": count} for count in _LABELS_A_CLASS if count * classes <= most]
-    return [{"label_fraction": x} for x in _FRACTIONS if _FEWEST_LABELS <= x * labels <= most]
+    most = min(_MAX_LABELS, labels / 2)
+    budgets: list[dict[str, Any]] = (
+        [{"labels_per_class": x} for x in _LABELS_PER_CLASS if x * classes <= most]
+        if classes
+        else [{"label_fraction": x} for x in _LABEL_FRACTIONS if _MIN_LABELS <= x * labels <= most]
+    )
+    full = run_probe(features, data, settings, world, baselines)  # embeds all images in one pass
+    fewer = [run_probe(features, data, settings.updated(**x), world, baselines) for x in budgets]
+    return [*fewer, full]
 
 
-def open_public(choice: str, inputs: Inputs) -> Weights:
-    """The encoder to compare with. For a run that adapted a public one, `auto` is that one."""
+def _open_public(choice: str, inputs: Inputs) -> Weights:
+    """Opens the encoder to compare with. For a run that adapted a public one, `auto` is that."""
     own = inputs.encoders[0].weights
     if choice == "auto" and own.start and own.preprocessing.resize_like:
         return starting_weights(own) or own.at_start()
     public = adjusted(read_weights(USUAL_PUBLIC if choice == "auto" else choice), DatasetSettings())
-    bands, its_bands = own.architecture.bands, public.architecture.bands
-    if bands != its_bands and {bands, its_bands} != {1, 3}:
-        raise UserError(f"{public.origin} takes {its_bands} bands, and these images have {bands}.")
+    ours, theirs = own.architecture.bands, public.architecture.bands
+    if ours != theirs and {ours, theirs} != {1, 3}:
+        raise UserError(f"{public.origin} takes {theirs} channels, but these images have {ours}.")
     if public.is_public:
         public = replace(public, preprocessing=public.preprocessing.reading_as(own.preprocessing))
     return inputs.source.measured(public, inputs.images.manifest)
 
 
-def compare(
+def _compare(
+    choice: str,
+    inputs: Inputs,
+    first: EvalData,
     features: EncoderFeatures,
-    public: Weights,
-    data: EvalData,
     settings: LinearSettings,
     world: World,
-) -> list[Compared]:
-    """The public encoder, this one and the two joined, on the same images."""
-    own = features.weights
-    data = data.without_fitted(public.history).for_encoder(own.history | public.history)
-    train, test = _MOST_IMAGES.get(world.device.type, _MOST_IMAGES["other"])
+) -> tuple[str, sections.Variables]:
+    """Probes both encoders and their join on one sample. Returns advice, and a chart and table."""
+    own, public = features.weights, _open_public(choice, inputs)
+    seen, task = own.history | public.history, type(first.task)
+    data = EvalData.open(inputs, task, purpose="evaluate", exclude=public.history, judged=seen)
+    print_notes(note for note in data.notes if note not in first.notes)
+    max_train, max_test = (2000, 600) if world.device.type == "cpu" else (20_000, 10_000)
     data = replace(
         data,
-        train=data.at_most(data.train, train),
-        valid=data.at_most(data.valid, test // 2),
-        test=data.at_most(data.test, test),
+        train=data.at_most(data.train, max_train),
+        valid=data.at_most(data.valid, max_test // 2),
+        test=data.at_most(data.test, max_test),
     )
-
-    def features_of(weights: Weights) -> EncoderFeatures:
-        return EncoderFeatures(weights, features.images, world, settings.dataset)
-
-    stores = {
-        f"the frozen {public.origin}": features_of(public),
-        "this encoder": features,
-        "the two joined": features_of(Weights.joined([own, public])),
+    encoders = {  # the simplest first, which is the one advised in a tie
+        f"the frozen {public.origin}": public,
+        "your encoder": own,
+        "the joined encoder": Weights.joined([own, public]),
     }
-    return [
-        Compared(name, store.weights, [x.result for x in label_curve(store, data, settings, world)])
-        for name, store in stores.items()
-    ]
+    curves = {}
+    for name, weights in encoders.items():
+        store = features
+        if weights is not own:
+            store = EncoderFeatures(weights, features.images, world, settings.dataset)
+        curves[name] = [probe.result for probe in _label_curve(store, data, settings, world)]
+    own_first = sorted(encoders, key=lambda name: encoders[name] is not own)
+    shown = {name_with_size(name, encoders[name]): curves[name] for name in own_first}
+    return verdict.advice(curves), sections.scores_by_labels(shown)

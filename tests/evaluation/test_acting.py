@@ -16,7 +16,7 @@ from feature_eval.analysis.heat_maps import Explainer
 from feature_eval.core.decision import _lower_limit
 from feature_eval.core.novelty import Novelty
 from feature_eval.prediction import growing_csv
-from feature_eval.reporting.acting import cutoff_for
+from feature_eval.reporting.sections import cutoff_for
 from simclr.export import export_encoder
 from simclr.io.errors import UserError
 

@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -88,6 +89,18 @@ def test_the_page_in_a_browser(browser):
 
 
 @pytest.mark.slow
+def test_names_of_classes_and_files_stay_text(run):
+    data = write_classes("data", 12, classes=HOSTILE)
+    shutil.copy(data / "_猫/000.png", data / '_猫/"><b>{{ 7 * 7 }}.png')
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda name, attributes: tags.extend([name, *dict(attributes)])
+    parser.handle_data = texts.append
+    parser.feed(report(run, "--data", data))
+    assert not {"b", "onerror"} & set(tags)
+    assert {'_猫/"><b>{{ 7 * 7 }}.png', HOSTILE[0]} <= set(texts)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("bands", [1, 13])
 def test_without_labels_it_shows_all_that_needs_none(bands):
     np.save("tiles.npy", patterns(range(30), bands=bands))
@@ -131,7 +144,7 @@ def test_the_verdict_follows_the_measurements(top1, count, tone):
     baselines = {"start": probed(80, count), "pixels": probed(60, count)}
     judged = verdict.on_pretraining([probed(top1, count).with_baselines(baselines)], "it")
     assert judged.tone == tone
-    assert f"that it started from, the gap is {top1 - 80:+.1f} points" in judged.sentences[1]
+    assert f"that it started from, the difference is {top1 - 80:+.1f} points" in judged.sentences[1]
 
 
 def test_no_gain_counts_until_the_score_is_above_chance():
@@ -159,7 +172,7 @@ def test_the_interval_is_paired_and_covers_the_draws():
 @pytest.mark.parametrize(
     ("scores", "expected"),
     [
-        ([(80, 80), (70, 80.02), (80, 80.04)], "Use P with 10 to 99 labels: neither"),
+        ([(80, 80), (70, 80.02), (80, 80.04)], "Use P with 10 to 99 labels."),
         ([(80, 80), (90, 90), (90, 90)], "Use own with 10 to 99 labels."),
         ([(80, 80), (70, 85), (75, 90)], "Use P with 10 labels, and both with 99 labels."),
     ],
@@ -169,7 +182,9 @@ def test_the_advice_is_the_simplest_that_is_not_beaten(scores, expected):
         (name, [probed(few, labels=10), probed(many, labels=99)])
         for name, (few, many) in zip(("P", "own", "both"), scores, strict=True)
     ]
-    assert verdict.advice(dict(contenders)).startswith(expected)
+    public, own, both = (f"{curve[-1].score:.1f}%" for _, curve in contenders)
+    summary = f"With 99 labels, P scores {public}, own scores {own}, and both scores {both}."
+    assert verdict.advice(dict(contenders)) == f"{summary} {expected}"
 
 
 @pytest.mark.slow
@@ -178,8 +193,8 @@ def test_it_compares_with_the_start_and_with_another_encoder(run, capsys, monkey
     second = simclr.pretrain(TINY, fine_tune_from=run, max_steps=1, learning_rate=1e-30, out="b")
     page = report(second, f"public={run}")
     assert "Pretraining helped" not in page and "untrained network" not in page
-    assert "starting weights" in page and "the two joined at 16 + 16 px" in page
-    assert "\nUse the frozen " in capsys.readouterr().out
+    assert "starting weights" in page and "the joined encoder at 16 + 16 px" in page
+    assert ". Use the frozen " in capsys.readouterr().out
 
 
 @pytest.mark.slow

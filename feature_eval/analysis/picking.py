@@ -1,0 +1,128 @@
+"""Active learning: chooses typical images from the clusters that have no labels yet."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from feature_eval.core.head import Head
+from feature_eval.core.inputs import Inputs
+from feature_eval.core.pca import principal_axes
+from simclr.config.dataset import DatasetSettings
+from simclr.data.history import is_among
+from simclr.data.image_set import ImageSet, sample
+from simclr.data.splits import split_units
+from simclr.io.console import notice
+from simclr.io.errors import UserError
+from simclr.neighbours import nearest
+from simclr.randomness import seeded
+from simclr.training.inputs import DataSource
+
+_PCA_DIMENSIONS, _BATCH_SIZE = 64, 4096
+_TRIALS_PER_CENTRE, _KMEANS_ITERATIONS = 16, 10
+_EPSILON = 1e-9  # keeps weights positive, so that any image can be drawn when no other is left
+
+
+def candidate_pool(inputs: Inputs, is_classifier: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows that may be trained on, without duplicates, and whether each is labelled."""
+    images, (encoder,), sets = inputs.images, inputs.encoders, [inputs.images]
+    if is_classifier and not inputs.source.is_own:
+        # A classifier's file lists only its training images, so its data is read for the rest.
+        machine = inputs.source.settings.model_dump(include={"cache", "cache_gb", "num_workers"})
+        try:
+            own = DataSource.choose(
+                DatasetSettings(**machine), ["dataset.unlabeled"], None, encoder
+            )
+            sets.append(own.images(own.manifest(), encoder.weights.preprocessing))
+        except UserError:
+            notice(
+                f"the data that {encoder.name} was fitted on cannot be read now, so its validation "
+                "and test images may be among the picks"
+            )
+    held_out = np.concatenate([x.contents(np.union1d(x.splits.valid, x.splits.test)) for x in sets])
+    digests, families = images.contents(), images.families
+    has_label = (images.strata >= 0) | is_among(digests, inputs.history.fitted_on)
+    if label_sets := images.manifest.label_sets:
+        has_label |= (label_sets.marks >= 0).any(axis=1)
+    rows = np.union1d(images.splits.train, images.splits.unlabeled)
+    units = split_units(images.manifest, families)
+    rows = rows[~np.isin(units[rows], units[is_among(digests, np.unique(held_out))])]
+    rows = np.sort(rows[np.unique(families[rows], return_index=True)[1]])
+    return rows, np.isin(families[rows], families[has_label])
+
+
+def random_test_split(
+    images: ImageSet, rows: np.ndarray, is_labelled: np.ndarray, count: int, seed: int
+) -> tuple[list[int], np.ndarray]:
+    """Draws up to `count` test rows, from at most a fifth of the groups that have no labels.
+
+    Also returns a mask of the `rows` that share no group with them.
+    """
+    units, rng = split_units(images.manifest, images.families)[rows], np.random.default_rng(seed)
+    free = rng.permutation(np.setdiff1d(units, units[is_labelled]))
+    if len(set(units)) < len(units):
+        free = free[: min(count, max(len(free) // 5, len(free) > 1))]
+    test = rng.permutation(np.flatnonzero(np.isin(units, free)))[:count]
+    return rows[test].tolist(), ~np.isin(units, units[test])
+
+
+def pick_by_kmeans(
+    features: Tensor, is_labelled: np.ndarray, head: Head | None, count: int, seed: int
+) -> np.ndarray:
+    """Returns the indices of the images to label, those of the most uncertain clusters first.
+
+    This is spherical k-means, with each image weighted by the head's uncertainty. Labelled images
+    are fixed centres, which scikit-learn's KMeans does not support.
+    """
+    unlabelled = np.flatnonzero(~is_labelled)
+    with seeded(seed):
+        points = _project(features, seed)
+        points, labelled = points[unlabelled], points[np.flatnonzero(is_labelled)]
+        uncertainty = _uncertainty(features, head)[unlabelled]
+        covered = torch.full((len(points),), -1.0)  # the similarity to the nearest labelled image
+        if len(labelled):
+            covered = nearest(points, [labelled], 1)[0][:, 0]
+        centres = _kmeans_plus_plus(points, uncertainty, covered, count)
+    for _ in range(_KMEANS_ITERATIONS):
+        similarities, cluster = (each[:, 0] for each in nearest(points, [centres], 1))
+        weights = uncertainty * (similarities > covered)
+        centres = F.normalize((_EPSILON * centres).index_add(0, cluster, points * weights[:, None]))
+    totals, picks = torch.zeros(count).index_add(0, cluster, weights), list[int]()
+    for centre in centres[totals.argsort(descending=True, stable=True)]:
+        similarities = points @ centre
+        similarities[picks] = -torch.inf
+        picks.append(int(similarities.argmax()))
+    return unlabelled[picks]
+
+
+def _project(features: Tensor, seed: int) -> Tensor:
+    """Standardises the features, reduces them by PCA, and scales them to unit length."""
+    subset = features[sample(np.arange(len(features)), _BATCH_SIZE, seed)].float()
+    std, mean = torch.std_mean(subset, dim=0, correction=0)
+    std = std.clamp(min=1e-3 * float(std.mean()) or 1.0)
+    axes, _ = principal_axes((subset - mean) / std, _PCA_DIMENSIONS)
+    points = torch.cat([(batch - mean) / std @ axes for batch in features.split(_BATCH_SIZE)])
+    # A majority class lies near the origin, where normalising would scatter it over the sphere.
+    # A constant extra coordinate keeps it together.
+    return F.normalize(F.pad(points, (0, 1), value=float(points.norm(dim=1).mean())))
+
+
+def _uncertainty(features: Tensor, head: Head | None) -> Tensor:
+    """Returns the variance of each predicted label, or ones if there are no classes to predict."""
+    if not (head and head.task.classes):
+        return torch.ones(len(features))
+    probabilities = (head.task.activate(head(x)).float() for x in features.split(_BATCH_SIZE))
+    return torch.cat([(p * (1 - p)).sum(dim=1) for p in probabilities]) + _EPSILON
+
+
+def _kmeans_plus_plus(points: Tensor, weights: Tensor, covered: Tensor, count: int) -> Tensor:
+    """Draws initial centres by greedy k-means++, which finds small clusters too."""
+    centres = []
+    for _ in range(count):
+        odds = weights * (1 - covered).clamp(min=_EPSILON)
+        trials = points[torch.multinomial(odds, _TRIALS_PER_CENTRE, replacement=True)]
+        outcomes = (trials @ points.T).clamp_(min=covered)
+        best = int((outcomes @ weights).argmax())
+        centres.append(trials[best])
+        covered = outcomes[best]
+    return torch.stack(centres)
