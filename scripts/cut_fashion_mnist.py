@@ -1,4 +1,4 @@
-"""Cuts the bundled sample from the IDX files of Debian's dataset-fashion-mnist.
+"""Builds the bundled sample from the IDX files of Debian's package dataset-fashion-mnist.
 
 python scripts/cut_fashion_mnist.py [FOLDER]
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
-TARGET = Path(__file__).parent.parent / "simclr/data/bundled/fashion-mnist.npz"
+TARGET = Path(__file__).parent.parent / "simclr/ingest/bundled/fashion-mnist.npz"
 CLASSES = [
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),

@@ -1,48 +1,71 @@
-"""Writes config.yaml and docs/settings.md from the schemas: python -m scripts.write_reference"""
+"""Generates config.yaml, docs/settings.md and docs/api.md: python -m scripts.write_reference"""
 
-import json
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from feature_eval.core import settings as evaluation
+from feature_eval.probing.run_differences import format_setting
+from scripts.api_reference import api_blocks
 from simclr.config.fields import Section, describe
 from simclr.config.layers import fields_of, flatten
 from simclr.config.schema import CommonSettings, PretrainSettings, TrainingSettings
 from simclr.slides.settings import TileSettings
 
 ROOT = Path(__file__).parent.parent
+_MAIN_SETTINGS = (
+    *("dataset.source", "dataset.input_shape", "max_minutes", "epochs", "batch_size"),
+    *("learning_rate", "model.base_model", "fine_tune_from", "loss.temperature"),
+    *("augment.crop_scale", "dataset.s", "device"),
+)
 _CONFIG_HEAD = """\
-# The defaults. `python run.py` reads this file, and `key=value` arguments override it.
-# `auto` is decided from the data and the machine, and the run prints what it chose.
-"""
+# The default settings of `python run.py`. Edit them here, or override them on the command line:
+#     python run.py --data my_images max_minutes=10 loss.temperature=0.1
+# A value of `auto` is chosen to suit the data and the machine, and the run prints its choice."""
 _PAGE_HEAD = """\
 # Settings
 
-Every command takes settings as `key=value`, such as `loss.temperature=0.1` or
-`dataset.input_shape=96,96,3`. Pretraining also reads them from YAML: the defaults come first, then
-each `--config` in turn, then `key=value`. Without `--config`, `run.py` reads the `config.yaml`
-beside it. A run's own `config.yaml` holds what `auto` chose, and repeats the run.
+Every command takes settings as `key=value` arguments. A dot names a key inside a section, and
+commas separate the items of a list:
 
-`epochs`, `max_steps` and `max_minutes` each set the length. The last layer that names one decides.
-A config may have up to 256 KiB and 8 levels of nesting.
+```sh
+python run.py --data my_images max_minutes=10 loss.temperature=0.1 dataset.input_shape=96,96,3
+```
 
-| recipe for `--config` | what it is |
+Most runs need only a few settings. [config.yaml](../config.yaml) starts with the dozen that matter
+most. A value of `auto` is chosen to suit the data and the machine, and the choice is printed.
+
+## Config files and recipes
+
+Pretraining also reads settings from YAML files. Later sources override earlier ones, in this order:
+
+1. The defaults in the tables below.
+2. Each `--config`, which names a YAML file or a recipe. Without one, `run.py` reads the
+   `config.yaml` beside it.
+3. The `key=value` arguments.
+
+`epochs`, `max_steps` and `max_minutes` are three ways to set the length of a run, so setting one
+clears any that an earlier source set. A config file may have up to 256 KiB and 8 levels of nesting.
+
+Each run saves its settings, with the values that `auto` chose, as `config.yaml` in its own folder.
+Pass that file as `--config` to repeat the run.
+
+| recipe | what it is for |
 | --- | --- |
-| `fast` | the most accuracy for a time budget, with four views and Muon |
-| `adapt` | SimCLR on the last block of a [public encoder](encoders.md) |
-| `pathology`, `satellite` | views to suit them. They stack: `--config fast --config satellite` |
+| `fast` | the best accuracy in a given time, with four views and the Muon optimizer |
+| `adapt` | training the last block of a [public encoder](encoders.md) with SimCLR |
+| `pathology`, `satellite` | augmentations for such images: `--config fast --config satellite` |
 | `classic`, `dsmil` | the models and preprocessing of sthalles/SimCLR and of dsmil-wsi |
 | `cifar10`, `stl10`, `imagenet` | published GPU recipes, [slightly changed](training.md#recipes) |
 
-The `config.yaml` files of sthalles/SimCLR and dsmil-wsi run unchanged, given `--data`. What they
-leave out follows the defaults below. For the original model too, use
+The `config.yaml` files of sthalles/SimCLR and dsmil-wsi work unchanged, if you add `--data`. Keys
+that they leave out take the defaults below. To get the original model too, use
 `--config classic --config theirs.yaml`.
 
-`make docs` writes this page from the code.
+Each table below is headed by the commands that take its settings. `make docs` generates this page
+from the code.
 """
-# Each part lists the keys that its base lacks, or has with another default.
+# (heading, schema, base): a table lists the keys that the base lacks or gives another default.
 _PARTS: list[tuple[str, type[Section], type[Section]]] = [
     ("Every command", CommonSettings, Section),
     ("Pretraining, finetune and distill", TrainingSettings, CommonSettings),
@@ -71,41 +94,48 @@ _PARTS: list[tuple[str, type[Section], type[Section]]] = [
 ]
 
 
-def _as_yaml(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
 def config_lines() -> Iterator[str]:
+    """Yields config.yaml: the main settings by dotted key, then the others by section."""
+    fields, defaults = dict(fields_of(PretrainSettings)), flatten(PretrainSettings())
+
+    def setting(key: str, name: str, indent: str = "") -> str:
+        comment = textwrap.fill(fields[key].description or "", 98 - len(indent))
+        text = f"{textwrap.indent(comment, '# ')}\n{name}: {format_setting(defaults[key])}"
+        return textwrap.indent(text, indent)
+
     yield _CONFIG_HEAD
-    defaults, opened = flatten(PretrainSettings()), ""
-    for key, field in sorted(fields_of(PretrainSettings), key=lambda item: "." in item[0]):
+    yield "\n# ===== The settings that matter most =====\n"
+    yield from (setting(key, key) for key in _MAIN_SETTINGS)
+    yield "\n# ===== All other settings =====\n"
+    others, opened = [key for key in fields if key not in _MAIN_SETTINGS], ""
+    for key in sorted(others, key=lambda key: "." in key):
         section, _, name = key.rpartition(".")
         if section != opened:
             opened = section
             yield f"\n{section}:"
-        indent = "  " * bool(section)
-        comment = f"{indent}# "
-        yield textwrap.fill(
-            field.description or "", 100, initial_indent=comment, subsequent_indent=comment
-        )
-        yield f"{indent}{name}: {_as_yaml(defaults[key])}"
+        yield setting(key, name, "  " if section else "")
 
 
 def page_lines() -> Iterator[str]:
+    """Yields docs/settings.md."""
     yield _PAGE_HEAD.rstrip()
     for title, schema, base in _PARTS:
         yield f"\n## {title}\n\n| key | default | meaning | values |\n| --- | --- | --- | --- |"
         defaults, inherited = flatten(schema()), flatten(base())
         for key, field in fields_of(schema):
             if key not in inherited or inherited[key] != defaults[key]:
-                default = _as_yaml(defaults[key])
+                default = format_setting(defaults[key])
                 meaning = str(field.description).replace("\n", " ")  # a row is one line
                 yield f"| `{key}` | `{default}` | {meaning} | {describe(field)} |"
 
 
 def contents() -> dict[Path, str]:
-    files = {"config.yaml": config_lines(), "docs/settings.md": page_lines()}
-    return {ROOT / name: "\n".join(lines) + "\n" for name, lines in files.items()}
+    """Returns the text of each generated file."""
+    return {
+        ROOT / "config.yaml": "\n".join(config_lines()) + "\n",
+        ROOT / "docs/settings.md": "\n".join(page_lines()) + "\n",
+        ROOT / "docs/api.md": "\n\n".join(api_blocks()) + "\n",
+    }
 
 
 if __name__ == "__main__":

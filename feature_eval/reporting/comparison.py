@@ -81,9 +81,10 @@ def _label_curve(
 def _open_public(choice: str, inputs: Inputs) -> Weights:
     """Opens the encoder to compare with. For a run that adapted a public one, `auto` is that."""
     own = inputs.encoders[0].weights
-    if choice == "auto" and own.start and own.preprocessing.resize_like:
+    if choice == "auto" and own.start and own.kind.has_public_base:
         return starting_weights(own) or own.at_start()
     public = adjusted(read_weights(USUAL_PUBLIC if choice == "auto" else choice), DatasetSettings())
+    print_notes(public.notes)
     ours, theirs = own.architecture.bands, public.architecture.bands
     if ours != theirs and {ours, theirs} != {1, 3}:
         raise UserError(f"{public.origin} takes {theirs} channels, but these images have {ours}.")
