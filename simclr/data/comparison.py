@@ -1,7 +1,7 @@
-"""Decides from their pixels whether two images are one picture, or only look alike.
+"""Compares the pixels of two images to tell a near-copy from a different image that looks alike.
 
-One is turned, toned and blurred to fit the other. What is left must be no more than the noise of
-saving a copy. Images are float32 [S, S, 3], in the levels of an 8-bit picture.
+One image is rotated, tone-mapped and blurred to match the other. For a copy, the residual is no
+more than compression noise. Images are float32 [S, S, 3], with values from 0 to 255.
 """
 
 from typing import NamedTuple
@@ -9,32 +9,32 @@ from typing import NamedTuple
 import numpy as np
 from scipy.ndimage import laplace, maximum_filter, minimum_filter, uniform_filter
 
-from simclr.data.signatures import LUMA
+from simclr.images.spec import LUMA
 
 _LUMA = np.array(LUMA, np.float32)
 _GAMMAS = np.geomspace(0.5, 2, 21, dtype=np.float32)
-_LEAST_GRAIN = 0.3  # a variance that rounding and JPEG alone reach
-_NEAR_MISS = 3
-_TINY = 16  # a smaller image holds little to go by, so it must fit better
+_NOISE_FLOOR = 0.3  # the local variance that rounding and JPEG compression alone cause
+_NEAR_MISS = 3  # a pair within this multiple of the limits is also fitted the other way round
+_TINY = 16  # below this side there is little evidence, so the limits shrink with the side
 
 
 class Differences(NamedTuple):
     """How two images differ once one is fitted to the other. Each is 0 for equal images."""
 
     shading: float  # over wide areas, as between two solar cells or two frames of a video
-    spot: float  # in one place more than elsewhere, as a defect does
-    grain: float  # in fine detail, as the sensor's noise of two exposures does
+    spot: float  # in one place more than elsewhere, as with a defect
+    grain: float  # in fine detail, as with the sensor noise of two exposures
     colour: float
     total: float
 
 
-# Between the planted copies and the look-alikes of `benchmarks.near_copies`.
+# Chosen to separate the planted copies from the look-alikes in `benchmarks.near_copies`.
 _LIMITS = Differences(shading=0.0122, spot=4.5, grain=0.55, colour=4.2, total=4)
 
 
 def is_same_picture(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether one is a resized, saved again, flipped, turned or brightened copy of the other."""
-    darker, brighter = sorted((_turned_like(first, second), second), key=lambda x: x.mean())
+    """Whether one is a resized, re-encoded, flipped, rotated or brightened copy of the other."""
+    darker, brighter = sorted((_match_orientation(first, second), second), key=lambda x: x.mean())
     limits = np.multiply(_LIMITS, min(1, len(first) / _TINY))
     excess = np.max(_differences(darker, brighter) / limits)
     # Clipping and blurring cannot be undone, so a near miss may fit the other way round.
@@ -43,7 +43,9 @@ def is_same_picture(first: np.ndarray, second: np.ndarray) -> bool:
     return bool(excess < 1)
 
 
-def _turned_like(image: np.ndarray, other: np.ndarray) -> np.ndarray:
+def _match_orientation(image: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Returns the flip or rotation of `image` that correlates best with `other`."""
+
     def turns(pixels: np.ndarray) -> list[np.ndarray]:
         return [np.rot90(side, quarter) for side in (pixels, pixels[::-1]) for quarter in range(4)]
 
@@ -52,22 +54,22 @@ def _turned_like(image: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _differences(original: np.ndarray, copy: np.ndarray) -> Differences:
-    unclipped = _toned_like(original, copy)
+    unclipped = _match_tone(original, copy)
     toned = unclipped.clip(0, 255)
     grey, wanted = toned @ _LUMA, copy @ _LUMA
     edges, tone = laplace(grey), grey / 255 - 0.5
     fitted = _best_fit(wanted, [grey, edges, laplace(edges)])  # blurs or sharpens
     residual = uniform_filter(wanted - fitted, 3)
-    # So free a curve could also hide a defect, so it serves for the shading alone.
+    # A cubic tone curve could also hide a defect, so only the shading measure uses it.
     shading = residual - _best_fit(residual, [tone, tone * tone, tone * tone * tone])
-    # Errors are larger at edges, and where highlights were cut off before they were averaged.
-    cut_off = maximum_filter((unclipped - toned) @ _LUMA, 5)
-    contrasts = np.array([_contrast(grey), _contrast(wanted)]) + 4 * cut_off
+    # Errors are larger at edges, and where highlights were clipped before resizing.
+    clipped = maximum_filter((unclipped - toned) @ _LUMA, 5)
+    contrasts = np.array([_contrast(grey), _contrast(wanted)]) + 4 * clipped
     common = 10 + contrasts.min(axis=0)  # a defect has contrast in just one of them
-    usual = 1 + cut_off + common * max(np.quantile(np.abs(residual) / common, 0.9), 0.01)
+    usual = 1 + clipped + common * max(np.quantile(np.abs(residual) / common, 0.9), 0.01)
     chroma = toned - grey[:, :, None]
     tint = uniform_filter(chroma - copy + wanted[:, :, None], (7, 7, 1))
-    fine_chroma = chroma - uniform_filter(chroma, (3, 3, 1))  # which JPEG keeps badly
+    fine_chroma = chroma - uniform_filter(chroma, (3, 3, 1))  # JPEG preserves this poorly
     return Differences(
         shading=float(np.mean(np.abs(uniform_filter(shading, 5)) / (25 + contrasts.mean(axis=0)))),
         spot=float(np.max(np.abs(residual) / usual)),
@@ -77,8 +79,8 @@ def _differences(original: np.ndarray, copy: np.ndarray) -> Differences:
     )
 
 
-def _toned_like(image: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """The best fit by a gamma, a gain and an offset. All colours share them, so hues stay."""
+def _match_tone(image: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Fits `image` to `other` with one gamma, gain and offset for all channels, keeping hues."""
     own, wanted = (uniform_filter(each, (3, 3, 1))[1::3, 1::3].ravel() for each in (image, other))
     is_intact = (wanted > 3) & (wanted < 245)
     if is_intact.sum() < 16:
@@ -93,7 +95,7 @@ def _toned_like(image: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _best_fit(wanted: np.ndarray, terms: list[np.ndarray]) -> np.ndarray:
-    """The sum of a constant and the weighted terms that is nearest to `wanted`."""
+    """The least-squares fit of `wanted` by a constant and the given terms."""
     design = np.array([np.ones_like(wanted), *terms], float).reshape(len(terms) + 1, -1)
     weights = np.linalg.lstsq(design @ design.T, design @ wanted.ravel(), rcond=None)[0]
     return (weights @ design).reshape(wanted.shape).astype(np.float32)
@@ -112,7 +114,7 @@ def _contrast(grey: np.ndarray) -> np.ndarray:
 
 
 def _local_correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Around each pixel. It is 1 where neither image has any detail."""
+    """The correlation in a window around each pixel. It is 1 where both images are flat."""
     products = (first * second, first * first, second * second)
-    both, own, other = (uniform_filter(each, 5) + _LEAST_GRAIN for each in products)
+    both, own, other = (uniform_filter(each, 5) + _NOISE_FLOOR for each in products)
     return both / np.sqrt(own * other)

@@ -1,4 +1,8 @@
-"""Finds families of copies and near-copies: signatures propose pairs, and pixels decide."""
+"""Groups the copies and near-copies within one data set into "families".
+
+Signatures propose candidate pairs, and a comparison of the pixels confirms each. A row's family is
+identified by the family's first row.
+"""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -11,7 +15,7 @@ from torch.nn import functional as F
 
 from simclr.config.dataset import DatasetSettings
 from simclr.data.cache import CacheEntry
-from simclr.data.signatures import close_pairs, most_copies
+from simclr.data.signatures import close_pairs, max_family_size
 from simclr.data.store import Store
 from simclr.data.workers import Chunk, chunk_rows, decode_chunks, workers_for
 from simclr.images.spec import DecodeSpec
@@ -19,12 +23,12 @@ from simclr.io.console import Progress
 from simclr.io.files import atomic
 from simclr.io.fingerprints import fingerprint
 
-_VERSION = 3  # raise it whenever other families are found
-_SIDE = 96  # at which two images are compared, unless one is smaller
+_VERSION = 3  # part of the cache key: raise it whenever the detector's results change
+_SIDE = 96  # images are compared at this size, or at that of the smaller one
 
 
 def families_of(store: Store, settings: DatasetSettings) -> np.ndarray:
-    """For each row, the first row of its family. The answer is cached for all encoders."""
+    """Returns each row's family. The result is cached, and shared between encoders."""
     if not settings.cache or store.manifest.stamps is None:
         return _find_families(store)
     digests = np.ascontiguousarray(store.facts["digest"])
@@ -39,21 +43,21 @@ def families_of(store: Store, settings: DatasetSettings) -> np.ndarray:
 
 
 def families_named(names: list[str], copies: Sequence[Sequence[str]]) -> np.ndarray:
-    """For each row, the first row of its family, by the names that a run recorded."""
+    """Returns each row's family, from the lists of image names that a run recorded."""
     family_of = {name: -1 - number for number, family in enumerate(copies) for name in family}
     return first_with_same(np.array([family_of.get(name, row) for row, name in enumerate(names)]))
 
 
 def signatures_in(store: Store, rows: np.ndarray) -> np.ndarray:
-    """The signatures of these sorted rows. A store of crops has none, and decodes them again."""
+    """Returns the signatures of sorted rows, decoding thumbnails if the store holds only crops."""
     if store.pixels is None or store.spec.has_signatures or not len(rows):
         return store.facts["signature"][rows]
-    chunks = _decoded(store, store.spec.thumbnail(), rows)
+    chunks = _decode_rows(store, store.spec.thumbnail(), rows)
     return np.concatenate([chunk.facts["signature"] for chunk in chunks])
 
 
 def first_with_same(keys: np.ndarray) -> np.ndarray:
-    """For each key, the place where it first comes."""
+    """For each key, the index of its first occurrence."""
     _, first, place = np.unique(keys, return_index=True, return_inverse=True)
     return first[place].astype(np.int64)
 
@@ -68,56 +72,56 @@ def _find_families(store: Store) -> np.ndarray:
     pairs = distinct[has_detail][close_pairs(signatures[has_detail])]
     if not len(pairs):
         return families
-    return _joined(store, pairs, most_copies(int(has_detail.sum())))[families]
+    return _merge_pairs(store, pairs, max_family_size(int(has_detail.sum())))[families]
 
 
-def _joined(store: Store, pairs: np.ndarray, largest: int) -> np.ndarray:
-    """Each row's first relative, after the pairs that show one picture are joined in turn."""
+def _merge_pairs(store: Store, pairs: np.ndarray, largest: int) -> np.ndarray:
+    """Merges the confirmed pairs, closest first, into families of at most `largest` rows."""
     from simclr.data.comparison import is_same_picture  # scipy is slow to import
 
     rows, sides = np.unique(pairs), store.facts["size"].min(axis=1)
     side = min(_SIDE, int(sides.max()))
     first_of, members = np.arange(len(sides), dtype=np.int64), {row: [row] for row in rows}
     with tempfile.TemporaryFile() as file, Progress("looking for copies", len(pairs)) as progress:
-        for levels in _levels(store, rows, side):
+        for levels in _comparison_images(store, rows, side):
             file.write(levels.tobytes())
         file.flush()
         images = np.memmap(file, np.float16, "r", shape=(len(rows), side, side, 3))
         for pair in pairs:
             progress.advance(1)
             first, second = sorted(first_of[pair])
-            # The limit keeps a slowly changing scene from becoming one chain.
+            # Unlike connected components, this cannot chain a whole video into one family.
             if first == second or len(members[first]) + len(members[second]) > largest:
                 continue
-            if is_same_picture(*_shrunk(images[np.searchsorted(rows, pair)], sides[pair].min())):
+            if is_same_picture(*_downscale(images[np.searchsorted(rows, pair)], sides[pair].min())):
                 first_of[members[second]] = first
                 members[first] += members.pop(second)
     return first_of
 
 
-def _levels(store: Store, rows: np.ndarray, side: int) -> Iterator[np.ndarray]:
-    """Chunks of whole images, as float16 [n, side, side, 3] in the levels of an 8-bit picture."""
-    bands = 3 if store.spec.shape[2] == 1 else store.spec.shape[2]
-    spec = replace(store.spec.thumbnail(), shape=(side, side, bands), digest_pixels=False)
-    # A reduced JPEG is up to a pixel too long, which must not show at this size.
-    for chunk in _decoded(store, replace(spec, least_side=8 * side), rows):
+def _comparison_images(store: Store, rows: np.ndarray, side: int) -> Iterator[np.ndarray]:
+    """Yields chunks of whole images as float16 [n, side, side, 3], with values from 0 to 255."""
+    channels = 3 if store.spec.shape[2] == 1 else store.spec.shape[2]
+    spec = replace(store.spec.thumbnail(), shape=(side, side, channels), digest_pixels=False)
+    # Draft mode can stretch a JPEG by a pixel, so it is opened large enough to hide that.
+    for chunk in _decode_rows(store, replace(spec, least_side=8 * side), rows):
         values = chunk.values.astype(np.float32)
-        if bands != 3:
+        if channels != 3:
             values = values.mean(axis=3, keepdims=True).repeat(3, axis=3)
         for place in np.flatnonzero(chunk.facts["depth"]):
-            low, high = np.quantile(values[place], (0.001, 0.999))  # passes over hot pixels
+            low, high = np.quantile(values[place], (0.001, 0.999))  # ignores hot pixels
             values[place] = (values[place] - low) * (255 / (high - low or 1))
         yield values.clip(0, 255).astype(np.float16)
 
 
-def _shrunk(images: np.ndarray, side: int) -> np.ndarray:
+def _downscale(images: np.ndarray, side: int) -> np.ndarray:
     values = torch.from_numpy(images).float().permute(0, 3, 1, 2)
     if side < values.shape[2]:
         values = F.interpolate(values, int(side), mode="bicubic", antialias=True)
     return values.permute(0, 2, 3, 1).contiguous().numpy()
 
 
-def _decoded(store: Store, spec: DecodeSpec, rows: np.ndarray) -> Iterator[Chunk]:
+def _decode_rows(store: Store, spec: DecodeSpec, rows: np.ndarray) -> Iterator[Chunk]:
     pieces = np.split(rows, range(chunk_rows(spec), len(rows), chunk_rows(spec)))
     workers = workers_for(len(rows), min(store.workers, len(pieces) - 1))
     with closing(decode_chunks(store.manifest.reader, spec, pieces, workers, False)) as chunks:

@@ -1,4 +1,4 @@
-"""The images that some weights have seen, known by content, whatever path or source names them."""
+"""Records which images a model was trained on, by content, so that scores can exclude them."""
 
 import base64
 from collections.abc import Mapping
@@ -8,11 +8,12 @@ import numpy as np
 
 from simclr.data.sketches import WORDS
 
-_STORED = "<i8"
+_STORED = "<i8"  # the dtype in weight files
+_NO_DIGESTS, _NO_SKETCHES = np.empty(0, np.int64), np.empty((0, WORDS), np.int64)
 
 
 def digests_of(facts: np.ndarray) -> np.ndarray:
-    """[N, 2]: the digest of each image's file, and that of its pixels."""
+    """The digests of each image's file and of its pixels, as an array [N, 2]."""
     return np.stack([facts["digest"], facts["pixels"]], axis=1).astype(np.int64)
 
 
@@ -21,21 +22,14 @@ def is_among(digests: np.ndarray, known: np.ndarray) -> np.ndarray:
     return np.asarray(np.isin(digests, known).any(axis=1))
 
 
-def _nothing() -> np.ndarray:
-    return np.empty(0, np.int64)
-
-
-def _no_sketches() -> np.ndarray:
-    return np.empty((0, WORDS), np.int64)
-
-
 @dataclass(frozen=True, eq=False)
 class History:
-    """The images that a model has seen, with those of every run that it descends from."""
+    """The images that a model was trained on, including those of the runs that it started from."""
 
-    fitted_on: np.ndarray = field(default_factory=_nothing)  # digests of those seen with labels
-    pretrained_on: np.ndarray = field(default_factory=_nothing)
-    fitted_sketches: np.ndarray = field(default_factory=_no_sketches)
+    # Digests of the images seen with labels and without, and sketches of those seen with labels.
+    fitted_on: np.ndarray = field(default_factory=_NO_DIGESTS.copy)
+    pretrained_on: np.ndarray = field(default_factory=_NO_DIGESTS.copy)
+    fitted_sketches: np.ndarray = field(default_factory=_NO_SKETCHES.copy)
 
     def __or__(self, other: "History") -> "History":
         return History(
@@ -45,7 +39,7 @@ class History:
         )
 
     def to_content(self) -> dict[str, str]:
-        """Its part of a file of weights, as base64 text."""
+        """Returns the history as a weight file stores it: each array as base64 text."""
         return {
             name: base64.b64encode(words.astype(_STORED).tobytes()).decode()
             for name, words in vars(self).items()
@@ -54,5 +48,5 @@ class History:
     @classmethod
     def from_content(cls, content: Mapping[str, str]) -> "History":
         found = {k: np.frombuffer(base64.b64decode(v), _STORED) for k, v in content.items()}
-        sketches = found.pop("fitted_sketches", _nothing()).reshape(-1, WORDS)
+        sketches = found.pop("fitted_sketches", _NO_SKETCHES).reshape(-1, WORDS)
         return cls(**found, fitted_sketches=sketches)

@@ -1,7 +1,7 @@
-"""Value ranges of 16-bit and float images, and the scale of tiles: measured, then checked.
+"""Measures and checks the value ranges of 16-bit and float images, and the scale of slide tiles.
 
-A range is measured only where it is stored with what is fitted. Everywhere else, images that do
-not suit it are refused, so an image's features never depend on the images beside it.
+A range is measured only when a model is fitted, and is saved with it. Later images that do not
+suit the range are rejected, so an image's features never depend on the other images.
 """
 
 import math
@@ -14,9 +14,11 @@ from simclr.io.console import Note, print_notes
 from simclr.io.errors import UserError
 from simclr.preprocessing import RANGES, SEEN, Preprocessing
 
-_FAR_OFF = 8  # times too bright or too dark. A cloud or a shadow is less, and four bits are more
-_FEWEST_DARK = 8  # fewer may be blank frames
-_SAME_SCALE = 1.15  # scanners' levels are taken as they are within 5%
+# Images this many times too bright or too dark are rejected. Clouds and shadows change the
+# brightness by less, and a mistaken bit depth (12 for 16) by more.
+_MAX_RATIO = 8
+_MIN_DARK_IMAGES = 8  # fewer dark images than this may just be blank frames
+_SCALE_TOLERANCE = 1.15  # tiling itself may miss the requested scale by 5% either way
 
 
 def fitted_to(  # SHIM
@@ -43,42 +45,38 @@ def fit_value_ranges(
         is_open, is_stated = preprocessing.is_open(depth), getattr(preprocessing, SEEN[depth]) == ()
         if not len(found := _of_depth(facts, depth)) or not (is_open or is_stated):
             continue
-        changes: dict[str, Any] = {}
         if is_open and len(unstated := found[found["white"] == 0]):
             _refuse_marker(_likely_nodata(unstated), f"state the range as dataset.{key}=LOW,HIGH")
             black, white = _full_range(unstated) if from_scratch else _photo_range(unstated)
-            # The default range stays where it will do, but picked bands are always brightened.
-            share, least = (
-                white / getattr(preprocessing, key)[1],
-                0.5 if preprocessing.bands else 0.25,
-            )
-            if from_scratch or black or not least < share <= 2:
-                changes[key] = black, white
-        preprocessing = replace(preprocessing, **changes)
-        if changes and not from_scratch:
-            refuse_distant_zeros(unstated)
-            low, high = changes[key]
-            text = (
-                f"the encoder gets {low:g} as black and {high:g} as white, to suit these images. "
-                f"dataset.{key}={low:g},{high:g} gives other images the same range"
-            )
-            notes.append(Note(text))
-        changes = {SEEN[depth]: _usual(found, preprocessing)}
-        preprocessing = replace(preprocessing, **changes)
+            # The default range is kept if it is close enough. Selected bands must be closer.
+            ratio = white / getattr(preprocessing, key)[1]
+            if from_scratch or black or not (0.5 if preprocessing.bands else 0.25) < ratio <= 2:
+                preprocessing = _with(preprocessing, key, (black, white))
+                if not from_scratch:
+                    refuse_distant_zeros(unstated)
+                    text = (
+                        f"the encoder gets {black:g} as black and {white:g} as white, to suit these"
+                        f" images. dataset.{key}={black:g},{white:g} gives others the same range"
+                    )
+                    notes.append(Note(text))
+        preprocessing = _with(preprocessing, SEEN[depth], _typical_values(found, preprocessing))
     return preprocessing, notes
 
 
 def trained_on(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing:
-    """The preprocessing with a note of these images' values and scale, to check later ones by."""
-    seen: dict[str, Any] = {
-        key: _usual(found, preprocessing) if len(found := _of_depth(facts, depth)) else None
-        for depth, key in SEEN.items()
-    }
-    return at_scale_of(replace(preprocessing, **seen), facts)
+    """Records the training images' typical values and scale, to check later images against."""
+    for depth, key in SEEN.items():
+        found = _of_depth(facts, depth)
+        preprocessing = _with(preprocessing, key, _typical_values(found, preprocessing))
+    return at_scale_of(preprocessing, facts)
+
+
+def _with(preprocessing: Preprocessing, key: str, value: Any) -> Preprocessing:
+    return replace(preprocessing, **{key: value})
 
 
 def at_scale_of(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing:
-    """The preprocessing with the microns and the size of the median tile, or with none."""
+    """Records the scale and size of the median slide tile, or None if there are no tiles."""
     if not len(tiles := facts[facts["microns"] > 0]):
         return replace(preprocessing, microns=None, tile_size=None)
     middle = tiles[np.argsort(_sides(tiles))[len(tiles) // 2]]
@@ -87,7 +85,7 @@ def at_scale_of(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessin
 
 
 def check_images(facts: np.ndarray, preprocessing: Preprocessing) -> None:
-    """Refuses images whose values or scale the encoder would get wrong. It prints nothing."""
+    """Raises a UserError if the images' values or scale do not suit the encoder."""
     _check_units(facts, preprocessing)
     for depth in RANGES:
         if len(found := _of_depth(facts, depth)):
@@ -97,7 +95,7 @@ def check_images(facts: np.ndarray, preprocessing: Preprocessing) -> None:
 
 
 def refuse_distant_zeros(facts: np.ndarray) -> None:
-    """Refuses borders of 0 so far below the data that they would drown it, as in thermal images."""
+    """Rejects zero borders that would dominate the range, as around temperatures in kelvin."""
     darkest, _, brightest = facts["percentiles"].T
     is_far = (darkest > 0.75 * brightest) & (darkest < brightest)
     if (bordered := facts["has_zero_border"] & (brightest != 0)).any() and is_far[bordered].all():
@@ -108,7 +106,7 @@ def refuse_distant_zeros(facts: np.ndarray) -> None:
 
 
 def _of_depth(facts: np.ndarray, depth: int) -> np.ndarray:
-    """The facts of the images of one depth that hold more than holes and zeros."""
+    """The facts of the images of one depth, without those that hold only no-data and zeros."""
     return facts[(facts["depth"] == depth) & facts["percentiles"].any(axis=1)]
 
 
@@ -124,32 +122,34 @@ def _full_range(facts: np.ndarray) -> tuple[float, float]:
 
 
 def _photo_range(facts: np.ndarray) -> tuple[float, float]:
-    """The range that makes the images as bright as photos, whatever their glints and clouds.
+    """The range that makes the images about as bright as photos, ignoring glints and clouds.
 
-    Its ends are rounded by powers of two, so that most samples of one sensor's images get the same.
+    Its ends are rounded to powers of two, so that samples from one sensor get the same range.
     """
     darkest, middle, brightest = facts["percentiles"].T.astype(float)
     low, high = float(np.quantile(darkest, 0.1)), float(np.quantile(brightest, 0.9))
-    if 0 < high - low < high / _FAR_OFF:  # such as temperatures in kelvin
-        step = _rounded_up(high - low) / 4
+    if 0 < high - low < high / _MAX_RATIO:  # such as temperatures in kelvin
+        step = _next_power_of_two(high - low) / 4
         return math.floor(low / step) * step, math.ceil(high / step) * step
-    black = 0.0 - _rounded_up(-low) if np.quantile(middle, 0.25) < 0 else 0.0
-    white = _rounded_up(high)
-    is_whole = facts["depth"][0] == 1 or white >= 256  # as 8-bit values in a float array are
-    return black, white - 1 if is_whole and white > 1 else white
+    black = 0.0 - _next_power_of_two(-low) if np.quantile(middle, 0.25) < 0 else 0.0
+    white = _next_power_of_two(high)
+    is_integer = facts["depth"][0] == 1 or white >= 256  # or 8-bit values stored as floats
+    return black, white - 1 if is_integer and white > 1 else white
 
 
-def _rounded_up(value: float) -> float:
+def _next_power_of_two(value: float) -> float:
     return 2.0 ** math.ceil(math.log2(value)) if value > 0 else 0.0
 
 
 def _in_unit_range(facts: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """[2, N]: each image's 1st and 99th percentile, with black at 0 and white at 1."""
+    """Each image's 1st and 99th percentile, [2, N], with black at 0 and white at 1."""
     low, high = preprocessing.bounds(facts).T
     return (facts["percentiles"].T[::2] - low) / (high - low)
 
 
-def _usual(facts: np.ndarray, preprocessing: Preprocessing) -> tuple[float, ...]:
+def _typical_values(facts: np.ndarray, preprocessing: Preprocessing) -> tuple[float, ...] | None:
+    if not len(facts):
+        return None
     return tuple(float(f"{x:.3g}") for x in np.median(_in_unit_range(facts, preprocessing), axis=1))
 
 
@@ -159,14 +159,14 @@ def _check_range(facts: np.ndarray, preprocessing: Preprocessing, depth: int) ->
     if (marker := _likely_nodata(facts)) and (marker < min(0, low) or marker > max(2**16, high)):
         _refuse_marker(marker, f"widen dataset.{key} to hold it")
     is_open = preprocessing.is_open(depth)
-    if not (seen or is_open):  # a setting vouches for the range
+    if not (seen or is_open):  # the user has set the range
         return
     usual_dark, usual_bright = seen or (0, 1)
     dark, bright = _in_unit_range(facts, preprocessing)
     is_wrong = (
-        np.median(bright) > (2 if is_open else _FAR_OFF * max(1, usual_bright))
-        or np.median(dark) < _FAR_OFF * min(0, usual_dark) - 0.5
-        or (len(facts) >= _FEWEST_DARK and np.quantile(bright, 0.9) < usual_bright / _FAR_OFF)
+        np.median(bright) > (2 if is_open else _MAX_RATIO * max(1, usual_bright))
+        or np.median(dark) < _MAX_RATIO * min(0, usual_dark) - 0.5
+        or (len(facts) >= _MIN_DARK_IMAGES and np.quantile(bright, 0.9) < usual_bright / _MAX_RATIO)
         or (is_open and depth == 1 and np.mean(_may_have_fewer_bits(facts)) > 0.1)
     )
     if is_wrong:
@@ -182,15 +182,15 @@ def _check_range(facts: np.ndarray, preprocessing: Preprocessing, depth: int) ->
 
 
 def _may_have_fewer_bits(facts: np.ndarray) -> np.ndarray:
-    """Whether each 16-bit image may be one of 14 bits or fewer, and not just a dark one."""
+    """Whether each 16-bit image could be data of 14 bits or fewer, rather than just dark."""
     bright = facts["percentiles"][:, 2]
     has_highlights = (bright >= 2**12) & (facts["high"] >= 2**14)
-    was_bytes = (facts["percentiles"] % 257 == 0).all(axis=1)  # 255 x 257 is 65,535
+    was_bytes = (facts["percentiles"] % 257 == 0).all(axis=1)  # 8-bit values scaled to 16 bits
     return (bright < 2**14) & ~(has_highlights | was_bytes | (facts["white"] > 0))
 
 
 def _check_units(facts: np.ndarray, preprocessing: Preprocessing) -> None:
-    """Refuses values in physical units beside raw counts, which would each get their own range."""
+    """Rejects a mix of physical units and raw counts, which would get unrelated ranges."""
     has_counts = preprocessing.uint16_seen or (facts["depth"] == 1).any()
     if has_counts and preprocessing.is_open(2) and facts["is_rescaled"].any():
         raise UserError(
@@ -201,7 +201,7 @@ def _check_units(facts: np.ndarray, preprocessing: Preprocessing) -> None:
 
 
 def _likely_nodata(facts: np.ndarray) -> float | None:
-    """A usual marker of no data that these images hold, and that no other value comes near."""
+    """An undeclared no-data marker in some images that is far from the values of all others."""
     suspected = facts["likely_nodata"] != 0
     if not suspected.any():
         return None
@@ -220,7 +220,7 @@ def _refuse_marker(marker: float | None, remedy: str) -> None:
 
 
 def _sides(tiles: np.ndarray) -> np.ndarray:
-    """Each tile's side in microns, which must agree, as tiles are resized to one input."""
+    """Each tile's side in microns. These must agree, because all are resized to one input size."""
     return tiles["microns"] * tiles["size"][:, 1]
 
 
@@ -231,13 +231,17 @@ def _check_scale(tiles: np.ndarray, preprocessing: Preprocessing) -> None:
         for tile in tiles[[sides.argmin(), sides.argmax()]]
     )
     otherwise = "To use them as they are, set dataset.check_scale=false."
-    if sides.max() > _SAME_SCALE * sides.min():
+    if sides.max() > _SCALE_TOLERANCE * sides.min():
         raise UserError(
             f"these tiles mix scales, from {finest} to {coarsest}. Cut all slides with the same "
             f"microns and tile_size. {otherwise}"
         )
     microns, size = preprocessing.microns, preprocessing.tile_size
-    if microns and size and not 1 / _SAME_SCALE < np.median(sides) / (microns * size) < _SAME_SCALE:
+    if (
+        microns
+        and size
+        and not 1 / _SCALE_TOLERANCE < np.median(sides) / (microns * size) < _SCALE_TOLERANCE
+    ):
         raise UserError(
             f"these tiles have {finest}, which is not the scale that the model has learnt. Cut the "
             f"slides with microns={microns:g} tile_size={size}. {otherwise}"

@@ -1,4 +1,4 @@
-"""Decodes chunks of images, in worker processes or in this one."""
+"""Decodes images in chunks, either in DataLoader workers or in the calling process."""
 
 import hashlib
 import os
@@ -18,48 +18,47 @@ from simclr.data.signatures import FREQUENCIES, signatures_of
 from simclr.images.decoding import decode
 from simclr.images.raw_image import BandError, TooLargeError
 from simclr.images.spec import DEPTHS, DecodeSpec
-from simclr.ingest.unlabeled import file_of
 from simclr.io.errors import MissingExtraError, UserError, first_line
 from simclr.io.files import open_regular
 from simclr.io.processes import main_hidden, prepare_worker
-from simclr.manifest import Reader, hash64
+from simclr.manifest import Reader, file_of, hash64
 
-# What is known of an image once it has been decoded. `bands` is 0 if that failed.
+# The "facts": what decoding learns about each original image.
 FACTS = np.dtype(
     [
-        ("digest", "u8"),  # of the file or array as it is; stored runs hold these
-        ("size", "i4", 2),
-        ("bands", "i2"),  # before any conversion
-        ("depth", "i1"),
-        ("low", "f4"),  # of the data alone, without hot pixels; above `high` if there is none
-        ("high", "f4"),
-        # A digest of the opened pixels, which is the same in any lossless format. A JPEG that was
-        # reduced as it was opened may get another for each size that it is decoded to.
+        ("digest", "u8"),  # a hash of the undecoded file or array; saved runs store these
+        ("size", "i4", 2),  # height and width
+        ("bands", "i2"),  # the number of channels before any conversion, or 0 if decoding failed
+        ("depth", "i1"),  # an index into DEPTHS
+        ("low", "f4"),  # the minimum of the valid pixels; above `high` if there are none
+        ("high", "f4"),  # their maximum, ignoring hot pixels
+        # A hash of the opened pixels, which is the same in every lossless format. For a JPEG
+        # opened in draft mode it depends on the decoded size.
         ("pixels", "u8"),
         ("has_holes", "?"),  # no-data pixels were filled
-        ("likely_nodata", "f4"),  # what looks like a no-data value that nothing declares, or 0
-        ("doubtful_alpha", "?"),  # a TIFF's last band was taken as alpha, but looks like data
-        ("percentiles", "f4", 3),  # the 1st, 50th and 99th, of a 16-bit or float image
-        ("has_zero_border", "?"),  # which is left out of all measures, though it is not filled
-        ("white", "u2"),  # the highest value that the file's significant bits allow, or 0
-        ("is_rescaled", "?"),  # by the file's scale and offset
-        ("microns", "f4"),  # of a pixel, in a tile of a slide. Otherwise 0
-        ("coverage", "f4", 2),  # the share of the decoded height and width that is image
-        ("signature", "i1", (FREQUENCIES, FREQUENCIES)),  # if the spec has signatures
+        ("likely_nodata", "f4"),  # a value that looks like an undeclared no-data marker, or 0
+        ("doubtful_alpha", "?"),  # a TIFF's last channel was used as alpha, but looks like data
+        ("percentiles", "f4", 3),  # the 1st, 50th and 99th, for 16-bit and float images
+        ("has_zero_border", "?"),  # such a border is excluded from statistics, but is not filled
+        ("white", "u2"),  # the maximum value that the file's significant bits allow, or 0
+        ("is_rescaled", "?"),  # the file's scale and offset were applied
+        ("microns", "f4"),  # per pixel for a tile of a slide, or else 0
+        ("coverage", "f4", 2),  # the fraction of the decoded height and width that the image fills
+        ("signature", "i1", (FREQUENCIES, FREQUENCIES)),  # zeros unless the spec has signatures
     ]
 )
-_FEW_IMAGES = 64  # not worth starting workers for
-_CHUNKS_AHEAD = 4
+_FEW_IMAGES = 64  # this many are decoded faster than workers start
+_CHUNKS_AHEAD = 4  # prefetched by each worker
 _CHUNK_BYTES = 4 * 2**20
 _SHARED_MEMORY = "/dev/shm"
-_LARGE_FILE = 2**25  # bytes
+_LARGE_FILE = 2**25  # a file of more bytes is decoded from disk, not read into memory first
 
 
 class Chunk(NamedTuple):
-    """Some decoded rows, with their facts and the errors of those that failed."""
+    """Decoded rows of a manifest, with their facts and the errors of the rows that failed."""
 
     rows: np.ndarray
-    values: Any  # [n, H, W, C] in the deepest type among them
+    values: Any  # [n, H, W, C] in the widest dtype among them
     facts: np.ndarray
     errors: dict[int, Exception]
 
@@ -71,10 +70,12 @@ def read_undecoded(reader: Reader, row: int) -> Any:
 
 
 def workers_for(count: int, most: int) -> int:
+    """How many workers, up to `most`, to start for `count` images."""
     return most if count > _FEW_IMAGES else 0
 
 
 def chunk_rows(spec: DecodeSpec) -> int:
+    """How many images a chunk holds."""
     return int(np.clip(_CHUNK_BYTES // np.prod(spec.shape), 1, 256))
 
 
@@ -85,10 +86,10 @@ class _Chunks(Dataset[Chunk]):
     shared: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles by value, since a spawned worker does not run the caller's script."""
+        """Uses cloudpickle, because a spawned worker cannot import the caller's script."""
         try:
             return _unpickled, (cloudpickle.dumps((self.reader, self.spec, self.shared)),)
-        except Exception as error:  # each object raises its own kind
+        except Exception as error:  # pickling can raise any exception
             raise UserError(
                 f"the data cannot be sent to the processes that decode it: {first_line(error)}. "
                 "Set dataset.num_workers=0."
@@ -101,11 +102,12 @@ class _Chunks(Dataset[Chunk]):
         for position, row in enumerate(rows.tolist()):
             try:
                 raw = read_undecoded(self.reader, row)
-                images[position], *found = decode(raw, spec)
-                facts[position] = (_digest(raw), *found, 0)
+                images[position], found = decode(raw, spec)
+                found |= {"digest": _digest(raw), "signature": 0}
+                facts[position] = tuple(found[name] for name in FACTS.names or ())
             except (TooLargeError, BandError, MissingExtraError) as error:
                 errors[row] = error
-            except Exception as error:  # decoders raise all kinds on damaged files
+            except Exception as error:  # a damaged file can raise any exception
                 errors[row] = ValueError(getattr(error, "strerror", None) or first_line(error))
         values = np.stack(images, dtype=DEPTHS[facts["depth"].max(initial=0)])
         if spec.has_signatures and spec.digest_pixels:
@@ -125,7 +127,7 @@ def _digest(raw: Any) -> int:
     if isinstance(raw, str | os.PathLike):
         with open_regular(raw) as file:
             digest = hashlib.file_digest(file, lambda: hashlib.blake2b(digest_size=8))
-        return int.from_bytes(digest.digest(), "little")  # hash64 of its bytes
+        return int.from_bytes(digest.digest(), "little")  # equal to hash64 of its bytes
     if isinstance(raw, tuple):
         raw = b"".join(raw)
     if isinstance(raw, torch.Tensor):
@@ -138,7 +140,10 @@ def _digest(raw: Any) -> int:
 def decode_chunks(
     reader: Reader, spec: DecodeSpec, chunks: Iterable[np.ndarray], workers: int, shared: bool
 ) -> Generator[Chunk, None, None]:
-    """Decodes each chunk of rows. Without workers it touches nothing global, as threads need."""
+    """Decodes each array of rows in `chunks`, in order.
+
+    With `workers=0` it is thread-safe. `shared` sends the workers' pixels through shared memory.
+    """
     if not workers:
         yield from map(_Chunks(reader, spec, False).__getitem__, chunks)
         return
@@ -174,7 +179,7 @@ def _unchanged(chunk: Any) -> Any:
 
 
 def streaming_workers(wanted: int) -> int:
-    """As many of the workers as shared memory has room for. Docker gives it just 64 MB."""
+    """Limits a number of workers to what fits in shared memory, which is 64 MB in Docker."""
     if not os.path.isdir(_SHARED_MEMORY):
         return wanted
     each = (_CHUNKS_AHEAD + 1) * _CHUNK_BYTES

@@ -1,4 +1,4 @@
-"""Converts colours from a file's ICC profile to sRGB, which encoders have learnt from."""
+"""Converts colours from a file's ICC profile to sRGB, the space that encoders are trained in."""
 
 import io
 from functools import lru_cache
@@ -6,30 +6,30 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image, ImageCms
 
-_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}  # by the colour space in its header
-_ROUNDING = 2  # the many sRGB profiles differ from each other by this much
+_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}  # by the profile's colour space
+_ROUNDING = 2  # levels by which variants of the sRGB profile differ from each other
 
 
 def in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    """The image in sRGB. As in viewers, a damaged profile or one of another mode does nothing."""
+    """Converts an image to sRGB. Like image viewers, it ignores a damaged or mismatched profile."""
     transform = srgb_transform(profile) if _MODES.get(profile[16:20]) == image.mode else None
     return ImageCms.applyTransform(image, transform) or image if transform else image
 
 
 def values_in_srgb(values: np.ndarray, profile: bytes) -> np.ndarray:
-    """An [H, W, C] array of 8 or 16 bits in sRGB. Grey stays one band."""
-    bands = values.shape[2]
-    mode = {1: "L", 3: "RGB"}.get(bands)
+    """Converts an 8-bit or 16-bit array [H, W, C] to sRGB. A grey image keeps its one channel."""
+    channels = values.shape[2]
+    mode = {1: "L", 3: "RGB"}.get(channels)
     if not mode or mode != _MODES.get(profile[16:20]) or not srgb_transform(profile):
         return values
-    pixels = np.ascontiguousarray(values[:, :, 0] if bands == 1 else values)
+    pixels = np.ascontiguousarray(values[:, :, 0] if channels == 1 else values)
     if values.dtype == np.uint8:
-        return np.asarray(in_srgb(Image.fromarray(pixels), profile))[:, :, :bands]
+        return np.asarray(in_srgb(Image.fromarray(pixels), profile))[:, :, :channels]
     import imagecodecs  # Pillow converts only 8 bits
 
-    spaces = {"colorspace": "gray" if bands == 1 else "rgb", "outcolorspace": "rgb"}
+    spaces = {"colorspace": "gray" if channels == 1 else "rgb", "outcolorspace": "rgb"}
     srgb = imagecodecs.cms_profile("srgb")
-    return imagecodecs.cms_transform(pixels, profile, srgb, **spaces)[:, :, :bands]
+    return imagecodecs.cms_transform(pixels, profile, srgb, **spaces)[:, :, :channels]
 
 
 @lru_cache(maxsize=16)

@@ -1,4 +1,4 @@
-"""Single-frame DICOM files, read with pydicom and shown as a viewer shows them."""
+"""Reads single-frame DICOM files with pydicom, and scales them as a DICOM viewer would."""
 
 import io
 from typing import IO, Any
@@ -13,23 +13,19 @@ SUFFIXES = (".dcm", ".dicom")
 _FAR = 1e12  # beyond either end of any window
 
 
-def is_dicom(head: bytes) -> bool:
-    return head[128:132] == b"DICM"
-
-
 def patient_id(source: str | bytes) -> str:
-    """The patient's id in a file's header. It is "" if there is none, or the file is damaged."""
+    """Reads the patient ID from a file's header, or "" if it has none or is damaged."""
     pydicom = _pydicom()
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else open_regular(source) as file:
             header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=["PatientID"])
         return str(header.get("PatientID") or "").strip()
-    except Exception:  # decoding names such files
+    except Exception:  # damaged files are reported when they are decoded
         return ""
 
 
 def open_dicom(file: IO[bytes]) -> RawImage:
-    """Opens one frame. Grey becomes [0, 1], with the rescale, the window and MONOCHROME1."""
+    """Opens a frame. Grey values are rescaled, windowed to [0, 1], and inverted if MONOCHROME1."""
     pydicom = _pydicom()
     dataset = pydicom.dcmread(file)
     if "PixelData" not in dataset:
@@ -59,7 +55,7 @@ def _pydicom() -> Any:
 
 
 def _stored_values(dataset: Any) -> np.ndarray:
-    """The pixels as stored. pydicom needs a plug-in for the deep JPEGs that many X-rays are in."""
+    """The stored pixels. imagecodecs decodes grey JPEGs, for which pydicom needs a plug-in."""
     import imagecodecs
 
     pydicom, syntax = _pydicom(), dataset.file_meta.TransferSyntaxUID
@@ -74,7 +70,7 @@ def _stored_values(dataset: Any) -> np.ndarray:
 
 
 def _windowed(stored: np.ndarray, dataset: Any) -> np.ndarray:
-    """The values in [0, 1]: by the window, else by the stored bits, or by their own extent."""
+    """Maps values to [0, 1] by the window or lookup table, the bit depth, or their own range."""
     pixels = _pydicom().pixels
     values = pixels.apply_modality_lut(stored, dataset)
     if dataset.get("WindowCenter") is not None and dataset.get("WindowWidth"):
@@ -84,7 +80,7 @@ def _windowed(stored: np.ndarray, dataset: Any) -> np.ndarray:
     elif tables := dataset.get("VOILUTSequence"):
         values = pixels.apply_voi(values.round().astype(np.int32), dataset)
         black, white = 0, 2 ** tables[0].LUTDescriptor[2] - 1
-    elif (bits := dataset.BitsStored) < 16 and stored.max() >= 2**bits / 8:  # else nearly black
+    elif (bits := dataset.BitsStored) < 16 and stored.max() >= 2**bits / 8:  # or it would be black
         ends = np.array([0, 2**bits - 1]) - 2 ** (bits - 1) * dataset.PixelRepresentation
         black, white = np.sort(pixels.apply_modality_lut(ends, dataset))
     else:

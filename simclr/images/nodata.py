@@ -1,17 +1,17 @@
-"""Finds the values that stand for no data, whether or not anything says so."""
+"""Finds no-data pixels ("holes"), whether or not their marker value is declared."""
 
 from collections.abc import Collection
 
 import numpy as np
 
-# Values beyond this are the ends of a float type, which people and programs round in many ways.
+# A larger marker stands for the limit of a float type, which programs round in different ways.
 _HUGE = 1e19
 _LARGEST = float(np.finfo(np.float32).max)
-_USUAL = {-999999, -99999, -32768, -32767, -9999, -999, 9999, 32767, 65535}
+_COMMON_MARKERS = {-999999, -99999, -32768, -32767, -9999, -999, 9999, 32767, 65535}
 
 
 def holes(plane: np.ndarray, markers: Collection[float]) -> np.ndarray:
-    """Where a band holds one of the markers. It must still be in its file's own type."""
+    """The mask of pixels that equal a marker. The channel must still have its file's dtype."""
     found = np.zeros(plane.shape, bool)
     for marker in markers:
         if np.isnan(marker):
@@ -19,7 +19,7 @@ def holes(plane: np.ndarray, markers: Collection[float]) -> np.ndarray:
         elif abs(marker) > _HUGE:
             edge = np.float64(0.9 * np.clip(marker, -_LARGEST, _LARGEST))
             found |= plane <= edge if marker < 0 else plane >= edge
-        elif plane.dtype == np.float64:  # which may once have been float32
+        elif plane.dtype == np.float64:  # the data may have been converted from float32
             found |= (plane == marker) | (plane == float(np.float32(marker)))
         else:
             found |= plane == (np.float32(marker) if plane.dtype.kind == "f" else marker)
@@ -27,22 +27,22 @@ def holes(plane: np.ndarray, markers: Collection[float]) -> np.ndarray:
 
 
 def likely_marker(values: np.ndarray, low: float, high: float) -> float:
-    """The lowest or highest value, if it is a usual marker that lies far from the rest. Else 0."""
+    """The minimum or maximum if it is a common marker far from the other values, or else 0."""
     for end in (low, high):
         if abs(end) > _HUGE:
             return end
-        if int(end) in _USUAL:  # also -999.9 and its kin
+        if int(end) in _COMMON_MARKERS:  # int() also catches values such as -999.9
             rest = np.abs(values[values != end] - np.float32(end))
             if not rest.size:
                 return end
-            is_mask = end > 0 and rest.min() == rest.max()  # of black and white alone
+            is_mask = end > 0 and rest.min() == rest.max()  # only black and white
             if rest.min() > (0.2 if end < 0 else 0.75) * rest.max() and not is_mask:
                 return end
     return 0.0
 
 
 def has_zero_border(plane: np.ndarray) -> bool:
-    """Whether zeros reach a corner and the other values stay clear of 0, as in a padded image."""
+    """Whether the image looks zero-padded: a corner is 0, and the other values are well above 0."""
     if plane[0, 0] and plane[0, -1] and plane[-1, 0] and plane[-1, -1]:
         return False
     sample = plane[:: max(1, plane.shape[0] // 64), :: max(1, plane.shape[1] // 64)]
@@ -53,7 +53,7 @@ def has_zero_border(plane: np.ndarray) -> bool:
     return bool(is_clear and data.size < 0.99 * sample.size)
 
 
-def not_finite(value: float) -> ValueError:
+def not_finite_error(value: float) -> ValueError:
     marker = np.clip(value, -_LARGEST, _LARGEST)
     return ValueError(
         f"it holds {'NaN' if np.isnan(value) else format(value, 'g')}; if that means no data, set "

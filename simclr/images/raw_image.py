@@ -1,144 +1,158 @@
-"""An image at its own depth with all its bands, made from an array or a Pillow image."""
+"""An opened image at its original size and depth, and the handling of its channels."""
 
 import math
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from simclr.images.color_profiles import in_srgb
 from simclr.images.spec import BandAxis
 from simclr.io.errors import UserError
 
 MAX_PIXELS = 500_000_000
-MAX_BANDS = 1024
-CUT_IT = "Cut it into tiles with python -m simclr.tile, or move it out of the data."
-MICRONS_KEY = "simclr:microns"  # of a PNG's text
-# Bands that are in memory together: an [H, W, C] array, or a PIL image in L, LA, RGB or RGBA.
+MAX_CHANNELS = 1024
+MICRONS_KEY = "simclr:microns"  # the PNG text chunk in which a slide's tile records its scale
+_GDAL_METADATA, _GDAL_NODATA = 42112, 42113
+# TIFF tags of a georeferenced image: pixel scale, tie points, transformation, geo keys and RPC.
+GEO_TAGS = (33550, 33922, 34264, 34735, 50844, _GDAL_NODATA)
+# An alpha channel is a mask if at least this fraction of it is fully clear or fully opaque...
+_MASK_FRACTION = 0.9
+_DATA_FRACTION = 0.05  # ...and is data, such as near infrared, if less than this fraction is.
+# Channels that are in memory together: an [H, W, C] array, or a PIL image in L, LA, RGB or RGBA.
 Block = Image.Image | np.ndarray
 
 
 class TooLargeError(UserError):
-    """An image that is too large to decode, which stops the command."""
+    """An image that is too large to decode. Unlike a damaged image, it stops the command."""
+
+
+class BandError(ValueError):
+    """An image whose channels do not match the encoder's. The arguments are cause and remedy."""
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
 
 
 class RawImage(NamedTuple):
-    """An opened image before any resizing, with what its file says about its values."""
+    """An opened image before any resizing, with its file's metadata."""
 
-    blocks: Iterable[Block]  # a stack reads each page as it is asked for, and only once
-    size: tuple[int, int]  # the true height and width, though a JPEG's block may be reduced
-    bands: int  # without alpha
-    has_alpha: bool = False  # if so there is one block, and that is its last band
-    nodata: float | None = None  # by the file's own tag
+    blocks: Iterable[Block]  # a multi-page TIFF reads its pages lazily, so iterate only once
+    size: tuple[int, int]  # the original height and width; a JPEG's block may be smaller
+    bands: int  # the number of channels, without alpha
+    has_alpha: bool = False  # if so there is one block, and alpha is its last channel
+    nodata: float | None = None  # from the file's own tag
     is_tiff: bool = False
-    profile: bytes | None = None  # ICC
-    white: int = 0  # the highest value of a 16-bit file that states fewer significant bits
-    scales: Mapping[int, tuple[float, float]] = {}  # scale and offset, by band from 0
-    microns: float = 0.0  # of a pixel, in a tile that was cut from a slide
-    # The share of the block's height and width that is image. A reduced JPEG is rounded up.
+    profile: bytes | None = None  # the ICC profile
+    white: int = 0  # the maximum value of a 16-bit file that states fewer significant bits
+    scales: Mapping[int, tuple[float, float]] = {}  # scale and offset, by channel from 0
+    microns: float = 0.0  # per pixel, if the image is a tile of a slide
+    # The fraction of the block's height and width that the image fills. Draft mode rounds up.
     coverage: tuple[float, float] = (1.0, 1.0)
+
+    def with_alpha_as_data(self) -> "RawImage":
+        return self._replace(bands=self.bands + 1, has_alpha=False)
+
+
+def too_large(problem: str) -> TooLargeError:
+    remedy = "Cut it into tiles with python -m simclr.tile, or move it out of the data"
+    return TooLargeError(f"{problem}. {remedy}.")
 
 
 def check_size(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
-        raise TooLargeError(
-            f"it is {width} x {height} pixels, over the limit of {MAX_PIXELS:,}. {CUT_IT}"
-        )
-
-
-def from_array(array: np.ndarray, has_alpha: bool = False) -> RawImage:
-    check_array(array.shape, array.dtype)
-    height, width, bands = array.shape
-    return RawImage([array], (height, width), bands - has_alpha, has_alpha)
+        raise too_large(f"it is {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")
 
 
 def check_array(shape: tuple[int, ...], dtype: np.dtype) -> None:
     if dtype.kind not in "buif" or not math.prod(shape):
         raise ValueError(f"an array of {dtype} and shape {shape} is not an image")
-    if shape[2] > MAX_BANDS:
-        raise ValueError(f"it has {shape[2]:,} bands, over the limit of {MAX_BANDS:,}")
+    if shape[2] > MAX_CHANNELS:
+        raise ValueError(f"it has {shape[2]:,} bands, over the limit of {MAX_CHANNELS:,}")
+
+
+def from_array(array: np.ndarray, has_alpha: bool = False) -> RawImage:
+    check_array(array.shape, array.dtype)
+    height, width, channels = array.shape
+    return RawImage([array], (height, width), channels - has_alpha, has_alpha)
 
 
 def planes(block: Block) -> Iterator[np.ndarray]:
-    """Yields each band, [H, W], so that nothing needs a second copy of them all."""
-    for band in range(block.shape[2] if isinstance(block, np.ndarray) else len(block.mode)):
-        yield plane(block, band)
+    """Yields the channels [H, W] one at a time, to avoid a second copy of the whole image."""
+    for channel in range(block.shape[2] if isinstance(block, np.ndarray) else len(block.mode)):
+        yield plane(block, channel)
 
 
-def plane(block: Block, band: int) -> np.ndarray:
+def plane(block: Block, channel: int) -> np.ndarray:
     if isinstance(block, Image.Image):
-        return np.asarray(block.getchannel(band))
-    return np.ascontiguousarray(block[:, :, band])
+        return np.asarray(block.getchannel(channel))
+    return np.ascontiguousarray(block[:, :, channel])
 
 
 def upright(array: np.ndarray, orientation: int) -> np.ndarray:
-    """The array turned as its EXIF orientation says."""
+    """Applies an EXIF orientation to an array."""
     if orientation in (5, 6, 7, 8):
         array = array.swapaxes(0, 1)
     axes = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}.get(orientation, ())
     return np.flip(array, axes)
 
 
-def bands_last(array: np.ndarray, band_axis: BandAxis) -> np.ndarray:
+def channels_last(array: np.ndarray, band_axis: BandAxis) -> np.ndarray:
     if array.ndim == 2:
         return array[:, :, None]
     if array.ndim != 3:
         raise ValueError(f"its shape is {array.shape}, which is not one image")
-    return np.moveaxis(array, 0, -1) if has_bands_first(array.shape, band_axis) else array
+    return np.moveaxis(array, 0, -1) if is_channels_first(array.shape, band_axis) else array
 
 
-def has_bands_first(shape: tuple[int, ...], band_axis: BandAxis) -> bool:
+def is_channels_first(shape: tuple[int, ...], band_axis: BandAxis) -> bool:
     if band_axis != "auto":
         return band_axis == "first"
     first, middle, last = shape
-    # Where just two neighbouring sides are equal, they are a square tile's.
-    square = (first == middle) != (middle == last) and min(first, last) > 4
-    return middle == last if square else first < last
-
-
-class BandError(ValueError):
-    """An image whose bands are not those of the encoder. Its arguments are cause and remedy."""
-
-    def __str__(self) -> str:
-        return ". ".join(self.args)
+    # If exactly two adjacent axes are equal, they are the sides of a square image.
+    is_square = (first == middle) != (middle == last) and min(first, last) > 4
+    return middle == last if is_square else first < last
 
 
 def listed(bands: Sequence[int]) -> str:
+    """Formats band numbers as the setting `dataset.bands` takes them."""
     return ",".join(map(str, bands))
 
 
-def with_bands(opened: RawImage, chosen: tuple[int, ...] | None, count: int) -> RawImage:
-    """The image with the bands for an encoder of `count`. Grey and colour stand for each other."""
+def select_channels(opened: RawImage, chosen: tuple[int, ...] | None, count: int) -> RawImage:
+    """Keeps the `chosen` bands, and checks that they suit an encoder of `count` channels.
+
+    Grey and RGB are interchangeable: the caller converts between them after resizing.
+    """
     if chosen and not (opened.bands == 1 and len(chosen) == 3 >= max(chosen) > 1):
-        opened = _picked(opened, chosen)
-    elif opened.has_alpha and opened.bands + 1 == count != 3:  # the caller counts it as data
-        opened = opened._replace(bands=count, has_alpha=False)
-    if opened.bands != count and {opened.bands, count} != {1, 3}:
-        raise BandError(
-            f"it has {opened.bands} bands where {count} are expected", _remedy(opened.bands, count)
-        )
-    return opened
-
-
-def _remedy(present: int, count: int) -> str:
+        opened = _pick_bands(opened, chosen)
+    elif opened.has_alpha and opened.bands + 1 == count != 3:
+        opened = opened.with_alpha_as_data()
+    present = opened.bands
+    if present == count or {present, count} == {1, 3}:
+        return opened
     if present < count:
-        return f"Give images with all {count}, or use an encoder of {present} bands"
-    if count != 3:
-        return f"Name the {count} that the encoder takes as dataset.bands, counting from 1"
-    rgb = (4, 3, 2) if present in (12, 13) else (1, 2, 3)  # as Sentinel-2 has them
-    everything = (*rgb, *(band for band in range(1, present + 1) if band not in rgb))
-    return (
-        f"Name red, green and blue, as in dataset.bands={listed(rgb)}. To train RGB weights on "
-        f"more, name those after them, as in dataset.bands={listed(everything)}"
-    )
+        remedy = f"Give images with all {count}, or use an encoder of {present} bands"
+    elif count != 3:
+        remedy = f"Name the {count} that the encoder takes as dataset.bands, counting from 1"
+    else:
+        rgb = rgb_bands(present)
+        others = [band for band in range(1, present + 1) if band not in rgb]
+        remedy = (
+            f"Name red, green and blue, as in dataset.bands={listed(rgb)}. To train RGB weights on "
+            f"more, name those after them, as in dataset.bands={listed(rgb + others)}"
+        )
+    raise BandError(f"it has {present} bands where {count} are expected", remedy)
 
 
-def _picked(opened: RawImage, chosen: tuple[int, ...]) -> RawImage:
-    """The chosen bands alone. Alpha stays transparency unless it is one of them."""
+def rgb_bands(count: int) -> list[int]:
+    """Guesses the red, green and blue bands, from 1. Twelve or 13 bands suggest Sentinel-2."""
+    return [4, 3, 2] if count in (12, 13) else [1, 2, 3]
+
+
+def _pick_bands(opened: RawImage, chosen: tuple[int, ...]) -> RawImage:
+    """Keeps only the chosen bands. Alpha remains transparency unless it is one of them."""
     present = opened.bands + opened.has_alpha
     if max(chosen) > present:
         raise BandError(
@@ -146,7 +160,7 @@ def _picked(opened: RawImage, chosen: tuple[int, ...]) -> RawImage:
             f"Change dataset.bands from {listed(chosen)} to where these images keep those bands",
         )
     has_alpha = opened.has_alpha and present not in chosen
-    wanted = [*chosen, *[present] * has_alpha]
+    wanted = (*chosen, present) if has_alpha else chosen
     every = (values for block in opened.blocks for values in planes(block))
     kept = {band: values for band, values in enumerate(every, 1) if band in wanted}
     block = np.dstack([kept[band] for band in wanted])
@@ -156,28 +170,21 @@ def _picked(opened: RawImage, chosen: tuple[int, ...]) -> RawImage:
     )
 
 
-_GDAL_METADATA, _GDAL_NODATA = 42112, 42113
-# The numbers are pixel scale, tie points, transformation, geo keys and RPC coefficients.
-_MAP_TAGS = (33550, 33922, 34264, 34735, _GDAL_METADATA, 50844, _GDAL_NODATA)
-_MASK_SHARE = 0.9  # the rest allows for a mask's soft edge
-_DATA_SHARE = 0.05
-
-
-def with_map_tags(opened: RawImage, tag: Callable[[int], Any]) -> RawImage:
-    """The image with what GeoTIFF's and GDAL's tags state. `tag` gives a value, or None."""
+def with_geotiff_tags(opened: RawImage, tag: Callable[[int], Any]) -> RawImage:
+    """Adds the no-data value, scales and offsets from TIFF tags. `tag` looks one up by its code."""
     opened = opened._replace(is_tiff=True, scales=_gdal_scales(tag(_GDAL_METADATA) or ""))
     if text := str(tag(_GDAL_NODATA) or "").strip("\0 "):
         opened = opened._replace(nodata=float(text.replace(",", ".")))
-    # GDAL calls any fourth 8-bit band alpha, unless it is told otherwise.
-    if opened.has_alpha and any(tag(code) is not None for code in _MAP_TAGS):
+    # By default GDAL marks any fourth 8-bit band as alpha.
+    if opened.has_alpha and any(tag(code) is not None for code in (*GEO_TAGS, _GDAL_METADATA)):
         (block,) = opened.blocks
         if not is_mask(plane(block, opened.bands)):
-            return opened._replace(bands=opened.bands + 1, has_alpha=False)
+            return opened.with_alpha_as_data()
     return opened
 
 
 def _gdal_scales(metadata: str) -> dict[int, tuple[float, float]]:
-    """The scale and offset of each band that has other ones than 1 and 0."""
+    """The scale and offset of each band for which they are not 1 and 0."""
     if 'role="scale"' not in metadata and 'role="offset"' not in metadata:
         return {}
     stated = {
@@ -190,102 +197,17 @@ def _gdal_scales(metadata: str) -> dict[int, tuple[float, float]]:
 
 
 def is_mask(alpha: np.ndarray) -> bool:
-    """Whether nearly all of an alpha band is fully clear or fully opaque."""
-    return _extreme_share(alpha) >= _MASK_SHARE
+    return _clear_or_opaque_fraction(alpha) >= _MASK_FRACTION
 
 
-def without_false_alpha(opened: RawImage) -> RawImage:
-    """The image with its alpha as a band, if that varies but is hardly ever clear or opaque.
-
-    tifffile marks any fourth band as alpha, such as near infrared.
-    """
-    if not opened.has_alpha:
-        return opened
-    (block,) = opened.blocks
-    alpha = plane(block, opened.bands)
-    is_data = _extreme_share(alpha) < _DATA_SHARE and alpha.min() < alpha.max()
-    return opened._replace(bands=opened.bands + 1, has_alpha=False) if is_data else opened
+def is_data(alpha: np.ndarray) -> bool:
+    return _clear_or_opaque_fraction(alpha) < _DATA_FRACTION and alpha.min() < alpha.max()
 
 
-def _extreme_share(alpha: np.ndarray) -> float:
+def _clear_or_opaque_fraction(alpha: np.ndarray) -> float:
     return float(np.count_nonzero((alpha == 0) | (alpha == opaque(alpha.dtype))) / alpha.size)
 
 
 def opaque(dtype: np.dtype) -> int:
-    """The alpha of an opaque pixel."""
+    """The alpha value of an opaque pixel."""
     return int(np.iinfo(dtype).max) if dtype.kind == "u" and dtype.itemsize <= 2 else 1
-
-
-_PILLOW_LIMIT = threading.Lock()
-
-
-@contextmanager
-def _without_pillows_limit() -> Iterator[None]:
-    """Lifts Pillow's limit, which some cameras exceed. It is global, so threads take turns."""
-    with _PILLOW_LIMIT:
-        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-        try:
-            yield
-        finally:
-            Image.MAX_IMAGE_PIXELS = limit
-
-
-def read_header(file: IO[bytes], page: int = 0) -> Image.Image:
-    """An image of any format that Pillow reads, whose pixels have yet to be loaded."""
-    try:
-        with _without_pillows_limit():
-            image = Image.open(file)
-            if page:
-                image.seek(page)
-    except UnidentifiedImageError:
-        raise ValueError("it is not an image of a known format") from None
-    if image.format == "EPS":
-        raise ValueError("it is PostScript, which is a program and is not run")
-    check_size(image.height, image.width)
-    return image
-
-
-def open_with_pillow(
-    file: IO[bytes], at_least: int | None, use_metadata: bool, page: int = 0
-) -> RawImage:
-    image = read_header(file, page)
-    size, is_tiff = image.size, image.format == "TIFF"
-    if at_least and min(size) >= 2 * at_least:
-        image.draft(None, (at_least, at_least))
-    with _without_pillows_limit() if is_tiff else nullcontext():  # which is checked again
-        image.load()
-    return from_pillow(image, image.size if is_tiff else size, use_metadata)
-
-
-def from_pillow(image: Image.Image, size: tuple[int, int], use_metadata: bool) -> RawImage:
-    opened = _upright_in_a_plain_mode(image, size, use_metadata)
-    # A palette's no-data value is an index, which means nothing once it has become a colour.
-    is_tagged = image.format == "TIFF" and image.mode != "P"
-    return with_map_tags(opened, image.getexif().get) if is_tagged else opened
-
-
-def _upright_in_a_plain_mode(
-    image: Image.Image, size: tuple[int, int], use_metadata: bool
-) -> RawImage:
-    width, height = size
-    is_netpbm = image.format == "PPM"
-    is_bare = image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info
-    orientation = 1 if is_bare else image.getexif().get(ExifTags.Base.Orientation, 1)
-    if orientation != 1:
-        image = ImageOps.exif_transpose(image)
-        height, width = (width, height) if orientation in (5, 6, 7, 8) else (height, width)
-    if image.mode.startswith(("I", "F")):
-        # Pillow stretches a deep PGM file to 16 bits, and holds those in 32.
-        dtype = np.uint16 if is_netpbm and image.mode == "I" else None
-        return from_array(np.asarray(image, dtype)[:, :, None])
-    profile, microns = image.info.get("icc_profile"), float(image.info.get(MICRONS_KEY, 0))
-    colour = "L" if image.mode in ("1", "L", "LA") else "RGB"
-    has_alpha = image.has_transparency_data
-    mode = colour + "A" * has_alpha
-    if profile and use_metadata and image.mode == "CMYK":  # other modes wait until they are resized
-        image = in_srgb(image, profile)
-    block = image if image.mode == mode else image.convert(mode)
-    scale = 2 ** round(math.log2(width / image.width))
-    coverage = (height / scale / image.height, width / scale / image.width)
-    opened = RawImage([block], (height, width), len(colour), has_alpha)
-    return opened._replace(profile=profile, microns=microns, coverage=coverage)

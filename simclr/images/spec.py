@@ -12,6 +12,7 @@ NoData = float | Literal["auto", "nan", "none"]  # NaN is a string, as in the se
 Library = Literal["timm", "transformers"]
 CropMode = Literal["center", "squash", "border"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"]
+LUMA = (0.299, 0.587, 0.114)  # the weights of red, green and blue in grey
 _THUMBNAIL_SIDE = 24  # the smallest side from which a near-copy signature is computed
 
 

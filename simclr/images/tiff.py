@@ -1,4 +1,4 @@
-"""TIFF files, whose pages are bands. A stack is read a page at a time."""
+"""Reads TIFF files. The pages of a stack become channels, and are read one at a time."""
 
 import math
 import re
@@ -10,27 +10,27 @@ from typing import IO, Any
 import numpy as np
 import tifffile
 
+from simclr.images.pillow import open_with_pillow
 from simclr.images.raw_image import (
-    CUT_IT,
     MAX_PIXELS,
-    BandAxis,
     Block,
     RawImage,
-    TooLargeError,
-    bands_last,
+    channels_last,
     check_array,
     check_size,
     from_array,
-    has_bands_first,
-    open_with_pillow,
+    is_channels_first,
+    is_data,
+    plane,
+    too_large,
     upright,
-    with_map_tags,
-    without_false_alpha,
+    with_geotiff_tags,
 )
+from simclr.images.spec import BandAxis
 
 _MAX_VALUES = 16 * MAX_PIXELS
 _MAX_BYTES_AT_ONCE = 4 * 10**9
-_WIDEST_ROW_OF_BANDS = 16
+_MAX_ROW_CHANNELS = 16  # a page this narrow may be a row [W, C] of an array
 _KINDS = tifffile.PHOTOMETRIC
 
 
@@ -48,21 +48,24 @@ def open_tiff(file: IO[bytes], band_axis: BandAxis, use_metadata: bool) -> Itera
             if max(np.add(page.dataoffsets, page.databytecounts)) > tiff.filehandle.size:
                 raise ValueError("the TIFF file is cut short")
         if len(stacks) == 1 and _is_one_array(stacks[0], band_axis):
-            opened = _whole(stacks[0], band_axis)
+            opened = _read_whole(stacks[0], band_axis)
         else:
-            opened = _page_by_page(file, pages, use_metadata)
-        opened = without_false_alpha(opened) if use_metadata else opened
+            opened = _read_pages(file, pages, use_metadata)
+        if use_metadata and opened.has_alpha:  # tifffile writes any fourth channel as alpha
+            (block,) = opened.blocks
+            if is_data(plane(block, opened.bands)):
+                opened = opened.with_alpha_as_data()
         profile = first.tags.valueof("InterColorProfile")
         yield opened._replace(profile=profile, white=_stated_white(first))
 
 
 def _stated_white(page: Any) -> int:
-    """The highest value of a 16-bit page that states fewer significant bits. Otherwise 0."""
+    """The maximum value of a 16-bit page that states fewer significant bits, or else 0."""
     if page.dtype != np.uint16:
         return 0
-    stated = re.search(r'SignificantBits="(\d+)"', page.description)  # as OME-TIFF has it
+    stated = re.search(r'SignificantBits="(\d+)"', page.description)  # in OME-TIFF
     highest = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
-    # Some programs put the image's own maximum there, which is no statement of its bits.
+    # Some programs store the image's actual maximum in this tag, so only 2^n - 1 counts.
     tagged = highest.bit_length() if highest & (highest + 1) == 0 else 0
     bits = (page.bitspersample, int(stated[1]) if stated else 0, tagged)
     return min((2**count - 1 for count in bits if 8 <= count < 16), default=0)
@@ -87,52 +90,52 @@ def _full_size_series(tiff: Any) -> list[Any]:
 
 
 def _is_one_array(series: Any, band_axis: BandAxis) -> bool:
-    """Whether it cannot be read by pages: it has one header for all, or a page for each row."""
-    is_row = series.keyframe.imagewidth <= _WIDEST_ROW_OF_BANDS < series.keyframe.imagelength
+    """Whether a series must be read whole: its pages share one header, or are rows of an array."""
+    is_row = series.keyframe.imagewidth <= _MAX_ROW_CHANNELS < series.keyframe.imagelength
     if series.axes.startswith("QQY") and is_row:
         raise ValueError(f"its shape is {series.shape}, which is not one image")
     if series.is_truncated:
         return True
     if series.ndim != 3 or series.keyframe.samplesperpixel > 1:
         return False
-    return not has_bands_first(series.shape, _band_axis_of(series, band_axis))
+    return not is_channels_first(series.shape, _band_axis_of(series, band_axis))
 
 
 def _band_axis_of(series: Any, band_axis: BandAxis) -> BandAxis:
-    """Where a series keeps its bands.
+    """Finds the channel axis of a series.
 
-    tifffile writes an [H, W, C] array as H pages. Other programs' pages are always bands.
+    tifffile writes an [H, W, C] array as H pages. Other programs' pages are always channels.
     """
-    axis = series.axes[0]  # I stands for mere pages, and Q for an array's unnamed axis
+    axis = series.axes[0]  # I is a plain sequence of pages, and Q an unnamed axis
     if axis == "I" and band_axis == "auto":
         return "auto" if series.keyframe.software.startswith("tifffile") else "first"
     return band_axis if axis in "IQY" else "first"
 
 
-def _whole(series: Any, band_axis: BandAxis) -> RawImage:
+def _read_whole(series: Any, band_axis: BandAxis) -> RawImage:
     page = series.keyframe
     _check_bytes(series.nbytes)
     array = series.asarray()
     if array.ndim == 3 and page.samplesperpixel == 1:
-        array = bands_last(array, _band_axis_of(series, band_axis))
+        array = channels_last(array, _band_axis_of(series, band_axis))
     else:
-        array = _other_axes_as_bands(array, series.axes)
+        array = _flatten_to_channels(array, series.axes)
     array = upright(_with_black_at_zero(array, page), page.tags.valueof("Orientation", 1))
-    return with_map_tags(from_array(array), page.tags.valueof)
+    return with_geotiff_tags(from_array(array), page.tags.valueof)
 
 
-def _page_by_page(file: IO[bytes], pages: list[Any], use_metadata: bool) -> RawImage:
+def _read_pages(file: IO[bytes], pages: list[Any], use_metadata: bool) -> RawImage:
     key = pages[0].keyframe
     if len(pages) * key.size > _MAX_VALUES:
-        raise TooLargeError(
+        raise too_large(
             f"its {len(pages):,} pages hold {len(pages) * key.size:,} values, over the limit of "
-            f"{_MAX_VALUES:,}. {CUT_IT}"
+            f"{_MAX_VALUES:,}"
         )
-    orientation = key.tags.valueof("Orientation", 1)  # which later pages may not repeat
+    orientation = key.tags.valueof("Orientation", 1)  # later pages may omit this tag
     first = _open_page(file, pages[0], orientation, use_metadata)
     if len(pages) == 1:
         return first
-    # Pages differ in their bands only where grey ones lie among those in colour.
+    # A stack may mix grey and colour pages, so their channels are counted one by one.
     first_bands = first.bands + first.has_alpha
     bands = sum(
         first_bands if _needs_pillow(page.keyframe) else page.keyframe.samplesperpixel
@@ -140,11 +143,11 @@ def _page_by_page(file: IO[bytes], pages: list[Any], use_metadata: bool) -> RawI
     )
     check_array((*first.size, bands), key.dtype)
 
-    def further() -> Iterator[Block]:
+    def later_blocks() -> Iterator[Block]:
         for page in pages[1:]:
             yield from _open_page(file, page, orientation, use_metadata).blocks
 
-    return first._replace(blocks=chain(first.blocks, further()), bands=bands, has_alpha=False)
+    return first._replace(blocks=chain(first.blocks, later_blocks()), bands=bands, has_alpha=False)
 
 
 def _open_page(file: IO[bytes], page: Any, orientation: int, use_metadata: bool) -> RawImage:
@@ -152,13 +155,13 @@ def _open_page(file: IO[bytes], page: Any, orientation: int, use_metadata: bool)
     if _needs_pillow(key):
         return open_with_pillow(file, None, use_metadata, page.index)
     _check_bytes(key.nbytes)
-    array = _other_axes_as_bands(page.asarray(), key.axes)
+    array = _flatten_to_channels(page.asarray(), key.axes)
     has_alpha = key.extrasamples in ((1,), (2,)) and array.shape[2] in (2, 4)
     array = upright(_with_black_at_zero(array, key), orientation)
-    return with_map_tags(from_array(array, has_alpha), key.tags.valueof)
+    return with_geotiff_tags(from_array(array, has_alpha), key.tags.valueof)
 
 
-def _other_axes_as_bands(array: np.ndarray, axes: str) -> np.ndarray:
+def _flatten_to_channels(array: np.ndarray, axes: str) -> np.ndarray:
     array = np.moveaxis(array, [axes.index("Y"), axes.index("X")], [0, 1])
     return array.reshape(*array.shape[:2], -1)
 
@@ -179,7 +182,7 @@ def _with_black_at_zero(array: np.ndarray, page: Any) -> np.ndarray:
 
 def _check_bytes(count: int) -> None:
     if count > _MAX_BYTES_AT_ONCE:
-        raise TooLargeError(
+        raise too_large(
             f"it takes {count / 1e9:.1f} GB to open, over the limit of "
-            f"{_MAX_BYTES_AT_ONCE / 1e9:g} GB. {CUT_IT}"
+            f"{_MAX_BYTES_AT_ONCE / 1e9:g} GB"
         )

@@ -192,6 +192,6 @@ def test_an_srgb_or_damaged_profile_changes_nothing(length):
 def test_a_deep_pgm_file_spans_its_stated_maximum():
     pixels = CLEAN[:, :, 0].astype(np.uint16) * 16
     content = b"P5 16 16 4095\n" + pixels.astype(">u2").tobytes()
-    decoded = decode(content, DecodeSpec((16, 16, 1), (255, 255, 255), "auto"))
-    assert decoded.values.dtype == np.uint16
-    np.testing.assert_allclose(decoded.values[:, :, 0] / 65535, pixels / 4095, atol=1e-4)
+    values, _ = decode(content, DecodeSpec((16, 16, 1), (255, 255, 255), "auto"))
+    assert values.dtype == np.uint16
+    np.testing.assert_allclose(values[:, :, 0] / 65535, pixels / 4095, atol=1e-4)
