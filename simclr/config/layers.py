@@ -1,6 +1,10 @@
-"""Loads settings in layers: defaults, then YAML files, `key=value` arguments or Python values."""
+"""Loads settings from layers: YAML files, `key=value` arguments and Python values.
+
+A layer maps dotted keys to values. Later layers override earlier ones, and all override defaults.
+"""
 
 import difflib
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,17 +15,17 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from simclr.config.fields import OutOfReasonError, Section, SettingError, describe
+from simclr.config.fields import ExtremeValueError, Section, SettingError, describe
 from simclr.config.schema import LENGTH_KEYS
-from simclr.io.errors import UserError
+from simclr.io.errors import UserError, first_line
 from simclr.io.files import read_text
 
-MAX_BYTES = 256 * 1024
-MAX_DEPTH = 8
-FROM_PYTHON = "<python>"
+_MAX_BYTES = 256 * 1024
+_MAX_DEPTH = 8
+FROM_PYTHON = "<python>"  # the value of dataset.source when the data is a Python object
 _MAX_VALUES = 10_000  # aliases can make a small file expand without bound
 _NULLS = {"", "~", "null", "none"}
-# Text from a web page has no-break spaces. Those inside a value, such as a path, are kept.
+# No-break spaces in text pasted from a web page. Those inside a value, such as a path, are kept.
 _PASTED_SPACE = re.compile(r"(?<![^\s:,])[\u00a0\u202f]|[\u00a0\u202f](?![^\s#])")
 RECIPES = Path(__file__).parent.parent / "recipes"
 
@@ -37,7 +41,7 @@ Layer = dict[str, Entry]
 
 
 def from_config(config: str | Path) -> Layer:
-    """A YAML file, or a recipe by name, as a layer."""
+    """Reads a YAML file, or a built-in recipe by its name."""
     recipes = sorted(path.stem for path in RECIPES.glob("*.yaml"))
     path = Path(os.path.expanduser(config))
     if not os.path.isfile(path) and str(config) in recipes:
@@ -48,22 +52,12 @@ def from_config(config: str | Path) -> Layer:
         raise UserError(
             f"--config {config} is neither a file nor a recipe ({', '.join(recipes)}).{hint}"
         )
-    if path.stat().st_size > MAX_BYTES:
+    if path.stat().st_size > _MAX_BYTES:
         raise UserError(
-            f"{path} is too large for a config (the limit is {MAX_BYTES // 1024} KiB). "
+            f"{path} is too large for a config (the limit is {_MAX_BYTES // 1024} KiB). "
             "If it is data, give it as --data."
         )
-    root = _compose(_PASTED_SPACE.sub(" ", read_text(path)), str(path))
-    if root is None:
-        return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise UserError(f"{path}, line 1: a config is made of `key: value` lines.")
-    layer: Layer = {}
-    for key, value, line in _Walker(str(path)).entries(root):
-        if key in layer:
-            raise UserError(f"{path}, line {line}: duplicate key {key}. Keep one of the two.")
-        layer[key] = Entry(value, f"{path}, line {line}")
-    return layer
+    return _parse_yaml(_PASTED_SPACE.sub(" ", read_text(path)), path)
 
 
 def from_arguments(arguments: Iterable[str]) -> Layer:
@@ -75,13 +69,12 @@ def from_arguments(arguments: Iterable[str]) -> Layer:
                 f"cannot understand {argument!r}. Write settings as key=value, "
                 "and give images as --data."
             )
-        value = None if text.lower() in _NULLS else text
-        layer[key] = Entry(value, "the command line")
+        layer[key] = Entry(None if text.lower() in _NULLS else text, "the command line")
     return layer
 
 
 def from_python(values: Mapping[str, Any], prefix: str = "") -> Layer:
-    """Keyword arguments as a layer. Keys may be dotted, or sections may be dicts."""
+    """Converts keyword arguments to a layer. A section may be a dict, or keys may be dotted."""
     layer: Layer = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
@@ -92,7 +85,7 @@ def from_python(values: Mapping[str, Any], prefix: str = "") -> Layer:
 
 
 def from_data(data: Any) -> tuple[Layer, Any]:
-    """`--data` as a layer, and the data itself if it is an object, not a path or a name."""
+    """Converts `--data` to a layer. Also returns the data if it is an object rather than a path."""
     if data is None:
         return {}, None
     if isinstance(data, str | os.PathLike):
@@ -104,72 +97,60 @@ def from_data(data: Any) -> tuple[Layer, Any]:
     return {"dataset.source": Entry(FROM_PYTHON, "the arguments")}, data
 
 
-def _compose(text: str, name: str) -> yaml.Node | None:
-    try:
-        depth = 0
-        for event in yaml.parse(text, yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise _too_deep(name)
-        node: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{name}, line {mark.line + 1}" if mark else name
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(
-            f"{place}: not valid YAML: {problem}. Check the colons, quotes and brackets there, "
-            "and use spaces, not tabs."
-        ) from error
-    return node
-
-
-def _too_deep(name: str) -> UserError:
-    return UserError(
-        f"{name} nests deeper than {MAX_DEPTH} levels or holds over {_MAX_VALUES:,} values. "
+def _parse_yaml(text: str, path: Path) -> Layer:
+    """Scalars stay text, so that the setting's type decides what `10e-6` or `no` means."""
+    layer: Layer = {}
+    visits = itertools.count(1)
+    too_deep = UserError(
+        f"{path} nests deeper than {_MAX_DEPTH} levels or holds over {_MAX_VALUES:,} values. "
         "Settings need two levels at most; see config.yaml."
     )
 
-
-class _Walker:
-    """Lists a YAML tree's values by dotted key.
-
-    Every scalar stays text, so that the key's type decides what `10e-6` or `no` means."""
-
-    def __init__(self, name: str) -> None:
-        self._name, self._visited = name, 0
-
-    def entries(
-        self, node: yaml.MappingNode, path: tuple[str, ...] = ()
-    ) -> Iterator[tuple[str, Any, int]]:
-        sections: set[str] = set()
-        for key_node, child in node.value:
-            line = key_node.start_mark.line + 1
-            keys = (*path, str(self._value(key_node, len(path))))
-            key = ".".join(keys)
-            if key in sections:
-                raise UserError(f"{self._name}, line {line}: duplicate key {key}. Merge the two.")
-            if isinstance(child, yaml.MappingNode):
-                sections.add(key)
-                yield from self.entries(child, keys)
-            else:
-                yield key, self._value(child, len(keys)), line
-
-    def _value(self, node: yaml.Node, depth: int) -> Any:
-        self._visited += 1
-        if depth > MAX_DEPTH or self._visited > _MAX_VALUES:
-            raise _too_deep(self._name)
+    def value_of(node: yaml.Node, depth: int) -> Any:
+        if depth > _MAX_DEPTH or next(visits) > _MAX_VALUES:
+            raise too_deep
         if isinstance(node, yaml.SequenceNode):
-            return [self._value(item, depth + 1) for item in node.value]
+            return [value_of(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return "{...}"
         return None if node.value.lower() in _NULLS else node.value
+
+    def add_entries(node: yaml.MappingNode, parents: tuple[str, ...]) -> None:
+        sections = set()
+        for key_node, child in node.value:
+            keys = (*parents, str(value_of(key_node, len(parents))))
+            key, origin = ".".join(keys), f"{path}, line {key_node.start_mark.line + 1}"
+            if key in sections or (key in layer and not isinstance(child, yaml.MappingNode)):
+                raise UserError(f"{origin}: duplicate key {key}. Merge the two, or keep one.")
+            if isinstance(child, yaml.MappingNode):
+                sections.add(key)
+                add_entries(child, keys)
+            else:
+                layer[key] = Entry(value_of(child, len(keys)), origin)
+
+    try:
+        root = yaml.compose(text, yaml.BaseLoader)
+    except RecursionError:
+        raise too_deep from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        raise UserError(
+            f"{place}: not valid YAML: {getattr(error, 'problem', None) or first_line(error)}. "
+            "Check the colons, quotes and brackets there, and use spaces, not tabs."
+        ) from error
+    if isinstance(root, yaml.MappingNode):
+        add_entries(root, ())
+    elif root is not None:
+        raise UserError(f"{path}, line 1: a config is made of `key: value` lines.")
+    return layer
 
 
 S = TypeVar("S", bound=Section)
 
 
 def fields_of(schema: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yields the dotted key and the field of every setting in a schema."""
     for name, field in schema.model_fields.items():
         if isinstance(field.default, Section):
             yield from fields_of(type(field.default), f"{name}.")
@@ -178,7 +159,7 @@ def fields_of(schema: type[Section], prefix: str = "") -> Iterator[tuple[str, Fi
 
 
 def flatten(settings: Section) -> dict[str, Any]:
-    """Plain values by dotted key."""
+    """Returns the settings as JSON values, by dotted key."""
     flat: dict[str, Any] = {}
     for name, value in settings.model_dump(mode="json").items():
         section = value if isinstance(value, dict) else None
@@ -187,10 +168,11 @@ def flatten(settings: Section) -> dict[str, Any]:
 
 
 def to_yaml(settings: Section) -> str:
-    """A config that repeats these settings.
+    """Writes a config that reproduces these settings.
 
-    Keys that are still `auto` are left out. In settled settings, those follow the machine or each
-    file, or do not apply to the model."""
+    Keys left at their default `auto` are omitted. Once a run has resolved its settings, those
+    depend on the machine or on each file, or do not apply to the model.
+    """
 
     class Dumper(yaml.SafeDumper):
         pass
@@ -198,19 +180,20 @@ def to_yaml(settings: Section) -> str:
     Dumper.add_representer(
         list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True)
     )
-    return yaml.dump(_stated(settings), Dumper=Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(_without_autos(settings), Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _stated(settings: Section) -> dict[str, Any]:
+def _without_autos(settings: Section) -> dict[str, Any]:
     values, fields = settings.model_dump(mode="json"), type(settings).model_fields
     return {
-        name: _stated(value) if isinstance(value, Section) else values[name]
+        name: _without_autos(value) if isinstance(value, Section) else values[name]
         for name, value in settings
         if not value == fields[name].default == "auto"
     }
 
 
 def load_settings(schema: type[S], layers: Sequence[Layer]) -> S:
+    """Merges and validates layers. A UserError names the bad key and where it was given."""
     fields = dict(fields_of(schema))
     merged: Layer = {}
     for layer in layers:
@@ -242,11 +225,11 @@ def _known_entries(layer: Layer, fields: dict[str, FieldInfo]) -> Layer:
             raise UserError(f"{entry.origin}: {key} is a section. Set a key in it, like {example}.")
         if (parent := key.rpartition(".")[0]) in fields:
             raise UserError(f"{entry.origin}: {parent} must be {describe(fields[parent])}.")
-        raise UserError(f"{entry.origin}: unknown setting {key}. {_suggestion(key, list(fields))}")
+        raise UserError(f"{entry.origin}: unknown setting {key}. {_suggest_key(key, list(fields))}")
     return {key: entry for key, entry in layer.items() if key in fields}
 
 
-def _suggestion(key: str, known: list[str]) -> str:
+def _suggest_key(key: str, known: list[str]) -> str:
     last = key.rpartition(".")[2].lower()
     last = {"lr": "learning_rate", "data": "source", "arch": "base_model"}.get(last, last)
     by_last = {name.rpartition(".")[2]: name for name in known}
@@ -259,7 +242,7 @@ def _suggestion(key: str, known: list[str]) -> str:
 
 
 def _with_one_length(layer: Layer, fields: dict[str, FieldInfo]) -> Layer:
-    """The layer, with null for the other lengths if it names one, so that it replaces them."""
+    """If a layer sets the run's length in one unit, clears the other units from earlier layers."""
     lengths = [key for key in LENGTH_KEYS if key in layer and layer[key].value is not None]
     named = [key for key in lengths if layer[key].value != "auto"] or lengths
     if len(named) > 1:
@@ -291,6 +274,6 @@ def _explain(error: ValidationError, merged: Layer, fields: dict[str, FieldInfo]
         if _key_at(each["loc"], fields) == key
     )
     needed = next(
-        (str(c) for c in causes if isinstance(c, OutOfReasonError)), describe(fields[key])
+        (str(c) for c in causes if isinstance(c, ExtremeValueError)), describe(fields[key])
     )
     return UserError(f"{entry.origin}: {key} is {given}, but must be {needed}.")
