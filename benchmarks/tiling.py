@@ -1,4 +1,4 @@
-"""Cutting a generated slide: the rate beside a plain OpenSlide loop, and the peak memory."""
+"""Compares the tile command's speed with a plain OpenSlide loop, and measures its peak memory."""
 
 import argparse
 import math
@@ -27,7 +27,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 
 def write_slide(path: Path, side: int) -> Path:
-    """Aperio's format at 20x, with a band of tissue from top to bottom, so all rows cost alike."""
+    """Writes a 20x Aperio slide with a vertical strip of tissue, so all rows cost the same."""
     if path.exists():
         return path
     noise = np.random.default_rng(0).normal(GLASS, 1.5, (STORED, STORED, 3))
@@ -53,7 +53,7 @@ def write_slide(path: Path, side: int) -> Path:
 
 
 def ours(slide: Path, out: Path, *settings: str) -> tuple[float, float, float]:
-    """Places a second, start-up included; the share of them kept; and the peak in GB."""
+    """Returns tile positions per second (with start-up), the fraction kept, and the peak GB."""
     command = [sys.executable, "-c", _MEASURED, "--data", str(slide), "--out", str(out), *settings]
     seconds, output = timed(lambda: subprocess.check_output(command, text=True))
     kept = len((out / "tiles.csv").read_text().splitlines()) - 1
@@ -63,7 +63,7 @@ def ours(slide: Path, out: Path, *settings: str) -> tuple[float, float, float]:
 
 
 def plain_rate(slide: Path, out: Path, suffix: str, keep_all: bool, seconds: float) -> float:
-    """Places a second, over as many whole rows as fit the time."""
+    """Returns tile positions per second, over as many whole rows as fit in the time."""
     out.mkdir()
     opened, started, places = openslide.OpenSlide(slide), time.perf_counter(), 0
     starts = range(0, opened.dimensions[0] - TILE + 1, TILE)
@@ -90,7 +90,7 @@ def main() -> None:
         (folder := given.slides or root).mkdir(parents=True, exist_ok=True)
         for side, keep_all in ((given.side, False), (tenth, False), (tenth, True)):
             slide = write_slide(folder / f"{side}.svs", side)
-            rate, kept, peak = ours(slide, root / "out", *["min_cover=0"] * keep_all)
+            rate, kept, peak = ours(slide, root / "out", f"min_cover={0 if keep_all else 'auto'}")
             row = [f"{side:,}", f"{kept:.0%}", f"{peak:.2f}", f"{rate:,.0f}"]
             for suffix in (".png", ".jpg"):
                 plain = plain_rate(slide, root / "out", suffix, keep_all, given.seconds)

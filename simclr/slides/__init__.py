@@ -1,1 +1,1 @@
-"""All that knows of whole slides and scenes. The rest sees lists with groups and positions."""
+"""Cuts whole-slide images and geospatial scenes into tiles, and draws maps of tile scores."""

@@ -1,4 +1,4 @@
-"""Finds the slides and scenes in a folder or a list, names each, and opens it."""
+"""Finds the slides and scenes in a folder or list, gives each a unique name, and opens them."""
 
 import os
 import re
@@ -12,15 +12,15 @@ from typing import NamedTuple
 import tifffile
 
 from simclr.config.dataset import DatasetSettings
+from simclr.images.raw_image import GEO_TAGS
 from simclr.ingest.annotations import read_listing
 from simclr.ingest.groups import set_groups
 from simclr.ingest.labels import cell_of, identity, is_no_number, tidy
 from simclr.ingest.tree import read_folder
-from simclr.io.console import notice, some
+from simclr.io.console import Note, some
 from simclr.io.errors import UserError, first_line, needs_extra
 from simclr.io.files import escape_formula, open_regular
 from simclr.manifest import (
-    FileReader,
     Manifest,
     is_image_path,
     list_files,
@@ -28,13 +28,14 @@ from simclr.manifest import (
 )
 from simclr.slides.large_image import LargeImage, LeftOutError
 from simclr.slides.settings import TileSettings
-from simclr.slides.tile_folder import MARK, TileFolder
+from simclr.slides.tile_folder import STATE_FILE, TileFolder
 
 _SLIDES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".czi", ".avs")
-_OTHER_SLIDES = (".qptiff", ".vsi", ".isyntax")  # found, so that those not read are named
+_OTHER_SLIDES = (".qptiff", ".vsi", ".isyntax")  # OpenSlide may fail on these, which is reported
 _TIFFS = (".tif", ".tiff", ".btf")
 SUFFIXES = (*_SLIDES, *_OTHER_SLIDES, *_TIFFS, ".jp2", ".vrt", ".img", ".ntf")
-_PLACE_TAGS = (33550, 33922, 34264, 34735, 42113, 50844)  # GeoTIFF's, GDAL's no-data value, RPC
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
+_MAX_NAME_BYTES = 180  # leaves room for the affixes of temporary files
 
 
 def open_large_image(paths: Sequence[str], settings: TileSettings) -> LargeImage:
@@ -50,55 +51,49 @@ def open_large_image(paths: Sequence[str], settings: TileSettings) -> LargeImage
 
 
 def _is_slide(path: str) -> bool:
-    """Whether a file is a slide, as a tiled 8-bit colour TIFF with no place on Earth is."""
+    """Decides by the extension. A TIFF is a slide if it is tiled 8-bit colour without geotags."""
     if not path.lower().endswith(_TIFFS):
-        # A DICOM slide is many files, so it is cut only where one of them is named.
+        # A DICOM slide is many files, so it is only cut if the user names one of them.
         return path.lower().endswith((*_SLIDES, *_OTHER_SLIDES, ".dcm"))
     try:
         with open_regular(path) as file, tifffile.TiffFile(file) as tiff:
             page = tiff.pages.first
             is_colour = page.bitspersample == 8 and page.samplesperpixel in (3, 4)
-            return page.is_tiled and is_colour and not any(tag in page.tags for tag in _PLACE_TAGS)
+            return page.is_tiled and is_colour and not any(tag in page.tags for tag in GEO_TAGS)
     except (ValueError, IndexError, struct.error) as error:
         raise LeftOutError(
             f"it is not a whole TIFF file ({first_line(error)}). Copy it again"
         ) from error
 
 
-LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
-_LONGEST_NAME = 180  # in bytes, which leaves room for what drafts add
-
-
 class SourceFile(NamedTuple):
-    """A slide or scene that the source names."""
+    """A slide or scene to cut."""
 
-    paths: list[str]  # one, or else one for each band
+    paths: list[str]  # one file, or one for each band
     name: str
-    cells: dict[str, str]  # what its tiles' rows take over, by column
+    cells: dict[str, str]  # by column, the values that its tiles inherit in tiles.csv
 
     @property
     def path(self) -> str:
         return self.paths[0]
 
 
-def find(settings: DatasetSettings) -> list[SourceFile]:
-    """The slides and scenes of the source, with their labels, splits and patients."""
-    manifest = _manifest(Path(str(settings.source)).expanduser(), settings)
-    assert isinstance(manifest.reader, FileReader)
+def find_sources(settings: DatasetSettings) -> tuple[list[SourceFile], list[Note]]:
+    """Lists the slides and scenes in `dataset.source`, with their labels, splits and patients."""
+    manifest = _read_source(Path(str(settings.source)).expanduser(), settings)
     set_groups(manifest, settings)
     columns = {} if settings.labels == "none" else _label_columns(manifest)
-    columns["split"] = manifest.splits
-    names = _own_names(manifest.names)
+    notes = list(manifest.notes)
+    if columns and not any(columns.values()) and manifest.label_hint:
+        notes.append(Note(f"the tiles get no labels. {manifest.label_hint}"))
+    names, columns["split"] = _unique_names(manifest.names), manifest.splits
     if manifest.groups != names:
         columns["patient"] = manifest.groups
-    return [
-        SourceFile(
-            manifest.reader.paths(row),
-            name,
-            {column: cells[row] for column, cells in columns.items() if cells},
-        )
-        for row, name in enumerate(names)
-    ]
+    sources = []
+    for row, name in enumerate(names):
+        cells = {column: values[row] for column, values in columns.items() if values}
+        sources.append(SourceFile(manifest.files(row), name, cells))
+    return sources, notes
 
 
 def _label_columns(manifest: Manifest) -> dict[str, list[str] | None]:
@@ -109,22 +104,21 @@ def _label_columns(manifest: Manifest) -> dict[str, list[str] | None]:
             cell_of(None if min(marks) < 0 else list(compress(sets.classes, marks)))
             for marks in sets.marks.tolist()
         ]
-    if not labels and not numbers and manifest.label_hint:
-        notice(f"the tiles get no labels. {manifest.label_hint}")
     targets = [repr(number) if number == number else "" for number in numbers]
     return {"label": labels, "target": targets}
 
 
-def _manifest(source: Path, settings: DatasetSettings) -> Manifest:
+def _read_source(source: Path, settings: DatasetSettings) -> Manifest:
     if not os.path.exists(source):
         raise UserError(f"{source} does not exist. Give --data a file, a folder or a list.")
     if not source.is_dir():
-        if source.name.lower().endswith(LIST_SUFFIXES):
+        if source.name.lower().endswith(_LIST_SUFFIXES):
             return read_listing(source, settings, SUFFIXES)
         return manifest_of_files(source.parent, [source.name])
     files = list_files(source)
-    cut = (TileFolder(Path(name).parent) for name in files if Path(name).name == MARK)
-    written = {path for folder in cut for path in folder.own_paths}
+    # Skip the output of earlier runs inside the source folder.
+    cut = (TileFolder(Path(name).parent) for name in files if Path(name).name == STATE_FILE)
+    written = {path for folder in cut for path in (*folder.outputs, folder.state_file)}
     own = [name for name in files if written.isdisjoint((Path(name), *Path(name).parents))]
     if not any(is_image_path(name, SUFFIXES) for name in own):
         raise UserError(
@@ -134,17 +128,14 @@ def _manifest(source: Path, settings: DatasetSettings) -> Manifest:
     return read_folder(source, own, settings, SUFFIXES)
 
 
-def name_key(name: str) -> str:
-    """A key that is equal for names that a list's reader or a file system takes for one."""
-    return identity(name).casefold()
-
-
-def _own_names(paths: Sequence[str]) -> list[str]:
-    """Each file's stem, or more of its path where stems clash."""
-    choices = [_names_for(path) for path in paths]
+def _unique_names(paths: Sequence[str]) -> list[str]:
+    """Names each file by its stem, adding parent folders where stems clash."""
+    choices = [_candidate_names(path) for path in paths]
     while True:
-        counts = Counter(name_key(names[0]) for names in choices)
-        clashing = [row for row, names in enumerate(choices) if counts[name_key(names[0])] > 1]
+        # Names clash if a list reader or a case-insensitive file system would confuse them.
+        keys = [identity(names[0]).casefold() for names in choices]
+        counts = Counter(keys)
+        clashing = [row for row, key in enumerate(keys) if counts[key] > 1]
         if not clashing:
             return [names[0] for names in choices]
         if not (open_ended := [row for row in clashing if len(choices[row]) > 1]):
@@ -154,15 +145,15 @@ def _own_names(paths: Sequence[str]) -> list[str]:
             del choices[row][0]
 
 
-def _names_for(path: str) -> list[str]:
+def _candidate_names(path: str) -> list[str]:
     *folders, file = path.split("/")
     stem, suffix = os.path.splitext(file)
     names = ["_".join([*folders[start:], stem]) for start in range(len(folders), -1, -1)]
-    return [_as_group(name) for name in (*names, f"{names[-1]}_{suffix[1:]}")]
+    return [_safe_name(name) for name in (*names, f"{names[-1]}_{suffix[1:]}")]
 
 
-def _as_group(name: str) -> str:
-    """The name, made safe for a file and for a cell, where it may pass for a formula or a gap."""
+def _safe_name(name: str) -> str:
+    """Makes a name valid for a file, and keeps a CSV cell from reading as a formula or as NaN."""
     name = re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", tidy(name))
-    name = name.encode()[-_LONGEST_NAME:].decode(errors="ignore").strip(" .")
+    name = name.encode()[-_MAX_NAME_BYTES:].decode(errors="ignore").strip(" .")
     return f"slide_{name}" if is_no_number(name) or escape_formula(name) != name else name

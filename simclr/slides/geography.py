@@ -1,4 +1,4 @@
-"""Where a scene lies on Earth, and GeoTIFF maps that lie exactly on it."""
+"""Reads a scene's georeference, and writes GeoTIFF maps that align with the scene."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,22 +15,19 @@ from rasterio.windows import Window
 from simclr.io.files import atomic
 from simclr.slides.grid import NO_TILE, Cells
 
-_CACHE_BYTES = 2**27  # GDAL would take a twentieth of the machine's memory
+_CACHE_BYTES = 2**27  # GDAL's default is 5% of the machine's memory
 
 
 @contextmanager
 def using_gdal() -> Iterator[None]:
-    """Limits GDAL's cache, and silences its warning for each tile with no georeference.
-
-    It is for the main thread.
-    """
+    """Limits GDAL's cache and silences its georeference warnings. Call it in the main thread."""
     with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES), warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         yield
 
 
 def place_of(scene: Any) -> dict[str, Any]:
-    """A scene's CRS and its transform or, as radar and raw scenes have, its control points."""
+    """A scene's CRS, and its transform or (for radar and raw scenes) ground control points."""
     points, points_crs = scene.gcps if scene.transform.is_identity else ([], None)
     crs = points_crs or scene.crs
     return {
@@ -41,7 +38,7 @@ def place_of(scene: Any) -> dict[str, Any]:
 
 
 def georeference(place: dict[str, Any], to_scene: rasterio.Affine) -> dict[str, Any]:
-    """What rasterio needs to write a raster whose pixels `to_scene` maps to the scene's."""
+    """The rasterio options that place a raster, given the map from its pixels to the scene's."""
     if not place["points"]:
         return {"crs": place["crs"], "transform": rasterio.Affine(*place["transform"]) @ to_scene}
     points = [
@@ -51,7 +48,7 @@ def georeference(place: dict[str, Any], to_scene: rasterio.Affine) -> dict[str, 
     return {"crs": place["crs"] or rasterio.CRS(), "gcps": points}
 
 
-_BLOCK = 256
+_BLOCK = 256  # rows written at once
 
 
 def write_raster(
@@ -62,7 +59,7 @@ def write_raster(
     classes: Sequence[str],
     is_multilabel: bool,
 ) -> None:
-    """Writes the tiles' scores as a GeoTIFF that lies exactly on the scene."""
+    """Writes the tiles' scores as a GeoTIFF that aligns exactly with the scene."""
     bands = {"value": scores[:, 0]}
     if is_multilabel:
         bands = dict(zip(classes, scores.T, strict=True))
@@ -70,7 +67,7 @@ def write_raster(
         bands = {"class": scores.argmax(axis=1), "confidence": scores.max(axis=1)}
     values = np.array(list(bands.values()), np.float32)
     width, height = int(cells.xs[-1]) // cells.pixel, int(cells.ys[-1]) // cells.pixel
-    # It compresses to little, and GDAL does not report a write that fails as it closes a file.
+    # The file is built in memory, because GDAL does not report a write that fails on closing.
     with using_gdal(), rasterio.MemoryFile() as memory, atomic(path) as draft:
         with memory.open(
             driver="GTiff",

@@ -1,4 +1,4 @@
-"""Where the tiles of a slide or scene lie, and the cells of a map that show them."""
+"""The positions of a slide's or scene's tiles, and the cells of a map that shows them."""
 
 import math
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 Position = tuple[int, int]  # x and y of a tile's top left corner
-_TILES_A_BATCH = 64
+_TILES_PER_BATCH = 64
 _THUMBNAIL_SIDE = 2048
 
 
 class Grid(NamedTuple):
-    """The places of a slide's or scene's tiles, in full-size pixels."""
+    """The layout of a slide's or scene's tiles, in full-resolution pixels."""
 
     left: int  # of the scanned area, which need not be the whole slide
     top: int
@@ -24,7 +24,7 @@ class Grid(NamedTuple):
 
     @property
     def xs(self) -> range:
-        """The tiles' left edges. A strip too narrow for a whole tile is left over."""
+        """The tiles' left edges. A strip too narrow for a whole tile is left out."""
         return range(self.left, self.left + self.width - self.span + 1, self.stride)
 
     @property
@@ -32,7 +32,7 @@ class Grid(NamedTuple):
         return range(self.top, self.top + self.height - self.span + 1, self.stride)
 
     @property
-    def places(self) -> int:
+    def count(self) -> int:
         return len(self.xs) * len(self.ys)
 
     @property
@@ -41,19 +41,20 @@ class Grid(NamedTuple):
         return max(1, round(self.width * scale)), max(1, round(self.height * scale))
 
     def box(self, position: Position, size: tuple[int, int]) -> tuple[int, int, int, int]:
-        """A tile's left, top, right and bottom in a picture of the scanned area."""
+        """A tile's left, top, right and bottom in an image of the scanned area of this size."""
         across, down = size[0] / self.width, size[1] / self.height
         x, y = position[0] - self.left, position[1] - self.top
         left, top = int(x * across), int(y * down)
         right, bottom = int((x + self.span) * across), int((y + self.span) * down)
         return left, top, max(right, left + 1), max(bottom, top + 1)
 
-    def batches(self, width: int) -> Iterator[tuple[range, range]]:
-        """The xs and ys of batches of neighbouring tiles, so that little is decoded twice."""
+    def batches(self, width: int) -> Iterator[list[Position]]:
+        """Yields blocks of neighbouring tiles, so that little of the file is decoded twice."""
         columns = max(8, -(-width // self.stride))
-        rows = max(1, _TILES_A_BATCH // columns)
+        rows = max(1, _TILES_PER_BATCH // columns)
         for row, column in product(range(0, len(self.ys), rows), range(0, len(self.xs), columns)):
-            yield self.xs[column : column + columns], self.ys[row : row + rows]
+            xs, ys = self.xs[column : column + columns], self.ys[row : row + rows]
+            yield [(x, y) for y in ys for x in xs]
 
 
 NO_TILE = -1
@@ -64,7 +65,7 @@ class Cells(NamedTuple):
 
     xs: np.ndarray  # the cells' edges, from 0 to the width of the scanned area
     ys: np.ndarray
-    tiles: np.ndarray  # [rows, columns] of the tiles' numbers
+    tiles: np.ndarray  # [rows, columns] tile indices, or NO_TILE
 
     @classmethod
     def of(cls, grid: Grid, positions: np.ndarray) -> Self:
@@ -86,11 +87,11 @@ class Cells(NamedTuple):
 
     @property
     def pixel(self) -> int:
-        """The side of the largest square pixel that fits every cell, out to the corners."""
+        """The side of the largest square raster pixel that divides every cell exactly."""
         return math.gcd(*self.xs.tolist(), *self.ys.tolist())
 
     def tiles_in(self, size: tuple[int, int], rows: slice = slice(None)) -> np.ndarray:
-        """The tile at each pixel of some rows of a picture of that width and height."""
+        """The tile index at each pixel, for some rows of an image of this width and height."""
         across, down = (
             edges.searchsorted((np.arange(count) + 0.5) * edges[-1] / count, "right") - 1
             for edges, count in zip((self.xs, self.ys), size, strict=True)

@@ -1,8 +1,6 @@
-"""A map as a picture: scores over the thumbnail, with a legend."""
+"""Draws tile scores as a heat map over the thumbnail of a slide or scene."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,62 +16,51 @@ from simclr.io.files import atomic
 from simclr.slides.grid import NO_TILE, Cells, Grid
 
 _INCHES, _DPI = 9, 130
-_OPACITY, _FAINTEST = 0.65, 0.2
-_MOST_LISTED = 30
-_LONGEST_LABEL = 40
+_MIN_OPACITY, _MAX_OPACITY = 0.2, 0.65
+_MAX_LEGEND_ROWS, _MAX_NAME_LENGTH = 30, 40
 
 
-class Legend(ABC):
-    """The colours of scores. One serves all the maps of a call, so that they can be compared."""
+class Legend:
+    """Maps scores to colours. All the maps of one command share it, so they can be compared.
 
-    @abstractmethod
-    def colours(self, scores: np.ndarray) -> np.ndarray:
-        """RGBA in [0, 1] for each tile."""
+    A regression or two classes get a colour bar. Otherwise a tile has the colour of its most likely
+    class, or no colour if none of several labels is predicted for it.
+    """
 
-    @abstractmethod
-    def add_to(self, axes: Axes, scores: np.ndarray) -> None: ...
-
-
-@dataclass
-class _Scale(Legend):
-    """A colour bar for a number, or for the probability of the second of two classes."""
-
-    title: str
-    shades: ScalarMappable
-
-    def colours(self, scores: np.ndarray) -> np.ndarray:
-        return self.shades.to_rgba(scores[:, -1], _OPACITY)
-
-    def add_to(self, axes: Axes, scores: np.ndarray) -> None:
-        axes.figure.colorbar(self.shades, ax=axes, label=self.title, shrink=0.7, aspect=30)
-
-
-@dataclass
-class _Classes(Legend):
-    names: Sequence[str]
-
-    @property
-    def _palette(self) -> np.ndarray:
-        count = len(self.names)
-        if count <= 20:
-            return colormaps["tab10" if count <= 10 else "tab20"](np.arange(count))
-        return colormaps["turbo"](np.linspace(0, 1, count))
+    def __init__(self, scores: np.ndarray, classes: Sequence[str], is_multilabel: bool) -> None:
+        self._names = names = [name[:_MAX_NAME_LENGTH] for name in classes]
+        self._is_multilabel, self._bar = is_multilabel, None
+        if not names:
+            self._title = "value"
+            self._bar = ScalarMappable(Normalize(scores.min(), scores.max()), "viridis")
+        elif len(names) == 2 and not is_multilabel:
+            self._title = f"probability of class {names[1]}, against class {names[0]}"
+            self._bar = ScalarMappable(Normalize(0, 1), "coolwarm")
+        elif len(names) <= 20:
+            self._palette = colormaps["tab10" if len(names) <= 10 else "tab20"](range(len(names)))
+        else:
+            self._palette = colormaps["turbo"](np.linspace(0, 1, len(names)))
 
     def colours(self, scores: np.ndarray) -> np.ndarray:
-        colours = self._palette[scores.argmax(axis=1)]
-        colours[:, 3] = _FAINTEST + (_OPACITY - _FAINTEST) * scores.max(axis=1)
+        """Returns RGBA in [0, 1] for each tile."""
+        if self._bar:
+            return self._bar.to_rgba(scores[:, -1], _MAX_OPACITY)
+        colours, confidence = self._palette[scores.argmax(axis=1)], scores.max(axis=1)
+        colours[:, 3] = _MIN_OPACITY + (_MAX_OPACITY - _MIN_OPACITY) * confidence
+        if self._is_multilabel:
+            colours[confidence <= 0.5] = 0
         return colours
 
-    def _shares(self, scores: np.ndarray) -> np.ndarray:
-        return np.bincount(scores.argmax(axis=1)) / len(scores)
-
     def add_to(self, axes: Axes, scores: np.ndarray) -> None:
-        shares = self._shares(scores)
-        listed = sorted(at for at in np.argsort(-shares)[:_MOST_LISTED] if shares[at])
+        if self._bar:
+            axes.figure.colorbar(self._bar, ax=axes, label=self._title, shrink=0.7, aspect=30)
+            return
+        counts = (scores > 0.5).sum(0) if self._is_multilabel else np.bincount(scores.argmax(1))
+        listed = sorted(at for at in np.argsort(-counts)[:_MAX_LEGEND_ROWS] if counts[at])
         axes.legend(
             [Patch(color=self._palette[at]) for at in listed],
-            [f"{shares[at]:.0%}  {self.names[at]}" for at in listed],
-            title="share of tiles\n(fainter is less sure)",
+            [f"{counts[at] / len(scores):.0%}  {self._names[at]}" for at in listed],
+            title="share of tiles\n(fainter is less confident)",
             loc="upper left",
             bbox_to_anchor=(1.01, 1),
             alignment="left",
@@ -81,34 +68,12 @@ class _Classes(Legend):
         )
 
 
-class _Labels(_Classes):
-    """Colours for several labels: a tile shows its likeliest, and nothing if it has none."""
-
-    def colours(self, scores: np.ndarray) -> np.ndarray:
-        return super().colours(scores) * (scores.max(axis=1, keepdims=True) > 0.5)
-
-    def _shares(self, scores: np.ndarray) -> np.ndarray:
-        return np.asarray((scores > 0.5).mean(axis=0))
-
-
-def legend_for(scores: np.ndarray, classes: Sequence[str], is_multilabel: bool) -> Legend:
-    if not classes:
-        return _Scale("value", ScalarMappable(Normalize(scores.min(), scores.max()), "viridis"))
-    names = [name[:_LONGEST_LABEL] for name in classes]
-    if is_multilabel:
-        return _Labels(names)
-    if len(names) == 2:
-        title = f"probability of class {names[1]}, against class {names[0]}"
-        return _Scale(title, ScalarMappable(Normalize(0, 1), "coolwarm"))
-    return _Classes(names)
-
-
 def draw(
     path: Path, thumbnail: Path, grid: Grid, cells: Cells, scores: np.ndarray, legend: Legend
 ) -> None:
     """Draws the scores over the thumbnail, and saves the picture."""
     with Image.open(thumbnail) as image:
-        # In grey, since a stain's own colours would pass for scores.
+        # The thumbnail is grey, so that the stain's colours are not mistaken for scores.
         grey, tiles = np.asarray(image.convert("L")), cells.tiles_in(image.size)
     overlay = (255 * legend.colours(scores)).astype(np.uint8)[tiles]
     overlay[tiles == NO_TILE] = 0

@@ -1,41 +1,34 @@
-"""What the cutting needs of a slide or a scene."""
+"""The interface that slides and scenes share."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from typing import Any, ClassVar
+from typing import Any, Protocol
 
 from PIL import Image
 
+from simclr.io.console import Note
 from simclr.slides.grid import Grid, Position
 
 
 class LeftOutError(Exception):
-    """Why one file cannot be cut. The others go on."""
+    """The reason why one file cannot be cut. The command continues with the others."""
 
 
-class LargeImage(ABC):
-    """A slide or a scene. Making one reads only its header. Its methods raise LeftOutError."""
+class LargeImage(Protocol):
+    """A slide or a scene. Opening it reads only the header. Failures raise LeftOutError."""
 
-    suffix: ClassVar[str]  # of its tiles
+    suffix: str  # of its tile files
     grid: Grid
     min_cover: float
-    microns: float | None = None  # of a tile's pixel, where that is known
-    batch_width: int = 0  # the pixels that are best read together, as a file in strips has
+    recipe: dict[str, Any]  # whatever else determines its tiles, to detect changed settings
+    microns: float | None = None  # per pixel of a tile, if known
+    batch_width: int = 0  # the width in pixels that is best read at once, such as a TIFF's strip
     place: dict[str, Any] | None = None  # a scene's georeference
 
-    @property
-    @abstractmethod
-    def recipe(self) -> dict[str, Any]:
-        """All that decides its tiles, besides the file, the grid and the cover."""
+    def survey(self, pool: Executor) -> tuple[Image.Image, list[Note]]:
+        """Makes the thumbnail and finds the background in it. Call this before `tiles`."""
 
-    @abstractmethod
-    def survey(self, pool: Executor) -> Image.Image:
-        """Gives the thumbnail, and learns from it what `tiles` needs."""
-
-    @abstractmethod
     def tiles(self, positions: Sequence[Position]) -> Iterator[tuple[Position, bytes]]:
-        """The files of those kept. Positions come row by row, and from several threads."""
+        """Encodes the tiles that are not blank. Positions come row by row. It is thread-safe."""
 
-    @abstractmethod
     def close(self) -> None: ...

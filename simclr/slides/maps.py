@@ -1,4 +1,4 @@
-"""Maps of the tiles' scores. All that they need lies beside the list of tiles."""
+"""Writes maps of tile scores. They need only the tile folder, not the original files."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from simclr.slides.tile_folder import TileFolder, TileRecord, read_record
 
 
 class Maps:
-    """Writes a map of scores for each slide or scene. Making one checks that it can."""
+    """Writes one map per slide or scene. The constructor checks all inputs, before any scoring."""
 
     def __init__(
         self,
@@ -26,12 +26,12 @@ class Maps:
     ) -> None:
         path = Path(source or "").expanduser()
         self._tiles, self._folder = TileFolder(path if path.is_dir() else path.parent), folder
-        if not source or not groups or positions is None or not self._tiles.mark.is_file():
+        if not source or not groups or positions is None or not self._tiles.state_file.is_file():
             raise UserError(
                 "maps need tiles that `python -m simclr.tile` cut. Give --data its tiles.csv, or "
                 "another list with the columns group, x and y in the same folder."
             )
-        self._tiles.state()
+        self._tiles.state()  # rejects a newer format
         known = {identity(name): name for name in self._tiles.names()}
         if unknown := sorted(group for group in set(groups) if identity(group) not in known):
             raise UserError(
@@ -43,11 +43,9 @@ class Maps:
             self._rows_of[known[identity(group)]].append(row)
         if any(place.exists() and not place.is_dir() for place in (folder, *folder.parents)):
             raise UserError(f"{folder} cannot be a folder, as a file is in the way. Change maps.")
-        self._records = {name: self._checked(name) for name in sorted(self._rows_of)}
-        for name, rows in self._rows_of.items():
-            self._check_positions(name, positions[rows])
+        self._records = {name: self._checked_record(name) for name in sorted(self._rows_of)}
 
-    def _checked(self, name: str) -> TileRecord:
+    def _checked_record(self, name: str) -> TileRecord:
         record = read_record(self._tiles.tiles(name))
         assert record
         if not self._tiles.thumbnail(name).is_file():
@@ -60,19 +58,26 @@ class Maps:
         for suffix in (".png", ".tif") if record.place else (".png",):
             if (file := self._folder / f"{name}{suffix}").exists():
                 raise UserError(f"{file} already exists. Set maps to another folder, or remove it.")
+        positions = self._positions[self._rows_of[name]]
+        xs, ys = positions.T
+        if len(wrong := positions[~(np.isin(xs, record.grid.xs) & np.isin(ys, record.grid.ys))]):
+            raise UserError(
+                f"{name} has no tile at x={wrong[0, 0]}, y={wrong[0, 1]}. Keep those columns as "
+                "`python -m simclr.tile` wrote them."
+            )
         return record
 
     def write(
         self, rows: np.ndarray, scores: np.ndarray, classes: Sequence[str], is_multilabel: bool
     ) -> list[Path]:
         """Writes the maps of these rows' probabilities [N, classes] or values [N, 1]."""
-        from simclr.slides.heatmap import draw, legend_for
+        from simclr.slides.heatmap import Legend, draw  # matplotlib is slow to import
 
-        legend, files = legend_for(scores, classes, is_multilabel), []
+        legend, files = Legend(scores, classes, is_multilabel), []
         with Progress("drawing maps", len(self._rows_of)) as progress:
             for name, members in self._rows_of.items():
                 if not len(scored := np.intersect1d(members, rows)):
-                    continue  # no tile of it could be read
+                    continue  # none of its tiles could be read
                 record, own = self._records[name], scores[np.searchsorted(rows, scored)]
                 cells = Cells.of(record.grid, self._positions[scored].astype(np.int64))
                 files.append(self._folder / f"{name}.png")
@@ -84,13 +89,3 @@ class Maps:
                     write_raster(files[-1], record.place, cells, own, classes, is_multilabel)
                 progress.advance(1)
         return files
-
-    def _check_positions(self, name: str, positions: np.ndarray) -> None:
-        grid = self._records[name].grid
-        is_tile = np.isin(positions[:, 0], grid.xs) & np.isin(positions[:, 1], grid.ys)
-        if not is_tile.all():
-            x, y = positions[~is_tile][0]
-            raise UserError(
-                f"{name} has no tile at x={x}, y={y}. Keep those columns as "
-                "`python -m simclr.tile` wrote them."
-            )

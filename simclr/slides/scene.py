@@ -1,4 +1,4 @@
-"""A scene of any depth and any number of bands, read with rasterio."""
+"""Reads a geospatial scene of any dtype and number of bands with rasterio, and makes its tiles."""
 
 import math
 import os
@@ -21,8 +21,8 @@ from rasterio.windows import Window
 
 from simclr.config.fields import if_auto
 from simclr.images.nodata import has_zero_border, holes
-from simclr.images.raw_image import is_mask
-from simclr.io.console import notice
+from simclr.images.raw_image import is_mask, rgb_bands
+from simclr.io.console import Note
 from simclr.io.errors import first_line
 from simclr.slides.geography import georeference, place_of, using_gdal
 from simclr.slides.grid import Grid, Position
@@ -30,14 +30,13 @@ from simclr.slides.large_image import LargeImage, LeftOutError
 from simclr.slides.settings import TileSettings
 
 _MIN_COVER = 0.5
-_BYTES_AT_ONCE = 2**25  # for each thread
+_BYTES_AT_ONCE = 2**25  # read by each thread
 _COLOURS = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
-_SENTINEL_BANDS = (12, 13)
-_NO_DATA_GREY = 128
+_NO_DATA_GREY = 128  # in thumbnails
 
 
 class Scene(LargeImage):
-    """A scene, whose tiles are GeoTIFF files with its type, bands, scales and no-data value."""
+    """A scene. Its tiles are GeoTIFF files with the same dtype, bands, scales and no-data value."""
 
     suffix = ".tif"
 
@@ -51,7 +50,7 @@ class Scene(LargeImage):
         with ExitStack() as stack:
             stack.enter_context(using_gdal())
             if len(paths) > 1:
-                self._path = _stacked(paths)
+                self._path = _stack_bands(paths)
             with _opened(self._path) as scene:
                 self._read_header(scene, settings)
             self._stack = stack.pop_all()
@@ -80,34 +79,29 @@ class Scene(LargeImage):
         self._has_mask = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
         self._has_alpha = scene.count in (2, 4) and scene.colorinterp[-1] == ColorInterp.alpha
         self._palette = scene.colormap(1) if scene.colorinterp[0] == ColorInterp.palette else None
-        # What lies under a mask is not marked in the tile, so it would pass for data.
+        # Tiles do not keep the mask, so masked pixels in them would look like data.
         self.min_cover = if_auto(settings.min_cover, 1.0 if self._has_mask else _MIN_COVER)
+        self.recipe = {"nodata": str(self._nodata)}
 
-    @property
-    def recipe(self) -> dict[str, Any]:
-        return {"nodata": str(self._nodata)}
-
-    def survey(self, pool: Executor) -> Image.Image:
-        size = self.grid.thumbnail_size[::-1]
+    def survey(self, pool: Executor) -> tuple[Image.Image, list[Note]]:
+        size, notes = self.grid.thumbnail_size[::-1], []
         with _opened(self._path) as scene:
             shown = _bands_to_show(scene)
             pixels = scene.read(shown, out_shape=(len(shown), *size))
-            is_valid = self._holds_values(pixels)
+            is_valid = self._has_data(pixels)
             if self._has_mask:
                 is_valid &= scene.read_masks(1, out_shape=size) > 0
-            if self._has_alpha:  # GDAL calls any fourth 8-bit band so, even near infrared
+            if self._has_alpha:  # GDAL marks any fourth 8-bit band as alpha, even near infrared
                 alpha = scene.read(scene.count, out_shape=size)
                 self._has_alpha = is_mask(alpha)
                 is_valid &= (alpha > 0) | (not self._has_alpha)
         is_zero = is_valid & ~pixels.any(axis=0)
         if self._may_guess and is_zero.mean() > 0.01 and self._has_zero_border(pixels):
             self._nodata, is_valid = 0.0, is_valid & ~is_zero
-            notice(
-                f"{is_zero.mean():.0%} of {self._name} is a border of 0, taken as no data. "
-                "dataset.nodata=none keeps it"
-            )
-        colours = np.stack([_stretched(band, is_valid) for band in pixels], axis=2)
-        return Image.fromarray(colours if len(shown) == 3 else colours[..., 0]).convert("RGB")
+            border = f"{is_zero.mean():.0%} of {self._name} is a border of 0, taken as no data"
+            notes.append(Note(f"{border}. dataset.nodata=none keeps it"))
+        colours = np.stack([_stretch_contrast(band, is_valid) for band in pixels], axis=2)
+        return Image.fromarray(colours.repeat(3 // len(shown), axis=2)), notes
 
     def tiles(self, positions: Sequence[Position]) -> Iterator[tuple[Position, bytes]]:
         with _opened(self._path) as scene:  # threads cannot share an open file
@@ -123,23 +117,23 @@ class Scene(LargeImage):
         self._stack.close()
 
     def _has_zero_border(self, pixels: np.ndarray) -> bool:
-        """Whether 0 fills a corner. No ground is 0 in several bands, but one band may well be."""
+        """Whether 0 pads a corner. Real ground can be 0 in one band, but not in several."""
         if len(pixels) > 1 and self.place and self.place["crs"]:
             return not pixels[:, [0, 0, -1, -1], [0, -1, 0, -1]].any(axis=0).all()
         return has_zero_border(pixels.max(axis=0))
 
     def _read(self, scene: Any, window: Window) -> tuple[np.ndarray, np.ndarray]:
-        """The bands, and where they hold data."""
+        """Reads a window's bands, and the mask of its valid pixels."""
         pixels = scene.read(window=window)
-        is_valid = self._holds_values(pixels[:-1] if self._has_alpha else pixels)
+        is_valid = self._has_data(pixels[:-1] if self._has_alpha else pixels)
         if self._has_alpha:
             is_valid &= pixels[-1] > 0
         if self._has_mask:
             is_valid &= scene.read_masks(1, window=window) > 0
         return pixels, is_valid
 
-    def _holds_values(self, pixels: np.ndarray) -> np.ndarray:
-        """Where any band holds a value."""
+    def _has_data(self, pixels: np.ndarray) -> np.ndarray:
+        """The mask of pixels that hold data in any band."""
         markers = [] if self._nodata is None else [self._nodata]
         return ~reduce(and_, (holes(band, markers) | np.isnan(band) for band in pixels))
 
@@ -185,8 +179,8 @@ def _opened(path: str) -> Iterator[Any]:
         ) from error
 
 
-def _stacked(paths: Sequence[str]) -> str:
-    """A GDAL virtual raster with each file as a band, and with the pixels of the finest."""
+def _stack_bands(paths: Sequence[str]) -> str:
+    """Builds a GDAL virtual raster (VRT) with one band per file, at the finest resolution."""
     with ExitStack() as stack:
         files = [stack.enter_context(_opened(path)) for path in paths]
         finest = max(files, key=lambda file: file.width)
@@ -230,12 +224,10 @@ def _can_hold(dtype: np.dtype, value: float) -> bool:
 def _bands_to_show(scene: Any) -> list[int]:
     if set(_COLOURS) <= set(scene.colorinterp):
         return [scene.colorinterp.index(colour) + 1 for colour in _COLOURS]
-    if scene.count in _SENTINEL_BANDS:
-        return [4, 3, 2]
-    return [1, 2, 3] if scene.count >= 3 else [1]
+    return rgb_bands(scene.count) if scene.count >= 3 else [1]
 
 
-def _stretched(band: np.ndarray, is_valid: np.ndarray) -> np.ndarray:
+def _stretch_contrast(band: np.ndarray, is_valid: np.ndarray) -> np.ndarray:
     is_valid = is_valid & np.isfinite(band)
     shown, values = np.full(band.shape, _NO_DATA_GREY, np.uint8), band[is_valid]
     if values.size and band.dtype != np.uint8:

@@ -1,4 +1,4 @@
-"""A whole slide, read with OpenSlide: its scale, its tissue and its tiles."""
+"""Reads a whole-slide image with OpenSlide, finds its scale and tissue, and makes its tiles."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from itertools import product
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import imagecodecs
 import numpy as np
@@ -18,21 +18,22 @@ from PIL import Image
 from simclr.config.fields import if_auto
 from simclr.images.color_profiles import srgb_transform
 from simclr.images.raw_image import MICRONS_KEY
+from simclr.io.console import Note
 from simclr.io.errors import first_line
 from simclr.slides.grid import Grid, Position
 from simclr.slides.large_image import LargeImage, LeftOutError
 from simclr.slides.settings import TileSettings
 
-_MAGNIFICATION = 20.0
+_DEFAULT_MAGNIFICATION = 20.0
 _MICRONS_AT_1X = 10.0  # the convention by which 20x is 0.5 microns a pixel
-_COARSEST_SCAN = 16.0  # beyond it lie the 72 or 300 dpi that programs write when they know nothing
-_TOLERANCE = 0.05
-_MOST_ENLARGED = 1.25  # some scanners' 20x is nearer to 0.6 microns
-_OME_UNITS = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}  # in microns, which are its default
+_COARSEST_SCAN = 16.0  # microns per pixel; anything coarser is a placeholder such as 72 dpi
+_TOLERANCE = 0.05  # a pyramid level this close to the requested scale is used without resizing
+_MAX_UPSCALE = 1.25  # some scanners' 20x is nearer to 0.6 microns
+_OME_UNITS = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}  # in microns, the default unit
 
 
 class Scan(NamedTuple):
-    """The microns a pixel and the objective that a slide was scanned at, where it states them."""
+    """The microns per pixel and the objective power of a scan, if the slide records them."""
 
     microns: float | None
     objective: float | None
@@ -49,7 +50,7 @@ class Scan(NamedTuple):
         )
 
     def reduction(self, settings: TileSettings, levels: Sequence[float]) -> float:
-        """The scan's pixels to one of a tile. Near a stored level or a power of two, it is that."""
+        """The downsampling factor for tiles, snapped to a nearby pyramid level or power of two."""
         exact = self._exact_reduction(settings)
         power = 2.0 ** max(0, round(math.log2(exact)))
         return next(
@@ -57,11 +58,11 @@ class Scan(NamedTuple):
         )
 
     def _exact_reduction(self, settings: TileSettings) -> float:
-        power, most_enlarged = self.microns and _MICRONS_AT_1X / self.microns, 1 + _TOLERANCE
+        power, max_upscale = self.microns and _MICRONS_AT_1X / self.microns, 1 + _TOLERANCE
         if not power or settings.scale_by == "objective":
             power = self.objective or power
         elif self.objective and not settings.microns:
-            most_enlarged = _MOST_ENLARGED
+            max_upscale = _MAX_UPSCALE
         if settings.microns and self.microns:
             reduction, finest = settings.microns / self.microns, f"microns={self.microns:.4g}"
         elif settings.microns and self.objective:
@@ -70,14 +71,14 @@ class Scan(NamedTuple):
                 "or set scan_microns to what it was scanned at"
             )
         elif power:
-            reduction = power / if_auto(settings.magnification, _MAGNIFICATION)
+            reduction = power / if_auto(settings.magnification, _DEFAULT_MAGNIFICATION)
             finest = f"magnification={power:.3g}"
         else:
             raise LeftOutError(
                 "it states no scale. Set scan_microns to the microns a pixel that it was scanned "
                 "at (about 0.25 at 40x, 0.5 at 20x). If it is not a slide, set kind=scene"
             )
-        if reduction * most_enlarged < 1:
+        if reduction * max_upscale < 1:
             raise LeftOutError(
                 f"the tiles would be finer than the scan. The finest that it gives is {finest}"
             )
@@ -85,7 +86,7 @@ class Scan(NamedTuple):
 
 
 def _ome_microns(description: str) -> float | None:
-    """The microns a pixel that OME-XML gives its first image, which OpenSlide does not read."""
+    """The microns per pixel of the first image in OME-XML, which OpenSlide does not read."""
     pixels = re.search(r"<(?:\w+:)?Pixels\s[^>]*", description)
     stated = dict(re.findall(r"(\w+)=[\"']([^\"']*)", pixels[0])) if pixels else {}
     if "PhysicalSizeX" not in stated:
@@ -93,32 +94,21 @@ def _ome_microns(description: str) -> float | None:
     return float(stated["PhysicalSizeX"]) * _OME_UNITS.get(stated.get("PhysicalSizeXUnit", ""), 1)
 
 
-_USUAL_GLASS = (245, 245, 245)
-_DARKEST_GLASS, _STRONGEST_TINT = 170, 14
-_BLACK = 20  # some scanners fill what they pass over with black, and others with pure white
-_STAINED = 14  # darker than glass by this much in any colour, as even pale tissue is
-_TRACE = 4  # what a little of it leaves in a thumbnail
+_DEFAULT_GLASS = (245, 245, 245)
+_DARKEST_GLASS, _MAX_GLASS_TINT = 170, 14  # glass is at least this bright and nearly grey
+_BLACK = 20  # scanners fill unscanned areas with black or pure white, and neither is tissue
+_TISSUE_MARGIN = 14  # even pale tissue is this much darker than the glass in some channel
+_THUMBNAIL_MARGIN = 4  # sparse tissue is fainter in a thumbnail, where it is averaged with glass
 
 
-def glass_colour(thumbnail: np.ndarray) -> np.ndarray:
-    """The colour of bare glass: the brighter among the pixels that are bright and nearly grey."""
+def _glass_colour(thumbnail: np.ndarray) -> np.ndarray:
+    """Estimates the background colour from the bright, nearly grey pixels."""
     pixels = thumbnail[::4, ::4].reshape(-1, 3)
     low, high = pixels.min(axis=1), pixels.max(axis=1)
-    clear = pixels[(low >= _DARKEST_GLASS) & (high - low <= _STRONGEST_TINT) & (low < 254)]
+    clear = pixels[(low >= _DARKEST_GLASS) & (high - low <= _MAX_GLASS_TINT) & (low < 254)]
     if len(clear) < 0.01 * len(pixels):
-        return np.array(_USUAL_GLASS)
+        return np.array(_DEFAULT_GLASS)
     return np.percentile(clear, 75, axis=0).astype(int)
-
-
-def may_hold_tissue(thumbnail: np.ndarray, glass: np.ndarray) -> np.ndarray:
-    """Whether each pixel may show tissue. It errs towards yes: the tile itself decides."""
-    return _is_darker(thumbnail, glass - _TRACE)
-
-
-def cover(tile: np.ndarray, glass: np.ndarray) -> float:
-    """The share of a tile that is tissue."""
-    step = max(1, len(tile) // 56)
-    return float(_is_darker(tile[::step, ::step], glass - _STAINED).mean())
 
 
 def _is_darker(pixels: np.ndarray, colour: np.ndarray) -> np.ndarray:
@@ -129,13 +119,13 @@ def _is_darker(pixels: np.ndarray, colour: np.ndarray) -> np.ndarray:
 
 
 _MIN_COVER = 0.1  # fat and alveoli are mostly empty
-_READ_SIDE = 1024  # of the pieces that the thumbnail is made from
-_WIDEST_READ = 8192
+_READ_SIDE = 1024  # the thumbnail is assembled from regions of this side
+_MAX_READ_SIDE = 8192  # the largest region that one tile may be made from
 _PNG_HEADER = 33  # bytes
 
 
 class Slide(LargeImage):
-    """A whole slide, whose tiles are sRGB PNG files that state their microns a pixel."""
+    """A whole slide. Its tiles are sRGB PNG files that record their microns per pixel."""
 
     suffix = ".png"
     microns: float
@@ -152,24 +142,21 @@ class Slide(LargeImage):
         )
         span, stride = round(self._size * reduction), round(settings.step * reduction)
         self.grid = Grid(left, top, width, height, span, stride)
+        self.recipe = {"tile_size": self._size}
         self.min_cover = if_auto(settings.min_cover, _MIN_COVER)
         self.microns = reduction * (scan.microns or _MICRONS_AT_1X / (scan.objective or 1))
         self._use_profile = settings.dataset.use_metadata is not False
         self._background = "#" + properties.get("openslide.background-color", "ffffff")
         self._level, downsample = self._level_for(reduction)
         self._side = round(self._size * reduction / downsample)
-        if self.grid.places and self._side > _WIDEST_READ:
+        if self.grid.count and self._side > _MAX_READ_SIDE:
             raise LeftOutError(
                 f"a tile would be made from {self._side:,} pixels a side, over the limit of "
-                f"{_WIDEST_READ:,}. Lower tile_size, or cut at a finer scale"
+                f"{_MAX_READ_SIDE:,}. Lower tile_size, or cut at a finer scale"
             )
 
-    @property
-    def recipe(self) -> dict[str, Any]:
-        return {"tile_size": self._size}
-
-    def survey(self, pool: Executor) -> Image.Image:
-        """Makes the thumbnail in pieces. OpenSlide's reads a whole level, maybe the only one."""
+    def survey(self, pool: Executor) -> tuple[Image.Image, list[Note]]:
+        """Builds the thumbnail in regions, as `get_thumbnail` would load a whole level at once."""
         with _reading():
             profile = self._file.read_region((0, 0), 0, (1, 1)).info.get("icc_profile")
         self._to_srgb = srgb_transform(profile) if profile and self._use_profile else None
@@ -178,7 +165,7 @@ class Slide(LargeImage):
         level, downsample = self._level_for(1.5 * min(across, down))  # a little blur will do
         step = max(1, int(_READ_SIDE * downsample / max(across, down)))
 
-        def piece(corner: Position) -> Image.Image:
+        def region(corner: Position) -> Image.Image:
             x, y = corner
             width, height = min(step, thumbnail.width - x), min(step, thumbnail.height - y)
             position = grid.left + round(x * across), grid.top + round(y * down)
@@ -186,21 +173,23 @@ class Slide(LargeImage):
             return self._read(position, level, size).resize((width, height), Image.Resampling.BOX)
 
         corners = list(product(range(0, thumbnail.width, step), range(0, thumbnail.height, step)))
-        for corner, image in zip(corners, pool.map(piece, corners), strict=True):
+        for corner, image in zip(corners, pool.map(region, corners), strict=True):
             thumbnail.paste(image, corner)
         pixels = np.asarray(thumbnail)
-        self._glass = glass_colour(pixels)
-        self._worth_reading = may_hold_tissue(pixels, self._glass)
-        return thumbnail
+        self._glass = _glass_colour(pixels)
+        self._maybe_tissue = _is_darker(pixels, self._glass - _THUMBNAIL_MARGIN)
+        return thumbnail, []
 
     def tiles(self, positions: Sequence[Position]) -> Iterator[tuple[Position, bytes]]:
+        step = max(1, self._size // 56)  # the tissue fraction is measured on a subsample
         for position in positions:
             left, top, right, bottom = self.grid.box(position, self.grid.thumbnail_size)
-            if self.min_cover and not self._worth_reading[top : bottom + 1, left : right + 1].any():
+            if self.min_cover and not self._maybe_tissue[top : bottom + 1, left : right + 1].any():
                 continue
             image = self._read(position, self._level, (self._side, self._side))
             image = image.resize((self._size, self._size), Image.Resampling.LANCZOS)
-            if cover(np.asarray(image), self._glass) >= self.min_cover:
+            is_tissue = _is_darker(np.asarray(image)[::step, ::step], self._glass - _TISSUE_MARGIN)
+            if is_tissue.mean() >= self.min_cover:
                 image = self._to_srgb.apply(image) if self._to_srgb else image
                 yield position, _as_png(np.asarray(image), self.microns)
 
@@ -208,7 +197,7 @@ class Slide(LargeImage):
         self._file.close()
 
     def _level_for(self, reduction: float) -> tuple[int, float]:
-        """The best level and its downsample. Levels have whole pixels, so 4 may be 4.0003."""
+        """The best pyramid level and its downsampling factor, which may be 4.0003 for 4."""
         level = self._file.get_best_level_for_downsample(1.01 * reduction)
         return level, self._file.level_downsamples[level]
 
@@ -221,9 +210,9 @@ class Slide(LargeImage):
 
 
 def _as_png(pixels: np.ndarray, microns: float) -> bytes:
-    """A PNG file with the scale as text, which so goes wherever the tile is copied."""
+    """Encodes a PNG with the scale in a text chunk, so that copies of the tile keep it."""
     options = imagecodecs.PNG
-    # Tissue has no repeats to look for, so not looking is four times as fast, and as small.
+    # Tissue has no repeated strings, so Huffman-only coding is as small and four times as fast.
     png = imagecodecs.png_encode(
         pixels, level=1, strategy=options.STRATEGY.HUFFMAN_ONLY, filter=options.FILTER.PAETH
     )

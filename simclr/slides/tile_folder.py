@@ -1,8 +1,9 @@
-"""The folder that `tile` writes. Its paths are relative, so that it can be moved.
+"""The output folder of the tile command. It holds only relative paths, so it can be moved.
 
-tiles.csv, tiling.json     the list; the settings, and the digest of the list as it was written
-tiles/NAME/X_Y.png         with record.json. NAME is hidden until its last tile is there
-previews/, thumbnails/     NAME.jpg, with and without the tiles marked
+tiles.csv                 the list of tiles
+tiling.json               the settings, and a digest of the list to detect later edits
+tiles/NAME/X_Y.png        with a record.json; NAME stays in .unfinished/ until it is complete
+previews/, thumbnails/    NAME.jpg, with and without the kept tiles outlined
 """
 
 import hashlib
@@ -20,7 +21,7 @@ from simclr.io.errors import UserError
 from simclr.io.files import read_text, remove_drafts, unwritable, write_csv, write_json
 from simclr.slides.grid import Grid, Position
 
-MARK = "tiling.json"
+STATE_FILE = "tiling.json"
 _FORMAT = 2
 _RECORD = "record.json"
 _TILE = re.compile(r"(-?\d+)_(-?\d+)\.(png|tif)")
@@ -30,23 +31,20 @@ class TileRecord(NamedTuple):
     """How one slide or scene is cut, as its record.json holds it."""
 
     grid: Grid
-    place: dict[str, Any] | None  # only a scene has one
-    suffix: str  # of its tiles
-    recipe: dict[str, Any]  # all else that decides the tiles
-    tiles: int | None = None  # how many, once they are all cut
+    place: dict[str, Any] | None  # a scene's georeference
+    suffix: str  # of its tile files
+    recipe: dict[str, Any]  # whatever else determines the tiles
+    tiles: int | None = None  # the number of tiles, once all are written
 
 
 class TileFolder:
     """The paths, the state and the lock of a folder of tiles."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.listing, self.mark = path, path / "tiles.csv", path / MARK
+        self.path, self.listing, self.state_file = path, path / "tiles.csv", path / STATE_FILE
         self.previews, self._thumbnails = path / "previews", path / "thumbnails"
         self._tiles, self._unfinished = path / "tiles", path / ".unfinished"
-
-    @property
-    def own_paths(self) -> tuple[Path, ...]:
-        return self.listing, self.mark, self.previews, self._thumbnails, self._tiles
+        self.outputs = (self.listing, self._tiles, self.previews, self._thumbnails)
 
     def tiles(self, name: str) -> Path:
         return self._tiles / name
@@ -64,17 +62,21 @@ class TileFolder:
         """The names of the slides and scenes that are finished."""
         return sorted(path.parent.name for path in self._tiles.glob(f"*/{_RECORD}"))
 
+    def is_cut(self, name: str) -> bool:
+        record = read_record(self.tiles(name))
+        return record is not None and record.tiles == len(positions_in(self.tiles(name)))
+
     def state(self) -> dict[str, Any]:
-        state = _read_json(self.mark) if self.mark.exists() else {"format": _FORMAT}
+        state = _read_json(self.state_file) if self.state_file.exists() else {"format": _FORMAT}
         if state.get("format") not in range(1, _FORMAT + 1):
             raise UserError(f"{self.path} was written by a newer release. Upgrade this package.")
         return state
 
-    def note(self, **changes: Any) -> None:
-        write_json(self.mark, self.state() | changes)
+    def update_state(self, **changes: Any) -> None:
+        write_json(self.state_file, self.state() | changes)
 
     @contextmanager
-    def locked_run_dir(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         lock = FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -92,12 +94,12 @@ class TileFolder:
         finally:
             lock.release()
 
-    def refuse_others_files(self) -> None:
-        """Refuses a folder with files that cutting would write over."""
+    def check_no_foreign_files(self) -> None:
+        """Rejects a folder in which the command would overwrite files that it did not write."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a folder.")
-        for path in (self.listing, self._tiles, self.previews, self._thumbnails):
-            if path.exists() and not self.mark.exists():
+        for path in self.outputs:
+            if path.exists() and not self.state_file.exists():
                 raise UserError(f"{path} already exists. Choose another --out, or remove it first.")
         if self.listing.exists() and self.state().get("list") not in (None, self._digest()):
             raise UserError(
@@ -106,9 +108,9 @@ class TileFolder:
             )
 
     def write_list(self, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        self.note(list=None)  # so that a kill in between is not taken for a change
+        self.update_state(list=None)  # or an interrupted write would look like an edit
         write_csv(self.listing, header, rows)
-        self.note(list=self._digest())
+        self.update_state(list=self._digest())
 
     def _digest(self) -> str:
         with self.listing.open("rb") as file:
@@ -116,9 +118,9 @@ class TileFolder:
 
 
 def tile_side(tile: str) -> int | None:
-    """A tile's side in its slide's full-size pixels, if the file lies in a tile folder."""
+    """A tile's side in its slide's full-resolution pixels, or None outside a tile folder."""
     tiles = Path(tile).absolute().parent
-    record = read_record(tiles) if TileFolder(tiles.parent.parent).mark.is_file() else None
+    record = read_record(tiles) if TileFolder(tiles.parent.parent).state_file.is_file() else None
     return record.grid.span if record else None
 
 

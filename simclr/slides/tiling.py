@@ -1,107 +1,80 @@
-"""Cuts one slide or scene, in threads: the libraries decode and encode outside Python's lock."""
+"""Cuts one slide or scene into tiles. Threads suffice, since the libraries release the GIL."""
 
-import hashlib
-import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from simclr.io.files import atomic, open_regular, remove_drafts, unwritable
-from simclr.slides.grid import Grid, Position
-from simclr.slides.large_image import LargeImage, LeftOutError
-from simclr.slides.tile_folder import (
-    TileFolder,
-    TileRecord,
-    positions_in,
-    read_record,
-    tile_name,
-    write_record,
-)
+from simclr.config.fields import if_auto
+from simclr.io.console import Note
+from simclr.io.files import atomic, remove_drafts, unwritable
+from simclr.io.processes import usable_cores
+from simclr.slides.discovery import SourceFile, open_large_image
+from simclr.slides.grid import Position
+from simclr.slides.large_image import LeftOutError
+from simclr.slides.settings import TileSettings
+from simclr.slides.tile_folder import TileFolder, TileRecord, positions_in, tile_name, write_record
 
-_SAMPLES, _SAMPLE_BYTES = 32, 2**14
-_MARK_COLOUR = (0, 200, 60)
-
-
-def content_stamp(path: str) -> str:
-    """A digest of a file's size and of samples of it, since a whole slide takes long to read."""
-    with open_regular(path) as file:
-        size = file.seek(0, os.SEEK_END)
-        digest = hashlib.blake2b(str(size).encode(), digest_size=8)
-        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-            file.seek(start)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
-
-
-def is_cut(tiles: Path) -> bool:
-    record = read_record(tiles)
-    return record is not None and record.tiles == len(positions_in(tiles))
+_MAX_THREADS = 16
+_OUTLINE_COLOUR = (0, 200, 60)  # of the kept tiles in a preview
 
 
 def cut(
-    image: LargeImage,
-    name: str,
+    source: SourceFile,
     record: TileRecord,
+    settings: TileSettings,
     folder: TileFolder,
-    threads: int,
     advance: Callable[[int], None],
-) -> None:
-    """Writes one file's tiles, thumbnail and preview. Tiles that an earlier run left are kept."""
-    draft, pool = folder.draft(name), ThreadPoolExecutor(threads)
+) -> list[Note]:
+    """Writes one file's tiles, thumbnail and preview, keeping any tiles from an earlier run."""
+    draft, finished = folder.draft(source.name), folder.tiles(source.name)
+    image = open_large_image(source.paths, settings)
+    threads = if_auto(settings.dataset.num_workers, min(_MAX_THREADS, usable_cores()))
+    pool = ThreadPoolExecutor(threads or 1)
 
-    def cut_batch(batch: tuple[range, range]) -> int:
-        positions = [(x, y) for y in batch[1] for x in batch[0]]
+    def cut_batch(positions: list[Position]) -> int:
         missing = [at for at in positions if not (draft / tile_name(at, image.suffix)).exists()]
         for position, content in image.tiles(missing):
             file = tile_name(position, image.suffix)
-            # Unlike `atomic`, this does not wait for the disk, which would take most of the time.
+            # `atomic` would also sync each tile to disk, which would take most of the time.
             (partial := draft / f".{file}.partial").write_bytes(content)
             partial.replace(draft / file)
         return len(positions)
 
     try:
-        try:
-            _open_draft(draft, folder.tiles(name), record)
-            thumbnail = image.survey(pool)
-            for count in pool.map(cut_batch, image.grid.batches(image.batch_width)):
-                advance(count)
-        finally:
-            pool.shutdown(cancel_futures=True)
-        positions = positions_in(draft)
-        _save(thumbnail, folder.thumbnail(name))
-        _save(_marked(thumbnail, image.grid, positions), folder.preview(name))
+        draft.parent.mkdir(exist_ok=True)
+        if finished.exists():  # some of its tiles have been deleted
+            finished.rename(draft)
+        write_record(draft, record)
+        remove_drafts(draft)
+        thumbnail, notes = image.survey(pool)
+        for count in pool.map(cut_batch, image.grid.batches(image.batch_width)):
+            advance(count)
+        _save(thumbnail, folder.thumbnail(source.name))
+        positions, pen = positions_in(draft), ImageDraw.Draw(thumbnail)
+        for position in positions:
+            pen.rectangle(image.grid.box(position, thumbnail.size), outline=_OUTLINE_COLOUR)
+        _save(thumbnail, folder.preview(source.name))
         if not positions:
             raise LeftOutError(
                 f"no tile has {image.min_cover:.0%} of tissue or data; see "
-                f"{folder.preview(name)}. Lower min_cover to keep more"
+                f"{folder.preview(source.name)}. Lower min_cover to keep more"
             )
         write_record(draft, record._replace(tiles=len(positions)))
-        folder.tiles(name).parent.mkdir(exist_ok=True)
-        draft.rename(folder.tiles(name))
+        finished.parent.mkdir(exist_ok=True)
+        draft.rename(finished)
     except LeftOutError:
+        pool.shutdown(cancel_futures=True)  # or its threads could write into the folder again
         shutil.rmtree(draft)
         raise
     except OSError as error:
         raise unwritable(draft, error) from error
-
-
-def _open_draft(draft: Path, finished: Path, record: TileRecord) -> None:
-    draft.parent.mkdir(exist_ok=True)
-    if finished.exists():  # but some of its tiles have gone
-        finished.rename(draft)
-    write_record(draft, record)
-    remove_drafts(draft)
-
-
-def _marked(thumbnail: Image.Image, grid: Grid, positions: Sequence[Position]) -> Image.Image:
-    marked = thumbnail.copy()
-    pen = ImageDraw.Draw(marked)
-    for position in positions:
-        pen.rectangle(grid.box(position, marked.size), outline=_MARK_COLOUR)
-    return marked
+    finally:
+        pool.shutdown(cancel_futures=True)
+        image.close()
+    return notes
 
 
 def _save(image: Image.Image, path: Path) -> None:

@@ -9,7 +9,7 @@ from PIL import Image
 from support import call
 
 from simclr.io.errors import UserError
-from simclr.slides.heatmap import legend_for
+from simclr.slides.heatmap import Legend
 from simclr.slides.maps import Maps
 
 TURNED = rasterio.Affine(8, 6, 500_000, 6, -8, 4_600_000)
@@ -58,7 +58,7 @@ def test_several_labels_get_a_band_each_and_a_tile_without_one_no_colour():
     with rasterio.open("maps/a.tif") as raster:
         assert raster.descriptions == ("road", "water")
         assert np.array_equal(raster.read()[:, 0].T, scores)
-    painted, bare = legend_for(scores, ["road", "water"], True).colours(scores)[:, 3]
+    painted, bare = Legend(scores, ["road", "water"], True).colours(scores)[:, 3]
     assert painted > 0 == bare
 
 
