@@ -1,66 +1,13 @@
-"""The commands as Python calls. Each imports its work late, so that --help need not wait.
+"""SHIM: each function moves to the file of its command."""
 
-`data` is what `--data` takes, or an array, a Dataset, an (images, labels) pair, or a dict of
-those by split. Further keywords are settings, with a section given as a dict. The probes and
-`extract_features` also take a module in place of `ckpt`.
-"""
-
-import os
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Call, Sequence
+from typing import TYPE_CHECKING, Any
 
-from feature_eval.core.call import Call
+from feature_eval.core.call import Call, Location
 
 if TYPE_CHECKING:
     import torch
-
-    from feature_eval.core.classifier import Classifier
-
-Location = str | os.PathLike[str]
-Encoder: TypeAlias = "Location | torch.nn.Module"
-
-
-def extract_features(
-    ckpt: Encoder, data: Any = None, *, out: Location | None = None, **settings: Any
-) -> dict[str, dict[str, Any]]:
-    """Writes the feature files, and returns their contents by split."""
-    from feature_eval.commands.extract import extract
-
-    return extract(Call.from_python(ckpt, data, out, settings))
-
-
-def linear_probe(
-    ckpt: "Encoder | Sequence[Encoder] | None" = None,
-    data: Any = None,
-    *,
-    train_features: Location | None = None,
-    test_features: Location | None = None,
-    out: Location | None = None,
-    **settings: Any,
-) -> dict[str, Any]:
-    """Fits a linear head on frozen features, and returns what results.json holds."""
-    from feature_eval.commands.probe import linear
-
-    call = Call.from_python(ckpt, data, out, settings)
-    return linear(call, _path(train_features), _path(test_features))
-
-
-def knn_probe(
-    ckpt: "Encoder | Sequence[Encoder] | None" = None,
-    data: Any = None,
-    *,
-    train_features: Location | None = None,
-    test_features: Location | None = None,
-    out: Location | None = None,
-    **settings: Any,
-) -> dict[str, Any]:
-    """Lets the nearest training images vote, and returns what results.json holds."""
-    from feature_eval.commands.probe import knn
-
-    call = Call.from_python(ckpt, data, out, settings)
-    return knn(call, _path(train_features), _path(test_features))
 
 
 def fine_tune(
@@ -122,18 +69,3 @@ def distill_classifier(
 
     call = Call.from_python(ckpt, data, out, settings).with_unlabeled(unlabeled)
     return distill(call, resume, started)
-
-
-def load_classifier(folder: Location, **preprocessing: Any) -> "Classifier":
-    """Opens the classifier that a probe, a fine-tune, a fit or a distillation saved.
-
-    Keywords such as `uint16_range` replace its preprocessing, as for `simclr.load_encoder`.
-    """
-    from feature_eval.core.classifier import Classifier
-    from simclr.models.loading import preprocessing_settings
-
-    return Classifier.load(folder, preprocessing_settings(preprocessing))
-
-
-def _path(location: Location | None) -> Path | None:
-    return None if location is None else Path(location)

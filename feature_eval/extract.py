@@ -1,24 +1,95 @@
-"""Write an encoder's features of each split as files."""
+"""Write an encoder's features to files, one for each split."""
 
-import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from feature_eval.core.call import Call, encoder_parser
-from simclr.io.command import run_command
-
-__all__: list[str] = []
-
-
-def _main(argv: Sequence[str] | None = None) -> int:
-    return run_command(encoder_parser("extract", __doc__), _run, argv)
+from feature_eval.core.call import RUN_DATA_HELP, Call, Encoder, Location
+from simclr.io.command import CKPT_HELP, new_parser, run_command
+from simclr.io.console import say
 
 
-def _run(given: argparse.Namespace) -> None:
-    from feature_eval.commands.extract import extract
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = new_parser("python -m feature_eval.extract", __doc__)
+    parser.add_argument("--ckpt", required=True, help=CKPT_HELP)
+    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
+    parser.add_argument("--out", metavar="DIR", help="default: eval/extract in the run folder")
+    return run_command(parser, lambda given: _run(Call.from_command_line(given)), argv)
 
-    extract(Call.from_command_line(given))
+
+def extract_features(
+    ckpt: Encoder, data: Any = None, *, out: Location | None = None, **settings: Any
+) -> dict[str, dict[str, Any]]:
+    """Embeds every image with a frozen encoder, and writes the features of each split to a file.
+
+    Args:
+        ckpt: A run folder, a weights file, `hf:NAME`, `timm:NAME` or a `torch.nn.Module`.
+        data: The images, as for `linear_probe`. They need no labels.
+        out: The output folder. The default is a new one under `eval/` in the run's folder.
+        **settings: The command's settings, such as `format="npy"`.
+
+    Returns:
+        For each split, a dict with `features` [N, D], `targets`, `paths`, `classes` and what a
+        probe needs to detect leaks. Data without splits has the single split `all`.
+
+    Example:
+        >>> feature_eval.extract_features("runs/x", "new_images")["all"]["features"].shape
+    """
+    return _run(Call.from_python(ckpt, data, out, settings))
+
+
+def _run(call: Call) -> dict[str, dict[str, Any]]:
+    import numpy as np
+
+    from feature_eval.core import feature_writers
+    from feature_eval.core.bag_files import bag_writers
+    from feature_eval.core.features import EncoderFeatures
+    from feature_eval.core.inputs import (
+        choose_source,
+        frozen_world,
+        labels_for,
+        open_encoder,
+        open_inputs,
+    )
+    from feature_eval.core.settings import ExtractSettings
+    from feature_eval.core.tasks import TASKS
+    from simclr.io.files import unused_path
+
+    # 1. Open the encoder and the images. No test split is made unless the run or the user has one.
+    settings = call.settings(ExtractSettings)
+    encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+    source = choose_source(call, settings.dataset, [encoder])
+    if not source.recorded_splits.recorded_test and "dataset.test_size" not in call.layer:
+        source = source.unsplit()
+    with frozen_world(call, settings) as world:
+        labels = labels_for(settings.task, source.settings)
+        # Channels that are new to the encoder need a value range, which these images supply.
+        has_new_bands = any(each.is_unscaled for each in encoder.weights.members())
+        inputs = open_inputs([encoder], source, labels, world.device, may_adapt_input=has_new_bands)
+        (encoder,), images, splits = inputs.encoders, inputs.images, inputs.images.splits.named()
+        if not images.manifest.splits and len(splits) == 1:
+            splits = {"all": images.splits.train}
+        is_numeric = not images.classes and np.isfinite(images.targets).any()
+        task, targets = TASKS["regression" if is_numeric else settings.task].from_images(images)
+
+        # 2. List the files to write, and refuse to overwrite them before any work is done.
+        folder = call.out or unused_path(encoder.default_out("extract"))
+        if settings.format in ("pt", "npy"):
+            writers = feature_writers.split_writers(settings.format, folder, splits, task)
+        else:
+            writers = bag_writers(settings.format, folder, images.manifest, splits, task, targets)
+        world.on_rank_zero(lambda: feature_writers.refuse_finished(folder, writers))
+
+        # 3. Embed each split, and write the files.
+        features = EncoderFeatures(encoder.weights, images, world, settings.dataset)
+        contents = feature_writers.embed_splits(features, encoder, splits, task, targets)
+        world.on_rank_zero(lambda: feature_writers.write_files(writers, contents))
+    for split, content in contents.items():
+        count, width = content["features"].shape
+        path = folder / f"{split}.{settings.format}"
+        say(f"{path if path in writers else f'{folder} ({split})'}: {count:,} x {width:,}")
+    return contents
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(main())

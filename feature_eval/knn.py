@@ -1,24 +1,71 @@
 """Score frozen features by a weighted vote of each test image's nearest training images."""
 
-import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from feature_eval.core.call import Call, probe_parser
-from simclr.io.command import run_command
-
-__all__: list[str] = []
-
-
-def _main(argv: Sequence[str] | None = None) -> int:
-    return run_command(probe_parser("knn", __doc__), _run, argv)
+from feature_eval.core.call import FEATURES_HELP, RUN_DATA_HELP, Call, Encoders, Location
+from simclr.io.command import CKPT_HELP, new_parser, run_command
 
 
-def _run(given: argparse.Namespace) -> None:
-    from feature_eval.commands.probe import knn
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = new_parser("python -m feature_eval.knn", __doc__)
+    parser.add_argument("--ckpt", nargs="+", action="extend", help=f"{CKPT_HELP}; or several")
+    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
+    parser.add_argument("--out", metavar="DIR", help="default: eval/knn in the run folder")
+    parser.add_argument("--train-features", metavar="FILE", help=FEATURES_HELP)
+    parser.add_argument("--test-features", metavar="FILE", help=FEATURES_HELP)
+    return run_command(parser, lambda given: _run(Call.from_command_line(given)), argv)
 
-    knn(Call.from_command_line(given), given.train_features, given.test_features)
+
+def knn_probe(
+    ckpt: Encoders = None,
+    data: Any = None,
+    *,
+    train_features: Location | None = None,
+    test_features: Location | None = None,
+    out: Location | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Scores an encoder's frozen features with a weighted k-nearest-neighbour vote.
+
+    `k` is selected on held-out training labels. No classifier is saved.
+
+    Args:
+        ckpt: An encoder, or a list of encoders to compare, as for `linear_probe`.
+        data: Labelled images, as for `linear_probe`.
+        train_features: A .pt, .npz or .npy file of training features, in place of `ckpt`.
+        test_features: The file of test features that goes with `train_features`.
+        out: The output folder. The default is a new one under `eval/` in the run's folder.
+        **settings: The command's settings, such as `k` and `temperature`.
+
+    Returns:
+        The content of results.json, as for `linear_probe`, with the score of each k as well.
+
+    Example:
+        >>> feature_eval.knn_probe("runs/x", "labelled", k=[5, 20])["top1_by_k"]
+    """
+    return _run(Call.from_python(ckpt, data, out, settings, train_features, test_features))
+
+
+def _run(call: Call) -> dict[str, Any]:
+    from feature_eval.core.settings import KnnSettings
+    from feature_eval.probing.job import ProbeJob, probe_world
+    from feature_eval.probing.protocol import run_probe
+
+    settings = call.settings(KnnSettings)
+    call.check_probe_inputs(settings)
+    with probe_world(call, settings) as world:
+        # 1. Open the encoders and the labelled images, with leaks removed from the splits.
+        job = ProbeJob.open("knn", call, settings, world)
+        # 2. Embed the images, select k, and score the test split. Do the same for each baseline.
+        probes = [
+            run_probe(features, data, settings, world, baselines)
+            for features, data, baselines in job.feature_sets()
+        ]
+        # 3. Print the scores, and save them.
+        return world.on_rank_zero(lambda: job.report("kNN", probes, job.new_folders()))
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(main())

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from feature_eval.core.feature_files import Contents, Writers
+from feature_eval.core.feature_writers import Contents, Writers
 from feature_eval.core.groups import (
     check_one_label_each,
     check_undivided,

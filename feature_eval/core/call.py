@@ -1,8 +1,8 @@
-"""Call: what a command line or a Python call was given. Imports nothing heavy."""
+"""Call: the arguments of a command, from the command line or from Python. Imports no torch."""
 
 import argparse
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -13,13 +13,18 @@ from simclr.io.errors import UserError
 if TYPE_CHECKING:
     from torch import nn
 
-    from feature_eval.core.settings import TaskSettings
+    from feature_eval.core.settings import ProbeSettings, TaskSettings
     from simclr.config.dataset import DatasetSettings
     from simclr.config.fields import Section
     from simclr.config.layers import Layer
 
 S = TypeVar("S", bound="Section")
+Location = str | os.PathLike[str]
+Encoder: TypeAlias = "Location | nn.Module"
+Encoders: TypeAlias = "Encoder | Sequence[Encoder] | None"
 Ckpt: TypeAlias = "str | nn.Module"
+RUN_DATA_HELP = f"{DATA_HELP} (default: the run's own)"
+FEATURES_HELP = "a .pt, .npz or .npy file of features, in place of --ckpt"
 
 
 @dataclass(frozen=True)
@@ -27,24 +32,29 @@ class Call:
     """The encoders, settings, data and output that a command is to work with."""
 
     ckpts: list[Ckpt]
-    layer: "Layer"  # the settings that were named
-    python_data: Any  # images that came as objects
+    layer: "Layer"  # the settings that the user gave
+    python_data: Any  # images that were given as Python objects
     out: Path | None
+    train_features: Path | None = None
+    test_features: Path | None = None
 
     @classmethod
-    def from_python(cls, ckpt: Any, data: Any, out: Any, settings: Mapping[str, Any]) -> "Call":
+    def from_python(
+        cls, ckpt: Any, data: Any, out: Any, settings: Mapping[str, Any], *feature_files: Any
+    ) -> "Call":
         from simclr.config.layers import from_python
 
-        return cls._of(ckpt, data, out, from_python(settings))
+        return cls._of(ckpt, data, from_python(settings), out, *feature_files)
 
     @classmethod
     def from_command_line(cls, given: argparse.Namespace) -> "Call":
         from simclr.config.layers import from_arguments
 
-        return cls._of(given.ckpt, given.data, given.out, from_arguments(given.settings))
+        paths = map(vars(given).get, ("out", "train_features", "test_features"))
+        return cls._of(given.ckpt, given.data, from_arguments(given.settings), *paths)
 
     @classmethod
-    def _of(cls, ckpt: Any, data: Any, out: Any, layer: "Layer") -> "Call":
+    def _of(cls, ckpt: Any, data: Any, layer: "Layer", *paths: Any) -> "Call":
         from simclr.config.layers import from_data, from_python
 
         if _names_sources(data):
@@ -52,8 +62,8 @@ class Call:
             layer = layer | (from_python({"dataset.more_sources": more}) if more else {})
         data_layer, python_data = from_data(data)
         ckpts = [] if ckpt is None else ckpt if isinstance(ckpt, list | tuple) else [ckpt]
-        folder = Path(out).expanduser() if out else None
-        return cls(list(map(_as_ckpt, ckpts)), layer | data_layer, python_data, folder)
+        expanded = (Path(path).expanduser() if path else None for path in paths)
+        return cls(list(map(_as_ckpt, ckpts)), layer | data_layer, python_data, *expanded)
 
     def with_unlabeled(self, images: Any) -> "Call":
         from simclr.config.layers import from_data
@@ -69,7 +79,7 @@ class Call:
         return replace(self, layer=layer, python_data=data)
 
     def with_sources_of(self, dataset: "DatasetSettings") -> "Call":
-        """The call with a resumed run's images, where it names none."""
+        """Fills in the image sources of a resumed run, unless the call names its own."""
         from simclr.config.layers import from_python
 
         stated = {f"dataset.{key}": getattr(dataset, key) for key in ("source", "unlabeled")}
@@ -83,9 +93,20 @@ class Call:
     def named_task(self, settings: "TaskSettings") -> str | None:
         return settings.task if "task" in self.layer else None
 
+    def check_probe_inputs(self, settings: "ProbeSettings", needs_train: bool = True) -> None:
+        """Checks that the call has either encoders or feature files."""
+        train, test = self.train_features, self.test_features
+        has_files = bool(test and (train or not needs_train))
+        if bool(self.ckpts) == bool(train or test) or not (self.ckpts or has_files):
+            raise UserError("give either --ckpt, or both --train-features and --test-features.")
+        if has_files and (settings.input_sizes or "dataset.source" in self.layer):
+            raise UserError(
+                "feature files hold no images. Drop --data and input_sizes, or use --ckpt."
+            )
+
 
 def _names_sources(data: Any) -> bool:
-    """Whether it is a list of sources, and not one of images."""
+    """Whether `data` is a list of folders or tables, as opposed to a list of images."""
     from simclr.manifest import IMAGE_SUFFIXES
 
     return (
@@ -108,27 +129,9 @@ def _as_ckpt(given: Any) -> Ckpt:
     return given
 
 
-def encoder_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+def encoder_parser(name: str, description: str | None) -> argparse.ArgumentParser:  # SHIM
     parser = new_parser(f"python -m feature_eval.{name}", description)
     parser.add_argument("--ckpt", required=True, help=CKPT_HELP)
-    _add_data_and_out(parser, name)
-    return parser
-
-
-def probe_parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    parser = new_parser(f"python -m feature_eval.{name}", description)
-    parser.add_argument("--ckpt", nargs="+", action="extend", help=f"{CKPT_HELP}; or several")
-    _add_data_and_out(parser, name)
-    for split in ("train", "test"):
-        parser.add_argument(
-            f"--{split}-features",
-            type=Path,
-            metavar="FILE",
-            help="a .pt, .npz or .npy file of features, in place of --ckpt",
-        )
-    return parser
-
-
-def _add_data_and_out(parser: argparse.ArgumentParser, name: str) -> None:
-    parser.add_argument("--data", metavar="SOURCE", help=f"{DATA_HELP} (default: the run's own)")
+    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
     parser.add_argument("--out", metavar="DIR", help=f"default: eval/{name} in the run folder")
+    return parser

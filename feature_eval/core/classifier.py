@@ -1,4 +1,4 @@
-"""Classifier: encoders and a head, which predict, save, load and export as one."""
+"""Classifier: an encoder and a head that predict, save, load and export together."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from simclr.io.fingerprints import fingerprint
 from simclr.io.run_folder import RunFolder
 from simclr.io.tensor_files import save_tensors
 from simclr.models.encoder import Encoder, embed_readable
-from simclr.models.loading import adjusted
+from simclr.models.loading import adjusted, preprocessing_settings
 from simclr.models.state_dict import with_shared_copies
 from simclr.models.weights import Weights
 
@@ -32,16 +32,24 @@ OK, UNFAMILIAR, UNREADABLE = "ok", "unfamiliar", "unreadable"
 
 @dataclass(frozen=True, repr=False)
 class Classifier:
-    """What a probe, a fine-tune, a fit or a student saves. Several threads may share one."""
+    """An encoder with a linear head, as `linear`, `finetune`, `fit` and `distill` save it.
+
+    Open one with `load_classifier`. It preprocesses images as it did in training, and several
+    threads may share it. A model for `task=regression` is a Classifier without classes.
+
+    Example:
+        >>> classifier = feature_eval.load_classifier("runs/fit")
+        >>> classifier.predict("new_images/a.jpg")[0]["class"]
+    """
 
     weights: Weights
     head: Head
-    novelty: Novelty | None = None  # a regressor has none, nor has one from an earlier release
-    scored_head: Head | None = None  # as it was before it was fitted on its test labels too
+    novelty: Novelty | None = None  # None for regression, and in files from earlier releases
+    scored_head: Head | None = None  # the head before `fit` refitted it with the test labels
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], dataset: DatasetSettings) -> Self:
-        """Opens a saved one. Any preprocessing that `dataset` states replaces its own."""
+        """Opens a saved classifier. Any preprocessing that `dataset` sets replaces its own."""
         name = os.fspath(folder)
         path, content = read_model_file(name)
         head = Head.from_content(content, name)
@@ -59,13 +67,13 @@ class Classifier:
         return weights.to_content() | self.beside_weights()
 
     def beside_weights(self) -> dict[str, Any]:
-        """What a model.pt holds beyond an encoder.pt."""
+        """The entries that a model.pt has in addition to those of an encoder.pt."""
         novelty = self.novelty.to_content() if self.novelty else {}
         scored = {"scored": self.scored_head.to_content()} if self.scored_head else {}
         return self.head.to_content() | novelty | scored
 
     def as_scored(self) -> Self:
-        """The classifier that its test images can judge."""
+        """The classifier as it was scored, with a head that has not seen the test labels."""
         return replace(self, head=self.scored_head or self.head, scored_head=None)
 
     def digest(self) -> str:
@@ -94,15 +102,26 @@ class Classifier:
 
     @property
     def classes(self) -> list[str]:
-        """The names, in the order of the outputs. Regression has none."""
+        """The class names, in the order of the outputs. The list is empty for regression."""
         return list(self.head.task.classes)
 
     @cached_property
     def encoder(self) -> Encoder:
+        """The encoder without the head, as `simclr.load_encoder` returns it."""
         return Encoder(self.weights)
 
     def probabilities(self, images: Any) -> Tensor:
-        """[N, classes], for a folder, or one or many paths, PIL images or arrays."""
+        """Computes the probability of each class for each image.
+
+        Args:
+            images: A folder, or one or many paths, PIL images or arrays.
+
+        Returns:
+            A tensor [N, len(classes)]. With `task=multilabel`, a row need not sum to 1.
+
+        Example:
+            >>> classifier.probabilities(["a.jpg", "b.jpg"]).argmax(dim=1)
+        """
         if not self.classes:
             raise UserError("this model regresses a value. Call predict, and read `value`.")
         return self.head.task.activate(self.head(self.encoder.embed(images)))
@@ -110,7 +129,22 @@ class Classifier:
     def predict(
         self, images: Any, *, top_k: int = 1, all_scores: bool = False
     ) -> list[dict[str, Any]]:
-        """A dict for each image, with the columns that the command `predict` writes."""
+        """Labels images, as the command `predict` does.
+
+        Args:
+            images: A folder, or one or many paths, PIL images or arrays.
+            top_k: The number of classes to give for each image, the likeliest first.
+            all_scores: Whether to add each class's probability, as `score_NAME`.
+
+        Returns:
+            A dict for each image, with `path`, `class`, `confidence`, `status` and `novelty`.
+            For regression, `value` replaces the class and its confidence. `status` is `ok`,
+            `unfamiliar` or `unreadable`, and an unreadable image has None for its answers.
+
+        Example:
+            >>> for row in classifier.predict("new_images", top_k=2):
+            ...     print(row["path"], row["class"], row["class_2"], row["status"])
+        """
         if top_k < 1:
             raise UserError(f"top_k is {top_k}. Give 1 or more.")
         features, names, errors = embed_readable(self.encoder, images)
@@ -124,14 +158,31 @@ class Classifier:
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def novelties(self, features: Tensor, outputs: Tensor) -> np.ndarray:
-        """Each image's novelty, or NaN if this classifier cannot tell."""
+        """Each image's novelty, or NaN if this classifier has no novelty detector."""
         if not self.novelty:
             return np.full(len(features), np.nan)
         return self.novelty(features, self.head.task.confidence(outputs)).double().numpy()
 
 
+def load_classifier(folder: str | os.PathLike[str], **preprocessing: Any) -> Classifier:
+    """Opens the classifier that `linear`, `finetune`, `fit` or `distill` saved.
+
+    Args:
+        folder: That command's output folder, or the model.pt in it.
+        **preprocessing: Settings such as `uint16_range`, which replace the saved ones. They are
+            the keywords of `simclr.load_encoder`.
+
+    Returns:
+        A `Classifier`.
+
+    Example:
+        >>> feature_eval.load_classifier("runs/x/eval/linear").predict("new_images")
+    """
+    return Classifier.load(folder, preprocessing_settings(preprocessing))
+
+
 class OnnxHead(nn.Module):
-    """Maps features to probabilities or values. A head for groups takes them as one group."""
+    """Maps features to probabilities or values. A head for groups pools the whole batch."""
 
     def __init__(self, head: Head, novelty: Novelty | None) -> None:
         super().__init__()
@@ -150,7 +201,7 @@ class OnnxHead(nn.Module):
 
 
 def with_gaps(columns: Columns, is_readable: np.ndarray) -> Columns:
-    """Columns of the readable images, with None for each of the others."""
+    """Expands columns that cover the readable images, with None for each unreadable one."""
 
     def spread(values: list[Any]) -> list[Any]:
         remaining = iter(values)
@@ -160,7 +211,7 @@ def with_gaps(columns: Columns, is_readable: np.ndarray) -> Columns:
 
 
 def status_columns(novelties: np.ndarray, is_readable: np.ndarray) -> Columns:
-    """`status` and `novelty`, given the novelties of the readable images."""
+    """The columns `status` and `novelty`, given the novelties of the readable images."""
     statuses = np.full(len(is_readable), UNREADABLE, object)
     statuses[is_readable] = np.where(novelties > 1, UNFAMILIAR, OK)
     known = [None if np.isnan(each) else round(each, 4) for each in novelties.tolist()]

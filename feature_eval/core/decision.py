@@ -14,6 +14,7 @@ from feature_eval.core.eval_data import EvalData, Folds
 from feature_eval.core.head import Head
 from feature_eval.core.result import Result
 from feature_eval.core.settings import DecisionSettings
+from feature_eval.core.tasks.intervals import tolerance_factor
 from simclr.io.console import some
 from simclr.io.errors import UserError
 
@@ -76,13 +77,13 @@ def margins_of(logits: Tensor, target: int) -> np.ndarray:
 def _lower_limit(margins: np.ndarray, count: int, recall: float) -> float:
     """What a share `recall` of new margins exceed, but for _RISK. `count` are independent."""
     from scipy.optimize import brentq
-    from scipy.stats import beta, nct, norm
+    from scipy.stats import beta
 
     if count >= _needed(recall):
         # The share of all margins that lies below the k-th lowest of ours has a beta distribution.
         rank = brentq(lambda k: beta.sf(1 - recall, k, count + 1 - k) - _RISK, 1e-3, count + 0.999)
         return float(np.quantile(margins, rank / (count + 1), method="weibull"))
-    factor = nct.ppf(1 - _RISK, count - 1, norm.ppf(recall) * count**0.5) / count**0.5
+    factor = tolerance_factor(count, recall, 1 - _RISK)
     return float(min(margins.min(), margins.mean() - factor * margins.std(ddof=1)))
 
 

@@ -3,9 +3,8 @@
 import csv
 import io
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,12 +24,9 @@ from simclr.data.sketches import WORDS, resembles
 from simclr.ingest.labels import SEPARATOR
 from simclr.io.console import some
 from simclr.io.errors import UserError, first_line
-from simclr.io.files import atomic, read_text, unescape_formula, write_csv
-from simclr.io.tensor_files import FORMAT, check_version, load_tensors, save_tensors
+from simclr.io.files import read_text, unescape_formula
+from simclr.io.tensor_files import check_version, load_tensors
 from simclr.manifest import hash64
-
-Contents = dict[str, dict[str, Any]]  # by split
-Writers = dict[Path, Callable[[Path, Contents], None]]  # each writes its file to any path given
 
 
 class FeatureFile(NamedTuple):
@@ -60,35 +56,6 @@ def _coordinate(value: float) -> float | str:
     return "" if np.isnan(value) else int(value) if value.is_integer() else value
 
 
-def split_writers(form: str, folder: Path, splits: Iterable[str], task: Task) -> Writers:
-    """A .pt file for each split, or a .npy and a .csv."""
-    kinds: dict[str, Callable[..., None]] = {"npy": _write_array, "csv": partial(_write_list, task)}
-    return {
-        folder / f"{split}.{suffix}": partial(write, split)
-        for split in splits
-        for suffix, write in (kinds if form == "npy" else {"pt": _write_tensors}).items()
-    }
-
-
-def _write_tensors(split: str, path: Path, contents: Contents) -> None:
-    save_tensors(FORMAT | contents[split], path)
-
-
-def _write_array(split: str, path: Path, contents: Contents) -> None:
-    with atomic(path) as draft, draft.open("wb") as file:
-        np.save(file, contents[split]["features"].numpy())
-
-
-def _write_list(task: Task, split: str, path: Path, contents: Contents) -> None:
-    content = contents[split]
-    positions = None if content["positions"] is None else content["positions"].numpy()
-    columns = {"path": content["paths"], task.column: task.cells(content["targets"].numpy())}
-    columns |= place_columns(content["groups"], positions)
-    if content["bags"] != content["groups"]:
-        columns["bag"] = content["bags"]
-    write_csv(path, list(columns), zip(*columns.values(), strict=True))
-
-
 def open_feature_files(
     train_path: Path | None,
     test_path: Path,
@@ -103,9 +70,9 @@ def open_feature_files(
     hold out none of the labels that `head` was fitted on.
     """
     uses_groups = settings.groups != "none"
-    test = read_features(test_path.expanduser(), kind, uses_groups)
+    test = read_features(test_path, kind, uses_groups)
     if train_path:
-        train = read_features(train_path.expanduser(), kind, uses_groups)
+        train = read_features(train_path, kind, uses_groups)
         _check_pair(train, test, f"{train_path} and {test_path}")
         if kind is Classification and settings.label_separator != "none":
             _refuse_label_sets(train.task.classes, train_path)

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from feature_eval.core.call import Call, Ckpt
+from feature_eval.core.features import inference_world
 from feature_eval.core.head import Head
+from feature_eval.core.settings import FrozenSettings
 from feature_eval.core.tasks import TASKS
 from feature_eval.core.tasks.classification import Classification
 from simclr.config.dataset import DatasetSettings
@@ -18,6 +20,7 @@ from simclr.config.fields import if_auto
 from simclr.data.auto_preprocessing import open_for_training
 from simclr.data.history import History
 from simclr.data.image_set import ImageSet
+from simclr.engine.distributed import World
 from simclr.ingest.dispatch import with_absolute_paths
 from simclr.ingest.labels import refuse_label_sets
 from simclr.io.console import Note, notice, transcript, warn
@@ -211,10 +214,10 @@ def collecting_warnings() -> Iterator[list[str]]:
 
 
 @contextmanager
-def restoring_modules(ckpts: Sequence[Ckpt]) -> Iterator[None]:
-    """Leaves a caller's modules in the mode and on the device that they came in."""
+def frozen_world(call: Call, settings: FrozenSettings) -> Iterator[World]:
+    """Sets up the device and the processes, and afterwards restores the caller's own modules."""
     with ExitStack() as stack:
-        for module in (ckpt for ckpt in ckpts if isinstance(ckpt, nn.Module)):
+        for module in (ckpt for ckpt in call.ckpts if isinstance(ckpt, nn.Module)):
             stack.enter_context(in_eval_mode(module))
             stack.callback(module.to, device_of(module))
-        yield
+        yield stack.enter_context(inference_world(settings.device, settings.precision))

@@ -4,7 +4,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from feature_eval.estimators import SOLVERS
 from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import (
     Auto,
@@ -101,10 +100,6 @@ class ProbeSettings(LabelSettings, FrozenSettings):
     def by_group(self) -> bool:
         return False
 
-    @property
-    def converges(self) -> bool:
-        return True
-
 
 class DecisionSettings(TaskSettings):
     class_weights: Annotated[Literal["none", "balanced"], NoneIsAWord] = "none"
@@ -131,7 +126,7 @@ class DecisionSettings(TaskSettings):
 
 
 class LinearSettings(DecisionSettings, LevelSettings, ProbeSettings):
-    solver: Literal[*SOLVERS] = "lbfgs"  # type: ignore[valid-type]
+    solver: Literal["lbfgs", "sgd", "lda"] = "lbfgs"
     """`sgd` trains a head for each rate and decay at once, with momentum and a cosine. `lda` is
     shrinkage LDA, which `fit` uses for classes. Its shrinkages are the `weight_decays`."""
     weight_decays: Auto | Annotated[list[NonNegative], Field(min_length=1), Listed] = "auto"

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -10,12 +10,10 @@ from torch import Tensor
 
 from feature_eval.core.examples import Examples
 from feature_eval.core.head import Head
+from feature_eval.core.settings import LinearSettings
 from feature_eval.core.tasks.calibration import Calibration
 from feature_eval.core.tasks.task import Task
 from feature_eval.estimators.standardization import Standardization
-
-if TYPE_CHECKING:
-    from feature_eval.core.settings import LinearSettings
 
 Params = dict[str, Any]  # one point of a grid, such as {"weight_decay": 0.1}
 Curves = list[tuple[str, int, float]]  # name, step and value, for TensorBoard
@@ -61,7 +59,7 @@ class LinearEstimator(Estimator):
         self,
         train: Examples,
         task: Task,
-        settings: "LinearSettings",
+        settings: LinearSettings,
         start: Head | None,
         device: torch.device,
     ) -> None:

@@ -14,13 +14,22 @@ from feature_eval.core.features import FeatureStore
 from feature_eval.core.head import Head
 from feature_eval.core.settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval.core.tasks.calibration import Calibration
-from feature_eval.estimators import SOLVERS
 from feature_eval.estimators.attention import Attention, Pooling
-from feature_eval.estimators.estimator import Curves, Estimator, MakeEstimator, Model, Params
+from feature_eval.estimators.estimator import (
+    Curves,
+    Estimator,
+    LinearEstimator,
+    MakeEstimator,
+    Model,
+    Params,
+)
 from feature_eval.estimators.knn import Knn
 from feature_eval.estimators.label_propagation import Graph, Spreading
 from feature_eval.estimators.lbfgs import Lbfgs
+from feature_eval.estimators.lda import Lda
+from feature_eval.estimators.sgd import Sgd
 
+_SOLVERS: dict[str, type[LinearEstimator]] = {"lbfgs": Lbfgs, "sgd": Sgd, "lda": Lda}
 _FEWEST_GPU_VALUES = 2**21  # on fewer features, a GPU would spend its time starting tiny kernels
 
 
@@ -62,7 +71,7 @@ def choose_estimator(
     first = initial_head.as_start_for(task, sum(features.widths)) if initial_head else None
 
     def solver(train: Examples) -> Estimator:
-        return SOLVERS[settings.solver](train, task, settings, first, device)
+        return _SOLVERS[settings.solver](train, task, settings, first, device)
 
     if settings.by_group:
         attention = partial(Attention, task=task, settings=settings, start=first, device=device)

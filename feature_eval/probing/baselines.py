@@ -1,4 +1,4 @@
-"""Baselines: what a probe is held against, and the cache of their results."""
+"""The baselines that a probe is compared with, and the cache of their results."""
 
 import copy
 import json
@@ -31,12 +31,10 @@ from simclr.models.weights import Weights
 from simclr.randomness import seeded
 
 Baseline = EncoderFeatures | PixelFeatures
-# To train and to test on. A public encoder's start and twin are costly on a CPU.
-_MOST_IMAGES, _MOST_IMAGES_IF_COSTLY = (
-    (50_000, 20_000),
-    {"random": (1000, 500), "start": (2000, 600)},
-)
-_NOT_IN_CACHE_KEY = {"dataset", "device", "head", "input_sizes", "precision"}  # for a cached result
+# The most (training, test) images for a baseline. A public network on a CPU gets fewer.
+_MAX_IMAGES = (50_000, 20_000)
+_MAX_IMAGES_IF_SLOW = {"random": (1000, 500), "start": (2000, 600)}
+_NOT_IN_CACHE_KEY = {"dataset", "device", "head", "input_sizes", "precision"}
 _CACHED_FIELDS = ("metrics", "tables", "counts", "details")
 
 
@@ -56,15 +54,36 @@ def baseline_features(
     return {**found, "pixels": PixelFeatures(images, world)}
 
 
-def subsampled_draws(
-    name: str, baseline: Baseline, draws: Sequence[EvalData], world: World
-) -> list[EvalData]:
-    """The draws, cut to as many images as a baseline is worth."""
-    members = baseline.weights.members() if isinstance(baseline, EncoderFeatures) else []
-    is_costly = (
-        any(each.preprocessing.resize_like for each in members) and world.device.type == "cpu"
-    )
-    most_train, most_test = _MOST_IMAGES_IF_COSTLY[name] if is_costly else _MOST_IMAGES
+def baseline_result(
+    name: str,
+    baseline: Baseline,
+    score: Callable[[Baseline, Sequence[EvalData]], Result],
+    draws: Sequence[EvalData],
+    settings: ProbeSettings,
+    world: World,
+) -> Result:
+    """Scores a baseline on a sample of the data, or reads that from the cache. All ranks call it."""
+    weights = baseline.weights if isinstance(baseline, EncoderFeatures) else None
+    is_public = weights and any(each.preprocessing.resize_like for each in weights.members())
+    is_slow = is_public and world.device.type == "cpu"
+    draws = _subsampled(draws, *(_MAX_IMAGES_IF_SLOW[name] if is_slow else _MAX_IMAGES))
+    if not settings.dataset.may_cache or (weights and weights.is_custom):
+        result = score(baseline, draws)
+    else:
+        key = _cache_key(weights, baseline.images, draws, settings, world)
+        with CacheEntry("baselines", f"{key}.json", settings.dataset.cache_gb) as entry:
+            cached = world.on_rank_zero(lambda: _read(entry.path, draws[0]))
+            result = cached or score(baseline, draws).as_baseline()
+            if not cached:
+                world.on_rank_zero(lambda: _write(entry.path, result))
+    if name != "start" or not weights or not weights.preprocessing.resize_like:
+        return result
+    # A public encoder runs at its own input size, which may differ from that of the probe.
+    title = name_with_size(f"the frozen {weights.origin}", weights)
+    return result.with_details(name=title, input_shape=[*weights.preprocessing.input_shape])
+
+
+def _subsampled(draws: Sequence[EvalData], most_train: int, most_test: int) -> list[EvalData]:
     draws = [data.with_labels_of(data.at_most(data.train, most_train)) for data in draws]
     first, labelled = draws[0], np.unique(np.concatenate([data.train for data in draws]))
     valid, test = first.at_most(first.valid, most_test), first.at_most(first.test, most_test)
@@ -75,22 +94,19 @@ def subsampled_draws(
     ]
 
 
-def cached_result(
-    work_out: Callable[[], Result],
-    baseline: Baseline,
+def _cache_key(
+    weights: Weights | None,
+    images: ImageSet,
     draws: Sequence[EvalData],
     settings: ProbeSettings,
     world: World,
-) -> Result:
-    """A baseline's result from the cache, or else from `work_out`. Every process calls it."""
-    weights = baseline.weights if isinstance(baseline, EncoderFeatures) else None
-    if not settings.dataset.may_cache or (weights and weights.is_custom):
-        return work_out()
-    data, images = draws[0], baseline.images
+) -> str:
+    data = draws[0]
     splits = [data.test, data.valid, *(each.train for each in draws)]
-    splits += [data.unlabeled] * settings.spreads
+    if settings.spreads:
+        splits.append(data.unlabeled)
     image_rows = np.concatenate([data.image_rows(rows) for rows in splits])
-    key = cache_key(
+    return cache_key(
         weights and weights.digest(),
         settings.model_dump(exclude=_NOT_IN_CACHE_KEY),
         (images.preprocessing, images.store.spec, world.frozen_precision),
@@ -101,9 +117,11 @@ def cached_result(
         *(data.independent_units(rows) for rows in splits),
         *(data.unseen(rows, rows[:0]) for rows in splits),
     )
-    with CacheEntry("baselines", f"{key}.json", settings.dataset.cache_gb) as entry:
-        if result := world.on_rank_zero(lambda: _read(entry.path, data)):
-            return result
+
+
+def _write(path: Path, result: Result) -> None:
+    content = {name: getattr(result, name) for name in _CACHED_FIELDS}
+    write_json(path, content | {"per_sample": result.per_sample.values.tolist()})
         result = work_out().as_baseline()
         content = {name: getattr(result, name) for name in _CACHED_FIELDS}
         content["per_sample"] = result.per_sample.values.tolist()
@@ -112,7 +130,7 @@ def cached_result(
 
 
 def _read(path: Path, data: EvalData) -> Result | None:
-    with suppress(OSError, ValueError):  # absent or damaged, so it is worked out again
+    with suppress(OSError, ValueError):  # a missing or damaged entry is computed again
         content = json.loads(path.read_text())
         values, groups = np.array(content.pop("per_sample")), shared_groups(data.groups, data.test)
         return Result(data.task, per_sample=PerSampleScores(data.test, values, groups), **content)
@@ -152,18 +170,6 @@ def _as_published(start: Weights) -> Weights:
     if not public.is_public or public.architecture.bands != start.architecture.bands:
         return start
     return replace(start, preprocessing=public.preprocessing.reading_as(start.preprocessing))
-
-
-def with_name(key: str, baseline: Baseline, result: Result) -> Result:
-    """Names a public start and its size, which may not be those of the encoder."""
-    weights = baseline.weights if isinstance(baseline, EncoderFeatures) else None
-    if key != "start" or not weights or not weights.preprocessing.resize_like:
-        return result
-    name, shape = (
-        name_with_size(f"the frozen {weights.origin}", weights),
-        weights.preprocessing.input_shape,
-    )
-    return result.with_details(name=name, input_shape=[*shape])
 
 
 def _joined_start(weights: Weights) -> Weights | None:

@@ -1,4 +1,4 @@
-"""The protocol of a probe: pick settings on held-out labels, fit, and score the test split once."""
+"""The protocol of a probe: embed, select hyperparameters, fit, and score the test split once."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,24 +10,26 @@ from feature_eval.core.decision import check_target, decide, noted_in
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import FeatureStore
 from feature_eval.core.head import Head
+from feature_eval.core.novelty import Novelty
 from feature_eval.core.result import Result, evaluate, mean_of_draws
 from feature_eval.core.settings import LinearSettings, ProbeSettings
 from feature_eval.estimators.estimator import Curves, MakeEstimator
 from feature_eval.estimators.knn import Neighbours
 from feature_eval.estimators.selection import choose_estimator, select_and_fit
-from feature_eval.probing.baselines import Baseline, cached_result, subsampled_draws, with_name
+from feature_eval.probing.baselines import Baseline, baseline_result
 from simclr.engine.distributed import World
 from simclr.io.console import print_notes
 from simclr.io.errors import UserError
 
 
 class Probe(NamedTuple):
-    """A model on frozen features, and its result."""
+    """A model that was fitted on frozen features, and its result."""
 
     result: Result
-    head: Head | None  # of the first draw of the labels. kNN has none
+    head: Head | None  # fitted on the first draw of the labels; kNN has none
     curves: Curves
-    data: EvalData  # of that draw
+    data: EvalData  # of the first draw
+    novelty: Novelty | None = None
 
 
 def run_probe(
@@ -38,7 +40,7 @@ def run_probe(
     baselines: Mapping[str, Baseline] | None = None,
     initial_head: Head | None = None,
 ) -> Probe:
-    """Probes the features, then each baseline alike. Every process of a job calls it."""
+    """Probes the features, and then each baseline in the same way. Every rank must call it."""
     if settings.has_budget:
         print_notes(notes := data.known_label_notes())
         data = data.with_notes(notes)
@@ -52,18 +54,13 @@ def run_probe(
         check_target(settings, draws[0], draws[0].folds(settings.seed))
     probe = _probe_draws(features, draws, settings, world, initial_head)
 
-    def result_of(name: str, baseline: Baseline) -> Result:
-        fewer = subsampled_draws(name, baseline, draws, world)
-        result = cached_result(
-            lambda: _probe_draws(baseline, fewer, settings, world).result,
-            baseline,
-            fewer,
-            settings,
-            world,
-        )
-        return with_name(name, baseline, result)
+    def score(store: FeatureStore, subsampled: Sequence[EvalData]) -> Result:
+        return _probe_draws(store, subsampled, settings, world).result
 
-    results = {name: result_of(name, baseline) for name, baseline in (baselines or {}).items()}
+    results = {
+        name: baseline_result(name, baseline, score, draws, settings, world)
+        for name, baseline in (baselines or {}).items()
+    }
     return probe._replace(result=probe.result.with_baselines(results))
 
 
@@ -74,8 +71,10 @@ def _probe_draws(
     world: World,
     initial_head: Head | None = None,
 ) -> Probe:
-    first = draws[0]
-    train = [data.train for data in draws] + [first.unlabeled] * settings.spreads
+    """Embeds the images on all ranks. Rank 0 then fits each draw of the labels, and averages."""
+    first, train = draws[0], [data.train for data in draws]
+    if settings.spreads:
+        train.append(first.unlabeled)
     for rows in (np.unique(np.concatenate(train)), first.test, first.valid):
         features.prefetch(first.image_rows(rows))
 
@@ -94,18 +93,16 @@ def _fit_and_score(
     estimator: MakeEstimator, features: FeatureStore, data: EvalData, settings: ProbeSettings
 ) -> Probe:
     folds, head = data.folds(settings.seed), None
-    fitted, test = (
-        select_and_fit(estimator, features, data, folds),
-        data.examples(features, data.test),
-    )
-    if isinstance(settings, LinearSettings):
-        head = decide(fitted.head, settings, data, folds, fitted.held_out_outputs)
-        result = noted_in(evaluate(head.outputs(test), data), head)
-    else:
-        result = evaluate(fitted.model.outputs(test), data)
+    fitted = select_and_fit(estimator, features, data, folds)
+    test = data.examples(features, data.test)
     if isinstance(knn := fitted.model, Neighbours):
         task, ks = data.task, [params["k"] for params in fitted.grid]
+        result = evaluate(knn.outputs(test), data)
         by_k = {str(k): task.metrics(knn.vote(test, k), test.targets)[task.main_metric] for k in ks}
         result = result.with_details(**{f"{task.main_metric}_by_k": by_k})
+    else:
+        assert isinstance(settings, LinearSettings)
+        head = decide(fitted.head, settings, data, folds, fitted.held_out_outputs)
+        result = noted_in(evaluate(head.outputs(test), data), head)
     result = result.with_details(selected=fitted.params, selected_on=fitted.selected_on)
     return Probe(result, head, fitted.curves, data)

@@ -80,6 +80,13 @@ def _in_groups(scores: np.ndarray, groups: np.ndarray, best: float) -> _SampleSi
     return _SampleSize(images / max(1, inflation), max(1, images / typical_size - 1))
 
 
+def tolerance_factor(count: int, share: float, confidence: float) -> float:
+    """The k for which `share` of a normal population lies below a sample's mean + k * std."""
+    from scipy.stats import nct, norm
+
+    return float(nct.ppf(confidence, count - 1, norm.ppf(share) * count**0.5) / count**0.5)
+
+
 def _t_quantile(freedom: float) -> float:
     from scipy.special import stdtrit
 

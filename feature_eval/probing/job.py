@@ -1,0 +1,180 @@
+"""ProbeJob: opens what `linear` and `knn` probe, and saves their results."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from torch.utils.tensorboard import SummaryWriter
+
+from feature_eval.core.call import Call
+from feature_eval.core.classifier import Classifier
+from feature_eval.core.eval_data import EvalData
+from feature_eval.core.feature_files import open_feature_files
+from feature_eval.core.features import EncoderFeatures, FeatureStore
+from feature_eval.core.groups import GroupData
+from feature_eval.core.head import Head
+from feature_eval.core.inputs import (
+    Inputs,
+    choose_source,
+    encoder_with_data,
+    frozen_world,
+    labels_for,
+    open_encoder,
+    open_inputs,
+    with_fixed_size,
+)
+from feature_eval.core.output import (
+    RESULTS,
+    check_out,
+    print_results,
+    save_result,
+    write_results_json,
+)
+from feature_eval.core.result import name_with_size
+from feature_eval.core.settings import LinearSettings, ProbeSettings
+from feature_eval.core.tasks import TASKS
+from feature_eval.probing.baselines import Baseline, baseline_features
+from feature_eval.probing.protocol import Probe
+from simclr.data.history import History
+from simclr.engine.distributed import World
+from simclr.io.console import print_notes, say
+from simclr.io.files import unused_path
+from simclr.io.run_folder import MODEL, RUNS, RunFolder
+from simclr.io.tensor_files import save_tensors
+from simclr.models.loading import adjusted
+from simclr.models.weights import Weights
+from simclr.training.inputs import EncoderSource
+
+
+@contextmanager
+def probe_world(call: Call, settings: ProbeSettings, *more_files: str) -> Iterator[World]:
+    """Sets up the device and the processes, and refuses an `--out` that already has results."""
+    files = (RESULTS, MODEL, "splits.json", "confusion.png", *more_files)
+    with frozen_world(call, settings) as world:
+        world.on_rank_zero(lambda: check_out(call.out, files))
+        yield world
+
+
+@dataclass(frozen=True)
+class ProbeJob:
+    """The labelled data of a probe, with either its encoders or the features from its files."""
+
+    command: str
+    call: Call
+    settings: ProbeSettings
+    world: World
+    data: EvalData
+    inputs: Inputs | None = None
+    file_features: FeatureStore | None = None
+    head_history: History | None = None  # of an initial head, whose labels folds must not hold out
+
+    @classmethod
+    def open(
+        cls,
+        command: str,
+        call: Call,
+        settings: ProbeSettings,
+        world: World,
+        head: Head | None = None,
+    ) -> Self:
+        """Opens the feature files, or the encoders on the data of the first one that has any.
+
+        `head` is a saved head that the fit starts from.
+        """
+        task, dataset = TASKS[settings.task], settings.dataset
+        # A fit that converges forgets where it started, and so forgets that head's labels.
+        stays_near_head = isinstance(settings, LinearSettings) and not settings.converges
+        if call.test_features:
+            features, data = open_feature_files(
+                call.train_features, call.test_features, task, dataset, head, stays_near_head
+            )
+            print_notes(data.notes)
+            return cls(command, call, settings, world, data, file_features=features)
+        encoders = [open_encoder(call, ckpt, dataset) for ckpt in call.ckpts]
+        source = replace(choose_source(call, dataset, encoders, head), keeps_own_size=not head)
+        if sides := settings.input_sizes:
+            encoders = [_at_size(each, side, settings) for each in encoders for side in sides]
+        labels = labels_for(settings.task, source.settings)
+        inputs = open_inputs(encoders, source, labels, world.device, head=head)
+        data = EvalData.open(inputs, task, purpose="evaluate")
+        print_notes(data.notes)
+        history = head.history if head and stays_near_head else None
+        return cls(command, call, settings, world, data, inputs, head_history=history)
+
+    def feature_sets(self) -> Iterator[tuple[FeatureStore, EvalData, dict[str, Baseline]]]:
+        """Yields each encoder's features, data and baselines. Images are embedded on demand."""
+        settings, world = self.settings, self.world
+        if not self.inputs:
+            assert self.file_features
+            yield self.file_features, self._at_level(self.data), {}
+            return
+        for encoder in self.inputs.encoders:
+            weights, images = encoder.weights, self.inputs.images_for(encoder)
+            data = self.data.for_encoder(weights.history | (self.head_history or History()))
+            baselines = {}
+            if settings.baselines:
+                baselines = baseline_features(weights, images, world, settings.dataset)
+            if settings.by_group:
+                baselines.pop("pixels", None)  # the pixels of whole slides would fill memory
+            features = EncoderFeatures(weights, images, world, settings.dataset)
+            yield features, self._at_level(data), baselines
+
+    def _at_level(self, data: EvalData) -> EvalData:
+        return GroupData.over(data) if self.settings.by_group else data
+
+    def new_folders(self) -> list[Path]:
+        """The output folder, or for several encoders a numbered folder in it for each."""
+        encoders, default = [], RUNS / "eval" / self.command
+        if self.inputs:
+            encoders = self.inputs.encoders
+            default = encoder_with_data(encoders).default_out(self.command)
+        out = self.call.out or unused_path(default)
+        folders = [out / str(x + 1) for x in range(len(encoders))] if len(encoders) > 1 else [out]
+        for folder in folders:
+            check_out(folder, [RESULTS])
+        return folders
+
+    def report(self, title: str, probes: Sequence[Probe], folders: list[Path]) -> dict[str, Any]:
+        """Prints the table of scores, saves each probe, and returns the content of results.json."""
+        names = [str(self.call.train_features)]
+        if self.inputs:
+            names = [name_with_size(each.name, each.weights) for each in self.inputs.encoders]
+        print_results(title, [(name, x.result) for name, x in zip(names, probes, strict=True)])
+        saved = [self._save(at, probes[at], folder) for at, folder in enumerate(folders)]
+        if len(saved) > 1:
+            say(f"Results: {folders[0].parent}")
+            return write_results_json(folders[0].parent, {"comparison": saved})
+        selected = ", ".join(
+            f"{name} {value if isinstance(value, str) else format(value, 'g')}"
+            for name, value in saved[0]["selected"].items()
+        )
+        say(f"Used {selected} (picked on: {saved[0]['selected_on']}). Results: {folders[0]}")
+        return saved[0]
+
+    def _save(self, index: int, probe: Probe, folder: Path) -> dict[str, Any]:
+        result = probe.result
+        if self.inputs:
+            encoder, images = self.inputs.encoders[index], self.inputs.images
+            RunFolder(folder).record_splits(images.names(images.splits.made_test), [])
+            if probe.head:
+                weights = self.inputs.source.recorded_in(encoder.weights)
+                Classifier(weights, probe.head, probe.novelty).save(folder)
+            shape = encoder.weights.preprocessing.input_shape
+            result = result.with_details(ckpt=encoder.name, input_shape=[*shape])
+        elif probe.head:
+            save_tensors(probe.head.to_content(), RunFolder(folder).model)
+        saved = save_result(folder, result)
+        with SummaryWriter(str(folder)) as board:
+            for name, step, value in probe.curves:
+                board.add_scalar(name, value, step)
+        return saved
+
+
+def _at_size(encoder: EncoderSource, side: int, settings: ProbeSettings) -> EncoderSource:
+    def resized(weights: Weights) -> Weights:
+        shape = (side, side, weights.architecture.bands)
+        return adjusted(weights, settings.dataset.updated(input_shape=shape))
+
+    return replace(encoder, weights=with_fixed_size(encoder.weights.mapped(resized)))
