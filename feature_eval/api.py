@@ -1,7 +1,7 @@
 """SHIM: each function moves to the file of its command."""
 
 import time
-from collections.abc import Call, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from feature_eval.core.call import Call, Location

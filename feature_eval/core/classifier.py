@@ -11,19 +11,18 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor, nn
 
-from feature_eval.core.head import Head, read_model_file
-from feature_eval.core.inputs import with_fixed_size
+from feature_eval.core.head import Head
 from feature_eval.core.novelty import Novelty
 from feature_eval.core.tasks.task import Columns
 from simclr.config.dataset import DatasetSettings
 from simclr.exporters.exporter import write_export
-from simclr.io.console import say, some
+from simclr.io.console import print_notes, say, some
 from simclr.io.errors import UserError
 from simclr.io.fingerprints import fingerprint
 from simclr.io.run_folder import RunFolder
 from simclr.io.tensor_files import save_tensors
 from simclr.models.encoder import Encoder, embed_readable
-from simclr.models.loading import adjusted, preprocessing_settings
+from simclr.models.loading import adjusted, preprocessing_settings, read_saved
 from simclr.models.state_dict import with_shared_copies
 from simclr.models.weights import Weights
 
@@ -51,16 +50,17 @@ class Classifier:
     def load(cls, folder: str | os.PathLike[str], dataset: DatasetSettings) -> Self:
         """Opens a saved classifier. Any preprocessing that `dataset` sets replaces its own."""
         name = os.fspath(folder)
-        path, content = read_model_file(name)
+        path, content, notes = read_saved(name)
         head = Head.from_content(content, name)
         if "backbone" not in content:
             raise UserError(
                 f"{name} was fitted on feature files, so it holds no encoder. Fit it again with "
                 "--ckpt, or score it on features with score_only=true."
             )
-        weights = adjusted(Weights.from_content(content, str(path)), dataset)
+        weights = adjusted(replace(Weights.from_content(content, str(path)), notes=notes), dataset)
+        print_notes(weights.notes)
         scored = Head.from_content(content["scored"], name) if "scored" in content else None
-        return cls(with_fixed_size(weights), head, Novelty.from_content(content), scored)
+        return cls(weights.with_fixed_size(), head, Novelty.from_content(content), scored)
 
     def to_content(self) -> dict[str, Any]:
         weights = replace(self.weights, backbone=with_shared_copies(self.weights.backbone))

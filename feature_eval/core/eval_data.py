@@ -103,8 +103,7 @@ class EvalData:
         train, valid, test = (x[has_label[x]] for x in (splits.train, splits.valid, splits.test))
         if not len(train) + len(valid) + len(test):
             raise UserError(_why_unlabelled(inputs))
-        for encoder in inputs.encoders:
-            inputs.source.note_other_split(images, encoder)
+        notes = (n for x in inputs.encoders for n in inputs.source.other_split_notes(images, x))
         identities = Identities.of(images.families, images.contents(), images.sketches)
         identities = identities.seen_by(inputs.history | exclude if exclude else inputs.history)
         unlabeled = np.union1d(np.setdiff1d(splits.train, train), splits.unlabeled)
@@ -124,6 +123,7 @@ class EvalData:
             bag_names=images.manifest.bags,
             identities=identities,
             input_notes=inputs.notes,
+            notes=tuple(notes),
         )
         if not judged and inputs.encoders:
             judged = inputs.encoders[0].weights.history

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,8 +20,7 @@ from simclr.data.sketches import WORDS
 from simclr.io.console import some
 from simclr.io.errors import UserError
 from simclr.io.tensor_files import FORMAT, check_version, is_simclr_file
-from simclr.models.architecture import is_hub_name
-from simclr.models.loading import joined_names, locate, read_content
+from simclr.models.loading import read_saved
 
 
 @dataclass(frozen=True)
@@ -139,20 +137,14 @@ class Head:
         return cls(task, weight.detach(), bias.detach(), history, query, name, shape, decision)
 
 
-def read_model_file(name: str) -> tuple[Path, Any]:
-    """The file that a `--ckpt` names, and its content. A hub's model or a join has neither."""
-    is_file = not is_hub_name(name) and len(joined_names(name)) == 1
-    return read_content(locate(name)) if is_file else (Path(name), {})
-
-
 def read_head(name: str, task_name: str | None = None) -> Head:
     """The head in an output folder or a file."""
-    return Head.from_content(read_model_file(name)[1], name, task_name)
+    return Head.from_content(read_saved(name).content, name, task_name)
 
 
 def head_beside(origin: str) -> Head | None:
     """The head that is saved in one file with the weights of this origin, if there is any."""
-    content = read_model_file(origin)[1] if os.path.isfile(origin) else {}
+    content = read_saved(origin).content if os.path.isfile(origin) else {}
     has_head = is_simclr_file(content) and content.get("predictor")
     return Head.from_content(content, origin) if has_head else None
 

@@ -19,43 +19,45 @@ from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import if_auto
 from simclr.data.auto_preprocessing import open_for_training
 from simclr.data.history import History
-from simclr.data.image_set import ImageSet
+from simclr.data.image_set import ImageSet, overview
 from simclr.engine.distributed import World
-from simclr.ingest.dispatch import with_absolute_paths
+from simclr.ingest.dispatch import source_name, with_absolute_paths
 from simclr.ingest.labels import refuse_label_sets
-from simclr.io.console import Note, notice, transcript, warn
+from simclr.io.console import Note, notice, print_notes, transcript
 from simclr.io.errors import UserError
 from simclr.manifest import Manifest
 from simclr.models.architecture import CUSTOM, Architecture
 from simclr.models.encoder import Encoder
 from simclr.models.inspection import device_of, in_eval_mode
-from simclr.models.loading import adjusted
 from simclr.models.state_dict import state_of
 from simclr.models.weights import UNLISTED_LABELS, Weights
 from simclr.training.inputs import DataSource, EncoderSource
 
 LabelReader = Callable[[Manifest], Manifest]
-LARGEST_SIDE = 224  # of images for a module that states no size
+LARGEST_SIDE = 224  # in pixels, for a module that does not state its input size
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Encoders, each with its input settled, and the images as the first one sees them."""
+    """The opened encoders, each with its input size chosen, and the images for the first one."""
 
     encoders: list[EncoderSource]
     source: DataSource
     images: ImageSet
-    history: History  # the images that they, or a head on them, were trained on
-    notes: tuple[Note, ...]  # from reading them; they are printed as they are opened
+    history: History  # the images that the encoders, or a head on them, were trained on
+    notes: tuple[Note, ...]  # from reading the images; `open_inputs` prints them
 
     def images_for(self, encoder: EncoderSource) -> ImageSet:
+        """The images with this encoder's preprocessing."""
         if encoder.weights.preprocessing == self.images.preprocessing:
             return self.images
-        return self.source.images(self.images.manifest, encoder.weights.preprocessing)
+        images = self.source.images(self.images.manifest, encoder.weights.preprocessing)
+        print_notes(note for note in images.notes if note not in self.notes)
+        return images
 
 
 def open_encoder(call: Call, ckpt: Ckpt, dataset: DatasetSettings) -> EncoderSource:
-    """Opens what `--ckpt` names, or wraps a module from Python."""
+    """Opens what `--ckpt` names, or wraps a module that was given from Python."""
     if isinstance(ckpt, str | Encoder):
         return EncoderSource.open(ckpt, dataset)
     name = type(ckpt).__name__
@@ -100,12 +102,12 @@ def _history(encoders: Sequence[EncoderSource], head: Head | None) -> History:
 
 
 def encoder_with_data(encoders: Sequence[EncoderSource]) -> EncoderSource:
-    """The encoder whose data and split a command uses by default."""
+    """The first encoder that remembers its data. A command uses that data by default."""
     return next((x for x in encoders if "dataset.source" in x.weights.settings), encoders[0])
 
 
 def labels_for(task: str, dataset: DatasetSettings) -> LabelReader:
-    """Reads a source's labels as the task takes them."""
+    """Returns a function that converts a manifest's labels to the form that the task needs."""
 
     def read(manifest: Manifest) -> Manifest:
         if task == Classification.name:
@@ -128,20 +130,20 @@ def open_inputs(
     head: Head | None = None,
     may_adapt_input: bool = True,
 ) -> Inputs:
-    """Opens the images for frozen encoders.
+    """Opens the images for frozen encoders, and prints how they were read.
 
-    `may_adapt_input` lets an encoder's input follow these images, which a saved model's must not.
+    `may_adapt_input` lets an encoder take its value ranges and tile scale from these images,
+    which a saved classifier must not do. A public encoder takes the input size of `head`.
     """
+    shape = head.input_shape if head else None
     with collecting_warnings() as warnings:
-        manifest = read_labels(source.manifest())
-        _warn_of_unlisted_labels(encoders, manifest)
+        manifest = _read_manifest(source, read_labels)
         encoders = [
-            with_input_size(each, source, manifest, device, head, may_adapt_input)
-            for each in encoders
+            replace(x, weights=source.sized(x.weights, manifest, device, may_adapt_input, shape))
+            for x in encoders
         ]
         images = source.images(manifest, encoders[0].weights.preprocessing)
-    source.show(images)
-    return Inputs(encoders, source, images, _history(encoders, head), _as_notes(warnings))
+    return _inputs(encoders, source, images, head, warnings)
 
 
 def open_inputs_to_train(
@@ -152,60 +154,60 @@ def open_inputs_to_train(
     largest_side: int,
     start: EncoderSource | None = None,
 ) -> Inputs:
-    """Opens the images for a network that is to be trained, from `start` or from nothing."""
+    """Like `open_inputs`, for a network that will be trained from `start` or from scratch."""
     with collecting_warnings() as warnings:
-        manifest = read_labels(source.manifest())
-        _warn_of_unlisted_labels(encoders, manifest)
-        inherited = (
-            with_input_size(start, source, manifest, device).single().preprocessing
-            if start
-            else None
-        )
+        manifest, inherited = _read_manifest(source, read_labels), None
+        if start:
+            inherited = source.sized(start.single(), manifest, device, True).preprocessing
         images = open_for_training(
             manifest, source.settings, largest_side, inherited, source.recorded_splits
         )
-    source.show(images)
-    return Inputs(list(encoders), source, images, _history(encoders, None), _as_notes(warnings))
+    return _inputs(encoders, source, images, None, warnings)
 
 
-def _as_notes(warnings: list[str]) -> tuple[Note, ...]:  # SHIM
-    return tuple(Note(text, True) for text in warnings)
+def _read_manifest(source: DataSource, read_labels: LabelReader) -> Manifest:
+    """Prints the manifest's notes at once, since they may explain an error in a later step."""
+    manifest = read_labels(source.manifest())
+    print_notes(manifest.notes)
+    return manifest
 
 
-def _warn_of_unlisted_labels(encoders: Sequence[EncoderSource], manifest: Manifest) -> None:
-    if all(each is None for each in (manifest.labels, manifest.targets, manifest.label_sets)):
-        return
-    for encoder in encoders:
-        if any(UNLISTED_LABELS in x.settings for x in (encoder.weights, *encoder.weights.parts)):
-            warn(
-                f"{encoder.name} comes from an export of an encoder that was trained on labelled "
-                "images, which it does not list. If any are among these, the scores are too high. "
-                "Its run folder lists them, and keeps them out."
-            )
-
-
-def with_input_size(
-    encoder: EncoderSource,
+def _inputs(
+    encoders: Sequence[EncoderSource],
     source: DataSource,
-    manifest: Manifest,
-    device: torch.device,
-    head: Head | None = None,
-    may_adapt_input: bool = True,
-) -> EncoderSource:
-    """Settles an encoder's input. A public one takes the size that a head was fitted at, if any."""
-    weights, settings = encoder.weights, source.settings
-    if head and head.input_shape and weights.is_public and settings.input_shape == "auto":
-        weights = with_fixed_size(adjusted(weights, settings.updated(input_shape=head.input_shape)))
-    return replace(encoder, weights=source.sized(weights, manifest, device, may_adapt_input))
+    images: ImageSet,
+    head: Head | None,
+    warnings: list[str],  # SHIM
+) -> Inputs:
+    notes = (*images.notes, *_unlisted_label_notes(encoders, images.manifest))
+    print_notes(note for note in notes if note not in images.manifest.notes)
+    notes = (*(Note(text, True) for text in warnings), *notes)  # SHIM
+    if not source.is_shown:
+        print_notes([overview(images, source_name(source.settings))])
+    return Inputs(list(encoders), source, images, _history(encoders, head), notes)
 
 
-def with_fixed_size(weights: Weights) -> Weights:
-    """Weights whose input size is not chosen again."""
-    return weights.mapped(lambda each: replace(each, is_size_fixed=True))
+def _unlisted_label_notes(encoders: Sequence[EncoderSource], manifest: Manifest) -> list[Note]:
+    if all(each is None for each in (manifest.labels, manifest.targets, manifest.label_sets)):
+        return []
+    text = (
+        "comes from an export of an encoder that was trained on labelled images, which it does "
+        "not list. If any are among these, the scores are too high. Its run folder lists them, "
+        "and keeps them out."
+    )
+    return [
+        Note(f"{encoder.name} {text}", is_warning=True)
+        for encoder in encoders
+        if any(UNLISTED_LABELS in x.settings for x in (encoder.weights, *encoder.weights.members()))
+    ]
+
+
+def with_fixed_size(weights: Weights) -> Weights:  # SHIM
+    return weights.with_fixed_size()
 
 
 @contextmanager
-def collecting_warnings() -> Iterator[list[str]]:
+def collecting_warnings() -> Iterator[list[str]]:  # SHIM
     """Gives a list that holds, once the block ends, the warnings that were printed in it."""
     warnings: list[str] = []
     with transcript() as lines:

@@ -187,8 +187,8 @@ def mean_of_draws(results: Sequence[Result]) -> Result:
 
 
 def name_with_size(name: str, weights: Weights) -> str:
-    shapes = (each.preprocessing.input_shape for each in weights.parts or [weights])
-    sizes = (f"{height}" + f" x {width}" * (width != height) for height, width, _ in shapes)
+    shapes = (each.preprocessing.input_shape for each in weights.members())
+    sizes = (f"{h}" if h == w else f"{h} x {w}" for h, w, _ in shapes)
     return f"{name} at {' + '.join(sizes)} px"
 
 

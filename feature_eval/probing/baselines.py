@@ -27,7 +27,7 @@ from simclr.io.files import write_json
 from simclr.models.backbones import build_backbone
 from simclr.models.loading import read_weights
 from simclr.models.state_dict import differences, state_of
-from simclr.models.weights import Weights
+from simclr.models.weights import JoinedWeights, Weights
 from simclr.randomness import seeded
 
 Baseline = EncoderFeatures | PixelFeatures
@@ -62,9 +62,9 @@ def baseline_result(
     settings: ProbeSettings,
     world: World,
 ) -> Result:
-    """Scores a baseline on a sample of the data, or reads that from the cache. All ranks call it."""
+    """Scores a baseline on a sample of the data, unless it is cached. Every rank calls it."""
     weights = baseline.weights if isinstance(baseline, EncoderFeatures) else None
-    is_public = weights and any(each.preprocessing.resize_like for each in weights.members())
+    is_public = weights and any(each.kind.has_public_base for each in weights.members())
     is_slow = is_public and world.device.type == "cpu"
     draws = _subsampled(draws, *(_MAX_IMAGES_IF_SLOW[name] if is_slow else _MAX_IMAGES))
     if not settings.dataset.may_cache or (weights and weights.is_custom):
@@ -76,7 +76,7 @@ def baseline_result(
             result = cached or score(baseline, draws).as_baseline()
             if not cached:
                 world.on_rank_zero(lambda: _write(entry.path, result))
-    if name != "start" or not weights or not weights.preprocessing.resize_like:
+    if name != "start" or not weights or not weights.kind.has_public_base:
         return result
     # A public encoder runs at its own input size, which may differ from that of the probe.
     title = name_with_size(f"the frozen {weights.origin}", weights)
@@ -122,11 +122,6 @@ def _cache_key(
 def _write(path: Path, result: Result) -> None:
     content = {name: getattr(result, name) for name in _CACHED_FIELDS}
     write_json(path, content | {"per_sample": result.per_sample.values.tolist()})
-        result = work_out().as_baseline()
-        content = {name: getattr(result, name) for name in _CACHED_FIELDS}
-        content["per_sample"] = result.per_sample.values.tolist()
-        world.on_rank_zero(lambda: write_json(entry.path, content))
-    return result
 
 
 def _read(path: Path, data: EvalData) -> Result | None:
@@ -138,8 +133,8 @@ def _read(path: Path, data: EvalData) -> Result | None:
 
 
 def starting_weights(weights: Weights) -> Weights | None:
-    """The weights that a run began from. None if there were none, or if they cannot be had."""
-    if weights.parts:
+    """The weights that a run started from, or None if it had none or they are unavailable."""
+    if isinstance(weights, JoinedWeights):
         return _joined_start(weights)
     if weights.start:
         return _as_published(weights.at_start())
@@ -159,8 +154,8 @@ def starting_weights(weights: Weights) -> Weights | None:
 
 
 def _as_published(start: Weights) -> Weights:
-    """A run's start with its makers' size and preprocessing, if it is public and can be had."""
-    if not start.preprocessing.resize_like:
+    """Gives a public starting encoder its published input size and preprocessing."""
+    if not start.kind.has_public_base:
         return start
     try:
         public = read_weights(start.origin)
@@ -173,37 +168,34 @@ def _as_published(start: Weights) -> Weights:
 
 
 def _joined_start(weights: Weights) -> Weights | None:
-    """Each member at its start. A given one stays, so that pretraining gets no credit for it."""
+    """The join before pretraining. Members that were not trained here stay as they are."""
 
-    def is_trained_here(member: Weights) -> bool:
-        return "optimizer" in member.settings
+    def before_training(member: Weights) -> Weights:
+        if not member.kind.is_trained_here:
+            return member
+        return starting_weights(member) or untrained(member)
 
-    def first(member: Weights) -> Weights:
-        return (
-            (starting_weights(member) or untrained(member)) if is_trained_here(member) else member
-        )
-
-    members = weights.members()
-    has_given = any(each.start or not is_trained_here(each) for each in members)
-    return weights.mapped(first) if has_given and any(map(is_trained_here, members)) else None
+    trained = [each for each in weights.members() if each.kind.is_trained_here]
+    has_given = len(trained) < len(weights.members()) or any(each.start for each in trained)
+    return weights.mapped(before_training) if trained and has_given else None
 
 
 def untrained(weights: Weights) -> Weights:
     """The same network with random weights."""
-    if weights.parts:
+    if isinstance(weights, JoinedWeights):
         return weights.mapped(untrained)
     with seeded(0):
         if weights.module is None:
             return replace(weights, backbone=state_of(build_backbone(weights.architecture)[0]))
-        twin = copy.deepcopy(weights.module).cpu()
-        for part in twin.modules():
+        network = copy.deepcopy(weights.module).cpu()
+        for part in network.modules():
             _reset(part)
-    return replace(weights, backbone=state_of(twin), module=twin)
+    return replace(weights, backbone=state_of(network), module=network)
 
 
 @torch.no_grad()
 def _reset(part: nn.Module) -> None:
-    """Resets a module. One that cannot start afresh has its weights shuffled."""
+    """Reinitialises a module, or shuffles its weights if it has no `reset_parameters`."""
     if callable(reset := getattr(part, "reset_parameters", None)):
         reset()
         return

@@ -23,7 +23,6 @@ from feature_eval.core.inputs import (
     labels_for,
     open_encoder,
     open_inputs,
-    with_fixed_size,
 )
 from feature_eval.core.output import (
     RESULTS,
@@ -43,9 +42,7 @@ from simclr.io.console import print_notes, say
 from simclr.io.files import unused_path
 from simclr.io.run_folder import MODEL, RUNS, RunFolder
 from simclr.io.tensor_files import save_tensors
-from simclr.models.loading import adjusted
-from simclr.models.weights import Weights
-from simclr.training.inputs import EncoderSource
+from simclr.models.adaptation import at_size
 
 
 @contextmanager
@@ -95,7 +92,11 @@ class ProbeJob:
         encoders = [open_encoder(call, ckpt, dataset) for ckpt in call.ckpts]
         source = replace(choose_source(call, dataset, encoders, head), keeps_own_size=not head)
         if sides := settings.input_sizes:
-            encoders = [_at_size(each, side, settings) for each in encoders for side in sides]
+            encoders = [
+                replace(each, weights=at_size(each.weights, (side, side), dataset))
+                for each in encoders
+                for side in sides
+            ]
         labels = labels_for(settings.task, source.settings)
         inputs = open_inputs(encoders, source, labels, world.device, head=head)
         data = EvalData.open(inputs, task, purpose="evaluate")
@@ -170,11 +171,3 @@ class ProbeJob:
             for name, step, value in probe.curves:
                 board.add_scalar(name, value, step)
         return saved
-
-
-def _at_size(encoder: EncoderSource, side: int, settings: ProbeSettings) -> EncoderSource:
-    def resized(weights: Weights) -> Weights:
-        shape = (side, side, weights.architecture.bands)
-        return adjusted(weights, settings.dataset.updated(input_shape=shape))
-
-    return replace(encoder, weights=with_fixed_size(encoder.weights.mapped(resized)))

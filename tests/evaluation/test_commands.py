@@ -22,7 +22,6 @@ from support import (
 
 import simclr
 from feature_eval import extract_features, knn_probe, linear_probe
-from simclr.models import frozen
 from simclr.models.encoder import Encoder
 
 
@@ -59,10 +58,8 @@ def test_the_probe_prints_and_writes_its_results(run, capsys):
 
 @pytest.mark.slow
 def test_probing_leaves_the_backbone_unchanged(run, own_cache, monkeypatch):
-    encoders = []
-    monkeypatch.setattr(
-        frozen, "Encoder", lambda weights: encoders.append(Encoder(weights)) or encoders[-1]
-    )
+    encoders, infer = [], Encoder.infer
+    monkeypatch.setattr(Encoder, "infer", lambda x, batch: encoders.append(x) or infer(x, batch))
     linear_probe(run, out="out", baselines=False)
     expected = saved(run / "encoder.pt")["backbone"]
     for found in (encoders[0].backbone.state_dict(), saved("out/model.pt")["backbone"]):
