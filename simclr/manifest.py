@@ -1,221 +1,232 @@
-"""What a source holds, before any image is decoded."""
+"""The Manifest: a table with one row per image, which `ingest` builds and `data` decodes."""
 
 import hashlib
-import os
-import random
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import IO, Any, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from simclr.config.dataset import DatasetSettings
-from simclr.ingest.labels import LabelSets
-from simclr.io.console import Note, warn
-from simclr.io.errors import UserError
-from simclr.io.files import read_bytes
-from simclr.io.migrations import FIRST_IMAGE_SUFFIXES
+from simclr.io.console import Note
+from simclr.labels import LabelSets
 
-# Pillow's still images, but for suffixes that mostly mean something else, such as .pcd and .bw.
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif", ".dcm", ".dicom"),
-    *(".jfif", ".jpe", ".mpo", ".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx", ".apng", ".dib"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".pfm", ".tga", ".pcx", ".dcx", ".qoi", ".psd", ".dds"),
-    *(".sgi", ".rgb", ".rgba", ".ras", ".xbm", ".xpm", ".ico", ".icns", ".blp", ".pxr"),
-)
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 TRAIN, VALID, TEST, UNLABELED = "train", "val", "test", "unlabeled"
-LEFT_OUT = "left out"  # in the place of a split, for an image that may be in none
+LEFT_OUT = "left out"  # the split of an image that must not be used at all
 
-Opener = Callable[[str], IO[bytes]]  # opens one of a source's files by its name
+Column = list[str] | np.ndarray | LabelSets
 T = TypeVar("T")
 
 
 class Reader(Protocol):
-    """Gives a file's bytes, a tuple of band files, an array or a PIL image.
+    """Returns a row's image: a file's bytes, a tuple of band files, an array or a PIL image.
 
-    It must survive pickling and forks."""
+    Readers are sent to worker processes, so they must survive pickling and forking.
+    """
 
     def __getitem__(self, row: int, /) -> Any: ...
 
 
-@dataclass
+class Location(NamedTuple):
+    """Where an image is stored. Both fields are empty for an image that exists only in memory."""
+
+    container: str  # an archive, an array file or a Parquet file; "" for ordinary files
+    members: Sequence[str]  # the image's name in the container, or its path; one per band file
+
+
+class SourceReader(ABC):
+    """The reader of a manifest, which also knows where each image is stored."""
+
+    in_memory = False  # worker processes would not speed up reading
+    sequential = False  # reading out of order is slow
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, row: int, /) -> Any: ...
+
+    @abstractmethod
+    def locate(self, row: int) -> Location: ...
+
+    @abstractmethod
+    def stamps(self, rows: np.ndarray) -> np.ndarray | None:
+        """A uint64 per row that changes when its image does, or None if that cannot be known."""
+
+
+class CombinedReader(SourceReader):
+    """Reads the selected `rows` of several readers that are laid end to end."""
+
+    def __init__(self, parts: Sequence[SourceReader], rows: np.ndarray | None = None) -> None:
+        self._parts, self._starts = parts, [0, *accumulate(map(len, parts))]
+        self._rows = np.arange(self._starts[-1]) if rows is None else rows
+        self.in_memory = all(part.in_memory for part in parts)
+        self.sequential = any(part.sequential for part in parts)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, row: int) -> Any:
+        part, part_row = self._find(row)
+        return part[part_row]
+
+    def locate(self, row: int) -> Location:
+        part, part_row = self._find(row)
+        return part.locate(part_row)
+
+    def stamps(self, rows: np.ndarray) -> np.ndarray | None:
+        rows, stamps = self._rows[rows], np.empty(len(rows), np.uint64)
+        for part, start in zip(self._parts, self._starts, strict=False):
+            inside = (start <= rows) & (rows < start + len(part))
+            if (found := part.stamps(rows[inside] - start)) is None:
+                return None
+            stamps[inside] = found
+        return stamps
+
+    def _find(self, row: int) -> tuple[SourceReader, int]:
+        row = int(self._rows[row])
+        index = bisect_right(self._starts, row) - 1
+        return self._parts[index], row - self._starts[index]
+
+
+def file_of(reader: Reader, row: int) -> str | None:
+    """Returns the path of an image that is stored as one ordinary file, and otherwise None."""
+    if not isinstance(reader, SourceReader):
+        return None
+    container, members = reader.locate(row)
+    return members[0] if not container and len(members) == 1 else None
+
+
+class _ColumnAttribute(Generic[T]):
+    """Exposes a column as a typed, read-only attribute, which is None if the column is absent."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, manifest: Any, owner: type | None = None) -> T:
+        column: T = manifest.columns.get(self._name)
+        return column
+
+
+@dataclass(frozen=True, eq=False)
 class Manifest:
-    """The images of a source, with their labels, splits and groups.
+    """The images of a source, with their labels, splits and groups, before any is decoded.
 
-    A column is None if the source lacks it, and "" or NaN in a row that lacks it."""
+    All columns have one value per image. A missing value is "" in a list and NaN in an array.
+    A manifest is immutable: its methods return new ones.
+    """
 
-    reader: Reader
-    names: list[str]
-    stamps: np.ndarray | None  # change when an image does; None if that cannot be known
-    labels: list[str] | None = None
-    targets: np.ndarray | None = None
-    splits: list[str] | None = None
-    groups: list[str] | None = None  # what no split may divide
-    class_order: list[str] | None = None
-    label_hint: str | None = None  # a sentence on where labels may be, if none were found
-    in_memory: bool = False  # workers would gain nothing
-    sequential: bool = False  # reading out of order is slow
-    positions: np.ndarray | None = None  # [N, 2] x and y, as of a tile in its slide
-    slides: list[str] | None = None  # what the positions lie in, if the groups are something else
-    patients: list[str] | None = None  # their own names, since a group may link several
-    chosen_groups: list[str] | None = None  # the column or the folders that a setting names
-    group_columns: dict[str, list[str]] = field(default_factory=dict)  # as read, for `set_groups`
-    may_hold_tags: bool = False  # a label may be several, between spaces, commas or semicolons
-    label_sets: LabelSets | None = None
-    is_multilabel: bool = False  # `label_sets` are the labels in use, as `with_label_sets` decides
-    appended: int = 0  # so many of the last rows are those of `dataset.unlabeled`
-    notes: tuple[Note, ...] = ()
+    reader: SourceReader
+    columns: Mapping[str, Column]
+    notes: tuple[Note, ...] = ()  # what was inferred or skipped, for the command to print
+    class_order: list[str] | None = None  # all class names, if the source defines their order
+    label_hint: str | None = None  # tells the user where labels may be, if none were found
+    may_hold_tags: bool = False  # spaces, commas or semicolons may separate several labels
+    is_multilabel: bool = False  # the task uses `label_sets` instead of `labels`
+
+    names = _ColumnAttribute[list[str]]()  # stable identifiers, such as relative paths
+    stamps = _ColumnAttribute[np.ndarray | None]()  # see `SourceReader.stamps`
+    labels = _ColumnAttribute[list[str] | None]()
+    targets = _ColumnAttribute[np.ndarray | None]()  # for regression
+    label_sets = _ColumnAttribute[LabelSets | None]()
+    splits = _ColumnAttribute[list[str] | None]()
+    groups = _ColumnAttribute[list[str] | None]()  # images of one group stay in one split
+    patients = _ColumnAttribute[list[str] | None]()  # one group may link several patients
+    slides = _ColumnAttribute[list[str] | None]()  # present if they differ from the groups
+    chosen_groups = _ColumnAttribute[list[str] | None]()  # the groups that a setting names
+    positions = _ColumnAttribute[np.ndarray | None]()  # [N, 2], a tile's x and y in its slide
+    is_extra = _ColumnAttribute[np.ndarray | None]()  # from `dataset.unlabeled`; these come last
+
+    def __post_init__(self) -> None:
+        assert all(len(column) == len(self.reader) for column in self.columns.values())
+
+    def __len__(self) -> int:
+        return len(self.reader)
 
     @classmethod
-    def of(cls, reader: Reader, names: list[str], **columns: Any) -> "Manifest":
-        return cls(reader, names, columns.pop("stamps", None), **columns)
+    def of(cls, reader: SourceReader, names: list[str], **columns: Column | None) -> "Manifest":
+        return cls(reader, {"names": names}).with_columns(**columns)
 
-    def with_columns(self, **columns: Any) -> "Manifest":
-        return replace(self, **columns)
+    def with_columns(self, /, **columns: Column | None) -> "Manifest":
+        """Adds or replaces columns. A value of None removes the column."""
+        merged = {**self.columns, **columns}
+        return replace(self, columns={name: x for name, x in merged.items() if x is not None})
+
+    def with_notes(self, notes: Iterable[Note]) -> "Manifest":
+        return replace(self, notes=(*self.notes, *notes))
+
+    def with_stamps(self) -> "Manifest":
+        """Records the present state of each image, which lets the cache detect later changes."""
+        return self.with_columns(stamps=self.reader.stamps(np.arange(len(self))))
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> "Manifest":
+        """Selects rows, in the given order."""
+        indices = np.asarray(rows, np.int64)
+        if np.array_equal(indices, np.arange(len(self))):
+            return self
+        columns = {
+            name: [column[row] for row in indices.tolist()]
+            if isinstance(column, list)
+            else column[indices]
+            for name, column in self.columns.items()
+        }
+        return replace(self, reader=CombinedReader([self.reader], indices), columns=columns)
+
+    def concatenate(self, other: "Manifest") -> "Manifest":
+        """Appends another manifest's rows and notes. A column that one side lacks is padded."""
+        columns = {
+            name: _concatenate([each._column_or_blank(name, like) for each in (self, other)])
+            for name, like in {**other.columns, **self.columns}.items()
+            if name != "stamps" or (name in self.columns and name in other.columns)
+        }
+        reader = CombinedReader([self.reader, other.reader])
+        return replace(self, reader=reader, columns=columns).with_notes(other.notes)
+
+    def _column_or_blank(self, name: str, like: Column) -> Column:
+        if name in self.columns:
+            return self.columns[name]
+        if isinstance(like, list):
+            return [TRAIN if name == "splits" else ""] * len(self)
+        if isinstance(like, LabelSets):
+            return replace(like, marks=np.full((len(self), len(like.classes)), -1, np.int8))
+        return np.full((len(self), *like.shape[1:]), False if like.dtype == bool else np.nan)
 
     def files(self, row: int) -> list[str]:
-        assert isinstance(self.reader, FileReader)
-        return self.reader.paths(row)
+        """The path of an image's file, or of each band file. Empty unless they are plain files."""
+        container, members = self.reader.locate(row)
+        return [] if container else list(members)
+
+    @cached_property
+    def own_count(self) -> int:
+        """The number of rows before those of `dataset.unlabeled`."""
+        return len(self) - (0 if self.is_extra is None else int(self.is_extra.sum()))
 
     @property
-    def own_count(self) -> int:
-        return len(self.names) - self.appended
+    def has_labels(self) -> bool:
+        """Whether there is a column of classes, of label sets or of regression targets."""
+        return bool(self.labels or self.label_sets) or self.targets is not None
 
     @property
     def labelled_count(self) -> int:
-        """About how many images have a label. Without a column of classes, all of the source's."""
+        """Estimates the number of labelled images. Without a class column, it counts them all."""
         return sum(map(bool, self.labels)) if self.labels else self.own_count
 
     @property
     def bags(self) -> list[str] | None:
-        """What `level=group` pools: the slides, unless a setting names the groups."""
+        """The units that `level=group` pools over: slides, unless a setting names the groups."""
         return self.chosen_groups or self.slides or self.groups
 
 
-def file_of(reader: Any, row: int) -> str | None:
-    """The path of an image that is a file of its own."""
-    if hasattr(reader, "place"):
-        return file_of(*reader.place(row))
-    if isinstance(reader, FileReader) and reader.names[row] not in reader.bands:
-        return reader.path(row)
-    return None
-
-
-def image_suffixes(settings: DatasetSettings) -> tuple[str, ...]:
-    if settings.suffixes != "auto":
-        return tuple(settings.suffixes)
-    return FIRST_IMAGE_SUFFIXES if settings.infer is None else IMAGE_SUFFIXES
-
-
-def spread(items: Sequence[T], count: int = 200) -> list[T]:
-    """A sample from all over `items`, which does not fall into step with a pattern in them."""
-    return list(items) if len(items) <= count else random.Random(0).sample(items, count)
+def _concatenate(columns: Sequence[Any]) -> Column:
+    if isinstance(columns[0], LabelSets):
+        return replace(columns[0], marks=np.concatenate([sets.marks for sets in columns]))
+    return list(chain(*columns)) if isinstance(columns[0], list) else np.concatenate(columns)
 
 
 def hash64(content: bytes | str) -> int:
     if isinstance(content, str):
         content = content.encode("utf-8", "surrogateescape")
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
-
-
-def file_stamp(path: str | os.PathLike[str]) -> int:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return hash64(f"{path} is missing")
-    # The change time catches a file replaced by a tool that keeps modification times.
-    return hash64(f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
-
-
-def file_stamps(paths: Iterable[str]) -> np.ndarray:
-    return np.fromiter(map(file_stamp, paths), np.uint64)
-
-
-def member_stamps(container: str | os.PathLike[str], count: int) -> np.ndarray:
-    return np.uint64(file_stamp(container)) + np.arange(count, dtype=np.uint64)
-
-
-def is_clutter(name: str) -> bool:
-    """Hidden files and folders, and what operating systems leave lying about."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")
-
-
-def is_image_path(path: str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> bool:
-    return path.lower().endswith(suffixes) and not any(map(is_clutter, path.split("/")))
-
-
-def labels_or_targets(values: list[Any]) -> tuple[list[str] | None, np.ndarray | None]:
-    """Sorts a column of typed values into classes or, if any has a fraction, numbers."""
-    values = [None if value != value else value for value in values]
-    if any(isinstance(value, float) and not value.is_integer() for value in values):
-        return None, np.array(values, dtype=np.float64)
-    whole = (int(value) if isinstance(value, float) else value for value in values)
-    return ["" if value is None else str(value) for value in whole], None
-
-
-@dataclass
-class FileReader:
-    """Reads images that are files under `root`."""
-
-    root: str
-    names: list[str]
-    bands: dict[str, list[str]] = field(default_factory=dict)  # the files that a name stands for
-
-    def paths(self, row: int) -> list[str]:
-        name = self.names[row]
-        return [os.path.join(self.root, file) for file in self.bands.get(name, (name,))]
-
-    def path(self, row: int) -> str:
-        """The image's file, or that of its first band."""
-        name = self.names[row]
-        return os.path.join(self.root, self.bands[name][0] if name in self.bands else name)
-
-    def __getitem__(self, row: int) -> bytes | tuple[bytes, ...]:
-        if self.names[row] in self.bands:
-            return tuple(map(read_bytes, self.paths(row)))
-        return read_bytes(self.path(row))
-
-
-def list_files(root: Path) -> list[str]:
-    """Lists the files under `root` as sorted relative paths.
-
-    Links are followed, and no folder is entered twice."""
-    names, seen = [], set()
-    queue, links = deque([""]), deque[str]()
-    while queue or links:
-        prefix = (queue or links).popleft()  # real folders first, so they keep their names
-        folder = root / prefix
-        try:
-            real = folder.resolve()
-            if real in seen or real in root.resolve().parents:
-                warn(f"passed over {folder}, a link to a folder that is already included")
-                continue
-            seen.add(real)
-            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-        except OSError as error:
-            raise UserError(f"cannot list {folder}: {error.strerror}. Check its access.") from error
-        for entry in entries:
-            if is_clutter(entry.name):
-                continue
-            linked = entry.is_symlink()
-            if os.path.isdir(entry) if linked else entry.is_dir():
-                (links if linked else queue).append(f"{prefix}{entry.name}/")
-            # A broken link is kept, to be named as unreadable.
-            elif (linked and not os.path.exists(entry)) or entry.is_file():
-                names.append(prefix + entry.name)
-            else:
-                warn(f"passed over {entry.path}, which is not a regular file")
-    return sorted(names)
-
-
-def manifest_of_files(
-    root: Path, names: list[str], bands: dict[str, list[str]] | None = None
-) -> Manifest:
-    reader = FileReader(str(root), names, bands or {})
-    if bands:
-        stamps = (hash64(file_stamps(reader.paths(row)).tobytes()) for row in range(len(names)))
-        return Manifest(reader, names, np.fromiter(stamps, np.uint64))
-    return Manifest(reader, names, file_stamps(map(reader.path, range(len(names)))))

@@ -33,83 +33,83 @@ _Band = Annotated[int, Field(ge=1, le=_MAX_BANDS), Number]
 
 class DatasetSettings(Section):
     source: Text | None = None
-    """The images; the same as `--data`. `null` is the bundled Fashion-MNIST sample."""
+    """The images to read; the same as `--data`. `null` is the bundled Fashion-MNIST sample."""
     more_sources: Annotated[list[Text], Listed] = []
-    """Further labelled sources, which are read as one with the first, as in `fit --data A B`."""
+    """More labelled sources, which are merged with the first, as in `fit --data A B`."""
     unlabeled: Text | None = None
-    """A second source, whose images are for training only and count as unlabelled."""
+    """A second source, whose images are used without labels and only for training."""
     root: Text | None = None
-    """The folder that a list's paths start from, or that a named data set is kept in."""
+    """The folder that a list's paths start from, or where a torchvision data set is stored."""
     labels: Annotated[Literal["auto", "folders", "none"], NoneIsAWord] = "auto"
-    """`none` where folders are slides or dates, not classes. `folders` passes over metadata."""
+    """`none` ignores all labels. `folders` uses the class folders and ignores metadata files."""
     layout: Literal["auto", "splits", "classes", "groups"] = "auto"
-    """What the top folders are: `groups` is `patient/class/x.png`. `auto` stops if unclear."""
-    infer: bool | None = True
-    """Infer masks, band files, copies, splits and groups. Early runs resume with `null`."""
+    """What the top folders mean. `groups` is `patient/class/x.png`. `auto` stops if unclear."""
+    infer: bool = True
+    """Whether to infer masks, band files, second copies, splits and groups from names."""
     suffixes: Auto | Annotated[list[Text], Field(min_length=1), Listed] = "auto"
-    """The file types to take from folders and archives, such as `.png`. `auto` takes all."""
+    """The file types to read from folders and archives, such as `.png`. `auto` reads all."""
     encoding: Text | None = None
-    """That of lists and zip names that are not Unicode, such as `cp1251`."""
+    """The encoding of lists and zip member names that are not Unicode, such as `cp1251`."""
     classes: Text | None = None
-    """A text file with one class name a line, which fixes their order."""
+    """A text file with one class name per line, which sets the order of the classes."""
     path_column: Text | None = None
-    """The column of paths or images, by name or by number from 1, if it has no usual name."""
+    """The column of paths or images, by name or by number from 1, if it is not recognised."""
     label_column: Text | None = None
-    """Likewise, the column of classes."""
+    """The column of class labels, by name or by number from 1."""
     label_separator: Annotated[
         Literal["auto", "space", "comma", "semicolon", "none"], NoneIsAWord
     ] = "auto"
-    """What lies between several labels in a cell, besides a bar. `none` keeps cells whole."""
+    """What separates several labels in a cell, besides `|`. `none` keeps cells whole."""
     target_column: Text | None = None
-    """Likewise, the column of numbers to regress."""
+    """The column of regression targets, by name or by number from 1."""
     split_column: Text | None = None
-    """Likewise, the column of split names."""
+    """The column of split names, by name or by number from 1."""
     group_column: Text | None = None
-    """Likewise, the column of patients or slides that must not straddle splits."""
+    """The column of groups, such as patients or slides, that must each stay in one split."""
     groups: Annotated[Literal["auto", "folder", "none"], NoneIsAWord] = "auto"
-    """`folder` makes each image's own folder its group. `auto` goes by columns and paths."""
+    """`folder` makes each image's folder its group. `auto` infers groups; `none` uses none."""
     valid_size: Share = 0.05
-    """The share of training images held out if there is no validation split. 0 turns it off."""
+    """The fraction of training images held out if there is no validation split. 0 is none."""
     test_size: Share = 0.2
-    """The share of labelled images held out if there is no test split."""
+    """The fraction of labelled images held out if there is no test split."""
     split_seed: Seed = 0
-    """Seeds the splits that are made. It is apart from `seed`, so that runs stay comparable."""
+    """The seed for making splits. It is separate from `seed`, so that runs stay comparable."""
     input_shape: Auto | Annotated[tuple[Side, Side, Side], Listed] = "auto"
-    """Height, width and bands that the encoder takes."""
+    """The height, width and number of channels of the encoder's input."""
     stored_size: Auto | Annotated[tuple[Side, Side], Listed] = "auto"
     """Height and width that images are decoded to, before views are cropped from them."""
     center_crop: Auto | Fraction = "auto"
-    """The share of the short side that evaluation keeps. `auto` is 1, or a hub model's own."""
+    """The fraction of the short side that evaluation keeps. `auto` is 1, or a hub model's own."""
     mean: Auto | Reals = "auto"
-    """Subtracted from each band, in [0, 1] units. `auto` measures the training images."""
+    """Subtracted from each channel, in [0, 1] units. `auto` measures the training images."""
     std: Auto | Positives = "auto"
-    """Each band is then divided by this."""
+    """Each channel is divided by this after the mean is subtracted. `auto` measures it too."""
     uint16_range: Auto | Interval = "auto"
     """The 16-bit values that become 0 and 1. `auto` measures the data set."""
     float_range: Auto | Interval = "auto"
-    """Likewise, for float, signed and 32-bit images."""
+    """The values that become 0 and 1 in float, signed and 32-bit images."""
     nodata: Annotated[Literal["auto", "none"] | NoData, NoneIsAWord] = "auto"
-    """The value that means no data, beside each file's tag. `none` takes zero borders as data."""
+    """A pixel value that means no data, besides each file's tag. `none` keeps zero borders."""
     use_metadata: Auto | bool = "auto"
-    """Apply colour profiles, scales, offsets and significant bits. `auto` does as the encoder."""
+    """Apply colour profiles, scales, offsets and significant bits. `auto` follows the encoder."""
     check_scale: Auto | bool = "auto"
-    """Refuse tiles whose microns differ from each other's or the model's. `auto` does."""
+    """Refuse tiles whose microns per pixel differ from each other's or from the model's."""
     background: Auto | Annotated[tuple[Byte, Byte, Byte], Listed] = "auto"
     """The RGB colour behind transparent pixels. `auto` is white, or the encoder's own."""
     bands: Auto | Annotated[list[_Band], Field(min_length=1), Listed] = "auto"
-    """The bands to keep, from 1. RGB weights take the first three as red, green and blue."""
+    """The channels to keep, from 1. RGB weights take the first three as red, green and blue."""
     band_axis: Literal["auto", "first", "last"] = "auto"
-    """Where arrays keep their bands. `auto` takes the shorter of the two axes."""
+    """Whether arrays have channels first or last. `auto` takes the shorter of the two axes."""
     s: Annotated[float, Field(ge=0, le=10), Number] = 0.5
     """The strength of the colour jitter."""
     max_unreadable: Probability = 0.05
-    """Stop if more than this share of the images cannot be read."""
+    """Stop if more than this fraction of the images cannot be read."""
     cache: Auto | bool = "auto"
     """Keep decoded images on disk. `auto` does if they fit, and otherwise streams."""
     cache_gb: Annotated[float, Field(gt=0, le=1e6), Number] = 20.0
-    """The size that the cache keeps under, by dropping what was used longest ago."""
+    """The size limit of the cache in GB. The least recently used entries are evicted."""
     num_workers: Auto | Annotated[int, Field(ge=0, le=512), Number] = "auto"
-    """Processes that decode images. 0 decodes in the training process."""
+    """The number of processes that decode images. 0 decodes in the training process."""
 
     @property
     def may_cache(self) -> bool:
@@ -117,11 +117,11 @@ class DatasetSettings(Section):
 
     @property
     def is_unlabeled_source(self) -> bool:
-        """Whether these are the settings that `unlabeled` itself is read with."""
+        """Whether these settings are being used to read `unlabeled` itself."""
         return self.unlabeled is not None and self.unlabeled == self.source
 
     @model_validator(mode="after")
-    def _texts_can_be_used(self) -> Self:
+    def _check_texts(self) -> Self:
         for key in ("source", "unlabeled", "root", "classes"):
             if "\0" in (getattr(self, key) or ""):
                 raise SettingError(key, "a path cannot hold a null character")
@@ -134,7 +134,7 @@ class DatasetSettings(Section):
         return self
 
     @model_validator(mode="after")
-    def _numbers_can_be_used(self) -> Self:
+    def _check_numbers(self) -> Self:
         for key in ("uint16_range", "float_range"):
             if (bounds := getattr(self, key)) == "auto":
                 continue
@@ -149,7 +149,7 @@ class DatasetSettings(Section):
         if self.mean != "auto" and max(map(abs, self.mean)) > 1e6:
             raise SettingError("mean", "it is in units of [0, 1]")
         if self.std != "auto" and not 1e-12 <= min(self.std) <= max(self.std) <= 1e6:
-            raise SettingError("std", "it is in units of [0, 1], and is divided by")
+            raise SettingError("std", "it must be positive, in units of [0, 1]")
         if self.center_crop != "auto" and self.center_crop < 0.01:
             raise SettingError("center_crop", "keep at least 0.01 of the side")
         if self.input_shape != "auto" and self.input_shape[2] > _MAX_BANDS:

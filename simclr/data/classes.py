@@ -1,24 +1,29 @@
-"""Turns class names into numbers that agree between splits."""
+"""Assigns each class name an index that is the same in all splits."""
 
 from pathlib import Path
 
 import numpy as np
 
-from simclr.ingest.labels import LabelSets, identity, in_class_order, read_class_list
-from simclr.io.console import notice, some
+from simclr.io.console import some
 from simclr.io.errors import UserError
+from simclr.io.notes import Notes
+from simclr.labels import LabelSets, identity, in_class_order, read_class_list
 from simclr.manifest import Manifest
 
 
 def number_classes(
-    manifest: Manifest, readable: np.ndarray, class_file: str | None, encoding: str | None = None
+    manifest: Manifest,
+    readable: np.ndarray,
+    notes: Notes,
+    class_file: str | None,
+    encoding: str | None = None,
 ) -> tuple[list[str], np.ndarray]:
-    """The class names, and each row's position among them or -1."""
+    """Returns the class names, and each row's class index, which is -1 without a label."""
     labels = manifest.labels or [""] * len(manifest.names)
     present = {labels[row] for row in readable.tolist()} - {""}
     others = present - {"-1"}
     if "-1" in present and others != {"1"} and all(name.isdecimal() for name in others):
-        notice(f"{labels.count('-1'):,} images have the label -1, which counts as none")
+        notes.add(f"{labels.count('-1'):,} images have the label -1, which counts as none")
         present = others
     if not present:
         return [], np.full(len(labels), -1)
@@ -30,6 +35,7 @@ def number_classes(
 
 
 def in_listed_order(sets: LabelSets, class_file: str, encoding: str | None) -> LabelSets:
+    """Reorders label sets by the class list in `class_file`."""
     return sets.as_classes(*_listed(set(sets.classes), class_file, encoding))
 
 
@@ -38,7 +44,7 @@ def _listed(
 ) -> tuple[list[str], dict[str, int]]:
     classes = read_class_list(Path(class_file), encoding)
     positions = _positions_in(classes, present)
-    if not positions and all(name.isdecimal() for name in present):  # they count lines of the file
+    if not positions and all(name.isdecimal() for name in present):  # labels are line indices
         positions = {name: int(name) for name in present if int(name) < len(classes)}
     if missing := sorted(present - positions.keys()):
         raise UserError(f"{class_file} lacks the classes {some(missing)}. Add a line for each.")
@@ -46,7 +52,7 @@ def _listed(
 
 
 def _positions_in(classes: list[str], names: set[str]) -> dict[str, int]:
-    """By the very name, or else by a spelling of it that no other name claims."""
+    """Matches names to classes exactly, or else by a spelling that no other name has taken."""
     exact = {name: position for position, name in enumerate(classes)}
     spelt = {identity(name): position for name, position in exact.items() if name not in names}
     positions = {name: exact[name] for name in names & exact.keys()}

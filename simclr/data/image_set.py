@@ -1,4 +1,4 @@
-"""A source, decoded, labelled and split: what pretraining and evaluation both start from."""
+"""The ImageSet: a decoded, labelled and split source, used by both pretraining and evaluation."""
 
 import hashlib
 from collections import defaultdict
@@ -20,51 +20,52 @@ from simclr.data.ranges import check_images
 from simclr.data.sketches import sketches_of
 from simclr.data.splits import NO_RECORDED_SPLITS, Copies, RecordedSplits, Splits, divide
 from simclr.data.store import Store, open_store
-from simclr.io.console import Note, notice, some, table, warn
-from simclr.manifest import TEST, Manifest
-from simclr.preprocessing import DecodeSpec, Pixels, Preprocessing
+from simclr.io.console import Note, notice, some, table
+from simclr.io.notes import Notes
+from simclr.manifest import LEFT_OUT, TEST, TRAIN, Manifest
+from simclr.preprocessing import Pixels, Preprocessing
 
 CPU = torch.device("cpu")
 
 
 @dataclass
 class ImageSet:
-    """The images of a source, with their labels, splits and copies. Arrays have a value a row."""
+    """The images of a source with their labels, splits and copies. Arrays have a value per row."""
 
     manifest: Manifest
     store: Store
     preprocessing: Preprocessing
     classes: list[str]
-    labels: np.ndarray  # -1 without a class
-    targets: np.ndarray  # NaN without a number
-    strata: np.ndarray  # -1 with neither
+    labels: np.ndarray  # class indices; -1 without a class
+    targets: np.ndarray  # regression targets; NaN without one
+    strata: np.ndarray  # what splits are stratified by; -1 with neither
     splits: Splits
-    copies: Copies  # as the splits know them: on a resume, as the run did when it began
+    copies: Copies  # as used for splitting; on a resume, those that the run recorded
     find_families: Callable[[], np.ndarray]  # searches once, and only if it is called
-    notes: tuple[Note, ...] = ()
+    notes: tuple[Note, ...] = ()  # the manifest's, and those of decoding and splitting
 
     @property
     def families(self) -> np.ndarray:
-        """A number for each row, equal for copies and near-copies: the first such row."""
+        """For each row, the first row that is a copy or near-copy of it."""
         return self.find_families()
 
     @cached_property
     def sketches(self) -> np.ndarray:
-        """A sketch of each row, by which a model knows its near-copies in other data."""
+        """A compact signature per row, with which a model recognises near-copies in other data."""
         signatures = signatures_in(self.store, np.arange(len(self.families)))
         return sketches_of(self.contents()[:, 0], signatures, self.families)
 
     def load(
         self, batches: Iterable[np.ndarray], device: torch.device = CPU
     ) -> Generator[Pixels, None, None]:
-        """The pixels of each batch of rows."""
+        """Yields the pixels of each batch of rows."""
         with closing(self.batches(batches, device)) as loaded:
             yield from (pixels for _, pixels in loaded)
 
     def plain(
         self, batches: Iterable[np.ndarray], device: torch.device = CPU
     ) -> Generator[Tensor, None, None]:
-        """An encoder's inputs for each batch of rows, without augmentation."""
+        """Yields the encoder's inputs for each batch of rows, without augmentation."""
         with closing(self.load(batches, device)) as loaded:
             yield from (eval_view(pixels, self.preprocessing) for pixels in loaded)
 
@@ -78,17 +79,34 @@ class ImageSet:
         return pixels
 
     def seen_as(self, preprocessing: Preprocessing, settings: DatasetSettings) -> "ImageSet":
-        """The same images, labels and splits, for another encoder."""
-        spec = DecodeSpec.of(preprocessing)
+        """Returns the same images, labels and splits with another encoder's preprocessing."""
+        spec = preprocessing.decode_spec()
         store = self.store if spec == self.store.spec else open_store(self.manifest, spec, settings)
         check_images(store.facts, preprocessing)
-        return replace(self, store=store, preprocessing=preprocessing)
+        notes = tuple(dict.fromkeys([*self.notes, *store.notes]))
+        return replace(self, store=store, preprocessing=preprocessing, notes=notes)
 
     def names(self, rows: np.ndarray) -> list[str]:
         return [self.manifest.names[row] for row in rows.tolist()]
 
+    def resolved_manifest(self) -> Manifest:
+        """Returns the manifest with the final class names and splits, as dataset.csv stores it."""
+        manifest = self.manifest
+        splits = np.array(manifest.splits or [TRAIN] * len(manifest), dtype=object)
+        is_readable = self.store.facts["bands"] > 0  # the others keep the split of their source
+        splits[is_readable] = LEFT_OUT
+        for name, rows in self.splits.named().items():
+            splits[rows] = name
+        if not (self.classes and manifest.labels):
+            return manifest.with_columns(splits=splits.tolist())
+        # The label -1 is not a class, but it is still a value for regression.
+        pairs = zip(self.labels.tolist(), manifest.labels, strict=True)
+        labels = [self.classes[i] if i >= 0 else raw if raw == "-1" else "" for i, raw in pairs]
+        manifest = manifest.with_columns(labels=labels, splits=splits.tolist())
+        return replace(manifest, class_order=self.classes)
+
     def names_of_copies(self) -> list[list[str]]:
-        """The names in each family of several images, which a run records for its resumes."""
+        """Lists the names in each set of near-copies, which a run records in order to resume."""
         families, members = self.copies.families(), defaultdict(list)
         for row in np.flatnonzero(np.bincount(families)[families] > 1).tolist():
             members[families[row]].append(self.manifest.names[row])
@@ -100,7 +118,7 @@ class ImageSet:
         ]
 
     def settings_used(self, settings: DatasetSettings) -> DatasetSettings:
-        """The settings, with what was measured or chosen in the place of each `auto`."""
+        """Returns the settings with each `auto` resolved to the value in use."""
         used = asdict(self.preprocessing) | {"bands": self.preprocessing.bands or "auto"}
         return settings.updated(
             **{key: value for key, value in used.items() if key in dict(settings)},
@@ -109,15 +127,15 @@ class ImageSet:
         )
 
     def contents(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """[n, 2] digests of each image's file and of its pixels."""
+        """Returns [n, 2] digests: of each image's file, and of its pixels."""
         return self.copies.digests[rows]
 
     def shuffled(self, rows: np.ndarray) -> np.ndarray:
-        """In a random order that the images alone decide, so that commands agree on it."""
+        """Shuffles rows in an order that depends only on the images, so all commands agree."""
         return rows[np.argsort(self.contents(rows)[:, 0], kind="stable")]
 
     def fingerprint(self, rows: np.ndarray) -> str:
-        """A digest of the images' content and order, not of where or when they were saved."""
+        """Returns a digest of the images' content and order, independent of their location."""
         digests = self.store.facts["digest"][rows]
         return hashlib.blake2b(digests.tobytes(), digest_size=16).hexdigest()
 
@@ -127,7 +145,7 @@ def in_batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
 
 
 def sample(rows: np.ndarray, most: int, seed: int = 0) -> np.ndarray:
-    """A sorted random choice, since rows tend to come class by class."""
+    """Samples at most `most` rows at random, and returns them sorted."""
     return np.sort(np.random.default_rng(seed).permutation(rows)[:most])
 
 
@@ -139,34 +157,45 @@ def open_images(
     store: Store | None = None,
 ) -> ImageSet:
     """Decodes a manifest's images, numbers their classes and divides them into splits."""
-    store = store or open_store(manifest, DecodeSpec.of(preprocessing), settings)
+    store = store or open_store(manifest, preprocessing.decode_spec(), settings)
+    notes = Notes([*manifest.notes, *store.notes])
     if store.errors:
         listed = [f"{manifest.names[row]} ({why})" for row, why in sorted(store.errors.items())]
-        warn(f"left out {len(listed):,} unreadable images: {some(listed, 10)}")
+        notes.warn(f"left out {len(listed):,} unreadable images: {some(listed, 10)}")
     if preprocessing.input_shape[2] == 1 and (store.facts["bands"] == 3).any():
-        notice("the encoder takes one band, so colour images are turned grey")
+        notes.add("the encoder takes one channel, so colour images are converted to grey")
     readable = np.flatnonzero(store.facts["bands"] > 0)
-    classes, labels = number_classes(manifest, readable, settings.classes, settings.encoding)
+    classes, labels = number_classes(manifest, readable, notes, settings.classes, settings.encoding)
     targets = np.full(len(labels), np.nan) if manifest.targets is None else manifest.targets
     strata = labels if classes else np.where(np.isnan(targets), -1, 0)
-    if 2 * len(classes) > (labels >= 0).sum():  # values that happen to be whole numbers
+    if 2 * len(classes) > (labels >= 0).sum():  # probably whole-number targets, not classes
         strata = strata.clip(max=0)
     if manifest.is_multilabel and (sets := manifest.label_sets):
         strata = sets.strata()
         if settings.classes:
             sets = in_listed_order(sets, settings.classes, settings.encoding)
-            manifest = replace(manifest, label_sets=sets)
+            manifest = manifest.with_columns(label_sets=sets)
     families = known = cache(partial(families_of, store, settings))
     if recorded_splits.recorded_copies is not None:
         known = cache(partial(families_named, manifest.names, recorded_splits.recorded_copies))
     copies = Copies(digests_of(store.facts), known)
     splits = divide(manifest, readable, strata, settings, recorded_splits, copies)
     return ImageSet(
-        manifest, store, preprocessing, classes, labels, targets, strata, splits, copies, families
+        manifest,
+        store,
+        preprocessing,
+        classes,
+        labels,
+        targets,
+        strata,
+        splits,
+        copies,
+        families,
+        (*notes, *splits.notes),
     )
 
 
-_MOST_CLASSES = 12
+_MOST_CLASSES = 12  # the overview sums any further classes in one row
 
 
 def show_overview(images: ImageSet, source: str) -> None:  # SHIM
@@ -174,7 +203,7 @@ def show_overview(images: ImageSet, source: str) -> None:  # SHIM
 
 
 def overview(images: ImageSet, source: str) -> Note:
-    """A table of how many images each class has in each split."""
+    """Returns a note with a table of how many images each class has in each split."""
     splits, classes = images.splits.named(), images.classes
     # The first row counts the images without a class.
     counts = np.array(
@@ -197,7 +226,7 @@ def overview(images: ImageSet, source: str) -> Note:
         counts[0] -= numbered
     if counts[0].any():
         lines.append(("no label", counts[0]))
-    is_made = bool(len(images.splits.made_test))
-    header = ["", *(name + " (made)" * (name == TEST and is_made) for name in splits)]
+    test = f"{TEST} (made)" if len(images.splits.made_test) else TEST
+    header = ["", *(test if name == TEST else name for name in splits)]
     cells = ([name, *(f"{count:,}" for count in row)] for name, row in lines)
     return Note(f"read {source} as\n{table([header, *cells])}")

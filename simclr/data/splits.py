@@ -1,6 +1,6 @@
-"""Divides a manifest's rows into splits, and makes those that the source lacks.
+"""Divides a manifest's rows into splits, and makes the splits that the source lacks.
 
-A split that is made here divides no group, such as a patient, and no family of copies.
+A split that is made here never separates a group, such as a patient, or copies of one image.
 """
 
 from collections import defaultdict
@@ -13,11 +13,11 @@ import numpy as np
 from simclr.config.dataset import DatasetSettings
 from simclr.data.duplicates import first_with_same
 from simclr.data.history import History, is_among
-from simclr.io.console import notice, some
+from simclr.io.console import Note, some
 from simclr.io.errors import UserError
-from simclr.manifest import TEST, TRAIN, UNLABELED, VALID, Manifest, hash64
+from simclr.manifest import LEFT_OUT, TEST, TRAIN, UNLABELED, VALID, Manifest, hash64
 
-_LARGEST_LINKED = 1 / 3  # of all images, for groups that only copies hold together
+_LARGEST_LINKED = 1 / 3  # groups are not merged by copies beyond this fraction of all images
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Splits:
     test: np.ndarray
     unlabeled: np.ndarray
     made_test: np.ndarray  # the part of `test` that was taken from the training images
+    notes: tuple[Note, ...] = ()
 
     def named(self) -> dict[str, np.ndarray]:
         parts = {TRAIN: self.train, VALID: self.valid, TEST: self.test, UNLABELED: self.unlabeled}
@@ -36,11 +37,11 @@ class Splits:
 
 
 class RecordedSplits(NamedTuple):
-    """What an earlier run has settled about the splits."""
+    """What an earlier run recorded about its splits, which new splits must respect."""
 
     recorded_test: Collection[str] | None = None
-    history: History | None = None  # of its weights; None on a resume, which changes nothing
-    recorded_copies: Sequence[Sequence[str]] | None = None  # on a resume, the names in each family
+    history: History | None = None  # what the weights were trained on; None on a resume
+    recorded_copies: Sequence[Sequence[str]] | None = None  # on a resume, the names of near-copies
     test_digests: np.ndarray | None = None  # of an earlier round's test images
 
 
@@ -48,10 +49,10 @@ NO_RECORDED_SPLITS = RecordedSplits()
 
 
 class Copies(NamedTuple):
-    """What tells which rows show the same picture."""
+    """Identifies the rows that show the same picture."""
 
-    digests: np.ndarray  # [N, 2] of the file and of the pixels
-    families: Callable[[], np.ndarray]  # called only where they are needed
+    digests: np.ndarray  # [N, 2], the digests of each image's file and of its pixels
+    families: Callable[[], np.ndarray]  # each row's first near-copy; slow, so it is computed lazily
 
     def are_of(self, rows: np.ndarray, originals: np.ndarray) -> np.ndarray:
         """Whether each row is a copy or near-copy of one of the originals."""
@@ -85,17 +86,20 @@ def divide(
     if not (len(made) or (strata[test] >= 0).any()):
         made = _made_test(manifest, train, pool, strata, settings, recorded_splits, copies)
     test, unlabeled = np.union1d(test, made), np.setdiff1d(unlabeled, made)
-    if len(appended):
-        assert copies
-        admitted = _admitted(manifest, copies, readable, appended, np.union1d(valid, test))
-        unlabeled = np.union1d(unlabeled, admitted)
-    return Splits(np.setdiff1d(train, made), valid, test, unlabeled, made)
+    train = np.setdiff1d(train, made)
+    if not len(appended):
+        return Splits(train, valid, test, unlabeled, made)
+    assert copies
+    admitted, note = _admitted(manifest, copies, readable, appended, np.union1d(valid, test))
+    return Splits(train, valid, test, np.union1d(unlabeled, admitted), made, (note,))
 
 
 def _admitted(
     manifest: Manifest, copies: Copies, own: np.ndarray, appended: np.ndarray, held: np.ndarray
-) -> np.ndarray:
-    """The rows of `dataset.unlabeled` that are new, and unrelated to those that are `held` out."""
+) -> tuple[np.ndarray, Note]:
+    """Selects the rows of `dataset.unlabeled` that are new and unrelated to the `held` rows."""
+    assert manifest.splits
+    appended = appended[[manifest.splits[row] != LEFT_OUT for row in appended.tolist()]]
     new = appended[~copies.are_of(appended, own)]
     admitted = np.setdiff1d(new, _appended_in_groups_of(manifest, copies, held))
     reasons = {
@@ -103,14 +107,14 @@ def _admitted(
         "in the groups of validation or test images": len(new) - len(admitted),
     }
     left_out = " and ".join(f"{count:,} {why}" for why, count in reasons.items() if count)
-    notice(f"dataset.unlabeled adds {len(admitted):,} images{left_out and f', without {left_out}'}")
-    return admitted
+    text = f"dataset.unlabeled adds {len(admitted):,} images"
+    return admitted, Note(f"{text}, without {left_out}" if left_out else text)
 
 
 def _appended_in_groups_of(manifest: Manifest, copies: Copies, held: np.ndarray) -> np.ndarray:
-    """The rows of `dataset.unlabeled` that share a group with the `held` rows.
+    """Returns the rows of `dataset.unlabeled` that share a group with the `held` rows.
 
-    That source may have another name for a group, which a copy of an image gives away.
+    That source may name a group differently, so a copy of a held image also links the two.
     """
     appended = np.arange(manifest.own_count, len(manifest.names))
     known = np.union1d(held, appended[copies.are_of(appended, held)])
@@ -126,7 +130,7 @@ def _made_test(
     recorded_splits: RecordedSplits,
     copies: Copies | None,
 ) -> np.ndarray:
-    """The recorded test images, and a new share of each class that has none among them."""
+    """Returns the recorded test images, plus a new sample of each class that they lack."""
     names = set(recorded_splits.recorded_test or ())
     recorded = train[[manifest.names[row] in names for row in train]]
     labelled = train[strata[train] >= 0]
@@ -135,7 +139,8 @@ def _made_test(
         return kept
     units = split_units(manifest, copies.families() if copies else None)
     if len(_in_same_units(units, recorded, train)) > 1.5 * len(recorded):
-        names, recorded, kept = set(), train[:0], train[:0]  # it was made without knowing of them
+        # The recorded split was made without knowing these groups or copies, so it is discarded.
+        names, recorded, kept = set(), train[:0], train[:0]
     is_seen = None
     if recorded_splits.history and copies:
         is_seen = is_among(copies.digests, recorded_splits.history.fitted_on)
@@ -155,7 +160,7 @@ def training_and_validation(
     settings: DatasetSettings,
     copies: Copies,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Pretraining's rows. It validates on the source's split, or else on `valid_size` of them."""
+    """Returns the rows for pretraining, and the source's validation split or else a new one."""
     if not settings.valid_size:
         return pool, pool[:0]
     if len(splits.valid):
@@ -163,7 +168,8 @@ def training_and_validation(
     seed = f"validation {settings.split_seed}"
     own, units = pool[pool < manifest.own_count], split_units(manifest, copies.families())
     valid = hold_out(manifest, units, own, strata, settings.valid_size, seed, at_least=2)
-    related = _appended_in_groups_of(manifest, copies, valid) if manifest.appended else valid
+    has_extra = manifest.own_count < len(manifest)
+    related = _appended_in_groups_of(manifest, copies, valid) if has_extra else valid
     return np.setdiff1d(pool, np.union1d(valid, related)), valid
 
 
@@ -177,16 +183,16 @@ def hold_out(
     at_least: int = 1,
     is_seen: np.ndarray | None = None,
 ) -> np.ndarray:
-    """About `share` of each stratum, in whole `split_units`, and never the last of a stratum.
+    """Selects about `share` of each stratum in whole `split_units`, never a stratum's last.
 
-    Units are ranked by a hash of their name, so new images move few of the old ones. Those with
-    an image that `is_seen` by the model come last.
+    Units are ranked by a hash of their name, so adding images changes few choices. Units with an
+    image that the model has seen (`is_seen`) are chosen last.
     """
     if not share:
         return rows[:0]
     groups, unit_of = manifest.groups, units[rows].tolist()
     names = [(groups and groups[row]) or manifest.names[row] for row in rows.tolist()]
-    # A unit goes by its shortest name, since a copy that is added tends to have a longer one.
+    # A unit takes its shortest name, since a copy added later tends to have a longer one.
     name_of = dict(sorted(zip(unit_of, names, strict=True), key=lambda pair: -len(pair[1])))
     keys = (f"{seed} {name_of[unit]}" for unit in unit_of)
     _, unit, sizes = np.unique(
@@ -215,19 +221,19 @@ def hold_out(
 
 
 def split_units(manifest: Manifest, families: np.ndarray | None) -> np.ndarray:
-    """For each row, the first row of all that a group or a copy links it to."""
+    """Numbers the units that a split keeps whole: rows linked by a group or by being copies."""
     groups = _first_of_groups(manifest)
     if families is None:
         return groups
-    own = manifest.own_count  # `dataset.unlabeled` has no say in how the data is split
+    own = manifest.own_count  # `dataset.unlabeled` must not influence how the data is split
     return np.concatenate([linked(groups[:own], families[:own]), groups[own:]])
 
 
 def linked(groups: np.ndarray, families: np.ndarray) -> np.ndarray:
-    """Joins groups that share a family of copies. Each array names a row's first row.
+    """Merges groups that share a copy. Both arrays give the first row of each row's set.
 
-    A blank tile in every slide would leave nothing to split. Such groups stay apart, and the
-    copies that then cross a split are left out of its score.
+    A blank tile in every slide would merge everything and leave nothing to split. Such groups stay
+    separate, and copies that then cross a split are left out of its score.
     """
     rows = np.arange(len(groups))
     if (groups == rows).all():
@@ -243,7 +249,7 @@ def linked(groups: np.ndarray, families: np.ndarray) -> np.ndarray:
 
 
 def _first_of_groups(manifest: Manifest) -> np.ndarray:
-    """For each row, the first row of its group. An image without one is a group of its own."""
+    """Returns the first row of each row's group. An image without a group is its own group."""
     if not manifest.groups:
         return np.arange(len(manifest.names))
     first: dict[str | int, int] = {}
@@ -259,13 +265,13 @@ def _in_same_units(units: np.ndarray, rows: np.ndarray, pool: np.ndarray) -> np.
 def _check_groups(manifest: Manifest, parts: dict[str, np.ndarray]) -> None:
     if not manifest.groups:
         return
-    homes = defaultdict(set)
+    splits_of = defaultdict(set)
     for name, rows in parts.items():
         for row in rows.tolist():
-            homes[manifest.groups[row]].add(name)
+            splits_of[manifest.groups[row]].add(name)
     if straddling := [
         f"{group} ({' and '.join(sorted(names))})"
-        for group, names in homes.items()
+        for group, names in splits_of.items()
         if group and len(names) > 1
     ]:
         raise UserError(

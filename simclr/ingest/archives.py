@@ -1,15 +1,13 @@
-"""Zip files, and tar shards in the WebDataset layout."""
+"""Reads zip files, and tar shards in the WebDataset layout."""
 
 import io
 import json
-import os
 import tarfile
 import zipfile
-import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +16,18 @@ import numpy as np
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.bands import band_sets
 from simclr.ingest.companions import is_colour_file, without_companions
-from simclr.ingest.groups import group_noun
-from simclr.ingest.labels import set_labels
-from simclr.ingest.layout import read_layout
+from simclr.ingest.files import (
+    LastOpened,
+    file_stamp,
+    image_suffixes,
+    is_clutter,
+    is_image_path,
+    member_stamps,
+    reading,
+)
+from simclr.ingest.groups import group_noun, with_id_columns
+from simclr.ingest.labels import labels_or_targets, with_label_cells
+from simclr.ingest.layout import with_layout
 from simclr.ingest.split_names import (
     COMPANION_WORDS,
     IMAGE_WORDS,
@@ -29,37 +36,10 @@ from simclr.ingest.split_names import (
     parse_name,
     splits_of_words,
 )
-from simclr.ingest.tree import hint_at_tables, name_other_images, read_tree
-from simclr.io.console import notice, some
-from simclr.io.errors import UserError, first_line
-from simclr.manifest import (
-    TRAIN,
-    Manifest,
-    file_stamp,
-    hash64,
-    image_suffixes,
-    is_clutter,
-    is_image_path,
-    labels_or_targets,
-    member_stamps,
-)
-
-
-class LastOpened:
-    """Keeps the latest result of `opener`, but never across a fork or a pickle."""
-
-    def __init__(self, opener: Callable[..., Any]) -> None:
-        self._opener = opener
-        self._key: object = None
-        self._opened: Any = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LastOpened, (self._opener,)
-
-    def __call__(self, *arguments: Any) -> Any:
-        if self._key != (os.getpid(), arguments):
-            self._opened, self._key = self._opener(*arguments), (os.getpid(), arguments)
-        return self._opened
+from simclr.ingest.tree import hint_at_tables, read_tree, unsupported_images
+from simclr.io.console import Note, some
+from simclr.io.errors import UserError
+from simclr.manifest import TRAIN, Location, Manifest, SourceReader, hash64
 
 
 def _open_zip(path: Path, encoding: str | None) -> zipfile.ZipFile:
@@ -72,57 +52,57 @@ def _open_zip(path: Path, encoding: str | None) -> zipfile.ZipFile:
         ) from error
 
 
-class _ZipReader:
+class _ZipReader(SourceReader):
     def __init__(self, path: Path, encoding: str | None, members: list[list[str]]) -> None:
-        self._zip, self._members, self._open = (path, encoding), members, LastOpened(_open_zip)
+        self._path, self._encoding, self._members = path, encoding, members
+        self._open = LastOpened(_open_zip)
+
+    def __len__(self) -> int:
+        return len(self._members)
 
     def __getitem__(self, row: int) -> Any:
-        files = tuple(map(self._open(*self._zip).read, self._members[row]))
+        files = tuple(map(self._open(self._path, self._encoding).read, self._members[row]))
         return files if len(files) > 1 else files[0]
 
+    def locate(self, row: int) -> Location:
+        return Location(str(self._path), self._members[row])
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        RuntimeError,  # a password, or an unknown compression
-        zipfile.BadZipFile,
-        tarfile.TarError,
-        zlib.error,
-    ) as error:
-        raise UserError(
-            f"cannot read {path}: {first_line(error)}. It may be cut short; copy it again."
-        ) from error
+    def stamps(self, rows: np.ndarray) -> np.ndarray:
+        stamp = file_stamp(self._path)
+        return np.array([hash64(f"{stamp} {self._members[row]}") for row in rows], np.uint64)
+
+
+def open_zip_members(locations: Sequence[Location], encoding: str | None) -> SourceReader:
+    """Returns a reader of the given members of one zip file. Raises KeyError for a missing one."""
+    with reading(path := Path(locations[0].container)), _open_zip(path, encoding) as archive:
+        names = {name.strip(): name for name in archive.namelist()}
+    return _ZipReader(path, encoding, [[names[x.strip()] for x in at.members] for at in locations])
 
 
 def read_zip(path: Path, settings: DatasetSettings) -> Manifest:
     with reading(path), _open_zip(path, settings.encoding) as archive:
         members = {name.replace("\\", "/").removeprefix("./"): name for name in archive.namelist()}
         files = sorted(name for name in members if not any(map(is_clutter, name.split("/"))))
-        stamp = file_stamp(path)
 
-        def manifest_of(names: list[str], bands: dict[str, list[str]]) -> Manifest:
-            # By name, since a row stands for another member when the layout is read otherwise.
-            stamps = np.fromiter((hash64(f"{stamp} {name}") for name in names), np.uint64)
-            own = [[members[file] for file in bands.get(name, (name,))] for name in names]
-            return Manifest(_ZipReader(path, settings.encoding, own), names, stamps)
+        def reader_of(names: list[str], bands: dict[str, list[str]]) -> SourceReader:
+            stored = [[members[file] for file in bands.get(name, (name,))] for name in names]
+            return _ZipReader(path, settings.encoding, stored)
 
         suffixes = image_suffixes(settings)
-        return read_tree(files, manifest_of, lambda n: archive.open(members[n]), settings, suffixes)
+        return read_tree(files, reader_of, lambda n: archive.open(members[n]), settings, suffixes)
 
 
 _LABEL_WORDS = ("cls", "class", "label")
 
 
-class _TarReader:
-    def __init__(self, shards: Sequence[Path], places: np.ndarray) -> None:
-        self._shards, self._places, self._open = shards, places, LastOpened(tarfile.open)
+class _TarReader(SourceReader):
+    def __init__(self, shards: Sequence[Path], members: list[str], places: Sequence[Any]) -> None:
+        self._shards, self._members, self._open = shards, members, LastOpened(tarfile.open)
+        self._places = np.array(places, np.int64).reshape(-1, 3)  # shard index, offset and size
+        self.sequential = any(shard.suffix.lower() != ".tar" for shard in shards)
+
+    def __len__(self) -> int:
+        return len(self._members)
 
     def __getitem__(self, row: int) -> Any:
         shard, offset, size = self._places[row].tolist()
@@ -130,11 +110,31 @@ class _TarReader:
         stream.seek(offset)
         return stream.read(size)
 
+    def locate(self, row: int) -> Location:
+        return Location(str(self._shards[self._places[row, 0]]), [self._members[row]])
+
+    def stamps(self, rows: np.ndarray) -> np.ndarray:
+        return member_stamps([(shard, "tar") for shard in self._shards], self._places[rows, :2])
+
+
+def open_tar_members(locations: Sequence[Location]) -> SourceReader:
+    """Returns a reader of the given members of tar files. Raises KeyError for a missing one."""
+    shards, places = list(dict.fromkeys(at.container for at in locations)), {}
+    for index, shard in enumerate(shards):
+        with reading(Path(shard)), tarfile.open(shard) as archive:
+            for member in filter(tarfile.TarInfo.isfile, archive):
+                name = member.name.removeprefix("./").strip()
+                places[f"{shard}/{name}"] = (index, member.offset_data, member.size)
+    found = [places[f"{shard}/{members[0].strip()}"] for shard, members in locations]
+    return _TarReader(list(map(Path, shards)), [at.members[0] for at in locations], found)
+
 
 @dataclass
 class _Shard:
+    """What one pass over a tar file found."""
+
     images: dict[str, tuple[int, int]] = field(default_factory=dict)  # offset and size
-    # By sample, then by part, such as `cls` or `output.json`.
+    # Label values by sample key, and then by part, such as `cls` or `output.json`.
     labels: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     groups: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)  # by title first
     others: list[str] = field(default_factory=list)
@@ -142,10 +142,11 @@ class _Shard:
 
 
 def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> Manifest:
-    members, places, values, stamps, others = list[str](), [], [], [], []
+    """Reads tar shards. Members named alike up to the first dot form one sample."""
+    members, places, values, others = list[str](), [], [], []
     groups: dict[str, dict[int, Any]] = defaultdict(dict)
     fields, extras = set[str](), set[str]()
-    for number, path in enumerate(shards):
+    for index, path in enumerate(shards):
         with reading(path):
             shard = _index_shard(path, settings)
         samples = _samples(list(shard.images), path, settings)
@@ -153,33 +154,10 @@ def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> 
         for title, found in shard.groups.items():
             groups[title] |= enumerate((_value_for(name, found) for name in samples), len(members))
         members += samples
-        places += [(number, *shard.images[name]) for name in samples]
+        places += [(index, *shard.images[name]) for name in samples]
         values += [_value_for(name, shard.labels) for name in samples]
-        positions = {name: position for position, name in enumerate(shard.images)}
-        stamps.append(member_stamps(path, len(positions))[[positions[name] for name in samples]])
         others += shard.others
         fields |= shard.fields
-    name_other_images(others)
-    if extras:
-        notice(f"the members {some(sorted(extras))} go with other images, and are not samples")
-
-    rows = list(range(len(members)))
-    if settings.infer:
-        rows = _without_companions(members, _TarReader(shards, np.array(places, np.int64)))
-    layout = read_layout([members[row] for row in rows], settings)
-    rows, splits = [rows[row] for row in layout.rows], layout.splits
-    if splits is None and (given := splits_of_shards(shards, root, settings)):
-        splits = [given[places[row][0]] for row in rows]
-    prefixes = [f"{shard.relative_to(root).as_posix()}/" * (len(shards) > 1) for shard in shards]
-    manifest = Manifest(
-        _TarReader(shards, np.array(places, np.int64)[rows]),
-        [prefixes[places[row][0]] + members[row] for row in rows],
-        np.concatenate(stamps)[rows],
-        labels=layout.labels,
-        splits=splits,
-        group_columns=layout.group_columns,
-        sequential=any(shard.suffix.lower() != ".tar" for shard in shards),
-    )
     choices = some(sorted(fields), 8) or "none"
     is_found = {"label": set(values) - {None}, "group": settings.group_column in groups}
     for role in is_found:
@@ -188,51 +166,65 @@ def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> 
                 f"{shards[0]} has no part or JSON key {name}. Set dataset.{role}_column to one "
                 f"that it has: {choices}."
             )
-    for title, cells in groups.items():
-        manifest.group_columns[title] = [
-            "" if (v := cells.get(r)) is None else str(v) for r in rows
-        ]
+    notes = unsupported_images(others)
+    if extras:
+        notes.append(Note(f"skipped the parts {some(sorted(extras))}, which accompany the images"))
+
+    reader = _TarReader(shards, members, places)
+    manifest = Manifest.of(reader, members, member_index=np.arange(len(members))).with_notes(notes)
+    if settings.infer:
+        manifest = _without_companions(manifest)
+    manifest = with_layout(manifest, settings)
+    rows = np.asarray(manifest.columns["member_index"]).tolist()  # of the members that remain
+    manifest = manifest.with_columns(member_index=None)
+    if manifest.splits is None and (splits := splits_of_shards(shards, root, settings)):
+        manifest = manifest.with_columns(splits=[splits[places[row][0]] for row in rows])
+    if len(shards) > 1:
+        prefixes = [shard.relative_to(root).as_posix() for shard in shards]
+        names = [f"{prefixes[places[row][0]]}/{members[row]}" for row in rows]
+        manifest = manifest.with_columns(names=names)
+    for title, ids in groups.items():
+        cells = ["" if ids.get(row) is None else str(ids[row]) for row in rows]
+        manifest = with_id_columns(manifest, {title: cells})
+
     if settings.labels != "folders" and any(value is not None for value in values):
-        labels, manifest.targets = labels_or_targets([values[row] for row in rows])
-        manifest.labels = None
-        if labels:
-            set_labels(manifest, labels, "the shards", settings)
-    elif not manifest.labels:
-        hint = (
-            f"If a part or JSON key of the shards has them ({choices}), set dataset.label_column."
-        )
-        manifest.label_hint = hint if fields else hint_at_tables(others)
-    return manifest
+        labels, targets = labels_or_targets([values[row] for row in rows])
+        manifest = manifest.with_columns(labels=None, targets=targets)
+        return with_label_cells(manifest, labels, "the shards", settings) if labels else manifest
+    if manifest.labels:
+        return manifest
+    hint = f"If a part or JSON key of the shards has them ({choices}), set dataset.label_column."
+    return replace(manifest, label_hint=hint if fields else hint_at_tables(others))
 
 
-def _without_companions(members: list[str], reader: _TarReader) -> list[int]:
-    """The rows that are neither masks nor second copies."""
-    row_of = {name: row for row, name in enumerate(members)}
+def _without_companions(manifest: Manifest) -> Manifest:
+    """Drops masks and second copies, and refuses images that have one member per band."""
+    row_of = {name: row for row, name in enumerate(manifest.names)}
 
     def open_file(name: str) -> io.BytesIO:
-        return io.BytesIO(reader[row_of[name]])
+        return io.BytesIO(manifest.reader[row_of[name]])
 
-    kept = without_companions(sorted(row_of), open_file)
-    if (sets := band_sets(kept)) and not is_colour_file(first := min(sets.values())[0], open_file):
+    kept = without_companions(manifest, open_file)
+    sets = band_sets(sorted(set(kept.names)))
+    if sets and not is_colour_file(first := min(sets.values())[0], open_file):
         raise UserError(
-            f"{first} is one band of an image, and tar files are read a member an image. Unpack "
-            "them and give the folder, or set dataset.infer=false to take each band for an image."
+            f"{first} is one band of an image, and band files cannot be joined in a tar file. "
+            "Unpack it and give the folder, or set dataset.infer=false to use each band alone."
         )
-    dropped = row_of.keys() - kept
-    return [row for row, name in enumerate(members) if name not in dropped]
+    return kept
 
 
 def splits_of_shards(
     shards: Sequence[Path], root: Path, settings: DatasetSettings
 ) -> list[str] | None:
-    """Each shard's split, by a name such as `train-0001.tar`. Other shards are for training."""
+    """Infers each shard's split from a name like `train-0001.tar`. The default is training."""
     if settings.layout == "classes":
         return None
     names = [parse_name(shard.relative_to(root).as_posix()) for shard in shards]
     common = set.intersection(*(set(name.words) for name in names))
 
     def split_word(words: Sequence[str]) -> str:
-        """The last of those that tell the shards apart. `dev` in all of them names the data."""
+        """Returns the last split word, preferring those that not all shards share."""
         own = [word for word in words if word in SPLIT_WORDS and word not in common]
         plain = [word for word in own or words if word in PLAIN_SPLITS]
         return next(reversed(plain or own), "")
@@ -252,19 +244,19 @@ def splits_of_shards(
 
 
 def _key_and_part(name: str) -> tuple[str, str]:
-    """A member's sample and part, which WebDataset divides at the first dot."""
+    """Splits a member's name at its first dot into the sample key and the part."""
     folder, _, file = name.rpartition("/")
     stem, _, part = file.partition(".")
     return f"{folder}/{stem}", part.lower()
 
 
 def _title(part: str) -> str:
-    """`mask` of `mask.png`, and "" of `png`."""
+    """Returns `mask` for the part `mask.png`, and "" for `png`."""
     return part.rpartition(".")[0]
 
 
 def _samples(images: list[str], shard: Path, settings: DatasetSettings) -> list[str]:
-    """One image of each sample. In a plain tar file, cat.1.jpg and cat.2.jpg are two samples."""
+    """Picks one image per sample. In a plain tar file, cat.1.jpg and cat.2.jpg are two samples."""
     if wanted := (settings.path_column or "").lower():
         parts = [_key_and_part(name)[1] for name in images]
         chosen = [n for n, p in zip(images, parts, strict=True) if wanted in (p, _title(p))]
@@ -288,7 +280,7 @@ def _samples(images: list[str], shard: Path, settings: DatasetSettings) -> list[
             "".join(words[part]).isalpha() or not words[part] for part in main
         ):
             several.append({part: sample[part] for part in main})
-    # Where only a few files share a stem, that is chance.
+    # If only a few files share a stem, that is a coincidence and they are separate samples.
     for sample in several if 2 * len(several) > len(by_key) else ():
         main = [part for part in sample if not _title(part)]
         main = main or [part for part in sample if _title(part) in IMAGE_WORDS]
@@ -302,7 +294,7 @@ def _samples(images: list[str], shard: Path, settings: DatasetSettings) -> list[
 
 
 def _value_for(image: str, values: dict[str, dict[str, Any]]) -> Any:
-    """An image's value: that of the part titled as it is, of an untitled one, or the only one."""
+    """Returns the value of the part with the image's title, an untitled part, or the only one."""
     key, own = _key_and_part(image)
     found = values.get(key, {})
     parts = sorted(found, key=lambda part: part.endswith("json"))
@@ -325,10 +317,10 @@ def _index_shard(path: Path, settings: DatasetSettings) -> _Shard:
             elif name.lower().endswith((*_LABEL_WORDS, ".json", ".txt")):
                 file = archive.extractfile(member)
                 assert file
-                _note_values(shard, name, file.read(), settings)
+                _record_values(shard, name, file.read(), settings)
             else:
                 shard.others.append(name)
-        # tarfile takes a file that is cut inside a header for one that has ended.
+        # tarfile does not report a file that is truncated inside a header.
         assert archive.fileobj
         archive.fileobj.seek(archive.offset)
         if archive.fileobj.read(512) != bytes(512):
@@ -336,7 +328,8 @@ def _index_shard(path: Path, settings: DatasetSettings) -> _Shard:
     return shard
 
 
-def _note_values(shard: _Shard, name: str, content: bytes, settings: DatasetSettings) -> None:
+def _record_values(shard: _Shard, name: str, content: bytes, settings: DatasetSettings) -> None:
+    """Records the label and the group ids that a text or JSON member holds."""
     key, part = _key_and_part(name)
     record: dict[str, Any] = {}
     if not part.endswith("json"):
@@ -351,17 +344,17 @@ def _note_values(shard: _Shard, name: str, content: bytes, settings: DatasetSett
     if len(shard.fields) < 100:
         shard.fields.update(record)
 
-    def note(values: dict[str, dict[str, Any]], wanted: Sequence[str]) -> None:
+    def collect(values: dict[str, dict[str, Any]], wanted: Sequence[str]) -> None:
         for each in map(str.lower, wanted):
             for title, value in record.items():
                 if each == title.lower() or (title == part and each in part.split(".")):
                     text = value.decode("utf-8-sig").strip() if isinstance(value, bytes) else value
                     values[key].setdefault(part, text)
 
-    note(shard.labels, [settings.label_column] if settings.label_column else _LABEL_WORDS[::-1])
+    collect(shard.labels, [settings.label_column] if settings.label_column else _LABEL_WORDS[::-1])
     titles = [_title(title) if title == part else title for title in record]
     inferred = filter(group_noun, titles if settings.infer else ())
     for title in [settings.group_column] if settings.group_column else inferred:
-        note(found := shard.groups.get(title) or defaultdict(dict), [title])
+        collect(found := shard.groups.get(title) or defaultdict(dict), [title])
         if found:
             shard.groups[title] = found

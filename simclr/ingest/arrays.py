@@ -1,26 +1,25 @@
-"""Images held as arrays: .npy and .npz files, and arrays or Datasets from Python."""
+"""Reads images from .npy and .npz files, and from Python arrays and Datasets."""
 
 import zipfile
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from simclr.ingest.groups import group_noun
-from simclr.ingest.labels import LabelSets
-from simclr.ingest.split_names import (
-    SPLIT_WORDS,
-    parse_name,
-    splits_of_names,
-    splits_of_words,
-)
-from simclr.io.console import notice, some
+from simclr.ingest.files import member_stamps
+from simclr.ingest.groups import group_noun, with_id_columns
+from simclr.ingest.labels import labels_or_targets, with_class_names
+from simclr.ingest.split_names import SPLIT_WORDS, parse_name, splits_of_names, splits_of_words
+from simclr.io.console import some
 from simclr.io.errors import UserError, first_line
-from simclr.manifest import Manifest, labels_or_targets, member_stamps
+from simclr.io.notes import Notes
+from simclr.labels import LabelSets
+from simclr.manifest import CombinedReader, Location, Manifest, SourceReader
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
@@ -34,17 +33,48 @@ class Part(NamedTuple):
     images: Any
     labels: Any = None
     groups: Mapping[str, Any] = {}  # an id for each image, by the name of its array
+    key: str = ""  # the name of the images' array in its file
 
 
-class JoinedReader:
-    """Reads several arrays or Datasets as one."""
+class JoinedReader(SourceReader):
+    """Reads several arrays or Datasets as one. They may be the arrays `keys` of a `file`."""
 
-    def __init__(self, parts: Sequence[Any]) -> None:
-        self._parts, self._starts = parts, [0, *accumulate(map(len, parts))]
+    in_memory = True
+
+    def __init__(self, parts: Sequence[Any], file: str = "", keys: Sequence[str] = ()) -> None:
+        self._parts, self._file, self._keys = parts, file, keys
+        self._starts = [0, *accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
 
     def __getitem__(self, row: int) -> Any:
         part = bisect_right(self._starts, row) - 1
         return image_and_label(self._parts[part][row - self._starts[part]])[0]
+
+    def locate(self, row: int) -> Location:
+        if not self._file:
+            return Location("", [])
+        part = bisect_right(self._starts, row) - 1
+        return Location(self._file, [f"{self._keys[part]}/{row - self._starts[part]}"])
+
+    def stamps(self, rows: np.ndarray) -> np.ndarray | None:
+        if not self._file:
+            return None
+        parts = np.searchsorted(self._starts, rows, side="right") - 1
+        places = np.stack([parts, rows - np.take(self._starts, parts)], axis=1)
+        return member_stamps([(self._file, key) for key in self._keys], places)
+
+    def select(self, locations: Sequence[Location]) -> SourceReader:
+        """Returns a reader of `key/row` members. Raises KeyError for a missing one."""
+        row_of = {self.locate(row).members[0]: row for row in range(len(self))}
+        return CombinedReader([self], np.array([row_of[at.members[0]] for at in locations]))
+
+
+def _is_torch(value: Any, class_name: str) -> bool:
+    """Whether a value is an instance of the named torch class, without importing torch."""
+    bases = type(value).__mro__
+    return any(x.__name__ == class_name and x.__module__.startswith("torch") for x in bases)
 
 
 def image_and_label(item: Any) -> tuple[Any, Any]:
@@ -57,49 +87,40 @@ def image_and_label(item: Any) -> tuple[Any, Any]:
     return item, None
 
 
-def manifest_of_parts(parts: Sequence[Part], origin: str, file: Path | None = None) -> Manifest:
-    names, splits, values = [], list[str](), []
+def manifest_of_parts(
+    parts: Sequence[Part], origin: str, reader: JoinedReader | None = None
+) -> Manifest:
+    """Joins the parts into a manifest. `origin` names the data in messages."""
+    names, splits, values, notes = [], list[str](), [], Notes()
     for part in parts:
-        shape = getattr(part.images, "shape", None)
-        if isinstance(part.images, np.ndarray | torch.Tensor) and len(shape or ()) not in (3, 4):
+        is_array = isinstance(part.images, np.ndarray) or _is_torch(part.images, "Tensor")
+        if is_array and part.images.ndim not in (3, 4):
             raise UserError(
-                f"{origin} has the shape {shape}. Images must be [N, H, W], [N, H, W, C] "
-                "or [N, C, H, W]."
+                f"{origin} has the shape {part.images.shape}. Images must be [N, H, W], "
+                "[N, H, W, C] or [N, C, H, W]."
             )
         count = len(part.images)
         first = splits.count(part.split)  # two parts may make up one split
         names += [f"{part.split}/{first + row}".lstrip("/") for row in range(count)]
         splits += [part.split] * count
-        values += _label_values(part.labels, count, origin)
+        values += _label_values(part.labels, count, origin, notes)
     sets = hint = None
     if any(isinstance(value, list) for value in values):
         sets = LabelSets.of_lists([value if isinstance(value, list) else None for value in values])
         hint = f"{origin} has a row of 0 and 1 for each image. Set task=multilabel."
         values = [None if isinstance(value, list) else value for value in values]
     labels, targets = labels_or_targets(values)
-    return Manifest(
-        JoinedReader([part.images for part in parts]),
-        names,
-        member_stamps(file, len(names)) if file else None,
-        labels=labels,
-        targets=targets,
-        splits=splits if any(splits) else None,
-        label_hint=hint,
-        in_memory=True,
-        label_sets=sets,
-        group_columns={
-            title: [
-                str(id_)
-                for part in parts
-                for id_ in part.groups.get(title, [""] * len(part.images))
-            ]
-            for part in parts
-            for title in part.groups
-        },
-    )
+    if reader is None:
+        reader = JoinedReader([part.images for part in parts])
+    manifest = Manifest.of(reader, names, labels=labels, targets=targets, label_sets=sets)
+    manifest = manifest.with_columns(splits=splits if any(splits) else None).with_notes(notes)
+    for title in dict.fromkeys(title for part in parts for title in part.groups):
+        ids = (part.groups.get(title, [""] * len(part.images)) for part in parts)
+        manifest = with_id_columns(manifest, {title: list(map(str, chain(*ids)))})
+    return replace(manifest, label_hint=hint)
 
 
-def _label_values(labels: Any, count: int, origin: str) -> list[Any]:
+def _label_values(labels: Any, count: int, origin: str, notes: Notes) -> list[Any]:
     if labels is None:
         return [None] * count
     array = np.asarray(labels)
@@ -110,83 +131,92 @@ def _label_values(labels: Any, count: int, origin: str) -> list[Any]:
     if array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all():
         return list(array.astype(np.int8).tolist())
     if array.size != count:
-        notice(f"{origin} has several labels for each image; they are not used")
+        notes.add(f"{origin} has several labels for each image; they are not used")
         return [None] * count
     return list((array.astype(str) if array.dtype.kind == "S" else array).ravel().tolist())
 
 
-def read_array_file(path: Path) -> Manifest:
+@contextmanager
+def _loaded(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
+    """Yields the arrays of a .npz file by name, or the one array of a .npy file as `images`."""
     try:
         content = np.load(path, mmap_mode="r", allow_pickle=False)
-        parts = [Part("", content)] if isinstance(content, np.ndarray) else _npz_parts(content)
+        yield {"images": content} if isinstance(content, np.ndarray) else content
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(
             f"cannot read {path}: {first_line(error)}. Save plain numeric arrays with NumPy."
         ) from error
+
+
+def open_array_rows(locations: Sequence[Location]) -> SourceReader:
+    """Returns a reader of the given images of one array file."""
+    path = locations[0].container
+    named = {at.members[0].rpartition("/")[0] for at in locations}
+    with _loaded(Path(path)) as content:
+        keys = [key for key in content if key in named]
+        return JoinedReader([content[key] for key in keys], path, keys).select(locations)
+
+
+def read_array_file(path: Path, with_groups: bool = True) -> Manifest:
+    """Reads a .npy or .npz file. `with_groups` also reads arrays such as `patient_ids`."""
+    with _loaded(path) as content:
+        parts = [part if with_groups else part._replace(groups={}) for part in _npz_parts(content)]
     if not parts:
         raise UserError(
             f"{path} holds {', '.join(content)}. Name the arrays images and labels, "
             "or train_images, train_labels, test_images and so on."
         )
-    manifest = manifest_of_parts(parts, str(path), path)
-    if not isinstance(content, np.ndarray) and all(part.labels is None for part in parts):
-        manifest.label_hint = (
-            f"{path} holds {some(list(content), 8)}; name its labels `labels`, or "
-            "`train_labels` and so on."
-        )
-    return manifest
+    images = [np.atleast_1d(part.images) for part in parts]
+    reader = JoinedReader(images, str(path), [part.key for part in parts])
+    manifest = manifest_of_parts(parts, str(path), reader)
+    if isinstance(content, dict) or any(part.labels is not None for part in parts):
+        return manifest
+    hint = f"{path} holds {some(list(content), 8)}; name its labels `labels` or `train_labels`."
+    return replace(manifest, label_hint=hint)
 
 
 def _npz_parts(content: Mapping[str, np.ndarray]) -> list[Part]:
+    """Finds each split's arrays by names such as `train_images`, `y_test` or `images`."""
     keys = {key.lower(): key for key in content}
     if len(keys) == 1 and not SPLIT_WORDS.keys() & set(next(iter(keys)).split("_")):
-        return [Part("", next(iter(content.values())))]
+        return [Part("", images, key=key) for key, images in content.items()]
 
-    def find(split: str, words: Sequence[str]) -> np.ndarray | None:
+    def find(split: str, words: Sequence[str]) -> str | None:
         spellings = (name for word in words for name in (f"{split}_{word}", f"{word}_{split}"))
-        key = next((keys[name.strip("_")] for name in spellings if name.strip("_") in keys), None)
-        return content[key] if key else None
+        return next((keys[name.strip("_")] for name in spellings if name.strip("_") in keys), None)
 
-    def part(name: str) -> list[Part]:
-        images = find(name, (*_IMAGE_KEYS, ""))
-        labels = find(name, (*_LABEL_KEYS, "arr_1"))
-        if images is None:
+    def part(split: str) -> list[Part]:
+        if not (image_key := find(split, (*_IMAGE_KEYS, ""))):
             return []
-        rest = {key.removeprefix(f"{name}_").removesuffix(f"_{name}"): key for key in keys}
-        ids = {
-            title.removesuffix("s"): keys[key]
-            for title, key in rest.items()
-            if not name or title != key
-        }
-        groups = {title: content[key] for title, key in ids.items() if _is_own(title)}
-        return [
-            Part(
-                name,
-                images,
-                labels,
-                {t: g for t, g in groups.items() if g.shape == images.shape[:1]},
-            )
-        ]
+        images, label_key, groups = content[image_key], find(split, (*_LABEL_KEYS, "arr_1")), {}
+        for key in keys:
+            title = key.removeprefix(f"{split}_").removesuffix(f"_{split}")
+            is_own = (title != key or not split) and _holds_ids(title := title.removesuffix("s"))
+            if is_own and (ids := content[keys[key]]).shape == images.shape[:1]:
+                groups[title] = ids
+        return [Part(split, images, content[label_key] if label_key else None, groups, image_key)]
 
     parts = [found for word in _NPZ_SPLITS for found in part(word)]
     splits = splits_of_words(found.split for found in parts)
     return [found._replace(split=splits[found.split]) for found in parts] or part("")
 
 
-def _is_own(title: str) -> bool:
-    """Whether an array holds groups. `train_patient_id` is that of another split."""
+def _holds_ids(title: str) -> bool:
+    """Whether an array holds group ids. A split word left in `title` means another split's."""
     return bool(group_noun(title)) and not parse_name(title).split_word
 
 
 def read_python_data(data: Any) -> Manifest:
-    parts, classes = python_parts(data)
-    return with_class_names(manifest_of_parts(parts, "the data"), classes)
+    notes = Notes()
+    parts, classes = python_parts(data, notes)
+    return with_class_names(manifest_of_parts(parts, "the data"), classes).with_notes(notes)
 
 
-def python_parts(data: Any) -> tuple[list[Part], list[str]]:
-    """The parts of an array, a Dataset or an (images, labels) pair, or of a dict of those.
+def python_parts(data: Any, notes: Notes | None = None) -> tuple[list[Part], list[str]]:
+    """Unpacks an array, a Dataset, an (images, labels) pair, or a dict of those by split.
 
-    Where Datasets name their classes, the labels become positions in one list of all the names.
+    Returns the parts and the class names. If Datasets name their classes, their labels become
+    indices into that one list.
     """
     by_split = data if isinstance(data, Mapping) else {"": data}
     splits = splits_of_names(by_split)
@@ -194,7 +224,7 @@ def python_parts(data: Any) -> tuple[list[Part], list[str]]:
         raise UserError(f"{unknown[0]!r} is not a split. Use train, val, test or unlabeled.")
     parts, positions = [], dict[str, int]()
     for name, part in by_split.items():
-        images, labels = _images_and_labels(part)
+        images, labels = _images_and_labels(part, Notes() if notes is None else notes)
         own = [positions.setdefault(each, len(positions)) for each in _classes_of(part)]
         if own and labels is not None and np.isin(labels, range(-1, len(own))).all():
             labels = np.array([*own, -1])[np.asarray(labels).astype(np.int64)]
@@ -203,7 +233,7 @@ def python_parts(data: Any) -> tuple[list[Part], list[str]]:
 
 
 def _classes_of(data: Any) -> list[str]:
-    while isinstance(data, torch.utils.data.Subset):
+    while _is_torch(data, "Subset"):
         data = data.dataset
     classes = getattr(data, "classes", None)
     if not isinstance(classes, Sequence | np.ndarray) or getattr(data, "target_transform", None):
@@ -211,10 +241,10 @@ def _classes_of(data: Any) -> list[str]:
     return list(map(str, classes))
 
 
-def _images_and_labels(data: Any) -> tuple[Any, Any]:
+def _images_and_labels(data: Any, notes: Notes) -> tuple[Any, Any]:
     if isinstance(data, tuple) and len(data) == 2:
         return data
-    if isinstance(data, torch.utils.data.IterableDataset):
+    if _is_torch(data, "IterableDataset"):
         data = list(data)
     if not hasattr(data, "__len__") or not hasattr(data, "__getitem__"):
         raise UserError(
@@ -223,18 +253,9 @@ def _images_and_labels(data: Any) -> tuple[Any, Any]:
     if len(data) == 0 or (first := image_and_label(data[0])[1]) is None:
         return data, None
     if not np.isscalar(first) and getattr(first, "shape", None) not in ((), (1,)):
-        notice("the Dataset's items hold no single class or number, so it counts as unlabelled")
+        notes.add("the Dataset's items hold no single class or number, so it counts as unlabelled")
         return data, None
-    labels = getattr(data, "targets", None)  # spares loading each image for its label
+    labels = getattr(data, "targets", None)  # avoids loading each image just for its label
     if labels is None or len(labels) != len(data) or getattr(data, "target_transform", None):
         labels = [np.asarray(image_and_label(data[row])[1]) for row in range(len(data))]
     return data, labels
-
-
-def with_class_names(manifest: Manifest, classes: Sequence[Any]) -> Manifest:
-    """Replaces labels that are positions in `classes` by the names there."""
-    names = {str(position): str(name) for position, name in enumerate(classes)}
-    if names and manifest.labels and set(manifest.labels) <= {"", "-1", *names}:
-        manifest.labels = [names.get(label, "") for label in manifest.labels]
-        manifest.class_order = list(names.values())
-    return manifest

@@ -1,4 +1,4 @@
-"""Recognises images that are stored as a file for each band."""
+"""Recognises multispectral images that are stored as one file per band."""
 
 import os
 import re
@@ -6,25 +6,26 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from simclr.ingest.companions import is_colour_file
-from simclr.io.console import notice, some
+from simclr.ingest.files import Opener, spread
+from simclr.io.console import some
 from simclr.io.errors import UserError
-from simclr.manifest import Opener, spread
+from simclr.io.notes import Notes
 
 _COLOURS = ("red", "green", "blue", "yellow")
 _NAMED = (*_COLOURS, "nir", "swir", "dapi", "gfp", "fitc", "vv", "vh", "hh", "hv")
-# As in B02, B8A_20m, band4, ch01, w2 or red. The greedy start finds the last one in a path.
+# Matches the last band name in a path, such as B02, B8A_20m, band4, ch01, w2 or red.
 _BAND = re.compile(
     rf"(.*[/_. -]|)(B\d\d?A?|b\d\d|(?i:(?:band|channel|ch)[_ -]?\d{{1,3}}|[wc]\d(?=\.tif)|w\d"
     rf"|{'|'.join(_NAMED)}))(?:_\d\dm)?((?:[_. -][^/]*)?\.\w+)"
 )
-_PRODUCT = re.compile(r"(?<=_)S[RT]_$")  # surface reflectance and temperature, of one scene
-# Pictures that are simply counted, as img_B1.png and red_7.jpg are.
+_PRODUCT = re.compile(r"(?<=_)S[RT]_$")  # Landsat's reflectance and temperature products
+# Ordinary numbered pictures, such as img_B1.png and red_7.jpg.
 _COUNTED = re.compile(r"(^|/)(?!.*(band|channel)[^/]*$)[a-z_ -]+\d+\.(png|jpe?g|bmp)$", re.I)
 _ONE_EACH = "If each file is an image of its own, set dataset.infer=false"
 
 
 def band_sets(names: Sequence[str]) -> dict[str, list[str]]:
-    """Each image's name and its band files in order. Empty unless most names are band files."""
+    """Maps each image's name to its ordered band files. Empty unless most names are band files."""
     sample = spread(names)
     if 2 * sum(bool(_BAND.fullmatch(name)) for name in sample) <= len(sample):
         return {}
@@ -50,8 +51,8 @@ def band_sets(names: Sequence[str]) -> dict[str, list[str]]:
     return joined
 
 
-def joined_bands(names: Sequence[str], open_file: Opener) -> dict[str, list[str]]:
-    """The band sets among a source's files, checked: single bands, and the same in each."""
+def joined_bands(names: Sequence[str], open_file: Opener, notes: Notes) -> dict[str, list[str]]:
+    """Returns the band sets, after checking that all have the same single-channel bands."""
     sets = band_sets(names)
     if not sets or is_colour_file(next(iter(sets.values()))[0], open_file):  # shirt_red.png
         return {}
@@ -62,12 +63,12 @@ def joined_bands(names: Sequence[str], open_file: Opener) -> dict[str, list[str]
             f"each band has a file of its own, but {odd} has {some(bands[odd], 13)} and others "
             f"have {some(usual, 13)}. Give all images the same bands. {_ONE_EACH}."
         )
-    notice(f"files that differ in {', '.join(usual)} are the bands of one image. {_ONE_EACH}")
+    notes.add(f"files that differ in {', '.join(usual)} are the bands of one image. {_ONE_EACH}")
     return sets
 
 
 def with_joined_bands(names: Sequence[str], sets: dict[str, list[str]]) -> list[str]:
-    """The names with each set in the place of its files, and of its previews and quality maps."""
+    """Replaces the band files, previews and quality maps of each image with the image's name."""
     members = {file for files in sets.values() for file in files}
     shared = (os.path.commonprefix(files) for files in sets.values())
     starts = {start.rstrip("BS0123456789") for start in shared}

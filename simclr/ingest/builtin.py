@@ -1,4 +1,4 @@
-"""Data sets known by name: the bundled sample, and torchvision's."""
+"""Reads the data sets that are known by name: the bundled sample, and torchvision's."""
 
 import sys
 from contextlib import redirect_stdout
@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from simclr.data.cache import cache_folder
-from simclr.ingest.arrays import Part, manifest_of_parts, read_array_file, with_class_names
+from simclr.ingest.arrays import JoinedReader, Part, manifest_of_parts, read_array_file
+from simclr.ingest.labels import with_class_names
+from simclr.io.cache import cache_folder
 from simclr.io.errors import UserError, first_line
 from simclr.manifest import TEST, TRAIN, UNLABELED, Manifest, hash64
 
 BUNDLED = Path(__file__).parent / "bundled" / "fashion-mnist.npz"
-# The torchvision class, and the files that it looks for under its root.
+# The torchvision class, the files that it needs, and their subfolder under its root.
 NAMED = {
     "cifar10": ("CIFAR10", "cifar-10-python.tar.gz", ""),
     "cifar100": ("CIFAR100", "cifar-100-python.tar.gz", ""),
@@ -26,7 +27,14 @@ def read_bundled() -> Manifest:
     return with_class_names(read_array_file(BUNDLED), np.load(BUNDLED)["classes"].tolist())
 
 
+class _NamedReader(JoinedReader):
+    def stamps(self, rows: np.ndarray) -> np.ndarray:
+        """Hashes the pixels, since torchvision does not say which files they came from."""
+        return np.array([hash64(self[row].tobytes()) for row in rows.tolist()], np.uint64)
+
+
 def read_named(name: str, root: str | None) -> Manifest:
+    """Loads a torchvision data set from `root` or the cache, and downloads it if necessary."""
     from filelock import FileLock
     from torchvision import datasets
 
@@ -49,8 +57,5 @@ def read_named(name: str, root: str | None) -> Manifest:
             f"could not download {name} ({first_line(error)}). Put {files} in "
             f"{folder / subfolder}, or set dataset.root to where the data set is."
         ) from error
-    manifest = manifest_of_parts(parts, name)
-    manifest.stamps = np.array(
-        [hash64(image.tobytes()) for part in parts for image in part.images], np.uint64
-    )
-    return with_class_names(manifest, data.classes)
+    reader = _NamedReader([part.images for part in parts], str(folder / name), list(options))
+    return with_class_names(manifest_of_parts(parts, name, reader), data.classes)

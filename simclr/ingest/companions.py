@@ -1,4 +1,4 @@
-"""Finds the files that go with other images and are no samples: masks, and copies of folders."""
+"""Finds image files that are not samples: masks of other images, and copies of whole folders."""
 
 import os
 import re
@@ -9,30 +9,32 @@ from functools import cache, lru_cache
 import numpy as np
 from PIL import Image
 
+from simclr.ingest.files import Opener, spread
 from simclr.ingest.split_names import COMPANION_WORDS, parse_name
-from simclr.io.console import notice, some
-from simclr.manifest import Opener, hash64, spread
+from simclr.io.console import Note, some
+from simclr.manifest import Manifest, hash64
 
 _WORDS = (*sorted(COMPANION_WORDS), "anno", "outline", "contour", "manual", "roi", "trimap")
 _WORD = re.compile(rf"(?<![A-Za-z])(?i:{'|'.join(_WORDS)})(?![a-z])")
 _SEPARATORS = "_-. "
 _LAST_PART = re.compile(r"[-_. ]+[^-_. /]*$")
 _FIRST_PART = re.compile(r"^[A-Za-z]+[-_. ]*")
-_CHECKED = 5  # the files of each kind that are opened
-_MOST_PIXELS = 25_000_000
+_CHECKED = 5  # how many files are opened to test each naming pattern
+_MOST_PIXELS = 25_000_000  # larger files are not opened to test whether they are masks
 _UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
-def without_companions(names: list[str], open_file: Opener) -> list[str]:
-    """The sorted `names`, without masks and second copies. Only a few files are opened."""
+def without_companions(manifest: Manifest, open_file: Opener) -> Manifest:
+    """Drops the images that are masks or second copies of others. Only a few files are opened."""
     for find, what in ((second_copies, "a second copy of"), (_masks, "masks of")):
-        if found := find(names, open_file):
-            notice(
-                f"passed over {len(found):,} files as {what} other images: {some(sorted(found))}. "
+        if found := find(sorted(dict.fromkeys(manifest.names)), open_file):
+            note = Note(
+                f"skipped {len(found):,} files as {what} other images: {some(sorted(found))}. "
                 "If they are samples, set dataset.infer=false"
             )
-            names = [name for name in names if name not in found]
-    return names
+            kept = [row for row, name in enumerate(manifest.names) if name not in found]
+            manifest = manifest.take(kept).with_notes([note])
+    return manifest
 
 
 def is_colour_file(name: str, open_file: Opener) -> bool:
@@ -42,11 +44,11 @@ def is_colour_file(name: str, open_file: Opener) -> bool:
 
 
 def _masks(names: list[str], open_file: Opener) -> set[str]:
-    """The files whose names pair them with other images, and that look like masks."""
+    """Returns the files whose names pair them with other images, and that look like masks."""
 
     @cache
     def is_flat(name: str) -> bool:
-        """Whether it is made of regions of one value, as no photograph or scan is."""
+        """Whether an image consists of constant regions, unlike a photograph or a scan."""
         with suppress(*_UNREADABLE), open_file(name) as file:
             image = Image.open(file)
             if image.width * image.height <= _MOST_PIXELS and image.width > 1:
@@ -71,13 +73,13 @@ def _masks(names: list[str], open_file: Opener) -> set[str]:
 
 
 def _paired_kinds(names: list[str]) -> list[dict[str, str | None]]:
-    """For each way of naming that masks may have, such files, each with the image that it names."""
+    """Groups possible masks by naming pattern, and maps each to the image it belongs to."""
     top = os.path.commonprefix(names).rfind("/") + 1
     if not _may_hold_masks(names, top):
         return []
 
     by_stem, by_id = defaultdict[str, list[str]](list), dict[str, str]()
-    worded: dict[str, tuple[str, str]] = {}  # the kind, and the id that is left
+    worded: dict[str, tuple[str, str]] = {}  # name -> (mask word or folder, remaining id)
     for name in names:
         folder, _, stem = _stem(name)[top:].rpartition("/")
         by_stem[_stem(name)].append(name)
@@ -106,7 +108,7 @@ def _paired_kinds(names: list[str]) -> list[dict[str, str | None]]:
 
 
 def _may_hold_masks(names: list[str], top: int) -> bool:
-    """A quick look for a word such as `mask`, or for a name that extends its neighbour's."""
+    """Checks quickly for a word such as `mask`, or for a name that extends its neighbour's."""
     folders = {name[top:].rpartition("/")[0] for name in names}
     if len({bool(_worded_folder(folder)) for folder in folders}) > 1:
         return True
@@ -124,21 +126,21 @@ def _stem(name: str) -> str:
 
 
 def _shortened(name: str) -> tuple[str, ...]:
-    """`x_m` and `x`, of `x_m.png`."""
+    """Returns `x_m` and `x` for `x_m.png`."""
     return _stem(name), _LAST_PART.sub("", _stem(name))
 
 
 @lru_cache(maxsize=4096)
 def _worded_folder(folder: str) -> str:
-    """The path up to its last folder with a word such as `masks`, or else ""."""
+    """Returns the path up to its last folder with a word such as `masks`, or else ""."""
     while folder and not set(parse_name(folder.rpartition("/")[2]).words).intersection(_WORDS):
         folder = folder.rpartition("/")[0]
     return folder
 
 
 def second_copies(names: list[str], open_file: Opener) -> set[str]:
-    """The files of a folder that repeats the tree above it or beside it, name for name."""
-    firsts: dict[str, str] = {}  # each folder's first file, from there
+    """Returns the files of any folder that duplicates a tree above or beside it."""
+    firsts: dict[str, str] = {}  # the first file under each folder, relative to that folder
     for name in sorted({name.rpartition("/")[0]: name for name in reversed(names)}.values()):
         for slash in re.finditer("/", name):
             firsts.setdefault(name[: slash.end()], name[slash.end() :])
@@ -158,7 +160,7 @@ def second_copies(names: list[str], open_file: Opener) -> set[str]:
     for folder in sorted(firsts, key=len, reverse=True):
         first, above = firsts[folder], folder[:-1].rpartition("/")[0]
         others = [folder[: slash.start()] for slash in re.finditer(r"^|(?<=/)(?=.)", folder)]
-        # Files that were sorted into classes repeat those above them too, but hold no folders.
+        # A class folder may repeat files that lie above it, but it has no subfolders.
         others = others if "/" in first else []
         if len(above) < top or not above:
             others += [
@@ -178,5 +180,5 @@ def second_copies(names: list[str], open_file: Opener) -> set[str]:
 
 
 def _split(folder: str) -> set[str]:
-    """The split words in a path. A test split that repeats the training one is no second copy."""
+    """Returns a path's split words. A test split that repeats the training split is kept."""
     return {parse_name(name).split_word for name in folder.split("/")} - {""}

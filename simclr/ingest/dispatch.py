@@ -1,8 +1,7 @@
-"""Picks the reader for a source."""
+"""Builds a Manifest from the data settings: picks a reader, and runs the inference steps."""
 
 import glob
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,43 +9,44 @@ from typing import Any
 from simclr.config.dataset import DatasetSettings
 from simclr.config.layers import FROM_PYTHON
 from simclr.images import dicom
-from simclr.ingest.annotations import read_listing
 from simclr.ingest.archives import read_tars, read_zip
 from simclr.ingest.arrays import read_array_file, read_python_data
 from simclr.ingest.builtin import NAMED, read_bundled, read_named
-from simclr.ingest.groups import leave_out_shared_groups, set_groups
-from simclr.ingest.labels import clear_placeholders
+from simclr.ingest.dataset_csv import is_dataset_csv, read_dataset_csv
+from simclr.ingest.files import (
+    IMAGE_SUFFIXES,
+    LIST_SUFFIXES,
+    SHARD_SUFFIXES,
+    FileReader,
+    image_suffixes,
+    list_files,
+    matching_shards,
+)
+from simclr.ingest.groups import id_columns, with_groups, with_id_columns, without_shared_groups
+from simclr.ingest.labels import without_placeholders
+from simclr.ingest.listing import read_listing
 from simclr.ingest.parquet import read_parquet
+from simclr.ingest.saved_manifest import recorded_manifest
 from simclr.ingest.several import with_more_labels
 from simclr.ingest.tables import MissingColumnError
 from simclr.ingest.tree import (
     CUT_SLIDES,
     SLIDE_SUFFIXES,
     hint_at_tables,
-    name_other_images,
     read_folder,
+    unsupported_images,
 )
-from simclr.ingest.unlabeled import WithUnlabeled, file_of, with_unlabeled
-from simclr.io.console import notice, some
+from simclr.ingest.unlabeled import WithUnlabeled, with_unlabeled
+from simclr.io.console import Note, some
 from simclr.io.errors import UserError
-from simclr.manifest import (
-    IMAGE_SUFFIXES,
-    TAR_SUFFIXES,
-    UNLABELED,
-    FileReader,
-    Manifest,
-    image_suffixes,
-    list_files,
-    manifest_of_files,
-)
+from simclr.io.notes import Notes
+from simclr.manifest import UNLABELED, Manifest, file_of
 
-_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
 _TILING, _TILES = "tiling.json", "tiles.csv"  # in a folder that simclr.tile wrote
-_SHARD_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
 
 
 def with_absolute_paths(settings: DatasetSettings) -> DatasetSettings:
-    """The settings with absolute paths, so that a run can be evaluated from anywhere."""
+    """Makes the paths in the settings absolute, so that they work from any directory."""
     paths = {key: getattr(settings, key) for key in ("source", "unlabeled", "root", "classes")}
     for key in ("source", "unlabeled"):
         if paths[key] == FROM_PYTHON or _is_named(paths[key]):
@@ -64,24 +64,24 @@ def _absolute(path: str) -> str:
 
 
 def source_name(settings: DatasetSettings) -> str:
+    """Describes the data for messages."""
     names = {None: "the bundled Fashion-MNIST sample", FROM_PYTHON: "data from Python"}
     return " and ".join([names.get(settings.source, str(settings.source)), *settings.more_sources])
 
 
 def open_manifest(settings: DatasetSettings, python_data: Any = None) -> Manifest:
-    """Opens the sources, followed by the images of `dataset.unlabeled`."""
+    """Reads the sources into one manifest, followed by the images of `dataset.unlabeled`."""
     if not isinstance(python_data, WithUnlabeled):
         python_data = WithUnlabeled(python_data, None)
     manifest = _open_one(settings.updated(unlabeled=None), python_data.data)
     for source in settings.more_sources:
-        manifest = with_more_labels(
-            manifest, _open_further(settings.updated(source=source), None), source
-        )
+        other = _open_further(settings.updated(source=source), None)
+        manifest = with_more_labels(manifest, other, source)
     if not (name := settings.unlabeled):
         return manifest
     if name == FROM_PYTHON and python_data.unlabeled is None:
-        notice("this run took further unlabelled images from Python; they are not here")
-        return manifest
+        text = "this run also took unlabelled images from Python, which are not available here"
+        return manifest.with_notes([Note(text)])
     own = {"labels": "none", "classes": None, "label_column": None, "target_column": None}
     try:
         other = _open_further(settings.updated(source=name, **own), python_data.unlabeled)
@@ -90,22 +90,43 @@ def open_manifest(settings: DatasetSettings, python_data: Any = None) -> Manifes
             f"dataset.unlabeled: {error} To go without these images, set dataset.unlabeled=null."
         ) from error
     prefix = UNLABELED if name == FROM_PYTHON else name
-    return with_unlabeled(manifest, other, prefix, bool(settings.infer))
+    return with_unlabeled(manifest, other, prefix, settings.infer)
+
+
+def resume_manifest(run: Path, settings: DatasetSettings, python_data: Any = None) -> Manifest:
+    """Returns the manifest of a resumed run from its own dataset.csv, without inferring again.
+
+    The sources are read again if they have changed, if they are Python objects, or if the run has
+    no such table. In every case, the caller must compare the data with the run's fingerprints.
+    """
+    notes = Notes()
+    manifest = recorded_manifest(run, settings, notes) if python_data is None else None
+    if manifest is None:
+        return open_manifest(settings, python_data).with_notes(notes)
+    return manifest.with_stamps()
 
 
 def _open_further(settings: DatasetSettings, python_data: Any) -> Manifest:
-    """Opens a further source, without those of the first's columns and root that do not fit."""
+    """Opens a further source, ignoring column and root settings that only fit the first one."""
     try:
         manifest = _open_one(settings, python_data)
     except MissingColumnError as error:
         return _open_further(settings.updated(**{error.key: None}), python_data)
-    if not settings.root or not isinstance(reader := manifest.reader, FileReader):
+    if not settings.root or not manifest.files(0):
         return manifest
-    is_found = any(os.path.exists(reader.path(row)) for row in range(len(manifest.names)))
+    is_found = any(os.path.exists(x) for row in range(len(manifest)) for x in manifest.files(row))
     return manifest if is_found else _open_one(settings.updated(root=None), python_data)
 
 
 def _open_one(settings: DatasetSettings, python_data: Any) -> Manifest:
+    """Reads one source, and then applies each inference step to its table."""
+    steps = [
+        _without_labels,
+        without_placeholders,
+        _with_dicom_patients,
+        with_groups,
+        without_shared_groups,
+    ]
     source = settings.source
     if python_data is not None:
         manifest = read_python_data(python_data)
@@ -115,27 +136,36 @@ def _open_one(settings: DatasetSettings, python_data: Any) -> Manifest:
         raise UserError("this run took its images from Python. Give them again, or use --data.")
     elif _is_named(source):
         manifest = read_named(source.lower(), settings.root)
+    elif is_dataset_csv(Path(source)):  # it states everything, so nothing is inferred
+        manifest = read_dataset_csv(Path(source), settings)
+        steps, settings = [_without_labels, with_groups], settings.updated(infer=False)
     else:
         manifest = _read_path(Path(source), settings)
     if not manifest.names:
         raise UserError(f"{source_name(settings)} holds no images. Check --data.")
-    if settings.labels == "none":
-        manifest.labels = manifest.targets = manifest.label_sets = manifest.label_hint = None
-    if settings.infer and settings.layout != "classes":
-        clear_placeholders(manifest, settings)
-    if settings.infer and settings.groups != "none" and (ids := _dicom_patients(manifest)):
-        manifest.group_columns["DICOM patient id"] = ids
-    set_groups(manifest, settings)
-    leave_out_shared_groups(manifest, settings)
-    return manifest
+    for step in steps:
+        manifest = step(manifest, settings)
+    return with_id_columns(manifest, dict.fromkeys(id_columns(manifest))).with_stamps()
 
 
-def _dicom_patients(manifest: Manifest) -> list[str] | None:
-    """The patient's id in each DICOM file. None if the source has no such file."""
+def _without_labels(manifest: Manifest, settings: DatasetSettings) -> Manifest:
+    """Applies `dataset.labels=none`."""
+    if settings.labels != "none":
+        return manifest
+    manifest = manifest.with_columns(labels=None, targets=None, label_sets=None)
+    return replace(manifest, label_hint=None)
+
+
+def _with_dicom_patients(manifest: Manifest, settings: DatasetSettings) -> Manifest:
+    """Adds the patient id in each DICOM file's header as a possible group column."""
     names, reader = manifest.names, manifest.reader
     rows = [row for row, name in enumerate(names) if name.lower().endswith(dicom.SUFFIXES)]
-    ids = {row: dicom.patient_id(file_of(reader, row) or reader[row]) for row in rows}
-    return [ids.get(row, "") for row in range(len(names))] if ids else None
+    if not (rows and settings.infer) or settings.groups == "none":
+        return manifest
+    ids = [""] * len(names)
+    for row in rows:
+        ids[row] = dicom.patient_id(file_of(reader, row) or reader[row])
+    return with_id_columns(manifest, {"DICOM patient id": ids})
 
 
 def _is_named(source: str | None) -> bool:
@@ -146,7 +176,7 @@ def _read_path(path: Path, settings: DatasetSettings) -> Manifest:
     if os.path.isdir(path):
         return _read_directory(path, settings)
     if not os.path.exists(path):
-        if shards := _matching_shards(str(path)):
+        if shards := matching_shards(str(path)):
             root = Path(os.path.commonpath([shard.parent for shard in shards]))
             return _read_shards(shards, root, settings)
         raise UserError(
@@ -154,16 +184,15 @@ def _read_path(path: Path, settings: DatasetSettings) -> Manifest:
         )
     _refuse_special(path)
     name = path.name.lower()
-    if name.endswith(_SHARD_SUFFIXES):
+    if name.endswith(SHARD_SUFFIXES):
         return _read_shards([path], path.parent, settings)
     if name.endswith(".zip"):
         return read_zip(path, settings)
     if name.endswith((".npy", ".npz")):
-        manifest = read_array_file(path)
-        return manifest if settings.infer else replace(manifest, group_columns={})
+        return read_array_file(path, with_groups=settings.infer)
     if name.endswith(IMAGE_SUFFIXES):
-        return manifest_of_files(path.parent, [path.name])
-    if name.endswith(_LIST_SUFFIXES) or not path.suffix:
+        return Manifest.of(FileReader(str(path.parent), [path.name]), [path.name])
+    if name.endswith(LIST_SUFFIXES) or not path.suffix:
         return read_listing(path, settings)
     if name.endswith(SLIDE_SUFFIXES):
         raise UserError(f"{path} is a whole slide. {CUT_SLIDES}, and give its folder as --data.")
@@ -183,24 +212,25 @@ def _read_directory(root: Path, settings: DatasetSettings) -> Manifest:
         if not (root / _TILES).is_file():
             raise UserError(f"the tiling in {root} is unfinished. Run python -m simclr.tile again.")
         return read_listing(root / _TILES, settings.updated(root=None))
-    files, suffixes = list_files(root), image_suffixes(settings)
+    notes = Notes()
+    files, suffixes = list_files(root, notes), image_suffixes(settings)
     others = [name for name in files if not name.lower().endswith(suffixes)]
-    shards = [root / name for name in others if name.lower().endswith(_SHARD_SUFFIXES)]
+    shards = [root / name for name in others if name.lower().endswith(SHARD_SUFFIXES)]
     if len(files) - len(others) <= len(shards):  # a picture or two may illustrate a data set
-        name_other_images(others)
+        notes += unsupported_images(others)
         if shards:
-            return _read_shards(shards, root, settings)
+            return _read_shards(shards, root, settings).with_notes(notes)
+        skipped = "".join(f" The reader {note.text}." for note in notes)
         held = f"only {some(files)}" if files else "nothing"
         raise UserError(
-            f"{root} holds no images ({some(suffixes, 10)}); it has {held}. "
+            f"{root} holds no images ({some(suffixes, 10)}); it has {held}.{skipped} "
             "Give --data the folder of images, or the list, array or archive itself."
         )
-    manifest = read_folder(root, files, settings, suffixes)
-    if not manifest.labels and not manifest.label_hint:  # as train.csv lies beside train/
-        manifest.label_hint = hint_at_tables(
-            sorted(glob.glob(f"{glob.escape(str(root.parent))}/*.*"))
-        )
-    return manifest
+    manifest = read_folder(root, files, settings, suffixes).with_notes(notes)
+    if manifest.labels or manifest.label_hint:
+        return manifest
+    beside = sorted(glob.glob(f"{glob.escape(str(root.parent))}/*.*"))  # train.csv beside train/
+    return replace(manifest, label_hint=hint_at_tables(beside))
 
 
 def _read_shards(shards: list[Path], root: Path, settings: DatasetSettings) -> Manifest:
@@ -210,13 +240,3 @@ def _read_shards(shards: list[Path], root: Path, settings: DatasetSettings) -> M
     tars = [shard for shard in shards if shard.suffix.lower() != ".parquet"]
     # Beside tar shards, Parquet files hold only their metadata.
     return read_tars(tars, root, settings) if tars else read_parquet(tables, root, settings)
-
-
-def _matching_shards(pattern: str) -> list[Path]:
-    """Expands `shard-*.tar` and `shard-{000..009}.tar`."""
-    if not pattern.lower().endswith(_SHARD_SUFFIXES):
-        return []
-    if span := re.search(r"\{(\d{1,6})\.\.(\d{1,6})\}", pattern):
-        numbers = range(int(span[1]), int(span[2]) + 1)
-        return [Path(pattern.replace(span[0], str(n).zfill(len(span[1])))) for n in numbers]
-    return sorted(map(Path, glob.glob(pattern)))

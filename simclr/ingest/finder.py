@@ -1,4 +1,4 @@
-"""Finds the file that a cell of a list names, though the list come from another computer."""
+"""Resolves the cells of a list to image files, even if it was written on another computer."""
 
 import re
 import unicodedata
@@ -12,13 +12,13 @@ from simclr.io.errors import UserError
 from simclr.io.files import unescape_formula
 
 _ABSOLUTE = re.compile(r"(\w+:|~)?/")
-# What pandas adds to a numbered id, and Label Studio to the name of an upload.
+# The `.0` that pandas appends to a numeric id, and the prefix that Label Studio gives uploads.
 _ADDED = re.compile(r"(?<=\d)\.0$|(?<=/)[0-9a-f]{8}-(?=[^/]*$)")
 _URL = re.compile(r"\w\w+://|/.*\?\w+=")
 
 
 class Finder:
-    """Turns paths, URLs and ids into paths under one root."""
+    """Resolves paths, URLs and ids to paths under one root folder."""
 
     def __init__(
         self,
@@ -29,13 +29,13 @@ class Finder:
     ) -> None:
         self._is_file, self._list_folder, self._list_all = is_file, cache(list_folder), list_all
         self.suffixes = suffixes
-        self.searches = False  # whether any cell may be looked for all over the root
+        self.searches = False  # whether to search the whole root for a path that is not found
         self._stems: dict[str, dict[str, list[str]]] = {}
         self._found_for: dict[str, str] = {}
 
     @classmethod
     def among(cls, names: Sequence[str], suffixes: tuple[str, ...]) -> "Finder":
-        """A finder of the given relative paths."""
+        """Returns a finder that searches the given relative paths instead of the disk."""
         by_folder = defaultdict[str, list[str]](list)
         for name in names:
             folder, slash, file = name.rpartition("/")
@@ -43,21 +43,23 @@ class Finder:
         return cls(set(names).__contains__, by_folder.__getitem__, lambda: names, suffixes)
 
     def path_score(self, cell: str) -> float:
-        """2 for a file, 1.5 for a whole path on some computer, 1 for an image's name, or else 0."""
+        """Scores 2 for an existing file, 1.5 for an absolute image path, 1 for a relative one."""
         if self._is_file(path := self._path(cell)):
             return 2
-        return path.lower().endswith(self.suffixes) * (1.5 if _ABSOLUTE.match(path) else 1)
+        if not path.lower().endswith(self.suffixes):
+            return 0
+        return 1.5 if _ABSOLUTE.match(path) else 1
 
     def id_score(self, cell: str) -> float:
-        """2 for the path of an image without its extension, or else 0."""
-        return 2 * bool(self._with_extension(self._path(cell)))
+        """Scores 2 for the path of an existing image without its extension, and otherwise 0."""
+        return 2 if self._with_extension(self._path(cell)) else 0
 
     def is_named_in(self, text: str) -> bool:
         """Whether the first lines of a text name any image, in whatever format."""
         return any(self._search(self._path(cell)) for cell in first_cells(text))
 
     def name(self, cell: str) -> str:
-        """The image's path from the root, or the cell's own if there is no such image."""
+        """Returns the image's path from the root, or the cell's path if no image matches."""
         path = self._path(cell)
         if not path.lower().endswith(self.suffixes):
             found = [path] if self._is_file(path) else self._with_extension(path)
@@ -100,21 +102,21 @@ class Finder:
         return self._search(path) if self.searches and not found else found
 
     def _search(self, path: str) -> list[str]:
-        """The images whose paths end most like `path`."""
+        """Returns the images whose paths share the longest ending with `path`."""
         by_ending, folders = self._index
         parts = _composed(path).split("/")
         for start in range(len(parts)):
             if found := by_ending.get(ending := "/".join(parts[start:])):
                 if ending in found:
                     return [ending]
-                # cat/5.jpg is missing, and is not dog/5.jpg.
+                # A missing cat/5.jpg must not resolve to dog/5.jpg.
                 is_missing = start and (len(found) > 1 or parts[start - 1] in folders)
                 return [] if is_missing else found
         return self._search(own) if (own := _ADDED.sub("", path)) != path else []
 
     @cached_property
     def _index(self) -> tuple[dict[str, list[str]], set[str]]:
-        """The images by each ending of their paths, with the extension or not; and all folders."""
+        """Maps each ending of a path, with or without extension, to images; and lists folders."""
         by_ending, folders = defaultdict[str, list[str]](list), set[str]()
         for name in self._list_all():
             if name.lower().endswith(self.suffixes):
@@ -127,7 +129,7 @@ class Finder:
 
 
 def first_cells(text: str) -> set[str]:
-    """What may be the cells of a text's first lines, by any delimiter."""
+    """Returns the possible cells of a text's first lines, trying every delimiter."""
     lines, delimiters = text[:20_000].splitlines(), ('[,;\t|"]', '[,;\t|" ]')
     return {cell.strip() for line in lines for each in delimiters for cell in re.split(each, line)}
 

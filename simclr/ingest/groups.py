@@ -1,13 +1,14 @@
-"""Finds the groups that no split may divide, such as patients and slides, in columns and paths."""
+"""Infers groups, such as patients and slides, whose images must all stay in one split."""
 
 import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.labels import clean_names, column_marks
+from simclr.ingest.class_columns import column_marks
+from simclr.ingest.files import TAR_SUFFIXES, is_image_path, spread
 from simclr.ingest.split_names import (
     NUMBERED_BATCH,
     NUMBERED_GROUP,
@@ -16,24 +17,17 @@ from simclr.ingest.split_names import (
     parse_name,
 )
 from simclr.ingest.tables import USUAL_NAMES, plain
-from simclr.io.console import notice, some, warn
+from simclr.io.console import some
 from simclr.io.errors import UserError
-from simclr.manifest import (
-    LEFT_OUT,
-    TAR_SUFFIXES,
-    TEST,
-    TRAIN,
-    UNLABELED,
-    VALID,
-    FileReader,
-    Manifest,
-    is_image_path,
-    spread,
-)
+from simclr.io.notes import Notes
+from simclr.labels import clean_names
+from simclr.manifest import LEFT_OUT, TEST, TRAIN, UNLABELED, VALID, Manifest
 
+# Readers add each possible source of groups as a column named with this prefix and its title.
+ID_PREFIX = "id:"
 _SLIDES = ("group", "slide", "wsi", "scene")
 _NOUNS = (*PATIENT_WORDS, *_SLIDES, "lesion", "study", "exam", "accession", "specimen", "video")
-# Alone, these as often name a class or a kind of image.
+# These need a word such as `id`, since alone they often name a class or a kind of image.
 _NOUNS_WITH_ID = (
     *("person", "individual", "animal", "mouse", "plant", "family", "pat", "subj", "nodule"),
     *("examination", "series", "scan", "volume", "visit", "encounter", "session", "biopsy"),
@@ -47,37 +41,52 @@ _ID = (
 _TITLE = re.compile(
     rf"({'|'.join(_NOUNS)})|id ({'|'.join(_RANKED)})|(?:.* )?({'|'.join(_RANKED)}){_ID}"
 )
-# A folder may go on in the next shard.
+# The shard's name at the start of a path. It is removed, since a folder can span shards.
 _SHARD = re.compile(rf"^.*?({'|'.join(map(re.escape, TAR_SUFFIXES))})/", re.IGNORECASE)
 _FEW = 5  # fewer names than this, without digits, are categories such as indoor and outdoor
 _FOLDERS, TOP_FOLDER = "the folders", "their top folder"
 
 
 def group_noun(title: str) -> str | None:
-    """What a column identifies: `patient` for `PatientID`, and None for `patient_age`."""
+    """Returns what a column identifies: `patient` for `PatientID`, and None for `patient_age`."""
     match = _TITLE.fullmatch(" ".join(parse_name(title).words))
     noun = match[match.lastindex or 0] if match else None
     return None if noun == "group" and not is_stated(title) else noun  # not `age_group_id`
 
 
 def is_stated(title: str) -> bool:
-    """Whether a column has a documented name for groups, so that nothing is guessed."""
+    """Whether a column has one of the documented names for groups, so that no guess is needed."""
     return plain(title) in USUAL_NAMES["group"]
 
 
-def set_groups(manifest: Manifest, settings: DatasetSettings) -> None:
-    """Sets the groups, patients and slides. Images that any column links are one group."""
+def with_id_columns(manifest: Manifest, columns: Mapping[str, list[str] | None]) -> Manifest:
+    """Adds columns that may identify groups, by their titles in the source."""
+    return manifest.with_columns(**{ID_PREFIX + title: cells for title, cells in columns.items()})
+
+
+def id_columns(manifest: Manifest) -> dict[str, list[str]]:
+    return {
+        name.removeprefix(ID_PREFIX): cells
+        for name, cells in manifest.columns.items()
+        if name.startswith(ID_PREFIX) and isinstance(cells, list)
+    }
+
+
+def with_groups(manifest: Manifest, settings: DatasetSettings) -> Manifest:
+    """Sets the groups, patients and slides. Images that any column links form one group."""
     if settings.groups == "none":
-        return
-    columns = _identifying_columns(manifest, settings)
+        return manifest.with_columns(groups=None, patients=None, slides=None, chosen_groups=None)
+    notes = Notes()
+    columns = _identifying_columns(manifest, settings, notes)
     chosen = columns.get(settings.group_column or TOP_FOLDER)
-    if settings.groups == "folder" and (folders := _folder_groups(manifest, settings)):
+    if settings.groups == "folder" and (folders := _folder_groups(manifest, settings, notes)):
         chosen = columns[_FOLDERS] = folders
     if columns:
-        _group_by_columns(manifest, columns, chosen, settings)
+        manifest = _group_by_columns(manifest, columns, chosen, settings, notes)
     named = [group for group in manifest.groups or () if group]
     if settings.infer and not chosen and len(set(named)) == len(named):  # no two images are linked
-        _group_by_path(manifest, settings)
+        manifest = _group_by_path(manifest, settings, notes)
+    return manifest.with_notes(notes)
 
 
 def _group_by_columns(
@@ -85,7 +94,8 @@ def _group_by_columns(
     columns: dict[str, list[str]],
     chosen: list[str] | None,
     settings: DatasetSettings,
-) -> None:
+    notes: Notes,
+) -> Manifest:
     linking = list(columns.values())
     if settings.group_column or not settings.infer:
         stated = (
@@ -93,59 +103,65 @@ def _group_by_columns(
         )
         linking = list(filter(None, [chosen or next(stated, None)]))
     elif len(columns) > 1 or not (chosen or is_stated(*columns)):
-        notice(
-            f"images that share {' or '.join(columns)} stay in one split. To go by one column, "
-            "set dataset.group_column, and by none, dataset.groups=none"
+        notes.add(
+            f"images that share {' or '.join(columns)} stay in one split. Set dataset.group_column "
+            "to use just one column, or dataset.groups=none to use none"
         )
-    manifest.groups = _linked(linking) if linking else None
-    manifest.chosen_groups = None if chosen is columns.get(TOP_FOLDER) else chosen
+    groups = _linked(linking) if linking else None
     nouns = {title: "slide" if title == _FOLDERS else group_noun(title) for title in columns}
-    manifest.patients = next(
-        (columns[title] for title in columns if nouns[title] in PATIENT_WORDS), None
+    slide_columns = [columns[title] for title in columns if nouns[title] in _SLIDES]
+    finest, slides = max(slide_columns, key=lambda cells: len(set(cells)), default=None), None
+    if finest and groups and finest != groups:
+        slides = [slide or group for slide, group in zip(finest, groups, strict=True)]
+    return manifest.with_columns(
+        groups=groups,
+        chosen_groups=None if chosen is columns.get(TOP_FOLDER) else chosen,
+        patients=next((columns[title] for title in columns if nouns[title] in PATIENT_WORDS), None),
+        slides=slides,
     )
-    slides = [columns[title] for title in columns if nouns[title] in _SLIDES]
-    finest = max(slides, key=lambda cells: len(set(cells)), default=None)
-    if finest and manifest.groups and finest != manifest.groups:
-        manifest.slides = [own or group for own, group in zip(finest, manifest.groups, strict=True)]
 
 
-def leave_out_shared_groups(manifest: Manifest, settings: DatasetSettings) -> None:
-    """Leaves out the held-out images whose inferred group is in an earlier split too.
+def without_shared_groups(manifest: Manifest, settings: DatasetSettings) -> Manifest:
+    """Leaves out validation and test images whose inferred group is also in an earlier split.
 
-    A split that divides a stated group is refused later, as the user's own mistake."""
-    groups, splits = manifest.groups, manifest.splits
+    A group that the user stated and that spans splits is refused later, when the data is divided.
+    """
+    groups, splits, notes = manifest.groups, list(manifest.splits or ()), Notes()
     if not (groups and splits) or manifest.chosen_groups or settings.is_unlabeled_source:
-        return
-    if any(map(is_stated, manifest.group_columns)):
-        return
+        return manifest
+    if any(map(is_stated, id_columns(manifest))):
+        return manifest
     seen = {g for g, split in zip(groups, splits, strict=True) if split in (TRAIN, UNLABELED)}
     for split in (VALID, TEST):
         rows = [row for row, own in enumerate(splits) if own == split]
         if shared := [row for row in rows if groups[row] and groups[row] in seen]:
             cause = (
                 f"{len(shared):,} of the {len(rows):,} {split} images share a group with an "
-                f"earlier split, by {' or '.join(manifest.group_columns) or 'their paths'} "
+                f"earlier split, by {' or '.join(id_columns(manifest)) or 'their paths'} "
                 f"({some(sorted({groups[row] for row in shared}))}), which would inflate scores"
             )
             remedy = "If equal names are not one patient or slide, set dataset.groups=none"
             if 2 * len(shared) > len(rows) and settings.test_size:  # it is 0 for predict
                 raise UserError(f"{cause}. Move each group into one split. {remedy}.")
-            warn(f"{cause}. They are left out of {split}. {remedy}")
+            notes.warn(f"{cause}. They are left out of {split}. {remedy}")
         for row in shared:
             splits[row] = LEFT_OUT
         seen.update(groups[row] for row in rows)
+    return manifest.with_columns(splits=splits).with_notes(notes)
 
 
-def _identifying_columns(manifest: Manifest, settings: DatasetSettings) -> dict[str, list[str]]:
-    """The cleaned columns of groups, patients first, without those that only sound like one."""
+def _identifying_columns(
+    manifest: Manifest, settings: DatasetSettings, notes: Notes
+) -> dict[str, list[str]]:
+    """Returns the cleaned group columns, patients first, without those that hold attributes."""
     columns: dict[str, list[str]] = {}
-    titles = sorted(manifest.group_columns, key=lambda t: _RANKED.index(group_noun(t) or "group"))
+    titles = sorted(id_columns(manifest), key=lambda t: _RANKED.index(group_noun(t) or "group"))
     for title in titles:
-        cells, is_named = manifest.group_columns[title], title == settings.group_column
+        cells, is_named = id_columns(manifest)[title], title == settings.group_column
         is_sure = is_named or is_stated(title) or title == TOP_FOLDER
         if not is_sure and _is_attribute(title, cells, manifest.labels):
             continue
-        cells = clean_names(cells, f"the column {title}")
+        cells = clean_names(cells, f"the column {title}", notes)
         first = next(iter(columns.values()), None)
         may_count = settings.infer and not is_named and group_noun(title) != "group"
         if first and may_count and _counts_within(cells, first):
@@ -158,7 +174,7 @@ def _identifying_columns(manifest: Manifest, settings: DatasetSettings) -> dict[
 
 
 def _is_attribute(title: str, cells: Sequence[str], labels: Sequence[str] | None) -> bool:
-    """Whether a column describes images, as `lesion` does with yes and no, or repeats the label."""
+    """Whether a column repeats the label or describes the images, like a yes/no `lesion`."""
     names = set(cells) - {""}
     if len(names) < 2 or cells == labels:
         return True
@@ -180,14 +196,14 @@ def _have_digits(names: Collection[str]) -> bool:
 
 
 def _counts_within(cells: Sequence[str], outer: Sequence[str]) -> bool:
-    """Whether a column restarts in each outer group, as slides 1, 2 and 3 of each patient do."""
+    """Whether ids restart in each outer group, like slides 1, 2 and 3 of every patient."""
     pairs = {pair for pair in zip(cells, outer, strict=True) if all(pair)}
     widest = max(Counter(cell for cell, _ in pairs).values(), default=0)
     return widest > 2 and 2 * widest > len({group for _, group in pairs})
 
 
 def _linked(columns: Sequence[list[str]]) -> list[str]:
-    """Each row's connected component, under its least name in the first column that has one."""
+    """Merges rows that share a value in any column, and names each by its smallest value."""
     if len(columns) == 1:
         return columns[0]
     parents: dict[tuple[int, str], tuple[int, str]] = {}
@@ -207,8 +223,8 @@ def _linked(columns: Sequence[list[str]]) -> list[str]:
 
 
 def _folders(manifest: Manifest) -> list[str] | None:
-    """Each image's folder. None for rows of arrays and tables, which are not files."""
-    names, are_files = manifest.names, isinstance(manifest.reader, FileReader)
+    """Returns each image's folder, or None if the images are rows of an array or a table."""
+    names, are_files = manifest.names, bool(manifest.files(0))
     if not (are_files or any(is_image_path(name.rpartition("/")[2]) for name in spread(names))):
         return None
     paths = [name.rpartition("/")[0] for name in names]
@@ -216,8 +232,8 @@ def _folders(manifest: Manifest) -> list[str] | None:
     return [own[path] for path in paths]
 
 
-def _folder_groups(manifest: Manifest, settings: DatasetSettings) -> list[str] | None:
-    """The groups of `dataset.groups=folder`."""
+def _folder_groups(manifest: Manifest, settings: DatasetSettings, notes: Notes) -> list[str] | None:
+    """Returns the groups for `dataset.groups=folder`."""
     if not (folders := _folders(manifest)):
         if settings.is_unlabeled_source:
             return None
@@ -227,47 +243,49 @@ def _folder_groups(manifest: Manifest, settings: DatasetSettings) -> list[str] |
         )
     source = str(settings.source)
     top = os.path.basename(source if os.path.isdir(source) else os.path.dirname(source))
-    top += "/" * (top in folders or not top)
+    if top in folders or not top:  # the top folder's name must differ from every other group's
+        top += "/"
     pairs = set(zip(manifest.labels or (), folders, strict=False))
     per_class = Counter(label for label, _ in pairs if label)
     if per_class and max(per_class.values()) == 1 and not manifest.splits:
-        warn(
+        notes.warn(
             "with dataset.groups=folder each class is a single group, so no split can hold a "
             "share of every class. The setting is for a layout such as class/slide/tile.png"
         )
     return [top if folder == "." else folder for folder in folders]
 
 
-def _group_by_path(manifest: Manifest, settings: DatasetSettings) -> None:
+def _group_by_path(manifest: Manifest, settings: DatasetSettings, notes: Notes) -> Manifest:
     """Groups labelled images by the folders inside their classes, or by a `patient12` in paths."""
-    has_labels = manifest.labels or manifest.label_sets or manifest.targets is not None
-    if not has_labels or not (folders := _folders(manifest)):
-        return
+    if not manifest.has_labels or not (folders := _folders(manifest)):
+        return manifest
     labels = manifest.labels or ["one class"] * len(folders)
     splits = manifest.splits or [TRAIN] * len(folders)
     places = Counter(zip(splits, labels, folders, strict=True))
     is_split_made = not any(split == TEST and label for split, label, _ in places)
     groups = None
-    if manifest.labels and (names := _subfolder_names(places, is_split_made, settings)):
+    if manifest.labels and (names := _subfolder_names(places, is_split_made, settings, notes)):
         groups = [names[folder] for folder in folders]
-    # Publishers number the files of each split afresh, so names say nothing across splits.
+    # Publishers restart file numbers in each split, so names are not comparable across splits.
     elif is_split_made and any(map(NUMBERED_GROUP.search, spread(manifest.names))):
         found = (NUMBERED_GROUP.findall(name) for name in manifest.names)
         groups = _first_that_varies(list(found), labels, splits)
-    if groups:
-        notice(
-            f"{some(sorted(set(groups) - {''}))} in the paths count as patients or slides, so each "
-            "stays in one split. If they are not, set dataset.groups=none"
-        )
-        manifest.groups = groups
-        if not manifest.slides and len(set(folders)) >= len(set(groups)):
-            manifest.slides = [group and own for group, own in zip(groups, folders, strict=True)]
+    if not groups:
+        return manifest
+    notes.add(
+        f"{some(sorted(set(groups) - {''}))} in the paths count as patients or slides, so each "
+        "stays in one split. If they are not, set dataset.groups=none"
+    )
+    slides = manifest.slides
+    if not slides and len(set(folders)) >= len(set(groups)):
+        slides = [group and folder for group, folder in zip(groups, folders, strict=True)]
+    return manifest.with_columns(groups=groups, slides=slides)
 
 
 def _first_that_varies(
     found: list[list[str]], labels: Sequence[str], splits: Sequence[str]
 ) -> list[str] | None:
-    """Each path's first name that not all share, if those divide the classes and recur."""
+    """Returns each path's first id that not all paths share, if such ids look like groups."""
     common = set.intersection(*map(set, filter(None, found)))
     names = [next((name.lower() for name in own if name not in common), "") for own in found]
     groups = [
@@ -280,24 +298,30 @@ def _first_that_varies(
 
 
 def _subfolder_names(
-    places: Counter[tuple[str, str, str]], is_split_made: bool, settings: DatasetSettings
+    places: Counter[tuple[str, str, str]],
+    is_split_made: bool,
+    settings: DatasetSettings,
+    notes: Notes,
 ) -> dict[str, str] | None:
-    """Each folder's group: its name at the first depth where ids divide the classes."""
+    """Maps each folder to its group: its name at the first depth where ids subdivide classes.
+
+    `places` counts the images of each (split, class, folder).
+    """
     parts = {folder: folder.split("/") for _, _, folder in places}
     sizes = {key[1:]: size for key, size in places.items() if key[0] == TRAIN and key[1]}
-    passed = set[str]()
+    rejected = set[str]()
     for depth in range(max(map(len, parts.values()))):
         names = {folder: "".join(own[depth : depth + 1]) for folder, own in parts.items()}
         names = {f: "" if is_container(name) or name == "." else name for f, name in names.items()}
         pairs = {(label, names[folder]) for label, folder in sizes if names[folder]}
-        homes = {(label, *parts[folder][: depth + 1]) for label, folder in sizes}
-        is_pure = len({home[1:] for home in homes}) == len(homes)
-        if not is_pure or sum(sizes.values()) == len(homes):
+        class_folders = {(label, *parts[folder][: depth + 1]) for label, folder in sizes}
+        is_pure = len({home[1:] for home in class_folders}) == len(class_folders)
+        if not is_pure or sum(sizes.values()) == len(class_folders):
             continue
         if not _most_classes_have_several(pairs, [label for label, _ in sizes]):
             continue
         distinct = {name for _, name in pairs}
-        passed = passed or distinct
+        rejected = rejected or distinct
         is_few = len(pairs) < _FEW * len({label for label, _ in pairs})
         are_batches = all(map(NUMBERED_BATCH.fullmatch, distinct))
         if len(distinct) < 3 or (are_batches and len(distinct) < _FEW):
@@ -314,10 +338,10 @@ def _subfolder_names(
                 "a patient, a slide or a scene, set dataset.groups=folder, so that it stays in one "
                 "split. If they are subclasses, set dataset.groups=none."
             )
-    if passed and is_split_made:
-        notice(
-            f"the folders {some(sorted(passed))} count as parts of their classes. If they are "
-            "patients, set dataset.groups=folder. If they are the classes, dataset.layout=groups"
+    if rejected and is_split_made:
+        notes.add(
+            f"the folders {some(sorted(rejected))} count as parts of their classes. If they are "
+            "patients, set dataset.groups=folder. If they are classes, set dataset.layout=groups"
         )
     return None
 

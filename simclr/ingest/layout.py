@@ -1,13 +1,12 @@
-"""Reads splits and classes from relative paths."""
+"""Infers splits, classes and groups from the folders that images lie in."""
 
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.groups import TOP_FOLDER, group_noun
+from simclr.ingest.groups import ID_PREFIX, TOP_FOLDER, group_noun
 from simclr.ingest.split_names import (
     COMPANION_WORDS,
     IMAGE_WORDS,
@@ -20,41 +19,37 @@ from simclr.ingest.split_names import (
     parse_name,
     splits_of_names,
 )
-from simclr.io.console import notice, some, warn
+from simclr.io.console import some
 from simclr.io.errors import UserError
-from simclr.manifest import TRAIN, UNLABELED, VALID
+from simclr.io.notes import Notes
+from simclr.manifest import TRAIN, UNLABELED, VALID, Manifest
 
-Folder = tuple[str, ...]
+Folder = tuple[str, ...]  # the components of a relative path
 _DECIDE = "Set dataset.layout=classes or dataset.layout=splits."
 _DOWNLOAD = re.compile(r"(images|imgs)[-_ ]?(part[-_ ]?)?\d+$", re.IGNORECASE)
 _PATIENT = re.compile(r"(p|pt|pat|sub|subj|id)[-_ ]?\d+", re.IGNORECASE)
 
 
-class Layout(NamedTuple):
-    rows: list[int]  # the paths that belong to the data set
-    labels: list[str] | None
-    splits: list[str] | None
-    group_columns: dict[str, list[str]]
-
-
-def read_layout(names: Sequence[str], settings: DatasetSettings) -> Layout:
+def with_layout(manifest: Manifest, settings: DatasetSettings) -> Manifest:
+    """Sets the labels and splits from the folders, and drops images outside the data set."""
+    names, notes = manifest.names, Notes()
     paths = [name.rpartition("/")[0] for name in names]
     parts = {path: tuple(path.split("/")) if path else () for path in set(paths)}
     folders = [parts[path] for path in paths]
-    companions = _companions(names, folders, settings)
+    companions = _companion_folders(names, folders, settings, notes)
     kept = [
         folder
         for folder in sorted(parts.values())
         if not any(folder[: depth + 1] in companions for depth in range(len(folder)))
     ]
     tree = _Tree(kept)
-    places = _Reading(tree, settings).places(kept)
+    places = _FolderRoles(tree, settings, notes).places(kept)
     found = {split for split, _ in places.values()} - {""}
 
     rows = [row for row, folder in enumerate(folders) if folder in places]
     strays = [names[row] for row in rows if not places[folders[row]][0]]
     if TRAIN in found and strays and not settings.is_unlabeled_source:
-        warn(
+        notes.warn(
             f"left out {len(strays):,} images that lie in no split folder: {some(strays)}. "
             "If the top folders are all classes, set dataset.layout=classes"
         )
@@ -65,16 +60,19 @@ def read_layout(names: Sequence[str], settings: DatasetSettings) -> Layout:
     kind: str = settings.layout
     if settings.infer and kind == "auto" and settings.labels != "none":
         _refuse_nested_data_set(places, tree)
-        kind = _kind_of_top_folders({(*places[folder], below[folder]) for folder in places})
+        kind = _kind_of_top_folders({(*places[folder], below[folder]) for folder in places}, notes)
     if kind in ("groups", "parts"):
         labels = [below[folders[row]] for row in rows]
-    has_classes = len(set(labels) - {""}) > 1
-    groups = {TOP_FOLDER: tops} if kind == "groups" else {}
-    return Layout(rows, labels if has_classes else None, splits if found else None, groups)
+    columns = {
+        "labels": labels if len(set(labels) - {""}) > 1 else None,
+        "splits": splits if found else None,
+        ID_PREFIX + TOP_FOLDER: tops if kind == "groups" else None,
+    }
+    return manifest.take(rows).with_columns(**columns).with_notes(notes)
 
 
 def _folder_below(folder: Folder, top: str) -> str:
-    """The first folder inside `top` that may be a class, unlike `images`, `study1` or `train`."""
+    """Returns the first folder inside `top` that can be a class, unlike `images` or `study1`."""
     for name in folder[folder.index(top) + 1 :] if top in folder else ():
         is_group = name[-1].isdigit() and group_noun(name.rstrip("0123456789") + " id")
         is_batch = is_container(name) or NUMBERED_BATCH.fullmatch(name)
@@ -83,8 +81,11 @@ def _folder_below(folder: Folder, top: str) -> str:
     return ""
 
 
-def _kind_of_top_folders(places: set[tuple[str, str, str]]) -> str:
-    """Whether they are classes, groups or the parts of a download, by (split, top, below)."""
+def _kind_of_top_folders(places: set[tuple[str, str, str]], notes: Notes) -> str:
+    """Decides whether the top folders are "classes", "groups" or the "parts" of a download.
+
+    `places` holds the split, the top folder and the folder below it for each image folder.
+    """
     tops, below = ({place[at] for place in places} - {""} for at in (1, 2))
     if len(tops) < 2 or not all(re.search(r"\d", name) for name in tops):
         return "classes"
@@ -96,7 +97,7 @@ def _kind_of_top_folders(places: set[tuple[str, str, str]]) -> str:
     otherwise = f"set dataset.layout={'splits' if any(splits) else 'classes'}"
     if all(map(_DOWNLOAD.search, tops)):
         kind = "parts"
-    elif are_patients and (hold_classes or are_apart):  # alone, they may be faces to tell apart
+    elif are_patients and (hold_classes or are_apart):  # otherwise, people may be the classes
         kind = "groups"
     elif hold_classes and max(map(len, tops)) > 1:
         raise UserError(
@@ -105,12 +106,12 @@ def _kind_of_top_folders(places: set[tuple[str, str, str]]) -> str:
         )
     else:
         return "classes"
-    notice(f"{listed} count as {kind} of the data. If they are classes, {otherwise}")
+    notes.add(f"{listed} count as {kind} of the data. If they are classes, {otherwise}")
     return kind
 
 
 def _refuse_nested_data_set(places: dict[Folder, tuple[str, str]], tree: "_Tree") -> None:
-    """Refuses a class whose folders are named as the other classes, like a resized copy's."""
+    """Refuses a class folder that contains the other classes, as a resized copy would."""
     classes = {label for _, label in places.values()} - {""}
     for folder, inside in tree.children.items():
         if (
@@ -126,7 +127,7 @@ def _refuse_nested_data_set(places: dict[Folder, tuple[str, str]], tree: "_Tree"
 
 
 class _Tree:
-    """The folders of a source, each with the names of those inside it."""
+    """The folders of a source, with the names of their subfolders."""
 
     def __init__(self, folders: Iterable[Folder]) -> None:
         folders = [folder for folder in folders if folder]
@@ -138,7 +139,7 @@ class _Tree:
                 self.children[folder[:depth]].add(name)
 
     def inside(self, folder: Folder) -> Folder:
-        """Steps through a lone `images`, and through train/train as some data sets unpack."""
+        """Descends through wrapper folders, such as a lone `images` or the second `train/train`."""
         own = SPLIT_WORDS.get(parse_name(folder[-1]).split_word)
         while len(names := self.children.get(folder, set())) == 1:
             (name,) = names
@@ -154,15 +155,15 @@ class _Tree:
         return self.children.get(self.inside(folder), set())
 
 
-def _companions(
-    names: Sequence[str], folders: Sequence[Folder], settings: DatasetSettings
+def _companion_folders(
+    names: Sequence[str], folders: Sequence[Folder], settings: DatasetSettings, notes: Notes
 ) -> set[Folder]:
-    """Folders of masks and the like. The name alone is not enough: `mask` may be a class."""
+    """Finds folders of masks or annotations. A name is not enough, as `mask` may be a class."""
     tree, found = _Tree(set(folders)), set[Folder]()
     stems: dict[Folder, Counter[str]] = defaultdict(Counter)
 
     def mirrors(parent: Folder, name: str) -> bool:
-        """Whether it has a file for each other image of its parent, with stems all different."""
+        """Whether the folder has exactly one file of the same stem for each other image."""
         if not stems:
             for path, folder in zip(names, folders, strict=True):
                 stem = path.rpartition("/")[2].rpartition(".")[0]
@@ -182,22 +183,22 @@ def _companions(
             core = parse_name(name).core
             if not COMPANION_WORDS.intersection(core):
                 continue
-            # Two classes may well number their files alike.
+            # Two classes often number their files alike, so equal names prove nothing there.
             if any(_accompanies(parse_name(name), other) for other in of_images) or (
                 len(children) != 2 and set(core) <= COMPANION_WORDS and mirrors(parent, name)
             ):
                 found.add((*parent, name))
     if found:
         listed = some(sorted(map("/".join, found)))
-        notice(
-            f"passed over {listed}, as masks or annotations of other images. If the top folders "
+        notes.add(
+            f"skipped {listed}, as masks or annotations of other images. If the top folders "
             "are all classes, set dataset.layout=classes"
         )
     return found
 
 
 def _accompanies(own: Name, its: Name) -> bool:
-    """Whether a folder goes with another, as `train_masks` does with `train`."""
+    """Whether one folder annotates another, as `train_masks` does `train`."""
     added = [word for word in own.core if word not in its.core]
     return (
         own.split_word == its.split_word
@@ -206,17 +207,17 @@ def _accompanies(own: Name, its: Name) -> bool:
     )
 
 
-class _Reading:
+class _FolderRoles:
     """Decides which folders of a tree are splits, and which are classes."""
 
-    def __init__(self, tree: _Tree, settings: DatasetSettings) -> None:
-        self._tree, self._settings = tree, settings
+    def __init__(self, tree: _Tree, settings: DatasetSettings, notes: Notes) -> None:
+        self._tree, self._settings, self._notes = tree, settings, notes
         self._splits: dict[Folder, str] = {}
         self._named_classes: dict[Folder, str] = {}  # cat_train beside dog_train
         self._containers: set[Folder] = set()
 
     def places(self, folders: Sequence[Folder]) -> dict[Folder, tuple[str, str]]:
-        """Each folder's split and class."""
+        """Returns the split and the class of each folder."""
         if self._settings.layout == "classes":
             top = len(self._tree.top)
             return {folder: ("", "".join(folder[top:][:1])) for folder in folders}
@@ -224,7 +225,7 @@ class _Reading:
         places = {folder: self._place(folder) for folder in folders}
         if self._containers and self._settings.labels != "none":
             listed = some(sorted(map("/".join, self._containers)))
-            notice(f"{listed} is not taken for a class, so its images have none")
+            self._notes.add(f"{listed} is not read as a class, so its images are unlabelled")
         return places
 
     def _find_splits(self, parent: Folder) -> None:
@@ -232,9 +233,9 @@ class _Reading:
         splits = self._splits_among(parent)
         if len(names) == 1 and splits and self._holds_only_splits((*parent, *names)):
             splits = {}
-        # Among unlabelled images, what may be a test split is taken for one.
-        is_asked = self._settings.layout == "auto" and not self._settings.is_unlabeled_source
-        if parent == self._tree.top and is_asked:
+        # In `dataset.unlabeled`, a folder that may be a test split is treated as one.
+        is_inferred = self._settings.layout == "auto" and not self._settings.is_unlabeled_source
+        if parent == self._tree.top and is_inferred:
             splits = self._unless_classes(splits)
         cores = {name: parse_name(name).core for name in splits}
         shared = Counter(cores.values())
@@ -254,67 +255,71 @@ class _Reading:
         return len(set(splits.values())) > 1 and splits.keys() == self._tree.children[folder]
 
     def _splits_among(self, parent: Folder) -> dict[str, str]:
-        """The splits inside a folder. A name such as `test_tube` needs more to go by."""
+        """Finds the subfolders that are splits. A name such as `test_tube` needs evidence."""
         names = self._tree.children.get(parent, set())
-        worded = splits_of_names(names)
-        plain = {name: split for name, split in worded.items() if name.lower() in PLAIN_SPLITS}
-        worded = {name: split for name, split in worded.items() if split not in plain.values()}
-        worded |= plain
+        candidates = splits_of_names(names)
+        plain = {name: split for name, split in candidates.items() if name.lower() in PLAIN_SPLITS}
+        candidates = {
+            name: split for name, split in candidates.items() if split not in plain.values()
+        }
+        candidates |= plain
         is_top = parent == self._tree.top
-        cores = {name: parse_name(name).core for name in worded}
-        classes = {name: self._tree.classes_in((*parent, name)) for name in worded}
+        cores = {name: parse_name(name).core for name in candidates}
+        classes = {name: self._tree.classes_in((*parent, name)) for name in candidates}
 
         def is_split(name: str) -> bool:
-            others = [other for other in worded if worded[other] != worded[name]]
+            others = [other for other in candidates if candidates[other] != candidates[name]]
             if parse_name(name).split_word == "pred":
                 return bool(cores[name]) and any(cores[other] == cores[name] for other in others)
             if name in plain or any(cores[other] == cores[name] for other in others):
                 return True
-            if others and (len(worded) == len(names) or TRAIN in plain.values()):
+            if others and (len(candidates) == len(names) or TRAIN in plain.values()):
                 bare = (other for other in others if not (cores[other] and cores[name]))
                 if any(classes[name] & classes[other] for other in bare):
                     return True
                 if any(len(classes[other]) > 1 and not cores[other] for other in others):
                     return True
-            if not is_top or list(worded.values()).count(worded[name]) > 1:
+            if not is_top or list(candidates.values()).count(candidates[name]) > 1:
                 return False
             says_only_split = not cores[name] and name.lower() not in SPLIT_WORDS
             return says_only_split or len(classes[name] & names) > 1
 
-        told = is_top and self._settings.layout == "splits"
-        return {name: split for name, split in worded.items() if told or is_split(name)}
+        is_stated = is_top and self._settings.layout == "splits"
+        return {name: split for name, split in candidates.items() if is_stated or is_split(name)}
 
     def _unless_classes(self, splits: dict[str, str]) -> dict[str, str]:
-        """The splits, without a `train` or `test` that is one more class among others."""
+        """Removes a `train` or `test` that is just another class, and refuses unclear cases."""
         tree, top = self._tree, self._tree.top
         names = tree.children.get(top, set())
         others = sorted(name for name in names - splits.keys() if not is_container(name))
-        doubtful = sorted(name for name in splits if splits[name] != UNLABELED)
-        if not splits and len(set((worded := splits_of_names(names)).values())) > 1:
-            listed = some(sorted(worded))
-            shared = set.intersection(*(tree.classes_in((*top, name)) for name in worded))
-            if shared and worded.keys() == names:
+        ambiguous = sorted(name for name in splits if splits[name] != UNLABELED)
+        if not splits and len(set((candidates := splits_of_names(names)).values())) > 1:
+            listed = some(sorted(candidates))
+            shared = set.intersection(*(tree.classes_in((*top, name)) for name in candidates))
+            if shared and candidates.keys() == names:
                 raise UserError(f"the folders {listed} may be classes or splits. {_DECIDE}")
-            notice(f"{listed} count as classes. If they are splits, set dataset.layout=splits")
-        if not doubtful or not others:
+            self._notes.add(
+                f"{listed} count as classes. If they are splits, set dataset.layout=splits"
+            )
+        if not ambiguous or not others:
             return splits
-        inner = set().union(*(tree.classes_in((*top, name)) for name in doubtful))
-        first, is_alone = doubtful[0], len(doubtful) == 1
+        inner = set().union(*(tree.classes_in((*top, name)) for name in ambiguous))
+        first, is_alone = ambiguous[0], len(ambiguous) == 1
         if is_alone and not inner and PLAIN_SPLITS.get(first.lower()) in (TRAIN, VALID):
-            notice(
+            self._notes.add(
                 f"the folder {first} lies among class folders, so it counts as a class. "
                 "If it is a split, set dataset.layout=splits"
             )
             return {name: split for name, split in splits.items() if name != first}
         if TRAIN in splits.values():
             one_stray = len(others) == 1 and not tree.classes_in((*top, others[0]))
-            has_val = any(name.lower().startswith(VALID) for name in splits)  # `dev` says less
+            has_val = any(name.lower().startswith(VALID) for name in splits)  # stronger than `dev`
             is_clear = has_val or (bool(inner) and (not is_alone or one_stray))
         else:
             is_clear = bool(inner.intersection(others))
         if not is_clear:
             raise UserError(
-                f"beside {some(others)}, a folder called {' or '.join(doubtful)} may be a class "
+                f"beside {some(others)}, a folder called {' or '.join(ambiguous)} may be a class "
                 f"or a split. {_DECIDE}"
             )
         return splits
@@ -345,8 +350,8 @@ class _Reading:
             for other in self._tree.children[parent]
             if not is_container(other) and (*parent, other) not in self._splits
         )
-        is_asked = self._settings.layout == "auto" and self._settings.labels != "none"
-        if is_asked and others and (len(others) == 1 or own in self._tree.children):
+        is_inferred = self._settings.layout == "auto" and self._settings.labels != "none"
+        if is_inferred and others and (len(others) == 1 or own in self._tree.children):
             raise UserError(
                 f"beside {some(others)}, the folder {'/'.join(own)} may be a class or just hold "
                 "the images. Set dataset.layout=classes if the top folders are classes, and "

@@ -1,25 +1,31 @@
-"""Parquet tables of images, as Hugging Face stores them."""
+"""Reads Parquet tables of images, as Hugging Face stores them."""
 
 import json
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.annotations import label_by_columns, set_splits_and_places, several_hint
-from simclr.ingest.archives import LastOpened, splits_of_shards
-from simclr.ingest.arrays import with_class_names
+from simclr.ingest.annotations import with_label_lists, with_splits_and_places
+from simclr.ingest.archives import splits_of_shards
+from simclr.ingest.class_columns import column_marks, with_class_columns
+from simclr.ingest.files import LastOpened, member_stamps
 from simclr.ingest.given_splits import are_split_names
 from simclr.ingest.groups import group_noun
-from simclr.ingest.labels import LabelSets, column_marks, set_labels
+from simclr.ingest.labels import labels_or_targets, with_class_names, with_label_cells
 from simclr.ingest.rows import Rows
 from simclr.ingest.split_names import parse_name
 from simclr.ingest.tables import SAMPLE_ROWS, find_columns, plain
 from simclr.io.errors import UserError, first_line, needs_extra
 from simclr.io.files import read_bytes
-from simclr.manifest import Manifest, labels_or_targets, member_stamps
+from simclr.labels import LabelSets
+from simclr.manifest import Location, Manifest, SourceReader
 
 
 def _read_group(path: Path, group: int, column: str) -> Any:
@@ -28,88 +34,128 @@ def _read_group(path: Path, group: int, column: str) -> Any:
     return ParquetFile(path).read_row_group(group, [column], use_threads=False).column(0)
 
 
-class _ParquetReader:
-    def __init__(self, files: Sequence[Path], column: str, places: np.ndarray) -> None:
-        self._files, self._column, self._places = files, column, places
-        self._group = LastOpened(_read_group)
-
-    def __getitem__(self, row: int) -> Any:
-        file, group, position = self._places[row].tolist()
-        cell = self._group(self._files[file], group, self._column)[position].as_py()
-        if not isinstance(cell, dict):
-            return cell
-        return cell["bytes"] or read_bytes(self._files[file].parent / cell["path"])
-
-
-def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -> Manifest:
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     with needs_extra("parquet", "reading Parquet"):
         from pyarrow import ArrowException
         from pyarrow.parquet import ParquetFile
+    try:
+        yield ParquetFile(path)
+    except (OSError, KeyError, ArrowException) as error:
+        raise UserError(
+            f"cannot read {path}: {first_line(error)}. Give whole files with equal columns."
+        ) from error
 
-    names, places, stamps = [], [], []
+
+def _row_group_starts(file: Any) -> list[int]:
+    """Returns the first row of each row group, followed by the number of rows."""
+    sizes = (file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))
+    return [0, *accumulate(sizes)]
+
+
+class _ParquetReader(SourceReader):
+    sequential = True
+
+    def __init__(
+        self, parts: list[tuple[Path, str]], starts: list[list[int]], places: Sequence[Any]
+    ) -> None:
+        self._parts, self._starts = parts, starts  # (file, image column), and its row group starts
+        self._places = np.array(places, np.int64).reshape(-1, 2)  # part index, and row in the file
+        self._group = LastOpened(_read_group)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, row: int) -> Any:
+        part, position = self._places[row].tolist()
+        (path, column), starts = self._parts[part], self._starts[part]
+        group = bisect_right(starts, position) - 1
+        cell = self._group(path, group, column)[position - starts[group]].as_py()
+        if not isinstance(cell, dict):
+            return cell
+        return cell["bytes"] or read_bytes(path.parent / cell["path"])
+
+    def locate(self, row: int) -> Location:
+        part, position = self._places[row].tolist()
+        path, column = self._parts[part]
+        return Location(str(path), [f"{column}/{position}"])
+
+    def stamps(self, rows: np.ndarray) -> np.ndarray:
+        return member_stamps(self._parts, self._places[rows])
+
+
+def open_parquet_rows(locations: Sequence[Location]) -> SourceReader:
+    """Returns a reader of `column/row` members. Raises KeyError for a missing one."""
+    parts, starts, places = dict[tuple[str, str], int](), [], []
+    for path, members in locations:
+        column, _, position = members[0].rpartition("/")
+        if (part := parts.setdefault((path, column), len(parts))) == len(starts):
+            with _opened(Path(path)) as file:
+                starts.append(_row_group_starts(file) if column in file.schema_arrow.names else [0])
+        if not position.isdecimal() or int(position) >= starts[part][-1]:
+            raise KeyError(f"{path}/{members[0]}")
+        places.append((part, int(position)))
+    return _ParquetReader([(Path(path), column) for path, column in parts], starts, places)
+
+
+def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -> Manifest:
+    """Reads Parquet files that all have the same columns."""
+    names, places, starts = [], [], []
     cells: dict[str, list[Any]] = {}
     spare: dict[str, list[str]] = {}
-    columns: dict[str, str] = {}
-    for number, path in enumerate(files):
-        try:
-            file = ParquetFile(path)
+    for index, path in enumerate(files):
+        with _opened(path) as file:
             schema = file.schema_arrow
-            columns = columns or _columns(schema, settings, path)
+            if index == 0:
+                columns = _columns(schema, settings, path)
+                spare = {name: [] for name in _useful_columns(file, columns)}
+            schema.field(columns["path"])  # raises KeyError if this file lacks the images
             for role in columns.keys() - {"path"}:
                 column = file.read([columns[role]]).column(columns[role])
                 cells.setdefault(role, []).extend(column.to_pylist())
-            if not number:
-                spare = {name: [] for name in _useful_columns(file, columns)}
             for name in spare.keys() & schema.names:
                 spare[name].extend(_texts(file.read([name])[name].to_pylist()))
-        except (OSError, KeyError, ArrowException) as error:
-            raise UserError(
-                f"cannot read {path}: {first_line(error)}. Give whole files with equal columns."
-            ) from error
-        for group in range(file.num_row_groups):
-            places += [(number, group, at) for at in range(file.metadata.row_group(group).num_rows)]
-        count = file.metadata.num_rows
-        names += [f"{path.relative_to(root).as_posix()}/{row}" for row in range(count)]
-        stamps.append(
-            member_stamps(path, count) + np.uint64(schema.names.index(columns["path"]) << 40)
-        )
+            starts.append(_row_group_starts(file))
+        prefix, count = path.relative_to(root).as_posix(), starts[-1][-1]
+        names += [f"{prefix}/{row}" for row in range(count)]
+        places += [(index, row) for row in range(count)]
 
-    reader = _ParquetReader(files, columns["path"], np.array(places, np.int64))
-    manifest = Manifest(reader, names, np.concatenate(stamps), sequential=True)
-    if splits := "split" not in cells and splits_of_shards(files, root, settings):
-        manifest.splits = [splits[place[0]] for place in places]
+    reader = _ParquetReader([(path, columns["path"]) for path in files], starts, places)
+    manifest, table = Manifest.of(reader, names), str(files[0])
+    if "split" not in cells and (splits := splits_of_shards(files, root, settings)):
+        manifest = manifest.with_columns(splits=[splits[index] for index, _ in places])
     by_role = {role: _texts(values) for role, values in cells.items()}
     spare = {name: column for name, column in spare.items() if len(column) == len(names)}
-    rows = Rows(str(files[0]), names, by_role, spare, list(range(1, len(names) + 1)), ",")
-    spare = set_splits_and_places(manifest, rows, settings)
+    rows = Rows(table, names, by_role, spare, list(range(1, len(names) + 1)), ",")
+    manifest, spare = with_splits_and_places(manifest, rows, settings)
     classes = _class_names(schema, columns.get("label"))
     if any(isinstance(value, list | dict) for value in cells.get("label", ())):
-        manifest.label_hint = (
-            f"{files[0]} has records in {columns['label']}. Set dataset.label_column to another."
-        )
+        hint = f"{table} has records in {columns['label']}. Set dataset.label_column to another."
+        manifest = replace(manifest, label_hint=hint)
         if all(map(_is_flat_list, cells["label"])):
-            manifest.label_sets = LabelSets.of_lists(cells["label"], classes)
-            manifest.label_hint = several_hint(str(files[0]))
+            sets = LabelSets.of_lists(cells["label"], classes)
+            manifest = with_label_lists(manifest, sets, table)
     elif "label" in cells:
-        labels, manifest.targets = labels_or_targets(cells["label"])
+        labels, targets = labels_or_targets(cells["label"])
+        manifest = manifest.with_columns(targets=targets)
         if labels:
-            set_labels(manifest, labels, rows.table, settings)
+            manifest = with_label_cells(manifest, labels, table, settings)
     elif "target" not in cells:
-        # Other columns may be large, so they are only named.
-        unused = [name for name in schema.names if name not in columns.values()]
-        label_by_columns(manifest, spare, rows.table, unused)
+        # The other columns may be large, so they are named in the hint without being read.
+        unread = [name for name in schema.names if name not in columns.values()]
+        manifest = with_class_columns(manifest, spare, table, unread)
     if "target" in cells:
         try:
-            manifest.targets = np.array(cells["target"], np.float64)
+            manifest = manifest.with_columns(targets=np.array(cells["target"], np.float64))
         except ValueError as error:
             raise UserError(
-                f"{files[0]}: {columns['target']} is not numeric. Name it as dataset.label_column."
+                f"{table}: {columns['target']} is not numeric. Name it as dataset.label_column."
             ) from error
     return with_class_names(manifest, classes)
 
 
 def _class_names(schema: Any, column: str | None) -> list[str]:
-    """The names that Hugging Face notes for a column of classes, or of lists of them."""
+    """Returns the class names that Hugging Face stores in the schema for a label column."""
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     feature = info.get("features", {}).get(column, {})
     feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
@@ -122,7 +168,7 @@ def _is_flat_list(value: Any) -> bool:
 
 
 def _useful_columns(file: Any, columns: dict[str, str]) -> list[str]:
-    """The further columns that may hold groups, splits, positions or classes, and so are read."""
+    """Selects the other columns that may hold groups, splits, positions or classes."""
     kinds = {f.name: str(f.type) for f in file.schema_arrow if f.name not in columns.values()}
     numeric = [n for n in kinds if kinds[n].startswith(("bool", "int", "uint", "float", "double"))]
     texts = [n for n in kinds if kinds[n].endswith("string") or kinds[n].startswith("dictionary")]

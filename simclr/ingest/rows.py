@@ -9,7 +9,6 @@ from simclr.config.dataset import DatasetSettings
 from simclr.ingest.finder import Finder
 from simclr.ingest.given_splits import are_numbered_splits, split_tables
 from simclr.ingest.groups import is_stated
-from simclr.ingest.labels import cell_of
 from simclr.ingest.split_names import parse_name
 from simclr.ingest.tables import (
     SAMPLE_ROWS,
@@ -20,9 +19,11 @@ from simclr.ingest.tables import (
     plain,
     read_table,
 )
-from simclr.io.console import some, warn
+from simclr.io.console import some
 from simclr.io.errors import UserError
 from simclr.io.files import unescape_formula
+from simclr.io.notes import Notes
+from simclr.labels import cell_of
 
 LISTS = "labels[]"  # the spare column that holds the lists of labels in JSON Lines
 _TOTAL = re.compile(r"\b((sub)?totals?|sum|count|average|mean)\b[^./\\]*$", re.IGNORECASE)
@@ -33,14 +34,16 @@ class Rows(NamedTuple):
 
     table: str
     names: list[str]
-    by_role: dict[str, list[str]]
+    by_role: dict[str, list[str]]  # the columns `label`, `target`, `split` and `group`, if found
     spare: dict[str, list[str]]  # the other columns, by name
     lines: list[int]
     delimiter: str
 
 
-def read_rows(text: str, name: str, finder: Finder, settings: DatasetSettings) -> Rows | None:
-    """Reads the rows of a list that name images. None if there are none."""
+def read_rows(
+    text: str, name: str, finder: Finder, settings: DatasetSettings, notes: Notes
+) -> Rows | None:
+    """Reads the rows of a list that name images. Returns None if there are none."""
     records = _json_lines(text, name, settings) if name.lower().endswith(".jsonl") else None
 
     def table_by(score: Callable[[str], float]) -> Table | None:
@@ -48,7 +51,7 @@ def read_rows(text: str, name: str, finder: Finder, settings: DatasetSettings) -
         return table if any(map(score, _first_cells(table))) else None
 
     table = table_by(finder.path_score)
-    # Ids come second, since a label such as 1 passes for the id of 1.png.
+    # Ids are tried second, because a label such as 1 looks like the id of 1.png.
     if has_ids := table is None:
         table = table_by(finder.id_score)
     is_found = table and (has_ids or 2 in map(finder.path_score, _first_cells(table)))
@@ -61,10 +64,12 @@ def read_rows(text: str, name: str, finder: Finder, settings: DatasetSettings) -
 
     found = find_columns(header, settings, name)
     if "path" not in found:
-        found["path"] = _id_column(table, header, finder, name) if has_ids else _best(table, finder)
+        found["path"] = (
+            _id_column(table, header, finder, name) if has_ids else _path_column(table, finder)
+        )
     if not any(header):
         found = _guess_columns(table, found, name, settings) | found
-    table, names = _image_rows(table, header, found, finder, has_ids, name)
+    table, names = _image_rows(table, header, found, finder, has_ids, name, notes)
     spare = {
         title: _column(table, position)
         for position, title in enumerate(header)
@@ -117,9 +122,9 @@ def _column(table: Table, position: int) -> list[str]:
 
 
 def _header(table: Table, settings: DatasetSettings) -> list[str]:
-    """The last row above the data that names a column, or else one as wide as the data.
+    """Returns the last row above the data that has a known column name, or else is as wide.
 
-    Only the rows between it and the data stay in `table.above`.
+    The header and the rows above it are removed from `table.above`.
     """
     width, above = max(map(len, table.rows)), table.above[:]
     known = {name for names in USUAL_NAMES.values() for name in names}
@@ -140,13 +145,13 @@ def _header(table: Table, settings: DatasetSettings) -> list[str]:
     return [""] * width
 
 
-def _best(table: Table, finder: Finder) -> int:
+def _path_column(table: Table, finder: Finder) -> int:
     scores = [finder.path_score(cell) for cell in table.rows[0]]
     return scores.index(max(scores))
 
 
 def _id_column(table: Table, header: list[str], finder: Finder, name: str) -> int:
-    """The column that names the most files. Row numbers may do so too."""
+    """Finds the column that names the most files. Row numbers can match too, so titles help."""
     sample = table._replace(rows=table.rows[:SAMPLE_ROWS])
     width = max(map(len, sample.rows))
     counts = [sum(map(finder.id_score, set(_column(sample, at)))) for at in range(width)]
@@ -161,7 +166,7 @@ def _id_column(table: Table, header: list[str], finder: Finder, name: str) -> in
 def _guess_columns(
     table: Table, found: dict[str, int], name: str, settings: DatasetSettings
 ) -> dict[str, int]:
-    """The columns of a table without a header: that of split names, and one more of labels."""
+    """Guesses the split column and the label column of a table without a header."""
     guesses, spare = {}, []
     for position in range(max(map(len, table.rows))):
         cells = _column(table, position)
@@ -184,9 +189,15 @@ def _guess_columns(
 
 
 def _image_rows(
-    table: Table, header: list[str], found: dict[str, int], finder: Finder, has_ids: bool, name: str
+    table: Table,
+    header: list[str],
+    found: dict[str, int],
+    finder: Finder,
+    has_ids: bool,
+    name: str,
+    notes: Notes,
 ) -> tuple[Table, list[str]]:
-    """Drops totals, remarks, and repeats of the header or of a row. Refuses conflicts."""
+    """Drops totals, remarks and repeated rows, and refuses rows that contradict each other."""
     at = found["path"]
     early = [
         (line, row)
@@ -205,7 +216,7 @@ def _image_rows(
         path = paths[row]
         if path.lower().endswith(finder.suffixes):
             return path.startswith("# ")
-        # An id may be any word, but stands with the other cells of its row.
+        # Any word can be an id, but a row with an id has other cells too.
         is_alone = len(header) > 1 == sum(map(bool, table.rows[row]))
         is_no_path = is_alone if has_ids else not re.search(r"\.[A-Za-z]\w*$", path)
         is_footer = row > last_image >= 0 and is_no_path
@@ -231,12 +242,14 @@ def _image_rows(
                 f"{name}, lines {kept.lines[first]} and {line} disagree about {path}. Keep one."
             )
     if dropped:
-        warn(f"{name}: passed over {len(dropped):,} rows with no new image, from line {dropped[0]}")
+        notes.warn(
+            f"{name}: skipped {len(dropped):,} rows with no new image, from line {dropped[0]}"
+        )
     return kept, list(first_rows)
 
 
 def _agree(row: list[str], other: list[str], header: list[str], found: dict[str, int]) -> bool:
-    """Whether two rows agree in the columns in use. Without a label, those of 0 and 1 may be."""
+    """Whether two rows agree in the columns in use, which include 0/1 columns if no label is."""
     used = {at for role, at in found.items() if role != "path"}
     used |= {at for at, title in enumerate(header) if is_stated(title)}
     if not {"label", "target"} & found.keys():

@@ -1,19 +1,20 @@
-"""Reads several labelled sources as one, as after rounds of labelling."""
+"""Merges several labelled sources into one, for example after rounds of labelling."""
 
 import os
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from simclr.ingest.unlabeled import BothReader, file_of
-from simclr.io.console import notice, pluralize
+from simclr.io.console import Note, pluralize
 from simclr.io.errors import UserError
-from simclr.manifest import TRAIN, Manifest
+from simclr.manifest import Manifest, file_of
 
 
 def with_more_labels(own: Manifest, other: Manifest, source: str) -> Manifest:
-    """Appends `other`. A file that both list counts once, with the later label if there is one."""
+    """Appends `other`. A file that both list appears once, with the later label if it has one.
+
+    An image that already had a label keeps its split.
+    """
     _check_alike(own, other, source)
     count, files = len(own.names), [_real_path(other, row) for row in range(len(other.names))]
     known = {_real_path(own, row): row for row in range(count)}
@@ -21,50 +22,32 @@ def with_more_labels(own: Manifest, other: Manifest, source: str) -> Manifest:
     added = [row for row, file in enumerate(files) if file not in known]
     had_label, has_label = _has_label(own), _has_label(other)
     again = {known[x]: row for row, x in enumerate(files) if x in known and has_label[row]}
+    names = [file_of(other.reader, x) or os.path.join(source, n) for x, n in enumerate(other.names)]
+    both = own.concatenate(other.with_columns(names=names))
     if again:
-        notice(f"{source} labels {pluralize(len(again), 'image')} that an earlier source lists too")
-    # Each row of the result, as a row of the two manifests one after the other.
+        text = f"{source} labels {pluralize(len(again), 'image')} that an earlier source lists too"
+        both = both.with_notes([Note(text)])
+
+    # The rows of `both` from which the result takes its images, its labels and its splits.
     rows = np.array([*range(count), *(count + row for row in added)])
-    labelled = rows.copy()
-    labelled[list(again)] = [count + row for row in again.values()]
-    placed = np.where(np.pad(had_label, (0, len(added))), rows, labelled)  # a split is kept
-
-    def texts(name: str, chosen: np.ndarray, blank: str = "") -> list[str] | None:
-        ours, theirs = getattr(own, name), getattr(other, name)
-        both = (ours or [blank] * count) + (theirs or [blank] * len(files))
-        return [both[row] for row in chosen.tolist()] if ours or theirs else None
-
-    def numbers(name: str, chosen: np.ndarray) -> Any:
-        parts = [getattr(each, name) for each in (own, other)]
-        if (like := parts[parts[0] is None]) is None:
-            return None
-        blanks = (np.full((len(each.names), *like.shape[1:]), np.nan) for each in (own, other))
-        return np.concatenate([b if x is None else x for x, b in zip(parts, blanks, strict=True)])[
-            chosen
-        ]
-
-    sets = own.label_sets
-    if sets and other.label_sets:
-        sets = replace(sets, marks=np.concatenate([sets.marks, other.label_sets.marks])[labelled])
-    has_stamps = own.stamps is not None and other.stamps is not None
-    return Manifest(
-        BothReader(own.reader, count, other.reader, np.array(added, np.int64)),
-        own.names
-        + [file_of(other.reader, x) or os.path.join(source, other.names[x]) for x in added],
-        numbers("stamps", rows) if has_stamps else None,
-        texts("labels", labelled),
-        numbers("targets", labelled),
-        texts("splits", placed, TRAIN),
-        texts("groups", rows),
-        own.class_order if own.class_order == other.class_order else None,
-        in_memory=own.in_memory and other.in_memory,
-        sequential=own.sequential or other.sequential,
-        positions=numbers("positions", rows),
-        slides=texts("slides", rows),
-        patients=texts("patients", rows),
-        chosen_groups=texts("chosen_groups", rows),
+    label_rows = rows.copy()
+    label_rows[list(again)] = [count + row for row in again.values()]
+    split_rows = np.where(np.pad(had_label, (0, len(added))), rows, label_rows)
+    relabelled = both.take(label_rows)
+    merged = both.take(rows).with_columns(
+        labels=relabelled.labels,
+        targets=relabelled.targets,
+        label_sets=relabelled.label_sets,
+        splits=both.take(split_rows).splits,
+    )
+    if merged.is_extra is not None:  # a dataset.csv may bring such rows, and they must come last
+        is_extra = merged.is_extra & ~_has_label(merged)
+        merged = merged.with_columns(is_extra=is_extra).take(np.argsort(is_extra, kind="stable"))
+    return replace(
+        merged,
+        class_order=own.class_order if own.class_order == other.class_order else None,
+        label_hint=None,
         may_hold_tags=own.may_hold_tags or other.may_hold_tags,
-        label_sets=sets,
     )
 
 

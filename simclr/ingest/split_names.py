@@ -1,4 +1,4 @@
-"""What the words in the name of a folder, a shard or a split say."""
+"""Splits the names of folders, shards and columns into words, and recognises split names."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from simclr.manifest import TEST, TRAIN, UNLABELED, VALID
 
-# These mean a split even when they stand alone.
+# Words that name a split without any further evidence.
 PLAIN_SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation"), VALID),
@@ -16,6 +16,7 @@ PLAIN_SPLITS = {
     **dict.fromkeys(("unlabeled", "unlabelled"), UNLABELED),
 }
 _EVAL = ("eval", "evaluation")
+# All words that can name a split, given evidence such as a matching sibling folder.
 SPLIT_WORDS = {
     **PLAIN_SPLITS,
     **dict.fromkeys(("dev", "development"), VALID),
@@ -24,6 +25,7 @@ SPLIT_WORDS = {
     "pred": UNLABELED,
 }
 IMAGE_WORDS = {"images", "image", "imgs", "img", "input", "inputs", "rgb", "data"}
+# Words for files that accompany an image and are not samples themselves.
 COMPANION_WORDS = {
     *("mask", "masks", "label", "labels", "annotation", "annotations", "annot", "ann"),
     *("gt", "groundtruth", "truth", "seg", "segmentation", "segmentations", "trimaps"),
@@ -40,7 +42,7 @@ PATIENT_WORDS = ("patient", "subject", "participant", "donor", "mrn", "case")
 NUMBERED_GROUP = re.compile(
     rf"(?<![a-z])(?:{'|'.join(PATIENT_WORDS)}|person|slide|video)[-_ ]?\d+", re.IGNORECASE
 )
-# Years, batches and magnifications: their numbers identify nobody.
+# Years, batches and magnifications, whose numbers do not identify a patient.
 NUMBERED_BATCH = re.compile(
     r"(19|20)\d\d|(batch|part|set|chunk|shard|images|v)[-_ ]?\d+|\d+x", re.IGNORECASE
 )
@@ -48,11 +50,11 @@ _JOINED = re.compile(rf"({'|'.join(SPLIT_WORDS)})(set|data|dataset|images|imgs|a
 
 
 class Name(NamedTuple):
-    """A name in words: `seg_train_images` has the split word `train` and the core `seg`."""
+    """A parsed name: `seg_train_images` has the split word `train` and the core `seg`."""
 
     words: tuple[str, ...]
-    split_word: str  # "" unless there is exactly one
-    core: tuple[str, ...]  # without that word, numbers, and fillers such as `set`
+    split_word: str  # "" unless exactly one word names a split
+    core: tuple[str, ...]  # the other words, without numbers and fillers such as `set`
 
 
 @lru_cache(maxsize=4096)
@@ -70,7 +72,7 @@ def parse_name(name: str) -> Name:
 
 
 def splits_of_words(words: Iterable[str]) -> dict[str, str]:
-    """The splits of one source. `eval` is validation where only that place is free."""
+    """Maps a source's split words to splits. `eval` means test, unless only validation is free."""
     splits = {word: SPLIT_WORDS[word] for word in words if word}
     taken = {split for word, split in splits.items() if word not in _EVAL}
     if TEST in taken and VALID not in taken:
@@ -79,13 +81,13 @@ def splits_of_words(words: Iterable[str]) -> dict[str, str]:
 
 
 def splits_of_names(names: Collection[str]) -> dict[str, str]:
-    """The split of each name that holds a split word."""
+    """Maps each name that contains a split word to its split."""
     words = {name: parse_name(name).split_word for name in names}
     splits = splits_of_words(words.values())
     return {name: splits[word] for name, word in words.items() if word}
 
 
 def is_container(folder: str) -> bool:
-    """Whether a name only says what is inside, as `images`, `JPEGImages` or `labelled` do."""
+    """Whether a folder name only describes its content, like `images` or `JPEGImages`."""
     words = set(parse_name(folder).words)
     return words <= _FILLERS | _CONTAINERS and bool(words & _CONTAINERS)

@@ -1,4 +1,4 @@
-"""Reads a CSV, TSV or plain list into a header and rows, and finds its columns by name."""
+"""Splits a CSV, TSV or plain list into rows, parses numbers, and finds columns by name."""
 
 import csv
 import io
@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.labels import is_no_number
 from simclr.io.errors import UserError
+from simclr.labels import is_no_number
 
 _WHOLE_LINE = "\x1f"  # a delimiter that no line holds
 _DELIMITERS = (",", ";", "\t", "|", " ", _WHOLE_LINE)
@@ -19,20 +19,23 @@ SAMPLE_ROWS = 200
 
 
 class Table(NamedTuple):
-    above: list[tuple[int, list[str]]]  # by line, before the first image: titles and a header
+    above: list[tuple[int, list[str]]]  # (line, cells) of titles and the header, before any image
     rows: list[list[str]]
     lines: list[int]
     delimiter: str
 
 
 def read_table(text: str, name: str, path_score: Callable[[str], float]) -> Table:
-    """Splits a list into rows, by the delimiter that cuts out the most paths.
+    """Splits a list into rows, using the delimiter that yields the most image paths.
 
-    `path_score` is 2 for a cell that names a file, less if it only looks so, and else 0."""
+    `path_score` is 2 for a cell that names a file, less if it only looks like one, and else 0.
+    """
     sample = [line for line in text[:200_000].splitlines() if line.strip()][:SAMPLE_ROWS]
-    delimiter = max(_DELIMITERS, key=lambda candidate: _fitness(sample, candidate, path_score))
+    delimiter = max(
+        _DELIMITERS, key=lambda candidate: _delimiter_score(sample, candidate, path_score)
+    )
     table = Table([], [], [], delimiter)
-    for line, cells in _rows(text, name, delimiter, path_score):
+    for line, cells in split_rows(text, name, delimiter, path_score):
         if table.rows or (not cells[0].startswith("# ") and any(map(path_score, cells))):
             table.rows.append(cells)
             table.lines.append(line)
@@ -41,9 +44,10 @@ def read_table(text: str, name: str, path_score: Callable[[str], float]) -> Tabl
     return table
 
 
-def _rows(
+def split_rows(
     text: str, name: str, delimiter: str, path_score: Callable[[str], float]
 ) -> Iterator[tuple[int, list[str]]]:
+    """Yields the line number and the stripped cells of each row that is not blank."""
     # The added line comes out as a row of its own, unless a quote is still open.
     lines = chain(io.StringIO(text, newline=None), ["\n"])
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
@@ -62,7 +66,7 @@ def _rows(
 
 
 def _swallows_rows(row: list[str], delimiter: str, path_score: Callable[[str], float]) -> bool:
-    """A second stray quote closes the first. A note of several lines holds no rows of images."""
+    """Whether a multi-line cell contains image rows, as it does between two stray quotes."""
     later = (line.split(delimiter) for cell in row for line in cell.split("\n")[1:])
     return any(path_score(cell) for cells in later for cell in _stripped(cells))
 
@@ -75,10 +79,10 @@ def _stripped(row: list[str]) -> list[str]:
     return [cell.strip().strip("\ufeff\u200b\x1a") for cell in row]
 
 
-def _fitness(
+def _delimiter_score(
     lines: list[str], delimiter: str, path_score: Callable[[str], float]
 ) -> tuple[float, bool]:
-    """How well a delimiter cuts out paths. A list with no delimiter is read line by line."""
+    """Scores how well a delimiter isolates image paths. Ties go to a consistent row width."""
     readers = (
         csv.reader([line[:20_000]], delimiter=delimiter, skipinitialspace=True) for line in lines
     )
@@ -91,14 +95,14 @@ def _fitness(
 def parse_numbers(
     cells: Sequence[str], delimiter: str, table: str, lines: Sequence[int]
 ) -> np.ndarray:
-    """Parses a column with one decimal mark, taken from the cells that leave no doubt."""
+    """Parses a numeric column, inferring the decimal mark from its unambiguous cells."""
     cells = [re.sub(r"[\s'’]", "", cell).replace("−", "-") for cell in cells]
-    doubtful = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-    marks = {_decimal_mark(cell) for cell in cells if not doubtful.fullmatch(cell)} - {""}
+    ambiguous = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+    marks = {_decimal_mark(cell) for cell in cells if not ambiguous.fullmatch(cell)} - {""}
     if not marks:
-        # With nothing else to go by, only a point in a file without semicolons is safe.
+        # Without other evidence, accept only the decimal mark that goes with the file's delimiter.
         for cell, line in zip(cells, lines, strict=True):
-            if doubtful.fullmatch(cell) and ("," in cell) != (delimiter == ";"):
+            if ambiguous.fullmatch(cell) and ("," in cell) != (delimiter == ";"):
                 raise UserError(
                     f"{table}, line {line}: {cell} may be a fraction or thousands. "
                     "Save the column without thousands separators, or with a fourth decimal."
@@ -138,10 +142,11 @@ USUAL_NAMES = {
 
 
 class MissingColumnError(UserError):
-    key: str  # the setting that names it
+    key: str  # the setting that names the missing column
 
 
 def plain(name: str) -> str:
+    """Reduces a column name to a form that ignores case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
@@ -151,9 +156,10 @@ def chosen_name(settings: DatasetSettings, role: str) -> str | None:
 
 
 def find_columns(header: Sequence[str], settings: DatasetSettings, table: str) -> dict[str, int]:
-    """The position of each role's column. Columns named in the settings are taken first.
+    """Maps each role, such as `label`, to its column index. Names in the settings come first.
 
-    Groups may have several columns, so only a named one counts here."""
+    A table may have several group columns, so only one that the settings name is returned here.
+    """
     names, found = [plain(name) for name in header], {}
     for role in USUAL_NAMES:
         if (name := chosen_name(settings, role)) is None:

@@ -1,4 +1,4 @@
-"""A tree of files, in a folder or a zip file: its layout, and the metadata files within it."""
+"""Reads a tree of files, in a folder or a zip file, with the metadata files inside it."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,16 +14,18 @@ from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import annotate
 from simclr.ingest.bands import joined_bands, with_joined_bands
 from simclr.ingest.companions import without_companions
+from simclr.ingest.files import FileReader, Opener
 from simclr.ingest.finder import Finder
 from simclr.ingest.given_splits import split_lists, split_tables, splits_of_lists
-from simclr.ingest.layout import read_layout
+from simclr.ingest.layout import with_layout
 from simclr.ingest.rows import Rows, read_rows
 from simclr.ingest.split_names import parse_name
 from simclr.ingest.tables import MissingColumnError
-from simclr.io.console import notice, some, warn
+from simclr.io.console import Note, some
 from simclr.io.errors import UserError
 from simclr.io.files import decode_text, open_regular
-from simclr.manifest import TEST, VALID, Manifest, Opener, manifest_of_files
+from simclr.io.notes import Notes
+from simclr.manifest import TEST, VALID, Manifest, SourceReader
 
 _METADATA = ("metadata.csv", "metadata.jsonl")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".json", ".xlsx")
@@ -43,52 +45,46 @@ def read_folder(
     root: Path, files: Sequence[str], settings: DatasetSettings, suffixes: tuple[str, ...]
 ) -> Manifest:
     """Reads the `files` that `list_files` found under `root`."""
-    manifest_of = partial(manifest_of_files, root)
-    return read_tree(files, manifest_of, lambda name: open_regular(root / name), settings, suffixes)
+    reader_of = partial(FileReader, str(root))
+    return read_tree(files, reader_of, lambda name: open_regular(root / name), settings, suffixes)
 
 
 def read_tree(
     files: Sequence[str],
-    manifest_of: Callable[[list[str], dict[str, list[str]]], Manifest],
+    reader_of: Callable[[list[str], dict[str, list[str]]], SourceReader],
     open_file: Opener,
     settings: DatasetSettings,
     suffixes: tuple[str, ...],
 ) -> Manifest:
-    """Reads the images, labels and splits among `files`, which are sorted relative paths."""
-    every = images = [name for name in files if name.lower().endswith(suffixes)]
-    others, bands = sorted(set(files).difference(images)), {}
-    name_other_images(others)
+    """Finds the images, labels and splits among `files`, which are sorted relative paths.
+
+    `reader_of` makes a reader from image names and the band files of each name.
+    """
+    images = [name for name in files if name.lower().endswith(suffixes)]
+    others, tables = sorted(set(files).difference(images)), _Tables(open_file, settings, suffixes)
+    manifest = Manifest.of(reader_of(images, {}), images).with_notes(unsupported_images(others))
     if settings.infer:
-        images = without_companions(images, open_file)
-        if bands := joined_bands(images, open_file):
-            every = images = with_joined_bands(images, bands)
-    layout = read_layout(images, settings)
-    manifest = manifest_of([images[row] for row in layout.rows], bands)
-    _, manifest.labels, manifest.splits, manifest.group_columns = layout
+        manifest = without_companions(manifest, open_file)
+        if bands := joined_bands(manifest.names, open_file, tables.notes):
+            images = with_joined_bands(manifest.names, bands)
+            manifest = Manifest.of(reader_of(images, bands), images).with_notes(manifest.notes)
+    manifest = with_layout(manifest, settings)
 
-    def text_of(name: str) -> str:
-        try:
-            with open_file(name) as file:
-                return decode_text(file.read(), name, settings.encoding)
-        except OSError as error:
-            raise UserError(f"cannot read {name}: {error.strerror}. Check the file.") from error
-
-    usual = (*_METADATA, "_classes.csv") if settings.infer and not layout.labels else _METADATA
-    tables = [name for name in others if os.path.basename(name).lower() in usual]
-    if tables and settings.labels != "folders":
-        with _passed_over_by("dataset.labels=folders passes over metadata."):
-            parts = _metadata_rows(every, tables, text_of, settings, suffixes)
-            manifest = _with_rows(manifest, parts, settings)
+    usual = (*_METADATA, "_classes.csv") if settings.infer and not manifest.labels else _METADATA
+    if settings.labels != "folders":
+        with _adding_remedy("Set dataset.labels=folders to ignore metadata files."):
+            metadata = [name for name in others if os.path.basename(name).lower() in usual]
+            manifest = tables.with_metadata(manifest, metadata, images)
     if settings.infer and settings.layout != "classes":
-        with _passed_over_by("dataset.layout=classes passes over lists of splits."):
-            manifest = _with_split_lists(manifest, others, text_of, settings, suffixes)
+        with _adding_remedy("Set dataset.layout=classes to ignore split lists."):
+            manifest = tables.with_split_lists(manifest, others)
     if not manifest.labels and not manifest.label_hint:
-        manifest.label_hint = hint_at_tables(others)
-    return manifest
+        manifest = replace(manifest, label_hint=hint_at_tables(others))
+    return manifest.with_notes(tables.notes)
 
 
 @contextmanager
-def _passed_over_by(remedy: str) -> Iterator[None]:
+def _adding_remedy(remedy: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
@@ -96,19 +92,20 @@ def _passed_over_by(remedy: str) -> Iterator[None]:
         raise
 
 
-def name_other_images(files: Iterable[str]) -> None:
-    """Warns of images that are passed over for their type."""
+def unsupported_images(files: Iterable[str]) -> list[Note]:
+    """Returns a warning about image files that are skipped because of their type, if any."""
     others = [name for name in files if name.lower().endswith(_OTHER_IMAGE_SUFFIXES)]
     if not others:
-        return
+        return []
     kinds = Counter(next(filter(name.lower().endswith, _OTHER_IMAGE_SUFFIXES)) for name in others)
     counts = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common())
     remedy = CUT_SLIDES if kinds.keys() & SLIDE_SUFFIXES else "Convert them to PNG, JPEG or TIFF"
-    warn(f"passed over files of a type that is not read ({counts}): {some(others)}. {remedy}")
+    text = f"skipped files of unsupported types ({counts}): {some(others)}. {remedy}"
+    return [Note(text, is_warning=True)]
 
 
 def hint_at_tables(files: Iterable[str]) -> str | None:
-    """Names the files that are likeliest to hold labels."""
+    """Returns a hint that names the files most likely to hold labels."""
 
     def is_named_so(name: str) -> bool:
         return bool(
@@ -130,143 +127,142 @@ def hint_at_tables(files: Iterable[str]) -> str | None:
     )
 
 
-def _with_split_lists(
-    manifest: Manifest,
-    others: list[str],
-    text_of: Callable[[str], str],
-    settings: DatasetSettings,
-    suffixes: tuple[str, ...],
-) -> Manifest:
-    """The manifest with the splits of lists such as `train.txt`, and their labels if it has none.
+@dataclass
+class _Tables:
+    """Applies the metadata files and split lists that lie among the images of a tree."""
 
-    Folders that give a validation or a test split come first."""
-    has_labels = bool(manifest.labels or manifest.label_sets) or manifest.targets is not None
-    own = settings.updated(split_column=None)
-    bare = own.updated(labels="none", label_column=None, target_column=None)
-    if has_labels:  # so the columns that the settings name are those of the metadata
-        bare = bare.updated(path_column=None, group_column=None)
+    open_file: Opener
+    settings: DatasetSettings
+    suffixes: tuple[str, ...]
+    notes: Notes = field(default_factory=Notes)
 
-    def read(tables: list[str], how: DatasetSettings) -> list[Rows]:
-        parts = []
+    def with_metadata(self, manifest: Manifest, tables: list[str], images: list[str]) -> Manifest:
+        """Applies metadata files. Their labels replace the folders', unless they are equivalent."""
+        if not (tables and (parts := self._read_metadata(tables, images))):
+            return manifest
+        rows = _in_order(parts, manifest.names)
+        if "split" in rows.by_role and manifest.splits:  # an empty cell takes its folder's split
+            cells = zip(rows.by_role["split"], manifest.splits, strict=True)
+            rows.by_role["split"] = [cell or split for cell, split in cells]
+        read = annotate(manifest.with_columns(labels=None), rows, self.settings)
+        if manifest.splits and read.splits != manifest.splits:
+            self.notes.add(f"the splits are those of {rows.table}, which differ from the folders'")
+        if not any(read.labels or ()) or (manifest.labels and _divide_alike(manifest, read)):
+            return replace(read.with_columns(labels=manifest.labels), may_hold_tags=False)
+        if manifest.labels:
+            self.notes.add(
+                f"the classes are those of {rows.table}, not the folders. To use the folders, "
+                "set dataset.labels=folders"
+            )
+        if unlisted := [name for name, at in zip(read.names, rows.lines, strict=True) if not at]:
+            self.notes.add(
+                f"{len(unlisted):,} images have no row in {rows.table}: {some(unlisted)}"
+            )
+        return read
+
+    def _read_metadata(self, tables: list[str], images: list[str]) -> list[Rows]:
+        """Reads metadata files, whose paths start from their own folder."""
+        parts, known = [], set(images)
         for table in tables:
-            is_test = parse_name(Path(table).stem).split_word == TEST
-            finder, text = Finder.among(_images_of(manifest, is_test), suffixes), text_of(table)
-            if finder.is_named_in(text):
+            start = table.removesuffix(os.path.basename(table))
+            # Sorted paths with a common prefix are contiguous.
+            below = images[bisect_left(images, start) : bisect_left(images, start + "\U0010ffff")]
+            finder = Finder.among([name.removeprefix(start) for name in below], self.suffixes)
+            rows = read_rows(self._text(table), table, finder, self.settings, self.notes)
+            names = [start + name for name in rows.names] if rows else []
+            if missing := [name for name in names if name not in known]:
+                self.notes.warn(f"{table} lists {len(missing):,} missing images: {some(missing)}")
+            elif not names:
+                self.notes.add(f"skipped {table}, which names none of the images")
+            if rows and len(missing) < len(names):
+                parts.append(rows._replace(names=names))
+        return parts
+
+    def with_split_lists(self, manifest: Manifest, files: list[str]) -> Manifest:
+        """Applies the splits of lists such as `train.txt`, and their labels if there are none yet.
+
+        Validation and test folders take precedence over the lists.
+        """
+        has_labels = manifest.has_labels
+        labelled = self.settings.updated(split_column=None)
+        bare = labelled.updated(labels="none", label_column=None, target_column=None)
+        if has_labels:  # the columns that the settings name belong to a metadata file
+            bare = bare.updated(path_column=None, group_column=None)
+
+        def read(tables: list[str], settings: DatasetSettings) -> list[Rows]:
+            parts = []
+            for table in tables:
+                is_test = parse_name(Path(table).stem).split_word == TEST
+                images = _images_of(manifest, is_test)
                 try:
-                    rows = read_rows(text, table, finder, how)
+                    parts += self._read_list(table, images, settings)
                 except MissingColumnError:
                     if not is_test:
                         raise
-                    rows = read_rows(text, table, finder, bare)  # a competition withholds labels
-                parts += [rows] if rows else []
-        return parts
+                    parts += self._read_list(table, images, bare)  # competitions hide test labels
+            return parts
 
-    candidates, splits = list(split_lists(others, manifest.names)), manifest.splits
-    if {VALID, TEST}.isdisjoint(splits or ()):
-        for tables in candidates:
-            parts = read(tables, bare)
-            if splits := splits_of_lists(
-                {part.table: part.names for part in parts}, manifest.names
-            ):
-                manifest = annotate(manifest, _in_order(parts, manifest.names), bare)
-                candidates = [tables]
-                break
-        else:
-            return _with_split_table(manifest, split_tables(others), text_of, bare, suffixes)
-    if not has_labels and settings.labels == "auto":
-        try:
+        candidates, splits = list(split_lists(files, manifest.names)), manifest.splits
+        if {VALID, TEST}.isdisjoint(splits or ()):
             for tables in candidates:
-                if parts := read(tables, own):
-                    manifest = annotate(replace(manifest), _in_order(parts, manifest.names), own)
+                parts = read(tables, bare)
+                listed = {part.table: part.names for part in parts}
+                if splits := splits_of_lists(listed, manifest.names, self.notes):
+                    manifest = annotate(manifest, _in_order(parts, manifest.names), bare)
+                    candidates = [tables]
                     break
-        except UserError as error:  # pretraining does without labels
-            manifest.label_hint = str(error)
-    return replace(manifest, splits=splits)
+            else:
+                return self._with_split_table(manifest, split_tables(files), bare)
+        if not has_labels and labelled.labels == "auto":
+            try:
+                for tables in candidates:
+                    if parts := read(tables, labelled):
+                        manifest = annotate(manifest, _in_order(parts, manifest.names), labelled)
+                        break
+            except UserError as error:  # pretraining needs no labels, so it must not fail here
+                manifest = replace(manifest, label_hint=str(error))
+        return manifest.with_columns(splits=splits)
+
+    def _with_split_table(
+        self, manifest: Manifest, tables: list[str], settings: DatasetSettings
+    ) -> Manifest:
+        """Applies the split column of a table such as `splits.csv`, if there is exactly one."""
+        if len(tables) == 1 and (parts := self._read_list(tables[0], manifest.names, settings)):
+            manifest = annotate(manifest, _in_order(parts, manifest.names), settings)
+        if tables and not manifest.splits and settings.test_size:
+            for table in tables:
+                if abs(len(self._text(table).splitlines()) - len(manifest)) <= 2:
+                    raise UserError(
+                        f"{table} has a line for each image, but no readable paths and splits. To "
+                        "keep this split, give --data a list with the columns path and split."
+                    )
+            self.notes.add(f"skipped {some(tables)}, which is not a list of paths and splits")
+        return manifest
+
+    def _read_list(self, table: str, images: list[str], settings: DatasetSettings) -> list[Rows]:
+        """Returns the table's rows in a list, which is empty if it names none of the images."""
+        finder, text = Finder.among(images, self.suffixes), self._text(table)
+        rows = finder.is_named_in(text) and read_rows(text, table, finder, settings, self.notes)
+        return [rows] if rows else []
+
+    def _text(self, name: str) -> str:
+        try:
+            with self.open_file(name) as file:
+                return decode_text(file.read(), name, self.settings.encoding)
+        except OSError as error:
+            raise UserError(f"cannot read {name}: {error.strerror}. Check the file.") from error
 
 
 def _images_of(manifest: Manifest, is_test: bool) -> list[str]:
-    """The images that a list may mean, since train/ and test/ often number theirs alike."""
+    """Returns the images that a list can refer to, since train/ and test/ often reuse names."""
     if not manifest.splits or TEST not in manifest.splits:
         return manifest.names
     pairs = zip(manifest.names, manifest.splits, strict=True)
     return [name for name, split in pairs if (split == TEST) == is_test]
 
 
-def _with_split_table(
-    manifest: Manifest,
-    tables: list[str],
-    text_of: Callable[[str], str],
-    settings: DatasetSettings,
-    suffixes: tuple[str, ...],
-) -> Manifest:
-    """The manifest with the splits of the one table that has a column of them."""
-    if len(tables) == 1:
-        finder, text = Finder.among(manifest.names, suffixes), text_of(tables[0])
-        if finder.is_named_in(text) and (rows := read_rows(text, tables[0], finder, settings)):
-            manifest = annotate(manifest, _in_order([rows], manifest.names), settings)
-    if not manifest.splits and settings.test_size:
-        for table in tables:
-            if abs(len(text_of(table).splitlines()) - len(manifest.names)) <= 2:
-                raise UserError(
-                    f"{table} has a line for each image, but no path and split that can be read. "
-                    "To keep this split, give --data a list with the columns path and split."
-                )
-        if tables:
-            notice(f"no split is read from {some(tables)}, which is no list of paths and splits")
-    return manifest
-
-
-def _metadata_rows(
-    images: list[str],
-    tables: list[str],
-    text_of: Callable[[str], str],
-    settings: DatasetSettings,
-    suffixes: tuple[str, ...],
-) -> list[Rows]:
-    """The rows of those metadata files that name images, by their paths in the whole tree."""
-    parts, known = [], set(images)
-    for table in tables:
-        start = table.removesuffix(os.path.basename(table))
-        # Sorted paths that start alike lie together.
-        below = images[bisect_left(images, start) : bisect_left(images, start + "\U0010ffff")]
-        finder = Finder.among([name.removeprefix(start) for name in below], suffixes)
-        rows = read_rows(text_of(table), table, finder, settings)
-        names = [start + name for name in rows.names] if rows else []
-        if missing := [name for name in names if name not in known]:
-            warn(f"{table} lists {len(missing):,} images that are not there: {some(missing)}")
-        elif not names:
-            notice(f"passed over {table}, which names none of the images")
-        if rows and len(missing) < len(names):
-            parts.append(rows._replace(names=names))
-    return parts
-
-
-def _with_rows(manifest: Manifest, parts: list[Rows], settings: DatasetSettings) -> Manifest:
-    """The manifest with what its metadata files say."""
-    if not parts:
-        return manifest
-    rows = _in_order(parts, manifest.names)
-    if "split" in rows.by_role and manifest.splits:  # a folder speaks for an empty cell
-        cells = zip(rows.by_role["split"], manifest.splits, strict=True)
-        rows.by_role["split"] = [cell or split for cell, split in cells]
-    read = annotate(replace(manifest, labels=None), rows, settings)
-    if manifest.splits and read.splits != manifest.splits:
-        notice(f"the splits are those of {rows.table}, which differ from those of the folders")
-    if not any(read.labels or ()) or (manifest.labels and _divide_alike(manifest, read)):
-        read.labels, read.may_hold_tags = manifest.labels, False
-        return read
-    if manifest.labels:
-        notice(
-            f"the classes are those of {rows.table}, not the folders. For the folders, "
-            "set dataset.labels=folders"
-        )
-    if unlisted := [name for name, line in zip(read.names, rows.lines, strict=True) if not line]:
-        notice(f"{len(unlisted):,} images have no row in {rows.table}: {some(unlisted)}")
-    return read
-
-
 def _in_order(parts: list[Rows], names: list[str]) -> Rows:
-    """One table with a row for each name. That of an unlisted image is empty, on line 0."""
+    """Merges tables into one with a row per name. Unlisted images get an empty row on line 0."""
     places: dict[str, tuple[Rows, int]] = {}
     for part in parts:
         for row, name in enumerate(part.names):
@@ -294,6 +290,6 @@ def _in_order(parts: list[Rows], names: list[str]) -> Rows:
 
 
 def _divide_alike(folders: Manifest, table: Manifest) -> bool:
-    """Whether the table only has other names, such as numbers, for the folders' classes."""
+    """Whether the table's classes are the folders' classes under other names, such as numbers."""
     pairs = {pair for pair in zip(folders.labels or (), table.labels or (), strict=True) if pair[1]}
     return len(pairs) == len({own for own, _ in pairs} - {""}) == len({its for _, its in pairs})

@@ -25,3 +25,8 @@ def listing(**columns):
     with Path("l.csv").open("w", newline="") as file:
         csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
     return "l.csv"
+
+
+def said(holder):
+    """The notes of a manifest or an image set, as one text."""
+    return "\n".join(note.text for note in holder.notes)

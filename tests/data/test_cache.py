@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from listed import said
 from PIL import Image
 from support import finish, open_source, patterns, save_image, start, unit_pixels, write_classes
 
 from simclr.data import workers
-from simclr.data.cache import CacheEntry, cache_folder
+from simclr.io.cache import CacheEntry, cache_folder
 from simclr.io.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -60,10 +61,10 @@ def test_streaming_gives_the_pixels_of_the_cache(count):
     np.testing.assert_array_equal(unit_pixels(streamed, [4, 0, 2]), unit_pixels(cached, [4, 0, 2]))
 
 
-def test_a_small_disk_streams_and_small_shared_memory_is_explained(monkeypatch, capsys):
+def test_a_small_disk_streams_and_small_shared_memory_is_explained(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5000))
-    assert_current(open_source(write_classes("data", 4)))
-    assert "streaming, since" in capsys.readouterr().err
+    assert_current(images := open_source(write_classes("data", 4)))
+    assert "streaming, since" in said(images)
     with pytest.raises(UserError, match="XDG_CACHE_HOME"):
         open_source("data", cache=True)
     if Path("/dev/shm").is_dir():
@@ -177,10 +178,10 @@ def test_an_entry_stays_while_another_process_has_it_open(own_cache):
     assert not list(own_cache.rglob("*.pixels"))
 
 
-def test_a_source_over_the_limit_is_kept_while_open_and_displaces_nothing(own_cache, capsys):
+def test_a_source_over_the_limit_is_kept_while_open_and_displaces_nothing(own_cache):
     keep("a")
     images = open_source(write_classes("data", 4), cache_gb=5e-6)
-    assert "dataset.cache_gb" in capsys.readouterr().err and list(own_cache.rglob("*.pixels"))
+    assert "dataset.cache_gb" in said(images) and list(own_cache.rglob("*.pixels"))
     assert_current(images)
     del images
     assert kept() == {"a"} and not list(own_cache.rglob("*.pixels"))

@@ -45,10 +45,10 @@ def test_positions_are_read_where_x_and_y_are_numbers():
     assert manifest_of("l.csv").labels == ["x", "y", "z"]
 
 
-def test_folders_are_groups_that_no_split_divides(capsys):
+def test_folders_are_groups_that_no_split_divides():
     names = write_tiles("d")
     images = open_source("d", groups="folder")
-    assert "warning" not in capsys.readouterr().err
+    assert not any(note.is_warning for note in images.notes)
     assert images.manifest.groups == [name.rpartition("/")[0] for name in names]
     train, test = ({name[:-6] for name in part} for part in named(images).values())
     assert len(test) == 2 and not train & test

@@ -39,7 +39,7 @@ def test_slides_stay_the_bags_of_their_patients():
     assert (manifest.groups, manifest.slides, manifest.bags) == (PATIENTS, slides, slides)
     named = manifest_of("l.csv", group_column="patient")
     assert (named.slides, named.bags) == (slides, PATIENTS)
-    assert manifest_of("l.csv", infer=None).groups == slides
+    assert manifest_of("l.csv", infer=False).groups == slides
     numbered = manifest_of(listing(case_id=PATIENTS, slide=[1, 2] * 6))
     assert numbered.groups == PATIENTS and len(set(numbered.slides)) == 12
 
@@ -73,7 +73,7 @@ def test_groups_in_other_kinds_of_source():
                 archive.addfile(member, io.BytesIO(content.encode()))
     for source in ("0.parquet", "0.npz", "0.tar"):
         assert manifest_of(source).groups == PATIENTS
-        assert manifest_of(source, infer=None).groups is None
+        assert manifest_of(source, infer=False).groups is None
 
 
 def test_dicom_files_are_grouped_by_their_patient():
@@ -124,7 +124,7 @@ def groups_of(folders, **dataset):
 )
 def test_folders_inside_classes(folders, expected):
     assert groups_of(folders) == expected
-    assert groups_of(folders, infer=None) is None
+    assert groups_of(folders, infer=False) is None
 
 
 def test_folders_that_may_be_people_or_settings_are_refused():

@@ -12,10 +12,10 @@ from support import TINY, open_source
 import simclr
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.bands import band_sets
+from simclr.ingest.files import IMAGE_SUFFIXES
 from simclr.ingest.labels import refuse_label_sets, with_label_sets
 from simclr.io.errors import UserError
 from simclr.io.tensor_files import load_tensors, save_tensors
-from simclr.manifest import IMAGE_SUFFIXES
 
 RANDOM = np.random.default_rng(0)
 
@@ -155,7 +155,7 @@ def test_numbered_splits_are_read_or_refused():
 )
 def test_columns_of_splits(columns, splits):
     assert manifest_of(listing(**columns)).splits == (splits and splits.split())
-    assert manifest_of("l.csv", infer=None).splits is None
+    assert manifest_of("l.csv", infer=False).splits is None
 
 
 @pytest.mark.parametrize(
@@ -261,6 +261,7 @@ def test_pillow_reads_each_suffix():
     names = write("{}.avif", count=1) + write("{}.ppm", count=1)
     touch("d/a.h5", "d/a.pdf", "d/a.mpg")
     assert manifest_of("d").names == names
+    assert manifest_of("d", suffixes=["PPM"]).names == names[1:]
 
 
 @pytest.mark.slow
@@ -268,12 +269,15 @@ def test_a_run_from_before_inference_resumes_with_its_own_data():
     for folder in ("a/p1", "a/p2", "b/p3", "b/p4", "no_label"):
         write(folder + "/{}.png"), write(folder + "/{}_mask.png", "mask")
     write("a/{}.ppm")
-    simclr.pretrain(TINY, data="d", out="run", max_steps=2, dataset={"infer": None})
+    first_rules = {"infer": False, "suffixes": [".png"]}
+    simclr.pretrain(TINY, data="d", out="run", max_steps=2, dataset=first_rules)
+    for path in Path("run").glob("dataset.*"):
+        path.unlink()
     for path in Path("run").rglob("*.pt"):
         content = load_tensors(path)
         for key in {"settings", "requested"} & content.keys():
-            del content[key]["dataset.infer"]
+            del content[key]["dataset.infer"], content[key]["dataset.suffixes"]
         save_tensors(content, path)
     simclr.pretrain(out="run", resume=True)
     with pytest.raises(UserError, match="other settings"):
-        simclr.pretrain(out="run", resume=True, dataset={"infer": False})
+        simclr.pretrain(out="run", resume=True, dataset={"groups": "none"})

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from listed import manifest_of, touch
+from listed import manifest_of, said, touch
 from support import patterns
 
 from simclr.config.dataset import DatasetSettings
@@ -80,10 +80,10 @@ def test_cells_are_split_only_when_asked():
     assert with_label_sets(manifest).label_sets.marks.tolist() == MARKS
 
 
-def test_a_gap_among_zeros_and_ones_is_named(capsys):
+def test_a_gap_among_zeros_and_ones_is_named():
     manifest = with_label_sets(manifest_of(listing("cat,dog", "1,1", "#N/A,1", "0,0")))
     assert manifest.label_sets.marks.tolist() == MARKS[:3]
-    assert "1 cells have no value, and count as no" in capsys.readouterr().err
+    assert "1 cells have no value, and count as no" in said(manifest)
 
 
 def test_an_odd_cell_is_refused_once_the_sets_are_used():

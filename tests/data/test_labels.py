@@ -13,6 +13,7 @@ from listed import manifest_of, touch
 
 from simclr.data.classes import number_classes
 from simclr.io.errors import UserError
+from simclr.io.notes import Notes
 
 
 def listing(header, rows, delimiter=",", **dataset):
@@ -103,7 +104,7 @@ def test_a_label_that_may_have_thousands_is_refused(cell, delimiter):
 def test_a_class_list_keeps_its_names_and_matches_other_spellings():
     Path("classes.txt").write_text("AA\naa\nnan\nSea\u00a0Ice\n", encoding="utf-8")
     manifest = listing(["label"], [["aa"], ["AA"], ["nan"], ["sea ice"]], classes="classes.txt")
-    classes, labels = number_classes(manifest, np.arange(4), "classes.txt")
+    classes, labels = number_classes(manifest, np.arange(4), Notes(), "classes.txt")
     assert (classes, labels.tolist()) == (["AA", "aa", "nan", "Sea Ice"], [1, 0, 2, 3])
 
 

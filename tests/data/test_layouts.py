@@ -11,19 +11,21 @@ from listed import manifest_of, touch
 
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.archives import splits_of_shards
-from simclr.ingest.layout import read_layout
+from simclr.ingest.files import FileReader
+from simclr.ingest.layout import with_layout
 from simclr.io.errors import UserError
+from simclr.manifest import Manifest
 
 
 def places(folders, **dataset):
     """Each folder's `split:class`, or `out` if it is left out."""
     folders = folders.split(",")
     names = [f"{folder}/{number}.png" for number, folder in enumerate(folders)]
-    layout = read_layout(names, DatasetSettings(**dataset))
-    empty = [""] * len(layout.rows)
-    found = zip(layout.rows, layout.splits or empty, layout.labels or empty, strict=True)
-    by_row = {row: f"{split}:{label}" for row, split, label in found}
-    return " ".join(by_row.get(row, "out") for row in range(len(names)))
+    layout = with_layout(Manifest.of(FileReader("", names), names), DatasetSettings(**dataset))
+    empty = [""] * len(layout.names)
+    found = zip(layout.names, layout.splits or empty, layout.labels or empty, strict=True)
+    by_name = {name: f"{split}:{label}" for name, split, label in found}
+    return " ".join(by_name.get(name, "out") for name in names)
 
 
 @pytest.mark.parametrize(

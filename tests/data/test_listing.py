@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.annotations import read_listing
+from simclr.ingest.groups import id_columns
+from simclr.ingest.listing import read_listing
 from simclr.ingest.tables import parse_numbers
 from simclr.io.errors import UserError
 
@@ -101,8 +102,8 @@ def test_named_columns_and_a_root():
     text = "scan;kind;age;part;who\na 1.png;cat;1,5;Train;p1\nb.png;dog;;validation;p2\n"
     columns = {"path": "scan", "label": "KIND", "target": "age", "split": "part", "group": "5"}
     manifest = read(text, root="im", **{f"{role}_column": name for role, name in columns.items()})
-    assert manifest.reader.path(1) == "im/b.png"
-    assert (manifest.labels, manifest.splits, manifest.group_columns["5"]) == (
+    assert manifest.files(1) == ["im/b.png"]
+    assert (manifest.labels, manifest.splits, id_columns(manifest)["5"]) == (
         ["cat", "dog"],
         ["train", "val"],
         ["p1", "p2"],

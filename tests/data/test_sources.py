@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from listed import manifest_of, touch
+from listed import manifest_of, said, touch
 from PIL import Image
 from support import class_names, open_source, patterns, save_image, unit_pixels
 
@@ -138,10 +138,10 @@ def test_zip_names_without_the_unicode_flag(name, written, setting):
             manifest_of("set.zip")
 
 
-def test_images_of_other_types_are_named(capsys):
+def test_images_of_other_types_are_named():
     touch("d/a.png", "d/slide.SVS", "d/1.nii", "d/2.nii", "d/notes.pdf")
     assert manifest_of("d").names == ["a.png"]
-    assert "(2 .nii, 1 .svs): 1.nii, 2.nii, slide.SVS." in capsys.readouterr().err
+    assert "(2 .nii, 1 .svs): 1.nii, 2.nii, slide.SVS." in said(manifest_of("d"))
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")

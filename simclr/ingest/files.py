@@ -1,0 +1,196 @@
+"""Lists the files of a folder, reads images that are ordinary files, and detects their changes."""
+
+import glob
+import os
+import random
+import re
+import tarfile
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import numpy as np
+
+from simclr.config.dataset import DatasetSettings
+from simclr.io.errors import UserError, first_line
+from simclr.io.files import read_bytes
+from simclr.io.notes import Notes
+from simclr.manifest import Location, Manifest, SourceReader, hash64
+
+# Pillow's still-image formats and DICOM, without suffixes such as .pcd that usually mean no image.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif", ".dcm", ".dicom"),
+    *(".jfif", ".jpe", ".mpo", ".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx", ".apng", ".dib"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".pfm", ".tga", ".pcx", ".dcx", ".qoi", ".psd", ".dds"),
+    *(".sgi", ".rgb", ".rgba", ".ras", ".xbm", ".xpm", ".ico", ".icns", ".blp", ".pxr"),
+)
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+SHARD_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
+LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
+
+Opener = Callable[[str], IO[bytes]]  # opens a file of a source by its relative path
+T = TypeVar("T")
+
+
+def image_suffixes(settings: DatasetSettings) -> tuple[str, ...]:
+    if settings.suffixes == "auto":
+        return IMAGE_SUFFIXES
+    return tuple(f".{suffix.lower().lstrip('.')}" for suffix in settings.suffixes)
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is hidden, or was created by the operating system."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")
+
+
+def is_image_path(path: str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> bool:
+    return path.lower().endswith(suffixes) and not any(map(is_clutter, path.split("/")))
+
+
+def spread(items: Sequence[T], count: int = 200) -> list[T]:
+    """Returns a reproducible random sample, which cannot align with a period in `items`."""
+    return list(items) if len(items) <= count else random.Random(0).sample(items, count)
+
+
+def file_stamp(path: str | os.PathLike[str]) -> int:
+    """Returns a number that changes when the file does."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return hash64(f"{path} is missing")
+    # The change time catches a file replaced by a tool that keeps modification times.
+    return hash64(f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+
+
+def member_stamps(parts: Sequence[tuple[str | Path, str]], places: np.ndarray) -> np.ndarray:
+    """Returns stamps for images inside files.
+
+    `parts` are pairs of a file and a name within it, such as a column. `places` is [N, 2]: each
+    image's index into `parts`, and its position in that part.
+    """
+    bases = np.array([hash64(f"{file_stamp(file)} {name}") for file, name in parts], np.uint64)
+    return np.asarray(bases[places[:, 0]] + places[:, 1].astype(np.uint64))
+
+
+@dataclass
+class FileReader(SourceReader):
+    """Reads images that are files under `root`."""
+
+    root: str
+    names: list[str]
+    bands: dict[str, list[str]] = field(default_factory=dict)  # the band files of an image name
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, row: int) -> bytes | tuple[bytes, ...]:
+        files = tuple(map(read_bytes, self._paths(row)))
+        return files if self.names[row] in self.bands else files[0]
+
+    def locate(self, row: int) -> Location:
+        return Location("", self._paths(row))
+
+    def stamps(self, rows: np.ndarray) -> np.ndarray:
+        return np.fromiter(map(self._stamp, rows.tolist()), np.uint64)
+
+    def _stamp(self, row: int) -> int:
+        if (name := self.names[row]) in self.bands:
+            return hash64(str(list(map(file_stamp, self._paths(row)))))
+        return file_stamp(os.path.join(self.root, name))
+
+    def _paths(self, row: int) -> list[str]:
+        name = self.names[row]
+        return [os.path.join(self.root, file) for file in self.bands.get(name, (name,))]
+
+
+def manifest_of_files(root: Path, names: list[str]) -> Manifest:
+    """Returns a manifest of the given files, without inferring anything from their paths."""
+    return Manifest.of(FileReader(str(root), names), names).with_stamps()
+
+
+def list_files(root: Path, notes: Notes | None = None) -> list[str]:
+    """Lists the files under `root` as sorted relative paths.
+
+    Symbolic links are followed, and no folder is entered twice. Skipped entries go in `notes`.
+    """
+    names, seen, notes = [], set(), Notes() if notes is None else notes
+    queue, links = deque([""]), deque[str]()
+    while queue or links:
+        prefix = (queue or links).popleft()  # real folders first, so they keep their names
+        folder = root / prefix
+        try:
+            real = folder.resolve()
+            if real in seen or real in root.resolve().parents:
+                notes.warn(f"skipped {folder}, a link to a folder that is already included")
+                continue
+            seen.add(real)
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            raise UserError(
+                f"cannot list {folder}: {error.strerror}. Check its permissions."
+            ) from error
+        for entry in entries:
+            if is_clutter(entry.name):
+                continue
+            linked = entry.is_symlink()
+            if os.path.isdir(entry) if linked else entry.is_dir():
+                (links if linked else queue).append(f"{prefix}{entry.name}/")
+            # A broken link is kept, so that it is later reported as unreadable.
+            elif (linked and not os.path.exists(entry)) or entry.is_file():
+                names.append(prefix + entry.name)
+            else:
+                notes.warn(f"skipped {entry.path}, which is not a regular file")
+    return sorted(names)
+
+
+class LastOpened:
+    """Caches the latest result of `opener`. The cache does not survive a fork or pickling."""
+
+    def __init__(self, opener: Callable[..., Any]) -> None:
+        self._opener = opener
+        self._key: object = None
+        self._opened: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LastOpened, (self._opener,)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._key != (os.getpid(), arguments):
+            self._opened, self._key = self._opener(*arguments), (os.getpid(), arguments)
+        return self._opened
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns the errors of a damaged archive into a UserError."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        RuntimeError,  # a password, or an unknown compression
+        zipfile.BadZipFile,
+        tarfile.TarError,
+        zlib.error,
+    ) as error:
+        raise UserError(
+            f"cannot read {path}: {first_line(error)}. It may be cut short; copy it again."
+        ) from error
+
+
+def matching_shards(pattern: str) -> list[Path]:
+    """Expands `shard-*.tar` and `shard-{000..009}.tar`."""
+    if not pattern.lower().endswith(SHARD_SUFFIXES):
+        return []
+    if span := re.search(r"\{(\d{1,6})\.\.(\d{1,6})\}", pattern):
+        numbers = range(int(span[1]), int(span[2]) + 1)
+        return [Path(pattern.replace(span[0], str(n).zfill(len(span[1])))) for n in numbers]
+    return sorted(map(Path, glob.glob(pattern)))

@@ -1,0 +1,101 @@
+"""Reads a source that is a list of image files: CSV, TSV, JSON Lines or one path per line."""
+
+import os
+import re
+from pathlib import Path
+
+from simclr.config.dataset import DatasetSettings
+from simclr.ingest.annotations import annotate
+from simclr.ingest.bands import band_sets, joined_bands
+from simclr.ingest.companions import second_copies
+from simclr.ingest.files import IMAGE_SUFFIXES, FileReader, list_files
+from simclr.ingest.finder import Finder, first_cells
+from simclr.ingest.given_splits import splits_of_paths
+from simclr.ingest.rows import Rows, read_rows
+from simclr.io.errors import UserError
+from simclr.io.files import open_regular, read_text
+from simclr.io.notes import Notes
+from simclr.manifest import Manifest
+
+
+def read_listing(
+    path: Path, settings: DatasetSettings, suffixes: tuple[str, ...] = IMAGE_SUFFIXES
+) -> Manifest:
+    """Reads a list of images, whose paths start from `dataset.root` or from the list's folder."""
+    root = Path(settings.root).expanduser() if settings.root else path.parent
+    notes = Notes()
+    text, bands = read_text(path, settings.encoding), dict[str, list[str]]()
+
+    def with_band_sets(files: list[str]) -> list[str]:
+        """Adds the names of images that have one file per band, since an id may refer to one."""
+        sets = (
+            band_sets([f for f in files if f.lower().endswith(suffixes)]) if settings.infer else {}
+        )
+        bands.update(sets)
+        return [*files, *sets]
+
+    def list_folder(folder: str) -> list[str]:
+        try:
+            files = with_band_sets(
+                [folder + file for file in os.listdir(os.path.join(root, folder))]
+            )
+        except (OSError, ValueError):  # any cell is tried as a path
+            return []
+        return [file.removeprefix(folder) for file in files if file.startswith(folder)]
+
+    def list_all() -> list[str]:
+        # A second source inherits the first one's root, where unrelated files may share its names.
+        cells = first_cells(text) if settings.is_unlabeled_source else ()
+        is_beside = any(os.path.isfile(path.parent / cell) for cell in cells)
+        if not settings.infer or not root.is_dir() or is_beside:
+            return []
+        files = [file for file in list_files(root, notes) if file.lower().endswith(suffixes)]
+        copies = second_copies(files, lambda name: open_regular(root / name))
+        return with_band_sets([file for file in files if file not in copies])
+
+    finder = Finder(
+        lambda name: os.path.isfile(os.path.join(root, name)), list_folder, list_all, suffixes
+    )
+    rows = read_rows(text, str(path), finder, settings, notes)
+    if rows is None or not rows.names:
+        raise UserError(
+            f"{path} lists no images in {root}. Each row needs a file's path or id. "
+            "Set dataset.root to the folder that they start from."
+        )
+    named = [name for name in rows.names if name in bands and not (root / name).exists()]
+    files = [file for name in named for file in bands[name]] or rows.names
+    sets = (
+        joined_bands(files, lambda name: open_regular(root / name), notes) if settings.infer else {}
+    )
+    if named:
+        sets = {name: bands[name] for name in named}
+    elif sets:
+        rows = _one_row_each(rows, sets)
+    manifest = Manifest.of(FileReader(str(root), rows.names, sets), rows.names)
+    manifest = annotate(manifest, rows, settings)
+    if settings.infer and settings.layout != "classes" and not manifest.splits:
+        manifest = manifest.with_columns(splits=splits_of_paths(rows.names, notes))
+        test = path.with_name(re.sub("train(ing|_?val)?", "test", path.name))
+        if not manifest.splits and settings.test_size and test != path and test.is_file():
+            notes.add(f"{test} is not read. To test on it, give the data set's folder as --data")
+    return manifest.with_notes(notes)
+
+
+def _one_row_each(rows: Rows, sets: dict[str, list[str]]) -> Rows:
+    """Merges the rows of an image's band files, which must agree on its label and split."""
+    image_of = {file: name for name, files in sets.items() for file in files}
+    firsts: dict[str, int] = {}
+    for row, name in enumerate(rows.names):
+        first = firsts.setdefault(image_of.get(name, name), row)
+        if any(cells[row] != cells[first] for cells in rows.by_role.values()):
+            raise UserError(
+                f"{rows.table}, lines {rows.lines[first]} and {rows.lines[row]} disagree about the "
+                "bands of one image. If each is an image of its own, set dataset.infer=false."
+            )
+    kept = list(firsts.values())
+    by_role, spare = (
+        {title: [cells[row] for row in kept] for title, cells in columns.items()}
+        for columns in (rows.by_role, rows.spare)
+    )
+    lines = [rows.lines[row] for row in kept]
+    return rows._replace(names=list(firsts), by_role=by_role, spare=spare, lines=lines)

@@ -1,0 +1,141 @@
+"""The cache directory, which stays under a size limit by evicting the least recently used entries.
+
+An entry is a file or folder directly inside one of the `_EVICTABLE` folders, and its modification
+time is its last use. A process that uses an entry locks a file in `holds`, which the system unlocks
+however the process ends. Holds are taken, and entries evicted, under one lock.
+"""
+
+import os
+import shutil
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import platformdirs
+from filelock import BaseFileLock, FileLock, Timeout
+
+from simclr.io.errors import UserError, first_line
+
+_EVICTABLE = ("images", "families", "features", "baselines")
+_TRIM_TIMEOUT_SECONDS = 2
+
+
+def cache_folder(name: str) -> Path:
+    """Returns a folder in the cache. Only the owner can enter the cache, as it holds images."""
+    root = platformdirs.user_cache_path("simclr", appauthor=False)
+    if moved := os.environ.get("XDG_CACHE_HOME"):  # platformdirs ignores it on Windows
+        root = Path(moved) / "simclr"
+    try:
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        if root.stat().st_mode & 0o077:
+            root.chmod(0o700)
+    except OSError as error:
+        raise unusable(root, error) from error
+    return root / name
+
+
+class CacheEntry:
+    """A file or folder in the cache, which is not evicted inside its `with` block."""
+
+    def __init__(self, kind: str, name: str, limit_gb: float) -> None:
+        assert kind in _EVICTABLE
+        self.path, self.limit = cache_folder(kind) / name, round(limit_gb * 1e9)
+        self._root, self._held = self.path.parent.parent, ExitStack()
+
+    def __enter__(self) -> Self:
+        with self._reporting_errors():
+            for folder in (self.path.parent, self._root / "holds"):
+                folder.mkdir(parents=True, exist_ok=True)
+            file = self._root / "holds" / f"{self.path.name}.{uuid.uuid4().hex}"
+            hold = FileLock(file, thread_local=False)
+            with FileLock(self._root / "lock"):
+                hold.acquire()
+            self._held.callback(self._release, hold, os.getpid())
+            self._mark_used()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def make_room(self, size: int, replacing: int = 0) -> None:
+        """Evicts other entries so that `size` bytes fit, unless `size` alone exceeds the limit."""
+        with self._reporting_errors(), FileLock(self._root / "lock"):
+            _trim(self._root, self.limit, max(0, size - replacing) if size <= self.limit else 0)
+
+    def hold_for(self, mapped: np.memmap) -> None:
+        """Keeps the entry for as long as this array, or any view or tensor of it, lives."""
+        weakref.finalize(mapped.base, self._held.pop_all().close)
+
+    def _mark_used(self) -> None:
+        with suppress(FileNotFoundError):  # it has yet to be written
+            os.utime(self.path)
+
+    def _release(self, hold: BaseFileLock, owner: int) -> None:
+        if os.getpid() != owner:
+            return
+        # The garbage collector may call this while the lock is held. The next use then trims.
+        with suppress(OSError):
+            hold.release()
+            self._mark_used()
+            if self._root.is_dir():
+                with FileLock(self._root / "lock", timeout=_TRIM_TIMEOUT_SECONDS):
+                    _trim(self._root, self.limit, 0)
+
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise unusable(self._root, error) from error
+
+
+def unusable(folder: Path, error: OSError) -> UserError:
+    return UserError(
+        f"cannot keep the cache in {folder}: {error.strerror or first_line(error)}. Point "
+        "XDG_CACHE_HOME at a writable disk with room, or set dataset.cache=false."
+    )
+
+
+class _EntryUsage(NamedTuple):
+    time: int
+    size: int
+    path: Path
+
+
+def _trim(root: Path, limit: int, coming: int) -> None:
+    held, uses = _held_names(root), sorted(_uses(root))
+    # An entry that exceeds the limit by itself is evicted once it is free, and evicts no other.
+    total = coming + sum(use.size for use in uses if use.size <= limit)
+    for use in uses:
+        # The name of a partly written file contains the name of its entry.
+        if (total > limit or use.size > limit) and not any(name in use.path.name for name in held):
+            with suppress(OSError):  # Windows keeps a file that is still mapped
+                shutil.rmtree(use.path) if use.path.is_dir() else use.path.unlink()
+                total -= use.size if use.size <= limit else 0
+
+
+def _held_names(root: Path) -> set[str]:
+    """Returns the entries that some process has open, and deletes the holds that have ended."""
+    names = set()
+    for file in (root / "holds").iterdir():
+        try:
+            with FileLock(file, timeout=0):
+                pass
+            file.unlink(missing_ok=True)
+        except Timeout:
+            names.add(file.stem)
+    return names
+
+
+def _uses(root: Path) -> Iterator[_EntryUsage]:
+    for kind in _EVICTABLE:
+        for path in (root / kind).glob("*"):
+            with suppress(FileNotFoundError):  # its writer has just renamed or removed a file
+                files = path.iterdir() if path.is_dir() else [path]
+                yield _EntryUsage(
+                    path.stat().st_mtime_ns, sum(f.stat().st_size for f in files), path
+                )
