@@ -230,3 +230,9 @@ def hash64(content: bytes | str) -> int:
     if isinstance(content, str):
         content = content.encode("utf-8", "surrogateescape")
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
+
+
+def __getattr__(name: str) -> Any:  # SHIM
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(__import__("simclr.ingest.files", fromlist=[name]), name)

@@ -250,7 +250,7 @@ class _Table:
                 rest = list(map(os.fspath, json.loads(band_files))) if band_files else []
             except (ValueError, TypeError) as error:
                 raise UserError(
-                    f"{self._name}, line {line}: band_files is not a JSON list of names. Restore it."
+                    f"{self._name}, line {line}: band_files is not a JSON list. Restore it."
                 ) from error
             if member:
                 locations.append(Location(path, [member, *rest]))

@@ -25,6 +25,8 @@ from simclr.labels import (
     is_no_number,
     read_class_list,
 )
+from simclr.labels import in_class_order as in_class_order  # SHIM
+from simclr.labels import tidy as tidy  # SHIM
 from simclr.manifest import Manifest
 
 # Names such as `untagged`, `no_label` and `to be sorted`, reduced to their letters.

@@ -100,7 +100,7 @@ def open_parquet_rows(locations: Sequence[Location]) -> SourceReader:
 
 def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -> Manifest:
     """Reads Parquet files that all have the same columns."""
-    names, places, starts = [], [], []
+    names, places, starts = [], [], list[list[int]]()
     cells: dict[str, list[Any]] = {}
     spare: dict[str, list[str]] = {}
     for index, path in enumerate(files):
