@@ -236,3 +236,12 @@ def __getattr__(name: str) -> Any:  # SHIM
     if name.startswith("__"):
         raise AttributeError(name)
     return getattr(__import__("simclr.ingest.files", fromlist=[name]), name)
+
+
+def _shim_init(self: Any, *given: Any, init: Any = Manifest.__init__, **named: Any) -> None:  # SHIM
+    if "splits" in named:
+        given, named = (given[0], {"names": given[1], **named}), {}
+    init(self, *given, **named)
+
+
+Manifest.__init__ = _shim_init  # type: ignore[method-assign]  # SHIM

@@ -315,6 +315,10 @@ class _FolderRoles:
             one_stray = len(others) == 1 and not tree.classes_in((*top, others[0]))
             has_val = any(name.lower().startswith(VALID) for name in splits)  # stronger than `dev`
             is_clear = has_val or (bool(inner) and (not is_alone or one_stray))
+            # In cat/2024, test/2024 and train/2024, the years are not classes of two splits.
+            are_alike = all(tree.classes_in((*top, name)) == inner for name in others)
+            if not has_val and are_alike and all(map(NUMBERED_BATCH.fullmatch, inner)):
+                is_clear = False
         else:
             is_clear = bool(inner.intersection(others))
         if not is_clear:

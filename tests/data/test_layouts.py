@@ -101,6 +101,7 @@ def test_layouts(folders, expected):
         ("a,b,test_images", ":a :b :test_images", "train:a train:b test:"),
         ("a/2023,b/2023,test/2024", ":a :b :test", "train:a train:b test:2024"),
         ("bus/x,train/x,train/y", ":bus :train :train", "out train:x train:y"),
+        ("a/2024,test/2024,train/2024", ":a :test :train", "out test: train:"),
         ("bus,test,train", ":bus :test :train", "out test: train:"),
         ("test_tube/x,train_car/x", ":test_tube :train_car", "test: train:"),
         ("images,text", ":images :text", ": :"),
