@@ -6,28 +6,56 @@ from collections.abc import Sequence
 
 from feature_eval.core.call import Call
 from simclr.io.command import DATA_HELP, new_parser, run_command
+from simclr.io.console import print_notes
+from simclr.io.errors import UserError
 
 __all__: list[str] = []
 
 
-def _main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m feature_eval.predict", __doc__)
     parser.add_argument(
-        "--ckpt",
-        required=True,
-        metavar="DIR",
-        help="the output folder of a probe, fine-tune or fit",
+        "--ckpt", required=True, metavar="DIR", help="the output of a probe, fine-tune or fit"
     )
     parser.add_argument("--data", required=True, metavar="SOURCE", help=DATA_HELP)
     parser.add_argument("--out", required=True, metavar="FILE.csv")
-    return run_command(parser, _run, argv)
+    return run_command(parser, _predict, argv)
 
 
-def _run(given: argparse.Namespace) -> None:
-    from feature_eval.commands.predict import predict
+def _predict(arguments: argparse.Namespace) -> None:
+    import torch
 
-    predict(Call.from_command_line(given))
+    from feature_eval.core.classifier import Classifier
+    from feature_eval.core.features import inference_world
+    from feature_eval.core.groups import note_other_level
+    from feature_eval.core.settings import PredictSettings
+    from feature_eval.prediction.predictor import Predictor
+    from simclr.io.files import refuse_existing
+    from simclr.training.inputs import DataSource, EncoderSource
+
+    call = Call.from_command_line(arguments)
+    settings = call.settings(PredictSettings)
+    if call.out is None:
+        raise UserError("--out is empty. Give it the CSV file to write.")
+    refuse_existing(call.out)
+
+    classifier = Classifier.load(str(call.ckpts[0]), settings.dataset)
+    head = classifier.head
+    # An empty table, to refuse a top_k or all_scores that does not suit the task before any work.
+    head.task.columns(torch.empty(0, head.task.width), settings.top_k, settings.all_scores)
+    note_other_level(head, settings.by_group)
+
+    encoder = EncoderSource(head.name, classifier.weights, None)
+    source = DataSource.choose(settings.dataset, call.layer, None, encoder).unsplit()
+    manifest = source.manifest()
+    print_notes(manifest.notes)
+    dataset = source.settings.updated(more_sources=settings.dataset.more_sources)
+    if "dataset.max_unreadable" not in call.layer:  # unreadable images get a row that says so
+        dataset = dataset.updated(max_unreadable=1)
+
+    with inference_world(settings.device, settings.precision) as world:
+        Predictor(classifier, manifest, settings.updated(dataset=dataset), world).write(call.out)
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(main())

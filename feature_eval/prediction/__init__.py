@@ -1,1 +1,1 @@
-"""The parts of `predict`: it streams features, and writes rows that a kill does not lose."""
+"""Running a saved classifier: streaming predictions to a CSV file, and exporting it in int8."""

@@ -1,4 +1,4 @@
-"""GrowingCsv: a list that is written row by row, and that a later start can go on with."""
+"""A CSV file that is written incrementally, and can be resumed after the process is killed."""
 
 import glob
 import os
@@ -13,12 +13,12 @@ from simclr.io.files import open_csv, refuse_existing, unwritable, write_rows
 
 
 class GrowingCsv:
-    """Its rows lie in `NAME.csv.KEY.partial` until all are there. KEY stands for the inputs."""
+    """Writes to `NAME.csv.KEY.partial`, and renames it at the end. KEY identifies the inputs."""
 
     def __init__(self, path: Path, key: str) -> None:
         self._path, self._draft = path, path.with_name(f"{path.name}.{key[:12]}.partial")
         self._lock = FileLock(path.with_name(f".{path.name}.lock"))
-        self.was_begun, self.rows_done = self._draft.exists(), 0  # by an earlier start
+        self.was_begun, self.rows_done = self._draft.exists(), 0  # by an earlier command
 
     def __enter__(self) -> Self:
         try:
@@ -63,13 +63,13 @@ class GrowingCsv:
 
 
 def _keep_whole_lines(path: Path) -> int:
-    """Cuts off a line that a kill left unfinished, and counts the others."""
+    """Truncates an unfinished last row, and returns the number of complete rows."""
     lines = end = position = quotes = 0
     with path.open("ab+") as file:
         file.seek(0)
         for text in file:
             position, quotes = position + len(text), quotes + text.count(b'"')
-            if text.endswith(b"\r\n") and not quotes % 2:  # or else it is within a cell
+            if text.endswith(b"\r\n") and not quotes % 2:  # not inside a quoted cell
                 lines, end = lines + 1, position
         file.truncate(end)
     return lines

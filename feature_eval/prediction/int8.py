@@ -1,6 +1,8 @@
-"""Makes a classifier's ONNX file int8, and keeps it only if real images get the same answers."""
+"""Exports a classifier to ONNX in int8, if that keeps its predictions on real images."""
 
 import time
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,35 +11,54 @@ import torch
 from torch import Tensor
 
 from feature_eval.core.classifier import Classifier
+from simclr.config.dataset import DatasetSettings
 from simclr.data.image_set import sample
 from simclr.exporters.int8 import quantize
 from simclr.exporters.onnx_graph import import_onnxruntime
-from simclr.io.console import Progress, pluralize
+from simclr.io.console import Progress, pluralize, print_notes
 from simclr.io.errors import UserError
+from simclr.io.files import refuse_existing
 from simclr.manifest import Manifest
 from simclr.models.encoder import whole_image
+from simclr.training.inputs import DataSource, EncoderSource
 
-_MOST_IMAGES, _CALIBRATING_SHARE = 360, 1 / 6
-_MOST_CHANGED = 2.0  # percent
-# Shares of the weights to round. The smallest layers are the most sensitive, so a second try
-# spares them, unless the first is well within the limit.
-_SHARES = (0.99, 0.8)
+_MAX_IMAGES, _CALIBRATION_FRACTION = 360, 1 / 6
+_MOST_CHANGED = 2.0  # the percentage of predictions that may change
+# Fractions of the weights to quantise. The smallest layers are the most sensitive, so a second
+# attempt leaves them in float32, unless the first one is well within the limit.
+_FRACTIONS = (0.99, 0.8)
 
 
-class _Pass(NamedTuple):
-    answers: Tensor  # probabilities or values
+class _Measurement(NamedTuple):
+    answers: Tensor  # probabilities or regression values
     megabytes: float
-    milliseconds: float  # an image
+    milliseconds: float  # per image
 
 
-def real_images(classifier: Classifier, manifest: Manifest) -> list[np.ndarray]:
-    """A sample of a source, each image as the ONNX file takes it."""
+def export_int8(
+    classifier: Classifier, path: Path, dataset: DatasetSettings, named: Collection[str]
+) -> None:
+    """Calibrates and checks on the `named` data, or else on the classifier's training data."""
+    refuse_existing(path)
+    origin = EncoderSource(classifier.weights.origin, classifier.weights, None)
+    try:
+        manifest = DataSource.choose(dataset, named, None, origin).manifest()
+    except UserError as error:
+        raise UserError(
+            f"--int8 is checked on real images: {error} Give some as --data."
+        ) from error
+    print_notes(manifest.notes)
+    classifier.export(path, partial(_quantize_checked, classifier, _sample(classifier, manifest)))
+
+
+def _sample(classifier: Classifier, manifest: Manifest) -> list[np.ndarray]:
+    """A shuffled sample of the images, each in the form that the ONNX graph takes."""
     preprocessing, images = classifier.weights.preprocessing, []
-    rows = sample(np.arange(len(manifest.names)), _MOST_IMAGES)
+    rows = sample(np.arange(len(manifest.names)), _MAX_IMAGES)
     for row in rows.tolist():
         if (image := whole_image(manifest.reader, row, preprocessing)) is None:
             continue
-        if bands := preprocessing.bands:  # the file picks them from all
+        if bands := preprocessing.bands:  # the graph selects these from all of a file's bands
             every = image.new_zeros(1, max(3, *bands), *image.shape[2:])
             image = every.index_copy(1, torch.tensor(bands) - 1, image)
         images.append(image.numpy())
@@ -46,13 +67,13 @@ def real_images(classifier: Classifier, manifest: Manifest) -> list[np.ndarray]:
     return [images[at] for at in np.random.default_rng(0).permutation(len(images))]
 
 
-def make_int8(classifier: Classifier, images: list[np.ndarray], path: Path) -> str:
-    """Rewrites a float file, and gives a sentence on how the two compare."""
-    count, task = max(1, int(_CALIBRATING_SHARE * len(images))), classifier.head.task
+def _quantize_checked(classifier: Classifier, images: list[np.ndarray], path: Path) -> str:
+    """Quantises an ONNX file in place, and returns a comparison with the original."""
+    count, task = max(1, int(_CALIBRATION_FRACTION * len(images))), classifier.head.task
     before, original = _run(path, images[count:]), path.read_bytes()
-    for share in _SHARES:
+    for fraction in _FRACTIONS:
         path.write_bytes(original)
-        quantize(path, images[:count], share)
+        quantize(path, images[:count], fraction)
         after = _run(path, images[count:])
         pair = (
             x.answers.double().logit(1e-12) if task.classes else x.answers for x in (after, before)
@@ -68,14 +89,14 @@ def make_int8(classifier: Classifier, images: list[np.ndarray], path: Path) -> s
             "with python -m feature_eval.distill, or try student=resnet18 there."
         )
     return (
-        f"With {share:.0%} of its weights in int8, it agrees with the float model on "
+        f"With {fraction:.0%} of its weights in int8, it agrees with the float model on "
         f"{agreement:.1f}% of {checked}.\n"
-        f"It has {after.megabytes:.1f} MB in place of {before.megabytes:.1f}, and takes "
-        f"{after.milliseconds:.1f} ms an image in place of {before.milliseconds:.1f}."
+        f"It has {after.megabytes:.1f} MB instead of {before.megabytes:.1f}, and takes "
+        f"{after.milliseconds:.1f} ms per image instead of {before.milliseconds:.1f}."
     )
 
 
-def _run(path: Path, images: list[np.ndarray]) -> _Pass:
+def _run(path: Path, images: list[np.ndarray]) -> _Measurement:
     session = import_onnxruntime().InferenceSession(str(path), providers=["CPUExecutionProvider"])
     answers, seconds = [], []
     with Progress("checking", len(images)) as progress:
@@ -84,4 +105,6 @@ def _run(path: Path, images: list[np.ndarray]) -> _Pass:
             answers.append(torch.from_numpy(session.run(None, {"images": image})[1]))
             seconds.append(time.perf_counter() - began)
             progress.advance(1)
-    return _Pass(torch.cat(answers), path.stat().st_size / 1e6, 1000 * float(np.median(seconds)))
+    return _Measurement(
+        torch.cat(answers), path.stat().st_size / 1e6, 1000 * float(np.median(seconds))
+    )

@@ -1,1 +1,1 @@
-"""Encoders in the forms that other tools load."""
+"""Writes encoders in the formats that other tools load."""

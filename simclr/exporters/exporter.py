@@ -1,4 +1,4 @@
-"""Writes an export, loads it again, and keeps it only if its features are the source's."""
+"""Writes an export, loads it again, and keeps it only if its features match the source's."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ from simclr.models.encoder import Encoder
 from simclr.models.weights import Weights
 from simclr.preprocessing import Preprocessing
 
-_TOLERANCE = 1e-4  # of the largest feature
+_TOLERANCE = 1e-4  # relative to the largest feature
 
 
 @torch.no_grad()
@@ -31,15 +31,15 @@ def write_export(
     metadata: Mapping[str, str] | None = None,
     rewrite: Callable[[Path], str] | None = None,
 ) -> None:
-    """Writes and checks one of the formats, and says how to use it.
+    """Writes an export, checks it, and prints how to use it.
 
     ONNX also takes a `head`, which maps features to a dict of further outputs, and `metadata`.
-    `rewrite` may change the checked file, and then says how it compares.
+    `rewrite` may change the file after the check, and returns a comparison to print.
     """
     if form not in (*WRITERS, "onnx"):
         raise UserError(f"there is no format called {form}. Use {', '.join(WRITERS)} or onnx.")
     refuse_existing(path)
-    encoder = Encoder(weights)
+    encoder = Encoder(weights)  # this also refuses an input size that the network cannot take
     with _draft_beside(path) as draft:
         if form == "onnx":
             pairs = write_onnx(weights, draft, head, metadata or {})
@@ -57,16 +57,16 @@ def write_export(
         say(f"It takes images in [0, 1]: {weights.preprocessing}. Normalise them as stated.")
     if len(weights.history.fitted_on):
         notice(
-            "an export does not list the images that it was trained on, so they cannot be kept "
-            f"out of its test scores. Evaluate {weights.origin} itself"
+            "an export does not list the images that it was trained on, so they cannot be excluded "
+            f"from its test scores. To measure accuracy, evaluate {weights.origin} itself"
         )
 
 
 def _features_of_both(reloaded: Reloaded, encoder: Encoder) -> Iterator[tuple[Tensor, Tensor]]:
-    height, width, bands = encoder.preprocessing.input_shape
+    height, width, channels = encoder.preprocessing.input_shape
     generator = torch.Generator().manual_seed(0)
     for count in (1, 3):
-        images = torch.randn(count, bands, height, width, generator=generator)
+        images = torch.randn(count, channels, height, width, generator=generator)
         yield reloaded(images), encoder(images)
 
 
@@ -88,7 +88,7 @@ def _describe_onnx_input(preprocessing: Preprocessing) -> None:
         "width. It resizes, crops and normalises them itself."
     )
     if preprocessing.bands:
-        say(f"Give it all bands. It picks {', '.join(map(str, preprocessing.bands))}.")
+        say(f"Give it all bands. It selects {', '.join(map(str, preprocessing.bands))}.")
     for kind, key in (("16-bit", "uint16_range"), ("floating-point", "float_range")):
         low, high = getattr(preprocessing, key)
         if (low, high) != getattr(Preprocessing, key):
@@ -99,7 +99,7 @@ def _describe_onnx_input(preprocessing: Preprocessing) -> None:
 
 @contextmanager
 def _draft_beside(path: Path) -> Iterator[Path]:
-    """Yields a path of the same name in a hidden folder, whose files then move beside `path`."""
+    """Yields a path in a hidden folder. On success, that folder's files move next to `path`."""
     folder = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         folder.mkdir(parents=True)
@@ -108,7 +108,7 @@ def _draft_beside(path: Path) -> Iterator[Path]:
             file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
             with file.open("rb+") as opened:
                 os.fsync(opened.fileno())
-        # The main file comes last, so it is never there without those that it needs.
+        # The main file moves last, so that it never exists without the files that it needs.
         drafts = sorted(folder.iterdir(), key=lambda draft: draft.name == path.name)
         for draft in drafts:
             refuse_existing(path.with_name(draft.name))

@@ -1,4 +1,4 @@
-"""The export formats but ONNX. Each writer saves a file or folder, and returns it loaded again."""
+"""All export formats except ONNX. Each writer saves the export, and returns it loaded again."""
 
 import json
 from collections import OrderedDict
@@ -34,12 +34,12 @@ def _torchvision(weights: Weights, draft: Path) -> Reloaded:
 
     architecture = weights.architecture
     _refuse_unless(
-        f"{architecture} has no stock twin in torchvision",
+        f"{architecture} is not a stock torchvision model",
         {
             "model.base_model=resnet18": architecture.base_model in TORCHVISION,
             "model.stem=imagenet": architecture.stem == "imagenet",
             "model.norm=batch": architecture.norm == "batch",
-            "three bands in dataset.input_shape": architecture.bands == 3,
+            "three channels in dataset.input_shape": architecture.bands == 3,
         },
     )
     _write_with_sidecar(_plain_state(weights), weights, draft)
@@ -61,22 +61,19 @@ def _safetensors(weights: Weights, draft: Path) -> Reloaded:
 
 
 def _legacy(weights: Weights, draft: Path) -> Reloaded:
-    architecture, preprocessing, head = (
-        weights.architecture,
-        weights.preprocessing,
-        weights.head_shape,
-    )
+    """The model.pth of sthalles/SimCLR (2020): a Sequential ResNet and two linear layers."""
+    architecture, preprocessing = weights.architecture, weights.preprocessing
     _refuse_unless(
         "the legacy layout cannot hold this encoder",
         {
             "model.base_model=resnet18": architecture.base_model in RESNETS,
             "model.stem=imagenet": architecture.stem == "imagenet",
             "model.norm=batch": architecture.norm != "group",
-            "model.head_layers=2": head is not None and head.layers == 2,
+            "model.head_layers=2": getattr(weights.head_shape, "layers", 0) == 2,
             # Zero padding keeps a mean from being folded into the first layer exactly.
             "dataset.mean=0": not any(preprocessing.mean),
             "dataset.std=1": set(preprocessing.std) == {1},
-            "three bands in dataset.input_shape": architecture.bands == 3,
+            "three channels in dataset.input_shape": architecture.bands == 3,
         },
         also="--config classic sets these. ",
     )
@@ -90,7 +87,7 @@ def _legacy(weights: Weights, draft: Path) -> Reloaded:
 
 def _two_plain_layers(head: State) -> State:
     weight, last = head["0.weight"], "2" if "2.weight" in head else "3"
-    if "1.running_mean" in head:  # in eval mode, BatchNorm is part of the layer before it
+    if "1.running_mean" in head:  # fold the BatchNorm into the linear layer before it
         gain = head["1.weight"] / (head["1.running_var"] + 1e-5).sqrt()
         weight, bias = weight * gain[:, None], head["1.bias"] - head["1.running_mean"] * gain
     else:
@@ -100,7 +97,7 @@ def _two_plain_layers(head: State) -> State:
 
 
 def _library_folder(weights: Weights, folder: Path) -> Reloaded:
-    """A folder that transformers reads. That of a timm model is timm's own, which it wraps."""
+    """A folder for `AutoModel.from_pretrained`. A timm model is saved in timm's own format."""
     architecture, preprocessing = weights.architecture, weights.preprocessing
     is_stock = architecture.base_model in RESNETS and architecture == Architecture(
         architecture.base_model, architecture.bands
@@ -119,8 +116,8 @@ def _library_folder(weights: Weights, folder: Path) -> Reloaded:
     is_exact = preprocessing.resize_like == library and not preprocessing.stored_size
     if not (is_exact and (is_square or library == "timm" or preprocessing.crop_mode == "squash")):
         notice(
-            f"{library} resizes images in its own way, so its features of a picture are close to "
-            f"simclr's, not equal. As --ckpt, the folder gives the same ones, from {DESCRIPTION}."
+            f"{library} resizes images differently, so its features will be close to simclr's but "
+            f"not equal. Given as --ckpt, the folder gives equal ones, thanks to {DESCRIPTION}."
         )
     write = _write_transformers if library == "transformers" else _write_timm
     return write(weights, folder).eval()
@@ -135,17 +132,14 @@ def _write_transformers(weights: Weights, folder: Path) -> nn.Module:
 
 
 def _for_its_input_size(weights: Weights) -> Weights:
-    """Interpolates a ViT's positions to its input size, where the library would not unasked."""
-    assert weights.architecture.config
-    values, (height, width, _) = (
-        json.loads(weights.architecture.config),
-        weights.preprocessing.input_shape,
-    )
+    """Resizes a ViT's position embeddings, if the library does not do so by default."""
+    values = json.loads(weights.architecture.config or "{}")
+    height, width, _ = weights.preprocessing.input_shape
     backbone: Any = weights.build()[0]
     must_ask = backbone.family.sizes == "patches on request"
     if not must_ask or sides_of(values["image_size"]) == (height, width):
         return weights
-    if height != width:  # the library takes stored positions to be a square
+    if height != width:  # the library assumes that stored positions form a square
         notice("the input is not square, so call the model with interpolate_pos_encoding=True")
         return weights
     no_tokens = torch.empty(1, 0, backbone.num_features)
@@ -160,7 +154,7 @@ def _for_its_input_size(weights: Weights) -> Weights:
 
 
 def _with_pooler(weights: Weights) -> Weights:
-    """Gives a ViT that has no pooler the identity, or `AutoModel` would give it a random one."""
+    """Adds an identity pooler to a ViT that has none, or `AutoModel` would add a random one."""
     values = json.loads(weights.architecture.config or "{}")
     if values.get(POOLER, True):
         return weights
@@ -177,9 +171,9 @@ def _write_timm(weights: Weights, folder: Path) -> nn.Module:
     architecture, preprocessing = weights.architecture, weights.preprocessing
     name = architecture.base_model.removeprefix(TIMM_PREFIX)
     timm, (backbone, features) = import_timm(name), weights.build()
-    height, width, bands = preprocessing.input_shape
+    height, width, channels = preprocessing.input_shape
     stated = {
-        "input_size": (bands, height, width),
+        "input_size": (channels, height, width),
         "mean": preprocessing.mean,
         "std": preprocessing.std,
         "crop_pct": preprocessing.center_crop,
@@ -210,7 +204,9 @@ def _plain_state(weights: Weights) -> State:
 
 def _write_with_sidecar(state: State, weights: Weights, draft: Path) -> None:
     if sidecar_of(draft) == draft:
-        raise UserError(f"{draft.name} is where the preprocessing would go. End --out with .pth.")
+        raise UserError(
+            f"{draft.name} is the name of the export's own description. End --out with .pth."
+        )
     write_tensors(state, draft)
     write_json(sidecar_of(draft), public_description(weights))
 

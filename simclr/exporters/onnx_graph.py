@@ -1,4 +1,4 @@
-"""ONNX: the preprocessing, the backbone and any head, as one graph that takes decoded images."""
+"""Exports the preprocessing, the backbone and any head as one ONNX graph."""
 
 import json
 import logging
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from simclr.io.errors import TrainingError, UserError, first_line, needs_extra
 from simclr.models.resampling import Preprocess
 from simclr.models.weights import JoinedWeights, Weights
-from simclr.preprocessing import Preprocessing
 
+# The fields of Preprocessing in which joined encoders may differ.
 _RESAMPLING = (
     *("input_shape", "stored_size", "center_crop", "resize_like", "crop_mode", "interpolation"),
     *("mean", "std"),
@@ -33,7 +33,7 @@ class _Graph(nn.Module):
         is_joined = isinstance(weights, JoinedWeights)  # whose backbone does its own preprocessing
         self.preprocess = nn.Identity() if is_joined else Preprocess(weights.preprocessing)
         bands, count = self.preprocessing.bands, self.preprocessing.input_shape[2]
-        # Grey and colour stand for each other, as in a file.
+        # Grey and colour encoders both accept grey and colour images, as they do from files.
         self.bands = bands or ((1, 2, 3) if count in (1, 3) else None)
         self.example_bands = max(3, *self.bands) if self.bands else count
 
@@ -45,7 +45,7 @@ class _Graph(nn.Module):
         if not self.bands:
             return images
         index, present = torch.tensor(self.bands) - 1, torch.tensor(images.shape[1])
-        if not self.preprocessing.bands:  # an index past the end makes the runtime refuse others
+        if not self.preprocessing.bands:  # an out-of-range index rejects other channel counts
             index = torch.where(present == 3, index, present)
         if len(self.bands) == 3 >= max(self.bands):
             index = torch.where(present == 1, 0, index)
@@ -57,14 +57,14 @@ def import_onnxruntime() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read as the library starts
     with needs_extra("onnx", "an ONNX export"):
         import onnxruntime
-    onnxruntime.disable_telemetry_events()  # for one that had started, and for Windows
+    onnxruntime.disable_telemetry_events()  # in case it was already imported, and for Windows
     return onnxruntime
 
 
 def write_onnx(
     weights: Weights, path: Path, head: nn.Module | None, metadata: Mapping[str, str]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Writes the graph, and yields features from the file beside torch's, at several sizes."""
+    """Writes the graph, then yields (onnxruntime's, PyTorch's) features for two image sizes."""
     runtime, graph = import_onnxruntime(), _Graph(weights, head).eval()
     program = _traced(graph, weights)
     stated = {"preprocessing": json.dumps(_stated_preprocessing(weights)), **metadata}
@@ -113,7 +113,7 @@ def _traced(graph: _Graph, weights: Weights) -> Any:
 
 
 def _set_metadata(model: Any, metadata: Mapping[str, str]) -> None:
-    """Replaces all notes in a model. torch's hold a stack trace, with paths, for every node."""
+    """Replaces all metadata. PyTorch stores a stack trace, with local paths, in every node."""
     noted = [model, *model.functions.values()]
     for graph in model.graphs():
         noted += [graph, *graph.inputs, *graph.initializers.values(), *graph]
@@ -125,16 +125,12 @@ def _set_metadata(model: Any, metadata: Mapping[str, str]) -> None:
 
 
 def _stated_preprocessing(weights: Weights) -> dict[str, Any]:
-    """What the graph does to an image. Of joined encoders, each has its own among `parts`."""
-    stated = asdict(_as_applied(weights.preprocessing))
+    """The graph's preprocessing, for its metadata. Joined encoders list theirs under `parts`."""
+    applied = weights.preprocessing
+    if applied.stored_size or not applied.resize_like:  # then the library's resizing is not used
+        applied = replace(applied, resize_like=None, crop_mode="center", interpolation="bilinear")
+    stated = asdict(applied)
     if not isinstance(weights, JoinedWeights):
         return stated
     reading = {key: value for key, value in stated.items() if key not in _RESAMPLING}
     return reading | {"parts": [_stated_preprocessing(part) for part in weights.parts]}
-
-
-def _as_applied(preprocessing: Preprocessing) -> Preprocessing:
-    """The resampling in effect: a stored size replaces a library's way, and is bilinear."""
-    if preprocessing.resize_like and not preprocessing.stored_size:
-        return preprocessing
-    return replace(preprocessing, resize_like=None, crop_mode="center", interpolation="bilinear")

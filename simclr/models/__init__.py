@@ -1,1 +1,1 @@
-"""Backbones, heads, and the files that hold them."""
+"""Encoders: building, loading and running backbones, and the files that store them."""

@@ -1,4 +1,4 @@
-"""Low-rank adapters (LoRA; Hu et al., 2022): they train a frozen backbone, and merge into it."""
+"""Low-rank adapters (LoRA; Hu et al., 2022), which are merged into the backbone after training."""
 
 import copy
 from typing import Any
@@ -10,24 +10,23 @@ from simclr.models.blocks import blocks_in_order, in_running_order
 from simclr.models.state_dict import State, state_of
 
 Layer = nn.Linear | nn.Conv2d
-_ADAPTED_SHARE = 0.75  # of the blocks. The backward pass ends before the others
-_WINDOW = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
+_ADAPTED_FRACTION = 0.75  # of the blocks. The earlier ones then need no backward pass
+_CONV_OPTIONS = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
 USUAL_RANK = 8
 
 
 class Adapters(nn.ModuleList):
-    """An adapter beside each layer of a backbone's later blocks. The backbone itself is frozen."""
+    """Freezes a backbone, and adds an adapter to each layer of its later blocks."""
 
     def __init__(self, backbone: nn.Module, rank: int, example: Tensor) -> None:
         blocks, ran = blocks_in_order(backbone, example), set(in_running_order(backbone, example))
-        later = {
-            x for block in blocks[-round(_ADAPTED_SHARE * len(blocks)) :] for x in block.modules()
-        }
-        # A subclass may do more with its weight, so that no sum could be merged into it.
+        adapted = blocks[-round(_ADAPTED_FRACTION * len(blocks)) :]
+        later = ran & {part for block in adapted for part in block.modules()}
+        # Subclasses are skipped: they may transform their weight, which would break the merge.
         self._names = [
             name
             for name, part in backbone.named_modules()
-            if part in later & ran
+            if part in later
             and type(part) in (nn.Linear, nn.Conv2d)
             and getattr(part, "groups", 1) == 1
         ]
@@ -39,7 +38,7 @@ class Adapters(nn.ModuleList):
 
     @torch.no_grad()
     def merged_into(self, backbone: nn.Module) -> State:
-        """The state of a plain backbone that gives what this one gives with its adapters."""
+        """Returns the backbone's state dict with the adapters added to its weights."""
         merged = copy.deepcopy(backbone).float()
         for name, adapter in zip(self._names, self, strict=True):
             weight = merged.get_parameter(f"{name}.weight")
@@ -49,7 +48,7 @@ class Adapters(nn.ModuleList):
 
 
 class _Adapter(nn.Module):
-    """A layer's forward hook, which adds a low-rank map of its input. That map starts at zero."""
+    """A forward hook that adds a low-rank function of the layer's input, initially zero."""
 
     down: Layer
     up: Layer
@@ -60,7 +59,7 @@ class _Adapter(nn.Module):
         if isinstance(layer, nn.Linear):
             self.down, self.up = nn.Linear(inputs, rank, False), nn.Linear(rank, outputs, False)
         else:
-            window = {key: getattr(layer, key) for key in _WINDOW}
+            window = {key: getattr(layer, key) for key in _CONV_OPTIONS}
             self.down = nn.Conv2d(inputs, rank, bias=False, **window)
             self.up = nn.Conv2d(rank, outputs, 1, bias=False)
         nn.init.zeros_(self.up.weight)

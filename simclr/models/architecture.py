@@ -1,12 +1,12 @@
-"""What is needed to build a network again. This travels with the weights."""
+"""Describes a network well enough to build it again. This is saved with the weights."""
 
 from dataclasses import dataclass, replace
 
 from simclr.io.console import pluralize
 
 SMALL = "resnet_small"
-CUSTOM = "<python>"  # a module of the caller's, which only the caller can build
-JOINED = "<joined>"  # several encoders side by side
+CUSTOM = "<python>"  # the user's own module, which only the user can build
+JOINED = "<joined>"  # several encoders with concatenated features
 TIMM_PREFIX = "timm:"
 HF_PREFIX = "hf:"
 RESNETS = (
@@ -16,8 +16,9 @@ RESNETS = (
 )
 DENSENETS = tuple(f"densenet{depth}" for depth in (121, 161, 169, 201))
 TORCHVISION = RESNETS + DENSENETS
-DEPTHS = "depths"  # a readout
-UNMIRRORED = {"mirrored": "layers", "root_mirrored": "root"}  # readouts of resnet_small
+DEPTHS = "depths"  # the multi-layer readout; see multi_layer.py
+# Readouts of resnet_small that average over a horizontal flip, each with its plain version.
+UNMIRRORED = {"mirrored": "layers", "root_mirrored": "root"}
 SOLO_STEM = "solo-learn"  # like `small`, but padded by 2
 
 
@@ -31,17 +32,17 @@ class Architecture:
     """The name and the options that build a backbone."""
 
     base_model: str
-    bands: int = 3
+    bands: int = 3  # input channels
     stem: str = "imagenet"
     norm: str = "batch"
     width: int | None = None  # of resnet_small
-    image_size: tuple[int, int] | None = None  # that a timm transformer's positions are made for
+    image_size: tuple[int, int] | None = None  # of a timm transformer's position embeddings
     config: str | None = None  # JSON: a transformers config, or a timm repository's arguments
-    readout: str = "last"  # resnet_small has its own, and any other also takes DEPTHS
+    readout: str = "last"  # which layers give the features: small_resnet.READOUTS, or DEPTHS
     extra_layers: int = 0  # of resnet_small
 
     def unmirrored(self) -> "Architecture":
-        """This architecture with no mirrored readout, for images whose left and right differ."""
+        """A copy that does not average over flips, for images where left and right differ."""
         return replace(self, readout=UNMIRRORED.get(self.readout, self.readout))
 
     @property

@@ -1,4 +1,4 @@
-"""Attention as two matrix products. In bf16, a CPU does those far sooner than the fused kernel."""
+"""Attention as two matrix products, which in bf16 on a CPU is faster than the fused kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-_MOST_TOKENS = 600  # the weights of all pairs are held in memory
+_MAX_TOKENS = 600  # the whole attention matrix is held in memory
 
 
 class PlainAttention(TorchFunctionMode):
-    """A context in which attention under a CPU's autocast is two matrix products, where it can."""
+    """A context that computes short, unmasked attention under CPU autocast in that way."""
 
     def __torch_function__(
         self,
@@ -28,7 +28,7 @@ class PlainAttention(TorchFunctionMode):
         if func is F.scaled_dot_product_attention and len(args) == 3:
             scale = options.pop("scale", None)
             is_plain = not any(isinstance(value, Tensor) or value for value in options.values())
-            is_short = args[1].shape[-2] <= _MOST_TOKENS
+            is_short = args[1].shape[-2] <= _MAX_TOKENS
             if is_plain and is_short and torch.is_autocast_enabled("cpu"):
                 queries, keys, values = args
                 scale = queries.shape[-1] ** -0.5 if scale is None else scale

@@ -36,12 +36,12 @@ NORMS: dict[str, Callable[[int], nn.Module]] = {
 
 
 def build_backbone(architecture: Architecture) -> tuple[nn.Module, int]:
-    """Builds a backbone with random weights, and gives it with the number of its features."""
+    """Returns a randomly initialised backbone and its number of features."""
     if architecture.is_custom:
         raise UserError(
-            "these are the weights of a module of your own, and no file holds code. In Python, "
-            "simclr.load_encoder(run, model=module) gives an encoder that the probes and "
-            "simclr.export.export_encoder take."
+            "these are the weights of a module of your own, and files do not store code. In "
+            "Python, call simclr.load_encoder(run, model=module), and pass the result to a probe "
+            "or to simclr.export.export_encoder."
         )
     if architecture.stem not in ("imagenet", "small", SOLO_STEM) or architecture.norm not in NORMS:
         raise UserError(
@@ -128,7 +128,7 @@ def _check_timm_patches(model: Any, inputs: tuple[Tensor, ...]) -> None:
 def _from_transformers(architecture: Architecture) -> tuple[nn.Module, int]:
     if not architecture.config:
         raise UserError(
-            f"{architecture.base_model} is not a backbone that starts from nothing. Give it as "
+            f"{architecture.base_model} cannot be built without its config. Give it as "
             "fine_tune_from=hf:NAME, and leave model.base_model at auto."
         )
     _refuse_other_parts(architecture)
@@ -144,7 +144,7 @@ def _refuse_other_parts(architecture: Architecture) -> None:
 
 
 def size_step(architecture: Architecture) -> int | None:
-    """What each side of an image must be a multiple of, or None if it takes its one size only."""
+    """The number that an input's sides must be multiples of. None if only one size works."""
     if architecture.is_transformers and architecture.config:
         values = json.loads(architecture.config)
         sizes = FAMILIES[values["model_type"]].sizes
@@ -154,18 +154,18 @@ def size_step(architecture: Architecture) -> int | None:
     if not needs_image_size(architecture.base_model):
         return 1
     patch = _timm_patch(architecture.base_model.removeprefix(TIMM_PREFIX), architecture.config)
-    # One that was made for a size with a remainder drops that, which only a fixed size allows.
+    # A model built for a size that its patches do not divide works at that size only.
     return patch if patch and not any(x % patch for x in architecture.image_size or ()) else None
 
 
 @cache
 def _timm_patch(name: str, config: str | None) -> int | None:
-    """The side of a patch, if timm can interpolate this model's positions."""
+    """The patch size, or None if timm cannot interpolate this model's position embeddings."""
     options = json.loads(config or "{}")
     try:
         with torch.device("meta"):
             model = import_timm(name).create_model(name, dynamic_img_size=True, **options)
-    except (TypeError, RuntimeError):  # it has no such option, or cannot be built without values
+    except (TypeError, RuntimeError):  # no such option, or no support for the meta device
         return None
     return _patch_of(model) if getattr(model, "dynamic_img_size", False) else None
 

@@ -1,4 +1,4 @@
-"""A backbone's blocks in running order: freezing the first ones, and running them apart."""
+"""Finds a backbone's blocks, freezes the early ones, and splits the network between two."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,16 +8,17 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from simclr.io.errors import UserError
 from simclr.models.inspection import in_eval_mode
 
-# What torchvision, timm and transformers call the classes of their repeated units.
+# Matches the class names of the repeated blocks in torchvision, timm and transformers.
 _BLOCK = re.compile(r".*(Block|Bottleneck|Layer|Residual)(V\d)?")
 
 
 def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[str]:
-    """Freezes all that runs before the last `count` blocks, and names the frozen modules."""
+    """Freezes everything before the last `count` blocks. Returns the frozen modules' names."""
     order, blocks = in_running_order(backbone, example), blocks_in_order(backbone, example)
     if count > len(blocks):
         raise UserError(
@@ -34,30 +35,30 @@ def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[str
 
 
 def blocks_in_order(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
-    """A backbone's repeated units, in the order in which they run."""
+    """A backbone's repeated blocks, in execution order."""
     candidates = set(_blocks(backbone)) or set(_layers(backbone))
     return [part for part in in_running_order(backbone, example) if part in candidates]
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    for part in filter(has_weights, module.children()):
+    for part in filter(_has_weights, module.children()):
         yield from [part] if _BLOCK.fullmatch(type(part).__name__) else _blocks(part)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The children that serve as blocks, for a network whose class names show none."""
-    parts = list(filter(has_weights, module.children()))
+    """The child modules to treat as blocks, if no class name identifies any."""
+    parts = list(filter(_has_weights, module.children()))
     for part in parts:
         is_wrapper = isinstance(part, nn.ModuleList) or (len(parts) == 1 and any(part.children()))
         yield from _layers(part) if is_wrapper else [part]
 
 
-def has_weights(module: nn.Module) -> bool:
+def _has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
 def in_running_order(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
-    """The modules that a forward pass calls."""
+    """The modules that a forward pass calls, in order."""
     order: list[nn.Module] = []
     with ExitStack() as hooks, torch.no_grad(), in_eval_mode(backbone):
         for part in backbone.modules():
@@ -72,36 +73,26 @@ class _Reached(Exception):
 
 @dataclass(frozen=True)
 class Cut:
-    """A backbone split before one of its blocks. Hooks do that, so any library's model serves."""
+    """A backbone split in two before one of its blocks. It uses hooks, so any model works."""
 
     backbone: nn.Module
-    block: nn.Module  # the first of the second half
-    blank: Tensor  # one image, which carries the forward pass up to the cut
+    block: nn.Module  # the first block of the second half
+    blank: Tensor  # a dummy image, which takes the forward pass up to the cut
 
     @classmethod
+    @torch.no_grad()
     def before_last(cls, count: int, backbone: nn.Module, example: Tensor) -> Self | None:
-        """Splits a backbone before its last `count` blocks.
-
-        None if the second half takes more from the first than that block's input.
-        """
+        """Splits before the last `count` blocks. Returns None if a skip connection crosses."""
         block = blocks_in_order(backbone, example)[-count]
         cut = cls(backbone, block, torch.zeros_like(example[:1]))
-        return cut if cut.completes(cut, example) else None
-
-    @torch.no_grad()
-    def completes(self, first: "Cut", example: Tensor) -> bool:
-        """Whether this second half, after the other's first, gives this backbone's features."""
-        with (
-            in_eval_mode(self.backbone),
-            in_eval_mode(first.backbone),
-            suppress(RuntimeError, IndexError),
-        ):
-            whole, halves = self.backbone(example), self.back(first.front(example))
-            return halves.shape == whole.shape and halves.allclose(whole, rtol=1e-4, atol=1e-6)
-        return False
+        with in_eval_mode(backbone), suppress(RuntimeError, IndexError):
+            whole, halves = backbone(example), cut.back(cut.front(example))
+            if halves.shape == whole.shape and halves.allclose(whole, rtol=1e-4, atol=1e-6):
+                return cut
+        return None
 
     def front(self, images: Tensor) -> Tensor:
-        """Runs the first half, and gives the input of the second."""
+        """Runs the first half, and returns the input of the second."""
         taken: list[Tensor] = []
 
         def stop(_: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -113,23 +104,14 @@ class Cut:
         return taken[0]
 
     def back(self, middle: Tensor) -> Tensor:
-        """Runs the second half, and gives the features."""
+        """Runs the second half, and returns the features."""
         with self.entering(middle):
             features: Tensor = self.backbone(self.blank)
         return features
 
-    @contextmanager
-    def entering(self, middle: Tensor) -> Iterator[None]:
-        """A context in which a forward pass on `blank` goes on from `middle`."""
-        with self.block.register_forward_pre_hook(lambda _, inputs: (middle, *inputs[1:])):
-            yield
-
-    @contextmanager
-    def passing(self) -> Iterator[list[Tensor]]:
-        """A context in which each forward pass adds what it had at the cut to the yielded list."""
-        taken: list[Tensor] = []
-        with self.block.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])):
-            yield taken
+    def entering(self, middle: Tensor) -> RemovableHandle:
+        """A context in which a forward pass on `blank` continues from `middle` at the cut."""
+        return self.block.register_forward_pre_hook(lambda _, inputs: (middle, *inputs[1:]))
 
 
 @torch.no_grad()
@@ -137,7 +119,7 @@ def class_token_parts(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
     """The parts of the last block that the features need for the first token alone."""
 
     def within(module: nn.Module) -> Iterator[nn.Module]:
-        for part in filter(has_weights, module.children()):
+        for part in filter(_has_weights, module.children()):
             yield from [part] if _needs_first_token_only(part, backbone, example) else within(part)
 
     with in_eval_mode(backbone):

@@ -14,13 +14,12 @@ from PIL import Image
 from torch import nn
 
 from simclr.images.spec import CropMode, Interpolation
-from simclr.io.console import some
 from simclr.io.errors import UserError, first_line, needs_extra
 from simclr.io.files import read_text
 from simclr.models.architecture import HF_PREFIX, RESNETS, TIMM_PREFIX, Architecture
 from simclr.models.backbones import import_timm, needs_image_size
 from simclr.models.export_files import read_description, read_tensor_file, with_description
-from simclr.models.state_dict import state_of
+from simclr.models.state_dict import refuse_differences, state_of
 from simclr.models.transformers_backbone import (
     FAMILIES,
     POOLER,
@@ -37,15 +36,16 @@ from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 
 CONFIG, DESCRIPTION, TENSORS = "config.json", "simclr.json", "model.safetensors"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_USUAL_SIDE = 224
-# These resize, crop, rescale and normalise, and do nothing else.
+_DEFAULT_SIDE = 224
+# Image processors that only resize, crop, rescale and normalise.
 _PLAIN = ("Beit", "Bit", "CLIP", "ConvNext", "DINOv3ViT", "DeiT", "MobileNetV2", "Siglip", "ViT")
 _CONVNEXT_SQUASHES_FROM = 384
+# Arguments of timm.create_model that this package sets itself.
 _OUR_TIMM_ARGUMENTS = {"num_classes", "in_chans", "img_size", "dynamic_img_size"}
 
 
 @contextmanager
-def fetching(ckpt: str) -> Iterator[None]:
+def _fetching(ckpt: str) -> Iterator[None]:
     """Turns an error of the hub or of a model library into a UserError."""
     try:
         yield
@@ -59,7 +59,7 @@ def _explained(error: BaseException, ckpt: str) -> str:
     with needs_extra("hub", ckpt):
         from huggingface_hub import errors
 
-    # The libraries wrap the client's errors, and the more specific of those come first here.
+    # The libraries wrap the hub client's errors, so all causes are searched, specific ones first.
     messages = {
         errors.GatedRepoError: (
             f"{ckpt} is gated. Accept its terms on its page at huggingface.co, then log in with "
@@ -100,7 +100,7 @@ def _explained(error: BaseException, ckpt: str) -> str:
     return f"cannot load {ckpt}: {first_line(error)}. Fetch or copy it again, or use another."
 
 
-def preprocessing_of(processor: Any, bands: int, origin: str) -> Preprocessing:
+def _preprocessing_of(processor: Any, channels: int, origin: str) -> Preprocessing:
     """Translates a transformers image processor into our preprocessing."""
     kind = type(processor).__name__.partition("ImageProcessor")[0]
     is_plain = kind in _PLAIN and processor.do_resize and not getattr(processor, "do_pad", False)
@@ -109,22 +109,22 @@ def preprocessing_of(processor: Any, bands: int, origin: str) -> Preprocessing:
     # The library scales bytes, and we scale values in [0, 1].
     scale = round(255 * processor.rescale_factor, 6) if processor.do_rescale else 255
     mean, std = (
-        tuple(x / scale for x in (each if isinstance(each, list | tuple) else [each] * bands))
+        tuple(x / scale for x in (each if isinstance(each, list | tuple) else [each] * channels))
         for each in (mean, std)
     )
-    if geometry is None or (len(mean), len(std)) != (bands, bands):
+    if geometry is None or (len(mean), len(std)) != (channels, channels):
         raise UserError(
-            f"the {type(processor).__name__} of {origin} does not simply bring an image of {bands} "
-            "bands to one size, so its features cannot be matched. Give a copy of the folder "
+            f"the {type(processor).__name__} of {origin} does more than resize {channels}-channel "
+            "images to one size, so its features cannot be reproduced. Give a copy of the folder "
             "without its preprocessor_config.json, and set dataset.input_shape, "
             "dataset.center_crop, dataset.mean and dataset.std."
         )
-    (height, width), share, crop_mode = geometry
+    (height, width), fraction, crop_mode = geometry
     return Preprocessing(
-        (height, width, bands),
+        (height, width, channels),
         mean,
         std,
-        center_crop=share,
+        center_crop=fraction,
         resize_like="transformers",
         crop_mode=crop_mode,
         interpolation=cast(Interpolation, Image.Resampling(processor.resample).name.lower()),
@@ -132,7 +132,7 @@ def preprocessing_of(processor: Any, bands: int, origin: str) -> Preprocessing:
 
 
 def _geometry(processor: Any, kind: str) -> tuple[tuple[int, int], float, CropMode] | None:
-    """The final size, its share of the size before the crop, and how that size is reached."""
+    """The final size, the fraction that the crop keeps, and the crop mode."""
     size, crop = processor.size, processor.crop_size if processor.do_center_crop else None
     if kind == "ConvNext" and (side := size.shortest_edge) and not crop:
         if side >= _CONVNEXT_SQUASHES_FROM:
@@ -149,7 +149,7 @@ def _geometry(processor: Any, kind: str) -> tuple[tuple[int, int], float, CropMo
 
 def processor_for(preprocessing: Preprocessing) -> Any:
     """The transformers image processor that comes closest to this preprocessing."""
-    height, width, bands = preprocessing.input_shape
+    height, width, channels = preprocessing.input_shape
     before = [math.floor(side / preprocessing.center_crop + 1e-6) for side in (height, width)]
     keeps_aspect = preprocessing.crop_mode == "center" and height == width
     return import_transformers().BitImageProcessor(
@@ -160,7 +160,7 @@ def processor_for(preprocessing: Preprocessing) -> Any:
         resample=Image.Resampling[preprocessing.interpolation.upper()],
         image_mean=list(preprocessing.mean),
         image_std=list(preprocessing.std),
-        do_convert_rgb=bands == 3,
+        do_convert_rgb=channels == 3,
     )
 
 
@@ -168,7 +168,7 @@ def _read_repository(
     source: str | Path, origin: str, revision: str | None = None, keep_pooler: bool = False
 ) -> Weights:
     """Reads a folder, or a name on the hub, with the library that its config is for."""
-    with fetching(origin):
+    with _fetching(origin):
         stated = json.loads(read_text(_file(source, CONFIG, revision)))
     if "architecture" in stated:
         return _read_timm_repository(source, revision, stated, origin)
@@ -178,26 +178,26 @@ def _read_repository(
 def _read_transformers(
     source: str | Path, revision: str | None, stated: dict[str, Any], origin: str, keep_pooler: bool
 ) -> Weights:
-    with quietly(), fetching(origin):
+    with quietly(), _fetching(origin):
         values = _vision_values(stated, origin)
         model, values = _load_model(source, revision, values, origin, keep_pooler)
-        bands = values.get("num_channels", 3)
+        channels = values.get("num_channels", 3)
         if is_stated := _has_processor(source, revision):
             from transformers import AutoImageProcessor
 
             processor = AutoImageProcessor.from_pretrained(
                 source, revision=revision, trust_remote_code=False
             )
-            preprocessing = preprocessing_of(processor, bands, origin)
+            preprocessing = _preprocessing_of(processor, channels, origin)
         else:
-            size = sides_of(values.get("image_size", _USUAL_SIDE))
-            mean, std = (IMAGENET_MEAN, IMAGENET_STD) if bands == 3 else ((0.5,) * bands,) * 2
-            preprocessing = Preprocessing((*size, bands), mean, std, resize_like="transformers")
+            size = sides_of(values.get("image_size", _DEFAULT_SIDE))
+            mean, std = (IMAGENET_MEAN, IMAGENET_STD) if channels == 3 else ((0.5,) * channels,) * 2
+            preprocessing = Preprocessing((*size, channels), mean, std, resize_like="transformers")
     config = json.dumps(values, sort_keys=True)
     with torch.device("meta"):
         backbone = TransformersBackbone(config)
     backbone.model = model
-    architecture = Architecture(HF_PREFIX + values["model_type"], bands, config=config)
+    architecture = Architecture(HF_PREFIX + values["model_type"], channels, config=config)
     weights = Weights(architecture, preprocessing, state_of(backbone), origin=origin)
     return replace(weights, kind=Kind.PUBLIC, is_preprocessing_assumed=not is_stated)
 
@@ -240,7 +240,7 @@ def _is_known_absent(repository: str, name: str, revision: str | None) -> bool:
 
 
 def _vision_values(stated: dict[str, Any], origin: str) -> dict[str, Any]:
-    """The config of the image encoder, once it is sure to be of a known family."""
+    """The config of the image encoder. Refuses a model type that is not supported."""
     kind = stated.get("model_type")
     if "quantization_config" in stated:
         raise UserError(f"{origin} is quantised. Give the model that it was made from.")
@@ -262,7 +262,7 @@ def _vision_values(stated: dict[str, Any], origin: str) -> dict[str, Any]:
 def _load_model(
     source: str | Path, revision: str | None, values: dict[str, Any], origin: str, keep_pooler: bool
 ) -> tuple[nn.Module, dict[str, Any]]:
-    """Loads a model with no weight made up, and gives it with the config that builds it again."""
+    """Loads a model, refusing any missing weights. Also returns the config that rebuilds it."""
     with torch.random.fork_rng(devices=[]):
         model, report = import_transformers().AutoModel.from_pretrained(
             source,
@@ -287,16 +287,12 @@ def _load_model(
         "unexpected": sorted(key for key in report["unexpected_keys"] if _belongs_in(model, key)),
         "of another shape": sorted(key for key, *_ in report["mismatched_keys"]),
     }
-    if found := [f"{kind}: {some(keys)}" for kind, keys in faults.items() if keys]:
-        raise UserError(
-            f"the weights of {origin} do not fit its {CONFIG} ({'; '.join(found)}). Give the "
-            "whole weights of one network."
-        )
+    refuse_differences(faults, f"the weights of {origin} do not fit its {CONFIG}")
     return model, values
 
 
 def _belongs_in(model: Any, key: str) -> bool:
-    """Whether a weight is of the encoder, and not of a head, a decoder or a text tower."""
+    """Whether a weight belongs to the encoder, and not to a head, a decoder or a text tower."""
     inner = key.removeprefix(f"{model.base_model_prefix}.").removeprefix("vision_model.")
     parts = {name.partition(".")[0] for name, _ in model.named_parameters()}
     is_unused = key.endswith(("mask_token", "position_ids", "relative_position_index"))
@@ -304,7 +300,7 @@ def _belongs_in(model: Any, key: str) -> bool:
 
 
 def read_library_folder(folder: Path) -> Weights:
-    """Reads a folder of transformers or timm, with what an export of ours has left in it."""
+    """Reads a transformers or timm folder, and the description in it if it is our export."""
     origin, description = str(folder), read_description(folder / DESCRIPTION)
     if not description and (folder / DESCRIPTION).exists():
         raise UserError(f"{folder / DESCRIPTION} is damaged. Copy it again, or remove it.")
@@ -315,9 +311,9 @@ def read_library_folder(folder: Path) -> Weights:
     if not description:
         return found
     described = with_description(found, description)
-    # Ours says more than the library's can, and holds for as long as that is as we wrote it.
-    ours, bands = described.preprocessing, found.architecture.bands
-    written = preprocessing_of(processor_for(ours), bands, origin)
+    # Our preprocessing has more detail, so it is used unless the library's file was since edited.
+    ours, channels = described.preprocessing, found.architecture.bands
+    written = _preprocessing_of(processor_for(ours), channels, origin)
     is_current = found.is_preprocessing_assumed or written == found.preprocessing
     return described if is_current else replace(described, preprocessing=found.preprocessing)
 
@@ -343,7 +339,7 @@ def _read_timm(name: str, revision: str, ckpt: str) -> Weights:
     if not published or ("." in name and name not in published):
         close = difflib.get_close_matches(name, published or timm.list_pretrained(), 1, cutoff=0)
         raise UserError(f"timm has no weights called {name}. Did you mean {TIMM_PREFIX}{close[0]}?")
-    with fetching(ckpt), torch.random.fork_rng(devices=[]):
+    with _fetching(ckpt), torch.random.fork_rng(devices=[]):
         overlay = {}
         if revision:
             overlay["hf_hub_id"] = f"{timm.models.get_pretrained_cfg(name).hf_hub_id}@{revision}"
@@ -357,14 +353,14 @@ def _read_timm_repository(
     timm, arguments = import_timm(stated["architecture"]), stated.get("model_args") or {}
     name = f"local-dir:{source}" if isinstance(source, Path) else f"hf-hub:{source}"
     name += f"@{revision}" if revision else ""
-    with fetching(origin), torch.random.fork_rng(devices=[]):
-        # With the checkpoint's own classifier, since timm otherwise passes over unfit weights.
+    with _fetching(origin), torch.random.fork_rng(devices=[]):
+        # Load the checkpoint's classifier too, or timm would ignore weights that do not fit.
         try:
             model = timm.create_model(name, pretrained=True)
         except RuntimeError as error:
             if "blocks.0.ls1.gamma" not in str(error).partition("Unexpected key")[2]:
                 raise
-            arguments = arguments | {"init_values": 1.0}  # LayerScale, which UNI leaves unstated
+            arguments = arguments | {"init_values": 1.0}  # UNI's config omits its LayerScale
             model = timm.create_model(name, pretrained=True, init_values=1.0)
         model.reset_classifier(0)
     kept = {key: value for key, value in arguments.items() if key not in _OUR_TIMM_ARGUMENTS}
@@ -373,12 +369,12 @@ def _read_timm_repository(
 
 def _timm_weights(model: nn.Module, name: str, arguments: dict[str, Any], origin: str) -> Weights:
     preprocessing, family = timm_preprocessing(model), name.partition(".")[0]
-    height, width, bands = preprocessing.input_shape
+    height, width, channels = preprocessing.input_shape
     # timm's plain ResNets are torchvision's, key for key.
     base_model = family if family in RESNETS and not arguments else TIMM_PREFIX + name
     image_size = (height, width) if needs_image_size(base_model) else None
     config = json.dumps(arguments, sort_keys=True) if arguments else None
-    architecture = Architecture(base_model, bands, image_size=image_size, config=config)
+    architecture = Architecture(base_model, channels, image_size=image_size, config=config)
     return Weights(architecture, preprocessing, state_of(model), origin=origin, kind=Kind.PUBLIC)
 
 
@@ -387,12 +383,12 @@ def timm_preprocessing(model: nn.Module) -> Preprocessing:
     from timm.data import resolve_data_config
 
     config = resolve_data_config(model=model)
-    bands, height, width = config["input_size"]
+    channels, height, width = config["input_size"]
     return Preprocessing(
-        (height, width, bands),
+        (height, width, channels),
         tuple(config["mean"]),
         tuple(config["std"]),
-        center_crop=config["crop_pct"],  # above 1, the picture is padded
+        center_crop=config["crop_pct"],  # above 1, the image is padded
         resize_like="timm",
         crop_mode=config["crop_mode"],
         interpolation=config["interpolation"],

@@ -14,14 +14,15 @@ from simclr.models.architecture import SMALL, TORCHVISION, Architecture
 def count_features(backbone: nn.Module, architecture: Architecture, size: tuple[int, ...]) -> int:
     """Counts a backbone's features by running it once.
 
-    Refuses a size that the backbone cannot take, and a backbone that gives no [N, D].
+    Refuses a size that the backbone cannot take, and a backbone whose output is not [N, D].
     """
     images = torch.zeros(2, architecture.bands, size[0], size[1], device=device_of(backbone))
     try:
         with torch.no_grad(), in_eval_mode(backbone):
             features = backbone(images)
     except (RuntimeError, ValueError, AssertionError) as error:
-        remedy = ", or try model.stem=small" * (architecture.base_model in (SMALL, *TORCHVISION))
+        has_stems = architecture.base_model in (SMALL, *TORCHVISION)
+        remedy = ", or try model.stem=small" if has_stems else ""
         raise UserError(
             f"{architecture} cannot take images of {size[0]} x {size[1]} x {architecture.bands} "
             f"({first_line(error)}). Change dataset.input_shape or augment.view_scale{remedy}."
@@ -35,9 +36,9 @@ def count_features(backbone: nn.Module, architecture: Architecture, size: tuple[
     return features.shape[1]
 
 
-def example_for(backbone: nn.Module, bands: int, size: tuple[int, ...]) -> Tensor:
-    """Two images of noise, which leave the global generator as it was."""
-    noise = torch.randn(2, bands, size[0], size[1], generator=torch.Generator().manual_seed(0))
+def example_for(backbone: nn.Module, channels: int, size: tuple[int, ...]) -> Tensor:
+    """A batch of two noise images. It does not use the global random generator."""
+    noise = torch.randn(2, channels, *size[:2], generator=torch.Generator().manual_seed(0))
     return noise.to(device_of(backbone))
 
 
@@ -48,7 +49,7 @@ def device_of(module: nn.Module) -> torch.device:
 
 @contextmanager
 def in_eval_mode(module: nn.Module) -> Iterator[None]:
-    """Puts a module in eval mode for a while. One that is in it already is not touched."""
+    """Temporarily sets eval mode. A module already in it is left alone, which threads rely on."""
     modes = {part: part.training for part in module.modules()}
     if not any(modes.values()):
         yield

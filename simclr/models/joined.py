@@ -1,4 +1,4 @@
-"""Several encoders as one, with their features side by side."""
+"""The network of joined encoders, which concatenates their features."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from simclr.preprocessing import RANGES, SEEN, Preprocessing
 
 
 def join_features(features: Sequence[Tensor]) -> Tensor:
-    """Concatenates features, each at the length 1, so that no encoder outweighs another."""
+    """Concatenates L2-normalised features, so that no encoder outweighs another."""
     return torch.cat([F.normalize(part, dim=1) for part in features], dim=1)
 
 
@@ -31,7 +31,7 @@ def check_bands(members: Sequence[Preprocessing]) -> None:
 
 
 def common_input(members: Sequence[Preprocessing]) -> Preprocessing:
-    """The preprocessing of joined encoders: [0, 1], with enough size and bands for each."""
+    """The shared input of joined encoders: in [0, 1], with enough pixels and channels for all."""
     height, width = (
         max(round(each.input_shape[axis] / min(1, each.center_crop)) for each in members)
         for axis in (0, 1)
@@ -63,7 +63,7 @@ class JoinedBackbone(nn.Module):
         present = common.bands or range(1, common.input_shape[2] + 1)
         self._bands = [[present.index(band) for band in each.bands or present] for each in members]
         self.parts = nn.ModuleList(backbones)
-        # A tensor does not tell its file's depth, so it has the one that all members have met.
+        # A tensor does not show its file's bit depth, so assume one that every member knows.
         met = [key for depth, key in RANGES.items() if not any(m.is_open(depth) for m in members)]
         self.inputs = nn.ModuleList(
             Preprocess(each, _rescaling(common, each, met or RANGES.values())) for each in members
@@ -80,7 +80,7 @@ def _rescaling(
     """The gain and offset from the common value range to a member's, where those differ."""
     pairs = [(getattr(common, key), getattr(own, key)) for key in keys]
     differing = [(theirs, ours) for theirs, ours in pairs if theirs != ours]
-    if len(differing) != 1:  # only the range for the depth of the images is ever chosen
+    if len(differing) != 1:  # a range is only ever fitted for the data's own bit depth
         return 1.0, 0.0
     (low, high), (own_low, own_high) = differing[0]
     return (high - low) / (own_high - own_low), (low - own_low) / (own_high - own_low)

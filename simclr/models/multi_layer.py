@@ -1,4 +1,4 @@
-"""The readout `depths`: a backbone's features, followed by its pooled patches from four depths.
+"""Multi-layer features: a backbone's output, followed by pooled outputs of four of its blocks.
 
 Early blocks keep the texture and fine shape that a public encoder's last layer has learnt to drop.
 """
@@ -23,9 +23,9 @@ class _Pass(threading.local):
 
 
 def add_multi_layer_readout(backbone: nn.Module, example: Tensor) -> None:
-    """Makes a backbone give the readout. Each part has the length 1, and its own features lead."""
+    """Adds hooks that append the pooled blocks to the output. Each part is L2-normalised."""
     blocks, this_pass = blocks_in_order(backbone, example), _Pass()
-    # A hook that held the backbone would make a cycle, and so keep its memory from being freed.
+    # Read here: a hook that referred to the backbone would form a cycle, and delay freeing it.
     layout = getattr(backbone, "output_fmt", "")
 
     def begin(*_: Any) -> None:
@@ -48,7 +48,7 @@ def add_multi_layer_readout(backbone: nn.Module, example: Tensor) -> None:
 
 
 def _as_patches(output: Tensor, layout: str) -> Tensor:
-    """A block's output as [N, H, W, C]. A transformer's is one row, without its first token."""
+    """A block's output as [N, H, W, C]. Tokens form one row, without the class token."""
     if output.ndim == 3:
         return output[:, None, min(1, output.shape[1] - 1) :]
     return output if layout == "NHWC" else output.permute(0, 2, 3, 1)

@@ -1,4 +1,4 @@
-"""Linear layers in 8-bit integers, for frozen transformers on a CPU that is slow in bf16."""
+"""Dynamically quantised int8 linear layers, for frozen transformers on CPUs without fast bf16."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-_LARGEST = 127
+_INT8_MAX = 127
 
 
 class Int8Linears(TorchFunctionMode):
@@ -16,7 +16,7 @@ class Int8Linears(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._rounded: dict[nn.Parameter, tuple[Tensor, Tensor]] = {}
+        self._quantized: dict[nn.Parameter, tuple[Tensor, Tensor]] = {}
 
     def __torch_function__(
         self,
@@ -30,18 +30,18 @@ class Int8Linears(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def _linear(self, inputs: Tensor, weight: nn.Parameter, bias: Tensor | None) -> Tensor:
-        if weight not in self._rounded:
-            self._rounded[weight] = _round_rows(weight.detach())
-        matrix, matrix_units = self._rounded[weight]
-        rows, row_units = _round_rows(inputs.reshape(-1, inputs.shape[-1]))
-        outputs = torch._int_mm(rows, matrix.T).float().mul_(row_units)
+        if weight not in self._quantized:
+            self._quantized[weight] = _quantize_rows(weight.detach())
+        matrix, matrix_scales = self._quantized[weight]
+        rows, row_scales = _quantize_rows(inputs.reshape(-1, inputs.shape[-1]))
+        outputs = torch._int_mm(rows, matrix.T).float().mul_(row_scales)
         shift = outputs.new_zeros(()) if bias is None else bias
-        torch.addcmul(shift, outputs, matrix_units.T, out=outputs)
+        torch.addcmul(shift, outputs, matrix_scales.T, out=outputs)
         return outputs.view(*inputs.shape[:-1], -1)
 
 
-def _round_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantises each row with its own scale, so that no token's outliers spoil another's."""
+def _quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantises each row with its own scale, so one token's outliers do not affect others."""
     largest = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True))
-    units = largest.clamp(min=1e-20) / _LARGEST
-    return (rows * units.reciprocal()).round_().to(torch.int8), units
+    scales = largest.clamp(min=1e-20) / _INT8_MAX
+    return (rows * scales.reciprocal()).round_().to(torch.int8), scales

@@ -1,7 +1,7 @@
 """Preprocessing as a torch module, for images that arrive as a tensor of any height and width.
 
-It repeats what decoding and `center_view` do to a file, with Pillow's filters and rounding.
-A resize is two matrix products, which every ONNX runtime has.
+It reproduces what decoding and `center_view` do to a file, with Pillow's filters and rounding.
+A resize is two matrix products, which every ONNX runtime supports.
 """
 
 import math
@@ -39,8 +39,8 @@ _FILTERS: dict[Interpolation, Callable[[Tensor], Tensor]] = {
 class Preprocess(nn.Module):
     """Maps images [N, C, H, W] in [0, 1] to an encoder's normalised input.
 
-    Colour becomes grey for an encoder of one band. Values that are not bytes are mapped by
-    `rescale`, a gain and an offset.
+    Colour becomes grey for a one-channel encoder. `rescale` is a gain and an offset for images
+    that are not 8-bit.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Preprocess(nn.Module):
         own, levels = self.preprocessing, images * 255
         is_8bit = (levels - levels.round()).abs().amax(dim=(1, 2, 3), keepdim=True) < 1e-3
 
-        def per_band(values: tuple[float, ...]) -> Tensor:
+        def per_channel(values: tuple[float, ...]) -> Tensor:
             return images.new_tensor(values)[:, None, None]
 
         def rounded(levels: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class Preprocess(nn.Module):
         down, across = (x.to(images) for x in _decoding_weights(own, *images.shape[2:]))
         levels = rounded(down @ rounded(levels @ across.T))
         if own.input_shape[2] < images.shape[1]:
-            levels = rounded((levels * per_band(_LUMINANCE)).sum(dim=1, keepdim=True))
+            levels = rounded((levels * per_channel(_LUMINANCE)).sum(dim=1, keepdim=True))
         if own.stored_size:
             down, across = (x.to(images) for x in _cropping_weights(own, *images.shape[2:]))
             levels = down @ levels @ across.T
@@ -71,13 +71,13 @@ class Preprocess(nn.Module):
         values = torch.where(is_8bit, levels / 255, levels * (gain / 255) + offset)
         if own.resize_like and not own.stored_size:
             is_picture = down.sum(dim=1, keepdim=True) * across.sum(dim=1) > 0.5
-            padding = per_band(own.mean) * (own.crop_mode == "border")
+            padding = per_channel(own.mean) * (own.crop_mode == "border")
             values = torch.where(is_picture, values, rounded(padding * 255) / 255)
-        return (values - per_band(own.mean)) / per_band(own.std)
+        return (values - per_channel(own.mean)) / per_channel(own.std)
 
 
 def _decoding_weights(own: Preprocessing, height: int, width: int) -> list[Tensor]:
-    """The matrices [h, H] and [w, W] that resize an image as `_data.resizing` does a file."""
+    """The matrices [h, H] and [w, W] that resize an image as `images.resizing` resizes a file."""
     size, target = _doubles(height, width), own.stored_size or own.input_shape[:2]
     wanted, interpolation = _doubles(*target), own.interpolation
     if own.stored_size:
@@ -144,5 +144,5 @@ def _centres(count: int) -> Tensor:
 
 
 def _doubles(*values: float) -> Tensor:
-    """A float64 tensor, with which each size and offset is rounded as Python does it for a file."""
+    """A float64 tensor, so that sizes and offsets round exactly as they do in Python."""
     return torch.tensor(values, dtype=torch.float64)

@@ -12,22 +12,28 @@ LAST_FEATURES = 1024
 USUAL_READOUT = "root_mirrored"
 READOUTS = ("last", "layers", "mirrored", "root", "root_mirrored")
 _EXTRA_GAIN = 0.3  # an extra layer starts as a small change to its input
-_UNDER_ROOT = 1e-4  # keeps the gradient finite at 0
+_ROOT_EPSILON = 1e-4  # keeps the gradient finite at 0
 
 
 class SmallResNet(nn.Module):
-    """Three wide layers, the last with a shortcut, then a 1x1 layer and the mean.
+    """Three wide 3x3 convolutions, the last with a shortcut, then a 1x1 and average pooling.
 
-    In a few minutes of training, width pays better than depth; longer runs gain from extra
-    residual layers before the 1x1. Pooling comes before the norm, which then has a quarter of the
-    work. The earlier layers keep the colour and texture that the last learns to ignore, so the
-    other readouts append theirs. Their peaks would outweigh the rest in a cosine, so the `root`
-    readouts take square roots. They also add the last layer's centre.
+    In a few minutes of training, width helps more than depth. Longer runs gain from `extra_layers`,
+    which are residual layers before the 1x1. Max pooling comes before each norm, to save work.
+
+    The `readout` chooses the features:
+
+    - `last`: the average of the last layer. The projection head always takes this.
+    - `layers`: also the mean, maximum and central mean of the earlier layers, which keep the colour
+      and texture that the last layer learns to ignore.
+    - `root`: also the last layer's central mean, and all under a square root, so that the maxima
+      do not dominate a cosine similarity.
+    - `mirrored`, `root_mirrored`: `layers` and `root`, averaged over a horizontal flip.
     """
 
     def __init__(
         self,
-        bands: int,
+        channels: int,
         width: int,
         stem: str,
         norm: Callable[[int], nn.Module],
@@ -48,10 +54,10 @@ class SmallResNet(nn.Module):
         self.readout, self._is_root = readout, UNMIRRORED.get(readout, readout) == "root"
         early_features = 0 if readout == "last" else 20 * width
         self.num_features = LAST_FEATURES * (1 + self._is_root) + early_features
-        self.stem = layer(bands, width, size, stride, pool=True)
+        self.stem = layer(channels, width, size, stride, pool=True)
         self.layer1 = layer(width, 2 * width, 3, 1, pool=True)
         self.layer2 = layer(2 * width, 4 * width, 3, 1, pool=False)
-        # The shortcut starts closed: open from the start, it slows early learning.
+        # The shortcut's gain starts at zero, because an identity shortcut slows early learning.
         self.gate = nn.Parameter(torch.zeros(4 * width))
         self.layer3 = nn.ModuleList(
             layer(4 * width, 4 * width, 3, 1, pool=False) for _ in range(extra_layers)
@@ -67,20 +73,20 @@ class SmallResNet(nn.Module):
         features = self._of_all_layers(images)
         if self.readout in UNMIRRORED and not self.training:
             features = (features + self._of_all_layers(images.flip(3))) / 2
-        return (features.relu() + _UNDER_ROOT).sqrt() if self._is_root else features
+        return (features.relu() + _ROOT_EPSILON).sqrt() if self._is_root else features
 
     def last_features(self, images: Tensor) -> Tensor:
-        """All that the projection head takes, whatever the readout."""
+        """The input of the projection head, whatever the readout."""
         return _mean(self._maps(images)[-1])
 
     def last_features_in(self, features: Tensor) -> Tensor:
-        """The same, from what `forward` gave."""
+        """Recovers `last_features` from the output of `forward`."""
         last = features[:, :LAST_FEATURES]
-        return last.square() - _UNDER_ROOT if self._is_root else last
+        return last.square() - _ROOT_EPSILON if self._is_root else last
 
     def _of_all_layers(self, images: Tensor) -> Tensor:
         *early, last = self._maps(images)
-        pooled = [pool(maps) for maps in early for pool in (_mean, _peak)]
+        pooled = [pool(maps) for maps in early for pool in (_mean, _maximum)]
         centres = [_mean(_centre(maps)) for maps in early[1:] + [last] * self._is_root]
         return torch.cat([_mean(last), *pooled, *centres], dim=1)
 
@@ -99,7 +105,7 @@ def _mean(maps: Tensor) -> Tensor:
     return maps.permute(0, 2, 3, 1).sum(dim=(1, 2)) / (maps.shape[2] * maps.shape[3])
 
 
-def _peak(maps: Tensor) -> Tensor:
+def _maximum(maps: Tensor) -> Tensor:
     return maps.permute(0, 2, 3, 1).amax(dim=(1, 2))
 
 

@@ -1,4 +1,4 @@
-"""State dicts: taking them, comparing them, and loading them whole."""
+"""Helpers to copy, compare and strictly load state dicts."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ State = dict[str, Tensor]
 
 
 def state_of(module: nn.Module) -> State:
-    """A module's state dict in float32, whatever mixed precision has made of it."""
+    """A module's state dict in float32, even under mixed precision."""
     state = module.state_dict()
     return {
         key: value.float() if value.is_floating_point() else value for key, value in state.items()
@@ -35,13 +35,16 @@ def differences(
     }
 
 
+def refuse_differences(found: dict[str, list[str]], problem: str) -> None:
+    """Raises an error that lists any keys in a result of `differences`."""
+    if faults := [f"{kind}: {some(keys)}" for kind, keys in found.items() if keys]:
+        raise UserError(f"{problem} ({'; '.join(faults)}). Give the whole weights of one network.")
+
+
 def load_exactly(module: nn.Module, state: State, problem: str) -> None:
     """Loads a state dict, and refuses one that does not fit or is not finite."""
     own = module.state_dict()
-    if faults := [
-        f"{kind}: {some(keys)}" for kind, keys in differences(own, state).items() if keys
-    ]:
-        raise UserError(f"{problem} ({'; '.join(faults)}). Give the whole weights of one network.")
+    refuse_differences(differences(own, state), problem)
     if broken := [key for key, tensor in state.items() if not tensor.isfinite().all()]:
         raise UserError(
             f"{problem}: {some(broken)} hold NaN or infinity. Use an earlier checkpoint."
@@ -55,7 +58,7 @@ def under(prefix: str, state: State) -> State:
 
 
 def with_shared_copies(state: State) -> State:
-    """The same state, in which equal matrices are one, and so are saved once."""
+    """Makes equal matrices share one tensor, so that a file stores them once."""
     distinct: dict[tuple[object, ...], list[Tensor]] = {}
 
     def first_equal(tensor: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ from simclr.io.errors import UserError, needs_extra
 
 
 class Family(NamedTuple):
-    """How a type of transformers model gives its features, and which sizes it takes."""
+    """How a type of transformers model pools its features, and which input sizes it takes."""
 
-    # `optional pooler` is a trained layer that some checkpoints lack; the class token then serves.
+    # `optional pooler` is a trained layer that, if it is absent, the class token replaces.
     pooling: Literal["pooler", "optional pooler", "class token", "mean"]
     # With `patches on request`, the library interpolates the positions only if it is asked to.
     sizes: Literal["any", "patches", "patches on request", "one"]
@@ -46,7 +46,7 @@ VISION_TOWERS = {"clip": "clip_vision_model", "siglip": "siglip_vision_model"}
 
 
 def check_patches(height: int, width: int, patch: int) -> None:
-    """Refuses a size that a transformer would silently cut short."""
+    """Refuses a size that a transformer would silently crop."""
     if odd := [side for side in (height, width) if side % patch]:
         below = odd[0] // patch * patch
         nearest = f"{below} or {below + patch}" if below else patch
@@ -56,7 +56,7 @@ def check_patches(height: int, width: int, patch: int) -> None:
         )
 
 
-POOLER = "add_pooling_layer"  # an argument of the model, which we store among its config
+POOLER = "add_pooling_layer"  # an argument of the model class, which is stored with its config
 
 
 def import_transformers() -> Any:
@@ -80,9 +80,9 @@ def quietly() -> Iterator[None]:
 
 
 def architecture_values(values: dict[str, Any]) -> dict[str, Any]:
-    """All that shapes the network, with defaults spelled out, since the library may change them.
+    """The config values that define the network, including defaults, which the library may change.
 
-    What any config may hold is left out: paths, labels, and the names of code to fetch.
+    The keys common to all configs are left out: paths, labels, and references to remote code.
     """
     transformers = import_transformers()
     kind = transformers.CONFIG_MAPPING[values["model_type"]]
@@ -103,7 +103,8 @@ def sides_of(size: int | list[int]) -> tuple[int, int]:
 class TransformersBackbone(nn.Module):
     """A transformers model that maps images to features.
 
-    Its state has the names of the library's files, which outlast those of its modules.
+    Its state dict uses the keys of the library's saved files, which are more stable between
+    versions than the names of its modules.
     """
 
     def __init__(self, config: str) -> None:
@@ -152,10 +153,10 @@ class TransformersBackbone(nn.Module):
 
 
 def _parts_by_stored_name(model: nn.Module) -> dict[str, list[str]]:
-    """For each tensor of a file, those of the modules that it holds, one after the other."""
+    """Maps each key of a saved file to the module tensors that are concatenated in it."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    # What save_pretrained does to the weights is done to their numbers.
+    # Applying save_pretrained's conversion to the tensors' indices reveals the mapping.
     names = list(model.state_dict())
     numbers = {name: torch.tensor([number], device="cpu") for number, name in enumerate(names)}
     stored = revert_weight_conversion(model, numbers)

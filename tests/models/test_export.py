@@ -182,7 +182,7 @@ def test_refusals_name_the_settings_that_would_fit(run, stock, capsys):
             capsys, "simclr.export", "--ckpt", ckpt, "--format", form, "--out", "out.pth"
         )
 
-    assert "no stock twin" in refused(run, "torchvision")
+    assert "not a stock torchvision model" in refused(run, "torchvision")
     assert "fine_tune_from=hf:NAME" in refused(run, "transformers")
     assert "dataset.mean=0, dataset.std=1" in refused(stock, "legacy")
     assert not list(Path().iterdir())

@@ -276,7 +276,7 @@ def test_a_guess_about_the_network_is_said(capsys):
     parameters = {key: value.detach() for key, value in resnet().named_parameters()}
     read(parameters | linear("embedding."))
     said = capsys.readouterr().err
-    assert "no running statistics" in said and "no part in the features for embedding" in said
+    assert "no running statistics" in said and "do not depend on embedding" in said
 
 
 def test_a_file_without_a_backbone_shows_its_keys():

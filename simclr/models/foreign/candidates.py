@@ -1,4 +1,4 @@
-"""Finds the backbones in a checkpoint, wherever they lie, and picks one."""
+"""Finds the backbones in another tool's checkpoint, however they are nested, and picks one."""
 
 import re
 from collections import deque
@@ -14,10 +14,10 @@ from simclr.io.console import Note, some
 from simclr.io.errors import UserError
 from simclr.models.state_dict import State, under
 
-Kind = Literal["resnet", "sequence", "densenet", "dense_features", "small"]
+Layout = Literal["resnet", "sequence", "densenet", "dense_features", "small"]
 
-# A key that gives each kind of backbone away. What comes before it is the prefix.
-_SIGNS: dict[Kind, str] = {
+# A key that identifies each kind of backbone. Whatever comes before it is the prefix.
+_MARKERS: dict[Layout, str] = {
     "resnet": r"layer1\.0\.conv[12]\.weight",
     "sequence": r"\d+\.0\.conv[12]\.weight",
     "densenet": r"features\.denseblock1\..+",
@@ -37,12 +37,12 @@ _TEACHER_WORDS = {"teacher", "momentum", "ema", "swa", "target", "key", "k"}
 class Candidate:
     """A place in a checkpoint where a backbone's keys are."""
 
-    kind: Kind
+    kind: Layout
     prefix: str
     container: str  # the keys that lead to the state dict, joined by dots
     state: State  # the whole of that state dict
     tensors: State  # those under the prefix, without it
-    is_main: bool  # under the usual name of the network that a tool trains and evaluates
+    is_main: bool  # it has the name that tools usually give the network that they evaluate
 
     def __str__(self) -> str:
         return f"{self.container}{self.prefix}*"
@@ -103,7 +103,7 @@ def _main_container(content: Any) -> Any:
 
 
 def _state_dicts(content: Any) -> Iterator[tuple[str, Mapping[Any, Any]]]:
-    """Every mapping, however deep, once: a pickle may hold cycles."""
+    """Yields every nested mapping with its path, once each, since a pickle may have cycles."""
     queue, seen = deque([("", content)]), set()
     while queue:
         container, item = queue.popleft()
@@ -119,15 +119,15 @@ def _state_dicts(content: Any) -> Iterator[tuple[str, Mapping[Any, Any]]]:
 def _unwrapped(mapping: Mapping[Any, Any]) -> State:
     state = {str(key): value for key, value in mapping.items() if isinstance(value, Tensor)}
     plain = {_WRAPPERS.sub("", key): tensor for key, tensor in state.items()}
-    # Where a wrapper is all that tells two networks apart, it stays.
+    # Keep the wrappers' prefixes if they are all that tells two networks apart.
     return plain if len(plain) == len(state) else state
 
 
 def _candidates(container: str, state: State, in_main: bool) -> Iterator[Candidate]:
     kinds = {
         match[1]: kind
-        for kind, sign in _SIGNS.items()
-        for match in map(re.compile(rf"(|.*?\.){sign}").fullmatch, state)
+        for kind, marker in _MARKERS.items()
+        for match in map(re.compile(rf"(|.*?\.){marker}").fullmatch, state)
         if match and (kind != "small" or f"{match[1]}expansion.0.weight" in state)
     }
     for prefix, kind in kinds.items():
@@ -135,15 +135,15 @@ def _candidates(container: str, state: State, in_main: bool) -> Iterator[Candida
         own = {key: tensor for key, tensor in state.items() if not key.startswith(nested)}
         is_main = in_main and prefix in _MAIN_PREFIXES and not nested
         tensors = under(prefix, own)
-        # A ResNet at `0.0.` also gives the sign of a Sequential at the top.
-        if any(re.fullmatch(_SIGNS[kind], key) for key in tensors):
+        # A ResNet at `0.0.` also gives the marker of a Sequential at the top.
+        if any(re.fullmatch(_MARKERS[kind], key) for key in tensors):
             yield Candidate(kind, prefix, container, state, tensors, is_main)
 
 
 def _choose(found: list[Candidate], path: Path) -> tuple[Candidate, str]:
     whole = [each for each in found if _has_stem(each) and not _lacks_statistics(each, found)]
     if not whole:
-        return found[0], "the first"  # reading it then names what it lacks
+        return found[0], "the first"  # loading it will report the missing keys
     if len(whole) == 1:
         return whole[0], "the only whole backbone"
     if mains := [each for each in whole if each.is_main]:
@@ -159,10 +159,7 @@ def _choose(found: list[Candidate], path: Path) -> tuple[Candidate, str]:
 
 
 def _has_stem(candidate: Candidate) -> bool:
-    """Whether it starts as an encoder does.
-
-    A decoder may have a ResNet's names, but its `conv1` narrows to an image.
-    """
+    """Whether it has an encoder's first layer. A decoder may use the same key names."""
     first = candidate.tensors.get(candidate.first_layer)
     if first is None or first.ndim != 4:
         return False
@@ -171,9 +168,9 @@ def _has_stem(candidate: Candidate) -> bool:
 
 
 def _lacks_statistics(candidate: Candidate, found: list[Candidate]) -> bool:
-    """Whether it lacks the BatchNorm statistics that a twin has.
+    """Whether it lacks BatchNorm statistics that another copy of the network has.
 
-    An average of the parameters alone would pass for a network with group norm.
+    A moving average of only the parameters would be mistaken for a network with group norm.
     """
     keys = candidate.tensors.keys()
     return not any("running_" in key for key in keys) and any(

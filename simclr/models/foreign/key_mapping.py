@@ -1,4 +1,4 @@
-"""Gives a backbone's tensors our names, and tells which network they belong to."""
+"""Renames a checkpoint's keys to ours, and identifies the architecture."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -17,14 +17,14 @@ from simclr.models.state_dict import State, differences
 
 # The positions of a ResNet's parts once it has been wrapped in a Sequential.
 POSITIONS = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
-# Parts that belong to a backbone, whether or not ours have them.
+# Module names that belong to a backbone, even to one that is not supported.
 _BODY = re.compile(r"(conv|bn|norm|layer|act|p?relu)\d*|\w*pool\d*|features|stem|gate|expansion")
 _HEAD = re.compile(r"fc|.*(head|proj|pred|classif|linear|mlp|neck|decod|proto|queue|bank).*")
 _GENERATOR = "lightly's ResNetGenerator, or a CIFAR ResNet like it"
 
 
 def recognise(found: Candidate, content: Any, path: Path) -> tuple[Architecture, State, list[str]]:
-    """The network, its tensors, and the heads among them that were passed over."""
+    """Returns the architecture, its tensors, and the names of the heads that were ignored."""
     has_shortcuts = any(".shortcut." in key for key in found.tensors)
     parts, heads = _without_heads(_named(found, has_shortcuts, path), found, path)
     backbone = _from_generator(parts) if has_shortcuts else parts
@@ -35,17 +35,17 @@ def recognise(found: Candidate, content: Any, path: Path) -> tuple[Architecture,
             f"{path} lacks the backbone key {found.prefix}{found.first_layer}. Give the whole "
             "weights of a network that docs/encoders.md lists."
         )
-    width, bands, side, _ = first.shape
+    width, channels, side, _ = first.shape
     stem = "imagenet" if side == 7 else SOLO_STEM if _is_solo_learn(found, content) else "small"
     norm = "instance"
     if any(key.endswith((".bias", ".running_mean")) for key in backbone):
         norm = "batch" if any("running_" in key for key in backbone) else "group"
     if found.kind == "small":
         extra = sum(key.startswith("layer3.") and t.ndim == 4 for key, t in backbone.items())
-        options = [Architecture(SMALL, bands, stem, norm, width, extra_layers=extra)]
+        options = [Architecture(SMALL, channels, stem, norm, width, extra_layers=extra)]
     else:
         names = RESNETS if found.kind in ("resnet", "sequence") else DENSENETS
-        options = [Architecture(name, bands, stem, norm) for name in names]
+        options = [Architecture(name, channels, stem, norm) for name in names]
 
     architecture, is_exact = _nearest(options, backbone)
     if has_shortcuts and not is_exact:
@@ -87,7 +87,7 @@ def _by_position(tensors: State, has_shortcuts: bool, path: Path) -> State:
             else f"Its stem has {start} layers, and not a convolution, a norm, a ReLU and a pool"
         )
         raise UserError(
-            f"{path} holds {what}, as a Sequential. {why}, so no backbone here computes the same. "
+            f"{path} holds {what}, as a Sequential. {why}, so no supported backbone matches it. "
             "Extract its features where it was made, and give them as --train-features."
         )
     names = {"0": "conv1", "1": "bn1"} | {str(start + n): f"layer{n + 1}" for n in range(4)}
@@ -102,8 +102,9 @@ def _without_heads(tensors: State, found: Candidate, path: Path) -> tuple[State,
     heads = {key: part for key, part in part_of.items() if key not in body}
     if unknown := [k for k in heads if tensors[k].ndim == 4 and not _HEAD.fullmatch(heads[k])]:
         raise UserError(
-            f"{path} has convolutions that no backbone here has ({some(unknown)} in {found}), so "
-            "its features may be others. If they belong to a head, save the weights without them."
+            f"{path} has convolutions that no supported backbone has ({some(unknown)} in "
+            f"{found}), so its features may differ. If they belong to a head, save the weights "
+            "without them."
         )
     return body, list(dict.fromkeys(heads.values()))
 
@@ -158,7 +159,7 @@ def _shapes_of(architecture: Architecture) -> State:
 
 
 def _check_stated(content: Any, architecture: Architecture, path: Path) -> None:
-    """Refuses networks with torchvision's tensors whose file says that they compute otherwise."""
+    """Refuses a network with torchvision's tensors if its metadata shows different layers."""
     match content:
         case {"arch": str(name)} if name.startswith(("resnetaa", "resnetblur")):
             difference = f"is timm's {name}, which smooths before each stride"

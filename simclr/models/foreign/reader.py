@@ -1,4 +1,4 @@
-"""Reads another tool's checkpoint, and assumes what such a file does not state."""
+"""Reads another tool's checkpoint, and assumes the preprocessing that such files do not state."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -31,20 +31,21 @@ def read_foreign(content: Any, path: Path) -> Weights:
     found, notes = find_backbone(content, path)
     architecture, backbone, other_parts = recognise(found, content, path)
     classic_head = _two_layers(found.siblings, "l1.", "l2.")
+    # The classic layout is that of sthalles/SimCLR (2020).
     is_classic = found.name == "features" and bool(found.prefix == "features." or classic_head)
     if not (is_classic and classic_head and architecture.stem == "imagenet"):
         notes += _assumptions(found, architecture, other_parts, path)
 
-    side, bands = 224 if architecture.stem == "imagenet" else 32, architecture.bands
-    preprocessing = Preprocessing((side, side, bands), (0.0,) * bands, (1.0,) * bands)
+    side, channels = 224 if architecture.stem == "imagenet" else 32, architecture.bands
+    preprocessing = Preprocessing((side, side, channels), (0.0,) * channels, (1.0,) * channels)
     head: State = {}
     if is_classic:
         head = classic_head
-        preprocessing = replace(preprocessing, input_shape=_classic_shape(path, bands))
+        preprocessing = replace(preprocessing, input_shape=_classic_shape(path, channels))
     elif found.prefix == "backbone." and "fc.0.weight" in found.tensors:  # sthalles, 2021
         head = _two_layers(found.tensors, "fc.0.", "fc.2.")
-        preprocessing = replace(preprocessing, input_shape=(96, 96, bands))
-    elif bands == 3 and not _is_dsmil_embedder(found):
+        preprocessing = replace(preprocessing, input_shape=(96, 96, channels))
+    elif channels == 3 and not _is_dsmil_embedder(found):
         mean, std = _SOLO_CIFAR if architecture.stem == SOLO_STEM else (IMAGENET_MEAN, IMAGENET_STD)
         crop = 0.875 if side == 224 else 1.0
         preprocessing = replace(preprocessing, mean=mean, std=std, center_crop=crop)
@@ -57,14 +58,14 @@ def _assumptions(
     found: Candidate, architecture: Architecture, other_parts: list[str], path: Path
 ) -> list[Note]:
     assumed = []
-    if found.kind != "small":  # our own network's tensors show all of it
+    if found.kind != "small":  # the tensors of resnet_small determine all of it
         assumed += [_ASSUMED_STEM[architecture.stem], "torchvision's strides and activations"]
         if architecture.norm in _ASSUMED_NORM:
             assumed.append(_ASSUMED_NORM[architecture.norm])
     if found.kind == "dense_features":
         assumed.append("a ReLU before the mean")
     if other_parts:
-        assumed.append(f"no part in the features for {some(other_parts, 6)}")
+        assumed.append(f"features that do not depend on {some(other_parts, 6)}")
     text = f"the tensors of {path} do not determine its network. Assumed: {'; '.join(assumed)}."
     return [Note(text)] if assumed else []
 
@@ -81,9 +82,9 @@ def _two_layers(state: State, first: str, second: str) -> State:
     return {ours: state[theirs] for ours, theirs in names.items()} if is_whole else {}
 
 
-def _classic_shape(path: Path, bands: int) -> tuple[int, int, int]:
+def _classic_shape(path: Path, channels: int) -> tuple[int, int, int]:
     config = path.with_name("config.yaml")
     layer = from_config(config) if config.is_file() else {}
     stated = {key: entry for key, entry in layer.items() if key == "dataset.input_shape"}
     shape = load_settings(PretrainSettings, [stated]).dataset.input_shape
-    return (224, 224, bands) if shape == "auto" else (shape[0], shape[1], bands)
+    return (224, 224, channels) if shape == "auto" else (shape[0], shape[1], channels)

@@ -1,0 +1,182 @@
+"""Writes a classifier's predictions for a data set to a CSV file, with any maps and heat maps."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import torch
+
+from feature_eval.core.classifier import Classifier, status_columns, with_gaps
+from feature_eval.core.feature_files import place_columns
+from feature_eval.core.groups import members_of
+from feature_eval.core.head import TileScores
+from feature_eval.core.settings import PredictSettings
+from feature_eval.core.tasks.task import Columns
+from feature_eval.prediction.growing_csv import GrowingCsv
+from feature_eval.prediction.stream import EmbeddedRows, stream
+from simclr.engine.distributed import World
+from simclr.io.console import notice, pluralize, say
+from simclr.io.errors import UserError
+from simclr.io.files import atomic, write_csv
+from simclr.io.fingerprints import fingerprint
+from simclr.manifest import Manifest
+from simclr.slides.maps import Maps
+
+# Settings that do not affect the predictions, and so may change when a killed command is resumed.
+_FREE_SETTINGS: Any = {
+    "device": True,
+    "dataset": {"num_workers", "cache", "cache_gb", "max_unreadable"},
+}
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """One run of the `predict` command. Every process calls `write`, and rank 0 writes."""
+
+    classifier: Classifier
+    manifest: Manifest
+    settings: PredictSettings
+    world: World
+
+    def write(self, out: Path) -> None:
+        query = self.classifier.head.query
+        has_attention = query is not None and bool(query.any()) and all(self.manifest.bags or [""])
+        if self.settings.by_group or self.settings.maps or has_attention:
+            self._write_at_once(out, has_attention)
+        else:
+            self._write_row_by_row(out)
+        if self.settings.explain:
+            say(f"Heat maps: {self.settings.explain}")
+
+    def _write_row_by_row(self, out: Path) -> None:
+        """Uses constant memory, and resumes after the rows that a killed command wrote."""
+        if not self.world.is_rank_zero:
+            list(self._embed(self.world.on_rank_zero(int)))
+            return
+        classifier, manifest = self.classifier, self.manifest
+        stated = self.settings.model_dump_json(exclude=_FREE_SETTINGS)
+        stamps = [] if manifest.stamps is None else [manifest.stamps]
+        key = fingerprint(classifier.digest(), stated, "\0".join(manifest.names), *stamps)
+        with GrowingCsv(out, key) as table:
+            if not table.was_begun:
+                self._refuse_existing_heat_maps()
+            if done := self.world.on_rank_zero(lambda: table.rows_done):
+                notice(f"going on after the {pluralize(done, 'row')} that an earlier start wrote")
+            for rows, is_readable, features in self._embed(done):
+                outputs = classifier.head(features)
+                novelties = classifier.novelties(features, outputs)
+                table.add(self._image_table(rows, is_readable, outputs, novelties, {}))
+        say(f"Wrote {pluralize(len(manifest.names), 'prediction')} to {out}")
+
+    def _write_at_once(self, out: Path, has_attention: bool) -> None:
+        """Keeps all scores in memory, since group labels, attention and maps need whole groups."""
+        manifest, settings, head = self.manifest, self.settings, self.classifier.head
+        rows, groups, maps = np.arange(len(manifest.names)), {}, None
+        if settings.by_group or has_attention:
+            groups = members_of(manifest.bags, rows, "level=group")
+        self.world.on_rank_zero(self._refuse_existing_heat_maps)
+        if settings.maps:
+            folder, slides = Path(settings.maps).expanduser(), manifest.slides or manifest.groups
+            maps = Maps(settings.dataset.source, folder, slides, manifest.positions)
+        is_readable, found = np.zeros(len(rows), bool), [np.empty(0)]
+
+        def features() -> Iterator[torch.Tensor]:
+            yield torch.empty(0, head.weight.shape[1])
+            for batch in self._embed(0):
+                is_readable[batch.rows] = batch.is_readable
+                found.append(self.classifier.novelties(batch.features, head(batch.features)))
+                yield batch.features
+
+        scores = TileScores.of(head, features())
+        if not self.world.is_rank_zero:
+            return
+        index, novelties = np.cumsum(is_readable) - 1, np.concatenate(found)  # of readable rows
+        groups = {name: index[each[is_readable[each]]] for name, each in groups.items()}
+        if settings.by_group:
+            table = self._group_table(scores, groups, novelties)
+            written = f"predictions for {pluralize(len(groups), 'group')}"
+        else:
+            extra: Columns = {}
+            if has_attention:
+                extra["attention"] = scores.attention(groups.values()).round(4).tolist()
+            table = self._image_table(rows, is_readable, scores.outputs, novelties, extra)
+            written = pluralize(len(rows), "prediction")
+        write_csv(out, list(table), zip(*table.values(), strict=True))
+        say(f"Wrote {written} to {out}")
+        if maps and is_readable.any():
+            values, task = head.task.activate(scores.outputs).numpy(), head.task
+            files = maps.write(rows[is_readable], values, task.classes, task.name == "multilabel")
+            say(f"Wrote {pluralize(len(files), 'map')} to {settings.maps}")
+
+    def _embed(self, first_row: int) -> Iterator[EmbeddedRows]:
+        """Streams the features, and saves each image's heat map on the way if `explain` is set."""
+        weights, manifest = self.classifier.weights, self.manifest
+        batches = stream(weights, manifest, first_row, self.settings.dataset, self.world)
+        if not self.settings.explain:
+            yield from batches
+            return
+        from feature_eval.analysis.heat_maps import Explainer  # matplotlib is slow to import
+
+        explainer = Explainer(self.classifier)
+        for batch in batches:
+            for row in batch.rows[batch.is_readable].tolist():
+                with atomic(self._heat_map_path(manifest.names[row])) as draft:
+                    explainer.picture(manifest.reader, row).save(draft, "PNG")
+            yield batch
+
+    def _heat_map_path(self, name: str) -> Path:
+        """`EXPLAIN/NAME.png`. An absolute name or a `..` cannot lead out of that folder."""
+        path = PureWindowsPath(name)  # this class parses both kinds of slash, and drive letters
+        parts = ["__" if part == ".." else part for part in path.parts[bool(path.anchor) :]]
+        return Path(str(self.settings.explain)).expanduser() / f"{'/'.join(parts)}.png"
+
+    def _refuse_existing_heat_maps(self) -> None:
+        for path in map(self._heat_map_path, self.manifest.names if self.settings.explain else ()):
+            if path.exists():
+                raise UserError(
+                    f"{path} already exists. Set explain to another folder, or remove it."
+                )
+
+    def _class_columns(self, outputs: torch.Tensor) -> Columns:
+        task = self.classifier.head.task
+        return task.columns(outputs, self.settings.top_k, self.settings.all_scores)
+
+    def _image_table(
+        self,
+        rows: np.ndarray,
+        is_readable: np.ndarray,
+        outputs: torch.Tensor,
+        novelties: np.ndarray,
+        extra: Columns,
+    ) -> Columns:
+        manifest, span = self.manifest, slice(rows[0], rows[-1] + 1)
+        positions = None if manifest.positions is None else manifest.positions[span]
+        return {
+            "path": manifest.names[span],
+            **with_gaps(self._class_columns(outputs), is_readable),
+            **place_columns(manifest.bags[span] if manifest.bags else None, positions),
+            **with_gaps(extra, is_readable),
+            **status_columns(novelties, is_readable),
+        }
+
+    def _group_table(
+        self, scores: TileScores, groups: dict[str, np.ndarray], novelties: np.ndarray
+    ) -> Columns:
+        task, members = scores.task, [each for each in groups.values() if len(each)]
+        pooled = scores.pooled(members) if members else scores.outputs
+        columns = self._class_columns(pooled) | {"images": list(map(len, members))}
+        # A mean over tiles hides a small lesion, so also give each class's share of the tiles.
+        if scores.attention_logits is None:
+            is_positive = task.activate(scores.outputs).numpy() > 0.5
+            shares = np.reshape([is_positive[each].mean(axis=0) for each in members], pooled.shape)
+            for at, name in enumerate(task.classes):
+                columns[f"share_{name}"] = shares[:, at].round(6).tolist()
+        is_readable = np.array([len(each) > 0 for each in groups.values()])
+        medians = np.array([np.median(novelties[each]) for each in members])
+        return {
+            "group": list(groups),
+            **with_gaps(columns, is_readable),
+            **status_columns(medians, is_readable),
+        }
