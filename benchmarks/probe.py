@@ -27,7 +27,7 @@ def write_features(path: Path, count: int, seed: int) -> None:
 
 
 def ours(train: Path, test: Path) -> tuple[float, float, float]:
-    import feature_eval.commands.probe  # noqa: F401 (imports are left out on both sides)
+    import feature_eval.probing.job  # noqa: F401 (imports are left out on both sides)
 
     out = train.with_suffix("")
     with redirect_stdout(sys.stderr):

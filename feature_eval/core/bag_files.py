@@ -1,4 +1,4 @@
-"""Bags: a file of features for each slide, as dsmil-wsi, CLAM and TRIDENT read them."""
+"""Writes a file of features for each slide, for dsmil-wsi, CLAM and TRIDENT."""
 
 import csv
 import re
@@ -20,16 +20,15 @@ from feature_eval.core.groups import (
 )
 from feature_eval.core.tasks.classification import Classification
 from feature_eval.core.tasks.task import Task
-from simclr.ingest.unlabeled import file_of
 from simclr.io.errors import UserError, needs_extra
 from simclr.io.files import atomic, write_csv
-from simclr.manifest import Manifest
+from simclr.manifest import Manifest, file_of
 from simclr.slides.tile_folder import tile_side
 
 _LIST, _UNLABELLED = "slide_list", "unlabeled"
 _UNSAFE = re.compile(r"[^\w .()+-]|\A[ .+-]|[ .]\Z")
-_DEVICE = re.compile(r"\A(?=(con|prn|aux|nul|com\d|lpt\d)(\.|\Z))", re.IGNORECASE)  # of Windows
-_MOST_BYTES = 200
+_WINDOWS_DEVICE = re.compile(r"\A(?=(con|prn|aux|nul|com\d|lpt\d)(\.|\Z))", re.IGNORECASE)
+_MAX_NAME_BYTES = 200
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,8 @@ class _Bag:
     group: str
     stem: str
     split: str
-    rows: np.ndarray  # of the manifest
-    places: np.ndarray  # among its split's features
+    rows: np.ndarray  # its tiles' rows in the manifest
+    places: np.ndarray  # their indices in the split's features
 
     def features(self, contents: Contents) -> np.ndarray:
         return np.asarray(contents[self.split]["features"].numpy()[self.places])
@@ -52,7 +51,7 @@ def bag_writers(
     task: Task,
     targets: np.ndarray,
 ) -> Writers:
-    """The files of `format=dsmil` or `h5`. The lists come last, so as to name no missing one."""
+    """The writers for `format=dsmil` or `h5`. Lists come last, so they name no missing file."""
     purpose = f"format={form}"
     slides = manifest.slides or manifest.groups
     parts = {split: members_of(slides, rows, purpose) for split, rows in splits.items()}
@@ -75,18 +74,15 @@ def bag_writers(
     lines = []
     for bag in bags:
         label, *others = labels_within(task, targets[bag.rows])
-        case = next(
-            x
-            for names in (manifest.patients, manifest.groups, slides)
-            if names and (x := names[bag.rows[0]])
-        )
+        columns = filter(None, (manifest.patients, manifest.groups, slides))
+        case = next(name for names in columns if (name := names[bag.rows[0]]))
         lines.append([case, bag.stem, "" if others else label, bag.split])
     header = ["case_id", "slide_id", task.column, "split"]
     return writers | {folder / f"{list_name}.csv": lambda path, _: write_csv(path, header, lines)}
 
 
 def file_names(names: Iterable[str]) -> list[str]:
-    """Names that are safe on any system, and distinct even where case is ignored."""
+    """File names that are valid on any system, and distinct even if case is ignored."""
     safe = [_safe(name) for name in names]
     reserved, taken, found = set(map(str.casefold, safe)), set[str](), []
     for name in safe:
@@ -100,12 +96,12 @@ def file_names(names: Iterable[str]) -> list[str]:
 
 
 def _safe(name: str) -> str:
-    cut = name.encode("utf-8", "replace")[:_MOST_BYTES].decode("utf-8", "ignore")
-    return _DEVICE.sub("_", _UNSAFE.sub("_", cut)) or "_"
+    cut = name.encode("utf-8", "replace")[:_MAX_NAME_BYTES].decode("utf-8", "ignore")
+    return _WINDOWS_DEVICE.sub("_", _UNSAFE.sub("_", cut)) or "_"
 
 
 def _short(groups: Iterable[str]) -> list[str]:
-    """Shortens a folder's name to its last part, where that tells it from the others."""
+    """Shortens a folder's name to its last part, if that part is unique."""
     ends = {group: group.rpartition("/")[2] for group in groups}
     counts = Counter(ends.values())
     return [end if counts[end] == 1 else group for group, end in ends.items()]
@@ -114,7 +110,7 @@ def _short(groups: Iterable[str]) -> list[str]:
 def _dsmil_writers(
     folder: Path, set_name: str, bags: list[_Bag], task: Task, targets: np.ndarray
 ) -> Writers:
-    folders = file_names([*task.classes, _UNLABELLED])  # no label is -1, so the last
+    folders = file_names([*task.classes, _UNLABELLED])  # the label -1 indexes the last one
     labels = [int(targets[bag.rows[0]]) for bag in bags]
     paths = [
         folder / folders[label] / f"{bag.stem}.csv" for bag, label in zip(bags, labels, strict=True)

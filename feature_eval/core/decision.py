@@ -1,6 +1,6 @@
-"""The decision: shifts a head's bias, so that it favours rare classes or catches enough of one.
+"""Decision thresholds: shifts a head's bias to balance the classes or to reach a target recall.
 
-It lives in the head, so `predict`, Python and ONNX all take the likeliest class, and agree.
+The shift is part of the head, so `predict`, Python and ONNX all just take the likeliest class.
 """
 
 import math
@@ -18,16 +18,16 @@ from feature_eval.core.tasks.intervals import tolerance_factor
 from simclr.io.console import some
 from simclr.io.errors import UserError
 
-_RISK = 0.05  # that the true recall is below the target
+_RISK = 0.05  # the accepted probability that the true recall is below the target
 
 
 def noted_in(result: Result, head: Head) -> Result:
-    """The result, saying what its head favours."""
+    """Adds the head's decision settings to a result, if it has any."""
     return result.with_details(decision=head.decision) if head.decision else result
 
 
 def check_target(settings: DecisionSettings, data: EvalData, folds: Folds) -> None:
-    """Refuses a target that no threshold can be found for. Call it before any long work."""
+    """Raises a UserError if no threshold can be found. Call it before any slow step."""
     if not settings.target_class:
         return
     if settings.target_class not in data.task.classes:
@@ -46,7 +46,7 @@ def can_decide(settings: DecisionSettings, data: EvalData, folds: Folds) -> bool
 def decide(
     head: Head, settings: DecisionSettings, data: EvalData, folds: Folds, outputs: Tensor | None
 ) -> Head:
-    """The head with its bias shifted. `outputs` are its calibrated logits on the held-out rows."""
+    """Shifts the head's bias. `outputs` are its calibrated logits on the held-out rows."""
     if not settings.shifts_decision:
         return head
     shift = torch.zeros(data.task.width)
@@ -69,18 +69,18 @@ def decide(
 
 
 def margins_of(logits: Tensor, target: int) -> np.ndarray:
-    """By how much one class leads the best of the others. It is called where that is above 0."""
+    """The target's logit minus the largest other logit. It is predicted where that is positive."""
     others = logits.index_fill(1, torch.tensor([target]), -math.inf).amax(dim=1)
     return (logits[:, target] - others).double().numpy()
 
 
 def _lower_limit(margins: np.ndarray, count: int, recall: float) -> float:
-    """What a share `recall` of new margins exceed, but for _RISK. `count` are independent."""
+    """A lower tolerance limit that `recall` of new margins exceed. `count` are independent."""
     from scipy.optimize import brentq
     from scipy.stats import beta
 
     if count >= _needed(recall):
-        # The share of all margins that lies below the k-th lowest of ours has a beta distribution.
+        # The fraction of the population below a sample's k-th lowest value is beta-distributed.
         rank = brentq(lambda k: beta.sf(1 - recall, k, count + 1 - k) - _RISK, 1e-3, count + 0.999)
         return float(np.quantile(margins, rank / (count + 1), method="weibull"))
     factor = tolerance_factor(count, recall, 1 - _RISK)
@@ -88,12 +88,12 @@ def _lower_limit(margins: np.ndarray, count: int, recall: float) -> float:
 
 
 def _needed(recall: float) -> int:
-    """The fewest held-out images whose lowest margin is such a limit."""
+    """The number of held-out images that a distribution-free tolerance limit needs."""
     return math.ceil(math.log(_RISK) / math.log(recall))
 
 
 def _held_out_positives(settings: DecisionSettings, data: EvalData, folds: Folds) -> int:
-    """The images or groups of the target class that can show its recall."""
+    """Counts the independent held-out images or groups of the target class."""
     rows = np.unique(folds.held_out) if folds.pairs else data.train[:0]
     rows = rows[data.targets[rows] == data.task.classes.index(str(settings.target_class))]
     return len(np.unique(data.independent_units(rows))) if len(rows) else 0

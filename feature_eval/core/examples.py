@@ -10,7 +10,8 @@ from torch import Tensor
 
 from simclr.data.image_set import CPU
 
-_CHUNK_VALUES = 2**19  # a chunk stays in a CPU's cache between its two products
+# Features are read in chunks of this many values. A chunk fits in a CPU's cache.
+_CHUNK_VALUES = 2**19
 _GPU_CHUNK_VALUES = 2**25
 
 
@@ -19,9 +20,9 @@ class Examples:
     """Some rows of a matrix of features, each with a target."""
 
     features: Tensor  # [all, D], perhaps memory-mapped
-    places: np.ndarray  # the rows of `features` that belong here
-    targets: np.ndarray  # one for each place
-    widths: tuple[int, ...] = ()  # of each encoder whose features lie side by side
+    places: np.ndarray  # the indices of these examples in `features`
+    targets: np.ndarray  # one for each example
+    widths: tuple[int, ...] = ()  # the number of features of each concatenated encoder
 
     def __len__(self) -> int:
         return len(self.places)
@@ -46,14 +47,14 @@ class Examples:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Bags(Examples):
-    """Groups of tiles as examples. `features` has their means, so any estimator can fit on them."""
+    """Groups of tiles as examples. `features` has each group's mean, so any estimator fits them."""
 
     all_tiles: Examples
-    members: list[np.ndarray]  # for each row of `features`, its places among `all_tiles`
+    members: list[np.ndarray]  # for each row of `features`, its indices in `all_tiles`
 
     @classmethod
     def of(cls, tiles: Examples, sizes: list[int]) -> Self:
-        """From tiles that come group after group."""
+        """Builds bags from tiles that are ordered by group, given each group's size."""
         members = np.split(np.arange(len(tiles)), np.cumsum(sizes)[:-1])
         means = torch.zeros(len(members), tiles.width, dtype=torch.float64)
         for mean, places in zip(means, members, strict=True):
@@ -66,12 +67,12 @@ class Bags(Examples):
         return [len(self.members[place]) for place in self.places.tolist()]
 
     def tiles(self) -> Examples:
-        """The tiles, group after group."""
+        """The tiles, ordered by group."""
         places = [self.members[place] for place in self.places.tolist()]
         return self.all_tiles.subset(np.concatenate(places))
 
     def in_parts(self, most_values: int) -> list[Self]:
-        """Runs of whole groups, each with about so many values in its tiles' features."""
+        """Splits into runs of whole groups, each with about `most_values` tile feature values."""
         ends = np.cumsum(self.sizes()) * self.width // most_values
         parts = np.split(np.arange(len(self)), 1 + np.diff(ends).nonzero()[0])
         return list(map(self.subset, parts))

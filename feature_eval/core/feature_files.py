@@ -1,4 +1,4 @@
-"""Writes and reads feature files: ours, and any with `features` and `targets`."""
+"""Reads feature files: those of `extract`, and any others with `features` and `targets`."""
 
 import csv
 import io
@@ -30,18 +30,18 @@ from simclr.manifest import hash64
 
 
 class FeatureFile(NamedTuple):
-    """One split's features, and what its file says of each row."""
+    """One split's features, and what its file records about each image."""
 
     features: Tensor  # [N, D], memory-mapped
     targets: np.ndarray
     task: Task
-    encoder: str | None  # tells apart the encoders that wrote our files
+    encoder: str | None  # a fingerprint of the encoder, in the files of `extract`
     groups: list[str] | None
-    bags: list[str] | None  # what `level=group` pools, where that is finer than the groups
-    source: str | None  # the same in the files that one call wrote
+    bags: list[str] | None  # what `level=group` pools, if that differs from the groups
+    source: str | None  # a fingerprint of the images, equal in the files of one `extract`
     identities: Identities
     pretrained: np.ndarray | None  # whether the encoder saw each image without its label
-    widths: tuple[int, ...]  # of each encoder, if several were joined
+    widths: tuple[int, ...]  # the number of features of each encoder, if several were joined
 
 
 def place_columns(groups: list[str] | None, positions: np.ndarray | None) -> Columns:
@@ -112,7 +112,7 @@ def open_feature_files(
 
 
 def _joined_identities(train: FeatureFile, test: FeatureFile) -> Identities:
-    """Those of both files' rows. Families are known within a source, and sketches go between."""
+    """Concatenates the identities. Files from different sources are compared by sketches."""
     first, second = train.identities, test.identities
     if train.source != test.source:
         second = second._replace(resembles_fitted=resembles(second.sketches, first.sketches))
@@ -150,19 +150,14 @@ def _check_pair(train: FeatureFile, test: FeatureFile, both: str) -> None:
 
 
 def read_features(path: Path, kind: type[Task], uses_groups: bool = True) -> FeatureFile:
-    content = (
-        _read_numpy(path, uses_groups)
-        if path.suffix in (".npy", ".npz")
-        else load_tensors(path, True)
-    )
+    is_numpy = path.suffix in (".npy", ".npz")
+    content = _read_numpy(path, uses_groups) if is_numpy else load_tensors(path, True)
     if not isinstance(content, Mapping) or not {"features", "targets"} <= content.keys():
         raise UserError(f"{path} lacks `features` or `targets`. Save both, under those names.")
     check_version(content, path)
     try:
-        features, targets = (
-            torch.as_tensor(content["features"]).detach(),
-            _array(content["targets"]),
-        )
+        features = torch.as_tensor(content["features"]).detach()
+        targets = _array(content["targets"])
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"{path}: {first_line(error)}. Save plain numeric arrays.") from error
     are_rows = targets.ndim in (1, 2) and targets.shape[:1] == features.shape[:1]
@@ -187,7 +182,7 @@ def read_features(path: Path, kind: type[Task], uses_groups: bool = True) -> Fea
 
 
 def _identities_in(content: Mapping[str, Any], features: Tensor) -> Identities:
-    """What a file says of its images. Without digests, equal features stand for equal images."""
+    """Reads the images' identities. Without digests, equal features count as equal images."""
     if (digests := content.get("digests")) is None:
         rows = (row for piece in features.split(4096) for row in piece.float().numpy())
         digests = np.fromiter((hash64(row.tobytes()) for row in rows), np.uint64).view(np.int64)
@@ -204,15 +199,11 @@ def _group_names(groups: Any, count: int, path: Path) -> list[str] | None:
         return None
     groups = groups.tolist() if isinstance(groups, Tensor | np.ndarray) else groups
     if not isinstance(groups, list | tuple) or len(groups) != count:
-        raise _unusable_groups(path)
+        raise UserError(
+            f"`groups` in {path} is not a number or a str for each row. Save it so, or set "
+            "dataset.groups=none to do without."
+        )
     return ["" if name is None or name != name else str(name) for name in groups]
-
-
-def _unusable_groups(path: Path) -> UserError:
-    return UserError(
-        f"`groups` in {path} is not a number or a str for each row. Save it so, or set "
-        "dataset.groups=none to do without."
-    )
 
 
 def _array(values: Any) -> np.ndarray:
@@ -229,7 +220,7 @@ def _read_numpy(path: Path, uses_groups: bool) -> dict[str, Any]:
             found = {x: content[x] for x in ("features", "targets", "classes") if x in content}
             if uses_groups and "groups" in content:
                 found["groups"] = []
-                with suppress(ValueError):  # Python objects, which only a pickle can hold
+                with suppress(ValueError):  # an object array, which would need pickle
                     found["groups"] = content["groups"]
             return found
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:

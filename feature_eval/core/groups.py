@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +16,7 @@ from simclr.data.history import History
 from simclr.io.console import notice, some
 from simclr.io.errors import UserError
 
-Members = dict[str, np.ndarray]  # rows by group, in the order in which the groups first appear
+Members = dict[str, np.ndarray]  # each group's rows, in order of first appearance
 _SETTING = "level=group"
 _HOW_TO_GROUP = (
     "Give the tiles.csv that simclr.tile wrote or another list with a column named group, or set "
@@ -38,7 +38,7 @@ class GroupData(EvalData):
         names, splits = tiles.bag_names, (tiles.train, tiles.valid, tiles.test)
         parts = [members_of(names, rows, _SETTING) for rows in splits]
         check_undivided(dict(zip(("train", "val", "test"), parts, strict=True)))
-        # A tile without a label is in no split, and must not leave its group unnoticed.
+        # A tile without a label is in no split, and would otherwise be dropped silently.
         used = {name for part in parts for name in part}
         whole = members_of(names, np.flatnonzero([name in used for name in names or ()]), _SETTING)
         check_one_label_each(whole, tiles.task, tiles.targets, _SETTING)
@@ -75,7 +75,7 @@ class GroupData(EvalData):
         return self.tiles.history_of(self._tiles_of(rows))
 
     def unseen(self, rows: np.ndarray, fitting: np.ndarray) -> np.ndarray:
-        """A group counts as seen if most of its tiles are. A few may be blank in every slide."""
+        """A group counts as seen if most of its tiles are. Blank tiles recur in every slide."""
         unseen = self.tiles.unseen(self._tiles_of(rows), self._tiles_of(fitting))
         is_unseen = np.isin(np.arange(len(self.tiles.targets)), unseen)
         return rows[[is_unseen[self.members[row]].mean() > 0.5 for row in rows.tolist()]]
@@ -89,7 +89,7 @@ class GroupData(EvalData):
 
 
 def members_of(groups: Sequence[str] | None, rows: np.ndarray, purpose: str) -> Members:
-    """Sorts rows into their groups. `purpose` is the setting that needs that."""
+    """Sorts rows into their groups. `purpose` names the setting in the error message."""
     found: dict[str, list[int]] = defaultdict(list)
     for row in rows.tolist():
         found[groups[row] if groups else ""].append(row)
@@ -113,7 +113,7 @@ def check_undivided(splits: Mapping[str, Members]) -> None:
 
 
 def labels_within(task: Task, targets: np.ndarray) -> list[str]:
-    """The different labels among these targets, as a list holds them."""
+    """The distinct labels among these targets, as they are written in a CSV file."""
     return list(dict.fromkeys(map(str, task.cells(np.unique(targets, axis=0)))))
 
 
@@ -131,6 +131,7 @@ def check_one_label_each(members: Members, task: Task, targets: np.ndarray, purp
 
 
 def note_other_level(head: Head, by_group: bool) -> None:
+    """Prints a note if a head for images is used on groups, or the reverse."""
     if by_group and head.query is None:
         notice(
             f"{head.name} was fitted on single images, so a group gets the mean of its images' "

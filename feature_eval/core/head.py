@@ -25,16 +25,16 @@ from simclr.models.loading import read_saved
 
 @dataclass(frozen=True)
 class Head:
-    """A linear layer on features as they are. A head for whole groups has an attention query."""
+    """A linear layer on raw features. A head for `level=group` also has an attention query."""
 
     task: Task
     weight: Tensor  # [task.width, D]
     bias: Tensor
     history: History = field(default_factory=History)  # the images that it was fitted on
-    query: Tensor | None = None  # [1, D]; zeros give a group's mean
+    query: Tensor | None = None  # [1, D]; zeros give mean pooling
     name: str = ""  # of its file, for messages
-    input_shape: tuple[int, int, int] | None = None  # of the encoder, where its file has one
-    decision: dict[str, Any] | None = None  # why its bias favours some classes, if it does
+    input_shape: tuple[int, int, int] | None = None  # the encoder's, if the file states it
+    decision: dict[str, Any] | None = None  # the settings by which its bias was shifted, if any
 
     def __call__(self, features: Tensor) -> Tensor:
         if self.weight.shape[1] != features.shape[1]:
@@ -55,7 +55,7 @@ class Head:
         return replace(self, weight=self.weight * calibration.scale, bias=calibration(self.bias))
 
     def with_classes_of(self, task: Task) -> Self:
-        """Names the rows of a head whose file names no classes, in the data's order."""
+        """Gives the task's class names to a head whose file has none."""
         if self.task.classes or not task.classes:
             return self
         if len(self.weight) != task.width:
@@ -66,7 +66,7 @@ class Head:
         return replace(self, task=task)
 
     def as_start_for(self, task: Task, width: int) -> Self:
-        """This head, checked against the data, with its rows in the order of the task's classes."""
+        """Checks that a fit can start from this head, and orders its rows like `task.classes`."""
         theirs = self.with_classes_of(task).task
         if theirs.name != task.name:
             raise UserError(
@@ -90,7 +90,7 @@ class Head:
         )
 
     def to_content(self) -> dict[str, Any]:
-        """Its part of a model.pt."""
+        """The head's entries in a model.pt."""
         predictor = {
             "task": self.task.name,
             "classes": self.task.classes,
@@ -105,7 +105,7 @@ class Head:
 
     @classmethod
     def from_content(cls, content: Any, name: str, task_name: str | None = None) -> Self:
-        """From a model.pt, or from an nn.Linear's state dict, whose width suggests its task."""
+        """Reads a model.pt, or an nn.Linear state dict, where one output implies regression."""
         shape = query = None
         if is_simclr_file(content):
             check_version(content, name)
@@ -138,19 +138,19 @@ class Head:
 
 
 def read_head(name: str, task_name: str | None = None) -> Head:
-    """The head in an output folder or a file."""
+    """Reads the head in an output folder or a file."""
     return Head.from_content(read_saved(name).content, name, task_name)
 
 
 def head_beside(origin: str) -> Head | None:
-    """The head that is saved in one file with the weights of this origin, if there is any."""
+    """The head in the file that an encoder was read from, or None if it has none."""
     content = read_saved(origin).content if os.path.isfile(origin) else {}
     has_head = is_simclr_file(content) and content.get("predictor")
     return Head.from_content(content, origin) if has_head else None
 
 
 class TileScores(NamedTuple):
-    """What pooling needs of each tile, so that its features need not stay in memory."""
+    """A head's outputs for each tile, which can be pooled without keeping the features."""
 
     task: Task
     outputs: Tensor  # [N, width]
@@ -166,7 +166,7 @@ class TileScores(NamedTuple):
         return cls(head.task, torch.cat(outputs), torch.cat(logits) if logits else None)
 
     def pooled(self, members: Iterable[np.ndarray]) -> Tensor:
-        """The outputs [groups, width], given each group's places among the tiles."""
+        """The outputs [groups, width], given the indices of each group's tiles."""
         places = list(map(torch.from_numpy, members))
         if self.attention_logits is None:
             return torch.stack([self.task.average(self.outputs[each]) for each in places])
@@ -175,7 +175,7 @@ class TileScores(NamedTuple):
         return pooled.to(self.outputs.dtype)
 
     def attention(self, members: Iterable[np.ndarray]) -> np.ndarray:
-        """Each tile's weight in its group, where an even share is 1."""
+        """Each tile's attention weight, scaled so that the mean in each group is 1."""
         assert self.attention_logits is not None
         weights = np.empty(len(self.outputs))
         for places in members:
@@ -184,14 +184,14 @@ class TileScores(NamedTuple):
 
 
 def attention_pool(outputs: Tensor, logits: Tensor, sizes: list[int]) -> Tensor:
-    """The softmax-weighted mean of outputs [N, ...] in each of the groups that follow one another.
+    """The softmax-weighted mean of the outputs [N, ...] in each of the consecutive groups.
 
-    A head is linear, so this is its output on the weighted mean of the group's features.
+    A head is linear, so this equals its output on the weighted mean of the group's features.
     """
     owners = torch.repeat_interleave(torch.tensor(sizes)).to(outputs.device)
     zeros = logits.new_zeros(len(sizes), *logits.shape[1:])
     index = owners.view(-1, *[1] * (logits.ndim - 1)).expand_as(logits)
     most = zeros.scatter_reduce(0, index, logits.detach(), "amax", include_self=False)
-    weights = (logits - most[owners]).clamp(min=-40).exp()  # a CPU is slow on denormals
+    weights = (logits - most[owners]).clamp(min=-40).exp()  # CPUs are slow on denormals
     sums = outputs.new_zeros(len(sizes), *outputs.shape[1:]).index_add(0, owners, weights * outputs)
     return sums / zeros.index_add(0, owners, weights)

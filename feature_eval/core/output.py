@@ -38,7 +38,8 @@ _COLUMNS = {
     "rmse": "RMSE",
     "r2": "R2",
 }
-MOST_NAMED, _MOST_NUMBERED = 40, 16  # classes in the picture of a confusion matrix
+# With more classes than these, the confusion matrix is drawn without names, or without counts.
+MOST_NAMED, _MOST_NUMBERED = 40, 16
 
 # Files
 
@@ -56,6 +57,7 @@ def check_out(folder: Path | None, names: Iterable[str]) -> None:
 
 
 def new_csv(out: Path | None) -> Path:
+    """Checks that `--out` names a CSV file that does not exist yet."""
     if out is None or out.suffix.lower() != ".csv":
         raise UserError(f"--out is {out or 'empty'}. Give it a file that ends with .csv.")
     refuse_existing(out)
@@ -63,7 +65,7 @@ def new_csv(out: Path | None) -> Path:
 
 
 def save_result(folder: Path, result: Result) -> dict[str, Any]:
-    """Writes results.json and confusion.png, and returns what the first holds."""
+    """Writes results.json and confusion.png, and returns the content of results.json."""
     if "confusion" in result.tables:
         with atomic(folder / "confusion.png") as draft:
             save_figure(confusion_figure(result), draft)
@@ -80,15 +82,14 @@ def write_results_json(folder: Path, figures: Mapping[str, Any]) -> dict[str, An
 
 
 def print_results(title: str, results: Sequence[tuple[str, Result]]) -> None:
-    """Prints a table of named results, each above its baselines, and what to doubt in them."""
+    """Prints a table of named results, each above its baselines, and warns of weak scores."""
     first, lines = results[0][1], []
     for name, result in results:
         lines.append((name, result))
         for key, baseline in result.baselines.items():
             if key != MAJORITY:
-                lines.append(
-                    (f"  {baseline_name(key, baseline)}{_cut(baseline, result)}", baseline)
-                )
+                label = baseline_name(key, baseline) + _sample_sizes(baseline, result)
+                lines.append((f"  {label}", baseline))
     lines.append((f"  {baseline_name(MAJORITY, first)}", first.baselines[MAJORITY]))
     columns = [key for key in _COLUMNS if key in first.metrics or key in first.tables]
     cells = [[name, *(_cell(result, key) for key in columns)] for name, result in lines]
@@ -119,11 +120,14 @@ def baseline_name(key: str, baseline: Result) -> str:
     return str(baseline.details.get("name") or _BASELINE_NAMES[key])
 
 
-def _cut(baseline: Result, result: Result) -> str:
-    """Says where a baseline had fewer images."""
-    cuts = [f"{baseline.n_train:,} labels"] * (baseline.n_train < result.n_train)
-    cuts += [f"{baseline.n_test:,} tested"] * (baseline.n_test < result.n_test)
-    return f" ({', '.join(cuts)})" if cuts else ""
+def _sample_sizes(baseline: Result, result: Result) -> str:
+    """The numbers of images of a baseline, if it had fewer than the result."""
+    sizes = []
+    if baseline.n_train < result.n_train:
+        sizes.append(f"{baseline.n_train:,} labels")
+    if baseline.n_test < result.n_test:
+        sizes.append(f"{baseline.n_test:,} tested")
+    return f" ({', '.join(sizes)})" if sizes else ""
 
 
 def _cell(result: Result, key: str) -> str:
@@ -144,12 +148,12 @@ def save_figure(figure: "Figure", file: Any) -> None:
 
 
 def plain_label(name: str) -> str:
-    """A name that matplotlib takes as plain text."""
+    """Escapes a name, so that matplotlib does not read it as mathematics."""
     return name.encode("utf-8", "replace").decode().replace("$", r"\$")
 
 
 def short_label(name: str) -> str:
-    """A class name that fits on a chart."""
+    """Shortens a class name to fit on a chart."""
     return plain_label(name if len(name) <= 22 else f"{name[:20]}…")
 
 

@@ -6,9 +6,9 @@ from torch.nn import functional as F
 
 
 def principal_axes(centred: Tensor, most: int | None = None) -> tuple[Tensor, Tensor]:
-    """The axes [D, K] of centred rows [N, D], and the variance along each, the largest last."""
+    """The principal axes [D, K] of centred rows [N, D] and their variances, the largest last."""
     count, is_wide = len(centred), len(centred) < centred.shape[1]
-    # With fewer rows than columns, the axes lie in the span of the rows, which is cheaper.
+    # With fewer rows than columns, the Gram matrix is smaller than the covariance matrix.
     products = centred @ centred.T if is_wide else centred.T @ centred
     variances, axes = torch.linalg.eigh((products / count).cpu())
     if is_wide:

@@ -17,14 +17,15 @@ from simclr.models.weights import Weights
 
 MAJORITY = "majority"
 _BY_CLASS = ("per_class", "classes", "confusion", "confusion_cells")
-_OF_THE_ENCODER = ("n_test_pretrained", "level")  # counts that a baseline does not repeat
-_FEW_TEST_ROWS, _MOST_RECALLS = 30, 8
-_UNEQUAL = 2  # the largest class over the smallest
+_ENCODER_COUNTS = ("n_test_pretrained", "level")  # a baseline does not repeat these
+_FEW_TEST_ROWS = 30  # a smaller test split gets a caveat
+_MAX_RECALLS_LISTED = 8
+_IMBALANCE = 2  # classes are imbalanced if the largest is this many times the smallest
 
 
 @dataclass(frozen=True)
 class Result:
-    """What was measured on the test split. JSON, the terminal and the report are views of it."""
+    """The scores on a test split, from which results.json, the table and the report are made."""
 
     task: Task
     metrics: dict[str, float]  # such as top1; with several draws of the labels, their means
@@ -58,16 +59,22 @@ class Result:
         return "groups" if self.counts.get("level") == "group" else "images"
 
     def gap_to(self, other: "Result") -> Gap:
+        """This score minus the other, with a paired 95% interval."""
         task = self.task
         return paired_gap(self.per_sample, other.per_sample, task.best_score, task.worst_score)
 
     @property
+    def _tested_classes(self) -> dict[str, dict[str, Any]]:
+        """The per-class metrics of the classes that have test images."""
+        return {name: x for name, x in self.tables.get("per_class", {}).items() if x["n"]}
+
+    @property
     def beats_guessing(self) -> bool:
-        """Whether it is clearly better than the best answer that ignores the image."""
+        """Whether the score is significantly above that of the best constant prediction."""
         if "decision" not in self.details:
             return self.gap_to(self.baselines[MAJORITY]).sign > 0
-        # It gives up accuracy on purpose, so each class counts alike. Guessing's recalls sum to 1.
-        tested = [rates for rates in self.tables["per_class"].values() if rates["n"]]
+        # A shifted threshold trades accuracy for recall. The recalls of any guess sum to 1.
+        tested = self._tested_classes.values()
         recalls, counts = (np.array([rates[key] for rates in tested]) for key in ("recall", "n"))
         smoothed = (recalls / 100 * counts + 1) / (counts + 2)
         error = np.sqrt(np.sum(smoothed * (1 - smoothed) / counts))
@@ -75,7 +82,7 @@ class Result:
 
     @property
     def caveats(self) -> list[str]:
-        """Sentences that a reader needs beside the score, the gravest first."""
+        """What a reader must know to interpret the score, the most serious first."""
         return list(map(_sentence, dict.fromkeys((*self.doubts, *self.warnings))))
 
     @property
@@ -97,10 +104,7 @@ class Result:
             )
         if doubt := self.details.get("decision", {}).get("doubt"):
             found.append(doubt)
-        by_class = self.tables.get("per_class", {})
-        if missed := [
-            name for name, rates in by_class.items() if rates["n"] and not rates["recall"]
-        ]:
+        if missed := [name for name, x in self._tested_classes.items() if not x["recall"]]:
             found.append(f"it finds none of the test {self.unit} of {some(missed, 10)}")
         if self.n_test < _FEW_TEST_ROWS:
             found.append(
@@ -114,19 +118,19 @@ class Result:
 
     @property
     def leads_with_recall(self) -> bool:
-        """Whether accuracy would mislead, as the classes are unequal or one is favoured."""
-        counts = [rates["n"] for rates in self.tables.get("per_class", {}).values() if rates["n"]]
-        is_unequal = bool(counts) and max(counts) >= _UNEQUAL * min(counts)
+        """Whether accuracy would mislead, since the classes are imbalanced or one is favoured."""
+        counts = [rates["n"] for rates in self._tested_classes.values()]
+        is_unequal = bool(counts) and max(counts) >= _IMBALANCE * min(counts)
         return "top1" in self.metrics and (is_unequal or "decision" in self.details)
 
     @property
     def recalls(self) -> str:
-        """A sentence on the share of each class that it finds, the target or the lowest first."""
+        """A sentence that lists each class's recall: the target class first, then the lowest."""
         target = self.details.get("decision", {}).get("target_class")
-        tested = {name: rates for name, rates in self.tables["per_class"].items() if rates["n"]}
+        tested = self._tested_classes
         ranked = sorted(tested, key=lambda name: (name != target, tested[name]["recall"]))
         found = [f"{x} {tested[x]['recall']:.0f}% of {tested[x]['n']:,}" for x in ranked]
-        return f"Recall, the share of each class that it finds: {some(found, _MOST_RECALLS)}."
+        return f"Recall, the share of each class that it finds: {some(found, _MAX_RECALLS_LISTED)}."
 
     def with_details(self, **details: Any) -> Self:
         return replace(self, details=self.details | details)
@@ -140,13 +144,13 @@ class Result:
         return replace(self, baselines=brief | self.baselines)
 
     def as_baseline(self) -> Self:
-        """Without the figures by class, the baselines and the caveats."""
+        """A copy without the per-class metrics, the baselines and the caveats."""
         tables = {key: value for key, value in self.tables.items() if key not in _BY_CLASS}
-        counts = {key: value for key, value in self.counts.items() if key not in _OF_THE_ENCODER}
+        counts = {key: value for key, value in self.counts.items() if key not in _ENCODER_COUNTS}
         return replace(self, tables=tables, counts=counts, outputs=None, baselines={}, warnings=())
 
     def to_json(self) -> dict[str, Any]:
-        """What results.json holds."""
+        """The content of results.json."""
         baselines = {name: result.figures() for name, result in self.baselines.items()}
         return self.figures() | {"baselines": baselines, "caveats": self.caveats}
 
@@ -155,9 +159,9 @@ class Result:
 
 
 def evaluate(outputs: Tensor, data: EvalData) -> Result:
-    """Scores the outputs on the test split, beside the best answer that ignores the image."""
+    """Scores the outputs on the test split, with the best constant prediction as a baseline."""
     result = replace(_scored(outputs, data), warnings=data.warnings)
-    # The test labels give that answer, so that no constant classifier can seem to beat it.
+    # The constant comes from the test labels, so that no other constant can beat it.
     constant = data.task.guess(torch.from_numpy(data.targets[data.test]))
     return result.with_baselines({MAJORITY: _scored(constant.expand(len(outputs), -1), data)})
 
@@ -169,7 +173,7 @@ def untested(data: EvalData) -> Result:
 
 
 def mean_of_draws(results: Sequence[Result]) -> Result:
-    """The mean and the deviation over draws of the labels. The rest is that of the first draw."""
+    """Averages the metrics over draws of the labels. The tables are those of the first draw."""
     first = results[0]
     if len(results) == 1:
         return first
@@ -194,7 +198,7 @@ def name_with_size(name: str, weights: Weights) -> str:
 
 def _scored(outputs: Tensor, data: EvalData) -> Result:
     task, targets = data.task, data.targets[data.test]
-    # It is usual to judge whole slides by AUROC too.
+    # Slide-level results are usually reported with AUROC as well.
     found = task.auroc(outputs, targets) if data.unit == "groups" else {}
     found |= task.metrics(outputs, targets)
     values = task.per_sample_scores(outputs, targets)[None]
@@ -214,6 +218,6 @@ def _interval(task: Task, scores: PerSampleScores) -> dict[str, Any]:
 
 
 def _sentence(text: str) -> str:
-    """With a full stop, and with a capital unless it starts with a path or a setting."""
+    """Adds a full stop, and a capital letter unless the text starts with a path or a setting."""
     is_word = text.partition(" ")[0].isalpha()
     return (text[0].upper() + text[1:] if is_word else text).removesuffix(".") + "."

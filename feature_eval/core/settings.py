@@ -1,4 +1,4 @@
-"""The settings of the evaluation commands. docs/settings.md is made from this file."""
+"""The settings of the evaluation commands. docs/settings.md is generated from this file."""
 
 from typing import Annotated, Literal, Self
 
@@ -42,19 +42,20 @@ ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name)
 
 class FrozenSettings(CommonSettings):
     precision: Literal["fp32", "bf16", "int8", "auto"] = "fp32"
-    """Of the frozen encoder. `auto` is the fastest that the device has. Only fp32 is exact."""
+    """The precision in which the frozen encoder runs. `auto` is the fastest that the device
+    supports. Only fp32 gives exact features."""
 
 
 class TaskSettings(Section):
     task: Literal["classification", "regression", "multilabel"] = "classification"
-    """Whether each image has one class, a number, or any of several labels."""
+    """The kind of label: one class, one number, or any number of classes for each image."""
 
 
 class LabelSettings(TaskSettings, CommonSettings):
     label_fraction: Fraction = 1.0
-    """Use this share of each class's training labels, and at least one."""
+    """Use this fraction of each class's training labels, and at least one label of each class."""
     labels_per_class: Count | None = None
-    """Or use this many labels of each class."""
+    """Use this many training labels of each class, instead of `label_fraction`."""
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
@@ -71,7 +72,7 @@ class LabelSettings(TaskSettings, CommonSettings):
 
 class LevelSettings(Section):
     level: Literal["image", "group"] = "image"
-    """`group` takes each group of images as a whole, such as a slide with one label."""
+    """`group` gives one answer for each group of images, such as the tiles of a slide."""
 
     @property
     def by_group(self) -> bool:
@@ -80,17 +81,19 @@ class LevelSettings(Section):
 
 class ExtractSettings(TaskSettings, FrozenSettings):
     format: Literal["pt", "npy", "dsmil", "h5"] = "pt"
-    """`npy` writes each split's features as an array, with a CSV of paths and labels. `dsmil` and
-    `h5` write a file for each group, as dsmil-wsi and CLAM or TRIDENT read them."""
+    """`pt` writes a PyTorch file for each split, and `npy` a NumPy array with a CSV of paths and
+    labels. `dsmil` and `h5` write a file for each slide, for dsmil-wsi and for CLAM or TRIDENT."""
 
 
 class ProbeSettings(LabelSettings, FrozenSettings):
     repeats: Annotated[Count, Field(le=1000)] = 3
-    """With part of the labels: how many times they are drawn, for a mean and a spread."""
+    """How many random subsets of the labels to average over, with `label_fraction` or
+    `labels_per_class`."""
     input_sizes: Annotated[list[Side], Field(min_length=1), Listed] | None = None
-    """Compare the encoders at each of these sides, in pixels."""
+    """Probe each encoder at each of these square input sizes, in pixels."""
     baselines: bool = True
-    """Also score raw pixels, the same network untrained, and any weights that it started from."""
+    """Also score raw pixels, the same network with random weights, and the weights that the run
+    started from."""
 
     @property
     def spreads(self) -> bool:
@@ -103,18 +106,18 @@ class ProbeSettings(LabelSettings, FrozenSettings):
 
 class DecisionSettings(TaskSettings):
     class_weights: Annotated[Literal["none", "balanced"], NoneIsAWord] = "none"
-    """`balanced` counts each class alike, however few labels it has."""
+    """`balanced` gives every class the same weight, however few labels it has."""
     target_class: ClassName | None = None
-    """A class that must not be missed, such as a defect. It needs `target_recall`."""
+    """A class that must not be missed, such as a defect. Set `target_recall` with it."""
     target_recall: Annotated[Fraction, Field(lt=1)] | None = None
-    """Call `target_class` often enough to catch this share of it."""
+    """Lower the threshold for `target_class` until this fraction of its images is found."""
 
     @property
     def shifts_decision(self) -> bool:
         return self.class_weights != "none" or self.target_class is not None
 
     @model_validator(mode="after")
-    def _has_a_class_to_favour(self) -> Self:
+    def _target_is_complete(self) -> Self:
         if self.target_class and not self.target_recall:
             raise SettingError("target_class", "add the share to catch, as in target_recall=0.95")
         if self.target_recall and not self.target_class:
@@ -127,25 +130,28 @@ class DecisionSettings(TaskSettings):
 
 class LinearSettings(DecisionSettings, LevelSettings, ProbeSettings):
     solver: Literal["lbfgs", "sgd", "lda"] = "lbfgs"
-    """`sgd` trains a head for each rate and decay at once, with momentum and a cosine. `lda` is
-    shrinkage LDA, which `fit` uses for classes. Its shrinkages are the `weight_decays`."""
+    """`lbfgs` fits logistic or ridge regression. `sgd` uses momentum and a cosine schedule. `lda`
+    is linear discriminant analysis with shrinkage, which suits few labels."""
     weight_decays: Auto | Annotated[list[NonNegative], Field(min_length=1), Listed] = "auto"
-    """The decays to pick from. For L-BFGS, `auto` weakens it until that stops helping."""
+    """The weight decays to select from, or for `lda` the shrinkages. For `lbfgs`, `auto` lowers the
+    weight decay until the held-out loss stops improving."""
     learning_rates: Positives = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0]
-    """For SGD: the rates to pick from."""
+    """The learning rates to select from, for `solver=sgd`."""
     epochs: Auto | Count = "auto"
-    """Passes over the features. `auto` is 30 or more for SGD, and up to 300 for L-BFGS."""
+    """The number of passes over the features. `auto` is at least 30 for `sgd`, and at most 300 for
+    `lbfgs`."""
     batch_size: Count = 256
-    """For SGD."""
+    """The batch size for `solver=sgd`."""
     head: Text | None = None
-    """Start from this head: an earlier output folder, or a file with `weight` and `bias`."""
+    """Start from a saved head: an earlier output folder, or a file with `weight` and `bias`."""
     score_only: bool = False
-    """Fit nothing. Score `head`, or the head that is saved with `--ckpt`."""
+    """Score `head`, or the head that is saved with `--ckpt`, without fitting anything."""
     unlabeled: Annotated[Literal["none", "spread"], NoneIsAWord] = "none"
-    """`spread` passes the labels on to similar training images that have none, before the head
-    is fitted."""
+    """`spread` runs label propagation before the head is fitted, which gives pseudo-labels to
+    unlabelled training images that resemble labelled ones."""
     pooling: Auto | Literal["mean", "attention"] = "auto"
-    """With `level=group`: how a group's features become one. `auto` lets validation pick."""
+    """How `level=group` pools the features of a group's images. `auto` selects on held-out
+    groups."""
 
     @property
     def spreads(self) -> bool:
@@ -153,25 +159,17 @@ class LinearSettings(DecisionSettings, LevelSettings, ProbeSettings):
 
     @property
     def converges(self) -> bool:
-        """Whether a fit ends at the same head wherever it starts."""
+        """Whether the solver reaches the same head from any starting point."""
         return self.solver == "lbfgs" and self.epochs == "auto"
 
     @model_validator(mode="after")
-    def _suits_the_level(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.level == "image" and self.pooling != "auto":
             raise SettingError("pooling", "only groups are pooled; set level=group")
-        if self.level == "group" and self.unlabeled == "spread":
+        if self.level == "group" and self.spreads:
             raise SettingError("unlabeled", "labels are spread among images; drop level=group")
-        return self
-
-    @model_validator(mode="after")
-    def _can_spread(self) -> Self:
-        if self.unlabeled == "spread" and self.task != "classification":
+        if self.spreads and self.task != "classification":
             raise SettingError("unlabeled", f"only classes are spread, and task is {self.task}")
-        return self
-
-    @model_validator(mode="after")
-    def _fits_if_it_must(self) -> Self:
         if self.score_only and (self.spreads or self.shifts_decision):
             raise SettingError(
                 "score_only", "it fits nothing; drop unlabeled, class_weights and target_class"
@@ -181,89 +179,99 @@ class LinearSettings(DecisionSettings, LevelSettings, ProbeSettings):
 
 class KnnSettings(ProbeSettings):
     k: Counts = [1, 5, 10, 20, 50, 200]
-    """The numbers of neighbours to pick from."""
+    """The numbers of neighbours to select from."""
     temperature: Temperature = VOTE_TEMPERATURE
-    """A neighbour's vote is the exponential of its similarity over this."""
+    """Each neighbour's vote has the weight exp(cosine similarity / temperature)."""
 
 
 class PredictSettings(LevelSettings, FrozenSettings):
     top_k: Count = 1
-    """Give this many classes for each image, the likeliest first."""
+    """The number of classes to give for each image, the likeliest first."""
     all_scores: bool = False
-    """Add a column for the probability of each class."""
+    """Add a column with the probability of each class."""
     maps: Text | None = None
-    """A folder for a map of each slide or scene. The data must come from `simclr.tile`."""
+    """Write a map of the predictions for each slide or scene to this folder. The data must be tiles
+    from `simclr.tile`."""
     explain: Text | None = None
-    """A folder for a heat map over each image, which shows where the answer comes from."""
+    """Write a heat map for each image to this folder, showing which regions led to the
+    prediction."""
 
 
 class ReportSettings(TaskSettings, FrozenSettings):
     public: Annotated[Text, NoneIsAWord] = "auto"
-    """The frozen encoder to compare with, or `none`. `auto` is the one adapted, or DINOv2-small."""
+    """The public encoder to compare with, or `none`. `auto` is the one that the run started from,
+    or otherwise DINOv2-small."""
 
 
 class PickSettings(FrozenSettings):
     count: Annotated[Count, Field(le=10_000)] = 100
-    """How many images to pick."""
+    """The number of images to pick for labelling."""
     test_share: Share = 0.2
-    """The share of them that is drawn at random, and marked `test` in the column `split`."""
+    """The fraction of those that is drawn at random as a test set, and marked `test` in the column
+    `split`."""
 
 
 class SimilarSettings(FrozenSettings):
     top_k: Annotated[Count, Field(le=1000)] = 1
-    """How many neighbours to give for each image."""
+    """The number of nearest neighbours to list for each image."""
 
 
 class FitSettings(DecisionSettings, LabelSettings, FrozenSettings):
     max_minutes: Positive = 10.0
-    """The time for everything, on the wall clock."""
+    """The wall-clock time for the whole command."""
     precision: Literal["fp32", "bf16", "auto"] = "auto"
-    """Of the encoders, in training and frozen. `auto` is the fastest that the device has."""
+    """The precision in which encoders train and embed. `auto` is the fastest that the device
+    supports."""
     public: Annotated[Text, NoneIsAWord] = "auto"
-    """The public encoder to try, or `none`. `auto` is DINOv2-small. `--ckpt` takes its place."""
+    """The public encoder to start with, or `none`. `auto` is DINOv2-small. `--ckpt` replaces it."""
     candidates: Auto | Annotated[list[Text], Listed] = "auto"
     """Which of `resized`, `whole`, `siglip`, `larger`, `own`, `adapted` and `tuned` to try. `auto`
-    goes by the labels, the images and the time."""
+    chooses by the numbers of labels and images, and by the time."""
     views: Views = "auto"
-    """The views to train on. `auto` is `satellite` for images without an up and a down."""
+    """The augmentations to train with. `auto` is `satellite`, which flips and rotates, if the
+    images have no upright orientation, and otherwise `photos`."""
 
 
 class LightAugmentSettings(AugmentSettings):
     views: Annotated[Count, Field(le=1)] = 1
-    """Fine-tuning takes one view of each image."""
+    """The number of views of each image, which for fine-tuning is always one."""
     view_scale: Auto | Fraction = 1.0
-    """A view's side, as a share of the input's."""
+    """The side of a view, as a fraction of the input size."""
     crop_scale: Auto | FractionInterval = "auto"
-    """The least and the most of the area in a crop. `auto` is 0.6 to 1, or all of a tiny image."""
+    """The smallest and largest fraction of the image's area in a random crop. `auto` is 0.6 to 1,
+    and does not crop tiny images."""
     jitter_probability: Probability = 0.0
-    """The chance of colour jitter."""
+    """The probability of colour jitter."""
     grey_probability: Probability = 0.0
-    """The chance that a view loses its colour."""
+    """The probability that a view is converted to greyscale."""
     blur_probability: Auto | Probability = 0.0
-    """The chance of a Gaussian blur."""
+    """The probability of a Gaussian blur."""
 
 
 class FinetuneSettings(LabelSettings, TrainingSettings):
     from_scratch: bool = False
-    """Take the network and preprocessing of `--ckpt`, but not its weights."""
+    """Use the architecture and preprocessing of `--ckpt`, but start from random weights."""
     adapter_rank: Auto | Annotated[Natural, Field(le=256)] = "auto"
-    """Train adapters of this rank and merge them, or with 0 all weights. `auto` is 8 for a public
-    encoder with under 5,000 labels, unless a rate or an optimizer is set."""
+    """Train low-rank adapters (LoRA) of this rank and merge them into the weights. 0 trains all
+    weights. `auto` is 8 for a public encoder with fewer than 5,000 labels, unless you set a
+    learning rate or an optimizer, and otherwise 0."""
     head_learning_rate: Auto | Positive = "auto"
-    """The head's rate. `auto` follows `learning_rate`, and suits the backbone."""
+    """The learning rate of the head. `auto` is a multiple of `learning_rate` that suits the
+    backbone."""
     balanced: bool = False
-    """Draw the classes equally often in training."""
+    """Sample all classes equally often in training."""
     max_samples: Count | None = None
-    """Use at most this many training labels, stratified."""
+    """Train on a stratified sample of at most this many labelled images."""
     augmented: Auto | bool = "auto"
-    """`auto` is on for classification, and for regression if an `augment` key is changed."""
+    """Whether to augment the training images. `auto` is true, except for regression with no
+    `augment` setting changed."""
     score_only: bool = False
-    """Train nothing. Score the model that is saved in `--ckpt`."""
+    """Score the model that is saved in `--ckpt`, without training."""
     dataset: DatasetSettings = DatasetSettings(valid_size=0.1)
     augment: LightAugmentSettings = LightAugmentSettings()
 
     @model_validator(mode="after")
-    def _has_classes_to_balance(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.balanced and self.task == "regression":
             raise SettingError("balanced", "regression has no classes; drop it")
         if self.from_scratch and self.adapter_rank not in ("auto", 0):
@@ -279,18 +287,22 @@ class ResolvedFinetune(ResolvedTraining, FinetuneSettings):
 
 class DistillSettings(TrainingSettings):
     student: Text = "auto"
-    """A timm or torchvision name, or what `--ckpt` takes elsewhere. `auto` is MobileNetV3-Large,
-    or without the hub or RGB, our own pretraining."""
+    """The network to train: a timm or torchvision name, or an encoder such as a run folder. `auto`
+    is MobileNetV3-Large. Without the hub, or for images that are not RGB or grey, it is a small
+    network that SimCLR pretrains."""
     epochs: Auto | Count | None = None
-    """The length in passes over the images, in place of a time."""
+    """The number of passes over the images, instead of `max_minutes`."""
     max_minutes: Positive | None = 10.0
-    """The time for everything, on the wall clock."""
+    """The wall-clock time for the whole command."""
     teacher_precision: Literal["fp32", "auto"] = "auto"
-    """`auto` is the fastest that the device has, as in a fit, whose cached features then serve."""
+    """The precision in which the teacher runs. `auto` is the fastest that the device supports, as
+    in `fit`, so the features that `fit` cached are reused."""
     max_images: Auto | Plural = "auto"
-    """How many images the teacher labels. `auto` is as many as 30% of the time allows."""
+    """The number of images that the teacher labels. `auto` is as many as it can in 30% of the
+    time."""
     views: Views = "auto"
-    """All but `photos` may be flipped and turned. `auto` goes by the images."""
+    """The augmentations to train with. All but `photos` flip and rotate. `auto` checks whether the
+    images have an upright orientation."""
 
 
 class ResolvedDistill(ResolvedTraining, DistillSettings):

@@ -1,4 +1,4 @@
-"""Estimators for whole groups: attention over the tiles, and its choice against their mean."""
+"""Estimators for `level=group`: attention pooling, and the choice between it and the mean."""
 
 import math
 from collections.abc import Iterator
@@ -18,16 +18,16 @@ from simclr.data.image_set import in_batches
 from simclr.io.console import Progress
 
 _DECAYS = [1.0, 0.1, 0.01]
-_QUERY_DECAY = 0.1  # as a share of the head's
-_RATE, _BIAS_RATE = 2.0, 0.1  # the first is divided by the number of features
-_GROUPS_A_STEP, _EPOCHS, _FEWEST_STEPS = 32, 15, 100
-_VALUES_AT_ONCE = 2**22
+_QUERY_DECAY = 0.1  # as a fraction of the head's weight decay
+_RATE, _BIAS_RATE = 2.0, 0.1  # learning rates; the first is divided by the number of features
+_BATCH_SIZE, _EPOCHS, _FEWEST_STEPS = 32, 15, 100
+_VALUES_AT_ONCE = 2**22  # the number of feature values in a micro-batch
 
 
 class Attention(LinearEstimator):
     """A head on the weighted mean of a group's tiles, where a linear query sets the weights.
 
-    Adam trains a bank of them, one for each decay. A few groups are in memory at a time.
+    Adam trains one for each weight decay at once. Only a few groups are in memory at a time.
     """
 
     def standardization(self, device: torch.device) -> Standardization:
@@ -36,17 +36,17 @@ class Attention(LinearEstimator):
     def prepare(self) -> None:
         self.grid = [{"weight_decay": x} for x in if_auto(self.settings.weight_decays, _DECAYS)]
         self._unit = self.task.target_scale(_bags(self.train).tiles().targets).unit
-        per_epoch = math.ceil(len(self.train) / _GROUPS_A_STEP)
+        per_epoch = math.ceil(len(self.train) / _BATCH_SIZE)
         enough = max(_EPOCHS, math.ceil(_FEWEST_STEPS / per_epoch))
         self._steps = if_auto(self.settings.epochs, enough) * per_epoch
 
     def fit(self, examples: Examples, params: Params) -> Head:
-        return self._fit_bank(_bags(examples), [params])[0]
+        return self._fit_heads(_bags(examples), [params])[0]
 
     def validate(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
-        return (head.outputs(held_out) for head in self._fit_bank(_bags(fitting), self.grid))
+        return (head.outputs(held_out) for head in self._fit_heads(_bags(fitting), self.grid))
 
-    def _fit_bank(self, bags: Bags, grid: list[Params]) -> list[Head]:
+    def _fit_heads(self, bags: Bags, grid: list[Params]) -> list[Head]:
         standard, start = self.standard, self.start
         # [D, models, width + 1]. The last column is the query, and at zero it gives the mean.
         weights = torch.nn.functional.pad(start.weight, (0, 1))[:, None].repeat(1, len(grid), 1)
@@ -83,18 +83,18 @@ class Attention(LinearEstimator):
         """Batches of even sizes, since Adam would give a short one a full step."""
         for epoch in count():
             order = np.random.default_rng((self.settings.seed, epoch)).permutation(len(bags))
-            size = math.ceil(len(bags) / math.ceil(len(bags) / _GROUPS_A_STEP))
+            size = math.ceil(len(bags) / math.ceil(len(bags) / _BATCH_SIZE))
             yield from map(bags.subset, in_batches(order, size))
 
     def _to_head(self, weight: Tensor, bias: Tensor) -> Head:
         head = self.standard.to_head(Linear(weight[:, :-1], bias))
-        # A softmax is blind to the bias, and the query is not in the targets' units.
+        # A softmax ignores the bias, and the query is not in the targets' units.
         query = self.standard.to_head(Linear(weight[:, -1:], bias[:1])).weight / self._unit
         return replace(head, query=query.contiguous())
 
 
 class Pooling(Estimator):
-    """Offers the grids of several poolings as one, so that held-out groups pick among them."""
+    """Concatenates the grids of several poolings, so that model selection chooses among them."""
 
     def __init__(self, train: Examples, poolings: dict[str, MakeEstimator]) -> None:
         self._poolings = {name: make(train) for name, make in poolings.items()}

@@ -1,4 +1,4 @@
-"""Estimator: fits a head on examples, with any of a grid of settings."""
+"""Estimator: fits a model on features, for each point of a grid of hyperparameters."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ Curves = list[tuple[str, int, float]]  # name, step and value, for TensorBoard
 
 
 class Model(Protocol):
-    """What an estimator gives: a Head, or the neighbours of kNN."""
+    """A fitted model: a Head, or the Neighbours of kNN."""
 
     def outputs(self, examples: Examples) -> Tensor: ...
 
@@ -28,12 +28,12 @@ class Model(Protocol):
 
 
 class Estimator(ABC):
-    """A way to fit a model, made for one set of training examples."""
+    """Fits models on one set of training examples, or on subsets of it."""
 
     def __init__(self, train: Examples, task: Task) -> None:
         self.train, self.task = train, task
         self.grid: list[Params] = [{}]
-        self.patience: int | None = None  # stop after this many worse points of the grid in a row
+        self.patience: int | None = None  # stop after this many grid points without improvement
         self.curves = Curves()  # of the last fit
 
     @abstractmethod
@@ -41,15 +41,26 @@ class Estimator(ABC):
         """Fits on the training examples, or on some of them."""
 
     def validate(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
-        """The outputs on `held_out` for each point of the grid. Override it to share their work."""
+        """The outputs on `held_out` for each point of the grid. Override it to share work."""
         return (self.fit(fitting, params).outputs(held_out) for params in self.grid)
 
     def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
-        """Fits one to what `validate` gave."""
+        """Fits a calibration to the outputs of `validate`."""
         return self.task.calibration(outputs, targets)
 
 
 MakeEstimator = Callable[[Examples], Estimator]
+
+
+class Wrapper(Estimator):
+    """An estimator that changes what another is fitted or validated on."""
+
+    def __init__(self, train: Examples, inner: Estimator) -> None:
+        super().__init__(train, inner.task)
+        self.inner, self.grid = inner, inner.grid
+
+    def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
+        return self.inner.calibration(outputs, targets)
 
 
 class LinearEstimator(Estimator):
@@ -73,4 +84,4 @@ class LinearEstimator(Estimator):
 
     @abstractmethod
     def prepare(self) -> None:
-        """Sets the grid, and works out what all fits share."""
+        """Sets the grid, and computes what all fits share."""

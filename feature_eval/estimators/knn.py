@@ -16,7 +16,7 @@ from feature_eval.estimators.estimator import Estimator, Params
 from simclr.data.image_set import in_batches
 from simclr.neighbours import nearest
 
-_QUERIES, _BANK_PIECE = 8192, 8192
+_CHUNK = 8192  # queries and training examples are compared in chunks of this many
 _VOTERS = 256  # images whose neighbours' targets are gathered at once
 
 
@@ -45,14 +45,11 @@ class Knn(Estimator):
         return torch.cat([self.task.vote(x, targets[at], self._temperature) for x, at in pieces])
 
     def _search(self, bank: Examples, queries: Examples) -> tuple[Tensor, Tensor]:
-        def pieces(examples: Examples, size: int) -> Iterator[Tensor]:
-            for chosen in in_batches(np.arange(len(examples)), size):
+        def chunks(examples: Examples) -> Iterator[Tensor]:
+            for chosen in in_batches(np.arange(len(examples)), _CHUNK):
                 yield examples.subset(chosen).load(self._device)
 
-        found = [
-            nearest(piece, pieces(bank, _BANK_PIECE), self._ks[-1])
-            for piece in pieces(queries, _QUERIES)
-        ]
+        found = [nearest(chunk, chunks(bank), self._ks[-1]) for chunk in chunks(queries)]
         similarities, places = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
         return similarities, places
 
@@ -61,7 +58,7 @@ class Knn(Estimator):
 class Neighbours:
     """A fitted kNN."""
 
-    vote: Callable[[Examples, int], Tensor]  # of some queries, for any k of the grid
+    vote: Callable[[Examples, int], Tensor]  # maps queries and any k of the grid to outputs
     k: int
     calibration: Calibration = Calibration()
 

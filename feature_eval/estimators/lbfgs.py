@@ -1,4 +1,4 @@
-"""Logistic or ridge regression by L-BFGS, along a path from strong decay to weak."""
+"""Logistic or ridge regression by L-BFGS, along a path from strong to weak weight decay."""
 
 from collections.abc import Iterator
 
@@ -15,12 +15,12 @@ from simclr.config.fields import if_auto
 
 _DECAYS = [10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6]
 _MOST_PASSES = 300
-_ROWS_FOR_AXES = 8192
+_ROWS_FOR_AXES = 8192  # the principal axes are estimated from a sample
 _KEPT_VALUES = 2**28  # standardised features up to this many stay in memory between passes
 
 
 class Lbfgs(LinearEstimator):
-    """The default probe. It searches along the principal axes, which takes far fewer passes."""
+    """The default solver. Preconditioning by the principal axes saves most of its passes."""
 
     def prepare(self) -> None:
         decays = sorted(if_auto(self.settings.weight_decays, _DECAYS), reverse=True)
@@ -38,7 +38,7 @@ class Lbfgs(LinearEstimator):
         return self.standard.to_head(linear)
 
     def validate(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
-        """Each decay starts from the solution of the one before."""
+        """Warm-starts each weight decay from the solution for the previous one."""
         linear, passes = self.start, _Passes(fitting, self.standard)
         for params in self.grid:
             linear = self._solve(passes, params["weight_decay"], linear)[0]
@@ -47,21 +47,21 @@ class Lbfgs(LinearEstimator):
 
     def _solve(self, passes: "_Passes", decay: float, start: Linear) -> tuple[Linear, list[float]]:
         curvature, most = self.task.curvature, if_auto(self.settings.epochs, _MOST_PASSES)
-        stretch = (curvature * self._variances + max(decay, 1e-7)).rsqrt()[:, None]
-        bias_stretch = curvature**-0.5
+        scale = (curvature * self._variances + max(decay, 1e-7)).rsqrt()[:, None]
+        bias_scale = curvature**-0.5
         point = torch.cat(
-            [_times(self._axes.T, start.weight) / stretch, start.bias[None] / bias_stretch]
+            [_times(self._axes.T, start.weight) / scale, start.bias[None] / bias_scale]
         )
         losses: list[float] = []
 
         def linear_at() -> Linear:
-            return Linear(_times(self._axes, point[:-1] * stretch), point[-1] * bias_stretch)
+            return Linear(_times(self._axes, point[:-1] * scale), point[-1] * bias_scale)
 
         def objective() -> float:
             linear = linear_at()
             loss, gradient = passes.loss_and_gradient(linear)
-            to_axes = _times(self._axes.T, gradient.weight.add(linear.weight, alpha=decay))
-            point.grad = torch.cat([to_axes * stretch, gradient.bias[None] * bias_stretch])
+            axes_grad = _times(self._axes.T, gradient.weight.add(linear.weight, alpha=decay))
+            point.grad = torch.cat([axes_grad * scale, gradient.bias[None] * bias_scale])
             losses.append(loss)
             return loss + decay / 2 * float(linear.weight.square().sum())
 
@@ -87,9 +87,8 @@ class _Passes:
 
     def __init__(self, examples: Examples, standard: Standardization) -> None:
         self._examples, self._standard = examples, standard
-        self._kept = (
-            list(self._chunks()) if len(examples) * examples.width <= _KEPT_VALUES else None
-        )
+        fits_in_memory = len(examples) * examples.width <= _KEPT_VALUES
+        self._kept = list(self._chunks()) if fits_in_memory else None
 
     def _chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         for chunk in self._examples.chunks(self._standard.device):
@@ -97,12 +96,12 @@ class _Passes:
 
     def loss_and_gradient(self, linear: Linear) -> tuple[float, Linear]:
         weight, losses = linear.weight.T.contiguous(), []
-        to_weight, to_bias = torch.zeros_like(weight), torch.zeros_like(linear.bias)
+        weight_grad, bias_grad = torch.zeros_like(weight), torch.zeros_like(linear.bias)
         for features, targets in self._kept or self._chunks():
             outputs = torch.addmm(linear.bias[:, None], weight, features.T)  # [C, n]
             loss, residuals = self._standard.task.loss_and_gradient(outputs, targets)
             losses.append(loss)
-            to_weight.addmm_(residuals, features)
-            to_bias += residuals.sum(dim=1)
+            weight_grad.addmm_(residuals, features)
+            bias_grad += residuals.sum(dim=1)
         count, total = len(self._examples), float(torch.stack(losses).cpu().double().sum())
-        return total / count, Linear(to_weight.T / count, to_bias / count)
+        return total / count, Linear(weight_grad.T / count, bias_grad / count)

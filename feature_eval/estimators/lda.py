@@ -15,12 +15,12 @@ from feature_eval.estimators.standardization import Linear, Standardization
 from simclr.config.fields import if_auto
 from simclr.io.errors import UserError
 
-_SHRINKAGES = [1.0, 0.3, 0.1, 0.03]  # of the mean squared length of the standardised features
-_MARGIN = 4.0  # by which a class's mean wins, before any calibration
+_SHRINKAGES = [1.0, 0.3, 0.1, 0.03]  # relative to the mean squared norm of the features
+_MARGIN = 4.0  # the logit by which a class wins at its own mean, before calibration
 
 
 class Lda(LinearEstimator):
-    """Gives each class a Gaussian, all of one covariance. Calibration adds how common each is."""
+    """Models each class as a Gaussian with a shared covariance. Calibration adds the priors."""
 
     def standardization(self, device: torch.device) -> Standardization:
         return Standardization(self.train, self.task, device, softness=1.0)
@@ -35,7 +35,7 @@ class Lda(LinearEstimator):
         return self.standard.to_head(next(self._solutions(examples, [params])))
 
     def validate(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
-        # All at once, so that no fold's scatter stays in memory while the next is worked out.
+        # All at once, so that only one fold's scatter matrix is in memory at a time.
         solutions = list(self._solutions(fitting, self.grid))
         return (self.standard.outputs(linear, held_out) for linear in solutions)
 
@@ -49,7 +49,7 @@ class Lda(LinearEstimator):
             self.standard.features(chunk) - means[self.standard.targets(chunk)]
             for chunk in examples.chunks(self.standard.device)
         )
-        if is_wide:  # Woodbury's identity then needs only the products of the rows
+        if is_wide:  # Woodbury's identity then needs only the Gram matrix
             rows = torch.cat(list(residuals))
             products, wanted = rows @ rows.T, rows @ means.T
         else:

@@ -1,4 +1,4 @@
-"""Model selection: one way to pick any estimator's settings, to calibrate it, and to fit it."""
+"""Model selection: selects an estimator's hyperparameters, then fits and calibrates it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,18 +24,18 @@ from feature_eval.estimators.estimator import (
     Params,
 )
 from feature_eval.estimators.knn import Knn
-from feature_eval.estimators.label_propagation import Graph, Spreading
+from feature_eval.estimators.label_propagation import Graph, LabelPropagation
 from feature_eval.estimators.lbfgs import Lbfgs
 from feature_eval.estimators.lda import Lda
 from feature_eval.estimators.sgd import Sgd
 
 _SOLVERS: dict[str, type[LinearEstimator]] = {"lbfgs": Lbfgs, "sgd": Sgd, "lda": Lda}
-_FEWEST_GPU_VALUES = 2**21  # on fewer features, a GPU would spend its time starting tiny kernels
+_FEWEST_GPU_VALUES = 2**21  # with fewer feature values, kernel launches make a GPU slower
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """A calibrated model, and how its settings were picked."""
+    """A calibrated model, and how its hyperparameters were selected."""
 
     model: Model
     params: Params
@@ -59,10 +59,8 @@ def choose_estimator(
     initial_head: Head | None = None,
 ) -> MakeEstimator:
     """The estimator that the settings ask for."""
-    task, rows = (
-        data.task,
-        np.union1d(data.train, data.unlabeled if settings.spreads else data.train),
-    )
+    task = data.task
+    rows = np.union1d(data.train, data.unlabeled) if settings.spreads else data.train
     if len(data.image_rows(rows)) * sum(features.widths) < _FEWEST_GPU_VALUES:
         device = torch.device("cpu")
     if isinstance(settings, KnnSettings):
@@ -82,14 +80,14 @@ def choose_estimator(
     if settings.spreads:
         graph = Graph(data.examples(features, rows), task, device)
         plain = partial(Lbfgs, task=task, settings=LinearSettings(), start=None, device=device)
-        return partial(Spreading, graph=graph, make=solver, make_plain=plain)
+        return partial(LabelPropagation, graph=graph, make=solver, make_plain=plain)
     return solver
 
 
 def select_and_fit(
     make_estimator: MakeEstimator, features: FeatureStore, data: EvalData, folds: Folds
 ) -> Fitted:
-    """Picks the settings and the calibration on held-out labels, then fits on them all."""
+    """Selects hyperparameters and a calibration on held-out labels, then fits on all labels."""
     train = data.examples(features, data.train)
     estimator, curves = make_estimator(train), Curves()
     params, calibration, outputs = estimator.grid[len(estimator.grid) // 2], Calibration(), None
@@ -114,7 +112,7 @@ def select_and_fit(
 def _select(
     estimator: Estimator, pairs: list[tuple[Examples, Examples]], curves: Curves
 ) -> tuple[Params, Calibration, Tensor]:
-    """Picks by the calibrated loss, which is steadier than accuracy and rarely ties."""
+    """Selects by the calibrated loss, which is less noisy than accuracy and rarely ties."""
     task, targets = estimator.task, np.concatenate([held_out.targets for _, held_out in pairs])
     by_params = zip(*(estimator.validate(*pair) for pair in pairs), strict=True)
     losses: list[float] = []

@@ -9,7 +9,7 @@ from feature_eval.core.examples import Examples
 from feature_eval.core.head import Head
 from feature_eval.core.tasks.task import Task
 
-_LEAST_SCALE = 1e-3  # of the typical one, so that a nearly constant feature is not blown up
+_LEAST_SCALE = 1e-3  # relative to the typical one, so a nearly constant feature is not amplified
 
 
 class Linear(NamedTuple):
@@ -24,12 +24,12 @@ def _deviations(variance: Tensor) -> Tensor:
 
 
 class Standardization:
-    """Takes examples to a mean of 0 and a deviation of 1, and a linear map there back to a Head."""
+    """Scales examples to zero mean and unit variance, and converts the fitted map to a Head."""
 
     def __init__(
         self, train: Examples, task: Task, device: torch.device, softness: float = 0.0
     ) -> None:
-        """`softness` times the mean variance is added to each, so that faint features stay so."""
+        """Adds `softness` times the mean variance to each variance, so weak features stay weak."""
         self.task, self.device, self._targets = task, device, task.target_scale(train.targets)
         # Moments about the first row, which keeps their sums well-conditioned in float32.
         origin = train.subset(slice(1)).load(device)[0]
@@ -72,12 +72,7 @@ class Standardization:
         if head is None:
             zeros = torch.zeros(len(self._mean), self.task.width, device=self.device)
             return Linear(zeros, zeros[0].clone())
-        bias = (
-            head.bias.double()
-            + head.weight.double() @ self._mean.cpu().double()
-            - self._targets.shift
-        )
-        weight = (
-            head.weight.T.to(self.device, torch.float32) * self._scale[:, None] / self._targets.unit
-        )
-        return Linear(weight, (bias / self._targets.unit).float().to(self.device))
+        bias = head.bias.double() + head.weight.double() @ self._mean.cpu().double()
+        bias = (bias - self._targets.shift) / self._targets.unit
+        weight = head.weight.T.to(self.device, torch.float32) * self._scale[:, None]
+        return Linear(weight / self._targets.unit, bias.float().to(self.device))

@@ -18,7 +18,7 @@ from simclr.neighbours import votes
 
 
 class Classification(Task):
-    """One class an image. A target is its position in `classes`, or -1. Outputs are logits."""
+    """A target is an index into `classes`, or -1 for no label. Outputs are logits."""
 
     name, constant_answer = "classification", "the commonest class"
     main_metric, main_metric_title = "top1", "accuracy"
@@ -34,7 +34,7 @@ class Classification(Task):
     def from_values(
         cls, values: np.ndarray, names: list[str], origin: str
     ) -> tuple[Self, np.ndarray]:
-        """If there are `names`, the values are positions among them."""
+        """If there are `names`, the values are indices into them."""
         values = one_each(values, origin)
         if values.dtype.kind == "U":
             names = in_class_order(set(values.tolist()) - {""})
@@ -90,9 +90,9 @@ class Classification(Task):
         logs = outputs.log_softmax(dim=-2)
         truth = targets.expand(*outputs.shape[:-2], 1, -1)
         loss = -logs.gather(-2, truth).sum(dim=(-2, -1))
-        # Clamped, since a CPU is slow on denormals.
-        chances = logs.clamp_(min=-40).exp_()
-        return loss, chances.scatter_add_(-2, truth, chances.new_full(truth.shape, -1))
+        # Clamped, since CPUs are slow on denormals.
+        probabilities = logs.clamp_(min=-40).exp_()
+        return loss, probabilities.scatter_add_(-2, truth, probabilities.new_full(truth.shape, -1))
 
     def vote(self, similarities: Tensor, targets: Tensor, temperature: float) -> Tensor:
         shares = votes(similarities, targets, self.width, temperature)
@@ -112,14 +112,12 @@ class Classification(Task):
         return {"top1": top1, "loss": float(self.loss(outputs, truth))}
 
     def metrics(self, outputs: Tensor, targets: np.ndarray) -> dict[str, Any]:
-        return self.selection_metrics(outputs, targets) | classification_metrics(
-            outputs, targets, self.classes
-        )
+        scores = self.selection_metrics(outputs, targets)
+        return scores | classification_metrics(outputs, targets, self.classes)
 
     def auroc(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
-        return mean_auroc(
-            outputs.double().log_softmax(1), targets[:, None] == np.arange(self.width)
-        )
+        is_true = targets[:, None] == np.arange(self.width)
+        return mean_auroc(outputs.double().log_softmax(1), is_true)
 
     def interval(self, scores: np.ndarray, groups: np.ndarray | None) -> list[float]:
         return accuracy_interval(scores, groups)
@@ -128,13 +126,9 @@ class Classification(Task):
         return np.asarray(100.0 * (outputs.argmax(dim=1).numpy() == targets))
 
     def mistakes(self, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, list[str]]:
-        chances, guesses = self.activate(outputs).max(dim=1)
-        captions = [
-            f"is {self.classes[truth]}\nsaid {self.classes[guess]} ({chance:.0%})"
-            for truth, guess, chance in zip(
-                targets, guesses.tolist(), chances.tolist(), strict=True
-            )
-        ]
+        probabilities, guesses = self.activate(outputs).max(dim=1)
+        rows = zip(self.cells(targets), self.cells(guesses.numpy()), probabilities, strict=True)
+        captions = [f"is {truth}\nsaid {guess} ({float(x):.0%})" for truth, guess, x in rows]
         return outputs.amax(dim=1) - outputs[range(len(targets)), targets], captions
 
     def activate(self, outputs: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 
 
 class PerSampleScores(NamedTuple):
-    """What each test image adds to a score, in each draw of the labels."""
+    """Each test image's contribution to a score, for each draw of the labels."""
 
     rows: np.ndarray
     values: np.ndarray  # [draws, rows]; their mean is the score
@@ -28,7 +28,7 @@ class Gap(NamedTuple):
 
 
 class _SampleSize(NamedTuple):
-    effective: float  # independent images that would say as much
+    effective: float  # the number of independent images that would give the same variance
     freedom: float  # the degrees of freedom of that estimate
 
 
@@ -55,7 +55,7 @@ def paired_gap(
     size = _SampleSize(images, max(1, images - 1))
     if ours.groups is not None:
         size = _in_groups(by_image, ours.groups[own], best)
-    # One more image is taken to differ in full, or a few that agree would look like certainty.
+    # Assume one more image on which the two differ fully, so that few images never give certainty.
     of_images = by_image.var() / size.effective + (best / size.effective) ** 2
     of_draws = gaps.mean(axis=1).var(ddof=1) / draws if draws > 1 else 0.0
     variance = of_images + of_draws
@@ -66,7 +66,7 @@ def paired_gap(
 
 
 def _in_groups(scores: np.ndarray, groups: np.ndarray, best: float) -> _SampleSize:
-    """The sample size by the jackknife: each group is left out in turn, and the mean moves."""
+    """The effective sample size of grouped images, by a leave-one-group-out jackknife."""
     _, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     if len(sizes) == 1:
         return _SampleSize(1, 1)
@@ -74,7 +74,7 @@ def _in_groups(scores: np.ndarray, groups: np.ndarray, best: float) -> _SampleSi
     moves = np.bincount(members, offsets) / (1 - sizes / images)
     between = np.square(moves).sum() * (1 - 1 / len(sizes))
     typical_size = np.square(sizes).sum() / images
-    # Until the scores show otherwise, the images of a group are taken to fare alike.
+    # The prior assumes that the images of a group are perfectly correlated.
     prior = best**2
     inflation = (between + prior * typical_size) / (np.square(offsets).sum() + prior)
     return _SampleSize(images / max(1, inflation), max(1, images / typical_size - 1))

@@ -1,4 +1,7 @@
-"""The metrics of classifiers, in percent: accuracy, F1, average precision and the like."""
+"""The metrics of classifiers, in percent: accuracy, F1, average precision and others.
+
+They equal scikit-learn's, which is imported only for AUROC because importing it is slow.
+"""
 
 from typing import Any
 
@@ -7,7 +10,7 @@ from torch import Tensor
 
 from feature_eval.core.tasks.calibration import calibration_error
 
-_MOST_IN_A_MATRIX = 1000
+_MAX_DENSE_CLASSES = 1000  # with more classes, the confusion matrix is stored sparsely
 
 
 def classification_metrics(
@@ -17,7 +20,7 @@ def classification_metrics(
     if count > 5:
         is_among = logits.topk(5).indices.numpy() == targets[:, None]
         scores["top5"] = 100 * float(is_among.any(axis=1).mean())
-    hits, said, support = (
+    hits, predicted, support = (
         np.bincount(each, minlength=count)
         for each in (targets[guesses == targets], guesses, targets)
     )
@@ -26,28 +29,30 @@ def classification_metrics(
         scores |= mean_auroc((logits[:, 1] - logits[:, 0])[:, None], targets[:, None] == 1)
     confidences = logits.softmax(dim=1).amax(dim=1).double().numpy()
     scores["calibration_error"] = calibration_error(confidences, guesses == targets)
-    by_class = _by_class(hits, said, support, classes)
+    by_class = _by_class(hits, predicted, support, classes)
     return scores | by_class | _confusion(targets * count + guesses, count)
 
 
 def multilabel_metrics(logits: Tensor, targets: np.ndarray, classes: list[str]) -> dict[str, Any]:
-    """F1 and the figures by class. A class is said where it is likelier than not."""
-    is_said, is_true = logits.float().numpy() > 0, targets == 1
-    hits, said, support = (each.sum(axis=0) for each in (is_said & is_true, is_said, is_true))
-    by_class = _by_class(hits, said, support, classes)
+    """F1 and the per-class metrics. A class is predicted if its probability is above 0.5."""
+    is_predicted, is_true = logits.float().numpy() > 0, targets == 1
+    hits, predicted, support = (
+        each.sum(axis=0) for each in (is_predicted & is_true, is_predicted, is_true)
+    )
+    by_class = _by_class(hits, predicted, support, classes)
     precisions = average_precisions(logits.float().numpy(), targets)
     for at, rates in enumerate(by_class["per_class"].values()):
         rates["average_precision"] = precisions.get(at)
-    chances = logits.double().sigmoid().numpy()
+    probabilities = logits.double().sigmoid().numpy()
     return {
         "f1": by_class["macro"]["f1"],
-        "micro_f1": 200 * float(hits.sum() / max(1, said.sum() + support.sum())),
-        "calibration_error": calibration_error(chances.ravel(), is_true.ravel()),
+        "micro_f1": 200 * float(hits.sum() / max(1, predicted.sum() + support.sum())),
+        "calibration_error": calibration_error(probabilities.ravel(), is_true.ravel()),
     } | by_class
 
 
 def mean_auroc(scores: Tensor, is_true: np.ndarray) -> dict[str, float]:
-    """The mean AUROC, from 0 to 1, of the columns that hold both a yes and a no, if any do."""
+    """The mean AUROC, from 0 to 1, of the columns that have both positives and negatives."""
     from sklearn.metrics import roc_auc_score
 
     columns = np.flatnonzero(is_true.any(axis=0) & ~is_true.all(axis=0))
@@ -56,12 +61,12 @@ def mean_auroc(scores: Tensor, is_true: np.ndarray) -> dict[str, float]:
 
 
 def _by_class(
-    hits: np.ndarray, said: np.ndarray, support: np.ndarray, classes: list[str]
+    hits: np.ndarray, predicted: np.ndarray, support: np.ndarray, classes: list[str]
 ) -> dict[str, Any]:
-    """Precision, recall and F1. The macro mean is over the classes that are ever true or said."""
-    wholes = {"precision": said, "recall": support, "f1": (said + support) / 2}
+    """Precision, recall and F1. The macro mean covers classes that occur or are predicted."""
+    wholes = {"precision": predicted, "recall": support, "f1": (predicted + support) / 2}
     rates = {name: 100 * hits / whole.clip(min=1) for name, whole in wholes.items()}
-    occurs = said + support > 0
+    occurs = predicted + support > 0
     return {
         "macro": {name: float(rate.sum() / max(1, occurs.sum())) for name, rate in rates.items()},
         "per_class": {
@@ -73,37 +78,37 @@ def _by_class(
 
 
 def _confusion(cells: np.ndarray, count: int) -> dict[str, list[list[int]]]:
-    if count <= _MOST_IN_A_MATRIX:
+    if count <= _MAX_DENSE_CLASSES:
         return {"confusion": np.bincount(cells, minlength=count**2).reshape(count, count).tolist()}
     filled, images = np.unique(cells, return_counts=True)
     return {"confusion_cells": np.column_stack([*np.divmod(filled, count), images]).tolist()}
 
 
 class _Ranking:
-    """One class's images. Those with equal scores share a place, as in scikit-learn."""
+    """The images ranked by one class's score. Ties share a rank, as in scikit-learn."""
 
     def __init__(self, scores: np.ndarray, truth: np.ndarray) -> None:
-        self.places = np.unique(-scores, return_inverse=True)[1]
+        self.ranks = np.unique(-scores, return_inverse=True)[1]
         self.is_positive = truth == 1
-        self.positives = np.bincount(self.places, self.is_positive)  # at each place
-        self.hits, self.seen = self.positives.cumsum(), np.bincount(self.places).cumsum()
+        self.positives = np.bincount(self.ranks, self.is_positive)  # at each rank
+        self.hits, self.seen = self.positives.cumsum(), np.bincount(self.ranks).cumsum()
         self.terms = self.positives * self.hits / self.seen
 
     def precision(self) -> float:
         return 100 * float(self.terms.sum() / self.hits[-1])
 
     def precision_without_each(self) -> np.ndarray:
-        """Leaves each image out. The places before it keep their terms, and the others move up."""
+        """The average precision with each image left out in turn, computed in one pass."""
         count, seen = self.hits[-1], (self.seen - 1).clip(min=1)
         before = self.terms.cumsum() - self.terms
         lost_negative, lost_positive = (
             before + (self.positives * hits / seen)[::-1].cumsum()[::-1]
             for hits in (self.hits, self.hits - 1)
         )
-        # Without its only positive a class has no precision, so that image moves nothing.
+        # Average precision is undefined without the only positive, so it is left unchanged.
         others = (lost_positive - (self.hits - 1) / seen) / (count - 1) if count > 1 else None
-        if_positive = self.terms.sum() if others is None else others[self.places]
-        return 100 * np.where(self.is_positive, if_positive, lost_negative[self.places] / count)
+        if_positive = self.terms.sum() if others is None else others[self.ranks]
+        return 100 * np.where(self.is_positive, if_positive, lost_negative[self.ranks] / count)
 
 
 def average_precisions(scores: np.ndarray, targets: np.ndarray) -> dict[int, float]:
@@ -116,7 +121,7 @@ def mean_average_precision(scores: np.ndarray, targets: np.ndarray) -> float:
 
 
 def per_sample_precision(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The jackknife's pseudo-values, moved so that their mean is the mean average precision."""
+    """Jackknife pseudo-values, shifted so that their mean is the mean average precision."""
     columns, without = _present(targets), np.zeros(len(targets))
     for at in columns:
         without += _Ranking(scores[:, at], targets[:, at]).precision_without_each() / len(columns)

@@ -25,7 +25,7 @@ from simclr.manifest import Manifest
 
 
 class Multilabel(Task):
-    """Any number of classes an image. Outputs are logits.
+    """Any number of classes for each image. Outputs are logits.
 
     A target is a row with a 1 or a 0 for each class, or of -1 for an image without a label.
     """
@@ -86,7 +86,9 @@ class Multilabel(Task):
 
     def convert_targets(self, targets: np.ndarray, theirs: Self) -> np.ndarray:
         positions = {name: position for position, name in enumerate(theirs.classes)}
-        padded = np.pad(targets, ((0, 0), (0, 1)))  # with a no for the classes that they lack
+        padded = np.pad(
+            targets, ((0, 0), (0, 1))
+        )  # a column of zeros for the classes that they lack
         ours = padded[:, [positions.get(name, -1) for name in self.classes]]
         ours[~theirs.is_labelled(targets)] = -1
         return ours
@@ -103,7 +105,7 @@ class Multilabel(Task):
 
     def loss_and_gradient(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         loss = (F.softplus(outputs) - outputs * targets.T).sum(dim=(-2, -1))
-        # Clamped, since a CPU is slow on denormals.
+        # Clamped, since CPUs are slow on denormals.
         return loss, outputs.clamp(min=-40).sigmoid_().sub_(targets.T)
 
     def vote(self, similarities: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -127,9 +129,8 @@ class Multilabel(Task):
         return {"map": mean_average_precision(outputs.float().numpy(), targets), "loss": loss}
 
     def metrics(self, outputs: Tensor, targets: np.ndarray) -> dict[str, Any]:
-        return self.selection_metrics(outputs, targets) | multilabel_metrics(
-            outputs, targets, self.classes
-        )
+        scores = self.selection_metrics(outputs, targets)
+        return scores | multilabel_metrics(outputs, targets, self.classes)
 
     def auroc(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
         return mean_auroc(outputs, targets == 1)
@@ -148,7 +149,7 @@ class Multilabel(Task):
         return outputs.sigmoid()
 
     def confidence(self, outputs: Tensor) -> Tensor:
-        """That of the whole set, as if the classes were independent."""
+        """The probability of the whole predicted set, treating the classes as independent."""
         return self.activate(outputs.abs()).prod(dim=1)
 
     def agree(self, outputs: Tensor, reference: Tensor) -> Tensor:

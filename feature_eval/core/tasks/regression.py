@@ -14,7 +14,7 @@ from simclr.manifest import Manifest
 
 
 class Regression(Task):
-    """One number an image. A target is a value, or NaN for none. Outputs are values [N, 1]."""
+    """A target is a number, or NaN for no label. Outputs are values [N, 1]."""
 
     name, constant_answer, column = "regression", "the mean", "target"
     main_metric, main_metric_title = "r2", "R²"
@@ -27,7 +27,7 @@ class Regression(Task):
 
     @staticmethod
     def read_labels(manifest: Manifest) -> Manifest:
-        """Whole numbers are read as classes, until the task says that they are values."""
+        """Converts labels that were read as classes, such as whole numbers, to targets."""
         if manifest.targets is None and manifest.labels:
             try:
                 targets = np.array([label or "nan" for label in manifest.labels], np.float64)
@@ -117,7 +117,7 @@ class Regression(Task):
         return outputs
 
     def agree(self, outputs: Tensor, reference: Tensor) -> Tensor:
-        """To within a quarter of the reference's deviation."""
+        """Whether they differ by at most a quarter of the reference's standard deviation."""
         return (outputs - reference).abs()[:, 0] <= reference.std(correction=0) / 4
 
     def average(self, outputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Task: what a kind of label decides. That is its targets, loss, metrics and output columns."""
+"""Task: the targets, loss, metrics and output columns of one kind of label."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -13,11 +13,11 @@ from simclr.data.image_set import ImageSet
 from simclr.io.errors import UserError
 from simclr.manifest import Manifest
 
-Columns = dict[str, list[Any]]  # of a table, by name
+Columns = dict[str, list[Any]]  # a table's columns, by name
 
 
 class TargetScale(NamedTuple):
-    """A network learns (target - shift) / unit, so that rates need not suit the targets."""
+    """A network learns (target - shift) / unit, so one learning rate suits any target scale."""
 
     shift: float = 0.0
     unit: float = 1.0
@@ -35,48 +35,48 @@ class Task(ABC):
 
     classes: list[str] = field(default_factory=list)
 
-    name: ClassVar[str]  # as the setting `task` has it
+    name: ClassVar[str]  # the value of the setting `task`
     main_metric: ClassVar[str]  # a key of `metrics`
     main_metric_title: ClassVar[str]
-    constant_answer: ClassVar[str]  # the best one that ignores the image
-    column: ClassVar[str] = "label"  # of a list
+    constant_answer: ClassVar[str]  # describes the best constant prediction
+    column: ClassVar[str] = "label"  # the name of the label column in a CSV file
     best_score: ClassVar[float] = 100
     worst_score: ClassVar[float] = 0
     score_format: ClassVar[str] = "{:.1f}%"
     gap_format: ClassVar[str] = "{:+.1f} points"
     output_dtype: ClassVar[torch.dtype] = torch.float32
-    tolerance: ClassVar[float] = 1e-5  # the change in the loss at which a linear fit ends
+    tolerance: ClassVar[float] = 1e-5  # the change in the loss at which L-BFGS stops
 
     # Reading targets
 
     @staticmethod
     def read_labels(manifest: Manifest) -> Manifest:
-        """The manifest, with its labels read as this task reads them."""
+        """Converts the manifest's labels to the form that this task needs."""
         return manifest
 
     @classmethod
     @abstractmethod
     def from_images(cls, images: ImageSet) -> tuple[Self, np.ndarray]:
-        """The task, and each image's target."""
+        """Returns the task and each image's target."""
 
     @classmethod
     @abstractmethod
     def from_values(
         cls, values: np.ndarray, names: list[str], origin: str
     ) -> tuple[Self, np.ndarray]:
-        """The same from a feature file's numbers or text. Any `names` are those of the classes."""
+        """Like `from_images`, for the targets of a feature file. `names` are its class names."""
 
     @classmethod
     @abstractmethod
     def from_tensors(cls, values: np.ndarray, names: list[str]) -> tuple[Self, np.ndarray]:
-        """The same for a custom model, whose outputs the values refer to as they are."""
+        """Like `from_values`, but keeps the class numbers, which index a user's model's outputs."""
 
     @abstractmethod
     def is_labelled(self, targets: np.ndarray) -> np.ndarray: ...
 
     @abstractmethod
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """Whole numbers, each of which a sample should hold in proportion."""
+        """An integer for each target, by which samples and folds are stratified."""
 
     @abstractmethod
     def cells(self, targets: np.ndarray) -> list[Any]:
@@ -86,7 +86,7 @@ class Task(ABC):
         return []
 
     def convert_targets(self, targets: np.ndarray, theirs: Self) -> np.ndarray:
-        """Targets that were numbered by other classes, numbered by these."""
+        """Renumbers targets from the classes of `theirs` to those of this task."""
         return targets
 
     # Fitting
@@ -98,7 +98,7 @@ class Task(ABC):
 
     @property
     def curvature(self) -> float:
-        """The loss's second derivative in each output, roughly."""
+        """The approximate second derivative of the loss, which preconditions L-BFGS."""
         return 1.0
 
     def target_scale(self, targets: np.ndarray) -> TargetScale:
@@ -115,18 +115,18 @@ class Task(ABC):
 
     @abstractmethod
     def loss_and_gradient(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """For outputs [..., width, N]: the loss summed over N, and its gradient in them."""
+        """For outputs [..., width, N]: the loss summed over N, and its gradient."""
 
     @abstractmethod
     def vote(self, similarities: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """Outputs, from the similarities and the targets of neighbours [N, k]."""
+        """The kNN outputs, given the similarities and the targets of the neighbours [N, k]."""
 
     def guess(self, targets: Tensor) -> Tensor:
-        """The outputs [1, width] that these targets suggest without a look at the image."""
+        """The best constant output [1, width] for these targets."""
         return self.vote(torch.zeros(1, len(targets)), targets[None], 1.0)
 
     def calibration(self, outputs: Tensor, targets: np.ndarray) -> Calibration:
-        """Fits one to the outputs on held-out images."""
+        """Fits a calibration to the outputs on held-out images."""
         return Calibration()
 
     # Scoring
@@ -135,11 +135,11 @@ class Task(ABC):
     def batch_metrics(
         self, outputs: Tensor, targets: Tensor, scale: TargetScale
     ) -> dict[str, Tensor]:
-        """What to log about a training batch. It stays on the device."""
+        """The metrics to log for a training batch, as tensors on its device."""
 
     @abstractmethod
     def selection_metrics(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
-        """The `loss`, and the main metric if that says more. It is cheaper than `metrics`."""
+        """The `loss`, and for classes the main metric. This is cheaper than `metrics`."""
 
     @abstractmethod
     def metrics(self, outputs: Tensor, targets: np.ndarray) -> dict[str, Any]:
@@ -147,10 +147,10 @@ class Task(ABC):
 
     @abstractmethod
     def per_sample_scores(self, outputs: Tensor, targets: np.ndarray) -> np.ndarray:
-        """A number for each image. Their mean is the main metric, and is as uncertain as that."""
+        """A score for each image. Their mean is the main metric, and their spread its error."""
 
     def auroc(self, outputs: Tensor, targets: np.ndarray) -> dict[str, float]:
-        """The AUROC of each class against the rest, which `metrics` has only for two classes."""
+        """The mean one-vs-rest AUROC. `metrics` includes it only for two classes."""
         return {}
 
     def interval(self, scores: np.ndarray, groups: np.ndarray | None) -> list[float] | None:
@@ -159,7 +159,7 @@ class Task(ABC):
 
     @abstractmethod
     def mistakes(self, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, list[str]]:
-        """How wrong each output is, 0 if it is right, and a caption that says so."""
+        """The size of each output's error (0 if it is right), and a caption for its image."""
 
     # Predicting
 
@@ -181,16 +181,14 @@ class Task(ABC):
 
     @abstractmethod
     def columns(self, outputs: Tensor, top_k: int, all_scores: bool) -> Columns:
-        """What `predict` says of each output."""
+        """The columns that `predict` writes for these outputs."""
 
     def _score_columns(self, probabilities: np.ndarray) -> Columns:
-        return dict(
-            zip((f"score_{x}" for x in self.classes), probabilities.T.tolist(), strict=True)
-        )
+        return {f"score_{x}": probabilities[:, at].tolist() for at, x in enumerate(self.classes)}
 
 
 def one_each(values: np.ndarray, origin: str) -> np.ndarray:
-    """The values as [N], for a task with one target an image."""
+    """Flattens the values to [N], and refuses more than one target for each image."""
     if values.size != len(values):
         raise UserError(
             f"{origin} has {values.size // len(values)} targets for each image. Give one, or set "
