@@ -1,8 +1,13 @@
-"""Pretrain with the settings in config.yaml. `python run.py --help` lists the options."""
+"""Pretrain with the settings in config.yaml. `python run.py --help` lists the options.
+
+The method is in simclr/method.py, its views in simclr/augment/views.py, its network in
+simclr/model.py, its loss in simclr/loss.py, and the loop in simclr/training/loop.py.
+"""
 
 import sys
+from pathlib import Path
 
-from simclr.training.api import main
+from simclr.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(script=__file__))
+    sys.exit(main(default_config=Path(__file__).with_name("config.yaml")))

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.measuring import scratch, show, timed
 from benchmarks.samples import write_photos
-from simclr.augment.views import ViewMaker
+from simclr.augment.views import PairedViews
 from simclr.config.dataset import DatasetSettings
 from simclr.config.schema import ResolvedAugment
 from simclr.data.auto_preprocessing import open_for_training
@@ -34,10 +34,12 @@ def our_rates(folder: Path, cache: bool) -> tuple[float, float, float]:
         lambda: open_for_training(open_manifest(settings), settings, SIDE, None)
     )
     augment = ResolvedAugment(view_scale=1, crop_scale=(0.08, 1), blur_probability=0.5)
-    views = ViewMaker(augment, 1, images.preprocessing)
+    views = PairedViews.from_settings(augment, 1, images.preprocessing)
     batches = in_batches(np.random.default_rng(0).permutation(COUNT), BATCH)
     handing = timed(lambda: sum(1 for _ in images.batches(batches)))[0]
-    viewing = timed(lambda: [views(p, r.tolist()).shape for r, p in images.batches(batches)])[0]
+    viewing = timed(lambda: [views.make(p, r.tolist()).shape for r, p in images.batches(batches)])[
+        0
+    ]
     return COUNT / opening, COUNT / handing, COUNT / viewing
 
 

@@ -25,14 +25,14 @@ def start_up(folder: Path) -> float:
 
 
 def memory_by_epoch(folder: Path) -> list[float]:
-    peaks, train = [0.0] * 2, Run._train
+    peaks, train = [0.0] * 2, Run._take_step
 
-    def watched(run: Run[Any], *arguments: Any) -> dict[str, float]:
+    def watched(run: Run, *arguments: Any) -> dict[str, float]:
         epoch = int(len(peaks) * run.clock.progress)
         peaks[epoch] = max(peaks[epoch], memory("RssAnon"))
         return train(run, *arguments)
 
-    with patch.object(Run, "_train", watched), redirect_stdout(sys.stderr):
+    with patch.object(Run, "_take_step", watched), redirect_stdout(sys.stderr):
         simclr.pretrain(LIGHT, data=folder, out=folder.parent / "run", epochs=len(peaks))
     return peaks
 

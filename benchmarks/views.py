@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.measuring import median_seconds, show
 from benchmarks.samples import photo
-from simclr.augment.views import ViewMaker
+from simclr.augment.views import PairedViews
 from simclr.config.schema import ResolvedAugment
 from simclr.io.processes import reusing_freed_memory
 from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Pixels, Preprocessing
@@ -24,11 +24,13 @@ def compare(side: int, blur: float) -> list[str]:
     settings = ResolvedAugment(
         view_scale=1, crop_scale=(0.08, 1), grey_probability=0.2, blur_probability=blur
     )
-    views = ViewMaker(settings, 1, Preprocessing((side, side, 3), IMAGENET_MEAN, IMAGENET_STD))
+    views = PairedViews.from_settings(
+        settings, 1, Preprocessing((side, side, 3), IMAGENET_MEAN, IMAGENET_STD)
+    )
     bounds = torch.tensor([[0.0, 255.0]] * BATCH)
     pixels = Pixels(torch.from_numpy(np.array(pictures)), bounds, np.full((BATCH, 2), side))
     steps = iter(range(10**6))
-    ours = 2 * BATCH / median_seconds(lambda: views(pixels, (next(steps),)))
+    ours = 2 * BATCH / median_seconds(lambda: views.make(pixels, (next(steps),)))
     theirs = 2 * BATCH / median_seconds(lambda: [transform(picture) for picture in pictures])
     return [f"{side} px", f"{blur:g}", f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}"]
 

@@ -1,22 +1,50 @@
-"""SimCLR pretraining. The names in `__all__` are the public API; all else is private."""
+"""SimCLR pretraining. The names in `__all__` are the public API.
+
+To read the method, open method.py, then augment/views.py, model.py, loss.py and training/loop.py.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from simclr.version import __version__ as __version__
+
 if TYPE_CHECKING:
+    from simclr.augment.views import PairedViews
+    from simclr.engine.method import Method
     from simclr.loss import NTXentLoss
+    from simclr.method import SimCLR
     from simclr.model import ResNetSimCLR
+    from simclr.models.encoder import Encoder
     from simclr.models.loading import load_encoder
-    from simclr.training.api import pretrain
+    from simclr.optim import LARS, Muon, WarmupCosine
+    from simclr.training.loop import pretrain
 
-__version__ = "0.1.0"
-__all__ = ["NTXentLoss", "ResNetSimCLR", "load_encoder", "pretrain"]
+__all__ = [
+    "pretrain",
+    "load_encoder",
+    "Encoder",
+    "PairedViews",
+    "ResNetSimCLR",
+    "NTXentLoss",
+    "LARS",
+    "Muon",
+    "WarmupCosine",
+    "Method",
+    "SimCLR",
+]
 
-_HOMES = {
-    "NTXentLoss": "simclr.loss",
-    "ResNetSimCLR": "simclr.model",
+_MODULES = {
+    "pretrain": "simclr.training.loop",
     "load_encoder": "simclr.models.loading",
-    "pretrain": "simclr.training.api",
+    "Encoder": "simclr.models.encoder",
+    "PairedViews": "simclr.augment.views",
+    "ResNetSimCLR": "simclr.model",
+    "NTXentLoss": "simclr.loss",
+    "LARS": "simclr.optim",
+    "Muon": "simclr.optim",
+    "WarmupCosine": "simclr.optim",
+    "Method": "simclr.engine.method",
+    "SimCLR": "simclr.method",
 }
 
 
@@ -26,6 +54,6 @@ def __dir__() -> list[str]:
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that --help does not wait for torch.
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'simclr' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)

@@ -11,15 +11,33 @@ from simclr.models.backbones import build_backbone
 from simclr.models.inspection import count_features
 from simclr.models.small_resnet import DEFAULT_WIDTH, LAST_FEATURES, SmallResNet
 
-_WIDEST_AUTO_HEAD = 512
+_MAX_AUTO_HEAD_WIDTH = 512
 
 
 class ResNetSimCLR(nn.Module):
-    """A backbone and a projection head, which give (representation, projection).
+    """A backbone and a projection head. Calling it gives `(features, projections)`.
 
     The options mean what the `model.*` settings do.
-    `base_model` may be a module that maps [N, C, H, W] to [N, D]. Without `image_size`, the head
-    then takes its size from the first batch.
+
+    Args:
+        base_model: `resnet_small`, the name of a torchvision or timm backbone, or a module of your
+            own that maps images `[N, C, H, W]` to features `[N, D]`.
+        out_dim: The size of a projection.
+        stem: `imagenet` is the stock stem, and `small` keeps the resolution of small images.
+        norm: `batch`, `group` or `instance`.
+        bands: The number of input channels.
+        width: The channels in the first layer of `resnet_small`.
+        extra_layers: The residual layers that are added to `resnet_small`.
+        image_size: The input's height and width. Without it, the head of your own backbone takes
+            its size from the first batch.
+        head_layers: The linear layers in the projection head.
+        head_width: The size of the head's hidden layers, or `features` for that of the features.
+        head_norm: Whether the head has BatchNorm.
+        readout: How `resnet_small` pools its layers into features.
+
+    Example:
+        >>> model = simclr.ResNetSimCLR("resnet18", out_dim=128)
+        >>> features, projections = model(torch.randn(8, 3, 32, 32))
     """
 
     def __init__(
@@ -40,9 +58,9 @@ class ResNetSimCLR(nn.Module):
     ) -> None:
         super().__init__()
         if isinstance(base_model, nn.Module):
-            self._architecture, self.backbone = Architecture(CUSTOM, bands, norm=norm), base_model
+            self.architecture, self.backbone = Architecture(CUSTOM, bands, norm=norm), base_model
             features = (
-                count_features(base_model, self._architecture, image_size) if image_size else 0
+                count_features(base_model, self.architecture, image_size) if image_size else 0
             )
         else:
             if isinstance(base_model, str):
@@ -51,39 +69,46 @@ class ResNetSimCLR(nn.Module):
                 base_model = Architecture(
                     base_model, *shape, readout=readout, extra_layers=extra_layers
                 )
-            self._architecture = base_model
+            self.architecture = base_model
             self.backbone, features = build_backbone(base_model)
             features = LAST_FEATURES if base_model.base_model == SMALL else features
         if head_width == "features" and not features:
             raise UserError("head_width='features' needs their number. Give image_size too.")
-        widest = features or _WIDEST_AUTO_HEAD
-        named_widths = {"auto": min(widest, _WIDEST_AUTO_HEAD), "features": widest}
+        widest = features or _MAX_AUTO_HEAD_WIDTH
+        named_widths = {"auto": min(widest, _MAX_AUTO_HEAD_WIDTH), "features": widest}
         hidden = named_widths[head_width] if isinstance(head_width, str) else head_width
-        self._head_shape = HeadShape(out_dim, head_layers, hidden, head_norm and norm == "batch")
-        self.head = _projection_head(features, self._head_shape)
-        self._frozen: list[str] = []  # by name, since BatchNorm is replaced for several GPUs
+        self.head_shape = HeadShape(out_dim, head_layers, hidden, head_norm and norm == "batch")
+        self.head = _projection_head(features, self.head_shape)
+        self.frozen_modules: list[str] = []  # names, since SyncBatchNorm replaces some modules
+
+    @property
+    def _architecture(self) -> Architecture:  # SHIM
+        return self.architecture
 
     def train(self, mode: bool = True) -> Self:
         """Sets the mode. Frozen parts stay in eval mode, so they keep their statistics."""
         super().train(mode)
-        for name in self._frozen:
+        for name in self.frozen_modules:
             self.backbone.get_submodule(name).training = False
         return self
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        representation = self.backbone(images)  # [N, D]
-        small = self._small_backbone()
-        last = small.last_features_in(representation) if small else representation
-        return representation, self.head(last)
+        """Gives the features `[N, D]` and the projections `[N, out_dim]` of images."""
+        features = self.backbone(images)
+        if isinstance(self.backbone, SmallResNet) and not self.architecture.is_custom:
+            return features, self.head(self.backbone.last_features_in(features))
+        return features, self.head(features)
 
-    def _for_head(self, images: Tensor) -> Tensor:
-        """The part of the representation that the head takes, without the work on the rest."""
-        small = self._small_backbone()
-        return small.last_features(images) if small else self.backbone(images)
+    def features(self, images: Tensor) -> Tensor:
+        """Gives the features `[N, D]` that the head takes: for `resnet_small`, its last layer's."""
+        if isinstance(self.backbone, SmallResNet) and not self.architecture.is_custom:
+            return self.backbone.last_features(images)
+        return self.backbone(images)
 
-    def _small_backbone(self) -> SmallResNet | None:
-        is_ours = self._architecture.base_model == SMALL
-        return self.backbone if is_ours and isinstance(self.backbone, SmallResNet) else None
+    def project(self, images: Tensor) -> Tensor:
+        """Gives the projections `[N, P]` of images, or `[N, V, P]` of views `[N, V, C, H, W]`."""
+        projections = self.head(self.features(images.flatten(0, -4)))
+        return projections.unflatten(0, images.shape[:2]) if images.ndim == 5 else projections
 
 
 def _projection_head(features: int, shape: HeadShape) -> nn.Sequential:

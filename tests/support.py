@@ -91,7 +91,7 @@ def class_names(images):
 
 def call(name, *arguments):
     """Runs a command in this process, and gives its exit status."""
-    module = import_module("simclr.training.api" if name == "simclr" else name)
+    module = import_module("simclr.cli" if name == "simclr" else name)
     return (getattr(module, "main", None) or module._main)(list(map(str, arguments)))
 
 

@@ -1,5 +1,6 @@
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,13 +9,46 @@ from hypothesis import strategies as st
 from torch import nn
 
 from simclr.config.schema import TrainingSettings
-from simclr.engine.optimizers import build_optimizer, orthogonalise
-from simclr.engine.schedule import Schedule
+from simclr.engine.clock import Clock, Schedule
+from simclr.engine.optimizers import build_optimizer
+from simclr.optim import LARS, Muon, WarmupCosine, orthogonalise
+
+
+def unit_sgd():
+    return torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1)
+
+
+def run_clock(schedule, durations=(0,)):
+    """The learning rate of each step of a run."""
+    clock, found, seconds = Clock(schedule, optimizer := unit_sgd()), [], 0
+    while clock.progress < 1:
+        clock.tick(seconds)
+        found.append(optimizer.param_groups[0]["lr"])
+        seconds += durations[len(found) % len(durations)]
+    return found
 
 
 def factors(steps, warmup):
-    schedule = Schedule.of(TrainingSettings(epochs=steps, warmup_epochs=warmup), steps_per_epoch=1)
-    return [schedule.factor(step, schedule.progress(step, 0)) for step in range(1, steps + 1)]
+    return run_clock(Schedule.of(TrainingSettings(epochs=steps, warmup_epochs=warmup), 1))
+
+
+@given(st.integers(2, 100), st.integers(0, 99), st.integers(0, 99))
+def test_the_scheduler_alone_gives_a_runs_rates_through_a_resume(steps, warmup, stop):
+    warmup, found = warmup % steps, []
+    scheduler = WarmupCosine(optimizer := unit_sgd(), warmup, steps)
+    for step in range(steps):
+        if step == stop:
+            states = optimizer.state_dict(), scheduler.state_dict()
+            scheduler = WarmupCosine(optimizer := unit_sgd(), warmup, steps)
+            optimizer.load_state_dict(states[0]), scheduler.load_state_dict(states[1])
+        found.append(optimizer.param_groups[0]["lr"])
+        optimizer.step(), scheduler.step()
+    assert found == factors(steps, warmup) and scheduler.get_last_lr() == [0]
+
+
+def test_a_warm_up_that_outlasts_the_run_is_refused():
+    with pytest.raises(ValueError, match="warmup_steps is 11"):
+        WarmupCosine(unit_sgd(), 11, 10)
 
 
 @given(st.integers(2, 300), st.integers(0, 400))
@@ -40,11 +74,7 @@ def test_a_single_step_trains():
 @given(st.lists(st.floats(0.01, 2), min_size=10, max_size=50), st.sampled_from(["auto", 1, 1000]))
 def test_a_time_budget_completes_the_schedule(durations, warmup):
     schedule = Schedule.of(TrainingSettings(epochs=None, max_minutes=0.5, warmup_epochs=warmup), 3)
-    found, seconds, progress = [], 0, 0
-    while progress < 1:
-        progress = schedule.progress(len(found) + 1, seconds)
-        found.append(schedule.factor(len(found) + 1, progress))
-        seconds += durations[len(found) % len(durations)]
+    found = run_clock(schedule, durations)
     peak = found.index(1)
     assert found[:peak] == sorted(found[:peak]) and found[peak:] == sorted(found[peak:])[::-1]
     assert found[-1] == pytest.approx(0, abs=1e-12)
@@ -111,6 +141,29 @@ def test_lars_follows_its_formula():
     model, twin = network(), network()
     found, expected = train(model, ours(model, optimizer="lars")), train(twin, Naive(twin))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", [LARS, Muon])
+@pytest.mark.parametrize("parameters", [nn.Module.parameters, nn.Module.named_parameters])
+def test_an_optimizer_alone_takes_the_steps_of_a_run(kind, parameters):
+    model, twin = network(), network()
+    expected = train(twin, ours(twin, optimizer=kind.__name__.lower()))
+    found = train(model, kind(parameters(model), lr=0.02, weight_decay=0.1))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert all(weight.grad is not None for weight in found)
+
+
+@pytest.mark.parametrize("make", [LARS, Muon, partial(Muon, fused=True)])
+def test_an_optimizer_alone_works_under_a_grad_scaler(make):
+    model, twin, scaler = network(), network(), torch.amp.GradScaler("cpu")
+    inputs, optimizer = (
+        torch.linspace(-1, 1, 12).view(2, 6),
+        make(model.parameters(), 0.02, 0.9, 0.1),
+    )
+    scaler.scale(model(inputs).square().sum()).backward()
+    scaler.step(optimizer)
+    make(twin.parameters(), 0.02, 0.9, 0.1).step(lambda: twin(inputs).square().sum().backward())
+    torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
 
 
 def test_muon_agrees_with_torchs():

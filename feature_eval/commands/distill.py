@@ -20,7 +20,7 @@ from simclr.engine import planning
 from simclr.engine.devices import choose_frozen_precision
 from simclr.engine.distributed import World
 from simclr.engine.launch import launch
-from simclr.engine.recorder import Request, locked_run_dir
+from simclr.engine.resume import Request, locked_run_dir
 from simclr.engine.run import Run
 from simclr.io.console import say, table
 from simclr.io.errors import UserError
@@ -70,12 +70,11 @@ def _run(
         )
         say(plan.describe(given, world))
         with Run(plan.training(world), run_dir, world) as run:
-            for _ in run.steps():
-                pass
+            run.train()
             return _finish(run, plan, out, started, world)
 
 
-def _finish(run: Run[Any], plan: Plan, out: Path, started: float, world: World) -> dict[str, Any]:
+def _finish(run: Run, plan: Plan, out: Path, started: float, world: World) -> dict[str, Any]:
     """Calibrates the student, scores it beside its teacher, and saves and prints."""
     (teacher, inputs, data, folds, _), raw = plan.distill_data, plan.student()
     exact, uncached = (

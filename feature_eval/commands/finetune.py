@@ -14,7 +14,7 @@ from feature_eval.train.finetune.plan import CustomParts, fingerprint_of, make_p
 from simclr.data.splits import RecordedSplits
 from simclr.engine.distributed import World
 from simclr.engine.launch import launch
-from simclr.engine.recorder import LockedRunDir, Request, locked_run_dir
+from simclr.engine.resume import LockedRunDir, Request, locked_run_dir
 from simclr.engine.run import Run
 from simclr.io.console import say
 from simclr.io.errors import UserError

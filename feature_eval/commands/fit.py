@@ -49,7 +49,7 @@ from simclr.io.console import say, table
 from simclr.io.errors import StoppedError, UserError
 from simclr.io.files import read_text, unused_path
 from simclr.io.run_folder import MODEL, RUNS, RunFolder
-from simclr.training.data import largest_side_for
+from simclr.training.auto import max_input_side
 
 _FILES = (
     *(RESULTS, MODEL, REPORT, SUSPECTS, "splits.json", "confusion.png"),
@@ -98,7 +98,7 @@ def _open(
         given = open_given(call, settings, earlier)
         source = choose_source(call, settings.dataset, given)
         source = replace(source, recorded_splits=earlier.recorded_splits) if earlier else source
-        labels, side = labels_for(settings.task, source.settings), largest_side_for(world.device)
+        labels, side = labels_for(settings.task, source.settings), max_input_side(world.device)
         inputs = open_inputs_to_train(given, source, labels, world.device, side)
         data = EvalData.open(inputs, TASKS[settings.task])
         (data,) = (data.without_fitted(earlier.weights.history) if earlier else data).draws(

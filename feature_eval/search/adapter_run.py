@@ -19,7 +19,7 @@ from simclr.data.history import History
 from simclr.data.image_set import in_batches
 from simclr.engine import planning
 from simclr.engine.batches import Batches, Sampler
-from simclr.engine.recorder import Request, locked_run_dir
+from simclr.engine.resume import Request, locked_run_dir
 from simclr.engine.run import Run
 from simclr.io.run_folder import ENCODER, RunFolder
 from simclr.io.tensor_files import FORMAT, save_tensors
@@ -107,23 +107,20 @@ def train_adapters(
     shares = [labels_share / len(data.train), (1 - labels_share) / max(1, len(guessed))]
     chances = np.repeat(shares, [len(data.train), len(guessed)]) if len(guessed) else None
     smooth = partial(F.cross_entropy, label_smoothing=_SMOOTHING)
-    method = Supervised(
-        network, False, task, scale, smooth if isinstance(task, Classification) else None
-    )
+    method = Supervised(network, task, scale, smooth if isinstance(task, Classification) else None)
     request = Request(given, (), folder, folder, folder.exists())
     with locked_run_dir(request, ENCODER, world) as run_dir:
         batch = min(BATCH, len(rows))
         wanted = planning.with_precision(run_dir.settings, world).updated(micro_batch_size=batch)
         work = planning.Workload(network, example, len(rows), batch, rate, float)
-        settings = planning.settle(ResolvedTraining, wanted, work, world)
+        settings = planning.resolve(ResolvedTraining, wanted, work, world)
         feed = Batches(
             Sampler(rows, batch, seed, chances), partial(views.load, device=world.device), targets
         )
         seen = {"training images": (len(rows), job.inputs.images.fingerprint(rows))}
         training = training_of(method, feed, views, settings, world, seen, lambda: FORMAT)
         with Run(training, run_dir, world) as run:
-            for _ in run.steps():
-                pass
+            run.train()
         unlabelled = History(pretrained_on=np.unique(job.inputs.images.contents(guessed)))
         merged = {key: x.cpu() for key, x in network.adapters.merged_into(backbone).items()}
         history = start.history | data.history_of(data.train) | unlabelled

@@ -10,17 +10,15 @@ import torch
 from torch import Tensor
 
 from feature_eval.core.inputs import Inputs
-from simclr.augment.views import ViewMaker, eval_view
+from simclr.augment.views import PairedViews, eval_view
 from simclr.config.schema import ResolvedAugment, ResolvedTraining
-from simclr.engine import planning
-from simclr.engine.batches import Batches, Views
+from simclr.engine.batches import Batches
 from simclr.engine.distributed import World
 from simclr.engine.method import Method
 from simclr.engine.optimizers import build_optimizer
-from simclr.engine.recorder import HeldOut
 from simclr.engine.resume import Fingerprints
-from simclr.engine.run import Training
-from simclr.engine.step import Step
+from simclr.engine.training import Training, Views
+from simclr.io.run_folder import RunFolder
 from simclr.preprocessing import Pixels, Preprocessing
 
 _STORED_SHARE = 1.2  # of the input's side, so that a crop is not enlarged much
@@ -51,7 +49,9 @@ class LightViews:
         self.preprocessing = replace(preprocessing, stored_size=stored_size)
         self._images = inputs.images.seen_as(self.preprocessing, inputs.source.settings)
         turns = _TURNED | {"quarter_turns": height == width} if can_turn else _UPRIGHT
-        self._maker = ViewMaker(ResolvedAugment(**_LIGHT, **turns), 1.0, self.preprocessing)
+        self._maker = PairedViews.from_settings(
+            ResolvedAugment(**_LIGHT, **turns), 1.0, self.preprocessing
+        )
 
     def load(
         self, batches: Iterable[np.ndarray], device: torch.device
@@ -67,27 +67,23 @@ class LightViews:
         return (eval_view(pixels, self.preprocessing) for pixels in self.load(batches, device))
 
     def __call__(self, pixels: Pixels, key: Sequence[int], position: int) -> Tensor:
-        return self._maker(pixels, key, position)
+        return self._maker.make(pixels, key, position)
 
 
 def training_of(
     method: Method,
-    batches: Batches[Any],
-    views: Views[Any],
+    batches: Batches,
+    views: Views,
     settings: ResolvedTraining,
     world: World,
     fingerprints: Fingerprints,
     weights: Callable[[], dict[str, Any]],
     made_test: Sequence[str] = (),
-) -> Training[Any]:
+) -> Training:
     """All of a method's weights at one rate, with no validation."""
     optimizer = build_optimizer([(method, settings.learning_rate)], settings)
-    return Training(
-        settings,
-        batches,
-        Step(method, views, optimizer, settings, world),
-        *planning.timing(settings, batches.order.steps_per_epoch),
-        fingerprints,
-        HeldOut(list(made_test), [], [], []),
-        weights,
-    )
+
+    def record(folder: RunFolder) -> None:
+        folder.record_splits(list(made_test), [])
+
+    return Training(settings, method, optimizer, batches, views, weights, fingerprints, record)

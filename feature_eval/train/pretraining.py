@@ -13,7 +13,7 @@ from simclr.io.console import notice
 from simclr.io.run_folder import RunFolder
 from simclr.models.loading import read_weights
 from simclr.models.weights import Weights
-from simclr.training.api import pretrain_without
+from simclr.training.loop import pretrain_without
 
 _OVERHEAD, _SHORTEST = 8.0, 2.0  # seconds to set a run up, and to train
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from feature_eval.core.head import Head
 from feature_eval.core.tasks.task import TargetScale, Task
-from simclr.engine.method import Measures, Method
+from simclr.engine.method import Batch, Measures, Method
 from simclr.io.errors import UserError
 from simclr.models.adapters import Adapters
 from simclr.models.architecture import SMALL
@@ -90,9 +90,9 @@ class Supervised(Method):
     """Training on labels, for the Step that pretraining uses too."""
 
     def __init__(
-        self, network: nn.Module, is_custom: bool, task: Task, scale: TargetScale, loss: Loss | None
+        self, network: nn.Module, task: Task, scale: TargetScale, loss: Loss | None
     ) -> None:
-        super().__init__(network, is_custom)
+        super().__init__(network)
         self.task, self.scale = task, scale
         self._loss = partial(loss or task.loss)  # as a submodule, it would enter the checkpoints
 
@@ -108,8 +108,8 @@ class Supervised(Method):
             )
         return outputs
 
-    def loss(self, outputs: Tensor, labels: Tensor, own: slice) -> Tensor:
-        return self._loss(self.task.loss_inputs(outputs[own]), labels[own])
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self._loss(self.task.loss_inputs(outputs[batch.own]), batch.labels[batch.own])
 
-    def measure(self, outputs: Tensor, labels: Tensor) -> Measures:
-        return {**self.task.batch_metrics(outputs, labels, self.scale)}
+    def measure(self, outputs: Tensor, batch: Batch) -> Measures:
+        return {**self.task.batch_metrics(outputs, batch.labels, self.scale)}

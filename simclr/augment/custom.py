@@ -45,7 +45,7 @@ class CustomViews:
         except UserError:  # it is made for one size
             return False
 
-    def __call__(self, pixels: Pixels, key: Sequence[int], first_position: int = 0) -> Tensor:
+    def make(self, pixels: Pixels, key: Sequence[int], first_position: int = 0) -> Tensor:
         with _leaving_generators_alone():
             views = [
                 _view_of(self._augment, image, seed_of(*key, position, number))
@@ -58,9 +58,6 @@ class CustomViews:
                 "End it with a resize or a crop to one size."
             )
         return self._preprocessing.normalise_(torch.stack(views).to(pixels.values.device))
-
-    def is_repeatable(self, pixels: Pixels) -> bool:
-        return torch.equal(self(pixels, (0,)), self(pixels, (0,)))
 
     def _images(self, pixels: Pixels) -> Iterator[Tensor]:
         if not self._takes_whole_images:

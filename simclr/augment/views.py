@@ -1,74 +1,150 @@
-"""Applies drawn parameters to a batch of images, on the device that holds them."""
+"""SimCLR's augmentation: several random views of each image, made on the image's device."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from simclr.augment import transforms
 from simclr.augment.parameters import HUE, ViewParameters, center_boxes, draw_parameters
-from simclr.config.schema import ResolvedAugment
+from simclr.config.layers import from_python, load_settings
+from simclr.config.schema import PretrainSettings, ResolvedAugment
+from simclr.io.errors import UserError
 from simclr.preprocessing import Pixels, Preprocessing
 
-# A CPU works through a batch in pieces of about this many values, which stay in its cache.
-_PIECE_VALUES = 2**19
+# A CPU works through a batch in chunks of about this many values, which stay in its cache.
+_CHUNK_VALUES = 2**19
+_WHITE_LEVELS = {torch.uint8: 255.0, torch.uint16: 65535.0}
 
 
 class RandomViews(Protocol):
-    """Makes the augmented views of a batch."""
+    """What training needs of an augmentation."""
 
-    count: int  # of each image
+    count: int  # the views of each image
     size: tuple[int, int]
 
-    def __call__(self, pixels: Pixels, key: Sequence[int], first_position: int = 0) -> Tensor:
-        """Normalised views [B * count, C, h, w], with those of an image next to each other."""
+    def make(self, pixels: Pixels, key: Sequence[int], first_position: int = 0) -> Tensor: ...
 
 
-class ViewMaker:
-    """The views that the `augment` settings describe."""
+class PairedViews:
+    """A transform that makes several random views of an image, as `run.py` does.
+
+    Each view is a random resized crop, with flips, colour jitter, greyscale and blur. Given a PIL
+    image or a tensor `[C, H, W]`, it returns a tuple of views `[C, h, w]`. Given a batch
+    `[N, C, H, W]`, it returns a tuple of batches, which is faster and also works on a GPU. Tensors
+    hold uint8, uint16, or floats in [0, 1]. It draws from torch's global generator.
+
+    Args:
+        size: The side of a view, or its height and width.
+        views: The number of views of each image.
+        mean: The mean that is subtracted, as one number or one for each channel.
+        std: The standard deviation to divide by. Without `mean` and `std`, views are in [0, 1].
+        **augment_settings: Keys of the settings' section `augment`, such as `crop_scale` or
+            `flip_probability`, and `s`, the strength of the colour jitter.
+
+    Example:
+        >>> views = simclr.PairedViews(96, mean=0.5, std=0.25, crop_scale=(0.2, 1))
+        >>> dataset = torchvision.datasets.ImageFolder("my_images", transform=views)
+        >>> (view_a, view_b), label = dataset[0]
+    """
 
     def __init__(
         self,
-        settings: ResolvedAugment,
-        strength: float,
-        preprocessing: Preprocessing,
-        compiled: bool = False,
+        size: int | Sequence[int],
+        views: int = 2,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        **augment_settings: Any,
     ) -> None:
-        self.settings, self.strength, self.preprocessing = settings, strength, preprocessing
-        height, width, _ = preprocessing.input_shape
-        self.count, scale = settings.views, settings.view_scale
-        self.size = max(1, round(height * scale)), max(1, round(width * scale))
-        # The paper's kernel is a tenth of the side; past three deviations it adds nothing.
-        side = min(self.size)
-        self.blur_radius = min(max(1, side // 20), math.ceil(3 * settings.blur_sigma[1]), side - 1)
-        self._apply = torch.compile(self.apply) if compiled else self.apply
+        sides = np.ravel(size).tolist()
+        if len(sides) not in (1, 2) or not isinstance(views, int) or views < 1:
+            raise UserError("size must be a side or (height, width), and views at least 1.")
+        self._arguments: dict[str, Any] = {"size": size, "views": views, "mean": mean, "std": std}
+        self._arguments |= augment_settings
+        dataset = {
+            "input_shape": (sides[0], sides[-1], 3),
+            "mean": np.ravel(0.0 if mean is None else mean).tolist(),
+            "std": np.ravel(1.0 if std is None else std).tolist(),
+        }
+        if "s" in augment_settings:
+            dataset["s"] = augment_settings.pop("s")
+        layer = from_python({"dataset": dataset, "augment": augment_settings})
+        given: Any = load_settings(PretrainSettings, [layer])
+        self.settings = ResolvedAugment.of(given.augment, min(sides)).updated(views=views)
+        self.count, self.strength, scale = views, given.dataset.s, self.settings.view_scale
+        self.size = max(1, round(sides[0] * scale)), max(1, round(sides[-1] * scale))
+        if self.settings.quarter_turns and self.size[0] != self.size[1]:
+            raise UserError("quarter_turns needs square views. Give size as one side.")
+        means, stds = (
+            tuple(x.tolist()) for x in np.broadcast_arrays(given.dataset.mean, given.dataset.std)
+        )
+        self._preprocessing = Preprocessing((*self.size, len(means)), means, stds)
+        # The paper's kernel is a tenth of the side; beyond three deviations it adds nothing.
+        side, widest = min(self.size), math.ceil(3 * self.settings.blur_sigma[1])
+        self.blur_radius = min(max(1, side // 20), widest, side - 1)
 
-    def __call__(self, pixels: Pixels, key: Sequence[int], first_position: int = 0) -> Tensor:
-        values, views = pixels.values, self.settings.views
+    @classmethod
+    def from_settings(
+        cls, settings: ResolvedAugment, strength: float, preprocessing: Preprocessing
+    ) -> Self:
+        """The views that a run's settings describe, for an encoder's preprocessing."""
+        size, mean, std = preprocessing.input_shape[:2], preprocessing.mean, preprocessing.std
+        return cls(size, mean=mean, std=std, s=strength, **dict(settings))
+
+    def replace(self, **changes: Any) -> Self:
+        """Gives a copy with some arguments changed, such as `size`, `views` or `crop_scale`."""
+        unscaled = {"view_scale": 1.0} if "size" in changes else {}
+        return type(self)(**self._arguments | unscaled | changes)
+
+    def compiled(self) -> Self:
+        """Gives a copy whose transforms run under `torch.compile`."""
+        twin = copy.copy(self)
+        twin.apply = torch.compile(self.apply)  # type: ignore[method-assign]
+        return twin
+
+    def __call__(self, images: Image.Image | Tensor) -> tuple[Tensor, ...]:
+        """Gives a tuple of views, or of batches of views."""
+        pixels, seed = _as_pixels(images), int(torch.randint(2**62, (), device="cpu"))
+        channels, given = pixels.values.shape[3], len(self._preprocessing.mean)
+        if given not in (1, channels):
+            raise UserError(
+                f"mean and std have {given} values, and the image has {channels} channels. Give "
+                "one value, or one for each channel of a tensor [C, H, W]."
+            )
+        views = self.make(pixels, (seed,)).unflatten(0, (-1, self.count)).unbind(dim=1)
+        is_batch = isinstance(images, Tensor) and images.ndim == 4
+        return tuple((view if is_batch else view[0]).contiguous() for view in views)
+
+    def make(self, pixels: Pixels, key: Sequence[int], first_position: int = 0) -> Tensor:
+        """Gives the normalised views `[N * views, C, h, w]`, with those of an image together.
+
+        They depend only on `key` and on each image's position in the whole batch, so a run gets
+        the same views after a resume and with any number of processes.
+        """
+        values, views = pixels.values, self.count
         parameters = draw_parameters(
             self.settings, self.strength, pixels.sizes, values.shape[1:], key, first_position
         ).to(values.device)
         shape = (len(values) * views, values.shape[3], *self.size)
         result = torch.empty(shape, device=values.device, memory_format=torch.channels_last)
-        piece = len(values)
+        chunk = len(values)
         if values.device.type == "cpu":
-            piece = max(1, _PIECE_VALUES // (views * math.prod(shape[1:])))
-        for start in range(0, len(values), piece):
-            stop = start + piece
-            made = self._apply(
-                values[start:stop],
-                pixels.bounds[start:stop],
-                parameters.rows(start * views, stop * views),
-            )
-            result[start * views : stop * views] = self.preprocessing.normalise_(made)
+            chunk = max(1, _CHUNK_VALUES // (views * math.prod(shape[1:])))
+        for start in range(0, len(values), chunk):
+            stop = start + chunk
+            chosen = parameters.rows(start * views, stop * views)
+            made = self.apply(values[start:stop], pixels.bounds[start:stop], chosen)
+            result[start * views : stop * views] = self._preprocessing.normalise_(made)
         return result
 
     def apply(self, values: Tensor, bounds: Tensor, chosen: ViewParameters) -> Tensor:
-        """Applies the chosen parameters, which gives views in [0, 1]."""
+        """Applies drawn parameters to images `[N, H, W, C]`, which gives views in [0, 1]."""
         settings, bands = self.settings, values.shape[3]
         views = transforms.resample(values, chosen.box, chosen.flips, self.size)
         views = to_unit_(views, bounds)
@@ -90,6 +166,34 @@ class ViewMaker:
             blur = partial(transforms.blur, radius=self.blur_radius)
             views = _where(chosen.sigma > 0, blur, views, chosen.sigma)
         return views
+
+
+def ViewMaker(settings: Any, strength: float, preprocessing: Any) -> Any:  # SHIM
+    views: Any = PairedViews.from_settings(settings, strength, preprocessing)
+    return type("Old", (PairedViews,), {"__call__": PairedViews.make})(**views._arguments)
+
+
+def _as_pixels(images: Image.Image | Tensor) -> Pixels:
+    """A PIL image, a tensor [C, H, W] or a batch [N, C, H, W], in the form that training has."""
+    if isinstance(images, Image.Image):
+        is_plain = images.mode in ("L", "RGB", "I;16", "I", "F")
+        array = np.array(images if is_plain else images.convert("RGB"))
+        images = torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1)
+    if not isinstance(images, Tensor) or images.ndim not in (3, 4) or not images.numel():
+        given = list(images.shape) if isinstance(images, Tensor) else type(images).__name__
+        raise UserError(
+            f"PairedViews got {given}. Give a PIL image, or a tensor [C, H, W] or [N, C, H, W]."
+        )
+    white = _WHITE_LEVELS.get(images.dtype)
+    # Only a CPU is checked, since a GPU would have to wait. Resizing may overshoot a little.
+    if not white and images.is_cpu and not -0.25 <= images.min() <= images.max() <= 1.25:
+        raise UserError(
+            f"PairedViews got {images.dtype} values from {images.min():g} to {images.max():g}. "
+            "Give uint8, or floats in [0, 1], and normalise through its own mean and std."
+        )
+    values = images.detach().as_subclass(Tensor).reshape(-1, *images.shape[-3:]).permute(0, 2, 3, 1)
+    bounds = torch.tensor([0.0, white or 1.0], device=values.device).expand(len(values), 2)
+    return Pixels(values, bounds, np.tile(values.shape[1:3], (len(values), 1)))
 
 
 def eval_view(pixels: Pixels, preprocessing: Preprocessing) -> Tensor:

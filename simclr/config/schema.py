@@ -201,7 +201,7 @@ class PretrainSettings(TrainingSettings):
     """With `model.train_blocks`: train on each view this often. `auto` is 4 in a short CPU run."""
     start_share: Auto | Share = "auto"
     """The share of the starting weights in the final ones. `auto` is 0.4 to adapt to photos."""
-    own_parts: Annotated[list[Literal["model", "augment", "loss"]], Listed] = []
+    own_parts: Annotated[list[Literal["model", "augment", "loss", "method"]], Listed] = []
     """A record of the parts that came from Python, so that the run cannot go on without them."""
     model: ModelSettings = ModelSettings()
     augment: AugmentSettings = AugmentSettings()
@@ -217,30 +217,32 @@ class PretrainSettings(TrainingSettings):
         return self
 
 
-USUAL_CROPS = (0.3, 1.0)
+DEFAULT_CROP_SCALE = (0.3, 1.0)
+_BLUR_FROM_SIDE = 96
 
 
 class ResolvedAugment(AugmentSettings):
-    """The views' settings with a value for each `auto`."""
+    """The settings of the views, with a value for each `auto`."""
 
-    views: int = 2
+    views: Count = 2
     view_scale: float
-    crop_scale: tuple[float, float] = USUAL_CROPS
+    crop_scale: tuple[float, float] = DEFAULT_CROP_SCALE
     blur_probability: float
 
     @classmethod
     def of(
         cls,
         given: AugmentSettings,
-        view_scale: float,
-        blur_probability: float,
-        crop_scale: tuple[float, float] = USUAL_CROPS,
+        side: int = 0,
+        view_scale: float = 1.0,
+        crop_scale: tuple[float, float] = DEFAULT_CROP_SCALE,
     ) -> Self:
-        """`given`, with these values in the place of `auto`."""
+        """Resolves `auto` to these values. Views of an input whose `side` is large are blurred."""
+        blur = 0.5 if side >= _BLUR_FROM_SIDE else 0.0
         chosen = {
             "crop_scale": if_auto(given.crop_scale, crop_scale),
             "view_scale": if_auto(given.view_scale, view_scale),
-            "blur_probability": if_auto(given.blur_probability, blur_probability),
+            "blur_probability": if_auto(given.blur_probability, blur),
         }
         return cls.model_validate(dict(given) | chosen)
 

@@ -1,70 +1,126 @@
-"""A run's progress, its evaluation schedule and its throughput."""
+"""A run's length and progress, which drive its learning rate and its evaluations."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from simclr.engine.schedule import Schedule
+from torch.optim import Optimizer
+
+from simclr.config.fields import if_auto, share_of
+from simclr.config.schema import AUTO_WARMUP, TrainingSettings
+from simclr.io.console import pluralize
 from simclr.io.migrations import stored_clock
+from simclr.optim import WarmupCosine
+
+_LONGEST_WARMUP = 0.5  # a warm-up that would outlast the run is cut to this fraction of it
+
+
+def total_steps(settings: TrainingSettings, steps_per_epoch: int) -> int | None:
+    """The length of a run in steps, or None if it has a time limit instead."""
+    if isinstance(settings.epochs, int):
+        return settings.epochs * steps_per_epoch
+    return settings.max_steps
 
 
 @dataclass
+class Schedule:
+    """The length of a run, in `steps` or in `seconds`, and the length of its warm-up."""
+
+    steps: int | None
+    seconds: float | None
+    warmup_steps: float = math.inf  # the warm-up ends at whichever of these two comes first
+    warmup_fraction: float = math.inf
+    # With replay (see replay.py), the steps on fresh views are slower than the later ones. They
+    # make up this fraction of the run's steps, and this fraction of its time.
+    fresh_fraction: float = 1.0
+    fresh_time_fraction: float = 1.0
+    last_fresh_step: int | None = None
+
+    @classmethod
+    def of(cls, settings: TrainingSettings, steps_per_epoch: int) -> Self:
+        steps = total_steps(settings, steps_per_epoch)
+        seconds = None if settings.max_minutes is None else 60 * settings.max_minutes
+        length: float | str = if_auto(settings.warmup_epochs, AUTO_WARMUP)
+        if isinstance(length, str):
+            return cls(steps, seconds, warmup_fraction=share_of(length))
+        warmup = max(1, round(length * steps_per_epoch))
+        if steps is None:
+            return cls(steps, seconds, warmup, _LONGEST_WARMUP)
+        if warmup >= steps:
+            warmup = max(1, int(steps * _LONGEST_WARMUP))
+        return cls(steps, seconds, warmup)
+
+    def __str__(self) -> str:
+        limits = []
+        if self.warmup_steps < math.inf:
+            limits.append(pluralize(int(self.warmup_steps), "step"))
+        if self.warmup_fraction < math.inf:
+            limits.append(f"{100 * self.warmup_fraction:g}% of the run")
+        return f"linear warm-up over {', at most '.join(limits)}, then cosine decay to 0"
+
+    def spent(self, step: int, seconds: float) -> float:
+        """The fraction of the steps, or of the time, that is used up."""
+        return min(1.0, step / self.steps if self.steps else seconds / (self.seconds or math.inf))
+
+    def progress(self, step: int, seconds: float) -> float:
+        """The fraction of the run's steps that are taken. Under a time limit it is an estimate."""
+        spent = self.spent(step, seconds)
+        if self.steps:
+            return spent
+        if spent <= self.fresh_time_fraction:
+            return self.fresh_fraction * spent / self.fresh_time_fraction
+        return 1 - (1 - self.fresh_fraction) * (1 - spent) / (1 - self.fresh_time_fraction)
+
+
 class Clock:
-    """The step, the seconds and the progress of a run."""
+    """Counts a run's steps and seconds, and sets the learning rate for each step."""
 
-    schedule: Schedule
-    step: int = 0
-    seconds: float = 0.0
-    progress: float = 0.0
+    def __init__(self, schedule: Schedule, optimizer: Optimizer) -> None:
+        self.schedule, self.step, self.seconds, self.progress = schedule, 0, 0.0, 0.0
+        self._scheduler = WarmupCosine(
+            optimizer,
+            schedule.warmup_steps,
+            schedule.steps or math.inf,
+            warmup_fraction=schedule.warmup_fraction,
+        )
+        self._scheduler.peak_at = None  # only `tick` knows the true progress of the first step
+        for group in optimizer.param_groups:
+            del group["initial_lr"]  # a later run with a caller's optimizer would start from it
 
-    def tick(self, seconds: float) -> float:
-        """Begins the next step, and gives its share of the peak learning rate."""
-        self.step, self.seconds = self.step + 1, seconds
-        self.progress = self.schedule.progress(self.step, seconds)
-        return self.schedule.factor(self.step, self.progress)
+    def tick(self, seconds: float) -> None:
+        """Begins the next step, `seconds` after the start of the run."""
+        schedule, self.step, self.seconds = self.schedule, self.step + 1, seconds
+        self.progress = schedule.progress(self.step, seconds)
+        if schedule.last_fresh_step is None and self.progress >= schedule.fresh_fraction:
+            schedule.last_fresh_step = self.step
+        self._scheduler.seek(self.step, self.progress)
 
     @property
     def spent(self) -> float:
-        """The share of the run's length. In a replay, this is ahead of `progress`."""
         return self.schedule.spent(self.step, self.seconds)
 
     def state(self) -> list[float | None]:
-        schedule = self.schedule
-        return [self.step, self.seconds, self.progress, schedule.peak_at, schedule.last_fresh_step]
+        marks = self._scheduler.peak_at, self.schedule.last_fresh_step
+        return [self.step, self.seconds, self.progress, *marks]
 
     def restore(self, state: Sequence[Any]) -> None:
         self.step, self.seconds, self.progress, *marks = stored_clock(state)
-        self.schedule.peak_at, self.schedule.last_fresh_step = marks
-
-
-@dataclass(frozen=True)
-class EvalSchedule:
-    """When to evaluate: `every` so many steps, or else so many `times` a run, and at its end."""
-
-    every: int | None
-    fewest_steps_between: float = 0  # keeps those times cheap
-    times: float = 10
-
-    def is_due(self, clock: Clock, last_step: float, last_progress: float) -> bool:
-        if self.every:
-            return clock.step % self.every == 0 or clock.progress == 1
-        now, last = (int(self.times * each + 1e-9) for each in (clock.progress, last_progress))
-        is_cheap = clock.step - last_step >= self.fewest_steps_between
-        return (now > last and is_cheap) or clock.progress == 1
+        self._scheduler.peak_at, self.schedule.last_fresh_step = marks
 
 
 class Speedometer:
     """Measures the throughput since it was last read."""
 
     def __init__(self) -> None:
-        self._opened, self.images, self.waited = time.monotonic(), 0, 0.0
+        self._since, self.images, self.seconds_waited = time.monotonic(), 0, 0.0
 
     def read(self) -> dict[str, float]:
-        seconds = max(time.monotonic() - self._opened, 1e-9)
+        seconds = max(time.monotonic() - self._since, 1e-9)
         speed = {
             "images_per_second": self.images / seconds,
-            "data_wait_share": self.waited / seconds,
+            "data_wait_share": self.seconds_waited / seconds,
         }
-        self._opened, self.images, self.waited = time.monotonic(), 0, 0.0
+        self._since, self.images, self.seconds_waited = time.monotonic(), 0, 0.0
         return speed

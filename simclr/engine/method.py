@@ -1,41 +1,98 @@
-"""What a step trains: a network, its loss, and any state of its own."""
+"""Method: the base class of whatever the engine trains."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-Measures = dict[str, Tensor | float]
+Measures = Mapping[str, Tensor | float]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's batch of N images, of which each process loads a slice."""
+
+    step: int  # counted from 1
+    images: Any  # this process's slice, before augmentation
+    labels: Tensor  # [N], for the whole batch; -1 is no class
+    own: slice  # where this process's slice lies in the whole batch
+    progress: float = 0.0  # the fraction of the run that has passed
 
 
 class Method(nn.Module, ABC):
-    """A network with its loss. It knows nothing of processes, precision or clocks."""
+    """A training method: a network, its loss, and any state of its own.
 
-    def __init__(self, network: nn.Module, is_custom: bool) -> None:
-        """A user's module `is_custom`: it may rely on a layout, recompute or skip weights."""
+    Write `forward` and `loss`, and give the class to `pretrain(method=...)`. Parameters that you
+    add are trained with the network. Parameters, buffers and submodules are saved in checkpoints,
+    and plain attributes are not. Mixed precision, micro-batches and several processes need no code.
+
+    Args:
+        network: The `ResNetSimCLR` to train. Its backbone becomes the run's encoder.
+        settings: The run's settings, such as `settings.loss.temperature`.
+
+    Attributes:
+        uses_labels: Set it to True to get the training images' classes in `batch.labels`. The
+            encoder then remembers those images, so that no later score is computed on them.
+
+    Example:
+        >>> class Invariance(simclr.Method):
+        ...     def forward(self, views):
+        ...         return self.network.project(views)
+        ...     def loss(self, z, batch):
+        ...         return (z[:, 0] - z[:, 1]).square().mean() + (1 - z.std(dim=0)).relu().mean()
+        >>> simclr.pretrain(data="my_images", method=Invariance)
+    """
+
+    uses_labels = False
+
+    def __init__(self, network: nn.Module, settings: Any = None) -> None:
         super().__init__()
-        self.network, self.is_custom = network, is_custom
+        self.network: Any = network
+        self.settings = settings
 
-    def memory_format(self, device: torch.device) -> torch.memory_format:
-        """The memory format to train in.
+    def view_transforms(self, views: Any) -> Sequence[Any]:
+        """Chooses the augmentations. `forward` gets one tensor of views from each.
 
-        Channels-last is faster, but BatchNorm's gradients in it are wrong on MPS in some torches.
+        Args:
+            views: The `PairedViews` that the settings describe. By default it is the only one.
         """
-        is_plain = self.is_custom or device.type == "mps"
-        return torch.contiguous_format if is_plain else torch.channels_last
-
-    def takes_cpu_shortcuts(self, device: torch.device) -> bool:
-        """Whether kernels may be swapped and outputs replayed, which needs a network of ours."""
-        return device.type == "cpu" and not self.is_custom
+        return [views]
 
     @abstractmethod
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Embeds some of a batch. The result has a row for each image."""
+    def forward(self, *views: Any) -> Tensor:
+        """Runs the networks on a part of a batch, under mixed precision.
+
+        It may be called several times in a step, so it must not change the method's state.
+
+        Args:
+            views: Normalised views `[n, V, C, H, W]` of n images, from each of `view_transforms`.
+
+        Returns:
+            One tensor `[n, ...]`, with a row for each image.
+        """
 
     @abstractmethod
-    def loss(self, embeddings: Tensor, labels: Tensor, own: slice) -> Tensor:
-        """The mean loss of the images `own`, given the whole batch's embeddings and labels."""
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Computes the loss in float32. Validation calls it too, so it must not change any state.
 
-    @abstractmethod
-    def measure(self, embeddings: Tensor, labels: Tensor) -> Measures:
-        """What else to log about the whole batch."""
+        Args:
+            outputs: What `forward` gave for the whole batch, from all processes: `[N, ...]`.
+            batch: It has `step`, `progress` (from 0 to 1), `labels` `[N]` (-1 is no class; see
+                `uses_labels`), and `own`, the slice of rows that this process loaded.
+
+        Returns:
+            The mean loss over all rows. The mean over the rows `batch.own` gives the same
+            gradient, and divides the work between the processes.
+        """
+
+    def measure(self, outputs: Tensor, batch: Batch) -> Measures:
+        """Returns further scalars by name, for TensorBoard. It is called on logged steps."""
+        return {}
+
+    def after_step(self, outputs: Tensor, batch: Batch) -> None:
+        """Updates state that has no gradient, such as a queue or a moving average.
+
+        It is called after each optimizer step, without gradients, on the arguments of `loss`.
+        """

@@ -9,17 +9,16 @@ from torch import Tensor, nn
 
 from simclr.config.fields import if_auto, share_of
 from simclr.config.schema import AUTO_EVAL_EVERY, AUTO_WARMUP, ResolvedTraining, TrainingSettings
-from simclr.engine.clock import EvalSchedule
+from simclr.engine.clock import Schedule, total_steps
 from simclr.engine.devices import choose_precision, describe_device, images_that_fit
 from simclr.engine.distributed import World
-from simclr.engine.optimizers import scaled_rate
+from simclr.engine.optimizers import scaled_learning_rate
 from simclr.engine.precision import find_apex_amp
-from simclr.engine.schedule import Schedule, total_steps
 from simclr.io.console import notice
 from simclr.io.errors import UserError, first_line
 
 S = TypeVar("S", bound=TrainingSettings)
-Settled = TypeVar("Settled", bound=ResolvedTraining)
+Resolved = TypeVar("Resolved", bound=ResolvedTraining)
 _RATES = {"adam": 1e-3, "sgd": 0.06, "lars": 0.6, "muon": 0.02}
 _DECAYS = {"adam": 0.05, "sgd": 5e-4, "lars": 1e-6, "muon": 0.01}
 _COUPLED_DECAY = 1e-6
@@ -32,9 +31,9 @@ class Workload(NamedTuple):
     network: nn.Module
     example: Tensor  # what the network takes for one image: [views, ...]
     images: int
-    usual_batch: int
-    usual_rate: float
-    usual_epochs: Callable[[int], float]  # given the steps in an epoch
+    default_batch_size: int
+    default_lr: float
+    default_epochs: Callable[[int], float]  # given the steps in an epoch
 
 
 def with_precision(settings: S, world: World) -> S:
@@ -58,7 +57,7 @@ def with_optimizer(settings: S, suits_muon: bool) -> S:
     return settings.updated(optimizer=if_auto(settings.optimizer, usual))
 
 
-def usual_rate(settings: TrainingSettings, boost: float) -> float:
+def default_learning_rate(settings: TrainingSettings, boost: float) -> float:
     """The default learning rate.
 
     `boost` is how much faster or slower than a stock ResNet this network should be moved.
@@ -67,14 +66,14 @@ def usual_rate(settings: TrainingSettings, boost: float) -> float:
     return float(f"{_RATES[settings.optimizer] * boost * at_256:.3g}")
 
 
-def settle(
-    schema: type[Settled], settings: TrainingSettings, work: Workload, world: World
-) -> Settled:
+def resolve(
+    schema: type[Resolved], settings: TrainingSettings, work: Workload, world: World
+) -> Resolved:
     world.wait_for_all()  # another node may have been decoding for hours
     batch = _batch_size(settings, work, world)
     per_epoch = work.images // batch
     if settings.epochs == "auto":
-        epochs = work.usual_epochs(per_epoch)
+        epochs = work.default_epochs(per_epoch)
         if epochs >= 1:
             settings = settings.updated(epochs=round(epochs))
         else:
@@ -86,7 +85,7 @@ def settle(
     chosen = {
         "batch_size": batch,
         "micro_batch_size": _micro_batch_size(settings, batch, work, world),
-        "learning_rate": if_auto(settings.learning_rate, work.usual_rate),
+        "learning_rate": if_auto(settings.learning_rate, work.default_lr),
         "weight_decay": if_auto(settings.weight_decay, decay),
         "warmup_epochs": if_auto(settings.warmup_epochs, warmup),
         "eval_every_n_epochs": if_auto(settings.eval_every_n_epochs, AUTO_EVAL_EVERY),
@@ -95,19 +94,9 @@ def settle(
     return schema.model_validate(settings.model_dump() | chosen)
 
 
-def timing(
-    settings: ResolvedTraining, steps_per_epoch: int, fewest_steps_between: float = 0
-) -> tuple[Schedule, EvalSchedule]:
-    """The learning rate's schedule, and when evaluations come."""
-    schedule, every = Schedule.of(settings, steps_per_epoch), settings.eval_every_n_epochs
-    if isinstance(every, str):
-        return schedule, EvalSchedule(None, fewest_steps_between, times=1 / share_of(every))
-    return schedule, EvalSchedule(max(1, round(every * steps_per_epoch)))
-
-
 def _batch_size(settings: TrainingSettings, work: Workload, world: World) -> int:
     images = work.images
-    batch = if_auto(settings.batch_size, min(max(work.usual_batch, 2 * world.size), images))
+    batch = if_auto(settings.batch_size, min(max(work.default_batch_size, 2 * world.size), images))
     if batch > images:
         notice(f"batch_size is reduced from {batch:,} to {images:,}, the number of training images")
     if min(batch, images) < world.size:
@@ -171,7 +160,7 @@ def training_rows(
     if steps:
         length = f"{steps:,} steps, {steps / (images // batch):.4g} epochs"
     split = f", in passes of {micro}" if micro * world.size < batch else ""
-    rate = scaled_rate(settings.learning_rate, settings)
+    rate = scaled_learning_rate(settings.learning_rate, settings)
     processes = f" x {world.size} processes" if world.size > 1 else ""
     extras = ", apex" * (settings.amp_backend == "apex") + ", compiled" * settings.compile
     return [

@@ -21,6 +21,9 @@ class Precision(Protocol):
 
     def autocast(self) -> AbstractContextManager[Any]: ...
 
+    def cast(self, inputs: Tensor) -> Tensor:
+        """The inputs in the type that the network takes."""
+
     def backward(self, loss: Tensor, last: bool) -> None:
         """Accumulates gradients. After the `last` pass of a step, they are unscaled."""
 
@@ -52,6 +55,9 @@ class NativePrecision:
     def autocast(self) -> AbstractContextManager[Any]:
         return autocast(self._device, self._precision)
 
+    def cast(self, inputs: Tensor) -> Tensor:
+        return inputs
+
     def backward(self, loss: Tensor, last: bool) -> None:
         self._scaler.scale(loss).backward()
         if last:
@@ -80,7 +86,12 @@ class ApexPrecision:
         options = {"keep_batchnorm_fp32": True} if opt_level in ("O2", "O3") else {}
         _, self._optimizer = amp.initialize(model, optimizer, opt_level=opt_level, **options)
         self._amp, self._patches_torch, self._uncast = amp, opt_level == "O1", ExitStack()
+        self._dtype = next(model.parameters()).dtype
         self._stop_casting()
+
+    def cast(self, inputs: Tensor) -> Tensor:
+        """apex casts the inputs of the network's `forward`, but not those of its other methods."""
+        return inputs.to(self._dtype) if inputs.is_floating_point() else inputs
 
     def _stop_casting(self) -> None:
         """Turns off O1's casts, which would reach every product in the process."""

@@ -1,4 +1,8 @@
-"""Caches the frozen blocks' output for each view, and trains on it again in a new order."""
+"""Replay: caches the frozen blocks' output for each view, and trains on it several times.
+
+When only the last blocks of a large encoder are trained, the frozen ones take nearly all the time.
+A run with replay first trains on fresh views, and then on shuffled passes over the cached outputs.
+"""
 
 from collections import deque
 from collections.abc import Callable, Generator
@@ -6,92 +10,104 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count, islice
-from typing import Generic, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simclr.engine.batches import Batch, Batches, T
+from simclr.engine.batches import Batches
+from simclr.engine.clock import Schedule
 from simclr.engine.distributed import World
-from simclr.engine.schedule import Schedule
+from simclr.engine.method import Batch
 from simclr.io.console import Progress
 from simclr.randomness import REPLAY, VIEWS
 
-KEPT_TYPE = torch.bfloat16  # has the range for a transformer's outliers
+CACHE_DTYPE = torch.bfloat16  # unlike float16, it has the range for a transformer's outliers
 
 
-class Outputs:
-    """The frozen blocks' outputs [N, V, ...], made lazily so as not to count as data loading."""
+class ReplayPlan(NamedTuple):
+    """How a run replays."""
 
-    def __init__(self, make: Callable[[], Tensor]) -> None:
-        self._make = make
+    passes: int
+    fresh_time_fraction: float  # of the run's time, for the steps on fresh views
+    max_batches: int  # that the cache holds
+    # Takes the run's Step and the arguments of a `Views`, and gives the frozen blocks' outputs.
+    frozen_outputs: Callable[..., Tensor]
+
+
+class FrozenOutputs:
+    """The frozen blocks' outputs [N, V, ...], computed late so as not to count as loading."""
+
+    def __init__(self, compute: Callable[[], Tensor]) -> None:
+        self._compute = compute
 
     @cached_property
     def values(self) -> Tensor:
-        return self._make()
+        return self._compute()
 
-    def rows(self, start: int, stop: int) -> "Outputs":
-        return Outputs(lambda: self.values[start:stop])
+    def rows(self, start: int, stop: int) -> "FrozenOutputs":
+        return FrozenOutputs(lambda: self.values[start:stop])
 
     def as_inputs(self, *_: object) -> Tensor:
-        """Stands in for the views."""
+        """Serves as the run's `Views`."""
         return self.values.flatten(0, 1).float()
 
 
-class _Kept(NamedTuple):
-    values: Tensor  # of this process's share
+class _CachedBatch(NamedTuple):
+    values: Tensor  # of this process's slice
     labels: Tensor  # of the whole batch
 
 
 @dataclass(frozen=True)
-class Replay(Generic[T]):
-    """A feed of fresh batches until the schedule ends them, then of shuffled passes over those."""
+class Replay:
+    """Gives fresh batches until the schedule ends them, then shuffled passes over those."""
 
-    fresh: Batches[T]
-    front: Callable[[T, tuple[int, ...], int], Tensor]  # takes what views take
+    fresh: Batches
+    frozen_outputs: Callable[[Any, tuple[int, ...], int], Tensor]
     schedule: Schedule
-    most_kept: int  # batches
+    max_batches: int
 
-    def after(self, steps_done: int, world: World) -> Generator[Batch[Outputs], None, None]:
-        """The batches that follow. A resume first remakes the cache, which is not saved."""
-        kept: deque[_Kept] = deque(maxlen=self.most_kept)
-        made = self.schedule.last_fresh_step or steps_done
-        lost = min(made, self.most_kept)
+    def after(self, steps_done: int, world: World) -> Generator[Batch, None, None]:
+        """The batches that follow. A resume first rebuilds the cache, which is not saved."""
+        cache: deque[_CachedBatch] = deque(maxlen=self.max_batches)
+        fresh_steps = self.schedule.last_fresh_step or steps_done
+        lost = min(fresh_steps, self.max_batches)
         with (
-            closing(self.fresh.after(made - lost, world)) as batches,
-            Progress("views to replay", lost) as progress,
+            closing(self.fresh.after(fresh_steps - lost, world)) as batches,
+            Progress("rebuilding the replay cache", lost) as progress,
         ):
             for batch in islice(batches, lost):
-                kept.append(_Kept(self._outputs(batch), batch.labels))
+                cache.append(_CachedBatch(self._outputs(batch), batch.labels))
                 progress.advance(1)
-        return self._batches(steps_done, kept, world)
+        return self._batches(steps_done, cache, world)
 
     def _batches(
-        self, steps_done: int, kept: deque[_Kept], world: World
-    ) -> Generator[Batch[Outputs], None, None]:
+        self, steps_done: int, cache: deque[_CachedBatch], world: World
+    ) -> Generator[Batch, None, None]:
         with closing(self.fresh.after(steps_done, world)) as batches:
             while self.schedule.last_fresh_step is None:
                 batch = next(batches)
-                outputs = Outputs(partial(self._outputs, batch))
+                outputs = FrozenOutputs(partial(self._outputs, batch))
                 yield Batch(batch.step, outputs, batch.labels, batch.own)
-                kept.append(_Kept(outputs.values, batch.labels))
-        last_fresh, order = self.schedule.last_fresh_step, self.fresh.order
-        own, pool = world.share(order.batch_size), list(kept)
-        # Each place in the batch is shuffled by itself, so no process needs another's outputs.
-        # That stays within an epoch, or an image could meet itself as a negative.
-        epochs = np.arange(last_fresh - len(pool), last_fresh) // order.steps_per_epoch
+                cache.append(_CachedBatch(outputs.values, batch.labels))
+
+        last_fresh, sampler = self.schedule.last_fresh_step, self.fresh.sampler
+        own, pool = world.share(sampler.batch_size), list(cache)
+        # Each position in the batch is shuffled separately, so no process needs another's outputs.
+        # Shuffling stays within an epoch, or an image could become its own negative.
+        epochs = np.arange(last_fresh - len(pool), last_fresh) // sampler.steps_per_epoch
         for step in count(max(steps_done, last_fresh) + 1):
-            lap, place = divmod(step - last_fresh - 1, len(pool))
-            generator = np.random.default_rng([order.seed, REPLAY, lap])
-            shuffled = (epochs + generator.random((order.batch_size, len(pool)))).argsort(axis=1)
+            number, place = divmod(step - last_fresh - 1, len(pool))
+            generator = np.random.default_rng([sampler.seed, REPLAY, number])
+            shuffled = (epochs + generator.random((sampler.batch_size, len(pool)))).argsort(axis=1)
             sources = [pool[at] for at in shuffled[:, generator.permutation(len(pool))[place]]]
             values = [source.values[row] for row, source in enumerate(sources[own])]
             labels = torch.stack([source.labels[row] for row, source in enumerate(sources)])
-            yield Batch(step, Outputs(partial(torch.stack, values)), labels, own)
+            yield Batch(step, FrozenOutputs(partial(torch.stack, values)), labels, own)
 
     @torch.no_grad()
-    def _outputs(self, batch: Batch[T]) -> Tensor:
-        key = (self.fresh.order.seed, VIEWS, batch.step)
-        outputs = self.front(batch.images, key, batch.own.start)
-        return outputs.to(KEPT_TYPE).unflatten(0, (batch.own.stop - batch.own.start, -1))
+    def _outputs(self, batch: Batch) -> Tensor:
+        key = (self.fresh.sampler.seed, VIEWS, batch.step)
+        outputs = self.frozen_outputs(batch.images, key, batch.own.start)
+        return outputs.to(CACHE_DTYPE).unflatten(0, (batch.own.stop - batch.own.start, -1))

@@ -1,44 +1,34 @@
-"""A training run: it keeps the clock, logs, saves and stops, and yields after each step."""
+"""The training loop of any Method. It takes the steps, logs, saves checkpoints, and stops."""
 
 import math
 import signal
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Self
+from typing import Any, Self
 
 from torch.utils.tensorboard import SummaryWriter
 
+from simclr.config.fields import share_of
 from simclr.config.layers import flatten
-from simclr.config.schema import ResolvedTraining, TrainingSettings
-from simclr.engine.batches import Batch, Feed, T
-from simclr.engine.clock import Clock, EvalSchedule, Speedometer
+from simclr.config.schema import TrainingSettings
+from simclr.engine.batches import Batches
+from simclr.engine.clock import Clock, Schedule, Speedometer
 from simclr.engine.distributed import World
-from simclr.engine.recorder import HeldOut, LockedRunDir, Recorder
-from simclr.engine.resume import Fingerprints
-from simclr.engine.schedule import Schedule
+from simclr.engine.method import Batch
+from simclr.engine.recorder import Recorder
+from simclr.engine.replay import Replay
+from simclr.engine.resume import LockedRunDir
 from simclr.engine.signals import listening_for_a_stop
 from simclr.engine.step import Step
+from simclr.engine.training import Training
 from simclr.io.console import Progress, notice
 from simclr.io.errors import ReportedError, StoppedError
 from simclr.io.run_folder import RunFolder
 from simclr.io.tensor_files import load_tensors, save_tensors
-
-
-@dataclass(frozen=True)
-class Training(Generic[T]):
-    """All that a plan hands to a run."""
-
-    settings: ResolvedTraining
-    batches: Feed[T]
-    step: Step[T]
-    schedule: Schedule
-    eval_schedule: EvalSchedule
-    fingerprints: Fingerprints  # what a resume must find again
-    left_out: HeldOut
-    weights: Callable[[], dict[str, Any]]  # the model as it is to be saved
 
 
 @dataclass
@@ -50,26 +40,34 @@ class Best:
     evaluations_since: int = 0
 
 
-class Run(Generic[T]):
-    """The training loop. Every process has one, and only the lead's touches the disk."""
+class Run:
+    """Trains, from the start or from a checkpoint. Every process has one, and rank 0 writes."""
 
     def __init__(
-        self, training: Training[T], run_dir: LockedRunDir[TrainingSettings], world: World
+        self, training: Training, run_dir: LockedRunDir[TrainingSettings], world: World
     ) -> None:
-        self._training, self._claim, self._world = training, run_dir, world
-        self._settings, self._step = training.settings, training.step
-        self.clock, self.best, self._last_evaluation = Clock(training.schedule), Best(), [0, 0.0]
+        self._training, self._run_dir, self._world = training, run_dir, world
+        self._settings, self._step = training.settings, Step(training, world)
+        self._batches: Batches | Replay = training.batches
+        schedule = Schedule.of(self._settings, training.batches.sampler.steps_per_epoch)
+        if replay := training.replay:
+            schedule.fresh_fraction = 1 / replay.passes
+            schedule.fresh_time_fraction = replay.fresh_time_fraction
+            frozen_outputs = partial(replay.frozen_outputs, self._step)
+            self._batches = Replay(training.batches, frozen_outputs, schedule, replay.max_batches)
+        self.clock, self.best = Clock(schedule, training.optimizer), Best()
+        self.last_evaluation = [0, 0.0]  # its step and progress
         run_dir.check_inputs(training.fingerprints)
         if run_dir.saved:
             state = run_dir.saved["training"]
             self._restore(state["engine"])
-            self.best, self._last_evaluation = Best(**state["best"]), state["last_evaluation"]
+            self.best, self.last_evaluation = Best(**state["best"]), state["last_evaluation"]
             notice(f"resuming after step {self.clock.step:,}")
         self._saved_at = self.clock.step, self.clock.seconds
         self.folder = RunFolder(world.on_rank_zero(self._start_recording))
 
     def _start_recording(self) -> Path:
-        self._recorder = Recorder(self._claim, self._settings, self._training.left_out, self._world)
+        self._recorder = Recorder(self._run_dir, self._training, self._world)
         return self._recorder.folder.path
 
     def __enter__(self) -> Self:
@@ -77,35 +75,37 @@ class Run(Generic[T]):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, ReportedError):
-            self._claim.said.append(str(error))
+            self._run_dir.printed.append(str(error))
         if self._world.is_rank_zero:
             self._recorder.close()
 
     @property
     def board(self) -> SummaryWriter:
-        """TensorBoard's writer, which only the lead has."""
+        """TensorBoard's writer, which only rank 0 has."""
         return self._recorder.board
 
     def steps(self, patience: int | None = None) -> Generator[dict[str, float], None, None]:
-        """Trains. What the caller adds to each step's values is logged with them."""
+        """Trains, and yields the values to log after each step. The caller may add to them.
+
+        With `patience`, it stops after that many evaluations without a better score.
+        """
         clock, world, speed, detail = self.clock, self._world, Speedometer(), ""
         with (
-            closing(self._training.batches.after(clock.step, world)) as batches,
+            closing(self._batches.after(clock.step, world)) as batches,
             listening_for_a_stop() as stop_signal,
             Progress("training", 1, clock.spent) as progress,
         ):
-            origin = time.monotonic() - clock.seconds
+            started = time.monotonic() - clock.seconds
             while clock.progress < 1 and self.best.evaluations_since < (patience or math.inf):
                 if number := int(world.largest([stop_signal()])[0]):
                     raise self._stopped(number)
-                asked = time.monotonic()
+                waiting_since = time.monotonic()
                 batch = next(batches)
-                speed.waited += time.monotonic() - asked
+                speed.seconds_waited += time.monotonic() - waiting_since
                 speed.images += len(batch.labels)
-                (seconds,) = world.largest(
-                    [time.monotonic() - origin if world.is_rank_zero else 0.0]
-                )
-                if values := self._train(batch, seconds):
+                own_seconds = time.monotonic() - started if world.is_rank_zero else 0.0
+                clock.tick(world.largest([own_seconds])[0])  # all follow the time of rank 0
+                if values := self._take_step(replace(batch, progress=clock.progress)):
                     values |= speed.read()
                     detail = "loss {train_loss:.3f}, {images_per_second:,.0f} images/s"
                     detail = detail.format_map(values)
@@ -117,13 +117,16 @@ class Run(Generic[T]):
                     self._save()
             self._save()
 
-    def _train(self, batch: Batch[T], seconds: float) -> dict[str, float]:
-        """Takes a step, and gives what to log. Only a logged step waits for the device."""
-        clock, settings = self.clock, self._settings
-        rate_factor = clock.tick(seconds)
-        is_first_or_last = clock.step == 1 or clock.progress == 1
-        is_logged = is_first_or_last or clock.step % settings.log_every_n_steps == 0
-        measures = self._step(batch, rate_factor, is_logged)
+    def train(self) -> None:
+        """Takes all the steps, without evaluations."""
+        for _ in self.steps():
+            pass
+
+    def _take_step(self, batch: Batch) -> dict[str, float]:
+        """Gives the values to log. Only a logged step has any, since reading waits for the GPU."""
+        is_first_or_last = batch.step == 1 or batch.progress == 1
+        is_logged = is_first_or_last or batch.step % self._settings.log_every_n_steps == 0
+        measures = self._step(batch, is_logged)
         if not is_logged:
             return {}
         self._step.check_loss()
@@ -132,44 +135,56 @@ class Run(Generic[T]):
 
     def _stopped(self, number: int) -> StoppedError:
         self._save()
-        name, how = signal.Signals(number).name, self._claim.request.how_to_resume(self.folder.path)
-        message = f"{name}; saved at step {self.clock.step:,}. To go on, run:\n  {how}"
+        name, how = (
+            signal.Signals(number).name,
+            self._run_dir.request.how_to_resume(self.folder.path),
+        )
+        message = f"{name}; saved at step {self.clock.step:,}. To resume, run:\n  {how}"
         stop = StoppedError(message, number)
         stop.on_every_rank = True
         return stop
 
     def is_evaluation_due(self) -> bool:
-        return self._training.eval_schedule.is_due(self.clock, *self._last_evaluation)
+        """Whether `eval_every_n_epochs` asks for an evaluation now. The last step gets one."""
+        clock, every = self.clock, self._settings.eval_every_n_epochs
+        if clock.progress == 1:
+            return True
+        if not isinstance(every, str):
+            steps_per_epoch = self._training.batches.sampler.steps_per_epoch
+            return clock.step % max(1, round(every * steps_per_epoch)) == 0
+        last_step, last_progress = self.last_evaluation
+        now, last = (int(each / share_of(every) + 1e-9) for each in (clock.progress, last_progress))
+        return now > last and clock.step - last_step >= self._training.min_steps_between_evaluations
 
     @contextmanager
-    def evaluating(self) -> Iterator[Step[T]]:
-        """Puts the network in eval mode. Every process must enter this."""
+    def evaluating(self) -> Iterator[Step]:
+        """Puts the method in eval mode. Every process must enter this."""
         self._step.check_weights(self.clock.step)
         with self._step.evaluating():
             yield self._step
 
-    def note_evaluation(self, score: float | None) -> None:
-        """Records an evaluation. A higher score is better."""
-        self._last_evaluation = [self.clock.step, self.clock.progress]
+    def record_evaluation(self, score: float | None) -> None:
+        """Records that an evaluation took place. A higher score is better."""
+        self.last_evaluation = [self.clock.step, self.clock.progress]
         if score is not None and score > self.best.score:
             self.best = Best(score, self.clock.step)
         elif score is not None:
             self.best.evaluations_since += 1
 
-    def note_start(self, values: dict[str, float], score: float) -> None:
-        """Enters the weights before the first step among the candidates for the best."""
-        self.note_evaluation(score)
+    def record_initial_evaluation(self, values: dict[str, float], score: float) -> None:
+        """Makes the weights before the first step a candidate for the best checkpoint."""
+        self.record_evaluation(score)
         if self._world.is_rank_zero:
             self._recorder.log(0, values)
         self._world.on_rank_zero(self._write_checkpoint)
 
-    def go_back_to_best(self) -> None:
+    def restore_best(self) -> None:
         best = self.folder.checkpoints.best
         self._restore(self._world.on_rank_zero(lambda: load_tensors(best)["training"]["engine"]))
 
-    def save_final(self, path: Path, more: dict[str, Any] | None = None) -> None:
-        """Saves the model without what only a resume needs, which marks the run as finished."""
-        self._world.on_rank_zero(lambda: save_tensors(self._snapshot({}) | (more or {}), path))
+    def save_final(self, path: Path, extra: dict[str, Any] | None = None) -> None:
+        """Saves the model without the optimizer's state. This marks the run as finished."""
+        self._world.on_rank_zero(lambda: save_tensors(self._snapshot({}) | (extra or {}), path))
 
     def _is_save_due(self) -> bool:
         clock, every = self.clock, self._settings.checkpoint_every_n_steps
@@ -189,7 +204,7 @@ class Run(Generic[T]):
         state = {
             "engine": self._step.state_dict() | {"clock": self.clock.state()},
             "best": asdict(self.best),
-            "last_evaluation": self._last_evaluation,
+            "last_evaluation": self.last_evaluation,
         }
         self._recorder.save_checkpoint(self._snapshot(state), self.best.step == self.clock.step)
 
@@ -200,7 +215,7 @@ class Run(Generic[T]):
     def _snapshot(self, state: dict[str, Any]) -> dict[str, Any]:
         return self._training.weights() | {
             "settings": flatten(self._settings),
-            "requested": self._claim.requested,
+            "requested": self._run_dir.requested,
             "step": self.clock.step,
             "seconds": self.clock.seconds,
             "training": state | {"data": dict(self._training.fingerprints)},

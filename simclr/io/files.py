@@ -12,7 +12,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from simclr.io.console import notice
+from simclr.io.console import Note
 from simclr.io.errors import UserError, first_line
 
 _NUMBERS = re.compile(r"\[\n[-+\d.,e\s]+\]")
@@ -74,8 +74,13 @@ def refuse_existing(path: Path) -> None:
         raise UserError(f"{path} already exists. Choose another --out, or remove it first.")
 
 
-def decode_text(content: bytes, name: str, encoding: str | None = None) -> str:
-    """Decodes UTF-8, UTF-16 with its byte-order mark, or else `encoding` or Windows-1252."""
+def decode_text(
+    content: bytes, name: str, encoding: str | None = None, notes: list[Note] | None = None
+) -> str:
+    """Decodes UTF-8, UTF-16 with its byte-order mark, or else `encoding` or Windows-1252.
+
+    If the encoding had to be guessed, that is appended to `notes`.
+    """
     from bs4.dammit import UnicodeDammit
 
     if not content:
@@ -90,8 +95,11 @@ def decode_text(content: bytes, name: str, encoding: str | None = None) -> str:
             f"{name} is not text in UTF-8, UTF-16 with a byte-order mark, or {encoding}. Save it "
             "as UTF-8, or set dataset.encoding to its encoding, such as shift_jis or utf-16-le."
         )
-    if not (is_stated or (taken := str(decoded.original_encoding)).startswith("utf")):
-        notice(f"{name} is read as {taken}. If names look garbled, set dataset.encoding")
+    taken = str(decoded.original_encoding)
+    if notes is not None and not is_stated and not taken.startswith("utf"):
+        notes.append(
+            Note(f"{name} is read as {taken}. If names look garbled, set dataset.encoding")
+        )
     return text
 
 
@@ -107,9 +115,9 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
         return file.read()
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: Path, encoding: str | None = None, notes: list[Note] | None = None) -> str:
     try:
-        return decode_text(read_bytes(path), str(path), encoding)
+        return decode_text(read_bytes(path), str(path), encoding, notes)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error
 

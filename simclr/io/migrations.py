@@ -6,14 +6,11 @@ Each function passes today's files through unchanged. This module imports nothin
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
-
-    from simclr.io.run_folder import Checkpoints
-    from simclr.slides.settings import TileSettings
 
 FIRST_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
 
@@ -24,7 +21,10 @@ def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     Sources used to be read without inference, and pretraining ended on its last weights.
     """
     unmixed = {"start_share": 0} if "fine_tune_from" in settings else {}
-    return {"dataset.infer": None, **unmixed, **settings}
+    if settings.get("dataset.infer") is not None:
+        return {**unmixed, **settings}
+    first_rules = {"dataset.infer": False, "dataset.suffixes": list(FIRST_IMAGE_SUFFIXES)}
+    return {**unmixed, **settings, **first_rules}
 
 
 def stored_preprocessing(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,12 +60,21 @@ def stored_splits(content: Mapping[str, Any]) -> dict[str, Any]:
     return {"copies": [], **content}
 
 
-def with_training_record(final: dict[str, Any], checkpoints: Checkpoints) -> dict[str, Any]:
+def with_training_record(
+    final: dict[str, Any], newest_checkpoint: Callable[[], Any]
+) -> dict[str, Any]:
     """A run's final weights, with the data's fingerprints. Only checkpoints used to hold those."""
     if "training" in final:
         return final
-    found = checkpoints.newest()
+    found = newest_checkpoint()
     return final | {"training": found[1]["training"] if found else {"data": {}}}
+
+
+def stored_method_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's state dict of the Method. A caller's loss used to lie among the network's."""
+    model = state["model"].items()
+    found = {key if key.startswith("pair_loss.") else f"network.{key}": x for key, x in model}
+    return found | state.get("method", {})
 
 
 def stored_clock(state: Sequence[Any]) -> Sequence[Any]:
@@ -100,7 +109,7 @@ def regrouped_optimizer_state(
     }
 
 
-def tile_settings(settings: TileSettings, state: Mapping[str, Any]) -> TileSettings:
+def tile_settings(settings: Any, state: Mapping[str, Any]) -> Any:
     """The settings with which a tile folder goes on as it began, so that its tiles stay alike.
 
     Format 1 went by the objective, kept zero borders and band files, and dropped all metadata.
@@ -108,7 +117,9 @@ def tile_settings(settings: TileSettings, state: Mapping[str, Any]) -> TileSetti
     if state["format"] > 1:
         return settings
     nodata = "none" if settings.dataset.nodata == "auto" else settings.dataset.nodata
-    dataset = settings.dataset.updated(nodata=nodata, use_metadata=False, infer=None)
+    dataset = settings.dataset.updated(
+        nodata=nodata, use_metadata=False, infer=False, suffixes=list(FIRST_IMAGE_SUFFIXES)
+    )
     return settings.updated(dataset=dataset, scale_by="objective")
 
 

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-import simclr
 from simclr.io.console import warn
 from simclr.io.errors import UserError
 from simclr.io.files import (
@@ -34,6 +33,7 @@ from simclr.io.tensor_files import (
     load_tensors,
     write_tensors,
 )
+from simclr.version import __version__
 
 
 class Checkpoints:
@@ -157,7 +157,7 @@ class RunFolder:
             **FORMAT,
             "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
             "command": sys.orig_argv,
-            "simclr": simclr.__version__,
+            "simclr": __version__,
             "commit": _commit(),
             "python": platform.python_version(),
             "platform": platform.platform(),
@@ -189,7 +189,7 @@ class RunFolder:
 
 
 def _commit() -> str | None:
-    checkout = Path(simclr.__file__).parent.parent
+    checkout = Path(__file__).parents[2]
     if not (checkout / ".git").exists():
         return None
     try:

@@ -3,6 +3,7 @@
 fine_tune_from: hf:facebook/dinov2-small
 max_minutes: 5
 batch_size: 64
+optimizer: adam
 learning_rate: 0.0007
 log_every_n_steps: 5
 model:

@@ -2,6 +2,7 @@
 # Unlike the original, it warms up; docs/training.md lists the differences.
 epochs: 80
 batch_size: 512
+optimizer: adam
 learning_rate: 0.0003
 weight_decay: 0.00001
 coupled_weight_decay: true

@@ -2,6 +2,7 @@
 # Unlike the original, it warms up; docs/training.md lists the differences.
 epochs: 100
 batch_size: 4096
+optimizer: adam
 learning_rate: 0.00001
 weight_decay: 0.00001
 coupled_weight_decay: true

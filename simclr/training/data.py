@@ -1,5 +1,6 @@
 """Opens the images of a pretraining run, and holds some out for validation."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,29 +14,45 @@ from simclr.data.auto_preprocessing import open_for_training
 from simclr.data.image_set import ImageSet
 from simclr.data.splits import RecordedSplits, training_and_validation
 from simclr.data.statistics import typical_image
-from simclr.engine.recorder import LockedRunDir
+from simclr.engine.resume import LockedRunDir
 from simclr.ingest.dispatch import source_name
 from simclr.ingest.labels import with_label_sets
 from simclr.io.console import notice
 from simclr.io.errors import UserError
+from simclr.io.run_folder import RunFolder
 from simclr.manifest import Manifest
 from simclr.preprocessing import Preprocessing
+from simclr.training.auto import max_input_side
 from simclr.training.inputs import DataSource, EncoderSource
 
-_FEWEST_IMAGES = 4
-CPU_SIDE, _CUDA_SIDE = 64, 224
+_MIN_IMAGES = 4
 
 
 @dataclass(frozen=True)
-class Data:
-    settings: DatasetSettings  # with what was measured or chosen in the place of each `auto`
+class PretrainingData:
+    """A run's images, and the rows that it trains and validates on."""
+
+    settings: DatasetSettings  # with a value for each `auto`
     images: ImageSet
     train: np.ndarray
     valid: np.ndarray
 
+    def record(self, folder: RunFolder) -> None:
+        record_splits(self.images, self.valid, folder)
 
-def source_of(
-    run_dir: LockedRunDir[PretrainSettings], origin: EncoderSource | None, python_data: Any
+
+def record_splits(images: ImageSet, valid: np.ndarray, folder: RunFolder) -> None:
+    """Writes which images a run holds out, and which it could not read."""
+    made_test, copies = images.names(images.splits.made_test), images.names_of_copies()
+    folder.record_splits(made_test, images.names(valid), copies)
+    folder.record_unreadable(images.unreadable())
+
+
+def choose_data_source(
+    run_dir: LockedRunDir[PretrainSettings],
+    origin: EncoderSource | None,
+    python_data: Any,
+    test: Collection[str] | None,
 ) -> DataSource:
     """Chooses the run's data.
 
@@ -46,11 +63,11 @@ def source_of(
         recorded = run_dir.folder.recorded
         recorded_splits = RecordedSplits(recorded("test"), recorded_copies=recorded("copies"))
         return DataSource(given, python_data, recorded_splits=recorded_splits)
-    if run_dir.request.made_test is not None:
+    if test is not None:
         return DataSource(
             given,
             python_data,
-            recorded_splits=RecordedSplits(run_dir.request.made_test),
+            recorded_splits=RecordedSplits(test),
             is_shown=True,
         )
     stated = origin.weights.settings if origin else {}
@@ -65,19 +82,15 @@ def source_of(
     return DataSource.choose(given, named, python_data, origin)
 
 
-def largest_side_for(device: torch.device) -> int:
-    return _CUDA_SIDE if device.type == "cuda" else CPU_SIDE
-
-
 def open_data(
     source: DataSource,
     manifest: Manifest,
     inherited: Preprocessing | None,
     augment: Augment | None,
     device: torch.device,
-) -> Data:
+) -> PretrainingData:
     settings = source.settings
-    largest_side = largest_side_for(device)
+    largest_side = max_input_side(device)
     if augment is not None and settings.input_shape == "auto" and not inherited:
         settings = _sized_for(augment, manifest, settings, largest_side)
     manifest = _as_labelled(manifest, source.recorded_splits)
@@ -87,13 +100,13 @@ def open_data(
     train, valid = training_and_validation(
         manifest, images.splits, pool, images.strata, settings, images.copies
     )
-    if len(pool) < _FEWEST_IMAGES or len(train) < 2:
+    if len(pool) < _MIN_IMAGES or len(train) < 2:
         raise UserError(
             f"too few images: {source_name(settings)} leaves {len(train)} to train on, "
-            f"outside its validation and test splits. At least {_FEWEST_IMAGES} are needed, and "
+            f"outside its validation and test splits. At least {_MIN_IMAGES} are needed, and "
             "hundreds to learn much. Add images."
         )
-    return Data(images.settings_used(settings), images, train, valid)
+    return PretrainingData(images.settings_used(settings), images, train, valid)
 
 
 def _as_labelled(manifest: Manifest, recorded_splits: RecordedSplits) -> Manifest:

@@ -1,146 +1,226 @@
-"""Pretraining from start to end."""
+"""Pretraining from start to end: read the settings, make a plan, train, and save the encoder."""
 
-import copy
+import os
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from simclr.config.layers import FROM_PYTHON
+from simclr.config.layers import (
+    FROM_PYTHON,
+    Layer,
+    flatten,
+    from_config,
+    from_data,
+    from_python,
+    load_settings,
+)
 from simclr.config.schema import PretrainSettings
 from simclr.engine.distributed import World
-from simclr.engine.recorder import LockedRunDir, Request, locked_run_dir
+from simclr.engine.launch import launch
+from simclr.engine.method import Method
+from simclr.engine.resume import OnLog, Request, locked_run_dir
 from simclr.engine.run import Run
+from simclr.ingest.dispatch import with_absolute_paths
 from simclr.io.console import command, notice, say
 from simclr.io.errors import UserError
 from simclr.io.files import atomic
 from simclr.io.run_folder import ENCODER, RUNS, RunFolder
-from simclr.models.state_dict import state_of
-from simclr.models.weights import InitialWeights, Weights
+from simclr.models.loading import read_weights
 from simclr.training.custom_parts import CustomParts
-from simclr.training.data import source_of
-from simclr.training.inputs import EncoderSource
-from simclr.training.monitor import HealthCheck, Monitor
-from simclr.training.plan import Plan, describe, make_plan
+from simclr.training.describe import describe, summary
+from simclr.training.health import HealthCheck
+from simclr.training.monitor import Monitor
+from simclr.training.plan import Plan, make_plan
 from simclr.training.thumbnails import view_grid
 
+Config = str | os.PathLike[str] | Mapping[str, Any]
 
-def run_pretraining(
+
+def pretrain(
+    config: Config | Sequence[Config] | None = None,
+    *,
+    data: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    dry_run: bool = False,
+    method: Callable[..., Method] | None = None,
+    on_log: OnLog | None = None,
+    **overrides: Any,
+) -> Path:
+    """Pretrains an encoder, as `python run.py` does.
+
+    Args:
+        config: A YAML file, the name of a recipe, a dict of settings, or a list of those.
+        data: What `--data` takes, or an array, a Dataset, an `(images, labels)` pair, or a dict
+            of those by split. The default is the bundled Fashion-MNIST sample.
+        out: The run folder. The default is `runs/DATE-TIME`.
+        resume: Whether to continue the run in `out` from its last checkpoint.
+        dry_run: Whether to stop after printing the plan and writing example views.
+        method: A subclass of `Method` or `SimCLR`, to train in place of SimCLR.
+        on_log: A function that is called as `on_log(step, values)` with each row of
+            `metrics.jsonl`, on rank 0.
+        **overrides: Settings, with a section given as a dict, as in `loss={"temperature": 0.1}`.
+            Three of them also take an object of your own. `model` is a module from normalised
+            images `[N, C, H, W]` to features `[N, D]`, and is trained in place. `augment` makes
+            one view of one image `[C, H, W]` in [0, 1]. `loss` takes the projections of two
+            views, and gives a scalar.
+
+    Returns:
+        The run folder, which `load_encoder` and the probes take.
+
+    Example:
+        >>> run = simclr.pretrain("fast", data="my_images", max_minutes=5)
+    """
+    if on_log is not None and not callable(on_log):
+        raise UserError("on_log must be a function that takes (step, values).")
+    names = [name for name in ("model", "augment", "loss") if callable(overrides.get(name))]
+    custom = CustomParts(**{name: overrides.pop(name) for name in names}, method=method)
+    if custom.names:
+        overrides["own_parts"] = custom.names
+    configs: Any = config if isinstance(config, list | tuple) else [config or {}]
+    data_layer, python_data = from_data(data)
+    layers = [*map(_as_layer, configs), from_python(overrides), data_layer]
+    settings = load_settings(PretrainSettings, layers)
+    request = replace(make_request(settings, layers, out, resume), on_log=on_log)
+    custom.note_replaced(_edited_keys(settings))
+    with custom.unfrozen_afterwards():
+        run = start_pretraining(request, python_data, custom, dry_run)
+    if custom.model is not None and not dry_run:  # other processes may have done the training
+        replace(read_weights(run), module=custom.model).build()
+    return run
+
+
+def pretrain_without(
+    test: Collection[str], configs: Sequence[Config], data: Any, out: Path, world: World
+) -> Path:
+    """Pretrains within another command's job, without its `test` images. It resumes `out`."""
+    data_layer, python_data = from_data(data)
+    layers = [*map(_as_layer, configs), data_layer]
+    settings = load_settings(PretrainSettings, layers)
+    request = make_request(settings, layers, out, world.on_rank_zero(out.exists))
+    return _run(request, python_data, CustomParts(), False, world, test)
+
+
+def make_request(
+    settings: PretrainSettings,
+    layers: Sequence[Layer],
+    out: str | os.PathLike[str] | None,
+    resume: bool,
+    command_line: tuple[str, ...] = (),
+) -> Request[PretrainSettings]:
+    """A key counts as set by the user if one of `layers` has it, or if it is not at its default."""
+    named = _edited_keys(settings).union(*layers)
+    settings = settings.updated(dataset=with_absolute_paths(settings.dataset))
+    folder, default = Path(out).expanduser() if out else None, RUNS / time.strftime("%Y%m%d-%H%M%S")
+    return Request(settings, named, folder, default, resume, command_line)
+
+
+def start_pretraining(
+    request: Request[PretrainSettings],
+    python_data: Any = None,
+    custom: CustomParts | None = None,
+    dry_run: bool = False,
+) -> Path:
+    """Pretrains in as many processes as the settings ask for, and gives the run folder."""
+    job = partial(_run, request, python_data, custom or CustomParts(), dry_run)
+    return launch(job, request.settings)
+
+
+def _run(
     request: Request[PretrainSettings],
     python_data: Any,
-    own: CustomParts,
+    custom: CustomParts,
     dry_run: bool,
     world: World,
+    test: Collection[str] | None = None,
 ) -> Path:
     with locked_run_dir(request, ENCODER, world) as run_dir:
         if run_dir.is_finished:
             if request.names_data:
-                run_dir.check_inputs(_plan(run_dir, python_data, own, world).fingerprints())
+                run_dir.check_inputs(make_plan(run_dir, python_data, custom, world).fingerprints())
             say(f"{run_dir.folder.path} is finished; there is nothing to do.")
             return run_dir.folder.path
-        plan = _plan(run_dir, python_data, own, world)
-        data = plan.data
-        monitor = Monitor(
-            plan.method, plan.views, data.images, data.train, data.valid, plan.settings
-        )
-        say(describe(plan, request.settings, world))
+
+        plan = make_plan(run_dir, python_data, custom, world, test)
+        monitor = Monitor(plan)
+        say(describe(plan, world))
         if dry_run:
             folder = RunFolder(request.out or RUNS / "dry-run")
-            world.on_rank_zero(lambda: _save_views(plan, folder))
-            say(f"Example views: {folder.views}")
+            world.on_rank_zero(lambda: _write_preview(plan, folder))
             return folder.path
-        with Run(plan.training(world, monitor.fewest_steps_between()), run_dir, world) as run:
+
+        with Run(plan.training(world, monitor.min_steps_between_losses), run_dir, world) as run:
             _train(run, monitor, plan, world)
-            _say_next_steps(plan, run.folder)
-            _mention_fast(plan, run_dir.requested)
+            _print_next_steps(plan, run.folder, run_dir.requested)
             return run.folder.path
 
 
-def _train(run: Run[Any], monitor: Monitor, plan: Plan, world: World) -> None:
+def _train(run: Run, monitor: Monitor, plan: Plan, world: World) -> None:
     clock, watch = run.clock, plan.settings.monitor
-    watching = command("tensorboard", "--logdir", run.folder.path)
-    say(f"Training in {run.folder.path}. Watch with: {watching}")
+    tensorboard = command("tensorboard", "--logdir", run.folder.path)
+    say(f"Training in {run.folder.path}. Watch with: {tensorboard}")
     if watch.enabled and clock.step == 0:
         world.on_rank_zero(lambda: monitor.write_start(run.board))
 
     health, latest = HealthCheck(plan.settings.loss.temperature), dict[str, float]()
-    for values in run.steps(watch.patience):
+    for values in run.steps(watch.patience):  # each turn is one optimizer step; see engine/step.py
         if run.is_evaluation_due():
             with run.evaluating() as step:
-                values |= world.on_rank_zero(lambda: monitor.evaluate(step, run.board, clock.step))
-            run.note_evaluation(monitor.score(values))
+                values |= world.on_rank_zero(lambda: monitor.evaluate(step, run))
+            run.record_evaluation(monitor.score(values))
         health.check(values, clock.step, clock.progress)
         latest |= values
 
-    say(f"Trained for {clock.step:,} steps in {clock.seconds / 60:.1f} minutes{_summary(latest)}.")
+    say(f"Trained for {clock.step:,} steps in {clock.seconds / 60:.1f} minutes{summary(latest)}.")
     if clock.progress < 1:
         notice(f"stopped early: {watch.best_by} was best at step {run.best.step:,}, which is kept")
-        run.go_back_to_best()
-    plan.mix_in_start()
+        run.restore_best()
+    else:
+        health.check_end(latest, monitor.majority_top1)
+    plan.mix_in_initial_weights()
     if watch.enabled:
         with run.evaluating() as step:
             world.on_rank_zero(lambda: monitor.write_projector(step, run.board, clock.step))
     run.save_final(run.folder.encoder)
 
 
-def _plan(
-    run_dir: LockedRunDir[PretrainSettings], python_data: Any, own: CustomParts, world: World
-) -> Plan:
-    settings, origin, start, first = run_dir.settings, None, None, None
-    own.check(settings)
-    if run_dir.saved:
-        start = Weights.from_content(run_dir.saved, str(run_dir.folder.path))
-        first = start.start and InitialWeights(start.start.name, start.at_start().backbone)
-    elif settings.fine_tune_from:
-        try:
-            origin = EncoderSource.open(settings.fine_tune_from, settings.dataset)
-        except UserError as error:
-            raise UserError(f"fine_tune_from: {error}") from error
-        start = origin.single()
-        first = InitialWeights(origin.name, start.backbone)
-    elif own.model is not None:  # which may come with weights
-        first = InitialWeights(type(own.model).__name__, copy.deepcopy(state_of(own.model)))
-    return make_plan(settings, start, first, source_of(run_dir, origin, python_data), own, world)
-
-
-def _save_views(plan: Plan, folder: RunFolder) -> None:
-    picture = view_grid(plan.data.images, plan.data.train, plan.views, plan.settings.seed)
+def _write_preview(plan: Plan, folder: RunFolder) -> None:
+    picture = view_grid(plan.data.images, plan.data.train, plan.views[0], plan.settings.seed)
     with atomic(folder.views) as draft:
         Image.fromarray(picture).save(draft, "PNG")
+    say(f"Example views: {folder.views}")
 
 
-def _summary(values: dict[str, float]) -> str:
-    phrases = {
-        "train_loss": ": loss {:.3f}",
-        "chance_loss": " (chance is {:.3f})",
-        "validation_loss": ", validation loss {:.3f}",
-        "validation_chance_loss": " (chance is {:.3f})",
-        "knn_top1": ", validation kNN {:.1f}%",
-    }
-    return "".join(
-        phrase.format(values[name]) for name, phrase in phrases.items() if name in values
-    )
-
-
-def _mention_fast(plan: Plan, requested: dict[str, Any]) -> None:
-    """After a run that left the recipe to us, points to the one that learns faster."""
-    keys = ("optimizer", "learning_rate", "model.base_model")
-    is_default = all(requested[key] == "auto" for key in keys)
-    if is_default and not (plan.settings.fine_tune_from or plan.settings.own_parts):
-        say("For more accuracy in the same time, try --config fast (Muon and four views).")
-
-
-def _say_next_steps(plan: Plan, folder: RunFolder) -> None:
-    images, ckpt = plan.data.images, ("--ckpt", folder.path)
-    data = () if plan.settings.dataset.source != FROM_PYTHON else ("--data", "YOUR_IMAGES")
-    labelled = data if (images.strata >= 0).any() else ("--data", "LABELLED_IMAGES")
+def _print_next_steps(plan: Plan, folder: RunFolder, requested: dict[str, Any]) -> None:
+    settings, images, ckpt = plan.settings, plan.data.images, ("--ckpt", folder.path)
+    has_labels = (images.strata >= 0).any()
+    data = ("--data", "YOUR_IMAGES") if settings.dataset.source == FROM_PYTHON else ()
+    labelled = data if has_labels else ("--data", "LABELLED_IMAGES")
     kind = "multilabel" if images.manifest.is_multilabel else "regression"
-    task = (f"task={kind}",) if not images.classes and (images.strata >= 0).any() else ()
+    task = (f"task={kind}",) if has_labels and not images.classes else ()
     say("Next:")
-    if plan.method.is_custom:
+    if "model" in settings.own_parts:
         say(f"  encoder = simclr.load_encoder({str(folder.path)!r}, model=model)")
         say(f"  feature_eval.linear_probe({', '.join(('encoder', *labelled[1:]))})")
     else:
         say("  " + command("python", "-m", "feature_eval.linear", *ckpt, *labelled, *task))
         say("  " + command("python", "-m", "feature_eval.report", *ckpt, *data))
     say("  " + command("tensorboard", "--logdir", folder.path))
+    keys = ("optimizer", "learning_rate", "model.base_model")
+    is_default_recipe = all(requested[key] == "auto" for key in keys)
+    if is_default_recipe and not (settings.fine_tune_from or settings.own_parts):
+        say("For more accuracy in the same time, try --config fast (Muon and four views).")
+
+
+def _as_layer(config: Config) -> Layer:
+    return from_python(config) if isinstance(config, Mapping) else from_config(os.fspath(config))
+
+
+def _edited_keys(settings: PretrainSettings) -> set[str]:
+    defaults = flatten(PretrainSettings())
+    return {key for key, value in flatten(settings).items() if value != defaults[key]}

@@ -1,7 +1,8 @@
-"""Decides whether a run replays the outputs of its frozen blocks, and builds what that takes."""
+"""Decides whether a run replays the outputs of its frozen blocks (see engine/replay.py)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,108 +10,124 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from simclr.augment.views import RandomViews
 from simclr.config.schema import ResolvedPretraining
-from simclr.engine.batches import Batches
 from simclr.engine.distributed import World
-from simclr.engine.replay import KEPT_TYPE, Outputs, Replay
-from simclr.engine.schedule import Schedule
+from simclr.engine.method import Batch, Measures, Method
+from simclr.engine.replay import CACHE_DTYPE, FrozenOutputs, ReplayPlan
 from simclr.engine.step import Step
+from simclr.engine.training import Training
 from simclr.io.errors import UserError
-from simclr.method import SimCLR
 from simclr.model import ResNetSimCLR
-from simclr.models.blocks import Cut, class_token_parts, first_token_only
+from simclr.models.blocks import Cut
 from simclr.models.encoder import batch_for
 from simclr.models.inspection import example_for, in_eval_mode
 from simclr.preprocessing import Pixels
+from simclr.training.network import first_layer
 
-_USUAL_PASSES = 4  # sixteen overfit
-_MOST_BYTES = 2**31
-_OPERATIONS_A_SECOND = 5e10  # of a thread. Nominal, so that one command always has one plan
-_STEP_COST = 4  # forward passes: one, two for the backward pass, and one for the rest
-
-
-class _TrainedBlocks(SimCLR):
-    """SimCLR on the trained blocks alone, which takes the frozen blocks' outputs as views."""
-
-    def __init__(self, whole: SimCLR, network: ResNetSimCLR, cut: Cut) -> None:
-        super().__init__(network, whole.views, whole.settings, whole.pair_loss)
-        self._cut = cut
-        self._parts = class_token_parts(cut.backbone, cut.blank)
-
-    def forward(self, x: Tensor) -> Tensor:
-        with self._cut.entering(x), first_token_only(self._parts):
-            return super().forward(self._cut.blank)
+_DEFAULT_PASSES = 4  # sixteen passes overfit
+_MAX_CACHE_BYTES = 2**31
+_FLOPS_PER_THREAD = 5e10  # nominal, so that one command always gives one plan
+_STEP_COST = 4  # in forward passes: one forward, two for the backward pass, and one for the rest
 
 
-@dataclass(frozen=True)
-class Replaying:
-    passes: int
-    method: SimCLR
+class _Costs(NamedTuple):
+    """A backbone that is split before its trained blocks, and the cost of a step in each half."""
+
     cut: Cut
-    fresh_time_share: float
-    most_kept: int
-
-    def parts(
-        self,
-        fresh: Batches[Pixels],
-        views: RandomViews,
-        schedule: Schedule,
-        optimizer: torch.optim.Optimizer,
-        settings: ResolvedPretraining,
-        world: World,
-    ) -> tuple[Replay[Pixels], Step[Outputs], Schedule]:
-        step: Step[Outputs] = Step(self.method, Outputs.as_inputs, optimizer, settings, world)
-        size = batch_for(views.size, world.device)
-
-        def front(pixels: Pixels, key: tuple[int, ...], position: int) -> Tensor:
-            pieces = views(pixels, key, position).split(size)
-            return torch.cat([step.through(self.cut.front, piece) for piece in pieces])
-
-        schedule = replace(
-            schedule, fresh_share=1 / self.passes, fresh_time_share=self.fresh_time_share
-        )
-        return Replay(fresh, front, schedule, self.most_kept), step, schedule
+    frozen_flops: float
+    trained_flops: float
+    max_batches: int  # that fit in the cache
 
 
-def plan_replay(
-    settings: ResolvedPretraining,
-    method: SimCLR,
-    network: ResNetSimCLR,
-    views: RandomViews,
-    world: World,
-) -> Replaying | None:
-    """Plans the replay, or gives None for a run without one.
+def choose_replay_passes(
+    settings: ResolvedPretraining, network: ResNetSimCLR, views: RandomViews, world: World
+) -> int:
+    """Resolves `replay_passes`. `auto` replays in a timed CPU run whose outputs fit in memory."""
+    wanted = settings.replay_passes
+    if wanted == 1 or settings.model.train_blocks == "all":
+        return 1
+    is_timed_cpu = settings.max_minutes and world.device.type == "cpu" and not settings.compile
+    if wanted == "auto" and (not is_timed_cpu or "model" in settings.own_parts):
+        return 1
+    costs, obstacle = None, "the last blocks take more than one tensor from the frozen ones"
+    if "method" in settings.own_parts:
+        obstacle = "your own method needs the views themselves"
+    elif any(weight.requires_grad for weight in first_layer(network).parameters()):
+        obstacle = "the first layer is trained"
+    else:
+        costs = _measure_costs(settings, network, views, world)
+    if wanted != "auto":
+        if not costs:
+            raise UserError(f"{obstacle}, so nothing can be replayed. Set replay_passes=1.")
+        return wanted
+    if not costs or costs.frozen_flops < costs.trained_flops:
+        return 1
+    budget = 60 * (settings.max_minutes or 0) * torch.get_num_threads() * _FLOPS_PER_THREAD
+    fresh_steps = budget / (costs.frozen_flops + _DEFAULT_PASSES * costs.trained_flops)
+    return _DEFAULT_PASSES if fresh_steps <= costs.max_batches else 1
 
-    `auto` replays where compute is short: on a CPU, in a budget whose views fit in memory.
-    """
-    wanted, blocks = settings.replay_passes, settings.model.train_blocks
-    is_short = settings.max_minutes and method.takes_cpu_shortcuts(world.device)
-    if wanted == 1 or blocks == "all" or (wanted == "auto" and (settings.compile or not is_short)):
+
+def with_replay(
+    training: Training, settings: ResolvedPretraining, views: RandomViews, world: World
+) -> Training:
+    """The same training, with the frozen blocks' cached outputs in place of the views."""
+    costs, passes = (
+        _measure_costs(settings, training.method.network, views, world),
+        settings.replay_passes,
+    )
+    assert costs and passes != "auto"
+    cut, frozen, trained, max_batches = costs
+
+    def frozen_outputs(step: Step, pixels: Pixels, key: tuple[int, ...], position: int) -> Tensor:
+        parts = views.make(pixels, key, position).split(batch_for(views.size, world.device))
+        return torch.cat([step.call(cut.front, part) for part in parts])
+
+    fresh_time_fraction = (frozen + trained) / (frozen + passes * trained)
+    return replace(
+        training,
+        method=_TrainedBlocks(training.method, cut, views.count),
+        views=FrozenOutputs.as_inputs,
+        replay=ReplayPlan(passes, fresh_time_fraction, max_batches, frozen_outputs),
+    )
+
+
+class _TrainedBlocks(Method):
+    """SimCLR on the trained blocks alone. Its inputs are the outputs of the frozen blocks."""
+
+    def __init__(self, whole: Method, cut: Cut, views: int) -> None:
+        super().__init__(whole.network)
+        self._modules |= whole._modules  # so that checkpoints have the same keys as without replay
+        self._loss, self._measure, self._cut, self._views = whole.loss, whole.measure, cut, views
+
+    def forward(self, *inputs: Any) -> Tensor:
+        with self._cut.entering(*inputs):
+            return self.network.project(self._cut.blank).unflatten(0, (-1, self._views))
+
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return self._loss(outputs, batch)
+
+    def measure(self, outputs: Tensor, batch: Batch) -> Measures:
+        return self._measure(outputs, batch)
+
+
+def _measure_costs(
+    settings: ResolvedPretraining, network: ResNetSimCLR, views: RandomViews, world: World
+) -> _Costs | None:
+    """Counts the operations. None if the backbone cannot be split."""
+    example = example_for(network.backbone, network.architecture.bands, views.size)
+    assert settings.model.train_blocks != "all"
+    if not (cut := Cut.before_last(settings.model.train_blocks, network.backbone, example)):
         return None
-    example = example_for(network.backbone, network._architecture.bands, views.size)
-    if not (cut := Cut.before_last(blocks, network.backbone, example)):
-        if wanted == "auto":
-            return None
-        raise UserError(
-            f"the last blocks of {network._architecture} take more from the frozen ones than one "
-            "tensor, so those cannot be replayed. Set replay_passes=1."
-        )
-    second = _TrainedBlocks(method, network, cut)
-    count = views.count * settings.batch_size / world.size  # of views in a step
     with torch.no_grad(), in_eval_mode(network):
         middle = cut.front(cut.blank)
-        blank = _operations(lambda: cut.front(cut.blank))
-        an_image = _operations(lambda: second(torch.cat([middle] * views.count))) - blank
-    front, back = count * blank, _STEP_COST * an_image * count / views.count + blank
-    most_kept = max(1, int(_MOST_BYTES / (count * middle.numel() * KEPT_TYPE.itemsize)))
-    passes = _USUAL_PASSES if wanted == "auto" else wanted
-    if wanted == "auto":
-        budget = 60 * (settings.max_minutes or 0) * torch.get_num_threads() * _OPERATIONS_A_SECOND
-        if front < back or budget / (front + passes * back) > most_kept:
-            return None
-    return Replaying(passes, second, cut, (front + back) / (front + passes * back), most_kept)
+        frozen = _flops(lambda: cut.front(cut.blank))
+        with cut.entering(middle):
+            trained = _flops(lambda: network.project(cut.blank)) - frozen
+    count = views.count * settings.batch_size / world.size  # the views in a step
+    max_batches = max(1, int(_MAX_CACHE_BYTES / (count * middle.numel() * CACHE_DTYPE.itemsize)))
+    return _Costs(cut, count * frozen, _STEP_COST * count * trained + frozen, max_batches)
 
 
-def _operations(work: Callable[[], Tensor]) -> int:
+def _flops(work: Callable[[], Tensor]) -> int:
     with FlopCounterMode(display=False) as counter:
         work()
     return counter.get_total_flops()

@@ -62,7 +62,7 @@ def grid(tiles: Tensor, columns: int) -> np.ndarray:
 def view_grid(images: ImageSet, rows: np.ndarray, views: RandomViews, seed: int) -> np.ndarray:
     """A picture with a column for each image: the image, and under it up to four of its views."""
     pixels = images.pixels(sample(rows, 12, seed))
-    made = images.preprocessing.denormalise(views(pixels, (seed, FIXED_VIEWS)))
+    made = images.preprocessing.denormalise(views.make(pixels, (seed, FIXED_VIEWS)))
     whole = center_view(pixels, images.preprocessing)
     made = F.interpolate(made, whole.shape[2:], mode="bilinear").unflatten(0, (len(whole), -1))
     lines = torch.cat([whole[None], made.transpose(0, 1)[:4]])

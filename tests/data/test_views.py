@@ -7,7 +7,7 @@ from torchvision.transforms.v2 import functional as tv
 
 from simclr.augment import transforms
 from simclr.augment.parameters import draw_parameters
-from simclr.augment.views import ViewMaker, center_view
+from simclr.augment.views import PairedViews, center_view
 from simclr.config.schema import ResolvedAugment
 from simclr.preprocessing import Pixels, Preprocessing
 
@@ -32,7 +32,9 @@ def batch(count, height, width, bands=3):
 
 def maker(side, bands=3, strength=1.0, **settings):
     preprocessing = Preprocessing((side, side, bands), (0.0,) * bands, (1.0,) * bands)
-    return ViewMaker(ResolvedAugment(**OFF | {"view_scale": 1} | settings), strength, preprocessing)
+    return PairedViews.from_settings(
+        ResolvedAugment(**OFF | {"view_scale": 1} | settings), strength, preprocessing
+    )
 
 
 def by_torchvision(image, chosen, row, views):
@@ -67,7 +69,7 @@ def test_each_operation_matches_torchvision(
     chosen = draw_parameters(views.settings, 1.0, pixels.sizes, shape, (5,))
     expected = [by_torchvision(pixels.values[row // 3], chosen, row, views) for row in range(18)]
     assert expected[0].shape[1] == side * scale
-    torch.testing.assert_close(views(pixels, (5,)), torch.stack(expected), atol=5e-4, rtol=0)
+    torch.testing.assert_close(views.make(pixels, (5,)), torch.stack(expected), atol=5e-4, rtol=0)
 
 
 @pytest.mark.parametrize("size", [(64, 64), (40, 200)])
@@ -117,21 +119,23 @@ def test_crops_follow_the_true_aspect_of_a_squeezed_image():
 def test_shrinking_does_not_alias(side):
     lines = (torch.arange(side) % 2 * 255).byte().view(1, side, 1, 1).expand(4, side, side, 3)
     pixels = batch(4, side, side)._replace(values=lines)
-    assert (maker(16)(pixels, (0,)) - 0.5).abs().max() < 0.05
+    assert (maker(16).make(pixels, (0,)) - 0.5).abs().max() < 0.05
 
 
 def test_views_depend_only_on_the_place_in_the_global_batch():
     pixels, views = batch(6, 16, 16), maker(16, **ALL)
-    whole = views(pixels, (1, 2))
-    torch.testing.assert_close(views(pixels.rows(4, 6), (1, 2), 4), whole[8:])
-    assert not torch.allclose(views(pixels, (1, 3)), whole)
+    whole = views.make(pixels, (1, 2))
+    torch.testing.assert_close(views.make(pixels.rows(4, 6), (1, 2), 4), whole[8:])
+    assert not torch.allclose(views.make(pixels, (1, 3)), whole)
 
 
 def test_many_bands_get_a_gain_each_and_keep_their_order():
     ramp = torch.linspace(40, 120, 13).byte().expand(8, 8, 8, 13)
     only_gain = {"brightness": 0, "contrast": 0, "saturation": 0, "hue": 0.1}
     views = maker(8, 13, jitter_probability=1, **only_gain)
-    gains = views(batch(8, 8, 8, 13)._replace(values=ramp), (0,))[:, :, 0, 0] * 255 / ramp[0, 0, 0]
+    gains = (
+        views.make(batch(8, 8, 8, 13)._replace(values=ramp), (0,))[:, :, 0, 0] * 255 / ramp[0, 0, 0]
+    )
     assert ((gains - 1).abs() <= 0.1001).all() and (gains.std(dim=1) > 0.02).all()
 
 

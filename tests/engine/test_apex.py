@@ -7,7 +7,7 @@ import torch
 from support import TINY, assert_same_weights, saved, stop_after
 
 import simclr
-from simclr.augment.views import ViewMaker
+from simclr.augment.views import PairedViews
 from simclr.engine import planning, precision
 from simclr.io.errors import StoppedError, UserError
 
@@ -87,9 +87,9 @@ def install(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_the_calling_order_through_a_resume(level, shapes, monkeypatch):
-    amp, make_views = install(monkeypatch), ViewMaker.apply
+    amp, make_views = install(monkeypatch), PairedViews.apply
     monkeypatch.setattr(
-        ViewMaker, "apply", lambda *given: amp.expect_casting(False) or make_views(*given)
+        PairedViews, "apply", lambda *given: amp.expect_casting(False) or make_views(*given)
     )
     stop_after(monkeypatch, 2)
     with pytest.raises(StoppedError):

@@ -17,7 +17,7 @@ from support import (
 
 import feature_eval
 import simclr
-from simclr.augment.views import ViewMaker
+from simclr.augment.views import PairedViews
 from simclr.config.schema import ResolvedAugment
 from simclr.data import store
 from simclr.engine.step import Step
@@ -35,8 +35,14 @@ def test_views(place, dtype):
     if place == "resident":
         images.store.keep_on(CUDA)
     settings = ResolvedAugment(quarter_turns=True, blur_probability=0.5, view_scale=1)
-    views, rows = ViewMaker(settings, 1, images.preprocessing), np.array([5, 1, 9, 3])
-    found, expected = views(images.pixels(rows, CUDA), (0,)), views(images.pixels(rows), (0,))
+    views, rows = (
+        PairedViews.from_settings(settings, 1, images.preprocessing),
+        np.array([5, 1, 9, 3]),
+    )
+    found, expected = (
+        views.make(images.pixels(rows, CUDA), (0,)),
+        views.make(images.pixels(rows), (0,)),
+    )
     torch.testing.assert_close(found.cpu(), expected, atol=2e-3, rtol=0)
 
 

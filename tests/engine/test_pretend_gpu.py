@@ -13,14 +13,14 @@ import simclr
 from simclr.augment.parameters import ViewParameters
 from simclr.config.schema import ResolvedTraining, TrainingSettings
 from simclr.data import store, workers
+from simclr.engine.clock import total_steps
 from simclr.engine.distributed import World
 from simclr.engine.planning import Workload, settle
-from simclr.engine.schedule import total_steps
 from simclr.io.errors import StoppedError, UserError
 from simclr.models.encoder import Encoder
 from simclr.models.frozen import FrozenEncoder
 from simclr.models.loading import read_weights
-from simclr.training.plan import default_epochs
+from simclr.training.auto import default_epochs
 
 IMAGES = patterns(range(24)), np.arange(24) % 3
 ON_CPU = TINY | {"model.base_model": "resnet_small", "max_steps": 2, "batch_size": 8}

@@ -1,5 +1,7 @@
 """The step as a GPU would take it. The meta device holds no values, so reading one fails."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,16 +11,23 @@ import simclr
 from feature_eval.core.tasks.classification import Classification
 from feature_eval.core.tasks.task import TargetScale
 from feature_eval.train.supervised import Supervised
-from simclr.augment.views import ViewMaker
-from simclr.config.schema import LossSettings, ResolvedAugment, ResolvedTraining, TrainingSettings
+from simclr.augment.views import PairedViews
+from simclr.config.schema import (
+    PretrainSettings,
+    ResolvedAugment,
+    ResolvedTraining,
+    TrainingSettings,
+)
 from simclr.engine import devices, planning, precision
-from simclr.engine.batches import Batch
 from simclr.engine.distributed import World
+from simclr.engine.method import Batch
 from simclr.engine.optimizers import build_optimizer
 from simclr.engine.step import Step
+from simclr.engine.training import Training, memory_format
 from simclr.io.errors import UserError
-from simclr.method import SimCLR
 from simclr.preprocessing import Pixels, Preprocessing
+from simclr.training.custom_parts import CustomParts
+from simclr.training.plan import make_views
 
 META, IMAGES = torch.device("meta"), 6
 SETTLED = {"epochs": 1, "batch_size": IMAGES, "micro_batch_size": IMAGES, "compile": False}
@@ -34,20 +43,24 @@ def step_on_meta(monkeypatch):
         augment = ResolvedAugment(
             views=views, view_scale=0.75, blur_probability=0.5, quarter_turns=1
         )
-        maker = ViewMaker(augment, 1, Preprocessing((16, 16, 3), (0.5,) * 3, (0.2,) * 3))
+        maker = PairedViews.from_settings(
+            augment, 1, Preprocessing((16, 16, 3), (0.5,) * 3, (0.2,) * 3)
+        )
         optimizer = build_optimizer([(method.to(META), 0.1)], settings)
         values = torch.empty(IMAGES, 20, 20, 3, dtype=torch.uint8, device=META)
         pixels = Pixels(values, torch.empty(IMAGES, 2, device=META), np.full((IMAGES, 2), 20))
         labels = torch.empty(IMAGES, dtype=torch.int64, device=META)
-        step = Step(method, maker, optimizer, settings, World(META))
-        return step(Batch(1, pixels, labels, slice(0, IMAGES)), 1.0, measured=False)
+        one = isinstance(method, Supervised)
+        views = maker.make if one else partial(make_views, [maker])
+        step = Step(Training(settings, method, optimizer, None, views, dict, {}), World(META))
+        return step(Batch(1, pixels, labels, slice(0, IMAGES)), is_logged=False)
 
     return take
 
 
 def contrastive(pair_loss=None, **settings):
     network = simclr.ResNetSimCLR("resnet_small", stem="small", width=8)
-    return SimCLR(network, 2, LossSettings(**settings), pair_loss)
+    return CustomParts(loss=pair_loss).build_method(network, PretrainSettings(loss=settings))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +81,7 @@ def test_nor_does_the_tiled_loss_or_a_fine_tune(step_on_meta, monkeypatch):
     monkeypatch.setattr("simclr.loss._GPU_TILE", 30)
     assert step_on_meta(contrastive(positives="labels"))["train_loss"].is_meta
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(432, 2))
-    method = Supervised(network, True, Classification(["a", "b"]), TargetScale(), None)
+    method = Supervised(network, Classification(["a", "b"]), TargetScale(), None)
     assert step_on_meta(method, views=1)["train_loss"].is_meta
 
 
@@ -137,8 +150,7 @@ def test_full_float32_agrees_with_a_program_that_uses_the_newer_switch(theirs):
 
 
 def test_mps_keeps_the_usual_layout():
-    method = SimCLR(simclr.ResNetSimCLR("resnet_small", width=8), 2, LossSettings(), None)
-    layouts = [method.memory_format(torch.device(name)) for name in ("mps", "cuda")]
+    layouts = [memory_format(torch.device(name), False) for name in ("mps", "cuda")]
     assert layouts == [torch.contiguous_format, torch.channels_last]
 
 

@@ -50,7 +50,7 @@ def names_in(found):
 @pytest.fixture
 def clock(monkeypatch, own_cache):
     """Time passes only with work: a tenth of a second for an image of 32 px, 2.5 times to train."""
-    now, embed, through = [0.0], FrozenEncoder._features, Step.through
+    now, embed, through = [0.0], FrozenEncoder._features, Step.call
 
     def costing(work, factor):
         def timed(*arguments):
@@ -61,7 +61,7 @@ def clock(monkeypatch, own_cache):
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(FrozenEncoder, "_features", costing(embed, 1))
-    monkeypatch.setattr(Step, "through", costing(through, 2.5))
+    monkeypatch.setattr(Step, "call", costing(through, 2.5))
     return now
 
 

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,15 +9,10 @@ from torch import nn
 import simclr
 from feature_eval import knn_probe, linear_probe
 from simclr.config.schema import ResolvedTraining
-from simclr.engine.gradient_cache import with_sync_batch_norm
 from simclr.engine.optimizers import build_optimizer
+from simclr.engine.step import _convert_to_sync_batch_norm
 from simclr.io.errors import StoppedError, UserError
-from simclr.models.adaptation import sized_for
-from simclr.models.architecture import Architecture
 from simclr.models.blocks import freeze_all_but
-from simclr.models.state_dict import state_of
-from simclr.models.weights import Weights
-from simclr.preprocessing import Preprocessing
 
 QUICK = {"batch_size": 16, "precision": "fp32", "device": "cpu", "max_steps": 4}
 SETTLED = {"epochs": 1, "batch_size": 4, "micro_batch_size": 4, "compile": False}
@@ -76,8 +70,9 @@ def test_frozen_blocks_are_out_of_the_backward_pass_and_thaw_afterwards(shapes):
 
 def test_frozen_statistics_stay_frozen_when_they_are_shared_between_gpus():
     network = simclr.ResNetSimCLR("resnet_small", width=8)
-    network._frozen = freeze_all_but(network.backbone, 1, torch.zeros(2, 3, 16, 16))
-    backbone = with_sync_batch_norm(network).train().backbone
+    network.frozen_modules = freeze_all_but(network.backbone, 1, torch.zeros(2, 3, 16, 16))
+    _convert_to_sync_batch_norm(network)
+    backbone = network.train().backbone
     assert (backbone.stem[2].training, backbone.expansion[2].training) == (False, True)
 
 
@@ -129,28 +124,3 @@ def test_a_run_is_compared_with_the_weights_that_it_started_from(run, capsys):
     assert "starting weights" in capsys.readouterr().out
     assert "start" not in linear_probe("by-name.pt", weight_decays=1)["baselines"]
     assert "cannot be compared with the weights that it started from" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("image", "device", "threads", "side"),
-    [
-        (64, "cpu", 2, 128),
-        (32, "cpu", 2, 112),
-        (500, "cpu", 2, 224),
-        (500, "cpu", 1, 168),
-        (500, "cuda", 1, 224),
-    ],
-)
-def test_a_public_encoders_size_suits_the_images_and_the_machine(
-    image, device, threads, side, monkeypatch, capsys
-):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    resnet = torchvision.models.resnet18()
-    resnet.fc = nn.Identity()
-    plain = Preprocessing((224, 224, 3), (0,) * 3, (1,) * 3)
-    weights = Weights(
-        Architecture("resnet18"), replace(plain, resize_like="timm"), state_of(resnet)
-    )
-    chosen = sized_for(weights, (image, image), torch.device(device))
-    assert chosen.preprocessing.input_shape == (side, side, 3)
-    assert (f"at {side} px" in capsys.readouterr().err) == (side != 224)

@@ -7,7 +7,7 @@ from support import TINY, assert_same_weights, events, metrics, patterns, saved
 
 import simclr
 from simclr import metrics as measures
-from simclr.training.monitor import HealthCheck
+from simclr.training.health import HealthCheck
 
 SCALARS = {
     *("train_loss", "validation_loss", "chance_loss", "cosine_lr_decay", "contrastive_top1"),

@@ -5,19 +5,17 @@ import pytest
 import timm
 import torch
 import torchvision
-from support import TINY, assert_same_weights, assert_similar_change, saved, stop_after
+from support import TINY, assert_same_weights, assert_similar_change, stop_after
 from torch import nn
 
 import simclr
-from feature_eval import extract_features
 from simclr.engine.batches import Batches, Sampler
+from simclr.engine.clock import Clock, Schedule
 from simclr.engine.distributed import World
 from simclr.engine.replay import Replay
-from simclr.engine.schedule import Schedule
 from simclr.engine.step import Step
 from simclr.io.errors import StoppedError, UserError
-from simclr.models.blocks import Cut, class_token_parts, first_token_only
-from simclr.models.small_resnet import SmallResNet
+from simclr.models.blocks import Cut
 
 IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 REPLAYED = {key: TINY[key] for key in ("batch_size", "precision", "device")}
@@ -53,20 +51,6 @@ def test_two_halves_give_the_whole_unless_something_passes_the_cut():
     assert Cut.before_last(1, Skipping(), IMAGES[:2]) is None
 
 
-def test_the_last_block_leaves_out_only_the_tokens_that_nothing_reads():
-    assert class_token_parts(vit("avg"), IMAGES) == []
-    model = vit("token")
-    last, parts = model.blocks[-1], class_token_parts(model, IMAGES)
-    assert {last.mlp, last.attn.proj} <= set(parts) and last.attn.qkv not in parts
-    for weight in model.parameters():
-        nn.init.normal_(weight, std=0.5)
-    weights = list(model.parameters())
-    expected = model(IMAGES), torch.autograd.grad(model(IMAGES)[:, 0].sum(), weights)
-    with first_token_only(parts):
-        found = model(IMAGES), torch.autograd.grad(model(IMAGES)[:, 0].sum(), weights)
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-
-
 def test_each_view_is_made_once_and_trained_on_in_every_pass(run, monkeypatch):
     batches, train = [], Step.__call__
 
@@ -84,22 +68,13 @@ def test_each_view_is_made_once_and_trained_on_in_every_pass(run, monkeypatch):
 def test_no_image_meets_itself_in_a_replayed_batch():
     rows, world = torch.arange(8.0), World(torch.device("cpu"))
     fresh = Batches(Sampler(np.arange(8), 4, 0), lambda order: (rows[at] for at in order), rows)
-    replay = Replay(fresh, lambda images, *_: images, Schedule(24, None, fresh_share=0.25), 99)
-    batches = list(islice(replay.after(0, world), 24))
+    schedule = Schedule(24, None, fresh_fraction=0.25)
+    clock, batches = Clock(schedule, torch.optim.SGD([torch.zeros(1)])), []
+    for batch in islice(Replay(fresh, lambda images, *_: images, schedule, 99).after(0, world), 24):
+        clock.tick(0)
+        batches.append(batch)
     assert all(len(set(batch.labels.tolist())) == 4 for batch in batches)
     assert all(batch.images.values.ravel().tolist() == batch.labels.tolist() for batch in batches)
-
-
-def test_tokens_that_come_before_the_images_are_left_alone():
-    class SequenceFirst(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first, self.last = nn.Conv2d(3, 4, 4, 4), nn.TransformerEncoderLayer(4, 2, 8)
-
-        def forward(self, images):
-            return self.last(self.first(images).flatten(2).permute(2, 0, 1)).mean(dim=0)
-
-    assert class_token_parts(SequenceFirst(), IMAGES[:1]) == []
 
 
 def test_a_first_pass_trains_as_a_run_without_replay_does(run):
@@ -124,7 +99,7 @@ def test_a_replay_resumes_exactly_in_either_part(run, monkeypatch):
 
 
 def test_a_time_budget_gives_the_fresh_steps_their_share():
-    schedule = Schedule(None, 100, fresh_share=0.25, fresh_time_share=0.8)
+    schedule = Schedule(None, 100, fresh_fraction=0.25, fresh_time_fraction=0.8)
     assert [schedule.progress(1, at) for at in (40, 80, 90, 100, 120)] == [0.125, 0.25, 0.625, 1, 1]
 
 
@@ -133,20 +108,3 @@ def test_what_cannot_be_replayed_is_refused(shapes):
         simclr.pretrain(TINY, data=shapes, replay_passes=2)
     with pytest.raises(UserError, match="Set replay_passes=1"):
         simclr.pretrain(REPLAYED, data=shapes, model=Skipping())
-
-
-@pytest.mark.slow
-def test_the_starting_weights_features_come_with_the_runs(run, own_cache, monkeypatch):
-    second = simclr.pretrain(REPLAYED, fine_tune_from=run, out="second")
-    assert saved(second / "encoder.pt")["start"]["changed"]
-    expected = extract_features(run, out="a", dataset={"cache": False})["test"]["features"]
-    extract_features(second, out="b")
-    forward = SmallResNet.forward
-
-    def only_blanks(self, images):
-        assert not images.any()
-        return forward(self, images)
-
-    monkeypatch.setattr(SmallResNet, "forward", only_blanks)
-    found = extract_features(run, out="c")["test"]["features"]
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from feature_eval.core.tasks.task import Task
 from feature_eval.train.supervised import BackboneWithHead
-from simclr.engine.method import Measures, Method
+from simclr.engine.method import Batch, Measures, Method
 
 _FEATURE_WEIGHT = 4.0
 
@@ -28,20 +28,20 @@ class Distillation(Method):
     """Its labels are the teacher's outputs and features, side by side as the student's are."""
 
     def __init__(self, network: StudentNetwork, task: Task) -> None:
-        super().__init__(network, is_custom=False)
+        super().__init__(network)
         self.task = task
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.network(inputs)
 
-    def loss(self, student: Tensor, teacher: Tensor, own: slice) -> Tensor:
-        task, ours, theirs = self.task, student[own], teacher[own]
+    def loss(self, student: Tensor, batch: Batch) -> Tensor:
+        task, ours, theirs = self.task, student[batch.own], batch.labels[batch.own]
         wanted = task.loss_inputs(task.activate(theirs[:, : task.width]))
         answers = task.loss(task.loss_inputs(ours[:, : task.width]), wanted)
         return answers + _FEATURE_WEIGHT * (1 - self._similarity(ours, theirs))
 
-    def measure(self, student: Tensor, teacher: Tensor) -> Measures:
-        return {"feature_similarity": self._similarity(student, teacher)}
+    def measure(self, student: Tensor, batch: Batch) -> Measures:
+        return {"feature_similarity": self._similarity(student, batch.labels)}
 
     def _similarity(self, student: Tensor, teacher: Tensor) -> Tensor:
         width = self.task.width

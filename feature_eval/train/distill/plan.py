@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ from simclr.engine import planning
 from simclr.engine.batches import Batches, Sampler
 from simclr.engine.distributed import World
 from simclr.engine.resume import Fingerprints
-from simclr.engine.run import Training
+from simclr.engine.training import Training, memory_format
 from simclr.io.console import notice, table
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RunFolder
@@ -130,10 +130,10 @@ class Plan:
         head = replace(head, history=self.start.history, decision=taught.decision)
         return Classifier(replace(self.start, backbone=network.backbone_state()), head)
 
-    def training(self, world: World) -> Training[Any]:
+    def training(self, world: World) -> Training:
         settings, images = self.settings, self.distill_data.inputs.images
         method = Distillation(self.network, self.distill_data.data.task)
-        self.network.to(memory_format=method.memory_format(world.device))
+        self.network.to(memory_format=memory_format(world.device, custom_network=False))
         order = Sampler(self.teacher_targets.rows, settings.batch_size, settings.seed)
         batches = Batches(
             order, partial(self.views.load, device=world.device), self.teacher_targets.targets
@@ -211,11 +211,11 @@ def make_plan(
     settings = planning.with_optimizer(settings, start.architecture.base_model == SMALL)
     (example,) = light.plain([rows[:1]], world.device)
     batch = _BATCH if world.device.type == "cpu" else _GPU_BATCH
-    rate = planning.usual_rate(settings, 2)
+    rate = planning.default_learning_rate(settings, 2)
     work = planning.Workload(
         network.to(world.device), example, len(rows), batch, rate, lambda _: _EPOCHS
     )
-    settled = planning.settle(ResolvedDistill, settings, work, world)
+    settled = planning.resolve(ResolvedDistill, settings, work, world)
     return Plan(
         distill_data, settled, start, taught, np.sort(tested), teacher_targets, network, light
     )

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Generator, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -11,15 +11,16 @@ from torch import Tensor
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.settings import FinetuneSettings
 from feature_eval.core.tasks import TASKS
-from simclr.augment.views import ViewMaker, eval_view
+from simclr.augment.views import PairedViews, eval_view
 from simclr.config.schema import ResolvedAugment
 from simclr.data.image_set import ImageSet
 from simclr.data.splits import Splits, divide
-from simclr.engine.batches import T
 from simclr.ingest.arrays import JoinedReader, python_parts
 from simclr.io.errors import UserError, first_line
 from simclr.manifest import TRAIN, Manifest
 from simclr.preprocessing import Pixels
+
+T = TypeVar("T")
 
 
 class Feed(Protocol[T]):
@@ -45,17 +46,17 @@ class ImageFeed:
     def __init__(self, images: ImageSet, device: torch.device) -> None:
         self.manifest, self.splits = images.manifest, images.splits
         self._images, self._device = images, device
-        self._maker: ViewMaker | None = None
+        self._maker: PairedViews | None = None
 
     def augment_by(self, augment: ResolvedAugment, strength: float) -> None:
-        self._maker = ViewMaker(augment, strength, self._images.preprocessing)
+        self._maker = PairedViews.from_settings(augment, strength, self._images.preprocessing)
 
     def load(self, batches: Iterable[np.ndarray]) -> Generator[Pixels, None, None]:
         return self._images.load(batches, self._device)
 
     def views(self, images: Pixels, key: tuple[int, ...], position: int) -> Tensor:
         if self._maker:
-            return self._maker(images, key, position)
+            return self._maker.make(images, key, position)
         return eval_view(images, self._images.preprocessing)
 
     def plain(self, batches: Iterable[np.ndarray]) -> Generator[Tensor, None, None]:

@@ -38,30 +38,32 @@ def start_from_probe(plan: Plan) -> Metrics | None:
     return None if has_other_aim else plan.probe.without_validation.result.metrics
 
 
-def train(run: Run[Any], plan: Plan, start: Metrics | None, world: World) -> None:
+def train(run: Run, plan: Plan, start: Metrics | None, world: World) -> None:
     """Trains, and ends on the best weights. `start` has the scores of step 0, if it competes."""
     valid, task = plan.data.valid, plan.data.task
     if start and len(valid):
-        run.note_start(_logged(start), _rank(task, start, lead=_NOISE / len(valid) ** 0.5))
+        run.record_initial_evaluation(
+            _logged(start), _rank(task, start, lead=_NOISE / len(valid) ** 0.5)
+        )
     for values in run.steps():
         if len(valid) and run.is_evaluation_due():
             with run.evaluating() as step:
-                outputs = _outputs(plan, partial(step.through, plan.method), valid, world)
+                outputs = _outputs(plan, partial(step.call, plan.method), valid, world)
             metrics = _validation_metrics(plan, outputs, world)
             values |= _logged(metrics)
-            run.note_evaluation(_rank(task, metrics))
+            run.record_evaluation(_rank(task, metrics))
     if len(valid) and run.best.score > -math.inf and run.best.step < run.clock.step:
-        run.go_back_to_best()
+        run.restore_best()
 
 
-def finish(run: Run[Any], plan: Plan, world: World) -> dict[str, Any]:
+def finish(run: Run, plan: Plan, world: World) -> dict[str, Any]:
     """Settles the head of the kept weights, scores the test split, and saves and prints."""
     data, folder = plan.data, run.folder
     with run.evaluating() as step:
 
         def network(inputs: Tensor) -> Tensor:
             """Without autocast, as the saved model will be used."""
-            return plan.method(step.laid_out(inputs))
+            return plan.method(step.prepared(inputs))
 
         validation = _settle_head(plan, run.clock.step, network, world)
         outputs = _outputs(plan, network, data.test, world)

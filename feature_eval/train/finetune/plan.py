@@ -28,18 +28,18 @@ from simclr.engine import planning
 from simclr.engine.batches import Batches, Sampler
 from simclr.engine.distributed import World
 from simclr.engine.optimizers import build_optimizer
-from simclr.engine.recorder import HeldOut, LockedRunDir
-from simclr.engine.resume import Fingerprints
-from simclr.engine.run import Training
-from simclr.engine.step import Step
+from simclr.engine.resume import Fingerprints, LockedRunDir
+from simclr.engine.training import Training, memory_format
 from simclr.ingest.dispatch import source_name
 from simclr.io.console import notice, table
 from simclr.io.errors import UserError
 from simclr.io.fingerprints import fingerprint
 from simclr.io.migrations import began_from_probe, stored_adapter_rank
+from simclr.io.run_folder import RunFolder
 from simclr.io.tensor_files import FORMAT
 from simclr.models.state_dict import state_of
 from simclr.models.weights import InitialWeights, Weights
+from simclr.training.data import record_splits
 from simclr.training.inputs import DataSource, EncoderSource
 
 
@@ -79,25 +79,31 @@ class Plan:
         assert head
         self.network.load_head(head, self.method.scale)
 
-    def training(self, world: World) -> Training[Any]:
+    def training(self, world: World) -> Training:
         settings, feed, data, order = self.settings, self.feed, self.data, self._order()
-        unreadable, copies = [], []
         if self.images:
             self.images.store.keep_on(world.device)
-            unreadable, copies = self.images.unreadable(), self.images.names_of_copies()
-        made_test, valid = (
-            [feed.manifest.names[row] for row in rows]
-            for rows in (feed.splits.made_test, data.valid)
-        )
-        between = recipe.fewest_steps_between_validations(settings, len(valid))
+
+        def record(folder: RunFolder) -> None:
+            if self.images:
+                record_splits(self.images, data.valid, folder)
+            else:
+                names = np.array(feed.manifest.names)
+                folder.record_splits(
+                    names[feed.splits.made_test].tolist(), names[data.valid].tolist()
+                )
+
         return Training(
             settings,
+            self.method,
+            self._optimizer(),
             Batches(order, feed.load, data.task.as_tensor(data.targets, self.method.scale)),
-            Step(self.method, feed.views, self._optimizer(), settings, world),
-            *planning.timing(settings, order.steps_per_epoch, between),
-            self.fingerprints,
-            HeldOut(made_test, valid, unreadable, copies),
+            feed.views,
             self._weights,
+            self.fingerprints,
+            record,
+            recipe.fewest_steps_between_validations(settings, len(data.valid)),
+            custom_network=self.custom.model is not None,
         )
 
     def _order(self) -> Sampler:
@@ -222,16 +228,14 @@ def make_plan(
     work = planning.Workload(
         method.network, example, count, recipe.usual_batch(settings), rate, recipe.usual_epochs
     )
-    settled = planning.settle(ResolvedFinetune, settings, work, world)
+    settled = planning.resolve(ResolvedFinetune, settings, work, world)
     probe = StartingProbe(weights, images, data, settled, world) if weights and images else None
     parts = images, feed, data, method, fingerprints
     return Plan(settled, encoder, custom, *parts, probe, is_from_probe)
 
 
 def _with_views(settings: FinetuneSettings, crops: tuple[float, float]) -> FinetuneSettings:
-    settle = partial(
-        ResolvedAugment.of, view_scale=1.0, blur_probability=0.0, crop_scale=recipe.LIGHT_CROPS
-    )
+    settle = partial(ResolvedAugment.of, crop_scale=recipe.LIGHT_CROPS)
     is_changed = settle(settings.augment) != settle(LightAugmentSettings())
     # Crops and flips may change a number.
     augmented = if_auto(settings.augmented, settings.task != "regression" or is_changed)
@@ -290,7 +294,7 @@ def _method(
     # The caller's own model or loss sees the targets as they are.
     is_ours = custom.model is None and custom.loss is None
     scale = task.target_scale(data.targets[data.train]) if is_ours else TargetScale()
-    method = Supervised(network, custom.model is not None, task, scale, custom.loss).to(device)
+    method = Supervised(network, task, scale, custom.loss).to(device)
     if custom.model is None:
-        network.to(memory_format=method.memory_format(device))
+        network.to(memory_format=memory_format(device, custom_network=False))
     return method

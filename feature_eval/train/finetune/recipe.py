@@ -50,14 +50,14 @@ def with_optimizer(settings: FinetuneSettings, weights: Weights | None) -> Finet
 def usual_rates(settings: FinetuneSettings, weights: Weights | None) -> tuple[float, float]:
     """The backbone's rate, and how much faster the head goes."""
     if weights is None or settings.from_scratch:
-        return planning.usual_rate(settings, 5 if is_small(weights) else 1), 1
+        return planning.default_learning_rate(settings, 5 if is_small(weights) else 1), 1
     if settings.adapter_rank:
-        return planning.usual_rate(settings, 2), 0.1
+        return planning.default_learning_rate(settings, 2), 0.1
     if is_small(weights):
-        return planning.usual_rate(settings, 1), 1
+        return planning.default_learning_rate(settings, 1), 1
     # BatchNorm absorbs much of a change in the weights, and a transformer has none.
     has_batch_norm = any(key.endswith("running_mean") for key in weights.backbone)
-    return planning.usual_rate(settings, 0.2 if has_batch_norm else 0.03), 10
+    return planning.default_learning_rate(settings, 0.2 if has_batch_norm else 0.03), 10
 
 
 def usual_crops(

@@ -1,0 +1,229 @@
+"""The rules behind pretraining's `auto` settings.
+
+A short run learns most from many cheap steps, and a long one can afford a better network and larger
+views. The rules use nominal speeds, not measured ones, so that one command always gives one plan.
+"""
+
+import math
+from collections.abc import Collection
+from functools import partial
+
+import numpy as np
+import torch
+
+from simclr.config.fields import if_auto
+from simclr.config.layers import flatten, from_python, load_settings
+from simclr.config.schema import PretrainSettings, ResolvedAugment
+from simclr.engine import planning
+from simclr.io.console import notice
+from simclr.io.errors import UserError
+from simclr.model import ResNetSimCLR
+from simclr.models.architecture import SMALL, Architecture
+from simclr.models.backbones import size_step
+from simclr.models.weights import Weights
+from simclr.training.inputs import EncoderSource
+
+# The input
+
+_MAX_CPU_SIDE, _MAX_CUDA_SIDE = 64, 224
+
+
+def max_input_side(device: torch.device) -> int:
+    return _MAX_CUDA_SIDE if device.type == "cuda" else _MAX_CPU_SIDE
+
+
+# The size of resnet_small
+
+_NOMINAL_SECONDS = 180  # assumed for a run whose length is in epochs or steps
+_FP32_SPEED, _GPU_SPEEDS = 0.4, {"mps": 2, "cuda": 100}  # relative to two cores in bf16
+# The stem keeps the full resolution up to the first side. Up to the second it does so only if the
+# views are close-ups, which are small crops at full resolution.
+_FULL_RESOLUTION_SIDE, _CLOSE_UP_SIDE = 40, 64
+_WIDTH_AT_ONE_MINUTE, _MIN_WIDTH, _MAX_WIDTH = 52, 32, 192
+_WIDTH_STEP = 16  # the size of a vector register: a width of 56 is no faster than 64
+_EXTRA_LAYERS, _EXTRA_LAYERS_FROM_SECONDS, _MIN_WIDTH_WITH_EXTRA_LAYERS = 2, 600, 64
+
+
+def small_stem(settings: PretrainSettings, side: int) -> str:
+    is_auto = settings.augment.crop_scale == settings.augment.view_scale == "auto"
+    has_close_ups = is_auto and "augment" not in settings.own_parts
+    limit = _CLOSE_UP_SIDE if has_close_ups else _FULL_RESOLUTION_SIDE
+    return "small" if side <= limit else "imagenet"
+
+
+def extra_layers(settings: PretrainSettings, side: int, stem: str, device: torch.device) -> int:
+    """A long run gets a deeper network, but only under Muon, for which that was tuned."""
+    needed = _EXTRA_LAYERS_FROM_SECONDS * _relative_cost(side, stem, _CLOSE_UP_SIDE)
+    is_long = _compute_seconds(settings, device) >= needed
+    return _EXTRA_LAYERS if is_long and settings.optimizer == "muon" else 0
+
+
+def width(
+    settings: PretrainSettings, side: int, stem: str, extra: int, device: torch.device
+) -> int:
+    minutes = _budget(settings, side, stem, extra, device) / 60
+    ideal = _WIDTH_STEP * round(_WIDTH_AT_ONE_MINUTE * minutes**0.2 / _WIDTH_STEP)
+    return int(np.clip(ideal, _MIN_WIDTH_WITH_EXTRA_LAYERS if extra else _MIN_WIDTH, _MAX_WIDTH))
+
+
+def _compute_seconds(settings: PretrainSettings, device: torch.device) -> float:
+    """The seconds that two cores in bf16 would need for the run's compute."""
+    if not settings.max_minutes:
+        return _NOMINAL_SECONDS
+    cpu_speed = torch.get_num_threads() / 2 * (1 if settings.precision == "bf16" else _FP32_SPEED)
+    return 60 * settings.max_minutes * _GPU_SPEEDS.get(device.type, cpu_speed)
+
+
+def _relative_cost(side: int, stem: str, reference_side: int) -> float:
+    """The cost of an image, relative to one of `reference_side` with the small stem."""
+    first_map = side if stem == "small" else side / 2
+    return max(1, first_map / reference_side) ** 2
+
+
+def _budget(
+    settings: PretrainSettings, side: int, stem: str, extra: int, device: torch.device
+) -> float:
+    """The seconds that would give the same number of steps at 32 px and without extra layers."""
+    return _compute_seconds(settings, device) / _relative_cost(side, stem, 32) / (1 + extra)
+
+
+# The views
+
+_VIEW_SCALES = {120: 0.5, 1200: 0.625, math.inf: 0.75}  # by the largest budget, in seconds
+_CLOSE_UP_REDUCTION = 0.125  # of the view scale
+_SMALL_NETWORK_CROPS = (0.2, 1.0)
+_MIN_VIEW_SIDE, _MIN_PATCHES_PER_SIDE = 16, 4
+
+
+def resolve_augment(
+    settings: PretrainSettings,
+    architecture: Architecture,
+    shape: tuple[int, int, int],
+    device: torch.device,
+) -> ResolvedAugment:
+    """On a CPU, views smaller than the input give more steps in the same time."""
+    augment, (height, width, _) = settings.augment, shape
+    if augment.quarter_turns and height != width:
+        raise UserError(
+            f"augment.quarter_turns needs a square input, and dataset.input_shape is {height} x "
+            f"{width}. Change one of the two."
+        )
+    if architecture.base_model == SMALL:
+        scale = _small_network_view_scale(settings, architecture, max(height, width), device)
+        # A crop is shrunk by half at most, so that views keep the detail that evaluation sees.
+        area = min(1, 2 * if_auto(augment.view_scale, scale)) ** 2
+        least, most = (round(share * area, 4) for share in _SMALL_NETWORK_CROPS)
+        return ResolvedAugment.of(augment, min(height, width), scale, (least, most))
+    scale = 1.0
+    is_adapting = settings.model.train_blocks != "all" and device.type == "cpu" and height == width
+    if is_adapting and (patch := size_step(architecture) or 1) > 1:
+        # A transformer adapts as well on half the side, at under a third of the cost.
+        scale = min(1.0, max(_MIN_PATCHES_PER_SIDE, height // (2 * patch)) * patch / height)
+    return ResolvedAugment.of(augment, min(height, width), scale)
+
+
+def _small_network_view_scale(
+    settings: PretrainSettings, architecture: Architecture, side: int, device: torch.device
+) -> float:
+    stem = architecture.stem
+    budget = _budget(settings, side, stem, architecture.extra_layers, device)
+    scale = next(scale for limit, scale in _VIEW_SCALES.items() if budget <= limit)
+    if stem == "small" and side > _FULL_RESOLUTION_SIDE and settings.augment.crop_scale == "auto":
+        scale -= _CLOSE_UP_REDUCTION
+    view_side = max(_MIN_VIEW_SIDE, 4 * math.ceil(side * scale / 4))  # it is pooled by 2 twice
+    return round(min(1, view_side / side), 4)
+
+
+# The optimizer and the length
+
+SMALL_ADAM_BETAS = (0.7, 0.95)  # a run of a few hundred steps needs a short memory
+# The learning rate, relative to that of a stock ResNet from scratch.
+_SMALL_LR_FACTOR, _SMALL_ADAM_LR_FACTOR, _PRETRAINED_LR_FACTOR = 5, 15, 0.2
+# Without CUDA, `epochs: auto` trains on this many images, which takes a few minutes.
+_FP32_IMAGES, _BF16_IMAGES, _MPS_IMAGES, _MAX_EPOCHS = 70_000, 160_000, 300_000, 200
+# With CUDA it trains for the paper's 100 epochs, within these limits.
+_CUDA_EPOCHS, _MAX_CUDA_EPOCHS, _CUDA_STEPS = 100, 1000, (2_000, 20_000)
+_START_SHARE = 0.4
+
+
+def is_small_under_adam(settings: PretrainSettings) -> bool:
+    """Whether Adam trains all of resnet_small, which has its own learning rate and betas."""
+    model = settings.model
+    return (model.base_model, model.train_blocks, settings.optimizer) == (SMALL, "all", "adam")
+
+
+def workload(
+    settings: PretrainSettings,
+    network: ResNetSimCLR,
+    example: torch.Tensor,
+    images: int,
+    side: int,
+    device: torch.device,
+) -> planning.Workload:
+    """The default batch size, learning rate and length."""
+    factor: float = _SMALL_LR_FACTOR if settings.model.base_model == SMALL else 1
+    if is_small_under_adam(settings):
+        factor = _SMALL_ADAM_LR_FACTOR
+    if settings.fine_tune_from:
+        factor *= _PRETRAINED_LR_FACTOR
+    batch = 128 if device.type != "cuda" else 512 if side <= _MAX_CPU_SIDE else 256
+    lr = planning.default_learning_rate(settings, factor)
+    epochs = partial(default_epochs, images, device, settings.precision)
+    return planning.Workload(network, example, images, batch, lr, epochs)
+
+
+def default_epochs(images: int, device: torch.device, precision: str, per_epoch: int) -> float:
+    """The length for `epochs: auto`. On a large data set it is part of an epoch."""
+    if device.type != "cuda":
+        return min(_default_images(device, precision) / images, _MAX_EPOCHS)
+    steps = np.clip(_CUDA_EPOCHS * per_epoch, *_CUDA_STEPS)
+    return min(float(steps) / per_epoch, _MAX_CUDA_EPOCHS)
+
+
+def describe_default_length(device: torch.device, precision: str) -> str:
+    if device.type == "cuda":
+        return "{} epochs, or about {:,} to {:,} steps".format(_CUDA_EPOCHS, *_CUDA_STEPS)
+    return f"up to about {_default_images(device, precision):,} images; max_minutes sets a time"
+
+
+def _default_images(device: torch.device, precision: str) -> int:
+    on_cpu = _BF16_IMAGES if precision == "bf16" else _FP32_IMAGES
+    return on_cpu if device.type == "cpu" else _MPS_IMAGES
+
+
+def start_share(settings: PretrainSettings, weights: Weights | None) -> float:
+    """A public encoder forgets what it knew of photos as it adapts, so its start is mixed back in.
+
+    On tiles, whose views are flipped vertically, it has little to forget.
+    """
+    is_public = weights and weights.kind.has_public_base
+    is_adapting = is_public and settings.model.train_blocks != "all"
+    is_photos = not settings.augment.vertical_flip_probability
+    return if_auto(settings.start_share, _START_SHARE if is_adapting and is_photos else 0.0)
+
+
+# fine_tune_from=RUN
+
+_OPTIMIZER_KEYS = (
+    *("optimizer", "learning_rate", "learning_rate_scaling", "momentum"),
+    *("weight_decay", "coupled_weight_decay"),
+)
+_OTHER_INHERITED_KEYS = ("dataset.s", "batch_size", "clip_grad_norm", "model.train_blocks")
+
+
+def with_inherited_settings(
+    given: PretrainSettings, named: Collection[str], origin: EncoderSource
+) -> PretrainSettings:
+    """Takes the views, loss and optimizer of an earlier run, except for the keys in `named`."""
+    stored = origin.weights.settings
+    if "loss.temperature" not in stored:  # these weights do not come from a pretraining run
+        return given
+    sections = ("augment.",) if "loss" in given.own_parts else ("augment.", "loss.")
+    keys = [*_OTHER_INHERITED_KEYS, *(key for key in stored if key.startswith(sections))]
+    # One optimizer's learning rate and weight decay would not suit another.
+    optimizer = "adam" if given.coupled_weight_decay else given.optimizer
+    if optimizer in ("auto", stored.get("optimizer")):
+        keys += _OPTIMIZER_KEYS
+    inherited = {key: stored[key] for key in keys if key in stored and key not in named}
+    notice(f"the views, loss and optimizer are those of {origin.name}, unless you set others")
+    return load_settings(PretrainSettings, [from_python(flatten(given) | inherited)])
