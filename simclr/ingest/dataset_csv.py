@@ -23,6 +23,7 @@ from simclr.ingest.files import (
     IMAGE_SUFFIXES,
 )
 from simclr.ingest.given_splits import split_column
+from simclr.ingest.groups import group_noun
 from simclr.ingest.locations import open_locations
 from simclr.ingest.tables import chosen_name, find_columns, parse_numbers, plain, split_rows
 from simclr.io.console import some
@@ -139,6 +140,15 @@ def read_dataset_csv(path: Path, settings: DatasetSettings) -> Manifest:
             f"{table}: skipped {len(skipped):,} rows with no new image, from line {skipped[0]}"
         )
     cells = {title: [row[at] for _, row in kept] for title, at in positions.items()}
+    ids = [title for title in header if group_noun(title) and plain(title) != "group"]
+    if ids and not any(cells.get("group", ())) and settings.groups == "auto":
+        notes.warn(
+            f"{table} has no groups. To keep the images of each {ids[0]} in one split, copy that "
+            f"column into group, or set dataset.group_column={ids[0]}"
+        )
+    pairs = zip(cells.get("label", ()), cells.get("split", ()), strict=False)
+    if count := sum(bool(label) and split == UNLABELED for label, split in pairs):
+        notes.add(f"{count:,} labels are not used, because their split in {table} is {UNLABELED}")
     root = settings.root or str(path.parent)
     return _Table(table, cells, [line for line, _ in kept], notes, delimiter).manifest(
         lambda file: os.path.join(root, file), settings.encoding
@@ -161,6 +171,8 @@ def _column_positions(header: list[str], settings: DatasetSettings, table: str) 
     for role, at in find_columns(header, settings, table).items():
         if chosen_name(settings, role) or at not in positions.values():
             positions[role] = at
+    if settings.label_column and plain(settings.label_column) != "label":
+        positions.pop("class_index", None)
     if not {"path", _NAME} <= positions.keys():
         raise UserError(f"{table} needs the columns path and {_NAME}. Restore its header.")
     return positions
@@ -224,12 +236,15 @@ class _Table:
         manifest = Manifest.of(
             open_locations(self._locations(resolve), encoding, self._name),
             names,
-            labels=labels,
+            labels=self._checked(labels, "label"),
             label_sets=self._label_sets(),
             targets=self._numbers("target") if any(cells["target"]) else None,
             splits=self._splits(),
             positions=positions if any(cells["x"]) else None,
-            **{column: self._groups(title) for title, column in _GROUP_COLUMNS.items()},
+            **{
+                column: self._checked(cells[title], title)
+                for title, column in _GROUP_COLUMNS.items()
+            },
         )
         hint = "Fill in its label column."
         if manifest.label_sets:
@@ -278,9 +293,9 @@ class _Table:
         ]
         return None if set(splits) == {TRAIN} else splits
 
-    def _groups(self, title: str) -> list[str] | None:
-        """Returns a group column as it is, since folders such as `p7` and `P7` are two groups."""
-        if not any(cells := self._cells[title]):
+    def _checked(self, cells: list[str] | None, title: str) -> list[str] | None:
+        """Warns of similar names. They are not merged, since folders `p7` and `P7` may differ."""
+        if not cells or not any(cells):
             return None
         spellings = defaultdict(list)
         for name in sorted(set(cells)):

@@ -254,6 +254,15 @@ def test_an_unlabelled_image_that_gets_a_label_joins_the_data():
     assert images.manifest.own_count == 13 and len(images.splits.unlabeled) == 2
 
 
+def test_corrections_that_would_have_no_effect_are_named():
+    saved(folder(), test_size=0)
+    rows = [row | {"PatientID": f"p{at // 2}"} for at, row in enumerate(rows_of())]
+    rewrite([rows[0] | {"split": "unlabeled"}, *rows[1:]])
+    notes = said(manifest_of(TABLE))
+    assert "dataset.group_column=PatientID" in notes and "1 labels are not used" in notes
+    assert manifest_of(TABLE, group_column="PatientID").groups[:3] == ["p0", "p0", "p1"]
+
+
 def test_tags_are_still_separated_when_read_back():
     saved(table(label=["a", "a b", "b"] * 4))
     assert with_label_sets(manifest_of(TABLE)).label_sets.marks[:2].tolist() == [[1, 0], [1, 1]]
