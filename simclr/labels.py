@@ -106,8 +106,8 @@ def in_class_order(names: set[str]) -> list[str]:
     return sorted(names, key=int if all(name.isdecimal() for name in names) else str)
 
 
-def read_class_list(path: Path, encoding: str | None) -> list[str]:
-    lines = (tidy(line.strip("\x1a")) for line in read_text(path, encoding).splitlines())
+def read_class_list(path: Path, encoding: str | None, notes: Notes | None = None) -> list[str]:
+    lines = (tidy(line.strip("\x1a")) for line in read_text(path, encoding, notes).splitlines())
     classes = list(filter(None, lines))
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise UserError(f"{path} lists the class {repeated[0]} twice. Keep one.")

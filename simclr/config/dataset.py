@@ -1,7 +1,7 @@
 """The `dataset` section of the settings: where the images are, and how they are read."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -24,7 +24,6 @@ from simclr.config.fields import (
     Side,
     Text,
 )
-from simclr.io.migrations import FIRST_IMAGE_SUFFIXES
 
 _FLOAT32_MAX = 3.41e38
 _MAX_BANDS = 1024
@@ -120,13 +119,6 @@ class DatasetSettings(Section):
     def is_unlabeled_source(self) -> bool:
         """Whether these settings are being used to read `unlabeled` itself."""
         return self.unlabeled is not None and self.unlabeled == self.source
-
-    @model_validator(mode="before")  # SHIM, until migrations.py maps a stored null
-    @classmethod
-    def _first_rules(cls, values: Any) -> Any:
-        if isinstance(values, dict) and values.get("infer", True) is None:
-            return values | {"infer": False, "suffixes": list(FIRST_IMAGE_SUFFIXES)}
-        return values
 
     @model_validator(mode="after")
     def _check_texts(self) -> Self:

@@ -30,19 +30,21 @@ def number_classes(
     classes = manifest.class_order or in_class_order(present)
     positions = {name: position for position, name in enumerate(classes)}
     if class_file:
-        classes, positions = _listed(present, class_file, encoding)
+        classes, positions = _listed(present, class_file, encoding, notes)
     return classes, np.fromiter((positions.get(label, -1) for label in labels), np.int64)
 
 
-def in_listed_order(sets: LabelSets, class_file: str, encoding: str | None) -> LabelSets:
+def in_listed_order(
+    sets: LabelSets, class_file: str, encoding: str | None, notes: Notes
+) -> LabelSets:
     """Reorders label sets by the class list in `class_file`."""
-    return sets.as_classes(*_listed(set(sets.classes), class_file, encoding))
+    return sets.as_classes(*_listed(set(sets.classes), class_file, encoding, notes))
 
 
 def _listed(
-    present: set[str], class_file: str, encoding: str | None
+    present: set[str], class_file: str, encoding: str | None, notes: Notes
 ) -> tuple[list[str], dict[str, int]]:
-    classes = read_class_list(Path(class_file), encoding)
+    classes = read_class_list(Path(class_file), encoding, notes)
     positions = _positions_in(classes, present)
     if not positions and all(name.isdecimal() for name in present):  # labels are line indices
         positions = {name: int(name) for name in present if int(name) < len(classes)}

@@ -173,7 +173,7 @@ def open_images(
     if manifest.is_multilabel and (sets := manifest.label_sets):
         strata = sets.strata()
         if settings.classes:
-            sets = in_listed_order(sets, settings.classes, settings.encoding)
+            sets = in_listed_order(sets, settings.classes, settings.encoding, notes)
             manifest = manifest.with_columns(label_sets=sets)
     families = known = cache(partial(families_of, store, settings))
     if recorded_splits.recorded_copies is not None:

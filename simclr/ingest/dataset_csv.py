@@ -125,7 +125,7 @@ def is_dataset_csv(path: Path) -> bool:
 def read_dataset_csv(path: Path, settings: DatasetSettings) -> Manifest:
     """Reads a dataset.csv that a user may have edited and saved from a spreadsheet."""
     notes, table = Notes(), str(path)
-    text = re.sub(r"\r\n?", "\n", read_text(path, settings.encoding))
+    text = re.sub(r"\r\n?", "\n", read_text(path, settings.encoding, notes))
     if not (title_line := _HEADER.search(text)):
         raise UserError(f"cannot read the header of {path}. Save it as UTF-8.")
     delimiter = max(",;\t|", key=title_line[0].count)

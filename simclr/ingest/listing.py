@@ -24,7 +24,7 @@ def read_listing(
     """Reads a list of images, whose paths start from `dataset.root` or from the list's folder."""
     root = Path(settings.root).expanduser() if settings.root else path.parent
     notes = Notes()
-    text, bands = read_text(path, settings.encoding), dict[str, list[str]]()
+    text, bands = read_text(path, settings.encoding, notes), dict[str, list[str]]()
 
     def with_band_sets(files: list[str]) -> list[str]:
         """Adds the names of images that have one file per band, since an id may refer to one."""

@@ -248,7 +248,7 @@ class _Tables:
     def _text(self, name: str) -> str:
         try:
             with self.open_file(name) as file:
-                return decode_text(file.read(), name, self.settings.encoding)
+                return decode_text(file.read(), name, self.settings.encoding, self.notes)
         except OSError as error:
             raise UserError(f"cannot read {name}: {error.strerror}. Check the file.") from error
 

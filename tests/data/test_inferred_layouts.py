@@ -281,3 +281,8 @@ def test_a_run_from_before_inference_resumes_with_its_own_data():
     simclr.pretrain(out="run", resume=True)
     with pytest.raises(UserError, match="other settings"):
         simclr.pretrain(out="run", resume=True, dataset={"groups": "none"})
+
+
+def test_infer_is_true_or_false():
+    with pytest.raises(ValueError, match="infer"):
+        DatasetSettings(infer=None)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from listed import said
 
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.groups import id_columns
@@ -84,13 +85,12 @@ def test_split_cells_with_longer_names():
     assert read(text).splits == ["train", "val", "test"]
 
 
-def test_text_that_is_not_unicode(capsys):
+def test_text_that_is_not_unicode():
     text = "path,label\nim/b.png,берёза\n"
-    read(text, "cp1251")
-    assert "is read as windows-1252" in capsys.readouterr().err
+    assert "is read as windows-1252" in said(read(text, "cp1251"))
     assert read_listing(Path("list.csv"), DatasetSettings(encoding="cp1251")).labels == ["берёза"]
     assert read(text).labels == read("\ufeff" + text, "utf-16-be").labels == ["берёза"]
-    assert "is read as" not in capsys.readouterr().err
+    assert "is read as" not in said(read(text))
     for encoding in ("shift_jis", "utf-16-le"):
         with pytest.raises(UserError, match="is not text in UTF-8.*dataset.encoding"):
             read("path,label\nim/b.png,猫、犬\n", encoding)
