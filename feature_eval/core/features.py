@@ -15,17 +15,18 @@ from torch.nn import functional as F
 
 from feature_eval.core.feature_cache import ROWS_PER_SHARD, FeatureCache, cache_key, image_keys
 from simclr.config.dataset import DatasetSettings
-from simclr.data.cache import CacheEntry
 from simclr.data.image_set import ImageSet, in_batches
 from simclr.engine.devices import choose_device, choose_frozen_precision
 from simclr.engine.distributed import World, joined
+from simclr.io.cache import CacheEntry
 from simclr.io.console import Progress, notice
 from simclr.models.encoder import batch_for, check_finite
 from simclr.models.frozen import FrozenEncoder
 from simclr.models.joined import join_features
 from simclr.models.weights import JoinedWeights, Weights
 
-Batch, Output = TypeVar("Batch"), TypeVar("Output")
+Batch = TypeVar("Batch")
+Output = TypeVar("Output")
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072  # the most that the raw-pixel baseline keeps of an image
 
 

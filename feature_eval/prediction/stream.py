@@ -11,14 +11,14 @@ from torch import Tensor
 from feature_eval.core.features import map_batches
 from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import if_auto
-from simclr.data.auto_preprocessing import note_losses
+from simclr.data.auto_preprocessing import loss_notes
 from simclr.data.cache import Decoder, NothingReadableError
 from simclr.data.image_set import in_batches
 from simclr.data.ranges import check_images
 from simclr.data.statistics import sample_facts
 from simclr.data.workers import Chunk, chunk_rows, decode_chunks, workers_for
 from simclr.engine.distributed import World
-from simclr.io.console import Progress, pluralize, some, warn
+from simclr.io.console import Progress, pluralize, print_notes, some, warn
 from simclr.io.processes import usable_cores
 from simclr.manifest import Manifest
 from simclr.models.encoder import Encoder, check_finite, embed_chunks
@@ -94,7 +94,7 @@ class _RangeCheck:
     def finish(self) -> None:
         self._check()
         if len(self._kept):
-            note_losses(self._kept, self._preprocessing)
+            print_notes(loss_notes(self._kept, self._preprocessing))
 
     def _check(self) -> None:
         self._kept, self._new = np.concatenate([self._kept, *self._new]), []

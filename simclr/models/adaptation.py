@@ -9,7 +9,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from simclr.config.dataset import DatasetSettings
 from simclr.data.auto_preprocessing import with_settings
-from simclr.io.console import print_notes
 from simclr.models.backbones import size_step
 from simclr.models.weights import Weights
 
@@ -64,17 +63,6 @@ def choose_input_size(
         f"{weights.origin} gets these images at {side} px, not at its own {height}, to suit the "
         f"{reason}. Set dataset.input_shape to choose the size."
     )
-
-
-def sized_for(
-    weights: Weights, image_size: tuple[int, int], device: torch.device
-) -> Weights:  # SHIM
-    from simclr.models.weights import Kind
-
-    public = replace(weights, kind=Kind.PUBLIC)
-    weights = choose_input_size(public, DatasetSettings(), lambda: image_size, device)
-    print_notes(weights.notes)
-    return weights
 
 
 def at_size(weights: Weights, size: tuple[int, int], settings: DatasetSettings) -> Weights:

@@ -19,8 +19,9 @@ from simclr.augment.views import eval_view
 from simclr.data.ranges import check_images
 from simclr.data.workers import Chunk, decode_chunks
 from simclr.ingest.arrays import image_and_label
+from simclr.ingest.files import is_image_path, list_files
 from simclr.io.errors import MissingExtraError, UserError
-from simclr.manifest import Reader, is_image_path, list_files
+from simclr.manifest import Reader
 from simclr.models.attention import PlainAttention
 from simclr.models.inspection import count_features, device_of, in_eval_mode
 from simclr.models.joined import JoinedBackbone, join_features

@@ -105,8 +105,8 @@ def read_weights(ckpt: str | os.PathLike[str] | Encoder) -> Weights:
     with LOADING:
         if is_hub_name(name):
             return read_hub(name)
-        if (locate(name) / CONFIG).is_file() and not RunFolder.around(locate(name)):
-            return read_library_folder(locate(name))
+        if ((path := _locate(name)) / CONFIG).is_file() and not RunFolder.around(path):
+            return read_library_folder(path)
         path, content, notes = read_saved(name)
         if is_simclr_file(content):
             return replace(Weights.from_content(content, str(path)), notes=notes)
@@ -138,20 +138,14 @@ def read_saved(ckpt: str) -> SavedFile:
     """Loads the file that a `--ckpt` names. The content is {} for a hub model or for `a+b`."""
     if is_hub_name(ckpt) or len(joined_names(ckpt)) > 1:
         return SavedFile(Path(ckpt), {})
-    path = locate(ckpt)
+    path = _locate(ckpt)
     with LOADING:
         if path.is_dir():
             return _read_run(RunFolder(path))
         return SavedFile(path, read_tensor_file(path))
 
 
-def read_content(path: Path) -> tuple[Path, Any]:  # SHIM
-    saved = read_saved(str(path))
-    print_notes(saved.notes)
-    return saved[:2]
-
-
-def locate(ckpt: str) -> Path:
+def _locate(ckpt: str) -> Path:
     """Finds a file or folder, first as given and then under runs/."""
     for path in (Path(ckpt).expanduser(), RUNS / ckpt):
         if ckpt and path.exists():

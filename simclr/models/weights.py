@@ -211,7 +211,8 @@ class Weights:
                 f"{origin} holds no whole encoder ({error} is wrong or missing). Give a run "
                 "folder or its encoder.pt."
             ) from error
-        return JoinedWeights(**vars(weights) | {"parts": parts}) if parts else weights
+        values: dict[str, Any] = vars(weights) | {"parts": parts}
+        return JoinedWeights(**values) if parts else weights
 
     def build(self) -> tuple[nn.Module, int]:
         """Returns the backbone with these weights loaded, and its number of features."""

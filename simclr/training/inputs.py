@@ -12,13 +12,13 @@ import torch
 
 from simclr.config.dataset import DatasetSettings
 from simclr.config.layers import FROM_PYTHON
-from simclr.data.auto_preprocessing import note_losses
+from simclr.data.auto_preprocessing import loss_notes
 from simclr.data.history import is_among
-from simclr.data.image_set import ImageSet, open_images, show_overview
+from simclr.data.image_set import ImageSet, open_images, overview
 from simclr.data.ranges import at_scale_of, check_images, fit_value_ranges
 from simclr.data.splits import NO_RECORDED_SPLITS, RecordedSplits
 from simclr.data.statistics import sample_facts, typical_image
-from simclr.ingest.dispatch import open_manifest, source_name, with_absolute_paths
+from simclr.ingest.dispatch import open_manifest, resume_manifest, source_name, with_absolute_paths
 from simclr.io.console import Note, print_notes
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RUNS, RunFolder
@@ -88,6 +88,7 @@ class DataSource:
     recorded_splits: RecordedSplits = NO_RECORDED_SPLITS
     is_shown: bool = False  # its overview has already been printed
     keeps_own_size: bool = False  # a public encoder is being scored: shrink it only if necessary
+    resumed_from: Path | None = None  # the run folder whose saved manifest is read
 
     @classmethod
     def choose(
@@ -104,7 +105,7 @@ class DataSource:
         if is_own or own.get("dataset.test_size"):
             keys += _SPLIT_KEYS
         taken = [key for key in keys if f"dataset.{key}" in own and f"dataset.{key}" not in named]
-        if own.get("dataset.infer") is None:  # the first release's reading rules only serve resumes
+        if own.get("dataset.infer") is None:  # the first release's rules serve only its resumes
             taken = [key for key in taken if key != "infer"]
         settings = given.updated(**{key: own[f"dataset.{key}"] for key in taken})
         is_own = is_own and settings.source != FROM_PYTHON  # all Python objects share that name
@@ -120,6 +121,8 @@ class DataSource:
         return replace(self, settings=settings, recorded_splits=NO_RECORDED_SPLITS)
 
     def manifest(self) -> Manifest:
+        if self.resumed_from:
+            return resume_manifest(self.resumed_from, self.settings, self.python_data)
         return open_manifest(self.settings, self.python_data)
 
     def measured(self, weights: Weights, manifest: Manifest) -> Weights:
@@ -155,11 +158,8 @@ class DataSource:
     def images(self, manifest: Manifest, preprocessing: Preprocessing) -> ImageSet:
         images = open_images(manifest, preprocessing, self.settings, self.recorded_splits)
         check_images(images.store.facts, preprocessing)
-        note_losses(images.store.facts, preprocessing)
-        return images
-
-    def note_other_split(self, images: ImageSet, origin: EncoderSource) -> None:  # SHIM
-        print_notes(self.other_split_notes(images, origin))
+        notes = loss_notes(images.store.facts, preprocessing)
+        return replace(images, notes=(*images.notes, *notes))
 
     def other_split_notes(self, images: ImageSet, origin: EncoderSource) -> list[Note]:
         """A note if the encoder's run read this source, but held out other test images."""
@@ -177,8 +177,10 @@ class DataSource:
         return [Note(text)]
 
     def show(self, images: ImageSet) -> None:
+        """Prints the notes on reading the images, and how many each class and split has."""
+        print_notes(images.notes)
         if not self.is_shown:
-            show_overview(images, source_name(self.settings))
+            print_notes([overview(images, source_name(self.settings))])
 
     def recorded_in(self, weights: Weights) -> Weights:
         """Adds this source to the weights' settings, as the default data of a saved model."""

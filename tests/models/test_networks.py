@@ -112,6 +112,6 @@ def test_a_root_readout_adds_the_last_centre_and_leaves_the_projection(root, pla
     torch.testing.assert_close(roots**2, expected + 1e-4)
     torch.testing.assert_close(projection, same)
     assert roots.shape[1] == ours.backbone.num_features
-    assert ours._architecture.unmirrored().readout == "root"
+    assert ours.architecture.unmirrored().readout == "root"
     roots.sum().backward()
     assert all(weight.grad.isfinite().all() for weight in ours.backbone.parameters())
