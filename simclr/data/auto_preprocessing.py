@@ -102,7 +102,7 @@ def loss_notes(facts: np.ndarray, preprocessing: Preprocessing) -> list[Note]:
     notes = Notes()
     sizes, (height, width, channels) = facts["size"], preprocessing.input_shape
     factors = (sizes / (height, width)).min(axis=1) * preprocessing.center_crop
-    if preprocessing.stored_size:  # which squeezes a long image
+    if preprocessing.stored_size:  # an elongated image is squeezed to fit it
         factors = np.maximum(factors, (sizes / preprocessing.stored_size).max(axis=1))
     if count := (factors > _MOST_SHRINKING).sum():
         largest = sizes[factors.argmax()]

@@ -41,7 +41,7 @@ class ImageSet:
     strata: np.ndarray  # what splits are stratified by; -1 with neither
     splits: Splits
     copies: Copies  # as used for splitting; on a resume, those that the run recorded
-    find_families: Callable[[], np.ndarray]  # searches once, and only if it is called
+    find_families: Callable[[], np.ndarray]  # the near-copy search; lazy and cached
     notes: tuple[Note, ...] = ()  # the manifest's, and those of decoding and splitting
 
     @property

@@ -42,7 +42,7 @@ class RecordedSplits(NamedTuple):
     recorded_test: Collection[str] | None = None
     history: History | None = None  # what the weights were trained on; None on a resume
     recorded_copies: Sequence[Sequence[str]] | None = None  # on a resume, the names of near-copies
-    test_digests: np.ndarray | None = None  # of an earlier round's test images
+    test_digests: np.ndarray | None = None  # identify the test images of an earlier fit
 
 
 NO_RECORDED_SPLITS = RecordedSplits()
@@ -144,7 +144,7 @@ def _made_test(
     is_seen = None
     if recorded_splits.history and copies:
         is_seen = is_among(copies.digests, recorded_splits.history.fitted_on)
-        if names:  # otherwise, all encoders get one split of the same data
+        if names:  # without a recorded split, the choice must not depend on the encoder
             is_seen |= is_among(copies.digests, recorded_splits.history.pretrained_on)
     seed = f"{settings.split_seed}"
     chosen = hold_out(manifest, units, labelled, strata, settings.test_size, seed, is_seen=is_seen)

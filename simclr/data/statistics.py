@@ -39,7 +39,7 @@ def typical_image(manifest: Manifest, band_axis: BandAxis) -> Typical:
                 sizes.append(opened.size)
                 bands[opened.bands] += 1
                 tags.add(_as_setting(opened.nodata))
-            del opened  # or two images would be in memory at once
+            del opened  # avoids holding two large images at once
         except TooLargeError as error:
             raise UserError(f"{manifest.names[row]}: {error}") from error
         except Exception:  # unreadable images are reported when all are decoded

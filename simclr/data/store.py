@@ -142,7 +142,7 @@ def open_store(manifest: Manifest, spec: DecodeSpec, settings: DatasetSettings) 
 
 
 def _stage(values: np.ndarray, device: torch.device) -> Tensor:
-    if values.dtype == np.uint16 and device.type != "cpu":  # few GPU kernels take it
+    if values.dtype == np.uint16 and device.type != "cpu":  # few GPU kernels support uint16
         values = values.astype(np.float32)
     tensor = torch.from_numpy(values)
     return tensor.pin_memory() if device.type == "cuda" else tensor

@@ -1,1 +1,1 @@
-"""One reader for each way that images are kept. Each gives a Manifest."""
+"""From paths to a Manifest: a reader for each kind of source, and all inference rules."""

@@ -136,7 +136,7 @@ class _Shard:
     images: dict[str, tuple[int, int]] = field(default_factory=dict)  # offset and size
     # Label values by sample key, and then by part, such as `cls` or `output.json`.
     labels: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
-    groups: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)  # by title first
+    groups: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)  # by column title
     others: list[str] = field(default_factory=list)
     fields: set[str] = field(default_factory=set)  # what dataset.label_column could name
 
@@ -337,7 +337,7 @@ def _record_values(shard: _Shard, name: str, content: bytes, settings: DatasetSe
     elif part == "json":
         record = loaded if isinstance(loaded := json.loads(content), dict) else {}
     else:
-        with suppress(ValueError):  # it need not be about the sample at all
+        with suppress(ValueError):  # other JSON parts may hold anything
             loaded = json.loads(content)
             record = loaded if isinstance(loaded, dict) else {part: loaded}
     record = {k: value for k, value in record.items() if not isinstance(value, list | dict | None)}

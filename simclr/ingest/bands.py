@@ -54,7 +54,7 @@ def band_sets(names: Sequence[str]) -> dict[str, list[str]]:
 def joined_bands(names: Sequence[str], open_file: Opener, notes: Notes) -> dict[str, list[str]]:
     """Returns the band sets, after checking that all have the same single-channel bands."""
     sets = band_sets(names)
-    if not sets or is_colour_file(next(iter(sets.values()))[0], open_file):  # shirt_red.png
+    if not sets or is_colour_file(next(iter(sets.values()))[0], open_file):  # not shirt_red.png
         return {}
     bands = {name: tuple(map(_band_of, files)) for name, files in sets.items()}
     ((usual, _),) = Counter(bands.values()).most_common(1)

@@ -45,7 +45,7 @@ def read_named(name: str, root: str | None) -> Manifest:
         options = {split: {"split": split} for split in (TRAIN, TEST, UNLABELED)}
     parts = []
     try:
-        lock = cache_folder("datasets") / f"{name}.lock"  # the ranks of a job download once
+        lock = cache_folder("datasets") / f"{name}.lock"  # only one rank downloads
         lock.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock), redirect_stdout(sys.stderr):
             for split, option in options.items():

@@ -141,7 +141,7 @@ def without_shared_groups(manifest: Manifest, settings: DatasetSettings) -> Mani
                 f"({some(sorted({groups[row] for row in shared}))}), which would inflate scores"
             )
             remedy = "If equal names are not one patient or slide, set dataset.groups=none"
-            if 2 * len(shared) > len(rows) and settings.test_size:  # it is 0 for predict
+            if 2 * len(shared) > len(rows) and settings.test_size:  # predict sets it to 0
                 raise UserError(f"{cause}. Move each group into one split. {remedy}.")
             notes.warn(f"{cause}. They are left out of {split}. {remedy}")
         for row in shared:
@@ -183,7 +183,7 @@ def _is_attribute(title: str, cells: Sequence[str], labels: Sequence[str] | None
         if pairs and len(pairs) == len({label for label, _ in pairs}):
             return True
     is_bare, is_person = plain(title) in _NOUNS, group_noun(title) in PATIENT_WORDS
-    if len(names) == 2:  # as `subject` is math or art, and `study_id` is one trial or the other
+    if len(names) == 2:  # such as `subject` (math or art) or `study_id` (one of two trials)
         return is_bare or not is_person
     if len(names) >= _FEW or not (is_bare or plain(title).endswith("name")):
         return False

@@ -39,7 +39,7 @@ def read_listing(
             files = with_band_sets(
                 [folder + file for file in os.listdir(os.path.join(root, folder))]
             )
-        except (OSError, ValueError):  # any cell is tried as a path
+        except (OSError, ValueError):  # every cell is tried as a path, so many are invalid
             return []
         return [file.removeprefix(folder) for file in files if file.startswith(folder)]
 

@@ -86,7 +86,7 @@ class _ParquetReader(SourceReader):
 
 def open_parquet_rows(locations: Sequence[Location]) -> SourceReader:
     """Returns a reader of `column/row` members. Raises KeyError for a missing one."""
-    parts, starts, places = dict[tuple[str, str], int](), [], []
+    parts, starts, places = dict[tuple[str, str], int](), list[list[int]](), []
     for path, members in locations:
         column, _, position = members[0].rpartition("/")
         if (part := parts.setdefault((path, column), len(parts))) == len(starts):

@@ -13,7 +13,7 @@ from simclr.config.dataset import DatasetSettings
 from simclr.io.errors import UserError
 from simclr.labels import is_no_number
 
-_WHOLE_LINE = "\x1f"  # a delimiter that no line holds
+_WHOLE_LINE = "\x1f"  # a delimiter that never occurs, so each line is one cell
 _DELIMITERS = (",", ";", "\t", "|", " ", _WHOLE_LINE)
 SAMPLE_ROWS = 200
 
