@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from simclr.images.spec import (
-    DEPTHS,  # noqa: F401  # SHIM
     BandAxis,
     CropMode,
     DecodeSpec,

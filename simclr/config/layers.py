@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 
 from simclr.config.fields import ExtremeValueError, Section, SettingError, describe
 from simclr.config.schema import LENGTH_KEYS
+from simclr.io.console import Note, print_notes
 from simclr.io.errors import UserError, first_line
 from simclr.io.files import read_text
 
@@ -57,7 +58,10 @@ def from_config(config: str | Path) -> Layer:
             f"{path} is too large for a config (the limit is {_MAX_BYTES // 1024} KiB). "
             "If it is data, give it as --data."
         )
-    return _parse_yaml(_PASTED_SPACE.sub(" ", read_text(path)), path)
+    notes: list[Note] = []
+    text = read_text(path, notes=notes)
+    print_notes(notes)  # if the encoding had to be guessed
+    return _parse_yaml(_PASTED_SPACE.sub(" ", text), path)
 
 
 def from_arguments(arguments: Iterable[str]) -> Layer:

@@ -14,11 +14,11 @@ import torch
 from torch.nn import functional as F
 
 from simclr.config.dataset import DatasetSettings
-from simclr.data.cache import CacheEntry
 from simclr.data.signatures import close_pairs, max_family_size
 from simclr.data.store import Store
 from simclr.data.workers import Chunk, chunk_rows, decode_chunks, workers_for
 from simclr.images.spec import DecodeSpec
+from simclr.io.cache import CacheEntry
 from simclr.io.console import Progress
 from simclr.io.files import atomic
 from simclr.io.fingerprints import fingerprint

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from simclr.io.console import Note, print_notes
+from simclr.io.console import Note
 from simclr.io.errors import UserError
 from simclr.preprocessing import RANGES, SEEN, Preprocessing
 
@@ -19,14 +19,6 @@ from simclr.preprocessing import RANGES, SEEN, Preprocessing
 _MAX_RATIO = 8
 _MIN_DARK_IMAGES = 8  # fewer dark images than this may just be blank frames
 _SCALE_TOLERANCE = 1.15  # tiling itself may miss the requested scale by 5% either way
-
-
-def fitted_to(  # SHIM
-    preprocessing: Preprocessing, facts: np.ndarray, *, from_scratch: bool = False
-) -> Preprocessing:
-    preprocessing, notes = fit_value_ranges(preprocessing, facts, from_scratch=from_scratch)
-    print_notes(notes)
-    return preprocessing
 
 
 def fit_value_ranges(

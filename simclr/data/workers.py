@@ -6,6 +6,7 @@ import shutil
 import warnings
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -47,6 +48,7 @@ FACTS = np.dtype(
         ("signature", "i1", (FREQUENCIES, FREQUENCIES)),  # zeros unless the spec has signatures
     ]
 )
+_decoder_fields = itemgetter(*list(FACTS.fields or ())[1:-1])  # all but the digest and signature
 _FEW_IMAGES = 64  # this many are decoded faster than workers start
 _CHUNKS_AHEAD = 4  # prefetched by each worker
 _CHUNK_BYTES = 4 * 2**20
@@ -103,8 +105,7 @@ class _Chunks(Dataset[Chunk]):
             try:
                 raw = read_undecoded(self.reader, row)
                 images[position], found = decode(raw, spec)
-                found |= {"digest": _digest(raw), "signature": 0}
-                facts[position] = tuple(found[name] for name in FACTS.names or ())
+                facts[position] = (_digest(raw), *_decoder_fields(found), 0)
             except (TooLargeError, BandError, MissingExtraError) as error:
                 errors[row] = error
             except Exception as error:  # a damaged file can raise any exception

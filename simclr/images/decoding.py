@@ -38,12 +38,6 @@ _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _STRIP_VALUES = 2**20  # alpha is composited in strips of this many values, to save memory
 
 
-def raw_image(reader: Any, row: int) -> Any:  # SHIM
-    from simclr.data.workers import read_undecoded
-
-    return read_undecoded(reader, row)
-
-
 @contextmanager
 def open_image(
     raw: Any, band_axis: BandAxis, at_least: int | None, use_metadata: bool = True
@@ -181,7 +175,7 @@ class _ChannelResizer:
         is_8_bit = isinstance(block, Image.Image) or block.dtype == np.uint8
         if is_8_bit:
             # An 8-bit marker such as 0 is also a valid value, so all channels must hold it.
-            holes = self._holes(islice(planes(block), opened.bands))
+            holes = self._holes(islice(planes(block), opened.bands)) if self._markers else None
             if holes is None and not (opened.has_alpha or opened.scales or self._spec.presence):
                 yield from self._resize_8_bit(block)
                 return
@@ -190,7 +184,7 @@ class _ChannelResizer:
             self.doubtful_alpha = opened.is_tiff and not is_mask(alpha)
         for channel, original in enumerate(planes(block)):
             is_alpha = alpha is not None and channel == opened.bands
-            if not (is_8_bit or is_alpha):
+            if self._markers and not (is_8_bit or is_alpha):
                 holes = self._holes([original])
             values = _as_supported_type(original, holes)
             if self._spec.digest_pixels:
@@ -240,8 +234,6 @@ class _ChannelResizer:
 
     def _holes(self, channels: Iterable[np.ndarray]) -> np.ndarray | None:
         """The mask of pixels that are no-data in all these channels, or None if there are none."""
-        if not self._markers:
-            return None
         found = reduce(np.logical_and, (nodata.holes(each, self._markers) for each in channels))
         return found if found.any() else None
 

@@ -1,7 +1,7 @@
 """The target size and the options with which an image is decoded."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -52,7 +52,3 @@ class DecodeSpec:
         """Returns the smallest variant of this spec that has signatures."""
         shape = (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE, self.shape[2])
         return replace(self, shape=shape, center_crop=None, resize=None, facts_only=False)
-
-    @staticmethod
-    def of(preprocessing: Any) -> "DecodeSpec":  # SHIM
-        return preprocessing.decode_spec()

@@ -5,7 +5,6 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Sequence
-from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,19 +12,16 @@ import tifffile
 
 from simclr.config.dataset import DatasetSettings
 from simclr.images.raw_image import GEO_TAGS
-from simclr.ingest.annotations import read_listing
-from simclr.ingest.groups import set_groups
-from simclr.ingest.labels import cell_of, identity, is_no_number, tidy
+from simclr.ingest.files import LIST_SUFFIXES, is_image_path, list_files, manifest_of_files
+from simclr.ingest.groups import with_groups
+from simclr.ingest.listing import read_listing
 from simclr.ingest.tree import read_folder
-from simclr.io.console import Note, some
+from simclr.io.console import some
 from simclr.io.errors import UserError, first_line, needs_extra
 from simclr.io.files import escape_formula, open_regular
-from simclr.manifest import (
-    Manifest,
-    is_image_path,
-    list_files,
-    manifest_of_files,
-)
+from simclr.io.notes import Notes
+from simclr.labels import identity, is_no_number, tidy
+from simclr.manifest import Manifest
 from simclr.slides.large_image import LargeImage, LeftOutError
 from simclr.slides.settings import TileSettings
 from simclr.slides.tile_folder import STATE_FILE, TileFolder
@@ -34,7 +30,6 @@ _SLIDES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide",
 _OTHER_SLIDES = (".qptiff", ".vsi", ".isyntax")  # OpenSlide may fail on these, which is reported
 _TIFFS = (".tif", ".tiff", ".btf")
 SUFFIXES = (*_SLIDES, *_OTHER_SLIDES, *_TIFFS, ".jp2", ".vrt", ".img", ".ntf")
-_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
 _MAX_NAME_BYTES = 180  # leaves room for the affixes of temporary files
 
 
@@ -78,14 +73,14 @@ class SourceFile(NamedTuple):
         return self.paths[0]
 
 
-def find_sources(settings: DatasetSettings) -> tuple[list[SourceFile], list[Note]]:
+def find_sources(settings: DatasetSettings) -> tuple[list[SourceFile], Notes]:
     """Lists the slides and scenes in `dataset.source`, with their labels, splits and patients."""
-    manifest = _read_source(Path(str(settings.source)).expanduser(), settings)
-    set_groups(manifest, settings)
+    notes = Notes()
+    manifest = with_groups(_read_source(settings, notes), settings)
+    notes.extend(manifest.notes)
     columns = {} if settings.labels == "none" else _label_columns(manifest)
-    notes = list(manifest.notes)
     if columns and not any(columns.values()) and manifest.label_hint:
-        notes.append(Note(f"the tiles get no labels. {manifest.label_hint}"))
+        notes.add(f"the tiles get no labels. {manifest.label_hint}")
     names, columns["split"] = _unique_names(manifest.names), manifest.splits
     if manifest.groups != names:
         columns["patient"] = manifest.groups
@@ -100,22 +95,20 @@ def _label_columns(manifest: Manifest) -> dict[str, list[str] | None]:
     numbers = [] if manifest.targets is None else manifest.targets.tolist()
     labels, sets = manifest.labels, manifest.label_sets
     if not labels and sets and not sets.flaw:
-        labels = [
-            cell_of(None if min(marks) < 0 else list(compress(sets.classes, marks)))
-            for marks in sets.marks.tolist()
-        ]
+        labels = sets.cells()
     targets = [repr(number) if number == number else "" for number in numbers]
     return {"label": labels, "target": targets}
 
 
-def _read_source(source: Path, settings: DatasetSettings) -> Manifest:
+def _read_source(settings: DatasetSettings, notes: Notes) -> Manifest:
+    source = Path(str(settings.source)).expanduser()
     if not os.path.exists(source):
         raise UserError(f"{source} does not exist. Give --data a file, a folder or a list.")
     if not source.is_dir():
-        if source.name.lower().endswith(_LIST_SUFFIXES):
+        if source.name.lower().endswith(LIST_SUFFIXES):
             return read_listing(source, settings, SUFFIXES)
         return manifest_of_files(source.parent, [source.name])
-    files = list_files(source)
+    files = list_files(source, notes)
     # Skip the output of earlier runs inside the source folder.
     cut = (TileFolder(Path(name).parent) for name in files if Path(name).name == STATE_FILE)
     written = {path for folder in cut for path in (*folder.outputs, folder.state_file)}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from simclr.ingest.labels import identity
 from simclr.io.console import Progress, some
 from simclr.io.errors import UserError, needs_extra
+from simclr.labels import identity
 from simclr.slides.grid import Cells
 from simclr.slides.tile_folder import TileFolder, TileRecord, read_record
 

@@ -166,9 +166,10 @@ def test_the_last_layer_to_name_a_length_decides():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_files_from_windows_editors(encoding):
+def test_files_from_windows_editors(encoding, capsys):
     settings = load("# é\r\ndataset:\r\n  source: café\r\n", encoding=encoding)
     assert settings.dataset.source == "café"
+    assert ("1252" in capsys.readouterr().err) == (encoding == "cp1252")
 
 
 @given(st.floats(1e-12, 1e6), st.integers(2, 10**6), st.booleans())
