@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from feature_eval.api import distill_classifier, fine_tune, fit_classifier  # SHIM
     from feature_eval.core.classifier import Classifier, load_classifier
+    from feature_eval.distill import distill_classifier
     from feature_eval.extract import extract_features
+    from feature_eval.finetune import fine_tune
+    from feature_eval.fit import fit_classifier
     from feature_eval.knn import knn_probe
     from feature_eval.linear import linear_probe
 
@@ -23,10 +25,10 @@ __all__ = [
 
 _MODULES = {
     "Classifier": "core.classifier",
-    "distill_classifier": "api",
+    "distill_classifier": "distill",
     "extract_features": "extract",
-    "fine_tune": "api",
-    "fit_classifier": "api",
+    "fine_tune": "finetune",
+    "fit_classifier": "fit",
     "knn_probe": "knn",
     "linear_probe": "linear",
     "load_classifier": "core.classifier",

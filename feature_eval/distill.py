@@ -5,14 +5,13 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
-from feature_eval.core.call import Call
+from feature_eval.core.call import Call, Location
 from simclr.io.command import DATA_HELP, RESUME_HELP, new_parser, run_command
 
-__all__: list[str] = []
 
-
-def _main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m feature_eval.distill", __doc__)
     parser.add_argument(
         "--ckpt", required=True, metavar="DIR", help="the teacher: a fit, a probe or a fine-tune"
@@ -25,6 +24,23 @@ def _main(argv: Sequence[str] | None = None) -> int:
     return run_command(parser, partial(_run, words=words), argv)
 
 
+def distill_classifier(
+    ckpt: Location,
+    data: Any = None,
+    unlabeled: Any = None,
+    *,
+    out: Location | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Teaches a small model what a classifier knows, and returns what results.json holds."""
+    started = time.monotonic()
+    from feature_eval.commands.distill import distill
+
+    call = Call.from_python(ckpt, data, out, settings).with_unlabeled(unlabeled)
+    return distill(call, resume, started)
+
+
 def _run(given: argparse.Namespace, words: tuple[str, ...]) -> None:
     started = time.monotonic()
     from feature_eval.commands.distill import distill
@@ -34,4 +50,4 @@ def _run(given: argparse.Namespace, words: tuple[str, ...]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(main())

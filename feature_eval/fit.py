@@ -4,14 +4,13 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
+from typing import Any
 
-from feature_eval.core.call import Call
+from feature_eval.core.call import Call, Location
 from simclr.io.command import CKPT_HELP, DATA_HELP, new_parser, run_command
 
-__all__: list[str] = []
 
-
-def _main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m feature_eval.fit", __doc__)
     parser.add_argument(
         "--data", nargs="+", action="extend", metavar="LABELLED", help=f"{DATA_HELP}; or several"
@@ -28,6 +27,24 @@ def _main(argv: Sequence[str] | None = None) -> int:
     return run_command(parser, _run, argv)
 
 
+def fit_classifier(
+    data: Any,
+    unlabeled: Any = None,
+    *,
+    ckpt: Location | Sequence[Location] | None = None,
+    out: Location | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Finds the best classifier that `max_minutes` allow, and returns what results.json holds."""
+    started = time.monotonic()
+    from feature_eval.commands.fit import fit
+
+    return fit(
+        Call.from_python(ckpt, data, out, settings).with_unlabeled(unlabeled), resume, started
+    )
+
+
 def _run(given: argparse.Namespace) -> None:
     started = time.monotonic()
     from feature_eval.commands.fit import fit
@@ -36,4 +53,4 @@ def _run(given: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(main())

@@ -11,8 +11,7 @@ from feature_eval.core.call import Call
 from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.output import RESULTS, print_how_to_predict, print_results, save_result
 from feature_eval.core.settings import DistillSettings
-from feature_eval.reporting.fit_page import REPORT
-from feature_eval.reporting.student_page import comparison_table, write_student_page
+from feature_eval.reporting.pages import REPORT, comparison_table, write_student_page
 from feature_eval.search.rounds import EarlierFit
 from feature_eval.train.distill.judging import compared, finished_student
 from feature_eval.train.distill.plan import Plan, make_plan, open_distill_data

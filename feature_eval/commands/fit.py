@@ -12,7 +12,6 @@ from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import inference_world
 from feature_eval.core.inputs import (
     choose_source,
-    collecting_warnings,
     labels_for,
     open_inputs_to_train,
 )
@@ -25,7 +24,7 @@ from feature_eval.core.output import (
 )
 from feature_eval.core.settings import FitSettings
 from feature_eval.core.tasks import TASKS
-from feature_eval.reporting.fit_page import REPORT, candidate_table, write_fit_page
+from feature_eval.reporting.pages import REPORT, candidate_table, write_fit_page
 from feature_eval.reporting.verdict import refit_sentence
 from feature_eval.search.candidates import CANDIDATES, check_names, try_candidates
 from feature_eval.search.first_stage import begin_search
@@ -45,9 +44,10 @@ from feature_eval.search.search import folds_for
 from simclr.data.history import History
 from simclr.engine.devices import job_size
 from simclr.engine.distributed import World
-from simclr.io.console import say, table
+from simclr.io.console import print_notes, say, table
 from simclr.io.errors import StoppedError, UserError
 from simclr.io.files import read_text, unused_path
+from simclr.io.notes import Notes
 from simclr.io.run_folder import MODEL, RUNS, RunFolder
 from simclr.training.auto import max_input_side
 
@@ -94,29 +94,28 @@ def _open(
     journal: Journal,
     earlier: EarlierFit | None,
 ) -> tuple[FitJob, EvalData]:
-    with collecting_warnings() as warnings:
-        given = open_given(call, settings, earlier)
-        source = choose_source(call, settings.dataset, given)
-        source = replace(source, recorded_splits=earlier.recorded_splits) if earlier else source
-        labels, side = labels_for(settings.task, source.settings), max_input_side(world.device)
-        inputs = open_inputs_to_train(given, source, labels, world.device, side)
-        data = EvalData.open(inputs, TASKS[settings.task])
-        (data,) = (data.without_fitted(earlier.weights.history) if earlier else data).draws(
-            settings
-        )
-        job = FitJob(inputs, settings, world, out, journal, earlier)
-        job = replace(job, inputs=replace(inputs, encoders=usable(job, data)))
-    data = data.for_encoder(History())
+    notes = Notes()
+    given = open_given(call, settings, earlier, notes)
+    print_notes(notes)
+    source = choose_source(call, settings.dataset, given)
+    source = replace(source, recorded_splits=earlier.recorded_splits) if earlier else source
+    labels, side = labels_for(settings.task, source.settings), max_input_side(world.device)
+    inputs = open_inputs_to_train(given, source, labels, world.device, side)
+    seen = earlier.weights.history if earlier else None
+    data = EvalData.open(inputs, TASKS[settings.task], purpose="evaluate", exclude=seen)
+    print_notes(data.notes)
+    (data,) = data.for_encoder(History()).draws(settings)
+    job = FitJob(inputs, settings, world, out, journal, earlier, notes)
+    job = replace(job, inputs=replace(inputs, encoders=usable(job, data)))
     check_target(settings, data, folds_for(data, settings))  # before anything is written
-    return job, data.with_warnings(warnings)
+    return job, data
 
 
 def _fit(job: FitJob, all_data: EvalData) -> dict[str, Any]:
-    with collecting_warnings() as warnings:
-        search = begin_search(job, all_data)
-        try_candidates(search)
-        classifier, result, data, suspects = finish(search, all_data.test)
-    result = replace(result, warnings=(*result.warnings, *warnings))
+    search = begin_search(job, all_data)
+    try_candidates(search)
+    classifier, result, data, suspects = finish(search, all_data.test)
+    result = result.with_notes(job.notes)
 
     images, encoders = job.inputs.images, search.encoders
     RunFolder(job.out).record_splits(images.names(images.splits.made_test), [])

@@ -127,5 +127,6 @@ def train_adapters(
         tuned = replace(
             start, backbone=merged, history=history, start=None, head={}, head_shape=None
         )
+        tuned = replace(tuned, kind=start.kind.after_training())
         save_tensors(tuned.to_content(), run_dir.folder.encoder)
     return read_weights(folder)

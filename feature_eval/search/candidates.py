@@ -11,7 +11,6 @@ from feature_eval.search.encoder import FitEncoder
 from feature_eval.search.pretraining import adapt_public, pretrain_own
 from feature_eval.search.search import Search
 from feature_eval.search.tuning import tune
-from simclr.io.console import warn
 from simclr.io.errors import TrainingError, UserError
 
 _SHORTEST, _LEAST_SPARE = 2.0, 60  # seconds
@@ -32,7 +31,7 @@ class Candidate(NamedTuple):
 
 
 def _has_public_start(search: Search) -> bool:
-    return bool(search.start and search.start.weights.preprocessing.resize_like)
+    return bool(search.start and search.start.weights.kind.has_public_base)
 
 
 def _seconds_to_pretrain(search: Search) -> float:
@@ -112,7 +111,7 @@ def _try(candidate: Candidate, search: Search, stage: str) -> None:
     except TrainingError as error:
         if not search.trials:
             raise
-        warn(f"the {name} encoder is left out, since {error}")
+        job.warn(f"the {name} encoder is left out, since {error}")
     job.journal.finish_stage(name, seconds * is_resumed, time.monotonic() - began)
 
 

@@ -14,7 +14,7 @@ from feature_eval.core.features import EncoderFeatures, FixedFeatures
 from feature_eval.search.job import FitJob, absolute
 from simclr.models.architecture import DEPTHS, SMALL, Architecture
 from simclr.models.backbones import build_backbone
-from simclr.models.weights import Weights
+from simclr.models.weights import JoinedWeights, Weights
 
 _FEWEST_TIMED = 64  # images, for a call's overhead not to count
 _SMALLEST_PIECE = 16
@@ -41,9 +41,10 @@ class FitEncoder:
         is_small, world = weights.architecture.base_model == SMALL, job.world
         if is_small:  # cheap enough to stay exact
             world = replace(world, frozen_precision="fp32")
-        self._has_depths = not (is_small or weights.parts)
+        is_joined = isinstance(weights, JoinedWeights)
+        self._has_depths = not (is_small or is_joined)
         read = weights.with_readout(DEPTHS) if self._has_depths else weights
-        self.saved = read if weights.parts else replace(read, origin=self.key)
+        self.saved = read if is_joined else replace(read, origin=self.key)
         self.features = EncoderFeatures(
             Weights.joined([read]), job.inputs.images, world, job.inputs.source.settings
         )

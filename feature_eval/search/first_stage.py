@@ -11,7 +11,6 @@ from feature_eval.search.encoder import FitEncoder, cost_of
 from feature_eval.search.frozen import SMALL_SHARE
 from feature_eval.search.job import FitJob
 from feature_eval.search.search import START_SHARE, Search, folds_for
-from simclr.io.console import warn
 from simclr.models.adaptation import is_resizable
 
 _LABELLED_SHARE, _RESIZED_SHARE = 0.55, 0.4  # the most of the budget for embedding the labels
@@ -61,7 +60,7 @@ def _affordable(
     valid = data.at_most(data.valid, (most_labels or count // 2) // 2, seed)
     train = data.at_most(data.train, count - len(valid), seed)
     if len(train) < len(data.train):
-        warn(
+        job.warn(
             f"the time allows {len(train):,} of the {len(data.train):,} labelled training images. "
             "Raise max_minutes to use more."
         )

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from feature_eval.core.call import Call
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.inputs import open_encoder, with_fixed_size
+from feature_eval.core.inputs import open_encoder
 from feature_eval.core.settings import USUAL_PUBLIC, FitSettings
 from feature_eval.search.job import FitJob, absolute
 from feature_eval.search.rounds import EarlierFit
-from simclr.io.console import warn
 from simclr.io.errors import UserError
+from simclr.io.notes import Notes
 from simclr.models.architecture import is_hub_name
 from simclr.training.inputs import EncoderSource
 
@@ -17,7 +17,7 @@ _FEWEST_UNSEEN = 20  # labels, to judge an encoder that was trained on the other
 
 
 def open_given(
-    call: Call, settings: FitSettings, earlier: EarlierFit | None
+    call: Call, settings: FitSettings, earlier: EarlierFit | None, notes: Notes
 ) -> list[EncoderSource]:
     """Opens them. A hub may be out of reach, but a file that cannot be opened is a mistake.
 
@@ -31,7 +31,7 @@ def open_given(
         except UserError as error:
             if not (earlier or is_hub_name(name)):
                 raise
-            warn(f"{name} is left out: {error}")
+            notes.warn(f"{name} is left out: {error}")
     return encoders
 
 
@@ -45,11 +45,11 @@ def usable(job: FitJob, data: EvalData) -> list[EncoderSource]:
             continue
         try:
             weights = inputs.source.measured(encoder.weights, inputs.images.manifest)
-            encoder = replace(encoder, weights=with_fixed_size(weights))
+            encoder = replace(encoder, weights=weights.with_fixed_size())
             inputs.images.seen_as(weights.members()[0].preprocessing, inputs.source.settings)
             _check_can_be_judged(data.for_encoder(encoder.weights.history))
         except UserError as error:
-            warn(f"{encoder.name} is left out: {error}")
+            job.warn(f"{encoder.name} is left out: {error}")
         else:
             encoders.append(encoder)
     return encoders

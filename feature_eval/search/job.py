@@ -1,7 +1,7 @@
 """FitJob: what every stage of a fit works with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from feature_eval.core.settings import FitSettings
 from feature_eval.search.journal import Journal
 from feature_eval.search.rounds import EarlierFit
 from simclr.engine.distributed import World
+from simclr.io.console import warn
+from simclr.io.notes import Notes
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class FitJob:
     out: Path
     journal: Journal
     earlier: EarlierFit | None = None  # the round before
+    notes: Notes = field(default_factory=Notes)  # the warnings that become the result's caveats
+
+    def warn(self, text: str) -> None:
+        warn(text)
+        self.notes.warn(text)
 
     @property
     def budget(self) -> float:

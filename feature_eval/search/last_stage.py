@@ -11,14 +11,13 @@ from feature_eval.analysis.suspects import Suspect, find_suspects
 from feature_eval.core.classifier import Classifier
 from feature_eval.core.decision import decide, noted_in
 from feature_eval.core.eval_data import EvalData, Folds
-from feature_eval.core.familiarity import ENOUGH_ROWS, fit_novelty_detector
 from feature_eval.core.head import Head
+from feature_eval.core.novelty import ENOUGH_ROWS, fit_novelty_detector
 from feature_eval.core.result import Result, evaluate, name_with_size
 from feature_eval.search.encoder import FitEncoder, cost_of, embed_for, joined_features
 from feature_eval.search.ensemble import Ensemble
 from feature_eval.search.search import NOVELTY_SHARE, START_SHARE, Search
 from feature_eval.search.trial import Trial
-from simclr.io.console import warn
 from simclr.models.weights import Weights
 
 _FEWEST_SCORED = 100
@@ -106,7 +105,7 @@ def _embed_test(search: Search, encoders: list[FitEncoder], order: np.ndarray) -
         seconds -= min(START_SHARE * job.budget, seconds * start.cost / (start.cost + cost))
     count = _count(search, "scored", seconds, encoders, order)
     if count < len(order):
-        warn(
+        job.warn(
             f"the time allows {count:,} of the {len(order):,} labelled test images. Raise "
             "max_minutes to use more."
         )

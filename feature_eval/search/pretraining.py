@@ -7,7 +7,6 @@ from feature_eval.search.encoder import FitEncoder
 from feature_eval.search.job import absolute
 from feature_eval.search.search import Search
 from feature_eval.train.pretraining import pretrain_for
-from simclr.io.console import warn
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RunFolder
 
@@ -28,7 +27,7 @@ def adapt_public(search: Search, seconds: float, folder: Path) -> FitEncoder | N
     except UserError as error:
         if RunFolder(folder).checkpoints.newest():
             raise
-        warn(f"{start.name} is not adapted: {error}")
+        search.job.warn(f"{start.name} is not adapted: {error}")
         return None
 
 

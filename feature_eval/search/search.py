@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from feature_eval.core.eval_data import EvalData, Folds
-from feature_eval.core.familiarity import ENOUGH_ROWS
+from feature_eval.core.novelty import ENOUGH_ROWS
 from feature_eval.core.settings import FitSettings
 from feature_eval.core.tasks.classification import Classification
 from feature_eval.search.encoder import FitEncoder, cost_of, embed_for

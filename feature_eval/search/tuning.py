@@ -25,7 +25,7 @@ from simclr.data.image_set import CPU
 from simclr.io.console import notice
 from simclr.models.adaptation import is_resizable, squashed
 from simclr.models.architecture import SMALL
-from simclr.models.weights import Weights
+from simclr.models.weights import JoinedWeights, Weights
 
 _TRAINING_COST = 2.5  # of a forward pass
 _SETUP_SECONDS = 4  # to build, merge and save a network
@@ -111,7 +111,11 @@ def _rate(search: Search) -> float:
 def _plan(search: Search, seconds: float) -> dict[str, Any] | None:
     """The encoder to train, the side to train it at, and what an image will cost there."""
     start = search.start
-    if not start or start.weights.parts or start.weights.architecture.base_model == SMALL:
+    if (
+        not start
+        or isinstance(start.weights, JoinedWeights)
+        or start.weights.architecture.base_model == SMALL
+    ):
         return None
     kept = search.ensemble.encoders if search.ensemble else []
     base = next((each for each in kept if each.name == "adapted"), start)

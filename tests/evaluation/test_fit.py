@@ -21,10 +21,11 @@ from support import (
 )
 
 from feature_eval import fine_tune, fit_classifier, linear_probe
+from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.orientation import can_be_turned
 from feature_eval.search.ensemble import weights_for
 from simclr.io.errors import UserError
-from simclr.models.frozen import FrozenEncoder
+from simclr.models.encoder import Encoder
 
 FIT = "feature_eval.fit"
 
@@ -99,9 +100,9 @@ def test_a_relative_ckpt_is_still_adapted_after_a_stop_with_the_cache_off(run, s
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr("feature_eval.commands.fit.finish", lambda *_: exit())
         fit(ckpt="start", dataset={"cache": False})
-    counts, embed = [], FrozenEncoder.__call__
-    monkeypatch.setattr(FrozenEncoder, "seconds_an_image", lambda _: 0.001)
-    monkeypatch.setattr(FrozenEncoder, "__call__", lambda *x: counts.append(len(x[1])) or embed(*x))
+    counts, embed = [], Encoder.infer
+    monkeypatch.setattr(EncoderFeatures, "seconds_an_image", lambda _: 0.001)
+    monkeypatch.setattr(Encoder, "infer", lambda *x: counts.append(len(x[1])) or embed(*x))
     assert "adapted" in [each["name"] for each in fit()["candidates"]]
     assert sum(counts) <= 3 * (90 + 99 + 33)
 

@@ -32,7 +32,7 @@ from feature_eval.search.search import Search
 from simclr.engine.step import Step
 from simclr.export import export_encoder
 from simclr.io.errors import StoppedError, UserError
-from simclr.models.frozen import FrozenEncoder
+from simclr.models.encoder import Encoder
 
 pytestmark = pytest.mark.slow
 EXACT = {"precision": "fp32", "views": "photos"}
@@ -50,7 +50,7 @@ def names_in(found):
 @pytest.fixture
 def clock(monkeypatch, own_cache):
     """Time passes only with work: a tenth of a second for an image of 32 px, 2.5 times to train."""
-    now, embed, through = [0.0], FrozenEncoder._features, Step.call
+    now, embed, through = [0.0], Encoder.infer, Step.call
 
     def costing(work, factor):
         def timed(*arguments):
@@ -60,7 +60,7 @@ def clock(monkeypatch, own_cache):
         return timed
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(FrozenEncoder, "_features", costing(embed, 1))
+    monkeypatch.setattr(Encoder, "infer", costing(embed, 1))
     monkeypatch.setattr(Step, "call", costing(through, 2.5))
     return now
 

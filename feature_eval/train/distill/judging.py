@@ -9,9 +9,9 @@ from torch import Tensor
 from feature_eval.core.classifier import Classifier
 from feature_eval.core.decision import can_decide, decide, noted_in
 from feature_eval.core.eval_data import EvalData, Folds
-from feature_eval.core.familiarity import ENOUGH_ROWS, fit_novelty_detector
 from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.head import Head
+from feature_eval.core.novelty import ENOUGH_ROWS, fit_novelty_detector
 from feature_eval.core.result import Result, evaluate, name_with_size
 from feature_eval.core.settings import DecisionSettings
 from simclr.data.image_set import sample

@@ -34,7 +34,7 @@ from simclr.engine.batches import Batches, Sampler
 from simclr.engine.distributed import World
 from simclr.engine.resume import Fingerprints
 from simclr.engine.training import Training, memory_format
-from simclr.io.console import notice, table
+from simclr.io.console import notice, print_notes, table
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RunFolder
 from simclr.models.architecture import SMALL
@@ -99,7 +99,8 @@ def open_distill_data(
             f"cannot read the images that {name} was fitted on: {error} If they have moved, give "
             "the labelled ones as --data, and the others as --unlabeled."
         ) from error
-    data = EvalData.open(inputs, type(head.task)).for_head(head).for_encoder(History())
+    data = EvalData.open(inputs, head, purpose="evaluate", judged=History())
+    print_notes(data.notes)
     folds = held_out_labels(data, settings.seed)
     pool = pool_of(data, folds.held_out if folds.pairs else data.test[:0])
     if len(pool) < 2:
@@ -177,7 +178,11 @@ def make_plan(
     views = views_for(images, settings.views)
     seconds = _PRETRAINING_SHARE * (budget if settings.max_minutes else _USUAL_SECONDS)
     start = starting_student(inputs, settings, views, seconds, out.path, world)
-    distill_data = distill_data._replace(data=data.without_fitted(start.history))
+    unseen = EvalData.open(
+        inputs, teacher.head, purpose="evaluate", exclude=start.history, judged=History()
+    )
+    print_notes(note for note in unseen.notes if note not in data.notes)
+    distill_data = distill_data._replace(data=unseen)
 
     taught = EncoderFeatures(teacher.weights, images, world, inputs.source.settings)
     test = images.shuffled(distill_data.data.test)
@@ -194,7 +199,9 @@ def make_plan(
     seen = teacher.weights.history | teacher.head.history
     history = start.history | seen | History(pretrained_on=np.unique(images.contents(rows)))
     start = replace(start, history=history, start=None, head={}, head_shape=None)
-    start = replace(start, architecture=start.architecture.unmirrored())
+    start = replace(
+        start, architecture=start.architecture.unmirrored(), kind=start.kind.after_training()
+    )
     light = LightViews(inputs, start.preprocessing, can_turn=views != "photos")
     classifier = BackboneWithHead(start, data.task.width, False, 0, settings.seed)
     with seeded(settings.seed):

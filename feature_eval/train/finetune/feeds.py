@@ -16,6 +16,7 @@ from simclr.config.schema import ResolvedAugment
 from simclr.data.image_set import ImageSet
 from simclr.data.splits import Splits, divide
 from simclr.ingest.arrays import JoinedReader, python_parts
+from simclr.io.console import print_notes
 from simclr.io.errors import UserError, first_line
 from simclr.manifest import TRAIN, Manifest
 from simclr.preprocessing import Pixels
@@ -83,10 +84,11 @@ class TensorFeed:
         splits = [part.split or TRAIN for part in parts for _ in range(len(part.images))]
         names = [f"{part.split}/{row}" for part in parts for row in range(len(part.images))]
         reader, rows = JoinedReader([part.images for part in parts]), np.arange(len(targets))
-        self.manifest, self._device = Manifest(reader, names, None, splits=splits), device
+        self.manifest, self._device = Manifest.of(reader, names, splits=splits), device
         self.splits = divide(self.manifest, rows, task.strata(targets), settings.dataset)
-        data = EvalData(task, targets, self.splits.train, self.splits.valid, self.splits.test)
-        self.data = data.without_leaks(needs_test=False)
+        divided = self.splits.train, self.splits.valid, self.splits.test
+        self.data = EvalData.from_splits(task, targets, divided, "train")
+        print_notes(self.data.notes)
 
     def load(self, batches: Iterable[np.ndarray]) -> Generator[TensorBatch, None, None]:
         yield from map(TensorBatch, self.plain(batches))

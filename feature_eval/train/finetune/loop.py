@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feature_eval.core.familiarity import ENOUGH_ROWS, fit_novelty_detector
 from feature_eval.core.features import EncoderFeatures, outputs_in_order
+from feature_eval.core.novelty import ENOUGH_ROWS, fit_novelty_detector
 from feature_eval.core.output import print_how_to_predict, print_results, save_result
 from feature_eval.core.result import Result, evaluate, untested
 from feature_eval.core.tasks.task import Task

@@ -31,7 +31,7 @@ from simclr.engine.optimizers import build_optimizer
 from simclr.engine.resume import Fingerprints, LockedRunDir
 from simclr.engine.training import Training, memory_format
 from simclr.ingest.dispatch import source_name
-from simclr.io.console import notice, table
+from simclr.io.console import notice, print_notes, table
 from simclr.io.errors import UserError
 from simclr.io.fingerprints import fingerprint
 from simclr.io.migrations import began_from_probe, stored_adapter_rank
@@ -141,6 +141,7 @@ class Plan:
         return replace(
             self.encoder.weights,
             backbone=backbone,
+            kind=self.encoder.weights.kind.after_training(),
             start=None if self.settings.from_scratch else start.against(backbone),
             preprocessing=self.images.preprocessing,
             head_shape=None,
@@ -251,7 +252,8 @@ def _open_data(
         return None, tensors, tensors.data
     encoders, labels = [encoder] if encoder else [], labels_for(settings.task, source.settings)
     inputs = open_inputs_to_train(encoders, source, labels, world.device, LARGEST_SIDE, encoder)
-    data = EvalData.open(inputs, TASKS[settings.task], needs_test=False)
+    data = EvalData.open(inputs, TASKS[settings.task], purpose="train")
+    print_notes(data.notes)
     return inputs.images, ImageFeed(inputs.images, world.device), data
 
 

@@ -28,7 +28,7 @@ def is_small(weights: Weights | None) -> bool:
 
 def with_rank(settings: FinetuneSettings, weights: Weights | None, labels: int) -> FinetuneSettings:
     """Settles `adapter_rank`. A rate or an optimizer that is set is meant for all weights."""
-    is_public = weights and weights.preprocessing.resize_like and not settings.from_scratch
+    is_public = weights and weights.kind.has_public_base and not settings.from_scratch
     is_open = settings.learning_rate == settings.head_learning_rate == settings.optimizer == "auto"
     usual = USUAL_RANK if is_public and is_open and labels < _WHOLE_FROM else 0
     return settings.updated(adapter_rank=if_auto(settings.adapter_rank, usual))
