@@ -107,7 +107,7 @@ class Call:
 
 def _names_sources(data: Any) -> bool:
     """Whether `data` is a list of folders or tables, as opposed to a list of images."""
-    from simclr.manifest import IMAGE_SUFFIXES
+    from simclr.ingest.files import IMAGE_SUFFIXES
 
     return (
         isinstance(data, list | tuple)

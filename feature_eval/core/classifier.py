@@ -34,7 +34,8 @@ class Classifier:
     """An encoder with a linear head, as `linear`, `finetune`, `fit` and `distill` save it.
 
     Open one with `load_classifier`. It preprocesses images as it did in training, and several
-    threads may share it. A model for `task=regression` is a Classifier without classes.
+    threads may share it. `predict` and `probabilities` label images, and `classes` names the
+    outputs. A model for `task=regression` is a Classifier without classes.
 
     Example:
         >>> classifier = feature_eval.load_classifier("runs/fit")

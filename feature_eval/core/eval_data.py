@@ -284,10 +284,6 @@ class EvalData:
         print_notes(data.notes[len(self.notes) :])
         return data
 
-    def noting_known_labels(self) -> Self:  # SHIM
-        print_notes(notes := self.known_label_notes())
-        return self.with_notes(notes)
-
     def with_warnings(self, warnings: list[str]) -> Self:  # SHIM
         return self.with_notes(Note(text, True) for text in warnings)
 

@@ -21,11 +21,11 @@ from feature_eval.core.tasks.regression import Regression
 from feature_eval.core.tasks.task import Columns, Task
 from simclr.config.dataset import DatasetSettings
 from simclr.data.sketches import WORDS, resembles
-from simclr.ingest.labels import SEPARATOR
 from simclr.io.console import some
 from simclr.io.errors import UserError, first_line
 from simclr.io.files import read_text, unescape_formula
 from simclr.io.tensor_files import check_version, load_tensors
+from simclr.labels import SEPARATOR
 from simclr.manifest import hash64
 
 

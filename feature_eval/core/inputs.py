@@ -136,14 +136,13 @@ def open_inputs(
     which a saved classifier must not do. A public encoder takes the input size of `head`.
     """
     shape = head.input_shape if head else None
-    with collecting_warnings() as warnings:
-        manifest = _read_manifest(source, read_labels)
-        encoders = [
-            replace(x, weights=source.sized(x.weights, manifest, device, may_adapt_input, shape))
-            for x in encoders
-        ]
-        images = source.images(manifest, encoders[0].weights.preprocessing)
-    return _inputs(encoders, source, images, head, warnings)
+    manifest = _read_manifest(source, read_labels)
+    encoders = [
+        replace(x, weights=source.sized(x.weights, manifest, device, may_adapt_input, shape))
+        for x in encoders
+    ]
+    images = source.images(manifest, encoders[0].weights.preprocessing)
+    return _inputs(encoders, source, images, head)
 
 
 def open_inputs_to_train(
@@ -155,14 +154,13 @@ def open_inputs_to_train(
     start: EncoderSource | None = None,
 ) -> Inputs:
     """Like `open_inputs`, for a network that will be trained from `start` or from scratch."""
-    with collecting_warnings() as warnings:
-        manifest, inherited = _read_manifest(source, read_labels), None
-        if start:
-            inherited = source.sized(start.single(), manifest, device, True).preprocessing
-        images = open_for_training(
-            manifest, source.settings, largest_side, inherited, source.recorded_splits
-        )
-    return _inputs(encoders, source, images, None, warnings)
+    manifest, inherited = _read_manifest(source, read_labels), None
+    if start:
+        inherited = source.sized(start.single(), manifest, device, fitting=True).preprocessing
+    images = open_for_training(
+        manifest, source.settings, largest_side, inherited, source.recorded_splits
+    )
+    return _inputs(encoders, source, images, None)
 
 
 def _read_manifest(source: DataSource, read_labels: LabelReader) -> Manifest:
@@ -173,22 +171,16 @@ def _read_manifest(source: DataSource, read_labels: LabelReader) -> Manifest:
 
 
 def _inputs(
-    encoders: Sequence[EncoderSource],
-    source: DataSource,
-    images: ImageSet,
-    head: Head | None,
-    warnings: list[str],  # SHIM
+    encoders: Sequence[EncoderSource], source: DataSource, images: ImageSet, head: Head | None
 ) -> Inputs:
     notes = (*images.notes, *_unlisted_label_notes(encoders, images.manifest))
     print_notes(note for note in notes if note not in images.manifest.notes)
-    notes = (*(Note(text, True) for text in warnings), *notes)  # SHIM
-    if not source.is_shown:
-        print_notes([overview(images, source_name(source.settings))])
+    print_notes([overview(images, source_name(source.settings))])
     return Inputs(list(encoders), source, images, _history(encoders, head), notes)
 
 
 def _unlisted_label_notes(encoders: Sequence[EncoderSource], manifest: Manifest) -> list[Note]:
-    if all(each is None for each in (manifest.labels, manifest.targets, manifest.label_sets)):
+    if not manifest.has_labels:
         return []
     text = (
         "comes from an export of an encoder that was trained on labelled images, which it does "

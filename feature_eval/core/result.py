@@ -105,10 +105,10 @@ class Result:
         if doubt := self.details.get("decision", {}).get("doubt"):
             found.append(doubt)
         if missed := [name for name, x in self._tested_classes.items() if not x["recall"]]:
-            found.append(f"it finds none of the test {self.unit} of {some(missed, 10)}")
+            found.append(f"the model finds none of the test {self.unit} of {some(missed, 10)}")
         if self.n_test < _FEW_TEST_ROWS:
             found.append(
-                f"the score is rough, since the test {self.unit} number only {self.n_test}"
+                f"the score is uncertain, since it rests on only {self.n_test} test {self.unit}"
             )
         if seen := self.counts["n_test_pretrained"]:
             found.append(

@@ -18,9 +18,9 @@ from feature_eval.core.result import Result, name_with_size
 from feature_eval.core.settings import ProbeSettings
 from feature_eval.core.tasks.intervals import PerSampleScores
 from simclr.config.dataset import DatasetSettings
-from simclr.data.cache import CacheEntry
 from simclr.data.image_set import ImageSet, sample
 from simclr.engine.distributed import World
+from simclr.io.cache import CacheEntry
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.io.files import write_json

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from support import CLASSES, call, patterns
 
-from feature_eval import fine_tune, linear_probe, load_classifier
+from feature_eval import Classifier, fine_tune, linear_probe, load_classifier
 from simclr.io.errors import UserError
 
 BARE = {"baselines": False, "weight_decays": 0.1}
@@ -21,6 +21,10 @@ BARE = {"baselines": False, "weight_decays": 0.1}
 @pytest.fixture(scope="module")
 def probe(run, tmp_path_factory):
     return linear_probe(run, out=tmp_path_factory.mktemp("probe"), **BARE)
+
+
+def test_the_loaded_type_is_exported(probe):
+    assert type(load_classifier(probe["out"])) is Classifier
 
 
 def predicted(ckpt, data, *settings):

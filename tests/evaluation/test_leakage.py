@@ -23,6 +23,11 @@ from support import (
 
 import simclr
 from feature_eval import extract_features, fine_tune, knn_probe, linear_probe
+from feature_eval.core.call import Call
+from feature_eval.core.eval_data import EvalData
+from feature_eval.core.inputs import choose_source, open_encoder, open_inputs
+from feature_eval.core.settings import KnnSettings
+from feature_eval.core.tasks.classification import Classification
 from simclr.io.errors import UserError
 
 QUICK = {"batch_size": 8, "precision": "fp32", "device": "cpu", "max_steps": 2}
@@ -43,6 +48,33 @@ def tuned(run, tmp_path_factory):
     data = write_classes(folder / "data", 10, seed=5)
     fine_tune(run, data, out=folder / "run", dataset={"valid_size": 0}, **QUICK)
     return folder / "run"
+
+
+def test_eval_data_opens_without_leaks_and_returns_its_warnings(run, tuned, shapes, capsys):
+    shutil.copytree(shapes / "train", "data/train")
+    shutil.copytree(tuned.parent / "data", "data/test")
+    given = Call.from_python(run, "data", None, {})
+    dataset = given.settings(KnnSettings).dataset
+    encoders = [open_encoder(given, str(run), dataset)]
+    source = choose_source(given, dataset, encoders)
+    inputs = open_inputs(encoders, source, Classification.read_labels, torch.device("cpu"))
+    history = open_encoder(given, str(tuned), dataset).weights.history
+    capsys.readouterr()
+
+    plain = EvalData.open(inputs, Classification, purpose="evaluate")
+    strict = EvalData.open(inputs, Classification, purpose="evaluate", exclude=history)
+    assert (len(plain.test), plain.warnings) == (30, ())
+    assert len(strict.test) == 6 and "leaves out 24 test images" in strict.warnings[0]
+    assert capsys.readouterr() == ("", "")
+
+
+def test_warnings_of_reading_are_printed_once_and_kept_as_caveats(run, capsys):
+    write_classes("data", 10, seed=5)
+    Path(f"data/{CLASSES[0]}/broken.png").write_text("not an image")
+    found = linear_probe([run, run], "data", out="out", dataset={"max_unreadable": 0.1}, **BARE)
+    assert capsys.readouterr().err.count("broken.png") == 1
+    for each in found["comparison"]:
+        assert sum("broken.png" in caveat for caveat in each["caveats"]) == 1
 
 
 def test_a_made_split_avoids_fitted_images_in_any_source(tuned):

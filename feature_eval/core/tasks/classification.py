@@ -12,8 +12,8 @@ from feature_eval.core.tasks.intervals import accuracy_interval
 from feature_eval.core.tasks.metrics import classification_metrics, mean_auroc
 from feature_eval.core.tasks.task import Columns, TargetScale, Task, one_each
 from simclr.data.image_set import ImageSet
-from simclr.ingest.labels import in_class_order
 from simclr.io.errors import UserError
+from simclr.labels import in_class_order
 from simclr.neighbours import votes
 
 

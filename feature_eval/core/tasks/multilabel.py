@@ -18,9 +18,10 @@ from feature_eval.core.tasks.metrics import (
 )
 from feature_eval.core.tasks.task import Columns, TargetScale, Task
 from simclr.data.image_set import ImageSet
-from simclr.ingest.labels import SEPARATOR, LabelSets, cell_of, with_label_sets
+from simclr.ingest.labels import with_label_sets
 from simclr.io.console import some
 from simclr.io.errors import UserError
+from simclr.labels import SEPARATOR, LabelSets, cell_of
 from simclr.manifest import Manifest
 
 

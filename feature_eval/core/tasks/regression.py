@@ -54,10 +54,6 @@ class Regression(Task):
         except (ValueError, IndexError) as error:
             raise UserError(f"{origin} has classes, not numbers. Drop task=regression.") from error
 
-    @classmethod
-    def from_tensors(cls, values: np.ndarray, names: list[str]) -> tuple[Self, np.ndarray]:
-        return cls(), one_each(values, "the data").astype(np.float64)
-
     def is_labelled(self, targets: np.ndarray) -> np.ndarray:
         return np.isfinite(targets)
 

@@ -67,9 +67,9 @@ class Task(ABC):
         """Like `from_images`, for the targets of a feature file. `names` are its class names."""
 
     @classmethod
-    @abstractmethod
     def from_tensors(cls, values: np.ndarray, names: list[str]) -> tuple[Self, np.ndarray]:
         """Like `from_values`, but keeps the class numbers, which index a user's model's outputs."""
+        return cls.from_values(values, [], "the data")
 
     @abstractmethod
     def is_labelled(self, targets: np.ndarray) -> np.ndarray: ...
