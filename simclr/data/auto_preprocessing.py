@@ -16,7 +16,7 @@ from simclr.data.statistics import (
     typical_image,
 )
 from simclr.data.store import open_store
-from simclr.io.console import Note, print_notes
+from simclr.io.console import Note
 from simclr.io.errors import UserError
 from simclr.io.notes import Notes
 from simclr.manifest import Manifest
@@ -91,10 +91,6 @@ def open_for_training(
         stated = with_settings(replace(chosen, mean=mean, std=std), settings)
         images.preprocessing = replace(chosen, mean=stated.mean, std=stated.std)
     return images
-
-
-def note_losses(facts: np.ndarray, preprocessing: Preprocessing) -> None:  # SHIM
-    print_notes(loss_notes(facts, preprocessing))
 
 
 def loss_notes(facts: np.ndarray, preprocessing: Preprocessing) -> list[Note]:

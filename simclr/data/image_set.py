@@ -20,7 +20,7 @@ from simclr.data.ranges import check_images
 from simclr.data.sketches import sketches_of
 from simclr.data.splits import NO_RECORDED_SPLITS, Copies, RecordedSplits, Splits, divide
 from simclr.data.store import Store, open_store
-from simclr.io.console import Note, notice, some, table
+from simclr.io.console import Note, some, table
 from simclr.io.notes import Notes
 from simclr.manifest import LEFT_OUT, TEST, TRAIN, Manifest
 from simclr.preprocessing import Pixels, Preprocessing
@@ -196,10 +196,6 @@ def open_images(
 
 
 _MOST_CLASSES = 12  # the overview sums any further classes in one row
-
-
-def show_overview(images: ImageSet, source: str) -> None:  # SHIM
-    notice(overview(images, source).text)
 
 
 def overview(images: ImageSet, source: str) -> Note:

@@ -10,7 +10,6 @@ import numpy as np
 
 from simclr.io.notes import Notes
 from simclr.manifest import TEST, TRAIN, UNLABELED, VALID, Manifest
-from simclr.manifest import file_of as file_of  # SHIM
 
 
 @dataclass(frozen=True)
