@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from feature_eval.core.call import Call
-from simclr.io.command import CKPT_HELP, DATA_HELP, new_parser, run_command
+from feature_eval.core.call import RUN_DATA_HELP, Call
+from simclr.io.command import CKPT_HELP, new_parser, run_command
 from simclr.io.console import command, notice, say, some
 from simclr.io.errors import UserError
 
@@ -12,7 +12,7 @@ from simclr.io.errors import UserError
 def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m feature_eval.pick", __doc__)
     parser.add_argument("--ckpt", required=True, help=f"{CKPT_HELP}; or a classifier's folder")
-    parser.add_argument("--data", metavar="SOURCE", help=f"{DATA_HELP} (default: the run's own)")
+    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
     parser.add_argument("--out", required=True, metavar="FILE.csv")
     return run_command(parser, lambda given: _pick(Call.from_command_line(given)), argv)
 

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from feature_eval.core.call import Call
-from simclr.io.command import DATA_HELP, new_parser, run_command
+from feature_eval.core.call import RUN_DATA_HELP, Call
+from simclr.io.command import new_parser, run_command
 from simclr.io.console import print_notes, say
 from simclr.io.errors import UserError
 
@@ -15,7 +15,7 @@ _MIN_IMAGES = 4
 def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m feature_eval.report", __doc__)
     parser.add_argument("--ckpt", required=True, metavar="RUN", help="a run folder")
-    parser.add_argument("--data", metavar="SOURCE", help=f"{DATA_HELP} (default: the run's own)")
+    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
     parser.add_argument("--out", metavar="FILE.html", help="default: eval/report.html in the run")
     return run_command(parser, lambda given: _report(Call.from_command_line(given)), argv)
 

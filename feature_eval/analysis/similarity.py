@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from simclr.data.image_set import ImageSet, in_batches
 from simclr.io.console import Progress
-from simclr.io.files import write_csv
 from simclr.manifest import file_of
 from simclr.neighbours import nearest
 
@@ -31,23 +30,17 @@ def find_in(data: ImageSet, queries: ImageSet) -> np.ndarray:
     return np.array([indices.get(identity, -1) for identity in identities(queries)], np.int64)
 
 
-def write_neighbours(
-    out: Path,
-    queries: tuple[ImageSet, torch.Tensor],
-    data: tuple[ImageSet, torch.Tensor],
-    own_index: np.ndarray,
-    top_k: int,
-    device: torch.device,
-) -> None:
-    """Writes the `top_k` neighbours of each query as CSV, the most similar pairs first.
+def nearest_pairs(
+    queries: Tensor, data: Tensor, own_index: np.ndarray, top_k: int, device: torch.device
+) -> Iterator[tuple[int, int, float]]:
+    """Returns (query, neighbour, cosine) for each query's `top_k` neighbours, the closest first.
 
-    `queries` and `data` are images with their features. `own_index` is each query's index in the
-    data, or -1, so that no image is its own neighbour.
+    `own_index` is each query's index in the data, or -1, so that no image is its own neighbour.
     """
     pairs = []
     with Progress("searching", len(own_index)) as progress:
         for batch in in_batches(np.arange(len(own_index)), _QUERY_BATCH):
-            found = nearest(queries[1][torch.from_numpy(batch)].to(device), [data[1]], top_k + 1)
+            found = nearest(queries[torch.from_numpy(batch)].to(device), [data], top_k + 1)
             cosines, indices = (each.numpy(force=True) for each in found)
             is_other = indices != own_index[batch, None]
             is_kept = is_other & (is_other.cumsum(axis=1) <= top_k)
@@ -55,7 +48,4 @@ def write_neighbours(
             progress.advance(len(batch))
     first, second, cosines = map(np.concatenate, zip(*pairs, strict=True))
     cosines = cosines.astype(np.float64).clip(-1, 1).round(6)
-    names, neighbours = (images.names(images.splits.train) for images, _ in (queries, data))
-    order = np.argsort(-cosines, kind="stable")
-    lines = ((names[first[i]], neighbours[second[i]], float(cosines[i])) for i in order)
-    write_csv(out, ["path", "neighbour", "similarity"], lines)
+    return ((first[i], second[i], cosines[i]) for i in np.argsort(-cosines, kind="stable"))
