@@ -18,7 +18,7 @@ from feature_eval.core.tasks.task import Task
 from feature_eval.probing.run_differences import format_setting
 from feature_eval.reporting import charts
 from feature_eval.reporting.survey import Survey, all_rows
-from simclr.augment.views import ViewMaker
+from simclr.augment.views import PairedViews
 from simclr.config.layers import from_python, load_settings
 from simclr.config.schema import PretrainSettings, ResolvedAugment
 from simclr.data.image_set import ImageSet, sample
@@ -30,6 +30,7 @@ from simclr.training.thumbnails import thumbnails, view_grid
 Variables = dict[str, Any]
 _TILE_SIDE = 128  # pixels
 _MAX_QUERIES, _MAX_PAIRS, _MAX_OUTLIERS, _MAX_MISTAKES, _MAX_CLASSES = 6, 8, 18, 9, 20
+_NEIGHBOURS_SHOWN = 6  # with the query, they fill one line of the page
 _MIN_IMAGES_FOR_RECALL = 10  # a class with fewer test images gives too coarse a curve
 _ACCURACY_GOALS = (95, 99)  # percent
 _SIGNIFICANCE = 0.1  # of the one-sided test that a cutoff reaches its goal
@@ -148,7 +149,7 @@ def feature_space(images: ImageSet, survey: Survey, kind: type[Task]) -> Variabl
     """Shows nearest neighbours, the t-SNE map, near-duplicates and outliers."""
     (task, targets), neighbours, pairs = kind.from_images(images), [], []
     for index in sample(np.arange(len(survey.rows)), _MAX_QUERIES, seed=1):
-        rows = [survey.rows[index], *survey.neighbours[index]]
+        rows = [survey.rows[index], *survey.neighbours[index, :_NEIGHBOURS_SHOWN]]
         labels = task.cells(targets[rows]) if task.classes else [""] * len(rows)
         neighbours.append(tiles(images, rows, labels))
     splits, digests = images.splits.named(), images.store.facts["digest"]
@@ -183,7 +184,7 @@ def training(encoder: EncoderSource, images: ImageSet) -> Variables:
     if is_pretrained and "augment" not in custom_parts:
         settings = load_settings(PretrainSettings, [from_python(weights.settings)])
         augment = ResolvedAugment(**dict(settings.augment))
-        maker = ViewMaker(augment, settings.dataset.s, images.preprocessing)
+        maker = PairedViews.from_settings(augment, settings.dataset.s, images.preprocessing)
         views = Image.fromarray(view_grid(images, all_rows(images), maker, settings.seed))
     if is_pretrained and not custom_parts and run and run.config.is_file():
         config, out = run.config.resolve(), unused_path(run.path.resolve())

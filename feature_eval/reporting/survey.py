@@ -14,7 +14,7 @@ from feature_eval.core.pca import principal_axes
 from feature_eval.core.tasks.intervals import PerSampleScores
 from feature_eval.probing.baselines import Baseline
 from feature_eval.reporting.verdict import Verdict, on_view_matching
-from simclr.augment.views import ViewMaker
+from simclr.augment.views import PairedViews
 from simclr.config.schema import ResolvedAugment
 from simclr.data.image_set import ImageSet, in_batches, sample
 from simclr.models.encoder import Encoder, batch_for
@@ -89,7 +89,7 @@ def judge_without_labels(
     rows = sample(held_out if is_held_out else all_rows(images), _MAX_MATCHED)
     # These are not the run's own augmentations, or a run with weak ones would get an easy test.
     augment = ResolvedAugment(view_scale=1, crop_scale=(0.3, 1.0), blur_probability=0)
-    make_views = ViewMaker(augment, 0.5, preprocessing)
+    transform = PairedViews.from_settings(augment, 0.5, preprocessing)
     networks = {
         name: Encoder(x.weights).to(device) if isinstance(x, EncoderFeatures) else small_pixels
         for name, x in {"own": features, **baselines}.items()
@@ -97,7 +97,7 @@ def judge_without_labels(
     outputs: dict[str, list[torch.Tensor]] = {name: [] for name in networks}
     batches = in_batches(rows, max(1, batch_for(preprocessing.input_shape, device) // 2))
     for number, pixels in enumerate(images.load(batches, device)):
-        views = make_views(pixels, (0, FIXED_VIEWS, number))
+        views = transform.make(pixels, (0, FIXED_VIEWS, number))
         for name, network in networks.items():
             outputs[name].append(network(views).cpu())
     scores, groups = {}, shared_groups(group_numbers(images.manifest.groups), rows)
