@@ -58,7 +58,7 @@ def _tile(arguments: argparse.Namespace) -> None:
     for column in ("label", "split"):
         if counts := Counter(filter(None, (job.source.cells.get(column) for job in jobs))):
             say(f"Files by {column}: {some([f'{key} {n:,}' for key, n in counts.items()], 8)}.")
-    blank = sum(job.record.grid.count for job in jobs) - kept
+    blank = sum(job.record.grid.tile_count for job in jobs) - kept
     say(f"{blank:,} blank tiles were left out. The kept ones are marked in {folder.previews}.")
 
 
@@ -71,11 +71,11 @@ def _cut_all(jobs: list["Job"], settings: "TileSettings", folder: "TileFolder") 
     if len(waiting) < len(jobs):
         notice(f"{len(jobs) - len(waiting):,} of {len(jobs):,} files are already cut")
     failures, done = dict[str, str](), 0
-    with Progress("cutting", sum(job.record.grid.count for job in waiting)) as progress:
+    with Progress("cutting", sum(job.record.grid.tile_count for job in waiting)) as progress:
         for job in waiting:
             with recording_failure(failures, job.source.path):
                 print_notes(cut(job.source, job.record, settings, folder, progress.advance))
-            progress.move_to(done := done + job.record.grid.count)
+            progress.move_to(done := done + job.record.grid.tile_count)
     finished = [job for job in jobs if job.source.path not in failures]
     _report_failures(failures, finished)
     return finished

@@ -32,7 +32,7 @@ class Grid(NamedTuple):
         return range(self.top, self.top + self.height - self.span + 1, self.stride)
 
     @property
-    def count(self) -> int:
+    def tile_count(self) -> int:
         return len(self.xs) * len(self.ys)
 
     @property

@@ -69,7 +69,7 @@ def _read_header(source: SourceFile, settings: TileSettings) -> tuple[TileRecord
     digest = "".join(map(_sampled_digest, source.paths))
     with closing(open_large_image(source.paths, settings)) as image:
         grid, recipe = image.grid, image.recipe | {"min_cover": image.min_cover, "file": digest}
-    if not grid.count:
+    if not grid.tile_count:
         raise LeftOutError(
             f"it has {grid.width:,} x {grid.height:,} pixels, and one tile takes {grid.span:,} a "
             "side. Lower tile_size"

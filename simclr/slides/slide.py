@@ -149,7 +149,7 @@ class Slide(LargeImage):
         self._background = "#" + properties.get("openslide.background-color", "ffffff")
         self._level, downsample = self._level_for(reduction)
         self._side = round(self._size * reduction / downsample)
-        if self.grid.count and self._side > _MAX_READ_SIDE:
+        if self.grid.tile_count and self._side > _MAX_READ_SIDE:
             raise LeftOutError(
                 f"a tile would be made from {self._side:,} pixels a side, over the limit of "
                 f"{_MAX_READ_SIDE:,}. Lower tile_size, or cut at a finer scale"

@@ -123,7 +123,7 @@ def test_thirteen_bands(layout):
     np.testing.assert_allclose(seen()[0] * 16383, tile, atol=1e-2)
 
 
-def test_unreadable_images_are_named_and_labels_stay_aligned(capsys):
+def test_unreadable_images_are_named_and_labels_stay_aligned():
     clean = open_source(write_classes("data", 25), test_size=0)
     expected = dict(zip(clean.manifest.names, unit_pixels(clean), strict=True))
     whole = save_image("data/bars/cut.jpg", patterns([0], side=64)[0]).read_bytes()
@@ -131,7 +131,7 @@ def test_unreadable_images_are_named_and_labels_stay_aligned(capsys):
     Path("data/bars/000a.png").touch()
     Path("data/checks/text.png").write_text("not an image")
     images = open_source("data", test_size=0)
-    rows, warning = images.splits.train, capsys.readouterr().err
+    rows, warning = images.splits.train, " ".join(n.text for n in images.notes if n.is_warning)
     assert all(name in warning for name in ("cut.jpg", "000a.png", "text.png"))
     assert images.names(rows) == list(expected)
     np.testing.assert_array_equal(unit_pixels(images, rows), list(expected.values()))
@@ -163,10 +163,10 @@ def test_one_picture_has_one_pixel_digest_in_any_form(bands):
 
 
 @pytest.mark.parametrize(("side", "is_noted"), [(64, False), (65, True)])
-def test_shrinking_more_than_eight_times_gets_a_notice(side, is_noted, capsys):
+def test_shrinking_more_than_eight_times_gets_a_notice(side, is_noted):
     save_image("data/a.png", patterns([0], side=side)[0])
-    open_source("data", input_shape=(8, 8, 3))
-    assert (f"from {side} x {side} to 8 x 8" in capsys.readouterr().err) == is_noted
+    notes = open_source("data", input_shape=(8, 8, 3)).notes
+    assert any(f"from {side} x {side} to 8 x 8" in note.text for note in notes) == is_noted
 
 
 @pytest.mark.parametrize(("name", "space"), [("a.png", "rgb"), ("a.tif", "rgb"), ("a.png", "gray")])

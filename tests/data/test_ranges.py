@@ -14,6 +14,7 @@ from support import open_source, patterns, saved, unit_pixels, write_encoder
 
 import simclr
 from simclr.config.dataset import DatasetSettings
+from simclr.data.ranges import fit_value_ranges
 from simclr.io.errors import UserError
 from simclr.models.encoder import Encoder
 from simclr.models.loading import adjusted, read_weights
@@ -93,6 +94,14 @@ def test_fitting_measures_a_range_that_hot_pixels_do_not_set(bits, hot):
     pixels, expected = of_bits(bits, hot), (0, 2**bits - 1)
     assert fitted_on(pixels).preprocessing.uint16_range == expected
     assert open_source(pixels).preprocessing.uint16_range == expected
+
+
+def test_a_measured_range_is_returned_as_a_note_and_not_printed(capsys):
+    facts = open_source(of_bits(12)).store.facts
+    capsys.readouterr()
+    preprocessing, (note,) = fit_value_ranges(PHOTOS, facts)
+    assert "dataset.uint16_range=0,4095" in note.text and capsys.readouterr() == ("", "")
+    assert fit_value_ranges(preprocessing, facts) == (preprocessing, [])
 
 
 def test_a_measured_range_serves_a_dark_image_alone_but_not_another_sensor():

@@ -106,11 +106,11 @@ def test_the_fourth_band_of_a_map_is_data():
         stored(input_shape=(12, 12, 3))
 
 
-def test_the_outline_of_a_mosaic_is_still_transparency(capsys):
+def test_the_outline_of_a_mosaic_is_still_transparency():
     inside = STACK[3] > 99
     tile = write_four_bands(inside * np.uint8(255), PLACE)
     np.testing.assert_array_equal(stored(), np.where(inside[..., None], tile[..., :3], 255))
-    assert "alpha" not in capsys.readouterr().err
+    assert not any("alpha" in note.text for note in open_source("data").notes)
 
 
 def test_alpha_that_is_never_clear_or_opaque_is_data():
@@ -118,8 +118,8 @@ def test_alpha_that_is_never_clear_or_opaque_is_data():
     np.testing.assert_array_equal(stored(), tile)
 
 
-def test_alpha_that_may_be_data_gets_a_notice(capsys):
+def test_alpha_that_may_be_data_gets_a_notice():
     tile = write_four_bands(np.where(STACK[3] > 128, 255, STACK[3]), [])
     assert stored().shape[2] == 3
-    assert "dataset.input_shape=12,12,4" in capsys.readouterr().err
+    assert any("dataset.input_shape=12,12,4" in note.text for note in open_source("data").notes)
     np.testing.assert_array_equal(stored(input_shape=(12, 12, 4), stored_size=(20, 12)), tile)
