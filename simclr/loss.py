@@ -9,13 +9,24 @@ from torch.nn import functional as F
 
 from simclr.io.errors import UserError
 
-# The most similarities held at once. A CPU is fastest when they fit in its cache.
+# The largest number of similarities held at once. A CPU is fastest when they fit in its cache.
 _CPU_TILE, _GPU_TILE = 2**22, 2**26
-_NEGLIGIBLE_LOGIT = -60.0  # smaller terms change nothing, and a CPU is slow on denormals
+_NEGLIGIBLE_LOGIT = -60.0  # smaller terms change nothing, and denormals are slow on a CPU
 
 
 class NTXentLoss(nn.Module):
-    """The SimCLR loss, in float32. Row i of each [N, D] argument is a view of image i."""
+    """SimCLR's normalised temperature-scaled cross-entropy loss, computed in float32.
+
+    Call it with the projections `[N, D]` of two or more views, in which row i belongs to image i.
+    It returns the mean loss as a scalar.
+
+    Args:
+        temperature: The similarities are divided by this.
+        use_cosine_similarity: Whether the projections are normalised before their dot product.
+
+    Example:
+        >>> loss = simclr.NTXentLoss(temperature=0.5)(z_a, z_b)
+    """
 
     def __init__(self, temperature: float = 0.5, use_cosine_similarity: bool = True) -> None:
         super().__init__()
@@ -39,9 +50,15 @@ def nt_xent(
     own: slice = slice(None),
     labels: Tensor | None = None,
 ) -> Tensor:
-    """The mean loss of the images `own` among all projections [N, V, D].
+    """The mean NT-Xent loss of the rows `own`, given the projections [N, V, D] of V views.
 
-    With `labels` [N], the views of a whole class are positives, and -1 is no class.
+    For a view i with the positives P(i), and similarities s divided by the temperature:
+
+        loss(i) = log(sum over k != i of exp s(i, k))  -  mean over p in P(i) of s(i, p)
+                  `------------ repulsion -----------'    `------- attraction -------'
+
+    The positives are the image's other views. With `labels` [N], they are all other views of the
+    image's class; -1 is no class.
     """
     z = z.to(torch.promote_types(z.dtype, torch.float32))
     z = F.normalize(z, dim=2) if cosine else z
@@ -70,7 +87,7 @@ def chance_level(images: int, views: int) -> float:
 def _mean_of_classmates(z: Tensor, labels: Tensor) -> Tensor:
     """For each view, the mean of the other views of its class: [N, V, D], in linear memory."""
     classes = torch.where(labels >= 0, labels, -1 - torch.arange(len(z), device=z.device))
-    slots = torch.searchsorted(classes.sort().values, classes)  # unlike unique, of a fixed shape
+    slots = torch.searchsorted(classes.sort().values, classes)  # `unique` has no fixed shape
     sums = torch.zeros_like(z[:, 0]).index_add(0, slots, z.sum(dim=1))
     counts = z.new_zeros(len(z)).index_add(0, slots, z.new_full((len(z),), z.shape[1]))
     return (sums[slots, None] - z) / (counts[slots, None, None] - 1)
@@ -83,9 +100,9 @@ def _logits(anchors: Tensor, everything: Tensor, first: int) -> Tensor:
 
 
 class _TiledRepulsion(torch.autograd.Function):
-    """The summed log-sum-exp of each anchor's logits, a few rows at a time.
+    """The repulsion term of a large batch, computed a few rows at a time to save memory.
 
-    The result is one number, so the gradient can be taken while each tile is at hand.
+    The result is one number, so each tile's gradient can be computed in the forward pass.
     """
 
     @staticmethod

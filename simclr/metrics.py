@@ -1,4 +1,4 @@
-"""Numbers that say how good embeddings are, without labels."""
+"""Metrics of the quality of embeddings that need no labels."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_MOST_ANCHORS = 512
+_MAX_ANCHORS = 512
 
 
 def contrast_measures(z: Tensor, cosine: bool) -> dict[str, Tensor]:
@@ -16,7 +16,7 @@ def contrast_measures(z: Tensor, cosine: bool) -> dict[str, Tensor]:
     images, views, _ = z.shape
     unit = F.normalize(z.float(), dim=2)
     compared = (unit if cosine else z.float()).flatten(0, 1)
-    logits = (compared[:_MOST_ANCHORS] @ compared.T).fill_diagonal_(-math.inf)
+    logits = (compared[:_MAX_ANCHORS] @ compared.T).fill_diagonal_(-math.inf)
     owners = torch.arange(len(logits), device=z.device) // views
     # The squared length of a sum of unit vectors is the sum of all their similarities.
     within, overall = unit.sum(dim=1).square().sum(), unit.sum(dim=(0, 1)).square().sum()

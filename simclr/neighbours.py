@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_QUERIES, _CANDIDATES = 1024, 8192  # one tile of similarities
+_QUERIES, _CANDIDATES = 1024, 8192  # the size of one tile of the similarity matrix
 
 
 def nearest(queries: Tensor, bank: Iterable[Tensor], k: int) -> tuple[Tensor, Tensor]:
-    """Similarities and positions [Q, k], the nearest first. The bank comes in pieces, once."""
+    """The similarities and positions [Q, k] of the nearest rows of a bank, given in chunks."""
     tiles = F.normalize(queries.float()).split(_QUERIES)
     best = [(tile[:, :0], tile[:, :0].long()) for tile in tiles]
     seen = 0
@@ -27,6 +27,6 @@ def nearest(queries: Tensor, bank: Iterable[Tensor], k: int) -> tuple[Tensor, Te
 
 
 def votes(similarities: Tensor, labels: Tensor, classes: int, temperature: float) -> Tensor:
-    """Each class's share [Q, classes] of the vote of neighbours with these labels [Q, k]."""
+    """Each class's share [Q, classes] of a weighted vote of neighbours with `labels` [Q, k]."""
     weights = (similarities / temperature).softmax(dim=1)
     return weights.new_zeros(len(weights), classes).scatter_add_(1, labels, weights)

@@ -1,4 +1,4 @@
-"""Seeds that depend only on the run's seed, the step and the place in the global batch."""
+"""Seeds that depend only on the run's seed, the step and the position in the whole batch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-# Keeps apart the random streams that start from one seed.
+# The independent random streams that start from a run's seed.
 ORDER, VIEWS, FIXED_VIEWS, NETWORK, REPLAY = range(5)
 
 

@@ -21,7 +21,7 @@ _LOWEST_UNNORMALISED = -0.75  # added noise seldom reaches this
 class CustomViews:
     """Views that the caller's augmentation makes.
 
-    One that sets the size gets whole images. Any other gets what evaluation sees.
+    An augmentation that resizes gets whole images. Any other gets the central crop of evaluation.
     """
 
     def __init__(self, augment: Augment, count: int, preprocessing: Preprocessing) -> None:
@@ -42,11 +42,11 @@ class CustomViews:
         try:
             wide = (bands, self._short_side, 2 * self._short_side)
             return size_of_views(self._augment, wide) == self.size
-        except UserError:  # it is made for one size
+        except UserError:  # it accepts only one size
             return False
 
     def make(self, pixels: Pixels, key: Sequence[int], first_position: int = 0) -> Tensor:
-        with _leaving_generators_alone():
+        with _preserving_random_state():
             views = [
                 _view_of(self._augment, image, seed_of(*key, position, number))
                 for position, image in enumerate(self._images(pixels), first_position)
@@ -80,7 +80,7 @@ def size_of_views(augment: Augment, shape: tuple[int, int, int]) -> tuple[int, i
 def _trial_view(augment: Augment, shape: tuple[int, int, int]) -> Tensor:
     """A view of an image that is black along a cross, and brighter towards its corners."""
     down, across = (torch.linspace(-1, 1, side) for side in shape[1:])
-    with _leaving_generators_alone():
+    with _preserving_random_state():
         return _view_of(augment, torch.outer(down, across).abs().expand(shape), seed=0)
 
 
@@ -106,7 +106,7 @@ def _view_of(augment: Augment, image: Tensor, seed: int) -> Tensor:
 
 
 @contextmanager
-def _leaving_generators_alone() -> Iterator[None]:
+def _preserving_random_state() -> Iterator[None]:
     of_python, of_numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

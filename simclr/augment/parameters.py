@@ -14,14 +14,14 @@ BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
 
 class ViewParameters(NamedTuple):
-    """The random choices behind views: a row for each, with those of an image together."""
+    """The random choices for M views, with those of one image in consecutive rows."""
 
     box: Tensor  # [M, 4] top, left, height, width, in stored pixels
     flips: Tensor  # [M, 2] vertical, horizontal
     turns: Tensor  # [M] quarter turns, anticlockwise
     jitter: Tensor  # [M] whether the colours are jittered
     factors: Tensor  # [M, 3] brightness, contrast, saturation; 1 without jitter
-    hue: Tensor  # [M, 1] shift in turns for RGB, else [M, C] change of each band's gain
+    hue: Tensor  # [M, 1] shift in turns for RGB, else [M, C] change of each channel's gain
     order: Tensor  # [M, 4] the four colour operations, first to last
     grey: Tensor  # [M]
     sigma: Tensor  # [M] 0 without blur
@@ -30,8 +30,8 @@ class ViewParameters(NamedTuple):
         return ViewParameters(*(values[start:stop] for values in self))
 
     def to(self, device: torch.device) -> "ViewParameters":
-        early = device.type == "cuda"  # MPS would read the source after it is freed
-        return ViewParameters(*(values.to(device, non_blocking=early) for values in self))
+        non_blocking = device.type == "cuda"  # MPS would read the source after it is freed
+        return ViewParameters(*(values.to(device, non_blocking=non_blocking) for values in self))
 
 
 def draw_parameters(
@@ -42,9 +42,9 @@ def draw_parameters(
     key: Sequence[int],
     first_position: int = 0,
 ) -> ViewParameters:
-    """Draws parameters for images of true `sizes` [B, 2] that are stored at [H, W, C].
+    """Draws parameters for images of the original `sizes` [B, 2], decoded to [H, W, C].
 
-    They depend only on `key` and on each image's position in the global batch.
+    They depend only on `key` and on each image's position in the whole batch.
     """
     bands = stored_shape[2]
     hues = 1 if bands == 3 else bands

@@ -11,7 +11,7 @@ _DENSE_PIXELS = 144 * 144
 
 
 def is_eager_cpu(images: Tensor) -> bool:
-    """Whether it costs nothing to branch on values, and so to skip work."""
+    """Whether branching on a tensor's values is free, so that work can be skipped."""
     return images.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
@@ -30,7 +30,7 @@ def resample(images: Tensor, box: Tensor, flips: Tensor, size: tuple[int, int]) 
 
 
 def _filter(start: Tensor, extent: Tensor, flip: Tensor, source: int, target: int) -> Tensor:
-    """Triangle weights [M, target, source], widened where the crop shrinks."""
+    """Bilinear weights [M, target, source], widened for antialiasing if the crop shrinks."""
     step = (extent / target)[:, None]
     outputs = torch.arange(target, device=start.device) + 0.5
     centers = start[:, None] + step * torch.where(flip[:, None], target - outputs, outputs)
@@ -71,7 +71,7 @@ def blur(views: Tensor, sigma: Tensor, radius: int) -> Tensor:
 
 
 def luminance(views: Tensor) -> Tensor:
-    """The grey value of each pixel, [M, 1, h, w]. Bands that are not RGB count equally."""
+    """The grey value of each pixel, [M, 1, h, w]. Channels that are not RGB count equally."""
     if views.shape[1] != 3:
         return views.mean(dim=1, keepdim=True)
     red, green, blue = views.split(1, dim=1)
@@ -101,7 +101,7 @@ def blend_(views: Tensor, weights: Tensor) -> Tensor:
 
 
 def shift_hue(views: Tensor, shift: Tensor) -> Tensor:
-    """Turns the HSV hue of RGB views. Other views get a gain for each band instead."""
+    """Rotates the hue of RGB views. Other views get a random gain for each channel instead."""
     shift = shift[:, :, None, None]
     if views.shape[1] != 3:
         return (views * (1 + shift)).clamp_(0, 1)

@@ -81,6 +81,10 @@ class PairedViews:
         self.size = max(1, round(sides[0] * scale)), max(1, round(sides[-1] * scale))
         if self.settings.quarter_turns and self.size[0] != self.size[1]:
             raise UserError("quarter_turns needs square views. Give size as one side.")
+        if len({len(given.dataset.mean), len(given.dataset.std)} - {1}) > 1:
+            raise UserError(
+                "mean and std must each have one value, or as many as there are channels."
+            )
         means, stds = (
             tuple(x.tolist()) for x in np.broadcast_arrays(given.dataset.mean, given.dataset.std)
         )

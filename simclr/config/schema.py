@@ -39,80 +39,89 @@ LayerWidth = Annotated[Count, Field(le=65536)]
 
 class AugmentSettings(Section):
     views: Annotated[Plural, Field(le=64)] = 2
-    """Views of each image, all positives of each other."""
+    """The number of augmented views of each image. All of them are positives of each other."""
     view_scale: Auto | Fraction = "auto"
-    """A view's side, as a share of the input's. `auto` is 1, or less where a CPU gains by it."""
+    """The side of a view, as a fraction of the input's side. Smaller views make a step faster, so
+    `auto` is below 1 for `resnet_small` and for adapting a transformer on a CPU."""
     crop_scale: Auto | FractionInterval = "auto"
-    """The least and the most of the area in a crop. `auto` is 0.3 to 1, or close-ups."""
+    """The range of a random crop's area, as a fraction of the image. `auto` is 0.3 to 1. For
+    `resnet_small` it is 0.2 to 1, and less if the views are under half the input's side."""
     crop_ratio: PositiveInterval = (0.75, 1.3333)
-    """The least and the greatest width over height of a crop."""
+    """The range of a random crop's aspect ratio, width over height."""
     flip_probability: Probability = 0.5
-    """The chance of a left-right flip."""
+    """The probability of a horizontal flip."""
     vertical_flip_probability: Probability = 0.0
-    """The chance of an upside-down flip."""
+    """The probability of a vertical flip."""
     quarter_turns: bool = False
-    """Turn each view by 0, 90, 180 or 270 degrees. Needs a square input."""
+    """Rotate each view by 0, 90, 180 or 270 degrees at random. The input must be square."""
     jitter_probability: Probability = 0.8
-    """The chance of colour jitter: the next four, in random order."""
+    """The probability of colour jitter, which changes brightness, contrast, saturation and hue."""
     brightness: NonNegative = 0.8
-    """The brightness changes by up to this times `dataset.s`."""
+    """Colour jitter changes the brightness by up to this value times `dataset.s`."""
     contrast: NonNegative = 0.8
-    """Likewise, the contrast."""
+    """Colour jitter changes the contrast by up to this value times `dataset.s`."""
     saturation: NonNegative = 0.8
-    """Likewise, the saturation."""
+    """Colour jitter changes the saturation by up to this value times `dataset.s`."""
     hue: NonNegative = 0.2
-    """Likewise, the hue, up to half a turn. Without RGB, it is the gain of each band."""
+    """Colour jitter shifts the hue by up to this value times `dataset.s`, where 1 is the whole
+    colour circle. In multispectral images it changes the gain of each band instead."""
     grey_probability: Probability = 0.2
-    """The chance that a view loses its colour."""
+    """The probability that a view is converted to greyscale."""
     blur_probability: Auto | Probability = "auto"
-    """The chance of a Gaussian blur. `auto` is 0.5 from 96 px up, and 0 below."""
+    """The probability of a Gaussian blur. `auto` is 0.5 for inputs of 96 px or more, and else 0."""
     blur_sigma: PositiveInterval = (0.1, 2.0)
-    """The least and the greatest deviation of the blur, in pixels."""
+    """The range of the blur's standard deviation, in pixels."""
 
 
 class ModelSettings(Section):
     """The backbone and the head. With `fine_tune_from`, `auto` is what those weights have."""
 
     base_model: Text = "auto"
-    """`resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm backbone."""
+    """The backbone: `resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm model.
+    `auto` is `resnet18` on CUDA, and `resnet_small` elsewhere."""
     width: Auto | Annotated[Count, Field(multiple_of=8, le=2048)] = "auto"
-    """The channels in the first layer of `resnet_small`. `auto` grows with a time budget."""
+    """The channels in the first layer of `resnet_small`. `auto` grows with `max_minutes`."""
     extra_layers: Auto | Annotated[Natural, Field(le=32)] = "auto"
-    """Residual layers added to `resnet_small`. `auto` is 2 in a long Muon run of `auto` width."""
+    """The residual layers added to `resnet_small`. `auto` is 2 in a long run with Muon, unless
+    `model.width` is set, and otherwise 0."""
     stem: Auto | Stem = "auto"
-    """`imagenet` is the stock stem; `small` keeps the resolution of small images."""
+    """The first layer. `imagenet` is the stock one, which downsamples. `small` keeps the
+    resolution, and is what `auto` picks for small images."""
     readout: Auto | Literal["last", "layers", "mirrored", "root", "root_mirrored"] = "auto"
-    """How `resnet_small` pools its layers. `auto` is `root_mirrored`, or `root` without flips."""
+    """How `resnet_small` pools its layers into features; see docs/training.md. `auto` is
+    `root_mirrored`, or `root` if the views are not flipped."""
     norm: Auto | Norm = "auto"
-    """`auto` is `batch`. Only `batch` puts a norm in the head."""
+    """The kind of normalisation. `auto` is `batch`, the only one that the head uses too."""
     train_blocks: Literal["all"] | Count = "all"
-    """Train only this many of the backbone's last blocks, and keep the rest as they are."""
+    """Train only this many of the backbone's last blocks, and freeze the rest."""
     out_dim: Auto | LayerWidth = "auto"
     """The size of the projection that the loss sees. `auto` is 128."""
     head_layers: Auto | Annotated[Count, Field(le=32)] = "auto"
-    """Linear layers in the projection head. `auto` is 2."""
+    """The number of linear layers in the projection head. `auto` is 2."""
     head_width: Auto | Literal["features"] | LayerWidth = "auto"
-    """The size of the head's hidden layers. `auto` is that of the features, up to 512."""
+    """The size of the head's hidden layers. `auto` is the number of features, up to 512."""
     head_norm: Auto | bool = "auto"
     """`false` leaves BatchNorm out of the head, as the classic models do."""
 
 
 class LossSettings(Section):
     temperature: Temperature = 0.15
-    """Similarities are divided by this."""
+    """The temperature of NT-Xent. Similarities are divided by it, so a lower one gives more
+    weight to the hardest negatives."""
     positives: Literal["views", "labels"] = "views"
-    """`labels` also draws the images of one class together (SupCon). Unlabelled ones stay alone."""
+    """With `labels`, all images of a class are positives of each other (supervised contrastive
+    learning). An unlabelled image has only its own views as positives."""
     use_cosine_similarity: bool = True
-    """`false` takes the dot product of the projections as they are."""
+    """`false` uses the dot product of the projections without normalising them."""
 
 
 class MonitorSettings(Section):
     enabled: bool = True
-    """`false` keeps the losses and drops the feature measurements and the pictures."""
+    """`false` logs the losses, but no kNN accuracy, other feature metrics or pictures."""
     best_by: Literal["validation_loss", "knn_top1", "effective_rank"] = "validation_loss"
-    """The value that picks best.pt and that early stopping watches."""
+    """The metric that selects best.pt, and that early stopping watches."""
     patience: Count | None = None
-    """Stop after this many evaluations without a better value."""
+    """Stop early after this many evaluations without an improvement."""
 
 
 class CommonSettings(Section):
@@ -129,55 +138,61 @@ class TrainingSettings(CommonSettings):
     """What pretraining and fine-tuning share."""
 
     epochs: Auto | Count | None = "auto"
-    """The length of the run in passes over the data. Set one of the three lengths."""
+    """The length of the run in epochs. Set only one of `epochs`, `max_steps` and `max_minutes`.
+    For pretraining, `auto` is a few minutes on a CPU, and about 100 epochs on CUDA."""
     max_steps: Count | None = None
-    """The length in steps."""
+    """The length of the run in optimizer steps."""
     max_minutes: Positive | None = None
-    """The length in minutes, from the first step."""
+    """The length of the run in minutes, counted from the first step."""
     batch_size: Auto | Plural = "auto"
-    """Images per step, over all processes."""
+    """The images in each step, summed over all processes."""
     micro_batch_size: Auto | Count = "auto"
-    """Images per forward pass. `auto` splits a batch that would not fit in memory."""
+    """The images in each forward pass. The loss still covers the whole batch. `auto` splits a
+    batch only if it would not fit in memory."""
     optimizer: Auto | Optimizer = "auto"
-    """`auto` is `adam`, but `muon` to fine-tune `resnet_small` without a stated rate or decay."""
+    """`auto` is `adam`. To fine-tune `resnet_small` on labels it is `muon`, unless you set a
+    learning rate or a weight decay."""
     learning_rate: Auto | Positive = "auto"
-    """The peak rate, before scaling. `auto` suits the optimizer and the backbone."""
+    """The learning rate at the end of the warm-up. `auto` depends on the optimizer and backbone."""
     learning_rate_scaling: Annotated[Literal["none", "linear", "sqrt"], NoneIsAWord] = "none"
-    """Multiply the rate by batch / 256, or by the root of the batch."""
+    """`linear` multiplies the learning rate by `batch_size` / 256, and `sqrt` by the square root of
+    `batch_size`."""
     weight_decay: Auto | NonNegative = "auto"
-    """Never applied to norms, biases, tokens and positions. `auto` suits the optimizer."""
+    """The weight decay. Norms, biases, class tokens and position embeddings are never decayed.
+    `auto` depends on the optimizer."""
     coupled_weight_decay: bool = False
-    """For Adam: add the decay to the gradient, as `torch.optim.Adam` does."""
+    """For Adam: add the weight decay to the gradient, as `torch.optim.Adam` does."""
     momentum: Share = 0.9
-    """For SGD, LARS and Muon."""
+    """The momentum of SGD, LARS and Muon."""
     warmup_epochs: Auto | NonNegative | Percentage = "auto"
-    """The linear rise before the cosine. `auto` is 5% of the run."""
+    """The length of the learning rate's linear warm-up. `auto` is 5% of the run."""
     clip_grad_norm: Positive | None = None
-    """Scale the gradient down to this norm where it is larger."""
+    """Clip the gradient to this norm."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 where the hardware is faster in it, fp16 on older GPUs, and otherwise fp32."""
     fp16_precision: bool = False
-    """The classic switch: `true` means `precision: fp16`."""
+    """`true` means `precision: fp16`. The config files of sthalles/SimCLR have this key."""
     amp_backend: Literal["native", "apex"] = "native"
-    """What does mixed precision: torch.amp, or NVIDIA apex."""
+    """The library for mixed precision: torch.amp, or NVIDIA apex."""
     apex_opt_level: Literal["O0", "O1", "O2", "O3"] = "O2"
-    """For `amp_backend: apex`."""
+    """The optimisation level for `amp_backend: apex`."""
     compile: Auto | bool = "auto"
-    """Compile the views, the model and the loss. `auto` does for long runs on CUDA."""
+    """Run `torch.compile` on the views, model and loss. `auto` does so in long runs on CUDA."""
     deterministic: bool = False
-    """Use only repeatable kernels on CUDA. Runs on a CPU always repeat."""
+    """Use only deterministic kernels on CUDA. Runs on a CPU are always deterministic."""
     n_gpu: Annotated[Natural, Field(le=64)] = 1
     """Start one process on each of this many GPUs. 0 means the CPU."""
     gpu_ids: Annotated[list[Natural], Listed] | None = None
     """Start one process on each of these GPUs."""
     log_every_n_steps: Count = 20
-    """How often the loss is logged."""
+    """Log the loss after this many steps."""
     eval_every_n_epochs: Auto | Positive | Percentage = "auto"
-    """How often validation runs. `auto` is 10%. A percentage is raised if it slows the run."""
+    """The interval between evaluations. `auto` is 10% of the run. With a percentage, evaluations
+    that would slow the run much are skipped; a number of epochs is kept exactly."""
     checkpoint_every_n_steps: Count | None = None
-    """Save last.pt this often."""
+    """Save the checkpoint last.pt after this many steps."""
     checkpoint_every_n_minutes: Positive = 5.0
-    """Also save it this often."""
+    """Save the checkpoint last.pt after this many minutes."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -196,22 +211,25 @@ class TrainingSettings(CommonSettings):
 
 class PretrainSettings(TrainingSettings):
     fine_tune_from: Text | None = None
-    """Start from these weights: a run, its name under runs/, a file, `hf:NAME` or `timm:NAME`."""
+    """Start from these weights: a run folder, a weights file, `hf:NAME` or `timm:NAME`. A run
+    also passes on its data, views, loss and optimizer settings, unless you set others."""
     replay_passes: Auto | Count = "auto"
-    """With `model.train_blocks`: train on each view this often. `auto` is 4 in a short CPU run."""
+    """With `model.train_blocks`: cache the frozen blocks' output for each view, and train on it
+    this many times. `auto` is 4 in a short run with `max_minutes` on a CPU, and otherwise 1."""
     start_share: Auto | Share = "auto"
-    """The share of the starting weights in the final ones. `auto` is 0.4 to adapt to photos."""
+    """At the end, average the trained weights with the initial ones, which get this share. `auto`
+    is 0.4 when the last blocks of a public encoder are adapted to photos, and otherwise 0."""
     own_parts: Annotated[list[Literal["model", "augment", "loss", "method"]], Listed] = []
-    """A record of the parts that came from Python, so that the run cannot go on without them."""
+    """Do not set this. It records the parts that came from Python, which a resume needs again."""
     model: ModelSettings = ModelSettings()
     augment: AugmentSettings = AugmentSettings()
     loss: LossSettings = LossSettings()
     monitor: MonitorSettings = MonitorSettings()
 
     @model_validator(mode="after")
-    def _has_weights_to_build_on(self) -> Self:
+    def _pretrained_weights_are_given(self) -> Self:
         if self.start_share not in ("auto", 0) and not self.fine_tune_from:
-            raise SettingError("start_share", "the run starts from nothing; set fine_tune_from")
+            raise SettingError("start_share", "the run starts from scratch; set fine_tune_from")
         if self.replay_passes not in ("auto", 1) and self.model.train_blocks == "all":
             raise SettingError("replay_passes", "no block is frozen; set model.train_blocks")
         return self
@@ -248,7 +266,7 @@ class ResolvedAugment(AugmentSettings):
 
 
 class ResolvedTraining(TrainingSettings):
-    """The training settings with a value for each `auto`. Making one fails if any is left."""
+    """The training settings with a value for each `auto`. Validation fails if any is left."""
 
     epochs: int | None
     batch_size: int

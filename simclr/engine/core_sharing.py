@@ -1,8 +1,8 @@
 """Keeps torch's waiting threads from spinning on cores that another job needs.
 
-They spin for milliseconds after each operation, which starves the threads that they wait for once
-the cores are shared. Always sleeping is no remedy: waking costs some virtual machines half their
-speed. This is about GNU OpenMP, which torch uses on Linux.
+GNU OpenMP, which torch uses on Linux, lets idle threads spin for milliseconds after each operation.
+When another job shares the cores, that starves the threads that still have work. Letting them
+always sleep is no remedy, since waking up costs some virtual machines half their speed.
 """
 
 import ctypes
@@ -16,12 +16,12 @@ import torch
 
 _THREADS = Path("/proc/self/task")
 _SECONDS_BETWEEN = 0.5
-_CROWDED_FROM, _FREE_BELOW = 0.2, 0.1  # of the time, in which some thread waited for a core
+_CROWDED_FROM, _FREE_BELOW = 0.2, 0.1  # fractions of the time spent waiting for a core
 
 
 @contextmanager
 def sharing_cores() -> Iterator[None]:
-    """Lets threads sleep for as long as the cores are crowded. No result changes by that."""
+    """Lets threads sleep for as long as the cores are crowded. This changes no result."""
     is_ours = not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
     if not (is_ours and _THREADS.exists() and hasattr(_openmp(), "GOMP_parallel")):
         yield
@@ -57,7 +57,7 @@ def _seconds_waited() -> dict[str, float]:
 def _hold_spare_threads(stop: threading.Event) -> None:
     """OpenMP's spin count is fixed at its start, but it hardly spins with more threads than cores.
 
-    These spare ones sleep, and end with the thread that started them.
+    So this starts spare threads, which sleep, and end with the thread that started them.
     """
     _openmp().GOMP_parallel(ctypes.CDLL(None).getpid, None, (os.cpu_count() or 1) + 1, 0)
     stop.wait()

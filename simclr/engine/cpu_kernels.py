@@ -65,7 +65,7 @@ def _transforms(side: int, dtype: torch.dtype) -> _Transforms:
     return _Transforms(*(matrix.to(dtype).contiguous() for matrix in matrices))
 
 
-# Beyond these, the direct convolution is as quick.
+# Beyond these limits, torch's direct convolution is as fast.
 _LARGEST_SIDE, _FEWEST_MAPS, _FEWEST_CHANNELS = 14, 32, 16
 
 
@@ -90,7 +90,7 @@ class CpuKernels(PlainAttention):
 
 
 def _is_slow_in_bf16(kernel: Tensor, stride: Any, groups: int) -> bool:
-    """The gradients of most depthwise convolutions take 3 to 100 times as long as in float32."""
+    """In bf16, most depthwise convolutions' gradients take 3 to 100 times as long as in fp32."""
     is_depthwise = groups > 1 and kernel.shape[1] == 1
     is_usual = (kernel.shape[2:], stride) == ((3, 3), (1, 1))
     return is_depthwise and not is_usual and torch.is_autocast_enabled("cpu")
@@ -100,26 +100,26 @@ def _convolve(maps: Tensor, kernel: Tensor, stride: tuple[int, int], padding: An
     count, channels, height, width = maps.shape
     is_3x3 = (kernel.shape[2:], padding) == ((3, 3), (1, 1))
     is_1x1 = (kernel.shape[2:], padding) == ((1, 1), (0, 0))
-    products_pay = (
+    is_matmul_faster = (
         _products_are_precise()
         and max(height, width) <= _LARGEST_SIDE
         and count >= _FEWEST_MAPS
         and channels >= _FEWEST_CHANNELS
     )
     # The transformed kernel then takes at most twice the memory of the transformed maps.
-    winograd_pays = products_pay and len(kernel) <= 2 * count
+    is_winograd_faster = is_matmul_faster and len(kernel) <= 2 * count
     if is_3x3 and max(height, width) <= 2:
         return _without_padding_taps(maps, kernel, stride)
-    if is_3x3 and winograd_pays and height == width and stride == (1, 1):
+    if is_3x3 and is_winograd_faster and height == width and stride == (1, 1):
         return convolve(maps, kernel)
-    if is_1x1 and products_pay:
+    if is_1x1 and is_matmul_faster:
         pixels = maps.permute(0, 2, 3, 1)[:, :: stride[0], :: stride[1]]
         return F.linear(pixels.contiguous(), kernel.flatten(1)).permute(0, 3, 1, 2)
     return F.conv2d(maps, kernel, None, stride, padding)
 
 
 def _products_are_precise() -> bool:
-    """Whether products are in full float32. Winograd's method magnifies any rounding."""
+    """Whether matrix products use full float32. Winograd's method magnifies rounding errors."""
     allowed = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
     return allowed in ("none", "ieee") and not torch.is_autocast_enabled("cpu")
 

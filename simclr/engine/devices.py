@@ -94,7 +94,7 @@ def choose_precision(name: str, device: torch.device) -> str:
 
 
 def _has_int8(device: torch.device) -> bool:
-    """Whether int8 is fast here. Without AVX-512's VNNI, torch multiplies in a plain loop."""
+    """Whether int8 is fast on this device. torch has kernels only for AVX-512 VNNI."""
     return device.type == "cpu" and bool(torch.cpu._is_vnni_supported())
 
 
@@ -114,7 +114,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 def full_float32() -> Iterator[None]:
     """Keeps cuDNN from rounding float32 convolutions to TF32, as it does by default."""
     cudnn: Any = torch.backends.cudnn
-    # Of torch's two interfaces, only the newer can always be read, and only the older sets both.
+    # torch has two interfaces for this. Only the newer is always readable; the older sets both.
     before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
     cudnn.allow_tf32 = False
     try:
@@ -126,7 +126,7 @@ def full_float32() -> Iterator[None]:
 
 @contextmanager
 def kernel_choice(deterministic: bool) -> Iterator[None]:
-    """Repeatable kernels, or else the fastest that cuDNN can find."""
+    """Uses deterministic kernels, or else lets cuDNN search for the fastest."""
     before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -140,15 +140,15 @@ def kernel_choice(deterministic: bool) -> Iterator[None]:
         torch.backends.cudnn.benchmark = before[1]
 
 
-# The share of memory for saved activations. Backward passes, the data and a CPU's shortcuts need
-# the rest.
+# The fraction of memory for saved activations. The rest is for the backward pass, the data and, on
+# a CPU, Winograd's transforms.
 _GPU_SHARE, _CPU_SHARE = 0.5, 0.25
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ASSUMED_MEMORY = 8 * 2**30  # where the system does not say
 
 
 def images_that_fit(model: nn.Module, example: Tensor, device: torch.device, precision: str) -> int:
-    """How many images one training pass can hold, if each gives the inputs `example`."""
+    """The largest micro-batch that fits in memory. `example` is the inputs for one image."""
     twin = copy.deepcopy(model).to(device).train()  # keeps BatchNorm's statistics as they are
     two, four = (
         _saved_bytes(twin, torch.cat([example[:1]] * count).to(device), precision)
@@ -176,7 +176,7 @@ def _saved_bytes(model: nn.Module, inputs: Tensor, precision: str) -> int:
 def _memory_for_activations(device: torch.device) -> float:
     """The bytes that saved activations may take.
 
-    Goes by the total, not by what is free, so that a run splits its batch alike each time.
+    It depends on the total memory, not on what is free, so that a run's micro-batches repeat.
     """
     if device.type == "cuda":
         return _GPU_SHARE * float(torch.cuda.get_device_properties(device).total_memory)
@@ -197,7 +197,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def explaining_batch_errors(size: int) -> Iterator[None]:
-    """Names the setting to change when a pass is too large for memory, or too small for a norm."""
+    """Names the remedy if a micro-batch is too large, or too small for BatchNorm."""
     try:
         yield
     except (RuntimeError, MemoryError, ValueError) as error:
@@ -206,10 +206,10 @@ def explaining_batch_errors(size: int) -> Iterator[None]:
             if size < 4:
                 remedy = "Lower dataset.input_shape or batch_size, or choose a smaller network"
             raise UserError(
-                f"out of memory with {size:,} images a pass ({first_line(error)}). {remedy}."
+                f"out of memory with {size:,} images at once ({first_line(error)}). {remedy}."
             ) from error
         if "more than 1 value per channel" in str(error):
             raise UserError(
-                "BatchNorm cannot train on one image a pass. Raise micro_batch_size and batch_size."
+                "BatchNorm cannot train on one image. Raise micro_batch_size and batch_size."
             ) from error
         raise

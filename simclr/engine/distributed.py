@@ -17,35 +17,36 @@ from simclr.io.errors import ReportedError, TrainingError, first_line
 from simclr.io.processes import reusing_freed_memory
 
 T = TypeVar("T")
-_LONGEST_STEP = timedelta(minutes=30)
-_LONGEST_WAIT_FOR_LEAD = timedelta(days=1)
+_STEP_TIMEOUT = timedelta(minutes=30)
+_RANK_ZERO_TIMEOUT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
 class World:
-    """This process's device and rank, among `size` processes. Rank 0 is the lead."""
+    """This process's device and rank, among `size` processes. Rank 0 prints and writes."""
 
     device: torch.device
     rank: int = 0
     size: int = 1
-    _hosts: Any = None  # a gloo group, so that talking never waits for a GPU
-    frozen_precision: str = "fp32"  # in which encoders give their features
+    _cpu_group: Any = None  # a gloo group, so that exchanging values never waits for a GPU
+    frozen_precision: str = "fp32"  # the precision in which frozen encoders run
 
     @property
     def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def share(self, count: int, rank: int | None = None) -> slice:
-        """A process's part of `count` rows. Parts differ by one row at most."""
+        """A process's slice of `count` rows. The slices differ by one row at most."""
         rank = self.rank if rank is None else rank
         return slice(count * rank // self.size, count * (rank + 1) // self.size)
 
     def gather(self, own: Tensor, count: int) -> Tensor:
-        """All `count` rows, from each process's share. Gradients flow back to their owners."""
+        """Concatenates the processes' slices of `count` rows. Gradients flow back to each."""
         gathered: Tensor = own if self.size == 1 else _Gather.apply(own, count, self)
         return gathered
 
     def largest(self, values: Sequence[float]) -> list[float]:
+        """The maximum of each value over all processes."""
         return self._reduce(values, dist.ReduceOp.MAX)
 
     def mean(self, values: Sequence[float]) -> list[float]:
@@ -55,24 +56,24 @@ class World:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, operation, self._hosts, async_op=True).wait(_LONGEST_STEP)
+        dist.all_reduce(tensor, operation, self._cpu_group, async_op=True).wait(_STEP_TIMEOUT)
         return tensor.tolist()
 
     def wait_for_all(self) -> None:
         """A barrier. Unlike a step, it may take as long as decoding a data set does."""
         if self.size > 1:
-            dist.barrier(self._hosts)
+            dist.barrier(self._cpu_group)
 
     def collect(self, own: T) -> list[T]:
-        """Each process's object on the lead, and an empty list elsewhere."""
+        """Gives every process's object on rank 0, and an empty list on the other ranks."""
         if self.size == 1:
             return [own]
         everyone: list[Any] = [None] * self.size if self.is_rank_zero else []
-        dist.gather_object(own, everyone or None, dst=0, group=self._hosts)
+        dist.gather_object(own, everyone or None, dst=0, group=self._cpu_group)
         return everyone
 
     def on_rank_zero(self, action: Callable[[], T]) -> T:
-        """Runs `action` on the lead. Every process gets its result, or its error."""
+        """Runs `action` on rank 0. Every process gets its result, or its error."""
         if self.size == 1:
             return action()
         outcome: list[Any] = [None]
@@ -82,7 +83,7 @@ class World:
             except ReportedError as error:
                 error.on_every_rank = True
                 outcome[0] = error
-        dist.broadcast_object_list(outcome, src=0, group=self._hosts)
+        dist.broadcast_object_list(outcome, src=0, group=self._cpu_group)
         if isinstance(outcome[0], ReportedError):
             raise outcome[0]
         result: T = outcome[0]
@@ -90,7 +91,7 @@ class World:
 
 
 class _Gather(torch.autograd.Function):
-    """An all-gather of uneven shares that passes gradients back."""
+    """An all-gather of uneven slices that passes gradients back."""
 
     @staticmethod
     def forward(ctx: Any, own: Tensor, count: int, world: World) -> Tensor:
@@ -113,7 +114,7 @@ class _Gather(torch.autograd.Function):
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[World]:
-    """Sets the process up for a device, and joins any job that the environment describes."""
+    """Prepares the device, and joins any distributed job that the environment describes."""
     alone = nullcontext(World(device))
     with (
         reusing_freed_memory(),
@@ -128,16 +129,16 @@ def joined(device: torch.device) -> Iterator[World]:
 def _process_group(device: torch.device) -> Iterator[World]:
     ours = not dist.is_initialized()
     if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_LONGEST_STEP)
-    hosts = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT_FOR_LEAD)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_STEP_TIMEOUT)
+    cpu_group = dist.new_group(backend="gloo", timeout=_RANK_ZERO_TIMEOUT)
     try:
-        yield World(device, dist.get_rank(), dist.get_world_size(), hosts)
+        yield World(device, dist.get_rank(), dist.get_world_size(), cpu_group)
     except RuntimeError as error:
         from_transport = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
         if isinstance(error, ReportedError) or not from_transport:
             raise
         raise TrainingError(
             f"lost contact with another process of the job ({first_line(error)}). Its own output "
-            "says why. To go on from the last checkpoint, run the job again with --resume."
+            "says why. To resume from the last checkpoint, run the job again with --resume."
         ) from error
-    dist.destroy_process_group(None if ours else hosts)
+    dist.destroy_process_group(None if ours else cpu_group)

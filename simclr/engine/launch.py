@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def launch(job: Callable[[World], T], settings: TrainingSettings) -> T:
-    """Runs `job` on each process that the settings ask for, and returns the lead's result."""
+    """Runs `job` on each process that the settings ask for, and returns the result of rank 0."""
     count = len(settings.gpu_ids) if settings.gpu_ids else settings.n_gpu
     if count > 1 and "WORLD_SIZE" not in os.environ:
         if device_kind(settings.device) == "cuda" or settings.device == "cpu":
@@ -46,7 +46,7 @@ def _run(job: Callable[[World], T], settings: TrainingSettings) -> T:
 def _supervise(job: Callable[[World], Any], settings: TrainingSettings, count: int) -> Any:
     import cloudpickle
 
-    # By value, so that a lambda arrives, and each process gets a model of its own to update.
+    # cloudpickle can send a lambda or a notebook's class, and gives each process its own copy.
     try:
         pickled = cloudpickle.dumps(job)
     except (TypeError, pickle.PicklingError) as error:
@@ -92,7 +92,7 @@ def _outcome(receiver: Connection, rank: int) -> Any:
         outcome = receiver.recv()
     except EOFError:
         raise TrainingError(
-            f"process {rank} of the job died. To go on from the last checkpoint, run the same "
+            f"process {rank} of the job died. To resume from the last checkpoint, run the same "
             "command with --resume."
         ) from None
     if isinstance(outcome, ReportedError):

@@ -24,8 +24,8 @@ class Precision(Protocol):
     def cast(self, inputs: Tensor) -> Tensor:
         """The inputs in the type that the network takes."""
 
-    def backward(self, loss: Tensor, last: bool) -> None:
-        """Accumulates gradients. After the `last` pass of a step, they are unscaled."""
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """Accumulates gradients. After the last micro-batch of a step, they are unscaled."""
 
     def weights(self) -> Iterable[Tensor]:
         """The weights that the optimizer updates."""
@@ -58,9 +58,9 @@ class NativePrecision:
     def cast(self, inputs: Tensor) -> Tensor:
         return inputs
 
-    def backward(self, loss: Tensor, last: bool) -> None:
+    def backward(self, loss: Tensor, is_last: bool) -> None:
         self._scaler.scale(loss).backward()
-        if last:
+        if is_last:
             self._scaler.unscale_(self._optimizer)
 
     def weights(self) -> Iterable[Tensor]:
@@ -94,7 +94,7 @@ class ApexPrecision:
         return inputs.to(self._dtype) if inputs.is_floating_point() else inputs
 
     def _stop_casting(self) -> None:
-        """Turns off O1's casts, which would reach every product in the process."""
+        """Turns off O1's casts, which would otherwise apply to every matrix product."""
         if self._patches_torch:
             self._uncast.enter_context(self._amp.disable_casts())
 
@@ -106,15 +106,15 @@ class ApexPrecision:
         finally:
             self._stop_casting()
 
-    def backward(self, loss: Tensor, last: bool) -> None:
-        with self._amp.scale_loss(loss, self._optimizer, delay_unscale=not last) as scaled:
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        with self._amp.scale_loss(loss, self._optimizer, delay_unscale=not is_last) as scaled:
             scaled.backward()
 
     def weights(self) -> Iterable[Tensor]:
         return iter(self._amp.master_params(self._optimizer))
 
     def step(self) -> None:
-        with self.autocast():  # O1's step turns the casts off, and then on whatever they were
+        with self.autocast():  # O1's step always ends with the casts turned on
             self._optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:

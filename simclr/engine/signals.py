@@ -13,7 +13,7 @@ _ECHO_SECONDS = 2  # a launcher passes on the Ctrl-C that the terminal has alrea
 
 @contextmanager
 def handling_stop_signals(on_signal: Callable[[int], object]) -> Iterator[None]:
-    """A second Ctrl-C interrupts at once. Only the main thread can take signals."""
+    """Calls `on_signal` for each stop signal, but lets a second Ctrl-C interrupt at once."""
     times: list[float] = []
 
     def handle(number: int, _: object) -> None:
@@ -40,7 +40,7 @@ def listening_for_a_stop() -> Iterator[Callable[[], int]]:
     def stop_signal() -> int:
         # SIGUSR1 kills torchrun, which leaves its workers running and tells them nothing.
         is_orphan = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != launcher
-        return max(numbers) or signal.SIGTERM * is_orphan
+        return max(numbers) or (signal.SIGTERM if is_orphan else 0)
 
     with handling_stop_signals(numbers.append):
         yield stop_signal

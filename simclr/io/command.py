@@ -1,4 +1,4 @@
-"""What all commands share: `key=value` arguments and exit statuses. Imports nothing heavy."""
+"""What all commands share: `key=value` arguments and exit statuses. It imports no torch."""
 
 import argparse
 import os
@@ -29,7 +29,7 @@ def run_command(
 ) -> int:
     arguments = parser.parse_intermixed_args(argv)
     for option in ("ckpt", "data"):
-        # An option that takes several values also swallows the settings that follow it.
+        # argparse gives an option with several values the settings that follow it too.
         if isinstance(words := getattr(arguments, option, None), list):
             swallowed = [word for word in words if "=" in word and not os.path.exists(word)]
             setattr(arguments, option, [word for word in words if word not in swallowed] or None)

@@ -58,7 +58,7 @@ def _emit(text: str, stream: TextIO) -> None:
 
 @contextmanager
 def transcript() -> Iterator[list[str]]:
-    """Collects what is said, so that a log file can hold lines from before it existed."""
+    """Collects what is printed, so that train.log can hold lines from before it existed."""
     _transcripts.append([])
     try:
         yield _transcripts[-1]
@@ -79,7 +79,7 @@ def command(*words: Any) -> str:
 
 def pluralize(count: int, noun: str) -> str:
     """`1 image` or `2,000 images`."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def some(names: Sequence[Any], most: int = 3) -> str:

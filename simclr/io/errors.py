@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 class ReportedError(Exception):
     exit_status = 1
-    on_every_rank = False  # if so, only the first process prints it
+    on_every_rank = False  # every process raises it, so only rank 0 prints it
 
 
 class UserError(ReportedError, ValueError):
@@ -20,7 +20,7 @@ class MissingExtraError(UserError):
 
 
 class TrainingError(ReportedError, RuntimeError):
-    """A run that cannot go on, such as one that diverged or filled the disk."""
+    """A run that cannot continue, such as one that diverged or filled the disk."""
 
 
 class StoppedError(ReportedError):
@@ -35,7 +35,7 @@ class StoppedError(ReportedError):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's own account of a failure, short enough to quote."""
+    """The start of a library's error message, short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:200] if lines else type(error).__name__
 

@@ -21,7 +21,7 @@ _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*(\s*[=+\-@＝＋－＠]|[\t\r])")
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which takes the place of `path` once it is safely on disk."""
+    """Yields a temporary path to write, which replaces `path` once it is safely on disk."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +44,7 @@ def unwritable(path: Path, error: OSError) -> UserError:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Clears what killed writers left. The caller holds the folder's lock."""
+    """Deletes the temporary files of killed processes. The caller must hold the folder's lock."""
     for draft in folder.glob(".*.partial"):
         draft.unlink()
 

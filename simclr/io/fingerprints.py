@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 _PREFACE = b"1\0"
-# Fields beyond these count only where they differ from their default, and if they are compared.
+# The fields of the first release, by class name. A later field enters a digest only if it differs
+# from its default and has `compare=True`. These class and field names must never change.
 _FIRST_FIELDS = {
     "Architecture": {"base_model", "bands", "stem", "norm", "width", "image_size"},
     "Preprocessing": {

@@ -1,6 +1,6 @@
 """Reads what earlier releases stored. No other module knows how their files differ from today's.
 
-Each function passes today's files through unchanged. This module imports nothing heavy.
+Each function passes today's files through unchanged. This module does not import torch.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ FIRST_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".web
 def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The flat settings of a run to resume.
 
-    Sources used to be read without inference, and pretraining ended on its last weights.
+    The first release read sources without inference and knew fewer file types. It also did not mix
+    the initial weights into the final ones.
     """
     unmixed = {"start_share": 0} if "fine_tune_from" in settings else {}
     if settings.get("dataset.infer") is not None:
@@ -31,8 +32,8 @@ def stored_preprocessing(content: Mapping[str, Any]) -> dict[str, Any]:
     """The preprocessing in a file of weights.
 
     `band_axis` used to be among the settings alone. Colour profiles, scales and offsets were
-    ignored, and nothing noted the values that a model had met: its mean and deviation tell
-    if they were dark or faint.
+    ignored, and the range of the training images' values was not recorded, so it is estimated
+    from their mean and standard deviation.
     """
     stored, settings = content["preprocessing"], content["settings"]
     earlier = {"band_axis": settings.get("dataset.band_axis", "auto"), "use_metadata": False}
@@ -43,6 +44,21 @@ def stored_preprocessing(content: Mapping[str, Any]) -> dict[str, Any]:
         elif bright < 0.5 or max(stored["std"]) < 0.05:
             earlier[f"{depth}_seen"] = (0.0, bright)
     return earlier | stored
+
+
+def stored_kind(content: Mapping[str, Any]) -> str:
+    """The kind of the encoder in a file of weights. Earlier releases did not store it.
+
+    Only public models resized images as their library does, and only runs stored an optimizer.
+    """
+    if "kind" in content:
+        return content["kind"]
+    if content.get("parts"):
+        return "joined"
+    is_public = bool(content["preprocessing"].get("resize_like"))
+    if "optimizer" in content["settings"]:
+        return "adapted" if is_public else "trained"
+    return "public" if is_public else "foreign"
 
 
 def stored_history(content: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -56,7 +72,7 @@ def stored_history(content: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def stored_splits(content: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's splits. They used to be made without regard to copies, and resume that way."""
+    """A run's splits. Earlier ones ignored copies of images, and a resume keeps them so."""
     return {"copies": [], **content}
 
 
@@ -78,7 +94,7 @@ def stored_method_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stored_clock(state: Sequence[Any]) -> Sequence[Any]:
-    """A checkpoint's clock. It used to end before the fifth value, a replay's last fresh step."""
+    """A checkpoint's clock. Earlier ones lack the fifth value, a replay's last fresh step."""
     return [*state, None][:5]
 
 
@@ -87,7 +103,7 @@ def regrouped_optimizer_state(
 ) -> dict[str, Any]:
     """An optimizer's state in today's groups.
 
-    Tokens and positions used to be among the matrices. Their state starts anew."""
+    Class tokens and position embeddings used to be among the matrices. Their state is reset."""
     groups, theirs = optimizer.param_groups, state["param_groups"]
     if [len(group["params"]) for group in groups] == [len(group["params"]) for group in theirs]:
         return state
@@ -110,9 +126,10 @@ def regrouped_optimizer_state(
 
 
 def tile_settings(settings: Any, state: Mapping[str, Any]) -> Any:
-    """The settings with which a tile folder goes on as it began, so that its tiles stay alike.
+    """The settings that continue a tile folder as it began.
 
-    Format 1 went by the objective, kept zero borders and band files, and dropped all metadata.
+    Format 1 took the scale from the objective, kept zero borders and band files, and dropped all
+    metadata.
     """
     if state["format"] > 1:
         return settings

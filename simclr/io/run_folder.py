@@ -37,28 +37,28 @@ from simclr.version import __version__
 
 
 class Checkpoints:
-    """last.pt, previous.pt and best.pt. Whenever a save is cut off, one whole file remains."""
+    """last.pt, previous.pt and best.pt. If a save is interrupted, one intact file remains."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.last, self.previous, self.best = (
             folder / f"{name}.pt" for name in ("last", "previous", "best")
         )
-        self._last_is_whole = False
+        self._last_is_intact = False
 
     def save(self, content: dict[str, Any]) -> None:
         with atomic(self.last) as draft:
             write_tensors(content, draft)
-            if self._last_is_whole:  # a damaged file must not push out the good one
+            if self._last_is_intact:  # a damaged file must not push out the good one
                 self.last.replace(self.previous)
-        self._last_is_whole = True
+        self._last_is_intact = True
 
     def keep_as_best(self, path: Path) -> None:
         with atomic(self.best) as draft:
             shutil.copyfile(path, draft)
 
     def newest(self) -> tuple[Path, dict[str, Any]] | None:
-        """The latest checkpoint that is whole, or None if none was ever saved."""
+        """The latest intact checkpoint, or None if none was ever saved."""
         damaged = []
         for path in filter(Path.exists, (self.last, self.previous, self.best)):
             try:
@@ -71,7 +71,7 @@ class Checkpoints:
             check_version(content, path)
             if damaged:
                 warn(f"{' and '.join(damaged)} in {self.folder}: damaged, so {path.name} is used")
-            self._last_is_whole = path == self.last
+            self._last_is_intact = path == self.last
             return path, content
         if damaged:
             raise UserError(
@@ -102,7 +102,7 @@ class RunFolder:
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder | None":
-        """The run that a folder is, or that a weights file lies in."""
+        """The run that `path` belongs to, where that is a run folder or a weights file in one."""
         folder = path if path.is_dir() else path.parent
         run = cls(folder.parent if folder.name == "checkpoints" else folder)
         return run if run.environment.is_file() or run._splits.is_file() else None
@@ -136,7 +136,7 @@ class RunFolder:
         self._lock.release(force=True)
 
     def refuse_if_taken(self, resume: bool) -> None:
-        """Refuses a folder with files that a run writes. Others, such as a job's log, may stay."""
+        """Refuses a folder whose files a run would overwrite. Other files may be there."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a folder.")
         is_run = self.environment.exists()
@@ -177,7 +177,7 @@ class RunFolder:
             write_text(self.path / "unreadable.txt", "".join(f"{line}\n" for line in lines))
 
     def recorded(self, split: str) -> list[Any] | None:
-        """The names in the run's `validation` or made `test` split, or in each set of `copies`."""
+        """The image names that the run recorded under `validation`, `test` or `copies`."""
         if not self._splits.is_file():
             return None
         try:

@@ -1,7 +1,8 @@
 """A caller's own model, augmentation, loss and method, and the checks that they can be trained."""
 
 import copy
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from itertools import combinations
@@ -18,7 +19,7 @@ from simclr.io.console import notice, some
 from simclr.io.errors import UserError
 from simclr.method import SimCLR
 from simclr.model import ResNetSimCLR
-from simclr.randomness import seeded
+from simclr.randomness import NETWORK, seed_of, seeded
 
 PairLoss = Callable[[Tensor, Tensor], Tensor]
 
@@ -41,7 +42,10 @@ class _WithPairLoss(SimCLR):
 
     def loss(self, z: Tensor, batch: Batch) -> Tensor:
         pairs = combinations(z.unbind(dim=1), 2)
-        return torch.stack([self.pair_loss(z_a, z_b) for z_a, z_b in pairs]).mean()
+        losses = [self.pair_loss(z_a, z_b) for z_a, z_b in pairs]
+        if not isinstance(losses[0], Tensor) or losses[0].numel() != 1:
+            raise _not_a_scalar(losses[0])
+        return torch.stack(losses).mean()
 
     def measure(self, z: Tensor, batch: Batch) -> Measures:
         return {k: v for k, v in super().measure(z, batch).items() if k != "chance_loss"}
@@ -63,19 +67,21 @@ class CustomParts:
     @property
     def has_nt_xent(self) -> bool:
         """Whether the method is SimCLR or a subclass of it, without a loss of the caller's."""
-        method = getattr(self.method, "func", self.method) or SimCLR  # it may be a partial
-        return self.loss is None and isinstance(method, type) and issubclass(method, SimCLR)
+        return self.loss is None and issubclass(self._method_class, SimCLR)
+
+    @property
+    def _method_class(self) -> Any:
+        return getattr(self.method, "func", self.method) or SimCLR  # it may be a partial
 
     def build_method(self, network: ResNetSimCLR, settings: PretrainSettings) -> Method:
         if self.loss is not None:
             return _WithPairLoss(network, settings, self.loss)
-        with seeded(settings.seed + 1):  # its own weights must not repeat the network's
+        with seeded(
+            seed_of(settings.seed, NETWORK)
+        ):  # its own weights must not repeat the network's
             method = (self.method or SimCLR)(network, settings)
-        if not isinstance(method, Method) or getattr(method, "network", None) is not network:
-            raise UserError(
-                "method must be a subclass of simclr.Method whose __init__ calls "
-                "super().__init__(network, settings)."
-            )
+        if getattr(method, "network", None) is not network:
+            raise UserError("a method's __init__ must call super().__init__(network, settings).")
         return method
 
     @contextmanager
@@ -100,12 +106,15 @@ class CustomParts:
             raise UserError("model must be an nn.Module, or a dict of settings. Make one first.")
         if self.method is not None and self.loss is not None:
             raise UserError("a method has its own loss. Give either method or loss.")
-        if self.method is not None and (
-            isinstance(self.method, nn.Module) or not callable(self.method)
-        ):
+        kind = self._method_class
+        if not (isinstance(kind, type) and issubclass(kind, Method)):
             raise UserError(
                 "method must be a subclass of simclr.Method, and not an instance or a name. To "
                 "give it options, use functools.partial(MyMethod, option=...)."
+            )
+        if inspect.isabstract(kind):
+            raise UserError(
+                f"{kind.__name__} must define forward and loss, or inherit from SimCLR."
             )
         for name, part in {"augment": self.augment, "loss": self.loss}.items():
             if isinstance(part, type):
@@ -116,22 +125,27 @@ class CustomParts:
                     "requires_grad_(False), or hold them in a simclr.Method."
                 )
 
-    def check_loss(self, images: int, width: int, world: World) -> None:
-        """Tries the caller's loss on random projections."""
-        if self.loss is None:
-            return
+    def check_method(
+        self, method: Method, views: Sequence[Tensor], batch_size: int, world: World
+    ) -> None:
+        """Tries the caller's method or loss on the views of one micro-batch."""
         if world.size > 1 and getattr(self.loss, "gather_distributed", False):
             raise UserError("loss gets the whole batch already. Set its gather_distributed=False.")
-        z = torch.randn(2, images, width, generator=torch.Generator().manual_seed(0))
-        # A module is copied, since it may remember what it has seen.
-        loss = copy.deepcopy(self.loss) if isinstance(self.loss, nn.Module) else self.loss
-        value = loss(*z.to(world.device).requires_grad_())
-        if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
-            given = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
-            raise UserError(
-                f"loss gives {given}, but must give a scalar tensor that has a gradient. End it "
-                "with .mean()."
-            )
+        trial, count = copy.deepcopy(method).eval(), len(views[0])  # it may remember what it sees
+        with seeded(0):
+            with torch.no_grad():
+                outputs = trial(*(each.contiguous() for each in views))
+            if not isinstance(outputs, Tensor) or outputs.shape[:1] != (count,):
+                raise UserError(
+                    f"forward gives {_shape_or_type(outputs)} for {count} images, but must give "
+                    "one tensor with a row for each image. Join several with torch.stack."
+                )
+            rows = torch.arange(batch_size, device=world.device) % count
+            labels = torch.full_like(rows, 0 if method.uses_labels else -1)
+            batch = Batch(1, None, labels, slice(0, batch_size))
+            loss = trial.loss(outputs[rows].float().requires_grad_(), batch)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise _not_a_scalar(loss)
 
     def note_replaced(self, edited: set[str]) -> None:
         """Says which of the user's settings have no effect, because a part replaces them."""
@@ -140,3 +154,14 @@ class CustomParts:
             keys = [key for key in edited if {key, key.partition(".")[0]} & replaced]
             if keys := sorted(set(keys) - {"augment.views"}):
                 notice(f"your own {name} takes the place of {some(keys)}")
+
+
+def _not_a_scalar(loss: object) -> UserError:
+    return UserError(
+        f"loss gives {_shape_or_type(loss)}, but must give a scalar tensor that has a gradient. "
+        "End it with .mean()."
+    )
+
+
+def _shape_or_type(value: object) -> object:
+    return list(value.shape) if isinstance(value, Tensor) else type(value).__name__

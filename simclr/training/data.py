@@ -17,6 +17,7 @@ from simclr.data.statistics import typical_image
 from simclr.engine.resume import LockedRunDir
 from simclr.ingest.dispatch import source_name
 from simclr.ingest.labels import with_label_sets
+from simclr.ingest.saved_manifest import save_manifest
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RunFolder
@@ -38,17 +39,22 @@ class PretrainingData:
     valid: np.ndarray
 
     def record(self, folder: RunFolder) -> None:
-        record_splits(self.images, self.valid, folder)
+        record_splits(self.images, self.valid, folder, self.settings)
 
 
-def record_splits(images: ImageSet, valid: np.ndarray, folder: RunFolder) -> None:
-    """Writes which images a run holds out, and which it could not read."""
+def record_splits(
+    images: ImageSet, valid: np.ndarray, folder: RunFolder, settings: DatasetSettings | None = None
+) -> None:
+    """Writes a run's dataset.csv, which images it holds out, and which it could not read."""
+    if settings:  # SHIM
+        save_manifest(images.resolved_manifest(), settings, folder.path)
     made_test, copies = images.names(images.splits.made_test), images.names_of_copies()
     folder.record_splits(made_test, images.names(valid), copies)
     folder.record_unreadable(images.unreadable())
 
 
 def choose_data_source(
+    given: DatasetSettings,
     run_dir: LockedRunDir[PretrainSettings],
     origin: EncoderSource | None,
     python_data: Any,
@@ -56,25 +62,22 @@ def choose_data_source(
 ) -> DataSource:
     """Chooses the run's data.
 
-    A run that starts from another goes on with its data and its split, unless told otherwise.
+    A run that starts from another takes that run's data and split, unless others are given.
     """
-    given, named = run_dir.settings.dataset, run_dir.request.named
+    named = run_dir.request.named
     if run_dir.saved:
         recorded = run_dir.folder.recorded
         recorded_splits = RecordedSplits(recorded("test"), recorded_copies=recorded("copies"))
-        return DataSource(given, python_data, recorded_splits=recorded_splits)
-    if test is not None:
         return DataSource(
-            given,
-            python_data,
-            recorded_splits=RecordedSplits(test),
-            is_shown=True,
+            given, python_data, recorded_splits=recorded_splits, resumed_from=run_dir.folder.path
         )
+    if test is not None:
+        return DataSource(given, python_data, recorded_splits=RecordedSplits(test), is_shown=True)
     stated = origin.weights.settings if origin else {}
     is_named = "dataset.source" in named
     if not origin or (is_named and stated.get("dataset.source", "") != given.source):
         return DataSource(given, python_data)
-    if not stated:  # public or foreign weights; an export of ours had data, and no longer names it
+    if not stated:  # public or foreign weights
         notice(f"{origin.name} comes with no data, and --data names none, so the sample is used")
         return DataSource(given)
     if "dataset.valid_size" not in named:
@@ -93,7 +96,7 @@ def open_data(
     largest_side = max_input_side(device)
     if augment is not None and settings.input_shape == "auto" and not inherited:
         settings = _sized_for(augment, manifest, settings, largest_side)
-    manifest = _as_labelled(manifest, source.recorded_splits)
+    manifest = _with_multilabel_split(manifest, source.recorded_splits)
     images = open_for_training(manifest, settings, largest_side, inherited, source.recorded_splits)
     source.show(images)
     pool = np.union1d(images.splits.train, images.splits.unlabeled)
@@ -109,13 +112,14 @@ def open_data(
     return PretrainingData(images.settings_used(settings), images, train, valid)
 
 
-def _as_labelled(manifest: Manifest, recorded_splits: RecordedSplits) -> Manifest:
-    """Reads multilabel cells, so that they get a test split, unless a resumed run made none."""
+def _with_multilabel_split(manifest: Manifest, recorded: RecordedSplits) -> Manifest:
+    """Marks multilabel data as labelled, so that it gets a test split.
+
+    A resumed run that began without a test split must not get one now.
+    """
     sets = manifest.label_sets
-    made_none = (
-        recorded_splits.recorded_test is not None
-        and not recorded_splits.recorded_test
-        and not recorded_splits.history
+    made_none = recorded.recorded_test is not None and not (
+        recorded.recorded_test or recorded.history
     )
     if not sets or sets.flaw or not sets.has_several or any(manifest.labels or ()) or made_none:
         return manifest

@@ -26,7 +26,8 @@ from simclr.engine.method import Method
 from simclr.engine.resume import OnLog, Request, locked_run_dir
 from simclr.engine.run import Run
 from simclr.ingest.dispatch import with_absolute_paths
-from simclr.io.console import command, notice, say
+from simclr.ingest.saved_manifest import save_manifest
+from simclr.io.console import command, notice, pluralize, say
 from simclr.io.errors import UserError
 from simclr.io.files import atomic
 from simclr.io.run_folder import ENCODER, RUNS, RunFolder
@@ -176,7 +177,8 @@ def _train(run: Run, monitor: Monitor, plan: Plan, world: World) -> None:
         health.check(values, clock.step, clock.progress)
         latest |= values
 
-    say(f"Trained for {clock.step:,} steps in {clock.seconds / 60:.1f} minutes{summary(latest)}.")
+    steps, minutes = pluralize(clock.step, "step"), clock.seconds / 60
+    say(f"Trained for {steps} in {minutes:.1f} minutes{summary(latest)}.")
     if clock.progress < 1:
         notice(f"stopped early: {watch.best_by} was best at step {run.best.step:,}, which is kept")
         run.restore_best()
@@ -194,6 +196,9 @@ def _write_preview(plan: Plan, folder: RunFolder) -> None:
     with atomic(folder.views) as draft:
         Image.fromarray(picture).save(draft, "PNG")
     say(f"Example views: {folder.views}")
+    if not folder.environment.exists():  # a run that has begun resumes from its own table
+        save_manifest(plan.data.images.resolved_manifest(), plan.data.settings, folder.path)
+        say(f"Each image's label, split and group: {folder.path / 'dataset.csv'}")
 
 
 def _print_next_steps(plan: Plan, folder: RunFolder, requested: dict[str, Any]) -> None:

@@ -156,7 +156,7 @@ def make_plan(
     settings = settings.updated(optimizer=if_auto(settings.optimizer, "adam"))
 
     # The data.
-    source = choose_data_source(run_dir, origin, python_data, test)
+    source = choose_data_source(settings.dataset, run_dir, origin, python_data, test)
     manifest = source.manifest()
     weights = weights and source.sized(weights, manifest, device)
     inherited = weights.preprocessing if weights else None
@@ -238,12 +238,16 @@ def _check_custom_parts(plan: Plan, custom: CustomParts, world: World) -> None:
     settings = plan.settings
     if plan.uses_labels and custom.loss is not None:
         raise UserError("your own loss sees no labels. Drop it, or set loss.positives=views.")
-    custom.check_loss(settings.batch_size, plan.network.head_shape.out_dim, world)
-    if custom.augment is None:
-        return
-    pixels = plan.data.images.pixels(plan.data.train[:4])
-    first, again = (make_views(plan.views, pixels, (settings.seed, VIEWS), 0) for _ in range(2))
-    if all(map(torch.equal, first, again)):
+
+    def views_of(count: int) -> list[Tensor]:
+        pixels = plan.data.images.pixels(plan.data.train[:count], world.device)
+        return make_views(plan.views, pixels, (settings.seed, VIEWS), 0)
+
+    if custom.method is not None or custom.loss is not None:
+        custom.check_method(
+            plan.method, views_of(settings.micro_batch_size), settings.batch_size, world
+        )
+    if custom.augment is None or all(map(torch.equal, views_of(4), views_of(4))):
         return
     problem = "augment draws from a generator other than torch's, Python's or NumPy's global one"
     if settings.micro_batch_size < math.ceil(settings.batch_size / world.size):

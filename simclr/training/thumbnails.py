@@ -1,4 +1,4 @@
-"""Turns images of any depth and band count into something to look at."""
+"""Turns images of any bit depth and number of channels into RGB thumbnails."""
 
 import numpy as np
 import torch
@@ -11,19 +11,19 @@ from simclr.preprocessing import Preprocessing
 from simclr.randomness import FIXED_VIEWS
 
 _SENTINEL_2_BANDS, _SENTINEL_2_RGB = (12, 13), [3, 2, 1]
-_DIM = 0.6  # deeper images with no highlights above this are brightened
+_DIM = 0.6  # 16-bit and float images are brightened if their highlights are below this
 _GAP = 2
 
 
 def as_rgb(views: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """The three bands to show of views [N, C, h, w]."""
+    """The three channels to show of views [N, C, h, w]."""
     bands = views.shape[1]
     is_sentinel = bands in _SENTINEL_2_BANDS and not preprocessing.bands
     return views[:, _SENTINEL_2_RGB if is_sentinel else [b % bands for b in range(3)]].float().cpu()
 
 
 def _gain(images: ImageSet) -> float:
-    """The brightening for all pictures of a data set. 8-bit images get none."""
+    """The factor by which all thumbnails of a data set are brightened. It is 1 for 8 bits."""
     if not images.store.facts["depth"].any():
         return 1.0
     splits = images.splits

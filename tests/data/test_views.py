@@ -1,6 +1,9 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as tv
@@ -144,3 +147,48 @@ def test_evaluation_takes_the_centre():
     preprocessing = Preprocessing((20, 20, 3), (0.0,) * 3, (1.0,) * 3, stored_size=(20, 40))
     expected = tv.center_crop(pixels.values.permute(0, 3, 1, 2), 20) / 255
     torch.testing.assert_close(center_view(pixels, preprocessing), expected)
+
+
+def test_the_transform_gives_the_same_views_of_an_image_in_any_form():
+    values = batch(1, 30, 40).values[0]
+    tensor, views = values.permute(2, 0, 1), PairedViews(16, 3, mean=0.5, std=(0.2, 0.3, 0.4))
+    found = []
+    for image in (Image.fromarray(values.numpy()), tensor, tensor / 255, tensor[None]):
+        torch.manual_seed(0)
+        found.append(torch.stack(pickle.loads(pickle.dumps(views))(image)).view(3, 3, 16, 16))
+        torch.testing.assert_close(found[-1], found[0], atol=1e-3, rtol=0)
+    assert not torch.allclose(found[0][0], found[0][1])
+    assert not torch.allclose(views(tensor)[0], found[0][0])
+
+
+def test_without_randomness_the_transform_resizes_and_normalises_as_torchvision_does():
+    images = batch(4, 24, 36).values.permute(0, 3, 1, 2)
+    views = PairedViews(
+        (12, 18), mean=0.4, std=0.2, crop_scale=(1, 1), crop_ratio=(1.5, 1.5), **OFF
+    )
+    expected = tv.normalize(tv.resize(images / 255, [12, 18]), [0.4], [0.2])
+    torch.testing.assert_close(views(images), (expected, expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("mode", "channels"), [("L", 1), ("I;16", 1), ("P", 3), ("RGBA", 3)])
+def test_the_transform_takes_other_modes_of_pil(mode, channels):
+    image = Image.new("I;16", (9, 9), 65535) if mode == "I;16" else Image.new("L", (9, 9), 255)
+    view, _ = PairedViews(8, **OFF)(image.convert(mode))
+    torch.testing.assert_close(view, torch.ones(channels, 8, 8))
+
+
+@pytest.mark.parametrize(
+    ("options", "image", "message"),
+    [
+        ({"crop_scal": (0.2, 1)}, None, "Did you mean augment.crop_scale"),
+        ({"flip_probability": 2}, None, "at most 1"),
+        ({"views": 0}, None, "at least 1"),
+        ({"mean": (0.5, 0.5), "std": (1, 1, 1)}, None, "as many"),
+        ({"mean": (0.5, 0.5, 0.5)}, torch.zeros(1, 8, 8), "1 channels"),
+        ({}, torch.full((3, 8, 8), 200.0), "floats in"),
+        ({}, np.zeros((8, 8, 3)), "Give a PIL image"),
+    ],
+)
+def test_the_transform_refuses_what_it_would_get_wrong(options, image, message):
+    with pytest.raises(ValueError, match=message):
+        PairedViews(8, **options)(image)

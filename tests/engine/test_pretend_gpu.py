@@ -15,10 +15,9 @@ from simclr.config.schema import ResolvedTraining, TrainingSettings
 from simclr.data import store, workers
 from simclr.engine.clock import total_steps
 from simclr.engine.distributed import World
-from simclr.engine.planning import Workload, settle
+from simclr.engine.planning import Workload, resolve
 from simclr.io.errors import StoppedError, UserError
 from simclr.models.encoder import Encoder
-from simclr.models.frozen import FrozenEncoder
 from simclr.models.loading import read_weights
 from simclr.training.auto import default_epochs
 
@@ -126,13 +125,13 @@ def test_the_default_length_is_bounded_on_both_sides(device, images, batch, step
     epochs = partial(default_epochs, images, torch.device(device), "fp32")
     work = Workload(None, None, images, batch, 0.1, epochs)
     given = TrainingSettings(optimizer="adam", precision="fp32", micro_batch_size=8, compile=False)
-    settled = settle(ResolvedTraining, given, work, World(torch.device("cpu")))
+    settled = resolve(ResolvedTraining, given, work, World(torch.device("cpu")))
     assert total_steps(settled, images // batch) == pytest.approx(steps, rel=0.01)
 
 
 def test_a_frozen_encoder_halves_its_batch_when_memory_runs_out(run, gpu, monkeypatch):
     frozen, forward = (
-        FrozenEncoder(read_weights(run), CUDA, "fp32", with_start=False),
+        Encoder(read_weights(run)).to(CUDA).infer,
         Encoder.forward,
     )
     images, sizes = torch.randn(9, 3, 16, 16).to(CUDA), []

@@ -163,8 +163,10 @@ def test_an_unfinished_run_is_evaluated_with_a_notice(stopped, capsys):
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(shapes, monkeypatch):
-    loss, factors = SimCLR.loss, iter([1] * 4 + [float("nan")] * 20)
-    monkeypatch.setattr(SimCLR, "loss", lambda *given: loss(*given) * next(factors))
+    loss = SimCLR.loss
+    monkeypatch.setattr(
+        SimCLR, "loss", lambda *given: loss(*given) * (1 if given[2].step < 5 else float("nan"))
+    )
     with pytest.raises(TrainingError, match="not finite at step 5.*learning_rate"):
         simclr.pretrain(SETTINGS, data=shapes, out="run", log_every_n_steps=50)
     assert saved("run/checkpoints/last.pt")["step"] == 3

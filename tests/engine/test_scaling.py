@@ -26,10 +26,13 @@ from support import (
 from torch import nn
 
 import simclr
+from simclr.config.schema import TrainingSettings
 from simclr.engine import devices
 from simclr.engine.distributed import World
-from simclr.engine.gradient_cache import GradientCache, split_evenly, with_sync_batch_norm
+from simclr.engine.gradient_cache import GradientCache
 from simclr.engine.precision import NativePrecision
+from simclr.engine.step import _convert_to_sync_batch_norm
+from simclr.engine.training import Training
 from simclr.io.errors import StoppedError, UserError
 
 # After a step of plain SGD, the weights differ exactly as the gradients do.
@@ -103,9 +106,13 @@ def test_a_dead_rank_ends_the_job_and_the_resume_is_exact(shapes):
     assert_same_weights("run/encoder.pt", "whole/encoder.pt")
 
 
-def test_a_replay_repeats_dropout_and_updates_batch_norm_once():
+def test_the_second_pass_repeats_dropout_and_updates_batch_norm_once():
     model = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.5), nn.Linear(3, 2))
-    twin, inputs, pieces = copy.deepcopy(model), torch.randn(10, 3) + 4, split_evenly(10, 3)
+    twin, inputs, pieces = (
+        copy.deepcopy(model),
+        torch.randn(10, 3) + 4,
+        [slice(0, 3), slice(3, 6), slice(6, 10)],
+    )
 
     def forward(piece, network=model):
         torch.manual_seed(piece.start)
@@ -114,10 +121,10 @@ def test_a_replay_repeats_dropout_and_updates_batch_norm_once():
     def loss_of(outputs):
         return (outputs @ outputs.T).logsumexp(1).mean()
 
-    precision = NativePrecision(torch.optim.SGD(model.parameters()), CPU, "fp32")
-    GradientCache(model, precision, World(CPU), compiled=False).backpropagate(
-        pieces, forward, loss_of
-    )
+    optimizer = torch.optim.SGD(model.parameters())
+    training = Training(TrainingSettings(compile=False), model, optimizer, None, None, dict, {})
+    cache = GradientCache(training, NativePrecision(optimizer, CPU, "fp32"), World(CPU))
+    cache.backpropagate(pieces, forward, loss_of)
     loss_of(torch.cat([forward(piece, twin) for piece in pieces])).backward()
     torch.testing.assert_close(*([w.grad for w in each.parameters()] for each in (model, twin)))
     torch.testing.assert_close(model[0].running_mean, 0.1 * inputs.mean(dim=0))
@@ -143,16 +150,16 @@ def test_auto_splits_a_batch_that_would_not_fit(shapes, monkeypatch, capsys):
 def test_running_out_of_memory_halves_the_micro_batch_and_goes_on(shapes, monkeypatch, capsys):
     expected, backward, passes = simclr.pretrain(PLAIN, data=shapes), GradientCache._backward, []
 
-    def in_little_memory(self, outputs, gradient, last):
+    def in_little_memory(self, outputs, gradient, is_last):
         passes.append(len(outputs))
         if len(passes) > 1 and len(outputs) > 7:  # in step 2, and again after a pass of 7
             raise torch.OutOfMemoryError("CUDA out of memory")
-        backward(self, outputs, gradient, last)
+        backward(self, outputs, gradient, is_last)
 
     monkeypatch.setattr(GradientCache, "_backward", in_little_memory)
     assert_same_training(simclr.pretrain(PLAIN, data=shapes), expected)
     assert passes == [15, 15, 7, 8, *[3, 4, 4, 4] * 2]
-    assert "a pass now takes up to 4 images" in capsys.readouterr().err
+    assert "a micro-batch now has up to 4 images" in capsys.readouterr().err
 
 
 def test_where_halving_does_not_help_it_says_what_to_set(shapes, monkeypatch):
@@ -166,7 +173,9 @@ def test_shared_batch_norm_keeps_timms_activations():
     for norm in (part for part in model.modules() if isinstance(part, nn.BatchNorm2d)):
         nn.init.normal_(norm.bias)
     images = torch.randn(2, 3, 32, 32)
-    expected, shared = model(images), with_sync_batch_norm(model).eval()
+    expected = model(images)
+    _convert_to_sync_batch_norm(model)
+    shared = model.eval()
     assert any(isinstance(part, nn.SyncBatchNorm) for part in shared.modules())
     torch.testing.assert_close(shared(images), expected)
 

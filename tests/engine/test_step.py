@@ -105,7 +105,7 @@ def test_an_overflow_in_fp16_is_skipped_without_a_read(name, monkeypatch):
     for factor in (float("inf"), 1, float("nan"), 1):
         before = [weight.clone() for weight in model.parameters()]
         optimizer.zero_grad()
-        scaling.backward(factor * model(inputs).square().mean(), last=True)
+        scaling.backward(factor * model(inputs).square().mean(), is_last=True)
         scaling.step()
         for old, new in zip(before, model.parameters(), strict=True):
             assert new.isfinite().all() and torch.equal(old, new) == (factor != 1)
@@ -163,7 +163,7 @@ def test_a_machine_that_cannot_compile_says_so_before_the_run(shapes, monkeypatc
         simclr.pretrain(TINY, data=shapes, compile=True)
     long_run = TrainingSettings(epochs=None, max_minutes=60)
     assert not planning._is_compiled(long_run, None, World(torch.device("cuda")))
-    assert "so the run goes without" in capsys.readouterr().err
+    assert "so the run is not compiled" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
