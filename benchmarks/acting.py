@@ -1,6 +1,6 @@
-"""Novelty, promised recalls, suspects and heat maps, with probes on DINOv2-small at 112 px.
+"""Measures novelty, target recalls, suspect labels and heat maps, with probes on DINOv2-small.
 
-`suspects` needs cleanlab, its peer.
+The table `suspects` needs cleanlab, which it compares with.
 """
 
 import argparse
@@ -26,24 +26,24 @@ from feature_eval.analysis.heat_maps import Explainer
 from feature_eval.core.classifier import Classifier
 
 PUBLIC, SIZE = "hf:facebook/dinov2-small", {"input_shape": (112, 112, 3)}
-LISTED = SIZE | {"label_column": "label"}  # as some classes are named by numbers
-IMAGES, TESTED, FOREIGN = 700, 300, 60  # of each set
+LISTED = SIZE | {"label_column": "label"}  # some class names are numbers
+IMAGES, TESTED, FOREIGN = 700, 300, 60  # images of each data set
 _MARK = np.array([(255, 0, 255), (0, 255, 0)])
 Rows = list[list[str]]
 
 
 class Pool:
-    """Some training images of a set, with the features that every probe here would give them."""
+    """A sample of a data set's training images, with their features."""
 
     def __init__(self, data: Path, out: Path) -> None:
         self.name, self.out = data.name, out
         self.files = images_in(data / "train" if (data / "train").is_dir() else data)[:IMAGES]
         self.labels, self.rows = labels_of(self.files), np.arange(IMAGES)
-        folder = self.probe(self.rows[TESTED:], self.rows[:TESTED])  # which fills the cache
+        folder = self.probe(self.rows[TESTED:], self.rows[:TESTED])  # fills the feature cache
         self.features = self.features_in(folder)
 
     def features_in(self, folder: Path) -> torch.Tensor:
-        listing = self.listed(self.rows, self.rows[:0], self.labels)
+        listing = self.write_list(self.rows, self.rows[:0], self.labels)
         with redirect_stdout(sys.stderr):
             found = extract_features(
                 folder, listing, out=listing.with_suffix(""), dataset=LISTED | {"test_size": 0}
@@ -52,7 +52,7 @@ class Pool:
         places = {path: at for at, path in enumerate(part["paths"])}
         return part["features"][[places[str(file.resolve())] for file in self.files]]
 
-    def listed(self, train: np.ndarray, test: np.ndarray, labels: np.ndarray) -> Path:
+    def write_list(self, train: np.ndarray, test: np.ndarray, labels: np.ndarray) -> Path:
         path = Path(tempfile.mkdtemp(dir=self.out)) / "list.csv"
         with path.open("w", newline="") as file:
             writer = csv.writer(file)
@@ -64,14 +64,14 @@ class Pool:
     def probe(
         self, train: np.ndarray, test: np.ndarray, labels: Any = None, **settings: Any
     ) -> Path:
-        listing = self.listed(train, test, self.labels if labels is None else labels)
+        listing = self.write_list(train, test, self.labels if labels is None else labels)
         with redirect_stdout(sys.stderr):
             linear_probe(
                 PUBLIC, listing, out=listing.parent, dataset=LISTED, baselines=False, **settings
             )
         return listing.parent
 
-    def few(self, rows: np.ndarray, count: int) -> np.ndarray:
+    def first_of_each_class(self, rows: np.ndarray, count: int) -> np.ndarray:
         return np.concatenate(
             [rows[self.labels[rows] == x][:count] for x in np.unique(self.labels)]
         )
@@ -82,7 +82,7 @@ def _novelties(classifier: Classifier, features: torch.Tensor) -> np.ndarray:
 
 
 def novelty(pools: Sequence[Pool]) -> Rows:
-    """Ten labels a class, with the other training images unlabelled."""
+    """Measures how often ordinary and foreign images are flagged, with ten labels a class."""
     rows = [
         [
             "data",
@@ -94,7 +94,7 @@ def novelty(pools: Sequence[Pool]) -> Rows:
     ]
     for pool in pools:
         test, train = pool.rows[:TESTED], pool.rows[TESTED:]
-        labels = np.where(np.isin(pool.rows, pool.few(train, 10)), pool.labels, "")
+        labels = np.where(np.isin(pool.rows, pool.first_of_each_class(train, 10)), pool.labels, "")
         labels[test] = pool.labels[test]
         classifier = load_classifier(pool.probe(train, test, labels))
         others = [x.features[:FOREIGN] for x in pools if x is not pool]
@@ -102,7 +102,7 @@ def novelty(pools: Sequence[Pool]) -> Rows:
             100 * np.mean(_novelties(classifier, x) > 1) for x in [pool.features[test], *others]
         )
         classes, aurocs = np.unique(pool.labels), []
-        for part in range(2 * (len(classes) > 3)):  # a class, or with many a fifth of them
+        for part in range(2 if len(classes) > 3 else 0):  # leave out a class, or a fifth of many
             is_new = np.isin(pool.labels, classes[part::5] if len(classes) > 20 else classes[part])
             without = load_classifier(
                 pool.probe(train[~is_new[train]], test[~is_new[test]], labels)
@@ -122,7 +122,7 @@ def novelty(pools: Sequence[Pool]) -> Rows:
 
 
 def recall(pools: Sequence[Pool]) -> Rows:
-    """20 draws of 300 labels, tested on the other 400, for the second commonest class."""
+    """Measures the recall of the second commonest class, over 20 draws of 300 labels."""
     rows = [["data", "class", "asked for", "draws that reach it", "mean recall", "false alarms"]]
     for pool in (each for each in pools if each.name in ("elpv", "chest_xray")):
         names, counts = np.unique(pool.labels, return_counts=True)
@@ -156,7 +156,7 @@ def recall(pools: Sequence[Pool]) -> Rows:
 
 
 def suspects(pools: Sequence[Pool]) -> Rows:
-    """The swapped labels among as many first rows, in percent, over three draws."""
+    """Swaps N labels, and measures the percentage of the first N suspects that were swapped."""
     from cleanlab.rank import get_label_quality_scores
 
     rows = [["data", "labels", "ours", "cleanlab"]]
@@ -164,7 +164,10 @@ def suspects(pools: Sequence[Pool]) -> Rows:
         found = []
         for seed in range(3):
             generator, names = np.random.default_rng(seed), np.unique(pool.labels)
-            train, labels = pool.few(generator.permutation(IMAGES), 50), pool.labels.copy()
+            train, labels = (
+                pool.first_of_each_class(generator.permutation(IMAGES), 50),
+                pool.labels.copy(),
+            )
             swapped = generator.permutation(train)[: len(train) // 10]
             labels[swapped] = [generator.choice(names[names != x]) for x in labels[swapped]]
             folder = pool.probe(train, np.setdiff1d(pool.rows, train)[:20], labels, weight_decays=1)
@@ -172,15 +175,17 @@ def suspects(pools: Sequence[Pool]) -> Rows:
             truth = {str(pool.files[row].resolve()) for row in swapped}
             ours = sum(row["path"] in truth for row in listed[: len(swapped)])
             given, model = np.searchsorted(names, labels[train]), LogisticRegression(max_iter=1000)
-            chances = cross_val_predict(model, pool.features[train], given, method="predict_proba")
-            first = train[get_label_quality_scores(given, chances).argsort()[: len(swapped)]]
+            probabilities = cross_val_predict(
+                model, pool.features[train], given, method="predict_proba"
+            )
+            first = train[get_label_quality_scores(given, probabilities).argsort()[: len(swapped)]]
             found.append(np.array([ours, np.isin(first, swapped).sum()]) * 100 / len(swapped))
         rows.append([pool.name, str(len(train)), *(f"{x:.0f}" for x in np.mean(found, axis=0))])
     return rows
 
 
 def heat(pools: Sequence[Pool]) -> Rows:
-    """On 30 images of 112 px: a mark of 18 px, where it is found, and a fifth that is hidden."""
+    """Measures whether heat maps find a planted mark, and the effect of hiding the hottest part."""
     rows = [
         ["data", "encoder", "peak on the mark", "confidence", "hottest hidden", "random hidden"]
     ]
@@ -204,7 +209,9 @@ def heat(pools: Sequence[Pool]) -> Rows:
             peaks = np.array([np.unravel_index(int(x.argmax()), x.shape) for x in heats])
             hits = ((peaks >= places) & (peaks < places + 18)).all(axis=1)
             classifier = _fitted(ckpt, images[:120], pool.labels[:120], pool.out)
-            confidences = map("{:.2f}".format, _when_hidden(classifier, images[120:], generator))
+            confidences = map(
+                "{:.2f}".format, _confidence_when_hidden(classifier, images[120:], generator)
+            )
             rows.append([pool.name, name, f"{hits.sum()} of {len(places)}", *confidences])
     return rows
 
@@ -222,10 +229,10 @@ def _fitted(ckpt: str, images: np.ndarray, labels: np.ndarray, out: Path) -> Cla
     return load_classifier(found["out"])
 
 
-def _when_hidden(
+def _confidence_when_hidden(
     classifier: Classifier, images: np.ndarray, generator: np.random.Generator
 ) -> list[float]:
-    """The mean probability of the first answer. Squares of 14 px are painted grey."""
+    """Returns the mean confidence with nothing, the hottest fifth and a random fifth hidden."""
     explainer = Explainer(classifier)
     heats = torch.stack([explainer.heat(_tensor(image)) for image in images])
     hottest = heats.view(-1, 8, 14, 8, 14).sum(dim=(2, 4)).flatten(1).numpy()

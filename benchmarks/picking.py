@@ -1,6 +1,6 @@
-"""A probe on the labels that `pick` asks for, against one on as many labels drawn at random.
+"""Compares a probe on the labels that `pick` chooses with one on as many random labels.
 
-Each file holds the features of labelled images, as `extract` writes it. Part is held out to judge.
+Each file holds the features of labelled images, as `extract` writes them.
 """
 
 import argparse
@@ -20,8 +20,8 @@ from feature_eval.core.tasks.classification import Classification
 from feature_eval.probing.protocol import Probe, run_probe
 from simclr.engine.distributed import World
 
-HELD_OUT = 1000
-BUDGETS = ((0, 20), (0, 100), (30, 30), (100, 100))  # random labels at the start, and picks
+HELD_OUT = 1000  # test images
+BUDGETS = ((0, 20), (0, 100), (30, 30), (100, 100))  # (initial random labels, labels to add)
 
 
 def probe(features: torch.Tensor, targets: np.ndarray, test: np.ndarray, rows: np.ndarray) -> Probe:
@@ -32,7 +32,7 @@ def probe(features: torch.Tensor, targets: np.ndarray, test: np.ndarray, rows: n
 
 
 def trial(features: torch.Tensor, targets: np.ndarray, seed: int) -> list[tuple[float, float]]:
-    """Top-1 with random and with picked labels, for each budget."""
+    """Returns the top-1 accuracy with random and with picked labels, for each budget."""
     test, pool = np.split(np.random.default_rng(seed).permutation(len(targets)), [HELD_OUT])
     fit, scores = partial(probe, features, targets, test), []
     for start, count in BUDGETS:
