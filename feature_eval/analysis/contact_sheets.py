@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from simclr.data.image_set import ImageSet, in_batches
+from simclr.ingest.files import manifest_of_files
 from simclr.io.files import atomic
-from simclr.manifest import manifest_of_files
 from simclr.training.inputs import DataSource
 from simclr.training.thumbnails import thumbnails
 

@@ -1,1 +1,0 @@
-from feature_eval.reporting.pages import REPORT, candidate_table, write_fit_page  # noqa  # SHIM

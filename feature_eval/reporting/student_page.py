@@ -1,1 +1,0 @@
-from feature_eval.reporting.pages import comparison_table, write_student_page  # noqa  # SHIM
