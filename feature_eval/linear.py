@@ -45,7 +45,8 @@ def linear_probe(
 
     Returns:
         The content of results.json: scores such as `top1`, `baselines`, `caveats` and `out`.
-        With several encoders, the key `comparison` holds such a dict for each.
+        With several encoders, `comparison` holds such a dict for each, and `differing_settings`
+        the training settings in which they differ.
 
     Example:
         >>> results = feature_eval.linear_probe("runs/x", "labelled", labels_per_class=10)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from simclr.io.command import CKPT_HELP, DATA_HELP, new_parser
+from simclr.io.command import CKPT_HELP, DATA_HELP
 from simclr.io.errors import UserError
 
 if TYPE_CHECKING:
@@ -127,11 +127,3 @@ def _as_ckpt(given: Any) -> Ckpt:
     if not isinstance(given, nn.Module):
         raise UserError(f"ckpt is a {type(given).__name__}, but must be a module, {CKPT_HELP}.")
     return given
-
-
-def encoder_parser(name: str, description: str | None) -> argparse.ArgumentParser:  # SHIM
-    parser = new_parser(f"python -m feature_eval.{name}", description)
-    parser.add_argument("--ckpt", required=True, help=CKPT_HELP)
-    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
-    parser.add_argument("--out", metavar="DIR", help=f"default: eval/{name} in the run folder")
-    return parser

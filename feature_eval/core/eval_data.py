@@ -17,7 +17,7 @@ from simclr.data.duplicates import first_with_same
 from simclr.data.history import History, is_among
 from simclr.data.splits import linked
 from simclr.ingest.dispatch import source_name
-from simclr.io.console import Note, notice, print_notes, some
+from simclr.io.console import Note, notice, some
 from simclr.io.errors import UserError
 
 # `evaluate` needs training and test labels, `train` only the first, and `score` only the second.
@@ -75,10 +75,9 @@ class EvalData:
         inputs: Inputs,
         task: type[Task] | Head,
         *,
-        purpose: Purpose | None = None,
+        purpose: Purpose,
         exclude: History | None = None,
         judged: History | None = None,
-        needs_test: bool = True,  # SHIM
     ) -> "EvalData":
         """Reads the labels of the images, removes leaks and checks the splits.
 
@@ -92,10 +91,6 @@ class EvalData:
             exclude: The history of a further model, whose training images must not be held out.
             judged: As for `for_encoder`. The default is the history of the first encoder.
         """
-        if purpose is None:  # SHIM
-            data = cls.open(inputs, task, purpose="evaluate" if needs_test else "train")
-            print_notes(data.notes)
-            return data
         images, splits = inputs.images, inputs.images.splits
         head, kind = (task, type(task.task)) if isinstance(task, Head) else (None, task)
         found, targets = kind.from_images(images)
@@ -268,24 +263,6 @@ class EvalData:
             return History()
         digests, sketches = self.identities.digests[rows], self.identities.sketches[rows]
         return History(np.unique(digests), fitted_sketches=sketches[sketches[:, 1] > 0])
-
-    def for_head(self, head: Head) -> Self:  # SHIM
-        return self._numbered_like(head)
-
-    def without_leaks(self, needs_test: bool = True) -> "EvalData":  # SHIM
-        splits = self.train, self.valid, self.test
-        data = self.from_splits(self.task, self.targets, splits, "train")
-        print_notes(data.notes)
-        return data
-
-    def without_fitted(self, history: History) -> Self:  # SHIM
-        assert self.identities
-        data = replace(self, identities=self.identities.seen_by(history))._without_leaks()
-        print_notes(data.notes[len(self.notes) :])
-        return data
-
-    def with_warnings(self, warnings: list[str]) -> Self:  # SHIM
-        return self.with_notes(Note(text, True) for text in warnings)
 
     # Rows
 

@@ -23,7 +23,7 @@ from simclr.data.image_set import ImageSet, overview
 from simclr.engine.distributed import World
 from simclr.ingest.dispatch import source_name, with_absolute_paths
 from simclr.ingest.labels import refuse_label_sets
-from simclr.io.console import Note, notice, print_notes, transcript
+from simclr.io.console import Note, notice, print_notes
 from simclr.io.errors import UserError
 from simclr.manifest import Manifest
 from simclr.models.architecture import CUSTOM, Architecture
@@ -192,19 +192,6 @@ def _unlisted_label_notes(encoders: Sequence[EncoderSource], manifest: Manifest)
         for encoder in encoders
         if any(UNLISTED_LABELS in x.settings for x in (encoder.weights, *encoder.weights.members()))
     ]
-
-
-def with_fixed_size(weights: Weights) -> Weights:  # SHIM
-    return weights.with_fixed_size()
-
-
-@contextmanager
-def collecting_warnings() -> Iterator[list[str]]:  # SHIM
-    """Gives a list that holds, once the block ends, the warnings that were printed in it."""
-    warnings: list[str] = []
-    with transcript() as lines:
-        yield warnings
-    warnings += [line.removeprefix("warning: ") for line in lines if line.startswith("warning: ")]
 
 
 @contextmanager

@@ -36,6 +36,7 @@ from feature_eval.core.settings import LinearSettings, ProbeSettings
 from feature_eval.core.tasks import TASKS
 from feature_eval.probing.baselines import Baseline, baseline_features
 from feature_eval.probing.protocol import Probe
+from feature_eval.probing.run_differences import differing_settings, print_differing_settings
 from simclr.data.history import History
 from simclr.engine.distributed import World
 from simclr.io.console import print_notes, say
@@ -144,9 +145,11 @@ class ProbeJob:
             names = [name_with_size(each.name, each.weights) for each in self.inputs.encoders]
         print_results(title, [(name, x.result) for name, x in zip(names, probes, strict=True)])
         saved = [self._save(at, probes[at], folder) for at, folder in enumerate(folders)]
-        if len(saved) > 1:
+        if self.inputs and len(saved) > 1:
+            print_differing_settings(differences := differing_settings(self.inputs.encoders))
             say(f"Results: {folders[0].parent}")
-            return write_results_json(folders[0].parent, {"comparison": saved})
+            comparison = {"comparison": saved, "differing_settings": differences}
+            return write_results_json(folders[0].parent, comparison)
         selected = ", ".join(
             f"{name} {value if isinstance(value, str) else format(value, 'g')}"
             for name, value in saved[0]["selected"].items()

@@ -56,6 +56,17 @@ def test_the_probe_prints_and_writes_its_results(run, capsys):
     )
 
 
+def test_a_comparison_shows_the_settings_that_differ(run, capsys):
+    content = saved(run / "encoder.pt")
+    temperature = content["settings"]["loss.temperature"]
+    content["settings"]["loss.temperature"] = 0.77
+    torch.save(content, "other.pt")
+    found = knn_probe([run, "other.pt"], out="out", baselines=False)
+    expected = {"loss.temperature": {str(run): temperature, "other.pt": 0.77}}
+    assert found["differing_settings"] == expected
+    assert "loss.temperature" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_probing_leaves_the_backbone_unchanged(run, own_cache, monkeypatch):
     encoders, infer = [], Encoder.infer
