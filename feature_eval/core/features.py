@@ -20,8 +20,7 @@ from simclr.engine.devices import choose_device, choose_frozen_precision
 from simclr.engine.distributed import World, joined
 from simclr.io.cache import CacheEntry
 from simclr.io.console import Progress, notice
-from simclr.models.encoder import batch_for, check_finite
-from simclr.models.frozen import FrozenEncoder
+from simclr.models.encoder import Encoder, batch_for, check_finite
 from simclr.models.joined import join_features
 from simclr.models.weights import JoinedWeights, Weights
 
@@ -171,7 +170,7 @@ class _CachedEncoder:
     def __init__(
         self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
     ) -> None:
-        self.encoder = FrozenEncoder(weights, world.device, world.frozen_precision)  # SHIM
+        self.encoder = Encoder(weights, world.frozen_precision).to(world.device)
         self._weights, self._images, self._world, self._settings = weights, images, world, settings
 
     def write(self, rows: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:

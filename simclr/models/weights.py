@@ -62,12 +62,14 @@ def stored_kind(content: Mapping[str, Any]) -> str:
 
     Only public models resized images as their library does, and only runs stored an optimizer.
     """
-    is_public = bool(content["preprocessing"].get("resize_like"))
+    if "kind" in content:
+        return str(content["kind"])
     if content.get("parts"):
         return "joined"
-    if "optimizer" in content["settings"]:  # SHIM: goes after "kind" once the trainers state it
+    is_public = bool(content["preprocessing"].get("resize_like"))
+    if "optimizer" in content["settings"]:
         return "adapted" if is_public else "trained"
-    return str(content.get("kind", "public" if is_public else "foreign"))
+    return "public" if is_public else "foreign"
 
 
 class InitialWeights(NamedTuple):
@@ -107,8 +109,6 @@ class Weights:
     is_preprocessing_assumed: bool = False  # the file did not state it
     is_size_fixed: bool = False  # the input size must not be chosen again for other images
     is_unscaled: bool = False  # its bands were just selected, and their value range is not measured
-
-    parts: tuple["Weights", ...] = ()  # SHIM: only JoinedWeights will have it
 
     @staticmethod
     def joined(encoders: Sequence["Weights"]) -> "JoinedWeights":
@@ -211,8 +211,7 @@ class Weights:
                 f"{origin} holds no whole encoder ({error} is wrong or missing). Give a run "
                 "folder or its encoder.pt."
             ) from error
-        values: dict[str, Any] = vars(weights) | {"parts": parts}
-        return JoinedWeights(**values) if parts else weights
+        return JoinedWeights(**vars(weights), parts=parts) if parts else weights
 
     def build(self) -> tuple[nn.Module, int]:
         """Returns the backbone with these weights loaded, and its number of features."""
