@@ -17,7 +17,7 @@ from simclr.data.history import History
 from simclr.io.console import Note
 from simclr.io.errors import UserError
 from simclr.io.fingerprints import canonical_bytes
-from simclr.io.migrations import stored_history, stored_preprocessing
+from simclr.io.migrations import stored_history, stored_kind, stored_preprocessing
 from simclr.io.tensor_files import FORMAT, check_version
 from simclr.models.architecture import DEPTHS, JOINED, Architecture, HeadShape
 from simclr.models.backbones import build_backbone
@@ -55,21 +55,6 @@ class Kind(StrEnum):
     def after_training(self) -> "Kind":
         """The kind of the weights that result from training weights of this kind."""
         return Kind.ADAPTED if self.has_public_base else Kind.TRAINED
-
-
-def stored_kind(content: Mapping[str, Any]) -> str:
-    """The kind of the encoder in a file. Earlier releases did not store it.
-
-    Only public models resized images as their library does, and only runs stored an optimizer.
-    """
-    if "kind" in content:
-        return str(content["kind"])
-    if content.get("parts"):
-        return "joined"
-    is_public = bool(content["preprocessing"].get("resize_like"))
-    if "optimizer" in content["settings"]:
-        return "adapted" if is_public else "trained"
-    return "public" if is_public else "foreign"
 
 
 class InitialWeights(NamedTuple):
