@@ -12,7 +12,7 @@ from unittest.mock import patch
 import simclr
 from benchmarks.measuring import scratch, show, timed
 from feature_eval import linear_probe
-from simclr.engine.logs import Logs
+from simclr.engine.recorder import Recorder
 from simclr.method import SimCLR
 from simclr.training.monitor import Monitor
 
@@ -20,7 +20,7 @@ MONITORING = [
     (Monitor, "evaluate"),
     (Monitor, "write_projector"),
     (SimCLR, "measure"),
-    (Logs, "write"),
+    (Recorder, "log"),
     (Monitor, "write_start"),
 ]
 

@@ -81,10 +81,6 @@ class ResNetSimCLR(nn.Module):
         self.head = _projection_head(features, self.head_shape)
         self.frozen_modules: list[str] = []  # names, since SyncBatchNorm replaces some modules
 
-    @property
-    def _architecture(self) -> Architecture:  # SHIM
-        return self.architecture
-
     def train(self, mode: bool = True) -> Self:
         """Sets the mode. Frozen parts stay in eval mode, so they keep their statistics."""
         super().train(mode)

@@ -172,11 +172,6 @@ class PairedViews:
         return views
 
 
-def ViewMaker(settings: Any, strength: float, preprocessing: Any) -> Any:  # SHIM
-    views: Any = PairedViews.from_settings(settings, strength, preprocessing)
-    return type("Old", (PairedViews,), {"__call__": PairedViews.make})(**views._arguments)
-
-
 def _as_pixels(images: Image.Image | Tensor) -> Pixels:
     """A PIL image, a tensor [C, H, W] or a batch [N, C, H, W], in the form that training has."""
     if isinstance(images, Image.Image):

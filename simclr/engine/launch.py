@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import socket
-import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar, cast
@@ -18,7 +17,7 @@ from simclr.engine.distributed import World, joined
 from simclr.engine.signals import handling_stop_signals
 from simclr.io.console import warn
 from simclr.io.errors import ReportedError, StoppedError, TrainingError, UserError, first_line
-from simclr.io.processes import main_hidden
+from simclr.io.processes import end_with_parent, main_hidden
 
 T = TypeVar("T")
 
@@ -112,21 +111,13 @@ def _child(
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)))
     torch.set_num_threads(max(1, torch.get_num_threads() // count))
-    threading.Thread(target=_end_with_the_launcher, daemon=True).start()
+    end_with_parent()  # an orphan would keep its GPU and the run's lock
     try:
         sender.send(_run(pickle.loads(job), settings))
     except KeyboardInterrupt:
         sender.send(StoppedError("interrupted", signal.SIGINT))
     except ReportedError as error:
         sender.send(error)
-
-
-def _end_with_the_launcher() -> None:
-    """Ends this process when its parent dies. An orphan would keep its GPU and the run's lock."""
-    launcher = multiprocessing.parent_process()
-    assert launcher
-    launcher.join()
-    os._exit(1)
 
 
 def _free_port() -> int:

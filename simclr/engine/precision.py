@@ -5,48 +5,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from simclr.config.schema import ResolvedTraining
 from simclr.engine.devices import autocast
 from simclr.io.errors import UserError, first_line
 
 
-class Precision(Protocol):
-    """What a step needs of mixed precision."""
-
-    def autocast(self) -> AbstractContextManager[Any]: ...
-
-    def cast(self, inputs: Tensor) -> Tensor:
-        """The inputs in the type that the network takes."""
-
-    def backward(self, loss: Tensor, is_last: bool) -> None:
-        """Accumulates gradients. After the last micro-batch of a step, they are unscaled."""
-
-    def weights(self) -> Iterable[Tensor]:
-        """The weights that the optimizer updates."""
-
-    def step(self) -> None: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-
-def precision_for(
-    network: nn.Module, optimizer: Optimizer, settings: ResolvedTraining, device: torch.device
-) -> Precision:
-    if settings.amp_backend == "apex":
-        return ApexPrecision(network, optimizer, find_apex_amp(device), settings.apex_opt_level)
-    return NativePrecision(optimizer, device, settings.precision)
-
-
-class NativePrecision:
-    """torch.amp: autocast, with loss scaling in fp16."""
+class Precision:
+    """Mixed precision with torch.amp: autocast, and loss scaling in fp16."""
 
     def __init__(self, optimizer: Optimizer, device: torch.device, precision: str) -> None:
         self._optimizer, self._device, self._precision = optimizer, device, precision
@@ -56,14 +26,17 @@ class NativePrecision:
         return autocast(self._device, self._precision)
 
     def cast(self, inputs: Tensor) -> Tensor:
+        """The inputs in the type that the network takes."""
         return inputs
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
+        """Accumulates gradients. After the last micro-batch of a step, they are unscaled."""
         self._scaler.scale(loss).backward()
         if is_last:
             self._scaler.unscale_(self._optimizer)
 
     def weights(self) -> Iterable[Tensor]:
+        """The weights that the optimizer updates."""
         return (weight for group in self._optimizer.param_groups for weight in group["params"])
 
     def step(self) -> None:
@@ -78,10 +51,13 @@ class NativePrecision:
             self._scaler.load_state_dict(state)
 
 
-class ApexPrecision:
+class ApexPrecision(Precision):
     """NVIDIA apex's amp, at one of its opt levels."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, amp: Any, opt_level: str) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, device: torch.device, opt_level: str
+    ) -> None:
+        amp = find_apex_amp(device)
         # apex accepts this option only at the levels that cast the weights.
         options = {"keep_batchnorm_fp32": True} if opt_level in ("O2", "O3") else {}
         _, self._optimizer = amp.initialize(model, optimizer, opt_level=opt_level, **options)

@@ -16,7 +16,7 @@ from simclr.engine.devices import explaining_batch_errors, is_out_of_memory
 from simclr.engine.distributed import World
 from simclr.engine.gradient_cache import GradientCache
 from simclr.engine.method import Batch, Measures
-from simclr.engine.precision import precision_for
+from simclr.engine.precision import ApexPrecision, Precision
 from simclr.engine.training import Training, memory_format
 from simclr.io.console import notice
 from simclr.io.errors import TrainingError, UserError
@@ -33,9 +33,12 @@ class Step:
         self._optimizer, self._micro_batch_size = training.optimizer, settings.micro_batch_size
         if world.size > 1 and world.device.type == "cuda":
             _convert_to_sync_batch_norm(self.method)
-        self._precision = precision_for(
-            self.method.network, self._optimizer, settings, world.device
-        )
+        self._precision = Precision(self._optimizer, world.device, settings.precision)
+        if settings.amp_backend == "apex":
+            level = settings.apex_opt_level
+            self._precision = ApexPrecision(
+                self.method.network, self._optimizer, world.device, level
+            )
         self.method.train()
         self._gradient_cache = GradientCache(training, self._precision, world)
         self._loss = torch.compile(self.method.loss) if settings.compile else self.method.loss

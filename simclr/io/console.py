@@ -41,6 +41,16 @@ class Note(NamedTuple):
     is_warning: bool = False
 
 
+class Notes(list[Note]):
+    """A list in which a reader collects the notes that it returns."""
+
+    def add(self, text: str) -> None:
+        self.append(Note(text))
+
+    def warn(self, text: str) -> None:
+        self.append(Note(text, is_warning=True))
+
+
 def print_notes(notes: Iterable[Note]) -> None:
     """Prints each distinct note once, to standard error."""
     for note in dict.fromkeys(notes):

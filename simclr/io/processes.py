@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # the numbers of mallopt's options
 
 
 def prepare_process() -> None:
@@ -23,27 +24,24 @@ def prepare_process() -> None:
     atexit.register(gc.freeze)
 
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # the numbers of mallopt's options
-_WHILE_WORKING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**30}
-_DEFAULTS = {_MMAP_MAX: 65536, _TRIM_THRESHOLD: 2**26}
-
-
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
-    """Keeps freed memory in the process.
+    """Keeps freed memory in the process until the block ends.
 
-    glibc returns large blocks to the system, so each step would fault them all in again."""
+    glibc returns large freed blocks to the system, so each step would page them all in again. That
+    takes about a third of a step's time on a CPU, so calls from Python need this too.
+    """
     if platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
-    for option in _WHILE_WORKING.items():
-        libc.mallopt(*option)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
     try:
         yield
     finally:
-        for option in _DEFAULTS.items():
-            libc.mallopt(*option)
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
         libc.malloc_trim(0)
 
 
@@ -54,7 +52,7 @@ def usable_cores() -> int:
 
 @contextmanager
 def main_hidden(start_method: str | None = None) -> Iterator[None]:
-    """Keeps spawned processes from running the user's script, which so needs no main guard."""
+    """Keeps spawned processes from importing the user's script, so that it needs no main guard."""
     if (start_method or multiprocessing.get_start_method()) == "fork":
         yield
         return
@@ -65,33 +63,30 @@ def main_hidden(start_method: str | None = None) -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-def prepare_worker(_: int) -> None:
-    _outlive_stop_signals()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """Ends this worker when its parent ends.
-
-    torch's own watch is not enough: a worker never exits while a result waits in its pipe."""
+def end_with_parent() -> None:
+    """Makes this process exit when its parent does."""
     parent, first_parent = multiprocessing.parent_process(), os.getppid()
-    assert parent
-    # Any other fork of the parent keeps it looking alive, and a fork server hides its end.
-    while parent.is_alive() and os.getppid() == first_parent:
-        parent.join(1)
-    os._exit(0)
+
+    def watch() -> None:
+        # Any other fork of the parent keeps it looking alive, and a fork server hides its end.
+        while parent and parent.is_alive() and os.getppid() == first_parent:
+            parent.join(1)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
-def _outlive_stop_signals() -> None:
-    """Delays a stop signal to a worker, so that training has time to finish a step and save."""
+def prepare_worker(_: int) -> None:
+    """Lets a decoding worker outlive a stop signal, so that training can finish a step and save."""
+    end_with_parent()  # torch's own watch never exits while a result waits in the worker's pipe
     for name in ("SIGINT", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     timer = threading.Timer(30, os._exit, [0])
     timer.daemon = True
 
-    def leave_later(*_: object) -> None:
+    def exit_later(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         timer.start()
 
-    signal.signal(signal.SIGTERM, leave_later)
+    signal.signal(signal.SIGTERM, exit_later)

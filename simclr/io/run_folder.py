@@ -188,6 +188,12 @@ class RunFolder:
             ) from error
 
 
+def read_metrics(run: RunFolder) -> list[dict[str, float]]:
+    """The rows of metrics.jsonl. A live or killed run may end in part of one, which is skipped."""
+    text = run.metrics.read_text() if run.metrics.is_file() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
 def _commit() -> str | None:
     checkout = Path(__file__).parents[2]
     if not (checkout / ".git").exists():

@@ -30,7 +30,7 @@ from simclr.config.schema import TrainingSettings
 from simclr.engine import devices
 from simclr.engine.distributed import World
 from simclr.engine.gradient_cache import GradientCache
-from simclr.engine.precision import NativePrecision
+from simclr.engine.precision import Precision
 from simclr.engine.step import _convert_to_sync_batch_norm
 from simclr.engine.training import Training
 from simclr.io.errors import StoppedError, UserError
@@ -123,7 +123,7 @@ def test_the_second_pass_repeats_dropout_and_updates_batch_norm_once():
 
     optimizer = torch.optim.SGD(model.parameters())
     training = Training(TrainingSettings(compile=False), model, optimizer, None, None, dict, {})
-    cache = GradientCache(training, NativePrecision(optimizer, CPU, "fp32"), World(CPU))
+    cache = GradientCache(training, Precision(optimizer, CPU, "fp32"), World(CPU))
     cache.backpropagate(pieces, forward, loss_of)
     loss_of(torch.cat([forward(piece, twin) for piece in pieces])).backward()
     torch.testing.assert_close(*([w.grad for w in each.parameters()] for each in (model, twin)))

@@ -100,7 +100,7 @@ def test_an_overflow_in_fp16_is_skipped_without_a_read(name, monkeypatch):
     optimizer = build_optimizer(
         [(model, 0.1)], ResolvedTraining(**SETTLED | {"optimizer": name, "precision": "fp16"})
     )
-    scaling = precision.NativePrecision(optimizer, torch.device("cpu"), "fp16")
+    scaling = precision.Precision(optimizer, torch.device("cpu"), "fp16")
     monkeypatch.setattr(torch.amp.GradScaler, "_maybe_opt_step", None)  # which reads
     for factor in (float("inf"), 1, float("nan"), 1):
         before = [weight.clone() for weight in model.parameters()]
@@ -132,7 +132,7 @@ def test_the_comparison_with_a_cpu_notices_a_run_that_never_steps(shapes, monkey
     settings = TINY | {"max_steps": 2, "monitor.enabled": False}
     start, end = (simclr.pretrain(settings, data=shapes, learning_rate=x) for x in (1e-30, 0.01))
     assert_similar_change(start, end, end, 0.5)
-    monkeypatch.setattr(precision.NativePrecision, "step", lambda _: None)
+    monkeypatch.setattr(precision.Precision, "step", lambda _: None)
     with pytest.raises(AssertionError):
         assert_similar_change(start, simclr.pretrain(settings, data=shapes), end, 0.5)
 

@@ -161,7 +161,11 @@ def test_the_wheel_runs_in_an_empty_folder():
     finish(start("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source"))
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
         wheel.extractall("site")
-        shipped = {"simclr/py.typed", "feature_eval/py.typed", "feature_eval/reporting/style.css"}
+        shipped = {
+            "simclr/py.typed",
+            "feature_eval/py.typed",
+            "feature_eval/reporting/templates/style.css",
+        }
         assert shipped | {"simclr/ingest/bundled/LICENSE"} <= set(wheel.namelist())
     Path("empty").mkdir()
     # Without the site module, an editable install of the checkout cannot stand in for the wheel.
