@@ -1,14 +1,19 @@
-"""Teach a small, fast model what a classifier knows, on the unlabelled images."""
+"""Train a small, fast model to imitate a classifier, on the unlabelled images."""
 
 import argparse
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from feature_eval.core.call import Call, Location
 from simclr.io.command import DATA_HELP, RESUME_HELP, new_parser, run_command
+from simclr.io.errors import UserError
+
+if TYPE_CHECKING:
+    from simclr.engine.distributed import World
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +26,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", metavar="DIR", help="default: runs/student")
     parser.add_argument("--resume", action="store_true", help=RESUME_HELP)
     words = (*parser.prog.split(), *(sys.argv[1:] if argv is None else argv))
-    return run_command(parser, partial(_run, words=words), argv)
+
+    def run(given: argparse.Namespace) -> None:
+        started = time.monotonic()
+        call = Call.from_command_line(given).with_unlabeled(given.unlabeled)
+        _run(call, given.resume, started, words)
+
+    return run_command(parser, run, argv)
 
 
 def distill_classifier(
@@ -33,20 +44,105 @@ def distill_classifier(
     resume: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Teaches a small model what a classifier knows, and returns what results.json holds."""
-    started = time.monotonic()
-    from feature_eval.commands.distill import distill
+    """Trains a small student to match a classifier's outputs and features.
 
+    The student is calibrated, compared with its teacher on the test split, and saved as a
+    classifier that `load_classifier` opens.
+
+    Args:
+        ckpt: The teacher: the folder of a fit, a probe or a fine-tune.
+        data: Labelled images, as for `fit_classifier`. The default is the teacher's.
+        unlabeled: More images, without labels. The default is the teacher's.
+        out: The output folder. The default is a new one, `runs/student`.
+        resume: Continue the distillation in `out`.
+        **settings: The command's settings, such as `student` and `max_minutes`.
+
+    Returns:
+        The content of results.json: the student's scores, `megabytes` and `images_per_second`,
+        the same for its `teacher`, their `agreement` in percent, and the `speedup`.
+
+    Example:
+        >>> results = feature_eval.distill_classifier("runs/fit", max_minutes=5)
+        >>> print(results["top1"], results["teacher"]["top1"], results["speedup"])
+    """
+    started = time.monotonic()
     call = Call.from_python(ckpt, data, out, settings).with_unlabeled(unlabeled)
-    return distill(call, resume, started)
+    return _run(call, resume, started, ())
 
 
-def _run(given: argparse.Namespace, words: tuple[str, ...]) -> None:
-    started = time.monotonic()
-    from feature_eval.commands.distill import distill
+def _run(call: Call, resume: bool, started: float, words: tuple[str, ...]) -> dict[str, Any]:
+    """`started` is when the command began, and `words` is its command line, if there is one."""
+    from feature_eval.core.settings import DistillSettings
+    from simclr.engine.launch import launch
 
-    call = Call.from_command_line(given).with_unlabeled(given.unlabeled)
-    distill(call, given.resume, started, words)
+    settings = call.settings(DistillSettings)
+    if len(call.ckpts) != 1 or not isinstance(call.ckpts[0], str):
+        raise UserError("a student has one teacher. Give the folder of a fit, probe or fine-tune.")
+    if resume and not call.out:
+        raise UserError("--resume needs --out, the folder of the student to continue.")
+    return launch(partial(_train, call, resume, started, words), settings)
+
+
+def _train(
+    call: Call, resume: bool, started: float, words: tuple[str, ...], world: "World"
+) -> dict[str, Any]:
+    """The work of each process."""
+    from feature_eval.core.output import print_how_to_predict, print_results, save_result
+    from feature_eval.core.settings import DistillSettings
+    from feature_eval.reporting.pages import REPORT, comparison_table, write_student_page
+    from feature_eval.search.rounds import EarlierFit
+    from feature_eval.train.distill.judging import compared, finished_student
+    from feature_eval.train.distill.plan import Plan, open_distill_data
+    from feature_eval.train.training import finished_results
+    from simclr.engine.devices import choose_frozen_precision
+    from simclr.engine.planning import with_precision
+    from simclr.engine.resume import Request, locked_run_dir
+    from simclr.engine.run import Run
+    from simclr.io.console import say, table
+    from simclr.io.files import unused_path
+    from simclr.io.run_folder import MODEL, RUNS
+
+    given = call.settings(DistillSettings)
+    out = call.out or world.on_rank_zero(lambda: unused_path(RUNS / "student"))
+    if words and not call.out:
+        words = (*words, "--out", str(out))
+    request = Request(given, set(call.layer), out, out, resume, words)
+    with locked_run_dir(request, MODEL, world) as run_dir:
+        # 1. Open the teacher and its images.
+        if run_dir.saved:
+            call = call.with_sources_of(run_dir.settings.dataset)
+        settings, fit = with_precision(run_dir.settings, world), EarlierFit.among(call.ckpts)
+        precision = choose_frozen_precision(settings.teacher_precision, world.device)
+        world = replace(world, frozen_precision=precision)
+        opened = open_distill_data(call, settings, fit.recorded_splits if fit else None, world)
+        run_dir.check_inputs(opened.fingerprints)
+        if run_dir.is_finished:
+            return finished_results(out)
+
+        # 2. Choose the student's initial weights, and compute the teacher's targets.
+        plan = Plan(
+            opened, settings, run_dir.folder.path, None if run_dir.saved else started, world
+        )
+        say(plan.describe(given, world))
+
+        # 3. Train and calibrate the student, and compare it with its teacher.
+        with Run(plan.training, run_dir, world) as run:
+            run.train()
+            student, features = finished_student(plan, world)
+
+            def report() -> dict[str, Any]:
+                ours, theirs = compared(plan, features, student.head)
+                write_student_page(out, ours, theirs, plan.data, plan.inputs.images, student)
+                print_results("Student", [(ours.details["name"], ours)])
+                say(table(comparison_table(ours, theirs)))
+                agreement, seconds = ours.details["agreement"], time.monotonic() - started
+                say(f"They agree on {agreement:.1f}% of them. Report: {out / REPORT}")
+                return save_result(out, ours.with_details(seconds=round(seconds, 1)))
+
+            results = world.on_rank_zero(report)
+            run.save_final(out / MODEL, student.beside_weights())
+    print_how_to_predict(out)
+    return results
 
 
 if __name__ == "__main__":

@@ -1,33 +1,55 @@
-"""The candidate encoders of a fit, cheapest first, and when each is worth its share of the time."""
+"""The candidate encoders of a fit, cheapest first, with the rules for when each is tried."""
 
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from feature_eval.core.settings import FitSettings
 from feature_eval.search import frozen
 from feature_eval.search.encoder import FitEncoder
-from feature_eval.search.pretraining import adapt_public, pretrain_own
 from feature_eval.search.search import Search
 from feature_eval.search.tuning import tune
+from feature_eval.train.pretraining import pretrain_for
 from simclr.io.errors import TrainingError, UserError
+from simclr.io.run_folder import RunFolder
 
-_SHORTEST, _LEAST_SPARE = 2.0, 60  # seconds
-_ENOUGH_IMAGES = 500  # to pretrain on, beside a public encoder
-_AMPLE_IMAGES = 10_000  # that the free time could embed at the public encoder's own size
+_MIN_SECONDS, _MIN_SPARE_SECONDS = (
+    2.0,
+    60,
+)  # for any candidate, and for pretraining in leftover time
+# Pretraining competes with a public encoder only if there are this many images, and if the free
+# time would be enough for that encoder to embed `_AMPLE_IMAGES`.
+_ENOUGH_IMAGES, _AMPLE_IMAGES = 500, 10_000
 
 
 class Candidate(NamedTuple):
-    """A way to make an encoder from the training data in so many seconds, in a folder of its own.
+    """A way to make an encoder. `make` gets the search, its seconds and a folder of its own."""
 
-    One that reads labels brings stand-ins that did not, on which it is judged.
-    """
-
-    name: str
+    name: str  # also the key of its encoder
     make: Callable[[Search, float, Path], FitEncoder | None]
-    share: float  # the most of the free time
+    fraction: float  # of the free time that it may use
     is_promising: Callable[[Search], bool] = lambda _: True
+
+
+def _pretrain(search: Search, seconds: float, folder: Path, *recipe: Any) -> FitEncoder:
+    """Pretrains with SimCLR, by default from scratch with `--config fast`."""
+    job, configs = search.job, list(recipe or ["fast"])
+    weights = pretrain_for(job.inputs, job.settings, configs, job.views, seconds, folder, job.world)
+    return FitEncoder(folder.name, weights, job)
+
+
+def _adapt(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
+    """Continues the first given encoder with `--config adapt`, if it can be trained."""
+    if not (start := search.start):
+        return None
+    try:
+        return _pretrain(search, seconds, folder, "adapt", {"fine_tune_from": start.key})
+    except UserError as error:
+        if RunFolder(folder).checkpoints.newest():
+            raise
+        search.job.warn(f"{start.name} is not adapted: {error}")
+        return None
 
 
 def _has_public_start(search: Search) -> bool:
@@ -35,7 +57,7 @@ def _has_public_start(search: Search) -> bool:
 
 
 def _seconds_to_pretrain(search: Search) -> float:
-    """The free time, less enough to embed the labels with two more encoders."""
+    """The free time, minus the time to embed the labelled images with two more encoders."""
     return search.seconds_free() - 2 * search.labels * search.trials[0].encoder.cost
 
 
@@ -45,7 +67,7 @@ def _is_ample(search: Search) -> bool:
 
 def _gains_from_size(search: Search) -> bool:
     is_start_kept = bool(search.ensemble and search.start in search.ensemble.encoders)
-    return is_start_kept or search.best.encoder.name != "resized"
+    return is_start_kept or search.best.encoder.key != "resized"
 
 
 def _has_enough_images(search: Search) -> bool:
@@ -53,14 +75,18 @@ def _has_enough_images(search: Search) -> bool:
 
 
 def _suits_pretraining(search: Search) -> bool:
-    """Beside a public encoder it takes long to pay, and only on images that are foreign to that."""
+    """Whether pretraining may beat the given encoder.
+
+    That takes a long time, and images unlike those that a public encoder knows. A lead for the
+    multi-layer readout is a sign of such images.
+    """
     if not _has_public_start(search):
         return True
     return _has_enough_images(search) and bool(search.best.readout) and _is_ample(search)
 
 
 def _has_spare_time(search: Search) -> bool:
-    return _has_enough_images(search) and _seconds_to_pretrain(search) > _LEAST_SPARE
+    return _has_enough_images(search) and _seconds_to_pretrain(search) > _MIN_SPARE_SECONDS
 
 
 CANDIDATES = (
@@ -68,14 +94,14 @@ CANDIDATES = (
     Candidate("siglip", frozen.siglip, 0.55),
     Candidate("whole", frozen.whole, 0.25, _gains_from_size),
     Candidate("larger", frozen.larger, 0.35, _gains_from_size),
-    Candidate("own", pretrain_own, 0.2, _suits_pretraining),
-    Candidate("adapted", adapt_public, 0.5, _suits_pretraining),
+    Candidate("own", _pretrain, 0.2, _suits_pretraining),
+    Candidate("adapted", _adapt, 0.5, _suits_pretraining),
     Candidate("tuned", tune, 1.0),
 )
-# Those that can use any time that the others, and spreading, have left.
+# These use any time that the other candidates and label propagation have left.
 _LAST_CANDIDATES = (
-    Candidate("adapted", adapt_public, 0.55, _has_spare_time),
-    Candidate("own", pretrain_own, 0.7, _has_spare_time),
+    Candidate("adapted", _adapt, 0.55, _has_spare_time),
+    Candidate("own", _pretrain, 0.7, _has_spare_time),
 )
 
 
@@ -86,48 +112,48 @@ def check_names(settings: FitSettings) -> None:
 
 
 def try_candidates(search: Search) -> None:
-    """Tries each in turn, and spreads the labels: early for a first look, and last in earnest."""
+    """Tries each candidate. Label propagation is tested after the first, and applied at the end."""
     for candidate in CANDIDATES:
         _try(candidate, search, "seconds")
         if candidate is CANDIDATES[0]:
-            search.try_spreading()
-    search.spread("spread")
+            search.test_propagation()
+    search.propagate("spread")
     for candidate in _LAST_CANDIDATES:
         _try(candidate, search, "spare seconds")
-    search.spread("last spread")
+    search.propagate("last spread")
 
 
 def _try(candidate: Candidate, search: Search, stage: str) -> None:
-    """Makes and judges it, if it is promising or asked for, and the time allows."""
+    """Makes and evaluates a candidate, if it is promising or requested and the time allows."""
     job, name, folder = search.job, candidate.name, search.job.out / candidate.name
     seconds = job.journal.get_or_record(f"{stage} for {name}", lambda: _allotted(candidate, search))
-    if seconds < _SHORTEST:
+    if seconds < _MIN_SECONDS:
         return
     began, is_resumed = time.monotonic(), folder.exists()
     try:
         if encoder := candidate.make(search, seconds, folder):
-            search.add(search.judge(encoder))
+            search.add(search.evaluate(encoder))
             name = encoder.key
     except TrainingError as error:
         if not search.trials:
             raise
         job.warn(f"the {name} encoder is left out, since {error}")
-    job.journal.finish_stage(name, seconds * is_resumed, time.monotonic() - began)
+    job.journal.finish_stage(name, seconds if is_resumed else 0, time.monotonic() - began)
 
 
 def _allotted(candidate: Candidate, search: Search) -> float:
     job = search.job
-    if job.journal.seconds_of(candidate.name):  # it has had its turn
+    if job.journal.seconds_of(candidate.name):  # it has already been tried
         return 0.0
-    if not search.trials:  # nothing else could be the classifier
-        return max(_SHORTEST, 0.7 * search.seconds_free()) * (candidate.name == "own")
+    if not search.trials:  # without a given encoder, only pretraining can provide one
+        return max(_MIN_SECONDS, 0.7 * search.seconds_free()) if candidate.name == "own" else 0.0
     named = job.settings.candidates
-    if job.reuses_only or not (
-        candidate.is_promising(search) if named == "auto" else candidate.name in named
-    ):
+    if job.reuses_only:
+        return 0.0
+    if not (candidate.is_promising(search) if named == "auto" else candidate.name in named):
         return 0.0
     added_cost = min(each.cost for each in search.encoders)
-    free = search.seconds_free(added_cost) - search.seconds_to_spread()
-    # Without a public encoder, nothing follows pretraining that could use the time.
+    free = search.seconds_free(added_cost) - search.seconds_to_propagate()
+    # Without a public encoder, no later candidate could use the time.
     is_last = candidate.name == "adapted" and not _has_public_start(search)
-    return round(free * (1 if is_last else candidate.share), 1)
+    return round(free * (1 if is_last else candidate.fraction), 1)

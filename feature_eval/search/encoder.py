@@ -1,6 +1,7 @@
-"""FitEncoder: one of the encoders that a fit compares, with its features and their cost."""
+"""FitEncoder: one of the encoders that a fit compares, with its features and its speed."""
 
 import copy
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,49 +12,53 @@ import torch
 
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import EncoderFeatures, FixedFeatures
-from feature_eval.search.job import FitJob, absolute
+from feature_eval.search.job import FitJob
 from simclr.models.architecture import DEPTHS, SMALL, Architecture
 from simclr.models.backbones import build_backbone
 from simclr.models.weights import JoinedWeights, Weights
 
-_FEWEST_TIMED = 64  # images, for a call's overhead not to count
-_SMALLEST_PIECE = 16
-_SHARE_A_PIECE = 0.7  # of the images that the time seems to allow, before it is looked at again
+_MIN_TIMED = 64  # a timing of fewer images would mostly measure overhead
+_MIN_CHUNK = 16
+_CHUNK_FRACTION = 0.7  # of the images that seem to fit in the time. The clock is then read again
 
 
 class FitEncoder:
-    """A given or a made encoder, read at four depths. Its features have the length 1.
+    """An encoder that the fit was given or has made. Its features are L2-normalised.
 
-    One that was trained on labels has `stand_ins`, each of which was trained without some of them.
+    Attributes:
+        key: Its identity, in the journal too: an absolute path, a hub name or a candidate's name.
+        name: What is shown to the user.
+        fold_models: If it was trained on labels, copies that were each trained without some of
+            those. They are evaluated in its place.
+        max_labels: How many labelled images there is time to embed with it, if not all.
     """
 
     def __init__(
         self,
-        name: str,
+        key: str,
         weights: Weights,
         job: FitJob,
-        stand_ins: Sequence["FitEncoder"] = (),
-        most_labels: int | None = None,
+        fold_models: Sequence["FitEncoder"] = (),
+        max_labels: int | None = None,
+        name: str | None = None,
     ) -> None:
-        self.name, self.weights, self.stand_ins = name, weights, stand_ins
-        # For the journal, since a resume may name a given encoder by another path.
-        self.key = absolute(name) if name in [x.name for x in job.inputs.encoders] else name
+        self.key, self.name, self.weights = key, name or key, weights
+        self.fold_models, self.max_labels = fold_models, max_labels
         is_small, world = weights.architecture.base_model == SMALL, job.world
-        if is_small:  # cheap enough to stay exact
+        if is_small:  # it is fast enough in full precision
             world = replace(world, frozen_precision="fp32")
         is_joined = isinstance(weights, JoinedWeights)
-        self._has_depths = not (is_small or is_joined)
-        read = weights.with_readout(DEPTHS) if self._has_depths else weights
+        self._is_multi_layer = not (is_small or is_joined)
+        read = weights.with_readout(DEPTHS) if self._is_multi_layer else weights
         self.saved = read if is_joined else replace(read, origin=self.key)
         self.features = EncoderFeatures(
             Weights.joined([read]), job.inputs.images, world, job.inputs.source.settings
         )
-        self.most_labels = most_labels  # that there is time to embed with it
-        self._seen_cost = 0.0
+        self._measured_cost = 0.0
 
-    def judged_with(self, stand_ins: Sequence["FitEncoder"]) -> "FitEncoder":
+    def with_fold_models(self, fold_models: Sequence["FitEncoder"]) -> "FitEncoder":
         twin = copy.copy(self)
-        twin.stand_ins = stand_ins
+        twin.fold_models = fold_models
         return twin
 
     @property
@@ -62,11 +67,11 @@ class FitEncoder:
 
     @property
     def readouts(self) -> dict[str, int]:
-        """How many of the leading features each readout takes."""
-        if not self._has_depths:
+        """The number of leading features in each readout. The usual one has an empty name."""
+        if not self._is_multi_layer:
             return {"": self.width}
         last = replace(self.weights.architecture, readout="last")
-        return {"": _width_of(last), "four depths": self.width}
+        return {"": _width_of(last), "multi-layer": self.width}
 
     @property
     def side(self) -> int:
@@ -74,21 +79,25 @@ class FitEncoder:
 
     @property
     def cost(self) -> float:
-        """The seconds that an image takes if it is not in the cache, with its decoding."""
-        return max(self._seen_cost or self._timed_cost, 1e-6)
+        """The seconds needed to decode and embed an image that is not cached."""
+        return max(self._measured_cost or self._timed_cost, 1e-6)
 
     @cached_property
     def _timed_cost(self) -> float:
         return self.features.seconds_an_image()
 
+    def affordable_side(self, seconds: float, images: float) -> float:
+        """The input size at which this many images would take this long to embed."""
+        return self.side * math.sqrt(seconds / (images * self.cost))
+
     def embed(self, rows: np.ndarray) -> None:
         if not (count := self.features.count_missing(rows)):
             return
-        usual, began = count * self._timed_cost, time.monotonic()
+        expected, began = count * self._timed_cost, time.monotonic()
         self.features.prefetch(rows)
         seconds = time.monotonic() - began
-        if count >= _FEWEST_TIMED and seconds > usual / 2:  # else it was cached
-            self._seen_cost = seconds / count
+        if count >= _MIN_TIMED and seconds > expected / 2:  # otherwise they were cached
+            self._measured_cost = seconds / count
 
     def features_of(self, rows: np.ndarray, width: int) -> FixedFeatures:
         self.embed(rows)
@@ -96,8 +105,8 @@ class FitEncoder:
         return FixedFeatures([(rows, values[places, :width])], (width,))
 
     def exposure(self, data: EvalData) -> np.ndarray:
-        """[1 + stand-ins, rows]: 2 where each was trained on an image's label, 1 on a copy's."""
-        return np.stack([data.exposure(each.weights.history) for each in (self, *self.stand_ins)])
+        """`EvalData.exposure` of the encoder and of each fold model, as [models, rows]."""
+        return np.stack([data.exposure(each.weights.history) for each in (self, *self.fold_models)])
 
 
 @cache
@@ -116,14 +125,16 @@ def joined_features(encoders: Sequence[FitEncoder], rows: np.ndarray) -> FixedFe
     return FixedFeatures.joining([encoder.features for encoder in encoders], rows)
 
 
-def embed_for(seconds: float, encoders: Sequence[FitEncoder], rows: np.ndarray, fewest: int) -> int:
-    """Embeds as many of the first rows as that time allows, and gives their number."""
+def embed_for(
+    seconds: float, encoders: Sequence[FitEncoder], rows: np.ndarray, minimum: int
+) -> int:
+    """Embeds rows in order for this long, but at least `minimum`. Returns how many it embedded."""
     end, done = time.monotonic() + seconds, 0
     while done < len(rows):
-        affordable = int(_SHARE_A_PIECE * (end - time.monotonic()) / cost_of(encoders))
-        if done >= fewest and affordable < min(_SMALLEST_PIECE, len(rows) - done):
+        affordable = int(_CHUNK_FRACTION * (end - time.monotonic()) / cost_of(encoders))
+        if done >= minimum and affordable < min(_MIN_CHUNK, len(rows) - done):
             break
-        done = min(len(rows), max(fewest, done + affordable))
+        done = min(len(rows), max(minimum, done + affordable))
         for encoder in encoders:
             encoder.embed(np.sort(rows[:done]))
     return done

@@ -1,4 +1,4 @@
-"""Ensemble: the weighted mean of the best trials' heads, which is one linear head."""
+"""Ensemble: the weighted mean of the best trials' heads, which is itself a linear head."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,15 +18,15 @@ from feature_eval.search.encoder import FitEncoder
 from feature_eval.search.job import FitJob
 from feature_eval.search.trial import Trial
 
-_LEAST_WEIGHT = 0.2  # beside the best's. A smaller one is not worth a further encoder's time
-_FLOOR = 0.5  # of the loss of guessing
-_ENOUGH_TO_DROP_THE_FIRST = 100  # images or groups. With fewer, that more often does harm
-_ADDITIONS, _ADDED_WEIGHT = 3, 0.5
+_MIN_WEIGHT = 0.2  # relative to the best trial. Less is not worth running another encoder
+_FLOOR = 0.5  # this fraction of a constant prediction's loss is added to each trial's loss
+_MIN_UNITS_TO_DROP_BASELINE = 100  # with fewer held-out images or groups, it is never pruned
+_ADDITIONS, _ADDED_WEIGHT = 3, 0.5  # the steps of greedy ensemble selection
 
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Trials with weights that sum to 1, the weightiest first."""
+    """Trials with weights that sum to 1, in order of decreasing weight."""
 
     weights: dict[Trial, float]
     calibration: Calibration
@@ -35,11 +35,12 @@ class Ensemble:
 
     @classmethod
     def of(cls, trials: Sequence[Trial], data: EvalData, folds: Folds) -> Self:
-        """Takes those that cannot be told from the best, then any that clearly mend its errors."""
+        """Averages the trials that tie with the best, then adds any that clearly lower the loss."""
         units = len(np.unique(data.independent_units(folds.held_out)))
         targets = data.targets[folds.held_out]
-        # A loss near zero is as uncertain as any: it lacks the few errors that would make it up.
-        floor = _FLOOR * _loss_of_guessing(data, targets)
+        # Without a floor, a few lucky predictions would make one loss many times smaller.
+        constant = data.task.guess(torch.from_numpy(targets)).expand(len(targets), -1)
+        floor = _FLOOR * data.task.selection_metrics(constant, targets)["loss"]
         shares = weights_for([trial.loss + floor for trial in trials], units)
         kept = {trial: share for trial, share in zip(trials, shares, strict=True) if share}
         best = cls._mixing(kept, data, targets)
@@ -50,18 +51,11 @@ class Ensemble:
             if not other.loss < best.loss * (1 - 2 / units):
                 break
             best = other
-        spared = trials[0].encoder if units < _ENOUGH_TO_DROP_THE_FIRST else None
-        doubted = [encoder for encoder in best.encoders[:0:-1] if encoder is not spared]
-        return best._without_needless(doubted, data, targets)
-
-    def _without_needless(
-        self, encoders: list[FitEncoder], data: EvalData, targets: np.ndarray
-    ) -> Self:
-        """Drops each of these encoders that the others do as well without."""
-        best = self
-        for encoder in encoders:
+        baseline = trials[0].encoder if units < _MIN_UNITS_TO_DROP_BASELINE else None
+        # Prune each encoder without which the loss is no higher, from the smallest weight upwards.
+        for encoder in [each for each in best.encoders[:0:-1] if each is not baseline]:
             others = {x: weight for x, weight in best.weights.items() if x.encoder is not encoder}
-            best = min(self._mixing(others, data, targets), best, key=lambda each: each.loss)
+            best = min(cls._mixing(others, data, targets), best, key=lambda each: each.loss)
         return best
 
     @classmethod
@@ -79,7 +73,7 @@ class Ensemble:
         return list(dict.fromkeys(trial.encoder for trial in self.weights))
 
     def head_with(self, more: np.ndarray, job: FitJob) -> Head:
-        """One head on the encoders' features side by side, also fitted on `more` labelled rows."""
+        """One head on the concatenated features, refitted with `more` labelled rows."""
         widths = [encoder.width for encoder in self.encoders]
         starts = dict(zip(self.encoders, accumulate(widths, initial=0), strict=False))
         heads = [trial.head_with(more, job) for trial in self.weights]
@@ -93,14 +87,9 @@ class Ensemble:
         return joined.calibrated(self.calibration)
 
 
-def _loss_of_guessing(data: EvalData, targets: np.ndarray) -> float:
-    guess = data.task.guess(torch.from_numpy(targets))
-    return data.task.selection_metrics(guess.expand(len(targets), -1), targets)["loss"]
-
-
 def weights_for(losses: Sequence[float], units: int) -> list[float]:
-    """Shares that sum to 1. The noise of a loss falls with the root of the images or groups."""
+    """Weights that sum to 1. With more held-out images or groups, the best loss gets more."""
     positive = np.nan_to_num(losses, nan=np.inf) + np.finfo(float).tiny
     weights = (positive.min() / positive) ** np.sqrt(units)
-    weights[weights < _LEAST_WEIGHT] = 0
+    weights[weights < _MIN_WEIGHT] = 0
     return list((weights / weights.sum()).tolist())

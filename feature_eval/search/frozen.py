@@ -1,6 +1,5 @@
 """The candidates that train nothing: the given encoder at other sizes, and other public ones."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,24 +11,25 @@ from simclr.io.errors import UserError
 from simclr.models.adaptation import is_resizable, squashed
 from simclr.training.inputs import EncoderSource
 
-SMALL_SHARE = 0.5  # of an encoder's own side
-_ENLARGEMENT, _LARGE_SHARE = 2, 1.5
-_FEWEST_SCORED = 200  # test images that an encoder must be affordable for, beside the labels
-# Each with its cost, over that of the usual one. It is known before the download.
+SMALL_SCALE, _LARGE_SCALE = 0.5, 1.5  # input sizes, relative to the encoder's own
+MAX_UPSCALING = 2  # of a typical image
+_MIN_TESTED = 200  # an encoder must have time for this many test images, and for the labels
+# Each name has its time per image relative to DINOv2-small, so that nothing is downloaded in vain.
 _SIGLIP, _LARGER = ("hf:google/siglip-base-patch16-224", 3.0), ("hf:facebook/dinov2-base", 3.8)
 
 
 def resized(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
-    """The whole image at half the size, or larger where it has labels that the start had not."""
+    """The whole image at half size, or larger if the baseline had no time for all the labels."""
     if not ((start := search.start) and is_resizable(start.weights)):
         return None
 
     def choose() -> float:
-        affordable = start.side * math.sqrt(seconds / (search.labels * start.cost))
+        affordable = start.affordable_side(seconds, search.labels)
+        small = SMALL_SCALE * start.side
         if len(search.trials[0].data.train) == len(search.data.train):
-            return SMALL_SHARE * start.side * (affordable >= SMALL_SHARE * start.side)
-        largest = min(affordable, _ENLARGEMENT * search.job.image_side, start.side)
-        return max(largest, SMALL_SHARE * start.side)
+            return small if affordable >= small else 0.0
+        largest = min(affordable, MAX_UPSCALING * search.job.image_side, start.side)
+        return max(largest, small)
 
     return _at_side(search, folder.name, search.job.journal.get_or_record("resized to", choose))
 
@@ -41,17 +41,17 @@ def whole(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
     own = start.weights.preprocessing
 
     def choose() -> float:
-        affordable = start.side * math.sqrt(seconds / _seconds_for(search, start.cost))
-        if min(affordable, search.job.image_side) >= _LARGE_SHARE * start.side:
-            return _LARGE_SHARE * start.side
-        is_other = own.center_crop < 1 or own.crop_mode != "squash"
-        return start.side * (is_other and affordable >= start.side)
+        affordable = start.affordable_side(seconds, search.labels + _MIN_TESTED)
+        if min(affordable, search.job.image_side) >= _LARGE_SCALE * start.side:
+            return _LARGE_SCALE * start.side
+        is_cropped = own.center_crop < 1 or own.crop_mode != "squash"
+        return start.side if is_cropped and affordable >= start.side else 0
 
     return _at_side(search, folder.name, search.job.journal.get_or_record("whole at", choose))
 
 
 def siglip(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
-    """SigLIP, which learnt from captions, and so errs elsewhere than DINOv2."""
+    """SigLIP, which was trained on captions, and so makes other errors than DINOv2."""
     return _other_public(search, seconds, *_SIGLIP)
 
 
@@ -65,24 +65,19 @@ def _at_side(search: Search, name: str, side: float) -> FitEncoder | None:
     return FitEncoder(name, squashed(search.start.weights, side), search.job) if side else None
 
 
-def _seconds_for(search: Search, cost: float) -> float:
-    return (search.labels + _FEWEST_SCORED) * cost
-
-
 def _other_public(search: Search, seconds: float, name: str, factor: float) -> FitEncoder | None:
     job, start = search.job, search.start
-    if not (start and start.name == USUAL_PUBLIC):
+    if not (start and start.key == USUAL_PUBLIC):
         return None
-    needed = _seconds_for(search, factor * start.cost)
+    needed = (search.labels + _MIN_TESTED) * factor * start.cost
     if not job.journal.get_or_record(f"affords {name}", lambda: needed <= seconds):
         notice(f"there is no time to try {name}. A larger max_minutes would allow it")
         return None
+    dataset = job.inputs.source.settings.updated(input_shape="auto")
     try:
-        weights = EncoderSource.open(
-            name, job.inputs.source.settings.updated(input_shape="auto")
-        ).weights
+        weights = EncoderSource.open(name, dataset).weights
     except UserError as error:
         notice(f"{name} is left out: {error}")
         return None
-    reading = weights.preprocessing.reading_as(start.weights.preprocessing)
-    return FitEncoder(name, replace(weights, preprocessing=reading), job)
+    scaled = weights.preprocessing.reading_as(start.weights.preprocessing)
+    return FitEncoder(name, replace(weights, preprocessing=scaled), job)

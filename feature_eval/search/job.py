@@ -1,4 +1,4 @@
-"""FitJob: what every stage of a fit works with."""
+"""FitJob: the inputs and the time budget that all stages of a fit share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,16 +26,23 @@ class FitJob:
     world: World
     out: Path
     journal: Journal
-    earlier: EarlierFit | None = None  # the round before
+    earlier: EarlierFit | None = None  # the fit of the previous round of labelling
     notes: Notes = field(default_factory=Notes)  # the warnings that become the result's caveats
 
     def warn(self, text: str) -> None:
         warn(text)
         self.notes.warn(text)
 
+    def warn_if_sampled(self, used: int, available: int, split: str) -> None:
+        if used < available:
+            self.warn(
+                f"the time allows {used:,} of the {available:,} labelled {split} images. Raise "
+                "max_minutes to use more."
+            )
+
     @property
     def budget(self) -> float:
-        """All the seconds that the fit may take."""
+        """The time for the whole fit, in seconds."""
         return 60 * self.settings.max_minutes
 
     @property
@@ -44,11 +51,14 @@ class FitJob:
 
     @property
     def reuses_only(self) -> bool:
-        """Whether it is a next round that makes no encoder, and so finds most features cached."""
+        """Whether this is a next round that trains nothing, so that most features are cached."""
         return self.earlier is not None and self.settings.candidates == "auto"
 
     def count(self, name: str, embed: Callable[[], int], added: int = 0) -> int:
-        """How many images `embed` had time for. A next round takes as many, and those `added`."""
+        """Calls `embed`, and records under `name` how many images it had time for.
+
+        A next round uses the number that the earlier fit recorded, plus `added`.
+        """
         before = self.earlier.journal.get(name) if self.earlier and self.reuses_only else None
         return self.journal.get_or_record(name, embed if before is None else lambda: before + added)
 
@@ -60,11 +70,11 @@ class FitJob:
 
     @cached_property
     def views(self) -> str:
-        """The recipe whose views suit these images, or `photos`."""
-        guess = partial(views_for, self.inputs.images, self.settings.views)
-        return self.journal.get_or_record("views", guess)
+        """The setting `views`, with `auto` resolved."""
+        choose = partial(views_for, self.inputs.images, self.settings.views)
+        return self.journal.get_or_record("views", choose)
 
 
-def absolute(ckpt: str) -> str:
-    """A path as it holds from any folder. A hub's name stays as it is."""
+def encoder_key(ckpt: str) -> str:
+    """Identifies a given encoder from any working directory: its absolute path, or its hub name."""
     return str(Path(ckpt).resolve()) if Path(ckpt).exists() else ckpt

@@ -1,4 +1,4 @@
-"""Journal: what a fit has decided and spent so far, so that it can go on after a kill."""
+"""Journal: a fit's decisions and the time that it has spent, from which it can be resumed."""
 
 import json
 import time
@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 class Journal:
-    """A fit's clock and decisions, kept in fit.json."""
+    """A fit's clock and decisions, kept in fit.json.
+
+    The names of the decisions are stored, so they must never change.
+    """
 
     def __init__(self, folder: Path, started: float) -> None:
         """`started` is when this process began its work, by `time.monotonic`."""
@@ -33,14 +36,14 @@ class Journal:
 
     @property
     def spent(self) -> float:
-        """The seconds so far, with the stages that an earlier start finished."""
+        """The seconds spent so far, including the stages that were finished before a resume."""
         return time.monotonic() - self._started
 
     def get(self, name: str) -> Any:
         return self._content["decided"].get(name)
 
     def get_or_record(self, name: str, decide: Callable[[], T]) -> T:
-        """Makes a decision once. A resumed fit gets that of the first start."""
+        """Calls `decide` once and records its result, which a resumed fit gets again."""
         if name not in self._content["decided"]:
             self.record(name, decide())
         decision: T = self._content["decided"][name]
@@ -51,7 +54,7 @@ class Journal:
         write_json(self._path, self._content)
 
     def finish_stage(self, name: str, planned: float, took: float) -> None:
-        """Counts a stage's seconds. One that was resumed had used the rest of `planned` before."""
+        """Records a stage's time. A resumed stage counts at least the `planned` seconds."""
         if name not in self._content["seconds"]:
             self._started -= max(0.0, planned - took)
             self._content["seconds"][name] = max(planned, took)

@@ -1,11 +1,11 @@
-"""EarlierFit: what a next round of labelling takes over from the fit before it."""
+"""EarlierFit: what a next round of labelling reuses from the fit before it."""
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,18 +20,11 @@ from simclr.io.run_folder import RUNS, RunFolder
 from simclr.models.loading import read_weights
 from simclr.models.weights import Weights
 
-TEST_IMAGES, MEMBERS = "test images", "members"  # in a journal
+TEST_IMAGES, _MEMBERS = "test images", "members"  # names in the journal
 _NOT_INHERITED = (
     *("ckpt", "dataset.source", "dataset.more_sources", "dataset.infer", "device"),
     *("labels_per_class", "label_fraction", "candidates", "max_minutes"),
 )
-
-
-class Member(NamedTuple):
-    """An encoder of a classifier, with the stand-ins that can judge it."""
-
-    weights: Weights
-    stand_ins: list[Weights]
 
 
 @dataclass(frozen=True)
@@ -51,14 +44,14 @@ class EarlierFit:
         return None
 
     def inherited_by(self, call: Call) -> Call:
-        """The call, with this fit's unlabelled images and settings where it names no others."""
+        """Adds this fit's unlabelled images and settings to a call, unless it names others."""
         request = self.journal.get("request")
         taken = {key: value for key, value in request.items() if key not in _NOT_INHERITED}
         return replace(call, layer=from_python(taken) | call.layer)
 
     @property
     def recorded_splits(self) -> RecordedSplits:
-        """Its test split, by content where it noted that, since names change with the sources."""
+        """Its test split, by content if that was recorded, since names change with the sources."""
         digests, history = self.journal.get(TEST_IMAGES), self.weights.history
         if digests is None:
             return RecordedSplits(RunFolder(self.folder).recorded("test"), history)
@@ -70,17 +63,25 @@ class EarlierFit:
         digests = self.journal.get(TEST_IMAGES)
         return len(digests) if digests else json.loads(read_text(self.folder / RESULTS))["n_test"]
 
-    def members(self) -> list[Member]:
-        noted, whole, found = self.journal.get(MEMBERS) or {}, self.weights.history, []
+    def members(self) -> Iterator[tuple[Weights, list[Weights]]]:
+        """Each encoder of its classifier, with that encoder's fold models."""
+        recorded, whole = self.journal.get(_MEMBERS) or {}, self.weights.history
         for weights in self.weights.members():
-            facts = noted.get(weights.origin, {"saw_labels": True, "stand_ins": []})
+            facts = recorded.get(weights.origin, {"saw_labels": True, "stand_ins": []})
             history = whole if facts["saw_labels"] else History(pretrained_on=whole.pretrained_on)
             paths = [self.folder / path for path in facts["stand_ins"]]
-            stand_ins = [read_weights(path) for path in paths if path.exists()]
-            found.append(Member(replace(weights, history=history), stand_ins))
-        return found
+            yield replace(weights, history=history), [read_weights(x) for x in paths if x.exists()]
 
 
-def noted_for_next_round(member: Member, folder: Path) -> dict[str, Any]:
-    paths = [os.path.relpath(each.origin, folder) for each in member.stand_ins]
-    return {"saw_labels": bool(len(member.weights.history.fitted_on)), "stand_ins": paths}
+def record_members(
+    journal: Journal, folder: Path, encoders: Iterable[tuple[str, Weights, list[Weights]]]
+) -> None:
+    """Records what `EarlierFit.members` needs, given (key, weights, fold models) of each."""
+    facts = {
+        key: {
+            "saw_labels": bool(len(weights.history.fitted_on)),
+            "stand_ins": [os.path.relpath(each.origin, folder) for each in fold_models],
+        }
+        for key, weights, fold_models in encoders
+    }
+    journal.record(_MEMBERS, facts)

@@ -1,4 +1,4 @@
-"""Trial: a head on one readout of one encoder, and how it did on held-out labels."""
+"""Trial: a head on one readout of one encoder, and its score on held-out labels."""
 
 import time
 from dataclasses import dataclass, replace
@@ -19,14 +19,14 @@ from feature_eval.estimators.selection import Fitted, choose_estimator, select_a
 from feature_eval.search.encoder import FitEncoder
 from feature_eval.search.job import FitJob
 
-_FOR_CLASSES = LinearSettings(solver="lda")
-_SPREAD = LinearSettings(solver="lda", weight_decays=[1], unlabeled="spread")
+_FOR_CLASSIFICATION = LinearSettings(solver="lda")
+_WITH_PROPAGATION = LinearSettings(solver="lda", weight_decays=[1], unlabeled="spread")
 _FOR_OTHERS = LinearSettings(weight_decays=[10, 1, 0.1, 0.01, 1e-3, 1e-4])
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """A row of `candidates`. The labels are spread if its data has unlabelled images."""
+    """A row of the table of candidates. It uses label propagation if `data` has unlabelled rows."""
 
     encoder: FitEncoder
     readout: str
@@ -41,9 +41,9 @@ class Trial:
         cls, encoder: FitEncoder, readout: str, data: EvalData, folds: Folds, job: FitJob
     ) -> Self:
         features, estimator = _prepared(encoder, readout, data, job)
-        if encoder.stand_ins:
-            rows, judges = _rows(data), (encoder, *encoder.stand_ins)
-            theirs = [x.features_of(rows, *features.widths).locate(rows)[0] for x in judges]
+        if encoder.fold_models:  # each held-out row goes to a model that did not see its label
+            rows, models = _rows(data), (encoder, *encoder.fold_models)
+            theirs = [x.features_of(rows, *features.widths).locate(rows)[0] for x in models]
             chosen = encoder.exposure(data)[:, rows].argmin(axis=0)
             estimator = partial(CrossFitted, make=estimator, features=theirs, judges=chosen)
         began, task = time.monotonic(), data.task
@@ -57,15 +57,20 @@ class Trial:
 
     @property
     def name(self) -> str:
-        return ", ".join(filter(None, [self.encoder.name, self.readout, "spread" * self.is_spread]))
+        propagation = "label propagation" if self.is_propagated else ""
+        return ", ".join(filter(None, [self.encoder.name, self.readout, propagation]))
 
     @property
-    def is_spread(self) -> bool:
+    def key(self) -> tuple[str, str, bool]:
+        return self.encoder.key, self.readout, self.is_propagated
+
+    @property
+    def is_propagated(self) -> bool:
         return len(self.data.unlabeled) > 0
 
     @property
     def outputs(self) -> Tensor:
-        """Calibrated, on the held-out labels."""
+        """The calibrated outputs for the held-out labels."""
         assert self.fitted.held_out_outputs is not None
         return self.fitted.held_out_outputs
 
@@ -73,7 +78,7 @@ class Trial:
         return self.encoder.features_of(rows, self.encoder.readouts[self.readout])
 
     def head_with(self, more: np.ndarray, job: FitJob) -> Head:
-        """Its head, fitted on more labelled rows, with the settings and calibration that it has."""
+        """The head refitted with `more` labelled rows, keeping its settings and calibration."""
         if not len(more):
             return self.fitted.head
         data = replace(self.data, train=np.union1d(self.data.train, more))
@@ -93,6 +98,6 @@ def _prepared(
     encoder: FitEncoder, readout: str, data: EvalData, job: FitJob
 ) -> tuple[FixedFeatures, MakeEstimator]:
     features = encoder.features_of(_rows(data), encoder.readouts[readout])
-    plain = _FOR_CLASSES if isinstance(data.task, Classification) else _FOR_OTHERS
-    settings = _SPREAD if len(data.unlabeled) else plain
+    plain = _FOR_CLASSIFICATION if isinstance(data.task, Classification) else _FOR_OTHERS
+    settings = _WITH_PROPAGATION if len(data.unlabeled) else plain
     return features, choose_estimator(settings, features, data, job.world.device)

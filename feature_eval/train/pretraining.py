@@ -1,4 +1,4 @@
-"""SimCLR pretraining as a stage of another command, on its images and without its test split."""
+"""Runs SimCLR pretraining as a stage of another command, keeping that command's test split out."""
 
 import io
 from contextlib import redirect_stdout
@@ -15,7 +15,7 @@ from simclr.models.loading import read_weights
 from simclr.models.weights import Weights
 from simclr.training.loop import pretrain_without
 
-_OVERHEAD, _SHORTEST = 8.0, 2.0  # seconds to set a run up, and to train
+_SETUP_SECONDS, _MIN_TRAINING_SECONDS = 8.0, 2.0
 
 
 def pretrain_for(
@@ -27,39 +27,35 @@ def pretrain_for(
     folder: Path,
     world: World,
 ) -> Weights:
-    """Pretrains for about so many seconds, and resumes any run in the folder."""
+    """Pretrains for about `seconds`, or resumes the run that is in the folder."""
     run, images = RunFolder(folder), inputs.images
     if world.on_rank_zero(run.encoder.exists):
         return read_weights(folder)
     notice(f"pretraining for {seconds:.0f} seconds, in {folder}")
 
-    def minutes() -> float:
-        begun = run.checkpoints.newest()
-        return (
-            begun[1]["requested"]["max_minutes"]
-            if begun
-            else max(_SHORTEST, seconds - _OVERHEAD) / 60
-        )
+    def minutes() -> Any:
+        if checkpoint := run.checkpoints.newest():
+            return checkpoint[1]["requested"]["max_minutes"]
+        return max(_MIN_TRAINING_SECONDS, seconds - _SETUP_SECONDS) / 60
 
     settings = command.model_dump(include={"device", "precision", "seed"}) | {
         "max_minutes": world.on_rank_zero(minutes),
         "dataset": _dataset(inputs),
-        "monitor": {"enabled": False},  # its pictures and measures would take the time
+        "monitor": {"enabled": False},  # monitoring would take time from training
         "checkpoint_every_n_minutes": 1,
     }
     height, width, _ = images.preprocessing.input_shape
-    turned: list[Any] = (
-        [] if views == "photos" else [views, {"augment.quarter_turns": height == width}]
-    )
-    configs, made_test = [*recipe, *turned, settings], images.names(images.splits.made_test)
+    if views != "photos":
+        recipe = [*recipe, views, {"augment.quarter_turns": height == width}]
+    configs, made_test = [*recipe, settings], images.names(images.splits.made_test)
     with redirect_stdout(io.StringIO()):  # the run's own train.log keeps its plan
         pretrain_without(made_test, configs, inputs.source.python_data, folder, world)
     return read_weights(folder)
 
 
 def _dataset(inputs: Inputs) -> dict[str, Any]:
-    usual, given = DatasetSettings().model_dump(), inputs.source.settings.model_dump()
-    stated = {key: value for key, value in given.items() if value != usual[key]}
-    if inputs.images.manifest.is_multilabel:  # to pretraining, `a|b` is one class
+    defaults, given = DatasetSettings().model_dump(), inputs.source.settings.model_dump()
+    stated = {key: value for key, value in given.items() if value != defaults[key]}
+    if inputs.images.manifest.is_multilabel:  # pretraining reads the cell `a|b` as one class
         stated.pop("classes", None)
     return stated | {"valid_size": 0}

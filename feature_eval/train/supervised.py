@@ -1,21 +1,24 @@
-"""A backbone with a linear head, and Supervised, the Method that trains a network on labels."""
+"""The network and the Method for training on labels."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from feature_eval.core.head import Head
 from feature_eval.core.tasks.task import TargetScale, Task
+from simclr.data.history import History
 from simclr.engine.method import Batch, Measures, Method
 from simclr.io.errors import UserError
 from simclr.models.adapters import Adapters
 from simclr.models.architecture import SMALL
 from simclr.models.backbones import build_backbone
 from simclr.models.inspection import count_features
-from simclr.models.state_dict import State, state_of
+from simclr.models.state_dict import state_of
 from simclr.models.weights import Weights
 from simclr.randomness import seeded
 
@@ -23,60 +26,87 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class BackboneWithHead(nn.Module):
-    """A backbone and a linear layer, to be trained together."""
+    """A backbone and a linear head, which are trained together.
+
+    Args:
+        weights: The encoder to start from.
+        outputs: The number of outputs of the head.
+        seed: For the weights that are initialised at random.
+        from_scratch: Use only the architecture of `weights`.
+        rank: If above 0, freeze the backbone and train adapters of this rank.
+        cosine_scale: Use a cosine head, whose outputs are this multiple of the cosine similarity
+            between the centred features and its weights. `to_head` does not apply to it.
+    """
+
+    centre: Tensor  # the mean of the features, which only a cosine head has
 
     def __init__(
-        self, weights: Weights, outputs: int, from_scratch: bool, rank: int, seed: int
+        self,
+        weights: Weights,
+        outputs: int,
+        seed: int,
+        *,
+        from_scratch: bool = False,
+        rank: int = 0,
+        cosine_scale: float | None = None,
     ) -> None:
-        """With a `rank`, the backbone is frozen, and adapters are trained in its place."""
         super().__init__()
-        architecture = weights.architecture
+        self._start, self._cosine_scale, architecture = weights, cosine_scale, weights.architecture
         with seeded(seed):
             self.backbone, width = build_backbone(architecture) if from_scratch else weights.build()
-            self.head = nn.Linear(width, outputs)
-            example = weights.example_for(self.backbone)
+            head, example = nn.Linear(width, outputs), weights.example_for(self.backbone)
             self.adapters = Adapters(self.backbone, rank, example) if rank else None
+        self.head = head  # after the adapters, which is the order in stored optimizer states
         count_features(self.backbone, architecture, weights.preprocessing.input_shape)
-        # The small network's features vary little around a large mean, which slows a plain head.
-        is_centred = (architecture.base_model, architecture.norm) == (SMALL, "batch")
-        self.centring = nn.BatchNorm1d(width, affine=False) if is_centred else nn.Identity()
+        if cosine_scale:
+            self.register_buffer("centre", torch.zeros(width))
+        # The small network's features vary little around a large mean, which slows a linear head.
+        self.is_standardised = (architecture.base_model, architecture.norm) == (SMALL, "batch")
+        self.centring = (
+            nn.BatchNorm1d(width, affine=False) if self.is_standardised else nn.Identity()
+        )
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.centring(self.backbone(images)))
+        features = self.centring(self.backbone(images))
+        if not self._cosine_scale:
+            return self.head(features)
+        directions = self._cosine_scale * F.normalize(features.float() - self.centre)
+        return F.linear(directions, F.normalize(self.head.weight), self.head.bias)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.backbone.train(mode and self.adapters is None)
         return self
 
-    def backbone_state(self) -> State:
-        """With any adapters merged into it."""
-        if self.adapters is None:
-            return state_of(self.backbone)
-        return self.adapters.merged_into(self.backbone)
+    def omit_backbone_from_checkpoints(self) -> None:
+        """Unregisters a frozen backbone as a submodule. `to` no longer moves it either."""
+        vars(self)["backbone"] = self._modules.pop("backbone")
+
+    def to_weights(self, history: History) -> Weights:
+        """The trained encoder, with any adapters merged into it."""
+        adapters, backbone = self.adapters, self.backbone
+        state = state_of(backbone) if adapters is None else adapters.merged_into(backbone)
+        trained = replace(self._start, backbone=state, start=None, head={}, head_shape=None)
+        return replace(trained, kind=trained.kind.after_training(), history=history)
 
     def to_head(self, task: Task, scale: TargetScale) -> Head:
-        """The Head that gives the eval-mode outputs from the features, in the targets' units."""
+        """The linear head, with the standardisation of features and targets folded into it."""
         layer, (mean, deviation) = state_of(self.head), self._standardisation()
         weight = layer["weight"].cpu() / deviation
         return Head(task, weight * scale.unit, scale.undo(layer["bias"].cpu() - weight @ mean))
 
     @torch.no_grad()
     def load_head(self, head: Head, scale: TargetScale) -> None:
-        """The reverse of `to_head`."""
+        """The inverse of `to_head`."""
         mean, deviation = (each.double() for each in self._standardisation())
         weight, bias = head.weight.double(), head.bias.double()
         self.head.weight.copy_((weight * deviation / scale.unit).float())
         self.head.bias.copy_(((bias + weight @ mean - scale.shift) / scale.unit).float())
 
-    def centre_on(self, variance: Tensor, mean: Tensor) -> None:
+    def set_feature_statistics(self, variance: Tensor, mean: Tensor) -> None:
         self.centring.load_state_dict(
             self.centring.state_dict() | {"running_var": variance, "running_mean": mean}
         )
-
-    @property
-    def is_centred(self) -> bool:
-        return not isinstance(self.centring, nn.Identity)
 
     def _standardisation(self) -> tuple[Tensor, Tensor]:
         if isinstance(self.centring, nn.Identity):
@@ -87,7 +117,7 @@ class BackboneWithHead(nn.Module):
 
 
 class Supervised(Method):
-    """Training on labels, for the Step that pretraining uses too."""
+    """Trains a network on labels, with the loss of the task unless another is given."""
 
     def __init__(
         self, network: nn.Module, task: Task, scale: TargetScale, loss: Loss | None

@@ -23,7 +23,7 @@ from support import (
 
 from feature_eval import distill_classifier, fit_classifier, linear_probe, load_classifier
 from feature_eval.prediction import int8 as _int8
-from feature_eval.train.light_views import LightViews
+from feature_eval.train.feeds import LightFeed
 from simclr.io.errors import UserError
 
 pytestmark = pytest.mark.slow
@@ -47,12 +47,12 @@ def short(run, steps=4):
 
 
 def test_a_student_learns_without_the_test_images_and_stands_alone(teacher, run, monkeypatch):
-    loaded, load = [], LightViews.load
+    loaded, load = [], LightFeed.load
 
-    def noting(self, batches, device):
-        return load(self, (loaded.extend(self._images.names(x)) or x for x in batches), device)
+    def noting(self, batches):
+        return load(self, (loaded.extend(self._images.names(x)) or x for x in batches))
 
-    monkeypatch.setattr(LightViews, "load", noting)
+    monkeypatch.setattr(LightFeed, "load", noting)
     assert call(DISTILL, "--ckpt", teacher, *short(run, 60), "teacher_precision=fp32") == 0
     found, theirs = results("runs/student"), results(teacher)
     assert found["teacher"]["top1"] == theirs["top1"] and found["n_test"] == theirs["n_test"] == 15

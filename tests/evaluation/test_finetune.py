@@ -28,8 +28,8 @@ from feature_eval import fine_tune, linear_probe
 from feature_eval.core.settings import FinetuneSettings
 from feature_eval.core.tasks import TASKS
 from feature_eval.core.tasks.classification import Classification
+from feature_eval.train.feeds import ImageFeed
 from feature_eval.train.finetune import recipe
-from feature_eval.train.finetune.feeds import ImageFeed
 from simclr.io.errors import StoppedError, UserError
 from simclr.io.run_folder import RunFolder
 from simclr.models.loading import read_weights

@@ -44,7 +44,7 @@ def test_a_moved_folder_predicts_what_was_scored(fitted, shapes, run):
     found = results(fitted)
     names = [each["name"] for each in found["candidates"]]
     assert {str(run), "adapted", "own"} < set(names)
-    assert any(name.endswith(", spread") for name in names)
+    assert any(name.endswith(", label propagation") for name in names)
     assert sum(each["weight"] for each in found["candidates"]) == pytest.approx(1)
     assert (found["n_train"], found["n_test"], found["n_test_pretrained"]) == (15, 33, 0)
     assert all(list((fitted / name).glob("events.out.*")) for name in ("own", "adapted"))
@@ -87,7 +87,10 @@ def test_without_a_public_encoder_it_says_so_and_goes_on_after_a_stop(monkeypatc
     assert "seed is 1, but was 0" in refusal(capsys, FIT, *words, "seed=1")
     assert "have changed" in refusal(capsys, FIT, *words, "--data", write_classes("other", 6, 5))
     assert call(FIT, *words) == 0 and "resuming after step 2" in capsys.readouterr().err
-    assert {each["name"] for each in results("fit")["candidates"]} == {"own", "own, spread"}
+    assert {each["name"] for each in results("fit")["candidates"]} == {
+        "own",
+        "own, label propagation",
+    }
     assert "out of reach" in Path("fit/report.html").read_text()
     assert call(FIT, *words) == 0 and "nothing to do" in capsys.readouterr().out
 
@@ -98,7 +101,7 @@ def test_a_relative_ckpt_is_still_adapted_after_a_stop_with_the_cache_off(run, s
     shutil.copytree(run, "start")
     fit = partial(fit_classifier, shapes, patterns(range(99), seed=7), out="fit", resume=True)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("feature_eval.commands.fit.finish", lambda *_: exit())
+        patch.setattr("feature_eval.search.last_stage.finish", lambda *_: exit())
         fit(ckpt="start", dataset={"cache": False})
     counts, embed = [], Encoder.infer
     monkeypatch.setattr(EncoderFeatures, "seconds_an_image", lambda _: 0.001)

@@ -54,7 +54,8 @@ def clock(monkeypatch, own_cache):
 
     def costing(work, factor):
         def timed(*arguments):
-            now[0] += factor * 0.1 * arguments[-1][:, 0].numel() / 32**2
+            images = next(x for x in arguments if isinstance(x, torch.Tensor))
+            now[0] += factor * 0.1 * images[:, 0].numel() / 32**2
             return work(*arguments)
 
         return timed
@@ -67,14 +68,14 @@ def clock(monkeypatch, own_cache):
 
 @pytest.fixture
 def tuning_wins(monkeypatch):
-    """The stand-ins always earn a place, and the classifier keeps the tuned encoder."""
-    mixing = Search.with_also
+    """The fold models always enter the ensemble, and the classifier keeps the tuned encoder."""
+    mixing = Search.ensemble_with
 
     def favouring(self, trials):
-        tuned = [each for each in (*self.trials, *trials) if each.encoder.stand_ins]
+        tuned = [each for each in (*self.trials, *trials) if each.encoder.fold_models]
         return Ensemble.of(tuned, self.data, self.folds) if tuned else mixing(self, trials)
 
-    monkeypatch.setattr(Search, "with_also", favouring)
+    monkeypatch.setattr(Search, "ensemble_with", favouring)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,7 @@ def test_a_flawless_score_on_few_labels_does_not_drop_the_start():
 
 
 def test_noise_labels_give_chance_in_validation_and_in_test(public, clock, monkeypatch):
-    monkeypatch.setattr(tuning, "_MOST_EPOCHS", 60)
+    monkeypatch.setattr(tuning, "_MAX_EPOCHS", 60)
     generator = np.random.default_rng(0)
     blobs = generator.integers(0, 256, (420, 2, 2, 3), np.uint8)
     images, labels = blobs.repeat(16, axis=1).repeat(16, axis=2), np.arange(420) % 2
@@ -142,7 +143,7 @@ def test_noise_labels_give_chance_in_validation_and_in_test(public, clock, monke
         data, ckpt=public, out="fit", max_minutes=100, candidates="tuned", **EXACT
     )
     learnt = list(metrics("fit/tuned/stand-in-1", "train_top1").values())[-10:]
-    assert np.mean(learnt) > 68, "a stand-in that judged its own half would now flatter"
+    assert np.mean(learnt) > 68, "a fold model that judged its own half would now flatter"
     assert "tuned" in names_in(found) and all(x["validation"] < 64 for x in found["candidates"])
     assert abs(found["top1"] - 50) < 10 and "chance" in found["caveats"][0]
 
@@ -166,7 +167,7 @@ def test_it_goes_on_after_a_stop_in_each_stage(public, tuning_wins, monkeypatch,
 
     monkeypatch.setattr(tuning, "train_adapters", stopping)
     with monkeypatch.context() as patch, pytest.raises((StoppedError, SystemExit)):
-        patch.setattr("feature_eval.commands.fit.save_result", lambda *_: exit())
+        patch.setattr("feature_eval.core.output.save_result", lambda *_: exit())
         fit()
     finished = {path: path.stat().st_mtime_ns for path in Path("fit/tuned").glob("*/encoder.pt")}
     assert fit()["ckpt"] == "tuned" and all(
@@ -176,6 +177,31 @@ def test_it_goes_on_after_a_stop_in_each_stage(public, tuning_wins, monkeypatch,
     for folder in Path("fit/tuned").iterdir():
         steps = [json.loads(x)["step"] for x in (folder / "metrics.jsonl").read_text().splitlines()]
         assert steps == sorted(set(steps)) and steps[0] == 1
+
+
+def test_the_journal_and_an_adapter_checkpoint_keep_their_stored_names(public, tuning_wins):
+    more, settings = patterns(range(40), seed=9, side=32), EXACT | {"candidates": "resized,tuned"}
+    fit_classifier(split(30, 12), more, ckpt=public, out="fit", **settings)
+    stored = Path(__file__).parents[1] / "project/format-1/tuned-fit/fit.json"
+    ours, theirs = (json.loads(x.read_text())["decided"] for x in (Path("fit/fit.json"), stored))
+    # Timing decides which of the two frozen encoders is the faster.
+    fastest = ours["spreading tried for"]
+    assert ours.keys() == {
+        key.replace("spread for resized", f"spread for {fastest}") for key in theirs
+    }
+    assert ours["tuning"].keys() == theirs["tuning"].keys()
+    assert ours["members"]["tuned"] == theirs["members"]["tuned"]
+
+    engine = torch.load("fit/tuned/all-labels/checkpoints/last.pt")["training"]["engine"]
+    assert {key.partition(".")[0] for key in engine["model"]} == {"adapters", "centre", "head"}
+    shapes = [x["exp_avg"].shape for _, x in sorted(engine["optimizer"]["state"].items())]
+    assert shapes[-2:] == [engine["model"][f"head.{name}"].shape for name in ("weight", "bias")]
+
+    settings = EXACT | {"candidates": "whole"}
+    fit_classifier(split(30, 12), more, ckpt=public, out="frozen", **settings)
+    ours = json.loads(Path("frozen/fit.json").read_text())["decided"]
+    assert "whole at" in ours
+    assert {"spread", "last spread"} <= {key.partition(" for ")[0] for key in ours}
 
 
 def test_a_made_test_split_is_learnt_after_scoring_and_scores_nothing_later(public):
@@ -277,7 +303,7 @@ def test_spare_time_goes_to_simclr_once(public, clock, monkeypatch):
         clock[0] += seconds
         return inputs.encoders[0].weights
 
-    monkeypatch.setattr("feature_eval.search.pretraining.pretrain_for", pretraining)
+    monkeypatch.setattr("feature_eval.search.candidates.pretrain_for", pretraining)
     monkeypatch.setattr(tuning, "_plan", lambda *_: None)
     more = patterns(range(500), seed=9, side=32)
     found = fit_classifier(split(30, 30), more, ckpt=public, out="fit", max_minutes=10, **EXACT)

@@ -1,4 +1,4 @@
-"""Makes a trained student a calibrated Classifier, and scores it beside its teacher."""
+"""Calibrates a trained student, and compares it with its teacher on the test split."""
 
 from dataclasses import replace
 from statistics import median
@@ -14,24 +14,26 @@ from feature_eval.core.head import Head
 from feature_eval.core.novelty import ENOUGH_ROWS, fit_novelty_detector
 from feature_eval.core.result import Result, evaluate, name_with_size
 from feature_eval.core.settings import DecisionSettings
+from feature_eval.train.distill.plan import Plan
 from simclr.data.image_set import sample
 from simclr.engine.distributed import World
 
-_TIMINGS, _WORTH_REPEATING = 7, 0.03  # and seconds an image
+_TIMINGS, _FAST_SECONDS = 7, 0.03  # a model that needs less for an image is timed several times
 
 
-def finished_student(
-    features: EncoderFeatures, head: Head, data: EvalData, folds: Folds, world: World
-) -> Classifier:
-    """Calibrated, with its threshold and its novelty. Every process calls it."""
+def finished_student(plan: Plan, world: World) -> tuple[Classifier, EncoderFeatures]:
+    """Adds the calibration, the threshold and the novelty detector. Every process calls it."""
+    student, data, folds = plan.student(), plan.data, plan.folds
+    head, uncached = student.head, plan.training.settings.dataset.updated(cache=False)
+    exact = replace(world, frozen_precision="fp32")
+    features = EncoderFeatures(student.weights, plan.inputs.images, exact, uncached)
     held_out = folds.held_out if folds.pairs else data.train[:0]
     rows = np.union1d(held_out, sample(np.union1d(data.train, data.unlabeled), 2 * ENOUGH_ROWS))
     features.prefetch(np.union1d(rows, data.test))
-    # Only an image that it did not train on shows how far a new one will lie.
+    # Only images that the student was not trained on can set the novelty threshold.
     is_trained_on = ~np.isin(np.arange(len(data.targets)), np.union1d(held_out, data.test))
-    novelty = fit_novelty_detector(
-        features, replace(data, encoder_saw_label=is_trained_on), rows, world
-    )
+    seen = replace(data, encoder_saw_label=is_trained_on)
+    novelty = fit_novelty_detector(features, seen, rows, world)
 
     def calibrated() -> Head:
         if not len(held_out):
@@ -40,29 +42,27 @@ def finished_student(
         calibration = data.task.calibration(outputs, data.targets[held_out])
         return _with_threshold(head.calibrated(calibration), data, folds, calibration(outputs))
 
-    return Classifier(features.weights, world.on_rank_zero(calibrated), novelty)
+    return Classifier(features.weights, world.on_rank_zero(calibrated), novelty), features
 
 
 def _with_threshold(head: Head, data: EvalData, folds: Folds, outputs: Tensor) -> Head:
-    """The student has learnt its teacher's leaning. It leans further if the recall needs it."""
-    taught = head.decision or {}
-    if not taught.get("target_class"):
+    """Lowers the threshold that the student learnt from its teacher, if the recall needs it."""
+    decision = head.decision or {}
+    if not decision.get("target_class"):
         return head
-    settings = DecisionSettings(**{key: taught[key] for key in ("target_class", "target_recall")})
+    settings = DecisionSettings(**{key: decision[key] for key in ("target_class", "target_recall")})
     if not can_decide(settings, data, folds):
         doubt = "too few labels were held out to check the recall, so it only follows its teacher"
-        return replace(head, decision=taught | {"doubt": doubt})
+        return replace(head, decision=decision | {"doubt": doubt})
     return decide(head, settings, data, folds, outputs)
 
 
-def compared(
-    student: tuple[EncoderFeatures, Head],
-    teacher: tuple[EncoderFeatures, Head],
-    data: EvalData,
-    teacher_rows: np.ndarray,
-) -> tuple[Result, Result]:
+def compared(plan: Plan, features: EncoderFeatures, head: Head) -> tuple[Result, Result]:
     """The student's result, and its teacher's on the test rows that there was time for."""
-    ours, theirs = _result_of(*student, data, data.test), _result_of(*teacher, data, teacher_rows)
+    data, teacher_rows = plan.data, plan.teacher_test_rows
+    ours = _result_of(features, head, data, data.test)
+    ours = replace(ours, counts=ours.counts | {"n_train": len(plan.rows)})
+    theirs = _result_of(plan.teacher_features, plan.teacher.head, data, teacher_rows)
     assert ours.outputs is not None and theirs.outputs is not None
     agrees = data.task.agree(ours.outputs[np.searchsorted(data.test, teacher_rows)], theirs.outputs)
     return ours.with_details(
@@ -73,9 +73,9 @@ def compared(
 
 
 def _result_of(features: EncoderFeatures, head: Head, data: EvalData, rows: np.ndarray) -> Result:
-    """With the model's size in float32, and its speed without decoding."""
+    """Scores a model, and adds its size in float32 and its speed without decoding."""
     weights, timings = features.weights, [features.seconds_an_image()]
-    while len(timings) < _TIMINGS and timings[0] < _WORTH_REPEATING:
+    while len(timings) < _TIMINGS and timings[0] < _FAST_SECONDS:
         timings.append(features.seconds_an_image())
     scored = replace(data, test=rows).for_encoder(weights.history)
     result = evaluate(head.outputs(data.examples(features, rows)), scored)

@@ -1,4 +1,4 @@
-"""Distillation (Hinton et al., 2015): a student matches its teacher's answers and features."""
+"""Distillation (Hinton et al., 2015): a student matches its teacher's outputs and features."""
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from feature_eval.core.tasks.task import Task
 from feature_eval.train.supervised import BackboneWithHead
 from simclr.engine.method import Batch, Measures, Method
 
-_FEATURE_WEIGHT = 4.0
+_FEATURE_WEIGHT = 4.0  # of the loss on the features, relative to the loss on the outputs
 
 
 class StudentNetwork(nn.Module):
@@ -25,7 +25,7 @@ class StudentNetwork(nn.Module):
 
 
 class Distillation(Method):
-    """Its labels are the teacher's outputs and features, side by side as the student's are."""
+    """Each row of `batch.labels` holds the teacher's outputs, followed by its features."""
 
     def __init__(self, network: StudentNetwork, task: Task) -> None:
         super().__init__(network)
@@ -36,9 +36,9 @@ class Distillation(Method):
 
     def loss(self, student: Tensor, batch: Batch) -> Tensor:
         task, ours, theirs = self.task, student[batch.own], batch.labels[batch.own]
-        wanted = task.loss_inputs(task.activate(theirs[:, : task.width]))
-        answers = task.loss(task.loss_inputs(ours[:, : task.width]), wanted)
-        return answers + _FEATURE_WEIGHT * (1 - self._similarity(ours, theirs))
+        soft_targets = task.loss_inputs(task.activate(theirs[:, : task.width]))
+        output_loss = task.loss(task.loss_inputs(ours[:, : task.width]), soft_targets)
+        return output_loss + _FEATURE_WEIGHT * (1 - self._similarity(ours, theirs))
 
     def measure(self, student: Tensor, batch: Batch) -> Measures:
         return {"feature_similarity": self._similarity(student, batch.labels)}

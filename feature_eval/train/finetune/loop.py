@@ -1,4 +1,4 @@
-"""A fine-tune from its first step to its results. The probe competes for the best weights."""
+"""A fine-tune's training loop and its final scoring. The linear probe competes as step 0."""
 
 import math
 from collections.abc import Callable
@@ -23,27 +23,27 @@ from simclr.io.console import say
 
 Metrics = dict[str, float]
 Network = Callable[[Tensor], Tensor]
-# Points, over the root of the validation images. A step that gains less on the probe is lucky.
-_NOISE = 40
+# To replace the probe, a step must beat it by this many points / sqrt(validation images).
+_MARGIN = 40
 
 
 def start_from_probe(plan: Plan) -> Metrics | None:
-    """Makes the probe the head. Gives its scores on the validation images, if it is to compete."""
+    """Initialises the head from the probe. Returns its validation scores if it competes."""
     if not (plan.probe and plan.is_from_probe):
         return None
-    if plan.network.is_centred:
-        plan.network.centre_on(*plan.probe.moments())
+    if plan.method.network.is_standardised:
+        plan.method.network.set_feature_statistics(*plan.probe.moments())
     plan.load_head(plan.probe.without_validation.head)
-    has_other_aim = plan.settings.balanced or plan.custom.loss is not None
-    return None if has_other_aim else plan.probe.without_validation.result.metrics
+    has_other_objective = plan.settings.balanced or plan.custom.loss is not None
+    return None if has_other_objective else plan.probe.without_validation.result.metrics
 
 
 def train(run: Run, plan: Plan, start: Metrics | None, world: World) -> None:
-    """Trains, and ends on the best weights. `start` has the scores of step 0, if it competes."""
+    """Trains, and then restores the best weights. `start` is the result of `start_from_probe`."""
     valid, task = plan.data.valid, plan.data.task
     if start and len(valid):
         run.record_initial_evaluation(
-            _logged(start), _rank(task, start, lead=_NOISE / len(valid) ** 0.5)
+            _logged(start), _score(task, start, margin=_MARGIN / len(valid) ** 0.5)
         )
     for values in run.steps():
         if len(valid) and run.is_evaluation_due():
@@ -51,21 +51,21 @@ def train(run: Run, plan: Plan, start: Metrics | None, world: World) -> None:
                 outputs = _outputs(plan, partial(step.call, plan.method), valid, world)
             metrics = _validation_metrics(plan, outputs, world)
             values |= _logged(metrics)
-            run.record_evaluation(_rank(task, metrics))
+            run.record_evaluation(_score(task, metrics))
     if len(valid) and run.best.score > -math.inf and run.best.step < run.clock.step:
         run.restore_best()
 
 
 def finish(run: Run, plan: Plan, world: World) -> dict[str, Any]:
-    """Settles the head of the kept weights, scores the test split, and saves and prints."""
+    """Calibrates the head, scores the test split, and saves and prints the results."""
     data, folder = plan.data, run.folder
     with run.evaluating() as step:
 
         def network(inputs: Tensor) -> Tensor:
-            """Without autocast, as the saved model will be used."""
+            """Runs without autocast, as the saved model will."""
             return plan.method(step.prepared(inputs))
 
-        validation = _settle_head(plan, run.clock.step, network, world)
+        validation = _finish_head(plan, run.clock.step, network, world)
         outputs = _outputs(plan, network, data.test, world)
     plan.method.eval()
     result = world.on_rank_zero(
@@ -84,12 +84,12 @@ def finish(run: Run, plan: Plan, world: World) -> dict[str, Any]:
     return saved
 
 
-def _settle_head(plan: Plan, kept_step: int, network: Network, world: World) -> Metrics:
-    """Calibrates the head. Gives the scores on the validation images from before they shaped it."""
+def _finish_head(plan: Plan, kept_step: int, network: Network, world: World) -> Metrics:
+    """Calibrates the head, and returns the validation scores from before the calibration."""
     valid, task = plan.data.valid, plan.data.task
     if not len(valid):
         return {}
-    if plan.probe and kept_step == 0:  # the labels that were held out can now be learnt too
+    if plan.probe and kept_step == 0:  # the probe won, so it may now use the validation labels
         plan.load_head(plan.probe.on_all_labels.head)
         return plan.probe.without_validation.result.metrics
     outputs = _outputs(plan, network, valid, world)
@@ -102,7 +102,7 @@ def _settle_head(plan: Plan, kept_step: int, network: Network, world: World) -> 
 
 
 def _outputs(plan: Plan, network: Network, rows: np.ndarray, world: World) -> Tensor:
-    """The network's outputs in the targets' units. Only the lead gets any."""
+    """The network's outputs in the targets' units. Only rank 0 gets any."""
     batches = in_batches(rows, plan.settings.micro_batch_size)
     parts = list(outputs_in_order(network, plan.feed.plain, batches, world))
     return plan.method.scale.undo(torch.cat(parts or [torch.empty(0)]))
@@ -119,27 +119,22 @@ def _logged(metrics: Metrics) -> Metrics:
     return {f"validation_{name}": value for name, value in metrics.items()}
 
 
-def _rank(task: Task, metrics: Metrics, lead: float = 0) -> float:
-    """Higher for better weights. Numbers go by their loss, which for classes only breaks ties."""
+def _score(task: Task, metrics: Metrics, margin: float = 0) -> float:
+    """Higher is better. Regression is judged by its loss, which otherwise only breaks ties."""
     if not task.classes:
         return -metrics["loss"] * 1e-6
-    return metrics[task.main_metric] + (lead or -metrics["loss"] * 1e-6)
+    return metrics[task.main_metric] + (margin or -metrics["loss"] * 1e-6)
 
 
 def _novelty(plan: Plan, world: World) -> dict[str, Any]:
-    """Its part of model.pt."""
+    """The novelty detector, as model.pt stores it."""
     if not (plan.encoder and plan.images and plan.data.task.classes):
         return {}
-    weights, data = plan.encoder_weights(), plan.data
-    features = EncoderFeatures(
-        weights, plan.images, world, plan.settings.dataset.updated(cache=False)
-    )
-    rows = np.concatenate(
-        [sample(each, ENOUGH_ROWS) for each in (data.train, data.valid, data.unlabeled)]
-    )
-    novelty = fit_novelty_detector(
-        features, data.for_encoder(weights.history), np.unique(rows), world
-    )
+    weights, uncached = plan.encoder_weights(), plan.settings.dataset.updated(cache=False)
+    features = EncoderFeatures(weights, plan.images, world, uncached)
+    data = plan.data.for_encoder(weights.history)
+    samples = [sample(each, ENOUGH_ROWS) for each in (data.train, data.valid, data.unlabeled)]
+    novelty = fit_novelty_detector(features, data, np.unique(np.concatenate(samples)), world)
     return novelty.to_content() if novelty else {}
 
 
@@ -156,11 +151,10 @@ def _print(plan: Plan, result: Result, folder: Path) -> None:
     if result.n_test:
         name = plan.encoder.name if plan.encoder else "your model"
         name = "from scratch" if plan.settings.from_scratch else name
-        name += (
-            " at {} x {} px".format(*plan.images.preprocessing.input_shape) if plan.images else ""
-        )
-        beside = {"probe": plan.probe.on_all_labels.result} if plan.probe and probe else {}
-        print_results("Fine-tune", [(name, result.with_baselines(beside))])
+        if plan.images:
+            name += " at {} x {} px".format(*plan.images.preprocessing.input_shape)
+        baselines = {"probe": plan.probe.on_all_labels.result} if plan.probe and probe else {}
+        print_results("Fine-tune", [(name, result.with_baselines(baselines))])
     if step == 0:
         say(
             "No step clearly beat the linear probe on the validation images, so the probe is kept. "

@@ -1,25 +1,27 @@
-"""What suits each kind of backbone: its optimizer, rates, views and length."""
+"""A fine-tune's defaults for each kind of backbone: optimizer, learning rates, crops and length."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
-from feature_eval.core.settings import FinetuneSettings, ResolvedFinetune
+from feature_eval.core.settings import FinetuneSettings, LightAugmentSettings, ResolvedFinetune
 from simclr.config.fields import if_auto
+from simclr.config.schema import ResolvedAugment
 from simclr.engine import planning
 from simclr.models.adapters import USUAL_RANK
 from simclr.models.architecture import SMALL
 from simclr.models.weights import Weights
 
-_BATCH, _ADAPTER_BATCH = 64, 16
-_WHOLE_FROM = 5000  # labels
-LIGHT_CROPS = (0.6, 1.0)
-_UNCROPPED_UP_TO = 40  # px
-_EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 10, 300, 200
-_STAGES, _SLOWER_BY_STAGE = 6, 0.6
-_VALIDATION_SHARE = 0.03  # of the work
+BATCH, ADAPTER_BATCH = 64, 16
+_MIN_LABELS_FOR_ALL_WEIGHTS = 5000  # with fewer, a public encoder is trained through adapters
+_LIGHT_CROPS = (0.6, 1.0)  # the range of a crop's area
+_MAX_UNCROPPED_SIDE = 40  # pixels. A crop of a smaller image is blurred when it is enlarged
+_EPOCHS, _MIN_STEPS, _MAX_EPOCHS = 10, 300, 200
+_STAGES, _LAYER_DECAY = 6, 0.6  # the learning rate falls by this factor from stage to stage
+_VALIDATION_FRACTION = 0.03  # the most of a run's computation that validation may take
 
 
 def is_small(weights: Weights | None) -> bool:
@@ -27,15 +29,11 @@ def is_small(weights: Weights | None) -> bool:
 
 
 def with_rank(settings: FinetuneSettings, weights: Weights | None, labels: int) -> FinetuneSettings:
-    """Settles `adapter_rank`. A rate or an optimizer that is set is meant for all weights."""
+    """Resolves `adapter_rank`. Whoever sets a learning rate or an optimizer trains all weights."""
     is_public = weights and weights.kind.has_public_base and not settings.from_scratch
-    is_open = settings.learning_rate == settings.head_learning_rate == settings.optimizer == "auto"
-    usual = USUAL_RANK if is_public and is_open and labels < _WHOLE_FROM else 0
-    return settings.updated(adapter_rank=if_auto(settings.adapter_rank, usual))
-
-
-def usual_batch(settings: FinetuneSettings) -> int:
-    return _ADAPTER_BATCH if settings.adapter_rank else _BATCH
+    is_auto = settings.learning_rate == settings.head_learning_rate == settings.optimizer == "auto"
+    rank = USUAL_RANK if is_public and is_auto and labels < _MIN_LABELS_FOR_ALL_WEIGHTS else 0
+    return settings.updated(adapter_rank=if_auto(settings.adapter_rank, rank))
 
 
 def with_optimizer(settings: FinetuneSettings, weights: Weights | None) -> FinetuneSettings:
@@ -47,8 +45,10 @@ def with_optimizer(settings: FinetuneSettings, weights: Weights | None) -> Finet
     return planning.with_optimizer(settings, suits_muon)
 
 
-def usual_rates(settings: FinetuneSettings, weights: Weights | None) -> tuple[float, float]:
-    """The backbone's rate, and how much faster the head goes."""
+def default_learning_rates(
+    settings: FinetuneSettings, weights: Weights | None
+) -> tuple[float, float]:
+    """The backbone's learning rate, and the head's as a multiple of it."""
     if weights is None or settings.from_scratch:
         return planning.default_learning_rate(settings, 5 if is_small(weights) else 1), 1
     if settings.adapter_rank:
@@ -60,30 +60,33 @@ def usual_rates(settings: FinetuneSettings, weights: Weights | None) -> tuple[fl
     return planning.default_learning_rate(settings, 0.2 if has_batch_norm else 0.03), 10
 
 
-def usual_crops(
-    settings: FinetuneSettings, weights: Weights | None, side: int
-) -> tuple[float, float]:
-    """The range of crop areas. An enlarged crop of a tiny image is blurred, so that stays whole."""
-    is_whole = is_small(weights) and not settings.from_scratch and side <= _UNCROPPED_UP_TO
-    return (1.0, 1.0) if is_whole else LIGHT_CROPS
+def with_views(settings: FinetuneSettings, weights: Weights | None, side: int) -> FinetuneSettings:
+    """Resolves `augmented` and the section `augment`, for inputs of this size."""
+    resolve = partial(ResolvedAugment.of, crop_scale=_LIGHT_CROPS)
+    is_changed = resolve(settings.augment) != resolve(LightAugmentSettings())
+    # Crops and flips may change a regression target.
+    augmented = if_auto(settings.augmented, settings.task != "regression" or is_changed)
+    if is_small(weights) and not settings.from_scratch and side <= _MAX_UNCROPPED_SIDE:
+        resolve = partial(ResolvedAugment.of, crop_scale=(1.0, 1.0))
+    return settings.updated(augmented=augmented, augment=dict(resolve(settings.augment)))
 
 
-def usual_epochs(steps_per_epoch: int) -> int:
-    return int(np.clip(math.ceil(_FEWEST_STEPS / steps_per_epoch), _EPOCHS, _MOST_EPOCHS))
+def default_epochs(steps_per_epoch: int) -> int:
+    return int(np.clip(math.ceil(_MIN_STEPS / steps_per_epoch), _EPOCHS, _MAX_EPOCHS))
 
 
-def fewest_steps_between_validations(settings: ResolvedFinetune, validation_images: int) -> float:
+def min_steps_between_validations(settings: ResolvedFinetune, validation_images: int) -> float:
     area = if_auto(settings.augment.view_scale, 1.0) ** 2
     step = 3 * settings.batch_size * area  # forward and backward
-    return validation_images / step / _VALIDATION_SHARE
+    return validation_images / step / _VALIDATION_FRACTION
 
 
 def slow_early_layers(optimizer: torch.optim.Optimizer, backbone: nn.Module) -> None:
-    """Lowers the rates towards the input. The first group keeps the full rate, and is logged."""
+    """Applies layer-wise learning rate decay. The first group, which is logged, keeps its rate."""
     weights = list(backbone.parameters())[::-1]
     stage_of = {weight: _STAGES * place // len(weights) for place, weight in enumerate(weights)}
     optimizer.param_groups = [
-        group | {"params": members, "lr": group["lr"] * _SLOWER_BY_STAGE**stage}
+        group | {"params": members, "lr": group["lr"] * _LAYER_DECAY**stage}
         for stage in range(_STAGES)
         for group in optimizer.param_groups
         if (members := [each for each in group["params"] if stage_of.get(each, 0) == stage])

@@ -19,7 +19,7 @@ _IMAGES_FOR_MOMENTS = 2048
 
 
 class StartingProbe:
-    """Probes of the frozen encoder. Each is fitted when it is first asked for, by every process."""
+    """Linear probes of the frozen encoder, fitted on first use. Every process must take part."""
 
     def __init__(
         self,
@@ -36,9 +36,9 @@ class StartingProbe:
 
     @cached_property
     def on_all_labels(self) -> Probe:
-        """What the command `linear` gives."""
+        """The probe that the command `linear` would give."""
         data = self._data
-        if not np.isin(data.valid, self._features.images.splits.valid).all():  # it was held out
+        if not np.isin(data.valid, self._features.images.splits.valid).all():  # we held it out
             data = data.with_validation(np.union1d(data.train, data.valid), data.valid[:0])
         # A probe needs some images to score. Without a test split, that score is not used.
         data = data if len(data.test) else replace(data, test=data.train)
