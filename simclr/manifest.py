@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -52,10 +52,6 @@ class SourceReader(ABC):
     @abstractmethod
     def locate(self, row: int) -> Location: ...
 
-    @abstractmethod
-    def stamps(self, rows: np.ndarray) -> np.ndarray | None:
-        """A uint64 per row that changes when its image does, or None if that cannot be known."""
-
 
 class CombinedReader(SourceReader):
     """Reads the selected `rows` of several readers that are laid end to end."""
@@ -76,15 +72,6 @@ class CombinedReader(SourceReader):
     def locate(self, row: int) -> Location:
         part, part_row = self._find(row)
         return part.locate(part_row)
-
-    def stamps(self, rows: np.ndarray) -> np.ndarray | None:
-        rows, stamps = self._rows[rows], np.empty(len(rows), np.uint64)
-        for part, start in zip(self._parts, self._starts, strict=False):
-            inside = (start <= rows) & (rows < start + len(part))
-            if (found := part.stamps(rows[inside] - start)) is None:
-                return None
-            stamps[inside] = found
-        return stamps
 
     def _find(self, row: int) -> tuple[SourceReader, int]:
         row = int(self._rows[row])
@@ -128,7 +115,7 @@ class Manifest:
     is_multilabel: bool = False  # the task uses `label_sets` instead of `labels`
 
     names = _ColumnAttribute[list[str]]()  # stable identifiers, such as relative paths
-    stamps = _ColumnAttribute[np.ndarray | None]()  # see `SourceReader.stamps`
+    stamps = _ColumnAttribute[np.ndarray | None]()  # a uint64 that changes when the image does
     labels = _ColumnAttribute[list[str] | None]()
     targets = _ColumnAttribute[np.ndarray | None]()  # for regression
     label_sets = _ColumnAttribute[LabelSets | None]()
@@ -158,10 +145,6 @@ class Manifest:
     def with_notes(self, notes: Iterable[Note]) -> "Manifest":
         return replace(self, notes=(*self.notes, *notes))
 
-    def with_stamps(self) -> "Manifest":
-        """Records the present state of each image, which lets the cache detect later changes."""
-        return self.with_columns(stamps=self.reader.stamps(np.arange(len(self))))
-
     def take(self, rows: Sequence[int] | np.ndarray) -> "Manifest":
         """Selects rows, in the given order."""
         indices = np.asarray(rows, np.int64)
@@ -177,11 +160,13 @@ class Manifest:
 
     def concatenate(self, other: "Manifest") -> "Manifest":
         """Appends another manifest's rows and notes. A column that one side lacks is padded."""
-        columns = {
-            name: _concatenate([each._column_or_blank(name, like) for each in (self, other)])
-            for name, like in {**other.columns, **self.columns}.items()
-            if name != "stamps" or (name in self.columns and name in other.columns)
-        }
+        columns, sides = dict[str, Any](), (self, other)
+        for name, like in {**other.columns, **self.columns}.items():
+            both: list[Any] = [side._column_or_blank(name, like) for side in sides]
+            if isinstance(like, LabelSets):
+                columns[name] = replace(like, marks=np.concatenate([x.marks for x in both]))
+            elif name != "stamps" or all(name in side.columns for side in sides):
+                columns[name] = sum(both, []) if isinstance(like, list) else np.concatenate(both)
         reader = CombinedReader([self.reader, other.reader])
         return replace(self, reader=reader, columns=columns).with_notes(other.notes)
 
@@ -220,28 +205,7 @@ class Manifest:
         return self.chosen_groups or self.slides or self.groups
 
 
-def _concatenate(columns: Sequence[Any]) -> Column:
-    if isinstance(columns[0], LabelSets):
-        return replace(columns[0], marks=np.concatenate([sets.marks for sets in columns]))
-    return list(chain(*columns)) if isinstance(columns[0], list) else np.concatenate(columns)
-
-
 def hash64(content: bytes | str) -> int:
     if isinstance(content, str):
         content = content.encode("utf-8", "surrogateescape")
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(__import__("simclr.ingest.files", fromlist=[name]), name)
-
-
-def _shim_init(self: Any, *given: Any, init: Any = Manifest.__init__, **named: Any) -> None:  # SHIM
-    if "splits" in named:
-        given, named = (given[0], {"names": given[1], **named}), {}
-    init(self, *given, **named)
-
-
-Manifest.__init__ = _shim_init  # type: ignore[method-assign]  # SHIM

@@ -127,9 +127,3 @@ def _classes_or_fractions(
         return None, cells
     whole = zip(cells, numbers.tolist(), strict=True)
     return [str(int(number)) if cell in marked else cell for cell, number in whole], None
-
-
-def read_listing(*arguments: object) -> Manifest:  # SHIM
-    from simclr.ingest import listing
-
-    return listing.read_listing(*arguments)  # type: ignore[arg-type]

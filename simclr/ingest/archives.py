@@ -5,26 +5,17 @@ import json
 import tarfile
 import zipfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.bands import band_sets
-from simclr.ingest.companions import is_colour_file, without_companions
-from simclr.ingest.files import (
-    LastOpened,
-    file_stamp,
-    image_suffixes,
-    is_clutter,
-    is_image_path,
-    member_stamps,
-    reading,
-)
+from simclr.ingest.companions import band_sets, is_colour_file, without_companions
+from simclr.ingest.files import LastOpened, image_suffixes, is_clutter, reading
 from simclr.ingest.groups import group_noun, with_id_columns
 from simclr.ingest.labels import labels_or_targets, with_label_cells
 from simclr.ingest.layout import with_layout
@@ -39,7 +30,10 @@ from simclr.ingest.split_names import (
 from simclr.ingest.tree import hint_at_tables, read_tree, unsupported_images
 from simclr.io.console import Note, some
 from simclr.io.errors import UserError
-from simclr.manifest import TRAIN, Location, Manifest, SourceReader, hash64
+from simclr.manifest import TRAIN, Location, Manifest, SourceReader
+
+_LABEL_WORDS = ("cls", "class", "label")
+_Values = dict[str, dict[str, Any]]  # by sample key, and then by part, such as `cls`
 
 
 def _open_zip(path: Path, encoding: str | None) -> zipfile.ZipFile:
@@ -67,10 +61,6 @@ class _ZipReader(SourceReader):
     def locate(self, row: int) -> Location:
         return Location(str(self._path), self._members[row])
 
-    def stamps(self, rows: np.ndarray) -> np.ndarray:
-        stamp = file_stamp(self._path)
-        return np.array([hash64(f"{stamp} {self._members[row]}") for row in rows], np.uint64)
-
 
 def open_zip_members(locations: Sequence[Location], encoding: str | None) -> SourceReader:
     """Returns a reader of the given members of one zip file. Raises KeyError for a missing one."""
@@ -92,9 +82,6 @@ def read_zip(path: Path, settings: DatasetSettings) -> Manifest:
         return read_tree(files, reader_of, lambda n: archive.open(members[n]), settings, suffixes)
 
 
-_LABEL_WORDS = ("cls", "class", "label")
-
-
 class _TarReader(SourceReader):
     def __init__(self, shards: Sequence[Path], members: list[str], places: Sequence[Any]) -> None:
         self._shards, self._members, self._open = shards, members, LastOpened(tarfile.open)
@@ -113,15 +100,12 @@ class _TarReader(SourceReader):
     def locate(self, row: int) -> Location:
         return Location(str(self._shards[self._places[row, 0]]), [self._members[row]])
 
-    def stamps(self, rows: np.ndarray) -> np.ndarray:
-        return member_stamps([(shard, "tar") for shard in self._shards], self._places[rows, :2])
-
 
 def open_tar_members(locations: Sequence[Location]) -> SourceReader:
     """Returns a reader of the given members of tar files. Raises KeyError for a missing one."""
     shards, places = list(dict.fromkeys(at.container for at in locations)), {}
     for index, shard in enumerate(shards):
-        with reading(Path(shard)), tarfile.open(shard) as archive:
+        with reading(shard), tarfile.open(shard) as archive:
             for member in filter(tarfile.TarInfo.isfile, archive):
                 name = member.name.removeprefix("./").strip()
                 places[f"{shard}/{name}"] = (index, member.offset_data, member.size)
@@ -129,16 +113,61 @@ def open_tar_members(locations: Sequence[Location]) -> SourceReader:
     return _TarReader(list(map(Path, shards)), [at.members[0] for at in locations], found)
 
 
-@dataclass
 class _Shard:
-    """What one pass over a tar file found."""
+    """What one pass over a tar file finds."""
 
-    images: dict[str, tuple[int, int]] = field(default_factory=dict)  # offset and size
-    # Label values by sample key, and then by part, such as `cls` or `output.json`.
-    labels: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
-    groups: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)  # by column title
-    others: list[str] = field(default_factory=list)
-    fields: set[str] = field(default_factory=set)  # what dataset.label_column could name
+    def __init__(self, path: Path, settings: DatasetSettings) -> None:
+        self.images: dict[str, tuple[int, int]] = {}  # offset and size
+        self.labels: _Values = {}
+        self.groups: dict[str, _Values] = defaultdict(dict)  # by column title
+        self.others: list[str] = []
+        self.fields: set[str] = set()  # what dataset.label_column could name
+        with reading(path), tarfile.open(path) as archive:
+            stream: Any = archive.fileobj
+            for member in archive:
+                name = member.name.removeprefix("./")
+                if not member.isfile() or any(map(is_clutter, name.split("/"))):
+                    continue
+                if name.lower().endswith(image_suffixes(settings)):
+                    self.images[name] = (member.offset_data, member.size)
+                elif name.lower().endswith((*_LABEL_WORDS, ".json", ".txt")):
+                    file: Any = archive.extractfile(member)
+                    self._record_values(name, file.read(), settings)
+                else:
+                    self.others.append(name)
+            stream.seek(archive.offset)  # tarfile does not report a file that ends inside a header
+            if stream.read(512) != bytes(512):
+                raise EOFError("its end marker is missing")
+
+    def _record_values(self, name: str, content: bytes, settings: DatasetSettings) -> None:
+        """Records the label and the group ids that a text or JSON member holds."""
+        key, part = _key_and_part(name)
+        record: dict[str, Any] = {}
+        if not part.endswith("json"):
+            record = {part: content}
+        elif part == "json":
+            record = loaded if isinstance(loaded := json.loads(content), dict) else {}
+        else:
+            with suppress(ValueError):  # other JSON parts may hold anything
+                loaded = json.loads(content)
+                record = loaded if isinstance(loaded, dict) else {part: loaded}
+        record = {title: x for title, x in record.items() if not isinstance(x, list | dict | None)}
+        if len(self.fields) < 100:
+            self.fields.update(record)
+
+        def values_of(wanted: str) -> Iterator[Any]:
+            for title, value in record.items():
+                if wanted == title.lower() or (title == part and wanted in part.split(".")):
+                    yield value.decode("utf-8-sig").strip() if isinstance(value, bytes) else value
+
+        for title in [settings.label_column] if settings.label_column else _LABEL_WORDS[::-1]:
+            for value in values_of(title.lower()):
+                self.labels.setdefault(key, {}).setdefault(part, value)
+        titles = [_title(title) if title == part else title for title in record]
+        inferred = filter(group_noun, titles if settings.infer else ())
+        for title in [settings.group_column] if settings.group_column else inferred:
+            for value in values_of(title.lower()):
+                self.groups[title].setdefault(key, {}).setdefault(part, value)
 
 
 def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> Manifest:
@@ -147,8 +176,7 @@ def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> 
     groups: dict[str, dict[int, Any]] = defaultdict(dict)
     fields, extras = set[str](), set[str]()
     for index, path in enumerate(shards):
-        with reading(path):
-            shard = _index_shard(path, settings)
+        shard = _Shard(path, settings)
         samples = _samples(list(shard.images), path, settings)
         extras |= {_key_and_part(name)[1] for name in shard.images.keys() - samples}
         for title, found in shard.groups.items():
@@ -276,9 +304,7 @@ def _samples(images: list[str], shard: Path, settings: DatasetSettings) -> list[
         main = [part for part in words if not COMPANION_WORDS.intersection(words[part])]
         if main:
             extras.update(sample[part] for part in words if part not in main)
-        if len(main) > 1 and all(
-            "".join(words[part]).isalpha() or not words[part] for part in main
-        ):
+        if len(main) > 1 and all(word.isalpha() for part in main for word in words[part]):
             several.append({part: sample[part] for part in main})
     # If only a few files share a stem, that is a coincidence and they are separate samples.
     for sample in several if 2 * len(several) > len(by_key) else ():
@@ -293,7 +319,7 @@ def _samples(images: list[str], shard: Path, settings: DatasetSettings) -> list[
     return [name for name in images if name not in extras]
 
 
-def _value_for(image: str, values: dict[str, dict[str, Any]]) -> Any:
+def _value_for(image: str, values: _Values) -> Any:
     """Returns the value of the part with the image's title, an untitled part, or the only one."""
     key, own = _key_and_part(image)
     found = values.get(key, {})
@@ -303,58 +329,3 @@ def _value_for(image: str, values: dict[str, dict[str, Any]]) -> Any:
             return found[alike[0]]
     titled = {found[part] for part in parts if not any(map(str.isdigit, part))}
     return titled.pop() if len(titled) == 1 else None
-
-
-def _index_shard(path: Path, settings: DatasetSettings) -> _Shard:
-    shard = _Shard()
-    with tarfile.open(path) as archive:
-        for member in archive:
-            name = member.name.removeprefix("./")
-            if not member.isfile() or any(map(is_clutter, name.split("/"))):
-                continue
-            if is_image_path(name, image_suffixes(settings)):
-                shard.images[name] = (member.offset_data, member.size)
-            elif name.lower().endswith((*_LABEL_WORDS, ".json", ".txt")):
-                file = archive.extractfile(member)
-                assert file
-                _record_values(shard, name, file.read(), settings)
-            else:
-                shard.others.append(name)
-        # tarfile does not report a file that is truncated inside a header.
-        assert archive.fileobj
-        archive.fileobj.seek(archive.offset)
-        if archive.fileobj.read(512) != bytes(512):
-            raise EOFError("its end marker is missing")
-    return shard
-
-
-def _record_values(shard: _Shard, name: str, content: bytes, settings: DatasetSettings) -> None:
-    """Records the label and the group ids that a text or JSON member holds."""
-    key, part = _key_and_part(name)
-    record: dict[str, Any] = {}
-    if not part.endswith("json"):
-        record = {part: content}
-    elif part == "json":
-        record = loaded if isinstance(loaded := json.loads(content), dict) else {}
-    else:
-        with suppress(ValueError):  # other JSON parts may hold anything
-            loaded = json.loads(content)
-            record = loaded if isinstance(loaded, dict) else {part: loaded}
-    record = {k: value for k, value in record.items() if not isinstance(value, list | dict | None)}
-    if len(shard.fields) < 100:
-        shard.fields.update(record)
-
-    def collect(values: dict[str, dict[str, Any]], wanted: Sequence[str]) -> None:
-        for each in map(str.lower, wanted):
-            for title, value in record.items():
-                if each == title.lower() or (title == part and each in part.split(".")):
-                    text = value.decode("utf-8-sig").strip() if isinstance(value, bytes) else value
-                    values[key].setdefault(part, text)
-
-    collect(shard.labels, [settings.label_column] if settings.label_column else _LABEL_WORDS[::-1])
-    titles = [_title(title) if title == part else title for title in record]
-    inferred = filter(group_noun, titles if settings.infer else ())
-    for title in [settings.group_column] if settings.group_column else inferred:
-        collect(found := shard.groups.get(title) or defaultdict(dict), [title])
-        if found:
-            shard.groups[title] = found

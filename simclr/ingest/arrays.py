@@ -1,9 +1,10 @@
-"""Reads images from .npy and .npz files, and from Python arrays and Datasets."""
+"""Reads images from .npy and .npz files, from data sets known by name, and from Python objects."""
 
+import sys
 import zipfile
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from itertools import accumulate, chain
 from pathlib import Path
@@ -11,19 +12,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simclr.ingest.files import member_stamps
 from simclr.ingest.groups import group_noun, with_id_columns
 from simclr.ingest.labels import labels_or_targets, with_class_names
 from simclr.ingest.split_names import SPLIT_WORDS, parse_name, splits_of_names, splits_of_words
+from simclr.io.cache import cache_folder
 from simclr.io.console import some
 from simclr.io.errors import UserError, first_line
 from simclr.io.notes import Notes
 from simclr.labels import LabelSets
-from simclr.manifest import CombinedReader, Location, Manifest, SourceReader
+from simclr.manifest import TEST, TRAIN, UNLABELED, Location, Manifest, SourceReader
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 _NPZ_SPLITS = [word for word in SPLIT_WORDS if word != "pred"]  # y_pred holds no images
+BUNDLED = Path(__file__).parent / "bundled" / "fashion-mnist.npz"
+# The torchvision class, the files that it needs, and their subfolder under its root.
+NAMED = {
+    "cifar10": ("CIFAR10", "cifar-10-python.tar.gz", ""),
+    "cifar100": ("CIFAR100", "cifar-100-python.tar.gz", ""),
+    "stl10": ("STL10", "stl10_binary.tar.gz", ""),
+    "mnist": ("MNIST", "the four *-ubyte.gz files", "MNIST/raw"),
+    "fashion-mnist": ("FashionMNIST", "the four *-ubyte.gz files", "FashionMNIST/raw"),
+}
 
 
 class Part(NamedTuple):
@@ -37,12 +47,15 @@ class Part(NamedTuple):
 
 
 class JoinedReader(SourceReader):
-    """Reads several arrays or Datasets as one. They may be the arrays `keys` of a `file`."""
+    """Reads several arrays, Datasets or table columns as one.
+
+    `origins` gives the file and the name of each, unless they exist only in memory.
+    """
 
     in_memory = True
 
-    def __init__(self, parts: Sequence[Any], file: str = "", keys: Sequence[str] = ()) -> None:
-        self._parts, self._file, self._keys = parts, file, keys
+    def __init__(self, parts: Sequence[Any], origins: Sequence[tuple[str, str]] = ()) -> None:
+        self._parts, self._origins = parts, origins
         self._starts = [0, *accumulate(map(len, parts))]
 
     def __len__(self) -> int:
@@ -53,22 +66,11 @@ class JoinedReader(SourceReader):
         return image_and_label(self._parts[part][row - self._starts[part]])[0]
 
     def locate(self, row: int) -> Location:
-        if not self._file:
+        if not self._origins:
             return Location("", [])
         part = bisect_right(self._starts, row) - 1
-        return Location(self._file, [f"{self._keys[part]}/{row - self._starts[part]}"])
-
-    def stamps(self, rows: np.ndarray) -> np.ndarray | None:
-        if not self._file:
-            return None
-        parts = np.searchsorted(self._starts, rows, side="right") - 1
-        places = np.stack([parts, rows - np.take(self._starts, parts)], axis=1)
-        return member_stamps([(self._file, key) for key in self._keys], places)
-
-    def select(self, locations: Sequence[Location]) -> SourceReader:
-        """Returns a reader of `key/row` members. Raises KeyError for a missing one."""
-        row_of = {self.locate(row).members[0]: row for row in range(len(self))}
-        return CombinedReader([self], np.array([row_of[at.members[0]] for at in locations]))
+        file, name = self._origins[part]
+        return Location(file, [f"{name}/{row - self._starts[part]}"])
 
 
 def _is_torch(value: Any, class_name: str) -> bool:
@@ -87,10 +89,8 @@ def image_and_label(item: Any) -> tuple[Any, Any]:
     return item, None
 
 
-def manifest_of_parts(
-    parts: Sequence[Part], origin: str, reader: JoinedReader | None = None
-) -> Manifest:
-    """Joins the parts into a manifest. `origin` names the data in messages."""
+def _manifest_of_parts(parts: Sequence[Part], origin: str, file: str = "") -> Manifest:
+    """Joins the parts into a manifest. `origin` names the data in messages, `file` holds it."""
     names, splits, values, notes = [], list[str](), [], Notes()
     for part in parts:
         is_array = isinstance(part.images, np.ndarray) or _is_torch(part.images, "Tensor")
@@ -110,8 +110,8 @@ def manifest_of_parts(
         hint = f"{origin} has a row of 0 and 1 for each image. Set task=multilabel."
         values = [None if isinstance(value, list) else value for value in values]
     labels, targets = labels_or_targets(values)
-    if reader is None:
-        reader = JoinedReader([part.images for part in parts])
+    origins = [(file, part.key) for part in parts if file]
+    reader = JoinedReader([part.images for part in parts], origins)
     manifest = Manifest.of(reader, names, labels=labels, targets=targets, label_sets=sets)
     manifest = manifest.with_columns(splits=splits if any(splits) else None).with_notes(notes)
     for title in dict.fromkeys(title for part in parts for title in part.groups):
@@ -148,13 +148,11 @@ def _loaded(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
         ) from error
 
 
-def open_array_rows(locations: Sequence[Location]) -> SourceReader:
-    """Returns a reader of the given images of one array file."""
-    path = locations[0].container
-    named = {at.members[0].rpartition("/")[0] for at in locations}
+def open_arrays(path: str, names: Collection[str]) -> SourceReader:
+    """Returns a reader of those arrays of a file that have one of the given names."""
     with _loaded(Path(path)) as content:
-        keys = [key for key in content if key in named]
-        return JoinedReader([content[key] for key in keys], path, keys).select(locations)
+        keys = [key for key in content if key in names]
+        return JoinedReader([content[key] for key in keys], [(path, key) for key in keys])
 
 
 def read_array_file(path: Path, with_groups: bool = True) -> Manifest:
@@ -166,9 +164,7 @@ def read_array_file(path: Path, with_groups: bool = True) -> Manifest:
             f"{path} holds {', '.join(content)}. Name the arrays images and labels, "
             "or train_images, train_labels, test_images and so on."
         )
-    images = [np.atleast_1d(part.images) for part in parts]
-    reader = JoinedReader(images, str(path), [part.key for part in parts])
-    manifest = manifest_of_parts(parts, str(path), reader)
+    manifest = _manifest_of_parts(parts, str(path), str(path))
     if isinstance(content, dict) or any(part.labels is not None for part in parts):
         return manifest
     hint = f"{path} holds {some(list(content), 8)}; name its labels `labels` or `train_labels`."
@@ -191,8 +187,9 @@ def _npz_parts(content: Mapping[str, np.ndarray]) -> list[Part]:
         images, label_key, groups = content[image_key], find(split, (*_LABEL_KEYS, "arr_1")), {}
         for key in keys:
             title = key.removeprefix(f"{split}_").removesuffix(f"_{split}")
-            is_own = (title != key or not split) and _holds_ids(title := title.removesuffix("s"))
-            if is_own and (ids := content[keys[key]]).shape == images.shape[:1]:
+            is_own, title = title != key or not split, title.removesuffix("s")
+            holds_ids = is_own and group_noun(title) and not parse_name(title).split_word
+            if holds_ids and (ids := content[keys[key]]).shape == images.shape[:1]:
                 groups[title] = ids
         return [Part(split, images, content[label_key] if label_key else None, groups, image_key)]
 
@@ -201,15 +198,10 @@ def _npz_parts(content: Mapping[str, np.ndarray]) -> list[Part]:
     return [found._replace(split=splits[found.split]) for found in parts] or part("")
 
 
-def _holds_ids(title: str) -> bool:
-    """Whether an array holds group ids. A split word left in `title` means another split's."""
-    return bool(group_noun(title)) and not parse_name(title).split_word
-
-
 def read_python_data(data: Any) -> Manifest:
     notes = Notes()
     parts, classes = python_parts(data, notes)
-    return with_class_names(manifest_of_parts(parts, "the data"), classes).with_notes(notes)
+    return with_class_names(_manifest_of_parts(parts, "the data"), classes).with_notes(notes)
 
 
 def python_parts(data: Any, notes: Notes | None = None) -> tuple[list[Part], list[str]]:
@@ -259,3 +251,33 @@ def _images_and_labels(data: Any, notes: Notes) -> tuple[Any, Any]:
     if labels is None or len(labels) != len(data) or getattr(data, "target_transform", None):
         labels = [np.asarray(image_and_label(data[row])[1]) for row in range(len(data))]
     return data, labels
+
+
+def read_bundled() -> Manifest:
+    return with_class_names(read_array_file(BUNDLED), np.load(BUNDLED)["classes"].tolist())
+
+
+def read_named(name: str, root: str | None) -> Manifest:
+    """Loads a torchvision data set from `root` or the cache, and downloads it if necessary."""
+    from filelock import FileLock
+    from torchvision import datasets
+
+    class_name, files, subfolder = NAMED[name]
+    folder = Path(root).expanduser() if root else cache_folder("datasets")
+    splits = (TRAIN, TEST, UNLABELED) if name == "stl10" else (TRAIN, TEST)
+    parts = []
+    try:
+        lock = cache_folder("datasets") / f"{name}.lock"  # only one rank downloads
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock), redirect_stdout(sys.stderr):
+            for split in splits:
+                option = {"split": split} if name == "stl10" else {"train": split == TRAIN}
+                data = getattr(datasets, class_name)(str(folder), download=True, **option)
+                labels = data.labels if name == "stl10" else data.targets
+                parts.append(Part(split, np.asarray(data.data), labels, key=split))
+    except (OSError, RuntimeError, EOFError) as error:
+        raise UserError(
+            f"could not download {name} ({first_line(error)}). Put {files} in "
+            f"{folder / subfolder}, or set dataset.root to where the data set is."
+        ) from error
+    return with_class_names(_manifest_of_parts(parts, name, str(folder / name)), data.classes)

@@ -9,9 +9,12 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,56 +22,32 @@ import numpy as np
 
 from simclr.config.dataset import DatasetSettings
 from simclr.config.layers import FROM_PYTHON
-from simclr.ingest.files import (
-    IMAGE_SUFFIXES,
-)
+from simclr.ingest.files import IMAGE_SUFFIXES
 from simclr.ingest.given_splits import split_column
 from simclr.ingest.groups import group_noun
 from simclr.ingest.locations import open_locations
-from simclr.ingest.tables import chosen_name, find_columns, parse_numbers, plain, split_rows
+from simclr.ingest.tables import Table, chosen_name, find_columns, parse_numbers, plain, read_table
 from simclr.io.console import some
 from simclr.io.errors import UserError
-from simclr.io.files import (
-    open_regular,
-    read_bytes,
-    read_text,
-    unescape_formula,
-    write_csv,
-)
+from simclr.io.files import open_regular, read_bytes, read_text, unescape_formula, write_csv
 from simclr.io.notes import Notes
 from simclr.labels import SEPARATOR, LabelSets, clean_names, identity, in_class_order
-from simclr.manifest import (
-    LEFT_OUT,
-    TRAIN,
-    UNLABELED,
-    Location,
-    Manifest,
-)
+from simclr.manifest import LEFT_OUT, TRAIN, UNLABELED, Location, Manifest
 
 _NAME = "name_in_source"  # this column also tells a dataset.csv from any other list
 _HEADER = re.compile(r"^.*name[ _-]*in[ _-]*source.*$", re.IGNORECASE | re.MULTILINE)
-_GROUP_COLUMNS = {
-    "group": "groups",
-    "patient": "patients",
-    "slide": "slides",
-    "bag": "chosen_groups",
-}
+_GROUPS = {"group": "groups", "patient": "patients", "slide": "slides", "bag": "chosen_groups"}
 _COLUMNS = (
     *("path", "label", "split", _NAME, "member", "band_files", "target", "x", "y", "extra"),
-    *("class_index", "label_separator", "label_set", "label_set_index", *_GROUP_COLUMNS),
+    *("class_index", "label_separator", "label_set", "label_set_index", *_GROUPS),
 )
 # What `write_csv` makes of a byte in a file name that is not valid UTF-8.
 _ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 _Cells = dict[str, list[str]]  # the columns of a table, by title
 
 
-def write_dataset_csv(manifest: Manifest, path: Path) -> None:
-    columns = _columns_of(manifest)
-    write_csv(path, list(columns), zip(*columns.values(), strict=True))
-
-
-def _columns_of(manifest: Manifest) -> dict[str, list[Any]]:
-    """Returns the four main columns and the names, and the others only where they have values."""
+def write_dataset_csv(manifest: Manifest, table: Path) -> None:
+    """Writes the four main columns and the names, and the others only where they have values."""
     blank, cwd = [""] * len(manifest), os.getcwd()
     paths, members, band_files = [], list(blank), list(blank)
     for row in range(len(manifest)):
@@ -85,7 +64,7 @@ def _columns_of(manifest: Manifest) -> dict[str, list[Any]]:
     main = {"path": paths, "label": labels, "split": manifest.splits or [TRAIN] * len(blank)}
     main |= {"group": manifest.groups or blank, _NAME: manifest.names}
 
-    more: dict[str, Any] = {title: manifest.columns.get(x) for title, x in _GROUP_COLUMNS.items()}
+    more: dict[str, Any] = {title: manifest.columns.get(x) for title, x in _GROUPS.items()}
     more |= {"member": members, "band_files": band_files}
     numbers = {"target": manifest.targets}
     if manifest.positions is not None:
@@ -101,14 +80,14 @@ def _columns_of(manifest: Manifest) -> dict[str, list[Any]]:
     unused = [{"label": x, "class_index": index[x]} for x in sorted(index.keys() - set(labels))]
     if (sets := manifest.label_sets) and not sets.flaw:
         more["label_set"] = sets.cells()
-        more["label_set_index"] = replace(
-            sets, classes=list(map(str, range(len(sets.classes))))
-        ).cells()
+        indices = list(map(str, range(len(sets.classes))))
+        more["label_set_index"] = replace(sets, classes=indices).cells()
         absent = np.flatnonzero(~(sets.marks == 1).any(axis=0)).tolist()
         unused += [{"label_set": sets.classes[at], "label_set_index": at} for at in absent]
     columns = main | {title: x for title, x in more.items() if x and x != blank}
     # A class without any image gets a row without a path, so that it keeps its index.
-    return {title: [*x, *(row.get(title, "") for row in unused)] for title, x in columns.items()}
+    last_rows = ([row.get(title, "") for title in columns] for row in unused)
+    write_csv(table, list(columns), chain(zip(*columns.values(), strict=True), last_rows))
 
 
 def is_dataset_csv(path: Path) -> bool:
@@ -124,42 +103,37 @@ def is_dataset_csv(path: Path) -> bool:
 
 def read_dataset_csv(path: Path, settings: DatasetSettings) -> Manifest:
     """Reads a dataset.csv that a user may have edited and saved from a spreadsheet."""
-    notes, table = Notes(), str(path)
+    notes = Notes()
     text = re.sub(r"\r\n?", "\n", read_text(path, settings.encoding, notes))
     if not (title_line := _HEADER.search(text)):
         raise UserError(f"cannot read the header of {path}. Save it as UTF-8.")
     delimiter = max(",;\t|", key=title_line[0].count)
     # Blank lines take the place of any titles above the header, so that line numbers stay right.
     text = "\n" * text.count("\n", 0, title_line.start()) + text[title_line.start() :]
-    rows = split_rows(text, table, delimiter, lambda cell: cell.lower().endswith(IMAGE_SUFFIXES))
-    header = next(rows)[1]
-    positions = _column_positions(header, settings, table)
-    kept, skipped = _image_rows(list(rows), header, positions, table)
-    if skipped:
-        notes.warn(
-            f"{table}: skipped {len(skipped):,} rows with no new image, from line {skipped[0]}"
-        )
-    cells = {title: [row[at] for _, row in kept] for title, at in positions.items()}
-    ids = [title for title in header if group_noun(title) and plain(title) != "group"]
+    table = read_table(text, str(path), delimiter, lambda x: x.lower().endswith(IMAGE_SUFFIXES))
+    table.header, _ = table.rows.pop(0), table.lines.pop(0)
+    positions = _column_positions(table.header, settings, table.name)
+    _keep_image_rows(table, positions, notes)
+    cells = {title: table.column(at) for title, at in positions.items()}
+    ids = [title for title in table.header if group_noun(title) and plain(title) != "group"]
     if ids and not any(cells.get("group", ())) and settings.groups == "auto":
         notes.warn(
-            f"{table} has no groups. To keep the images of each {ids[0]} in one split, copy that "
+            f"{path} has no groups. To keep the images of each {ids[0]} in one split, copy that "
             f"column into group, or set dataset.group_column={ids[0]}"
         )
     pairs = zip(cells.get("label", ()), cells.get("split", ()), strict=False)
     if count := sum(bool(label) and split == UNLABELED for label, split in pairs):
-        notes.add(f"{count:,} labels are not used, because their split in {table} is {UNLABELED}")
-    root = settings.root or str(path.parent)
-    return _Table(table, cells, [line for line, _ in kept], notes, delimiter).manifest(
-        lambda file: os.path.join(root, file), settings.encoding
-    )
+        notes.add(f"{count:,} labels are not used, because their split in {path} is {UNLABELED}")
+    resolve = partial(os.path.join, settings.root or path.parent)
+    return _Columns(table, cells, notes).manifest(resolve, settings.encoding)
 
 
 def read_unedited(path: Path, resolve: Callable[[str], str], encoding: str | None) -> Manifest:
     """Reads a dataset.csv that is exactly as it was written, without trimming any cell."""
     header, *rows = csv.reader(io.StringIO(read_bytes(path).decode(), newline=""))
-    cells = {title: [row[at] for row in rows] for at, title in enumerate(header)}
-    return _Table(str(path), cells, range(2, len(rows) + 2), Notes()).manifest(resolve, encoding)
+    table = Table(str(path), ",", header, rows, list(range(2, len(rows) + 2)))
+    cells = {title: table.column(at) for at, title in enumerate(header)}
+    return _Columns(table, cells, Notes()).manifest(resolve, encoding)
 
 
 def _column_positions(header: list[str], settings: DatasetSettings, table: str) -> dict[str, int]:
@@ -178,42 +152,31 @@ def _column_positions(header: list[str], settings: DatasetSettings, table: str) 
     return positions
 
 
-def _image_rows(
-    rows: list[tuple[int, list[str]]], header: list[str], positions: dict[str, int], table: str
-) -> tuple[list[tuple[int, list[str]]], list[int]]:
-    """Drops remarks, totals and repeated rows. Returns the other rows, and the dropped lines."""
-    keys = [positions[title] for title in ("path", _NAME, "member") if title in positions]
+def _keep_image_rows(table: Table, positions: dict[str, int], notes: Notes) -> None:
+    """Drops remarks, totals and repeated rows."""
+    identifying = [positions[title] for title in ("path", _NAME, "member") if title in positions]
     indices = [positions[x] for x in ("class_index", "label_set_index") if x in positions]
-    kept, skipped = dict[tuple[Any, ...], tuple[int, list[str]]](), []
-    for line, row in rows:
-        row += [""] * (len(header) - len(row))
-        path, name, *_ = key = tuple(row[at] for at in keys)
+    keys: list[tuple[str, ...]] = []
+    for line, row in zip(table.lines, table.rows, strict=True):
+        row += [""] * (len(table.header) - len(row))
+        path, name, *_ = key = tuple(row[at] for at in identifying)
         is_image = path.lower().endswith(IMAGE_SUFFIXES) or (path and any(key[1:]))
         if not (path or name) and any(row[at] for at in indices):  # a class without images
-            kept[line,] = line, row
-        elif not is_image or path.startswith("# ") or row == header:
-            skipped.append(line)
-        elif any(row[len(header) :]):
-            raise UserError(f"{table}, line {line} has more cells than the header. Add quotes.")
-        elif (first := kept.setdefault(key, (line, row)))[0] != line:
-            if any(row[at] != first[1][at] for at in positions.values()):
-                raise UserError(
-                    f"{table}, lines {first[0]} and {line} disagree about {path}. Keep one."
-                )
-            skipped.append(line)
-    return list(kept.values()), skipped
+            keys.append((str(line),))
+        else:
+            keys.append(key if is_image and not path.startswith("# ") else ())
+    used = itemgetter(*positions.values())
+    table.keep_distinct(keys, lambda row, other: used(row) == used(other), notes)
 
 
-class _Table:
-    """The cells of a dataset.csv, and their conversion into a manifest."""
+class _Columns:
+    """The columns of a dataset.csv, and their conversion into a manifest."""
 
-    def __init__(
-        self, name: str, cells: _Cells, lines: Sequence[int], notes: Notes, delimiter: str = ","
-    ) -> None:
-        self._name, self._notes, self._delimiter = name, notes, delimiter
+    def __init__(self, table: Table, cells: _Cells, notes: Notes) -> None:
+        self._name, self._delimiter, self._notes = table.name, table.delimiter, notes
         self._all = {title: _unescaped(column) for title, column in cells.items()}
         rows = [row for row, path in enumerate(cells["path"]) if path]
-        self._lines = [lines[row] for row in rows]
+        self._lines = [table.lines[row] for row in rows]
         self._cells: _Cells = defaultdict(lambda: [""] * len(rows))
         self._cells |= {title: [column[row] for row in rows] for title, column in self._all.items()}
 
@@ -241,10 +204,7 @@ class _Table:
             targets=self._numbers("target") if any(cells["target"]) else None,
             splits=self._splits(),
             positions=positions if any(cells["x"]) else None,
-            **{
-                column: self._checked(cells[title], title)
-                for title, column in _GROUP_COLUMNS.items()
-            },
+            **{column: self._checked(cells[x], x) for x, column in _GROUPS.items()},
         )
         hint = "Fill in its label column."
         if manifest.label_sets:
@@ -288,9 +248,7 @@ class _Table:
         left_out = {cell for cell in set(cells) if plain(cell) == plain(LEFT_OUT)}
         given = ["" if cell in left_out else cell for cell in cells]
         splits = split_column(given, self._name, self._lines, self._notes)
-        splits = [
-            LEFT_OUT if cell in left_out else x for cell, x in zip(cells, splits, strict=True)
-        ]
+        splits = [LEFT_OUT if x in left_out else own for x, own in zip(cells, splits, strict=True)]
         return None if set(splits) == {TRAIN} else splits
 
     def _checked(self, cells: list[str] | None, title: str) -> list[str] | None:
@@ -351,13 +309,9 @@ class _Table:
         cells = self._cells
         if not any(cells["extra"]) or not manifest.splits:
             return manifest
-        columns = (cells[title] for title in ("extra", "label", "target", "label_set"))
-        is_extra = np.array(
-            [
-                bool(extra) and split in (UNLABELED, LEFT_OUT) and not any(labels)
-                for split, extra, *labels in zip(manifest.splits, *columns, strict=True)
-            ]
-        )
+        labels = zip(cells["label"], cells["target"], cells["label_set"], strict=True)
+        is_extra = np.isin(manifest.splits, (UNLABELED, LEFT_OUT))
+        is_extra &= [bool(x) and not any(y) for x, y in zip(cells["extra"], labels, strict=True)]
         return manifest.with_columns(is_extra=is_extra).take(np.argsort(is_extra, kind="stable"))
 
 

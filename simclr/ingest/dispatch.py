@@ -10,8 +10,7 @@ from simclr.config.dataset import DatasetSettings
 from simclr.config.layers import FROM_PYTHON
 from simclr.images import dicom
 from simclr.ingest.archives import read_tars, read_zip
-from simclr.ingest.arrays import read_array_file, read_python_data
-from simclr.ingest.builtin import NAMED, read_bundled, read_named
+from simclr.ingest.arrays import NAMED, read_array_file, read_bundled, read_named, read_python_data
 from simclr.ingest.dataset_csv import is_dataset_csv, read_dataset_csv
 from simclr.ingest.files import (
     IMAGE_SUFFIXES,
@@ -21,13 +20,14 @@ from simclr.ingest.files import (
     image_suffixes,
     list_files,
     matching_shards,
+    with_stamps,
 )
 from simclr.ingest.groups import id_columns, with_groups, with_id_columns, without_shared_groups
 from simclr.ingest.labels import without_placeholders
 from simclr.ingest.listing import read_listing
+from simclr.ingest.merging import WithUnlabeled, with_more_labels, with_unlabeled
 from simclr.ingest.parquet import read_parquet
 from simclr.ingest.saved_manifest import recorded_manifest
-from simclr.ingest.several import with_more_labels
 from simclr.ingest.tables import MissingColumnError
 from simclr.ingest.tree import (
     CUT_SLIDES,
@@ -36,7 +36,6 @@ from simclr.ingest.tree import (
     read_folder,
     unsupported_images,
 )
-from simclr.ingest.unlabeled import WithUnlabeled, with_unlabeled
 from simclr.io.console import Note, some
 from simclr.io.errors import UserError
 from simclr.io.notes import Notes
@@ -53,9 +52,7 @@ def with_absolute_paths(settings: DatasetSettings) -> DatasetSettings:
             del paths[key]
     return settings.updated(
         **{key: _absolute(path) for key, path in paths.items() if path},
-        more_sources=[
-            name if _is_named(name) else _absolute(name) for name in settings.more_sources
-        ],
+        more_sources=[x if _is_named(x) else _absolute(x) for x in settings.more_sources],
     )
 
 
@@ -103,7 +100,7 @@ def resume_manifest(run: Path, settings: DatasetSettings, python_data: Any = Non
     manifest = recorded_manifest(run, settings, notes) if python_data is None else None
     if manifest is None:
         return open_manifest(settings, python_data).with_notes(notes)
-    return manifest.with_stamps()
+    return with_stamps(manifest)
 
 
 def _open_further(settings: DatasetSettings, python_data: Any) -> Manifest:
@@ -120,14 +117,7 @@ def _open_further(settings: DatasetSettings, python_data: Any) -> Manifest:
 
 def _open_one(settings: DatasetSettings, python_data: Any) -> Manifest:
     """Reads one source, and then applies each inference step to its table."""
-    steps = [
-        _without_labels,
-        without_placeholders,
-        _with_dicom_patients,
-        with_groups,
-        without_shared_groups,
-    ]
-    source = settings.source
+    source, is_stated = settings.source, False
     if python_data is not None:
         manifest = read_python_data(python_data)
     elif source is None:
@@ -136,24 +126,20 @@ def _open_one(settings: DatasetSettings, python_data: Any) -> Manifest:
         raise UserError("this run took its images from Python. Give them again, or use --data.")
     elif _is_named(source):
         manifest = read_named(source.lower(), settings.root)
-    elif is_dataset_csv(Path(source)):  # it states everything, so nothing is inferred
-        manifest = read_dataset_csv(Path(source), settings)
-        steps, settings = [_without_labels, with_groups], settings.updated(infer=False)
+    elif is_stated := is_dataset_csv(Path(source)):  # so nothing is inferred
+        manifest, settings = read_dataset_csv(Path(source), settings), settings.updated(infer=False)
     else:
         manifest = _read_path(Path(source), settings)
     if not manifest.names:
         raise UserError(f"{source_name(settings)} holds no images. Check --data.")
-    for step in steps:
-        manifest = step(manifest, settings)
-    return with_id_columns(manifest, dict.fromkeys(id_columns(manifest))).with_stamps()
-
-
-def _without_labels(manifest: Manifest, settings: DatasetSettings) -> Manifest:
-    """Applies `dataset.labels=none`."""
-    if settings.labels != "none":
-        return manifest
-    manifest = manifest.with_columns(labels=None, targets=None, label_sets=None)
-    return replace(manifest, label_hint=None)
+    if settings.labels == "none":
+        manifest = manifest.with_columns(labels=None, targets=None, label_sets=None)
+        manifest = replace(manifest, label_hint=None)
+    manifest = without_placeholders(manifest, settings)
+    manifest = with_groups(_with_dicom_patients(manifest, settings), settings)
+    if not is_stated:
+        manifest = without_shared_groups(manifest, settings)
+    return with_stamps(with_id_columns(manifest, dict.fromkeys(id_columns(manifest))))
 
 
 def _with_dicom_patients(manifest: Manifest, settings: DatasetSettings) -> Manifest:
@@ -236,7 +222,6 @@ def _read_directory(root: Path, settings: DatasetSettings) -> Manifest:
 def _read_shards(shards: list[Path], root: Path, settings: DatasetSettings) -> Manifest:
     for shard in shards:
         _refuse_special(shard)
-    tables = [shard for shard in shards if shard.suffix.lower() == ".parquet"]
     tars = [shard for shard in shards if shard.suffix.lower() != ".parquet"]
     # Beside tar shards, Parquet files hold only their metadata.
-    return read_tars(tars, root, settings) if tars else read_parquet(tables, root, settings)
+    return read_tars(tars, root, settings) if tars else read_parquet(shards, root, settings)

@@ -4,15 +4,16 @@ import glob
 import os
 import random
 import re
-import tarfile
-import zipfile
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from tarfile import TarError
 from typing import IO, Any, TypeVar
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -32,6 +33,7 @@ IMAGE_SUFFIXES = (
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SHARD_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
+_DAMAGED = (OSError, EOFError, ValueError, RuntimeError, BadZipFile, TarError, zlib.error)
 
 Opener = Callable[[str], IO[bytes]]  # opens a file of a source by its relative path
 T = TypeVar("T")
@@ -57,8 +59,7 @@ def spread(items: Sequence[T], count: int = 200) -> list[T]:
     return list(items) if len(items) <= count else random.Random(0).sample(items, count)
 
 
-def file_stamp(path: str | os.PathLike[str]) -> int:
-    """Returns a number that changes when the file does."""
+def _file_stamp(path: str) -> int:
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -67,14 +68,22 @@ def file_stamp(path: str | os.PathLike[str]) -> int:
     return hash64(f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
 
 
-def member_stamps(parts: Sequence[tuple[str | Path, str]], places: np.ndarray) -> np.ndarray:
-    """Returns stamps for images inside files.
+def with_stamps(manifest: Manifest) -> Manifest:
+    """Records the present state of each image, which lets the cache detect later changes."""
+    reader, container_stamp, is_file = manifest.reader, cache(_file_stamp), cache(os.path.isfile)
+    if not (len(reader) and reader.locate(0).members):  # Python objects can change unnoticed
+        return manifest
 
-    `parts` are pairs of a file and a name within it, such as a column. `places` is [N, 2]: each
-    image's index into `parts`, and its position in that part.
-    """
-    bases = np.array([hash64(f"{file_stamp(file)} {name}") for file, name in parts], np.uint64)
-    return np.asarray(bases[places[:, 0]] + places[:, 1].astype(np.uint64))
+    def stamp(row: int) -> int:
+        container, members = reader.locate(row)
+        if not container:
+            stamps = list(map(_file_stamp, members))
+            return stamps[0] if len(stamps) == 1 else hash64(str(stamps))
+        if is_file(container):
+            return hash64(f"{container_stamp(container)} {members}")
+        return hash64(reader[row].tobytes())  # torchvision does not say which files it read
+
+    return manifest.with_columns(stamps=np.fromiter(map(stamp, range(len(reader))), np.uint64))
 
 
 @dataclass
@@ -89,28 +98,17 @@ class FileReader(SourceReader):
         return len(self.names)
 
     def __getitem__(self, row: int) -> bytes | tuple[bytes, ...]:
-        files = tuple(map(read_bytes, self._paths(row)))
+        files = tuple(map(read_bytes, self.locate(row).members))
         return files if self.names[row] in self.bands else files[0]
 
     def locate(self, row: int) -> Location:
-        return Location("", self._paths(row))
-
-    def stamps(self, rows: np.ndarray) -> np.ndarray:
-        return np.fromiter(map(self._stamp, rows.tolist()), np.uint64)
-
-    def _stamp(self, row: int) -> int:
-        if (name := self.names[row]) in self.bands:
-            return hash64(str(list(map(file_stamp, self._paths(row)))))
-        return file_stamp(os.path.join(self.root, name))
-
-    def _paths(self, row: int) -> list[str]:
         name = self.names[row]
-        return [os.path.join(self.root, file) for file in self.bands.get(name, (name,))]
+        return Location("", [os.path.join(self.root, x) for x in self.bands.get(name, (name,))])
 
 
 def manifest_of_files(root: Path, names: list[str]) -> Manifest:
     """Returns a manifest of the given files, without inferring anything from their paths."""
-    return Manifest.of(FileReader(str(root), names), names).with_stamps()
+    return with_stamps(Manifest.of(FileReader(str(root), names), names))
 
 
 def list_files(root: Path, notes: Notes | None = None) -> list[str]:
@@ -166,21 +164,13 @@ class LastOpened:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path | str) -> Iterator[None]:
     """Turns the errors of a damaged archive into a UserError."""
     try:
         yield
     except UserError:
         raise
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        RuntimeError,  # a password, or an unknown compression
-        zipfile.BadZipFile,
-        tarfile.TarError,
-        zlib.error,
-    ) as error:
+    except _DAMAGED as error:  # a RuntimeError means a password, or an unknown compression
         raise UserError(
             f"cannot read {path}: {first_line(error)}. It may be cut short; copy it again."
         ) from error

@@ -351,7 +351,3 @@ def _most_classes_have_several(pairs: Collection[tuple[str, str]], labels: Seque
     counts = Counter(label for label, _ in pairs)
     several = sum(count > 1 for count in counts.values())
     return several > 0 and 2 * several >= len(set(labels) - {""})
-
-
-def set_groups(manifest: Manifest, settings: DatasetSettings) -> None:  # SHIM
-    vars(manifest).update(vars(with_groups(manifest, settings)))

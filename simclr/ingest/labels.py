@@ -25,8 +25,6 @@ from simclr.labels import (
     is_no_number,
     read_class_list,
 )
-from simclr.labels import in_class_order as in_class_order  # SHIM
-from simclr.labels import tidy as tidy  # SHIM
 from simclr.manifest import Manifest
 
 # Names such as `untagged`, `no_label` and `to be sorted`, reduced to their letters.
@@ -36,6 +34,7 @@ _PLACEHOLDER = re.compile(
     r"(?:images|data|yet)?"
 )
 _NUMBERED_TAGS = re.compile(r"\d+(?:(?:( )\d+)+|(?:(,)\d+){2,})")  # `16 0` or `1,5,7`
+_PLAIN_NUMBER = re.compile(r"[+-]?\d+|\d+[.,]\d{3}")
 _SEPARATORS = {"semicolon": ";", "comma": ",", "space": " "}
 
 
@@ -50,7 +49,11 @@ def with_label_cells(
     written = {cell: cell_of(names) for cell, names in lists.items()}
     cells = [written.get(cell, cell) for cell in cells]
     labels = clean_names(cells, f"the labels of {table}", notes, _listed_classes(settings))
-    manifest = manifest.with_columns(labels=_in_plain_digits(labels)).with_notes(notes)
+    classes = set(labels) - {""}
+    if all(WHOLE_NUMBER.fullmatch(identity(name)) for name in classes):  # plain digits sort well
+        digits = {name: identity(name) for name in classes if not _PLAIN_NUMBER.fullmatch(name)}
+        labels = [digits.get(label, label) for label in labels]
+    manifest = manifest.with_columns(labels=labels).with_notes(notes)
     return replace(manifest, may_hold_tags=settings.infer and how == "auto" and not lists)
 
 
@@ -76,20 +79,8 @@ def known_separator(cells: Collection[str], settings: DatasetSettings) -> str | 
     """Returns the separator that the settings state, or the one in numeric tags like `16 0`."""
     if settings.label_separator != "auto" or not settings.infer:
         return _SEPARATORS.get(settings.label_separator)
-    found = (
-        _NUMBERED_TAGS.fullmatch(cell) for cell in set(cells) if not WITH_THOUSANDS.fullmatch(cell)
-    )
+    found = (_NUMBERED_TAGS.fullmatch(x) for x in set(cells) if not WITH_THOUSANDS.fullmatch(x))
     return next((match[1] or match[2] for match in found if match), None)
-
-
-def _in_plain_digits(labels: list[str]) -> list[str]:
-    """Rewrites classes that are all whole numbers as digits, so that they sort numerically."""
-    distinct = set(labels) - {""}
-    if not all(WHOLE_NUMBER.fullmatch(identity(label)) for label in distinct):
-        return labels
-    marked = (label for label in distinct if not re.fullmatch(r"[+-]?\d+|\d+[.,]\d{3}", label))
-    digits = {label: identity(label) for label in marked}
-    return [digits.get(label, label) for label in labels]
 
 
 def _listed_classes(settings: DatasetSettings) -> set[str]:
@@ -108,9 +99,7 @@ def without_placeholders(manifest: Manifest, settings: DatasetSettings) -> Manif
     empty = {m[0] for m in matches if not any(name.startswith(m[1]) for name in letters.values())}
     if manifest.splits and "unknown" in letters.values():
         # ImageFolder needs a class, so people put unlabelled test images in test/unknown.
-        pairs = {
-            (s, letters.get(name, "")) for s, name in zip(manifest.splits, labels, strict=True)
-        }
+        pairs = set(zip(manifest.splits, (letters.get(name, "") for name in labels), strict=True))
         splits = {split for split, name in pairs if name == "unknown"}
         if sum(split in splits for split, _ in pairs) == len(splits):
             empty.add("unknown")
@@ -158,26 +147,20 @@ def refuse_label_sets(manifest: Manifest, settings: DatasetSettings) -> None:
         return
     _refuse_records(manifest)
     how = _likely_separator(manifest.labels) if manifest.may_hold_tags else None
-    mark = (
-        _SEPARATORS[how]
-        if how and _combine_like_tags(manifest.labels, _SEPARATORS[how])
-        else SEPARATOR
-    )
-    if several := sorted(
-        {cell for cell in manifest.labels if mark in cell} - _listed_classes(settings)
-    ):
+    mark = _SEPARATORS.get(how or "", SEPARATOR)
+    if mark != SEPARATOR and not _combine_like_tags(manifest.labels, mark):
+        mark = SEPARATOR
+    if several := {cell for cell in manifest.labels if mark in cell} - _listed_classes(settings):
         raise UserError(
-            f"labels such as {several[0]!r} name several classes. Set task=multilabel, or "
+            f"labels such as {min(several)!r} name several classes. Set task=multilabel, or "
             "dataset.label_separator=none if each is one class."
         )
 
 
 def _refuse_records(manifest: Manifest) -> None:
-    if record := next(
-        (c for c in set(manifest.labels or ()) if c.startswith(('{"', "[{", "[["))), None
-    ):
+    if records := [cell for cell in manifest.labels or () if cell.startswith(('{"', "[{", "[["))]:
         raise UserError(
-            f"the label {record[:60]} is a JSON record, not a list of classes. Set "
+            f"the label {records[0][:60]} is a JSON record, not a list of classes. Set "
             "dataset.label_column to another column."
         )
 

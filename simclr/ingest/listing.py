@@ -6,8 +6,7 @@ from pathlib import Path
 
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import annotate
-from simclr.ingest.bands import band_sets, joined_bands
-from simclr.ingest.companions import second_copies
+from simclr.ingest.companions import band_sets, joined_bands, second_copies
 from simclr.ingest.files import IMAGE_SUFFIXES, FileReader, list_files
 from simclr.ingest.finder import Finder, first_cells
 from simclr.ingest.given_splits import splits_of_paths

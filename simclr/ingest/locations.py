@@ -7,20 +7,11 @@ from functools import cache
 import numpy as np
 
 from simclr.ingest.archives import open_tar_members, open_zip_members
-from simclr.ingest.arrays import JoinedReader, open_array_rows
-from simclr.ingest.builtin import NAMED, read_named
-from simclr.ingest.files import (
-    SHARD_SUFFIXES,
-    TAR_SUFFIXES,
-    FileReader,
-)
-from simclr.ingest.parquet import open_parquet_rows
+from simclr.ingest.arrays import NAMED, open_arrays, read_named
+from simclr.ingest.files import SHARD_SUFFIXES, TAR_SUFFIXES, FileReader
+from simclr.ingest.parquet import open_columns
 from simclr.io.errors import UserError
-from simclr.manifest import (
-    CombinedReader,
-    Location,
-    SourceReader,
-)
+from simclr.manifest import CombinedReader, Location, SourceReader
 
 
 def open_locations(locations: list[Location], encoding: str | None, table: str) -> SourceReader:
@@ -45,20 +36,27 @@ def open_locations(locations: list[Location], encoding: str | None, table: str) 
 
 
 def _open_kind(kind: str, locations: list[Location], encoding: str | None) -> SourceReader:
+    """Opens images in one kind of container. Raises KeyError for a missing one."""
     if not kind:
         bands = {at.members[0]: list(at.members) for at in locations if len(at.members) > 1}
         return FileReader("", [at.members[0] for at in locations], bands)
+    # In arrays and tables, a member is `name/row`.
+    origins = list(dict.fromkeys((x.container, x.members[0].rpartition("/")[0]) for x in locations))
     if os.path.basename(kind) in NAMED:
-        reader = read_named(os.path.basename(kind), os.path.dirname(kind)).reader
-        assert isinstance(reader, JoinedReader)
-        return reader.select(locations)
-    for container in {at.container for at in locations}:
-        if not os.path.isfile(container):
-            raise KeyError(container)
-    if kind in TAR_SUFFIXES:
+        whole = read_named(os.path.basename(kind), os.path.dirname(kind)).reader
+    elif missing := [file for file in dict(origins) if not os.path.isfile(file)]:
+        raise KeyError(missing[0])
+    elif kind in TAR_SUFFIXES:
         return open_tar_members(locations)
-    if kind == ".parquet":
-        return open_parquet_rows(locations)
-    if kind.lower().endswith(".zip"):
+    elif kind.lower().endswith(".zip"):
         return open_zip_members(locations, encoding)
-    return open_array_rows(locations)
+    elif kind == ".parquet":
+        whole = open_columns(origins)
+    else:
+        whole = open_arrays(kind, {name for _, name in origins})
+
+    def key(at: Location) -> str:
+        return f"{at.container}/{at.members[0]}" if kind == ".parquet" else at.members[0]
+
+    row_of = {key(whole.locate(row)): row for row in range(len(whole))}
+    return CombinedReader([whole], np.array([row_of[key(at)] for at in locations]))

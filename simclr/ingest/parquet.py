@@ -2,6 +2,7 @@
 
 import json
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,8 +15,9 @@ import numpy as np
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import with_label_lists, with_splits_and_places
 from simclr.ingest.archives import splits_of_shards
+from simclr.ingest.arrays import JoinedReader
 from simclr.ingest.class_columns import column_marks, with_class_columns
-from simclr.ingest.files import LastOpened, member_stamps
+from simclr.ingest.files import LastOpened
 from simclr.ingest.given_splits import are_split_names
 from simclr.ingest.groups import group_noun
 from simclr.ingest.labels import labels_or_targets, with_class_names, with_label_cells
@@ -25,7 +27,7 @@ from simclr.ingest.tables import SAMPLE_ROWS, find_columns, plain
 from simclr.io.errors import UserError, first_line, needs_extra
 from simclr.io.files import read_bytes
 from simclr.labels import LabelSets
-from simclr.manifest import Location, Manifest, SourceReader
+from simclr.manifest import Manifest, SourceReader
 
 
 def _read_group(path: Path, group: int, column: str) -> Any:
@@ -47,83 +49,58 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def _row_group_starts(file: Any) -> list[int]:
-    """Returns the first row of each row group, followed by the number of rows."""
-    sizes = (file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))
-    return [0, *accumulate(sizes)]
+class _ImageColumn:
+    """The images in one column of a file. It is empty if the file has no such column."""
 
-
-class _ParquetReader(SourceReader):
-    sequential = True
-
-    def __init__(
-        self, parts: list[tuple[Path, str]], starts: list[list[int]], places: Sequence[Any]
-    ) -> None:
-        self._parts, self._starts = parts, starts  # (file, image column), and its row group starts
-        self._places = np.array(places, np.int64).reshape(-1, 2)  # part index, and row in the file
-        self._group = LastOpened(_read_group)
+    def __init__(self, path: Path, name: str, read_group: LastOpened) -> None:
+        self._path, self._name, self._read_group = path, name, read_group
+        with _opened(path) as file:
+            groups = range(file.num_row_groups if name in file.schema_arrow.names else 0)
+            self._starts = [0, *accumulate(file.metadata.row_group(x).num_rows for x in groups)]
 
     def __len__(self) -> int:
-        return len(self._places)
+        return self._starts[-1]
 
     def __getitem__(self, row: int) -> Any:
-        part, position = self._places[row].tolist()
-        (path, column), starts = self._parts[part], self._starts[part]
-        group = bisect_right(starts, position) - 1
-        cell = self._group(path, group, column)[position - starts[group]].as_py()
+        group = bisect_right(self._starts, row) - 1
+        cell = self._read_group(self._path, group, self._name)[row - self._starts[group]].as_py()
         if not isinstance(cell, dict):
             return cell
-        return cell["bytes"] or read_bytes(path.parent / cell["path"])
-
-    def locate(self, row: int) -> Location:
-        part, position = self._places[row].tolist()
-        path, column = self._parts[part]
-        return Location(str(path), [f"{column}/{position}"])
-
-    def stamps(self, rows: np.ndarray) -> np.ndarray:
-        return member_stamps(self._parts, self._places[rows])
+        return cell["bytes"] or read_bytes(self._path.parent / cell["path"])
 
 
-def open_parquet_rows(locations: Sequence[Location]) -> SourceReader:
-    """Returns a reader of `column/row` members. Raises KeyError for a missing one."""
-    parts, starts, places = dict[tuple[str, str], int](), list[list[int]](), []
-    for path, members in locations:
-        column, _, position = members[0].rpartition("/")
-        if (part := parts.setdefault((path, column), len(parts))) == len(starts):
-            with _opened(Path(path)) as file:
-                starts.append(_row_group_starts(file) if column in file.schema_arrow.names else [0])
-        if not position.isdecimal() or int(position) >= starts[part][-1]:
-            raise KeyError(f"{path}/{members[0]}")
-        places.append((part, int(position)))
-    return _ParquetReader([(Path(path), column) for path, column in parts], starts, places)
+def open_columns(origins: Sequence[tuple[str, str]]) -> SourceReader:
+    """Returns a reader of the given (file, column) pairs, which keeps one row group in memory."""
+    read_group = LastOpened(_read_group)
+    reader = JoinedReader([_ImageColumn(Path(x), name, read_group) for x, name in origins], origins)
+    reader.in_memory, reader.sequential = False, True
+    return reader
 
 
 def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -> Manifest:
     """Reads Parquet files that all have the same columns."""
-    names, places, starts = [], [], list[list[int]]()
-    cells: dict[str, list[Any]] = {}
-    spare: dict[str, list[str]] = {}
+    names, counts, cells = list[str](), list[int](), defaultdict[str, list[Any]](list)
     for index, path in enumerate(files):
         with _opened(path) as file:
             schema = file.schema_arrow
             if index == 0:
                 columns = _columns(schema, settings, path)
-                spare = {name: [] for name in _useful_columns(file, columns)}
+                spare = {name: list[str]() for name in _useful_columns(file, columns)}
             schema.field(columns["path"])  # raises KeyError if this file lacks the images
             for role in columns.keys() - {"path"}:
-                column = file.read([columns[role]]).column(columns[role])
-                cells.setdefault(role, []).extend(column.to_pylist())
+                cells[role] += file.read([columns[role]])[columns[role]].to_pylist()
             for name in spare.keys() & schema.names:
                 spare[name].extend(_texts(file.read([name])[name].to_pylist()))
-            starts.append(_row_group_starts(file))
-        prefix, count = path.relative_to(root).as_posix(), starts[-1][-1]
-        names += [f"{prefix}/{row}" for row in range(count)]
-        places += [(index, row) for row in range(count)]
+            counts.append(file.metadata.num_rows)
+        prefix = path.relative_to(root).as_posix()
+        names += [f"{prefix}/{row}" for row in range(counts[-1])]
 
-    reader = _ParquetReader([(path, columns["path"]) for path in files], starts, places)
+    reader = open_columns([(str(path), columns["path"]) for path in files])
     manifest, table = Manifest.of(reader, names), str(files[0])
     if "split" not in cells and (splits := splits_of_shards(files, root, settings)):
-        manifest = manifest.with_columns(splits=[splits[index] for index, _ in places])
+        manifest = manifest.with_columns(
+            splits=np.repeat(np.array(splits, object), counts).tolist()
+        )
     by_role = {role: _texts(values) for role, values in cells.items()}
     spare = {name: column for name, column in spare.items() if len(column) == len(names)}
     rows = Rows(table, names, by_role, spare, list(range(1, len(names) + 1)), ",")

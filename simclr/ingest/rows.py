@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from simclr.config.dataset import DatasetSettings
@@ -13,9 +14,11 @@ from simclr.ingest.split_names import parse_name
 from simclr.ingest.tables import (
     SAMPLE_ROWS,
     USUAL_NAMES,
+    Score,
     Table,
     chosen_name,
     find_columns,
+    likely_delimiter,
     plain,
     read_table,
 )
@@ -27,6 +30,7 @@ from simclr.labels import cell_of
 
 LISTS = "labels[]"  # the spare column that holds the lists of labels in JSON Lines
 _TOTAL = re.compile(r"\b((sub)?totals?|sum|count|average|mean)\b[^./\\]*$", re.IGNORECASE)
+_Lines = list[tuple[int, list[str]]]  # rows, each with its line number
 
 
 class Rows(NamedTuple):
@@ -45,9 +49,15 @@ def read_rows(
 ) -> Rows | None:
     """Reads the rows of a list that name images. Returns None if there are none."""
     records = _json_lines(text, name, settings) if name.lower().endswith(".jsonl") else None
+    above: _Lines = []  # titles and the header, before any image
 
-    def table_by(score: Callable[[str], float]) -> Table | None:
-        table = records or read_table(text, name, score)
+    def table_by(score: Score) -> Table | None:
+        table = records or read_table(text, name, likely_delimiter(text, score), score)
+        if not records:
+            is_image = (not row[0].startswith("# ") and any(map(score, row)) for row in table.rows)
+            start = next((at for at, found in enumerate(is_image) if found), len(table.rows))
+            above[:] = zip(table.lines[:start], table.rows[:start], strict=True)
+            del table.lines[:start], table.rows[:start]
         return table if any(map(score, _first_cells(table))) else None
 
     table = table_by(finder.path_score)
@@ -60,26 +70,23 @@ def read_rows(
         table = table or table_by(finder.id_score)
     if table is None:
         return None
-    header = table.above.pop()[1] if records else _header(table, settings)
+    if not records:
+        table.header, above = _header(table, above, settings)
 
-    found = find_columns(header, settings, name)
+    found = find_columns(table.header, settings, name)
     if "path" not in found:
-        found["path"] = (
-            _id_column(table, header, finder, name) if has_ids else _path_column(table, finder)
-        )
-    if not any(header):
-        found = _guess_columns(table, found, name, settings) | found
-    table, names = _image_rows(table, header, found, finder, has_ids, name, notes)
-    spare = {
-        title: _column(table, position)
-        for position, title in enumerate(header)
-        if title and position not in found.values()
-    }
-    by_role = {
-        role: list(map(unescape_formula, _column(table, at)))
-        for role, at in found.items()
-        if role != "path"
-    }
+        scores = [finder.path_score(cell) for cell in table.rows[0]]
+        found["path"] = _id_column(table, finder) if has_ids else scores.index(max(scores))
+    if not any(table.header):
+        found = _guess_columns(table, found, settings) | found
+    at = found.pop("path")
+    early = {n: row for n, row in above if len(row) > at and (has_ids or finder.id_score(row[at]))}
+    table.lines[:0], table.rows[:0] = early, early.values()
+    keys = _image_keys(table, at, finder, has_ids)
+    names = table.keep_distinct(keys, partial(_agree, table.header, found), notes)
+    by_role = {role: list(map(unescape_formula, table.column(x))) for role, x in found.items()}
+    unused = (x for x, title in enumerate(table.header) if title and x not in (at, *found.values()))
+    spare = {table.header[position]: table.column(position) for position in unused}
     return Rows(name, names, by_role, spare, table.lines, table.delimiter)
 
 
@@ -110,51 +117,38 @@ def _json_lines(text: str, name: str, settings: DatasetSettings) -> Table:
         ["" if record.get(key) is None else str(record[key]).strip() for key in keys]
         for record in records
     ]
-    return Table([(0, keys)], rows, lines, ",")
+    return Table(name, ",", keys, rows, lines)
 
 
 def _first_cells(table: Table) -> list[str]:
     return [cell for row in table.rows[:SAMPLE_ROWS] for cell in row]
 
 
-def _column(table: Table, position: int) -> list[str]:
-    return [row[position] if position < len(row) else "" for row in table.rows]
+def _header(table: Table, above: _Lines, settings: DatasetSettings) -> tuple[list[str], _Lines]:
+    """Finds the last row above the data that has a known column name, or else is as wide.
 
-
-def _header(table: Table, settings: DatasetSettings) -> list[str]:
-    """Returns the last row above the data that has a known column name, or else is as wide.
-
-    The header and the rows above it are removed from `table.above`.
+    Also returns the rows between that header and the data.
     """
-    width, above = max(map(len, table.rows)), table.above[:]
     known = {name for names in USUAL_NAMES.values() for name in names}
     known |= {plain(name) for role in USUAL_NAMES if (name := chosen_name(settings, role))}
     for position, (_, row) in reversed(list(enumerate(above))):
         row = [row[0].lstrip("# "), *row[1:]]
         if known.intersection(map(plain, row)):
-            del table.above[: position + 1]
-            return row
-    table.above.clear()
+            return row, above[position + 1 :]
     last = above[-1][1] if above else []
     while last and not last[-1]:
         last = last[:-1]
     filled = max(position for row in table.rows for position, cell in enumerate(row) if cell) + 1
     # pandas numbers the columns of a table that has no names.
-    if len(last) >= filled > 1 and all(last[1:]) and not "".join(last).isdigit():
-        return last
-    return [""] * width
+    is_header = len(last) >= filled > 1 and all(last[1:]) and not "".join(last).isdigit()
+    return last if is_header else [""] * max(map(len, table.rows)), []
 
 
-def _path_column(table: Table, finder: Finder) -> int:
-    scores = [finder.path_score(cell) for cell in table.rows[0]]
-    return scores.index(max(scores))
-
-
-def _id_column(table: Table, header: list[str], finder: Finder, name: str) -> int:
+def _id_column(table: Table, finder: Finder) -> int:
     """Finds the column that names the most files. Row numbers can match too, so titles help."""
-    sample = table._replace(rows=table.rows[:SAMPLE_ROWS])
+    name, header, sample = table.name, table.header, replace(table, rows=table.rows[:SAMPLE_ROWS])
     width = max(map(len, sample.rows))
-    counts = [sum(map(finder.id_score, set(_column(sample, at)))) for at in range(width)]
+    counts = [sum(map(finder.id_score, set(sample.column(at)))) for at in range(width)]
     likely = [at for at, count in enumerate(counts[: len(header)]) if 2 * count > max(counts)]
     titled = [at for at in likely if {"id", "name"} & set(parse_name(header[at]).words)]
     if len(chosen := titled or likely) != 1:
@@ -164,12 +158,12 @@ def _id_column(table: Table, header: list[str], finder: Finder, name: str) -> in
 
 
 def _guess_columns(
-    table: Table, found: dict[str, int], name: str, settings: DatasetSettings
+    table: Table, found: dict[str, int], settings: DatasetSettings
 ) -> dict[str, int]:
     """Guesses the split column and the label column of a table without a header."""
-    guesses, spare = {}, []
+    name, guesses, spare = table.name, {}, []
     for position in range(max(map(len, table.rows))):
-        cells = _column(table, position)
+        cells = table.column(position)
         is_index = position < found["path"] and all(map(str.isdigit, cells))
         if position in found.values() or not any(cells):
             continue
@@ -188,70 +182,27 @@ def _guess_columns(
     return guesses
 
 
-def _image_rows(
-    table: Table,
-    header: list[str],
-    found: dict[str, int],
-    finder: Finder,
-    has_ids: bool,
-    name: str,
-    notes: Notes,
-) -> tuple[Table, list[str]]:
-    """Drops totals, remarks and repeated rows, and refuses rows that contradict each other."""
-    at = found["path"]
-    early = [
-        (line, row)
-        for line, row in table.above
-        if len(row) > at and (has_ids or finder.id_score(row[at]))
-    ]
-    table = table._replace(
-        rows=[row for _, row in early] + table.rows, lines=[line for line, _ in early] + table.lines
-    )
-    paths = [finder.name(cell) for cell in _column(table, at)]
-    last_image = next(
-        (row for row in reversed(range(len(paths))) if finder.path_score(paths[row])), -1
-    )
+def _image_keys(table: Table, at: int, finder: Finder, has_ids: bool) -> list[tuple[str, ...]]:
+    """Resolves the paths in the column `at`. Totals and remarks get an empty key."""
+    paths = [finder.name(cell) for cell in table.column(at)]
+    last_image = next((x for x in reversed(range(len(paths))) if finder.path_score(paths[x])), -1)
 
-    def is_remark(row: int) -> bool:
-        path = paths[row]
+    def is_remark(row: int, path: str) -> bool:
         if path.lower().endswith(finder.suffixes):
             return path.startswith("# ")
         # Any word can be an id, but a row with an id has other cells too.
-        is_alone = len(header) > 1 == sum(map(bool, table.rows[row]))
+        is_alone = len(table.header) > 1 == sum(map(bool, table.rows[row]))
         is_no_path = is_alone if has_ids else not re.search(r"\.[A-Za-z]\w*$", path)
         is_footer = row > last_image >= 0 and is_no_path
         is_total = any(map(_TOTAL.search, table.rows[row][: at + 1]))
         return path.startswith("# ") or ((is_footer or is_total) and not finder.path_score(path))
 
-    kept, first_rows, dropped = Table([], [], [], table.delimiter), dict[str, int](), []
-    for position, (row, line, path) in enumerate(zip(table.rows, table.lines, paths, strict=True)):
-        if not path or row == header or is_remark(position):
-            dropped.append(line)
-        elif any(row[len(header) :]):
-            raise UserError(
-                f"{name}, line {line} has more cells than the header. "
-                f"Put quotes around values that hold {table.delimiter!r}."
-            )
-        elif (first := first_rows.setdefault(path, len(kept.rows))) == len(kept.rows):
-            kept.rows.append(row)
-            kept.lines.append(line)
-        elif _agree(row, kept.rows[first], header, found):
-            dropped.append(line)
-        else:
-            raise UserError(
-                f"{name}, lines {kept.lines[first]} and {line} disagree about {path}. Keep one."
-            )
-    if dropped:
-        notes.warn(
-            f"{name}: skipped {len(dropped):,} rows with no new image, from line {dropped[0]}"
-        )
-    return kept, list(first_rows)
+    return [(path,) if path and not is_remark(row, path) else () for row, path in enumerate(paths)]
 
 
-def _agree(row: list[str], other: list[str], header: list[str], found: dict[str, int]) -> bool:
+def _agree(header: list[str], found: dict[str, int], row: list[str], other: list[str]) -> bool:
     """Whether two rows agree in the columns in use, which include 0/1 columns if no label is."""
-    used = {at for role, at in found.items() if role != "path"}
-    used |= {at for at, title in enumerate(header) if is_stated(title)}
+    used = set(found.values()) | {at for at, title in enumerate(header) if is_stated(title)}
     if not {"label", "target"} & found.keys():
         pairs = enumerate(zip(header, row, other, strict=False))
         used |= {at for at, (title, one, two) in pairs if title and {one, two} == {"0", "1"}}

@@ -12,22 +12,12 @@ from typing import Any
 
 from simclr.config.dataset import DatasetSettings
 from simclr.config.layers import FROM_PYTHON
-from simclr.ingest.builtin import BUNDLED, NAMED
+from simclr.ingest.arrays import BUNDLED, NAMED
 from simclr.ingest.dataset_csv import read_unedited, write_dataset_csv
-from simclr.ingest.files import (
-    SHARD_SUFFIXES,
-    list_files,
-    matching_shards,
-)
-from simclr.io.files import (
-    open_regular,
-    read_bytes,
-    write_json,
-)
+from simclr.ingest.files import SHARD_SUFFIXES, list_files, matching_shards
+from simclr.io.files import open_regular, read_bytes, write_json
 from simclr.io.notes import Notes
-from simclr.manifest import (
-    Manifest,
-)
+from simclr.manifest import Manifest
 
 _TABLE, _RECORD = "dataset.csv", "dataset.json"
 _FORMAT = 1

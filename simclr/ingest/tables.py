@@ -3,93 +3,106 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
 from simclr.io.errors import UserError
+from simclr.io.notes import Notes
 from simclr.labels import is_no_number
 
 _WHOLE_LINE = "\x1f"  # a delimiter that never occurs, so each line is one cell
 _DELIMITERS = (",", ";", "\t", "|", " ", _WHOLE_LINE)
 SAMPLE_ROWS = 200
+# It is 2 for a cell that names a file, less for one that only looks like it, and otherwise 0.
+Score = Callable[[str], float]
 
 
-class Table(NamedTuple):
-    above: list[tuple[int, list[str]]]  # (line, cells) of titles and the header, before any image
-    rows: list[list[str]]
-    lines: list[int]
+@dataclass
+class Table:
+    """The cells of a text file, row by row."""
+
+    name: str
     delimiter: str
+    header: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)  # the line on which each row starts
+
+    def column(self, position: int) -> list[str]:
+        return [row[position] if position < len(row) else "" for row in self.rows]
+
+    def keep_distinct(
+        self, keys: list[tuple[str, ...]], agree: Callable[..., bool], notes: Notes
+    ) -> list[str]:
+        """Keeps the first row of each key, and refuses a later one that does not `agree` with it.
+
+        A key starts with the row's path, or is empty to drop the row. Returns the kept paths.
+        """
+        firsts, dropped = dict[tuple[str, ...], int](), []
+        for index, (key, row, line) in enumerate(zip(keys, self.rows, self.lines, strict=True)):
+            if not key or row == self.header:
+                dropped.append(line)
+            elif any(row[len(self.header) :]):
+                raise UserError(
+                    f"{self.name}, line {line} has more cells than the header. "
+                    f"Put quotes around values that hold {self.delimiter!r}."
+                )
+            elif (first := firsts.setdefault(key, index)) != index:
+                if not agree(row, self.rows[first]):
+                    lines = f"lines {self.lines[first]} and {line}"
+                    raise UserError(f"{self.name}, {lines} disagree about {key[0]}. Keep one.")
+                dropped.append(line)
+        if count := len(dropped):
+            notes.warn(
+                f"{self.name}: skipped {count:,} rows with no new image, from line {dropped[0]}"
+            )
+        self.rows = [self.rows[index] for index in firsts.values()]
+        self.lines = [self.lines[index] for index in firsts.values()]
+        return [key[0] for key in firsts]
 
 
-def read_table(text: str, name: str, path_score: Callable[[str], float]) -> Table:
-    """Splits a list into rows, using the delimiter that yields the most image paths.
+def likely_delimiter(text: str, path_score: Score) -> str:
+    """Returns the delimiter that best isolates image paths. Ties go to a consistent row width."""
+    sample = [line[:20_000] for line in text[:200_000].splitlines() if line.strip()][:SAMPLE_ROWS]
 
-    `path_score` is 2 for a cell that names a file, less if it only looks like one, and else 0.
-    """
-    sample = [line for line in text[:200_000].splitlines() if line.strip()][:SAMPLE_ROWS]
-    delimiter = max(
-        _DELIMITERS, key=lambda candidate: _delimiter_score(sample, candidate, path_score)
-    )
-    table = Table([], [], [], delimiter)
-    for line, cells in split_rows(text, name, delimiter, path_score):
-        if table.rows or (not cells[0].startswith("# ") and any(map(path_score, cells))):
-            table.rows.append(cells)
-            table.lines.append(line)
-        else:
-            table.above.append((line, cells))
-    return table
+    def quality(delimiter: str) -> tuple[float, bool]:
+        readers = (csv.reader([x], delimiter=delimiter, skipinitialspace=True) for x in sample)
+        rows = [_stripped(next(reader)) for reader in readers]
+        scores = [max(map(path_score, cells)) for cells in rows]
+        widths = {len(cells) for cells, score in zip(rows, scores, strict=True) if score}
+        is_even = widths == {1} if delimiter == _WHOLE_LINE else min(widths, default=1) > 1
+        return sum(scores), is_even
+
+    return max(_DELIMITERS, key=quality)
 
 
-def split_rows(
-    text: str, name: str, delimiter: str, path_score: Callable[[str], float]
-) -> Iterator[tuple[int, list[str]]]:
-    """Yields the line number and the stripped cells of each row that is not blank."""
+def read_table(text: str, name: str, delimiter: str, path_score: Score) -> Table:
+    """Splits a text into rows of stripped cells. Blank rows are left out, and no header is set."""
     # The added line comes out as a row of its own, unless a quote is still open.
-    lines = chain(io.StringIO(text, newline=None), ["\n"])
+    lines = [*io.StringIO(text, newline=None), "\n"]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    line, start, row = 1, 1, list[str]()
-    try:
+    table, line = Table(name, delimiter), 1
+    with suppress(csv.Error):  # an open quote has made a cell of over 128 KiB
         for row in reader:
-            line, start = start, reader.line_num + 1
-            if start > line + 1 and _swallows_rows(row, delimiter, path_score):
-                raise _open_quote(name, line)
+            if reader.line_num > line:  # between two stray quotes, a cell holds rows of images
+                later = (x.split(delimiter) for cell in row for x in cell.split("\n")[1:])
+                has_images = any(path_score(x) for cells in later for x in _stripped(cells))
+                if has_images or reader.line_num == len(lines):
+                    break
             if any(cells := _stripped(row)):
-                yield line, cells
-    except csv.Error as error:  # a cell of over 128 KiB
-        raise _open_quote(name, start) from error
-    if row:
-        raise _open_quote(name, line)
-
-
-def _swallows_rows(row: list[str], delimiter: str, path_score: Callable[[str], float]) -> bool:
-    """Whether a multi-line cell contains image rows, as it does between two stray quotes."""
-    later = (line.split(delimiter) for cell in row for line in cell.split("\n")[1:])
-    return any(path_score(cell) for cells in later for cell in _stripped(cells))
-
-
-def _open_quote(name: str, line: int) -> UserError:
-    return UserError(f'{name}, line {line}: a quote (") is not closed. Close it or remove it.')
+                table.rows.append(cells)
+                table.lines.append(line)
+            line = reader.line_num + 1
+        else:
+            return table
+    raise UserError(f'{name}, line {line}: a quote (") is not closed. Close it or remove it.')
 
 
 def _stripped(row: list[str]) -> list[str]:
     return [cell.strip().strip("\ufeff\u200b\x1a") for cell in row]
-
-
-def _delimiter_score(
-    lines: list[str], delimiter: str, path_score: Callable[[str], float]
-) -> tuple[float, bool]:
-    """Scores how well a delimiter isolates image paths. Ties go to a consistent row width."""
-    readers = (
-        csv.reader([line[:20_000]], delimiter=delimiter, skipinitialspace=True) for line in lines
-    )
-    rows = [_stripped(next(reader)) for reader in readers]
-    scores = [max(map(path_score, cells)) for cells in rows]
-    widths = {len(cells) for cells, score in zip(rows, scores, strict=True) if score}
-    return sum(scores), widths == {1} if delimiter == _WHOLE_LINE else min(widths, default=1) > 1
 
 
 def parse_numbers(
@@ -151,8 +164,7 @@ def plain(name: str) -> str:
 
 
 def chosen_name(settings: DatasetSettings, role: str) -> str | None:
-    name: str | None = getattr(settings, f"{role}_column")
-    return name
+    return getattr(settings, f"{role}_column")
 
 
 def find_columns(header: Sequence[str], settings: DatasetSettings, table: str) -> dict[str, int]:

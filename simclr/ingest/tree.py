@@ -12,8 +12,7 @@ from pathlib import Path
 
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import annotate
-from simclr.ingest.bands import joined_bands, with_joined_bands
-from simclr.ingest.companions import without_companions
+from simclr.ingest.companions import joined_bands, with_joined_bands, without_companions
 from simclr.ingest.files import FileReader, Opener
 from simclr.ingest.finder import Finder
 from simclr.ingest.given_splits import split_lists, split_tables, splits_of_lists

@@ -12,7 +12,7 @@ from support import open_source, patterns, save_image
 from simclr.config.dataset import DatasetSettings
 from simclr.data.auto_preprocessing import open_for_training
 from simclr.ingest.dispatch import open_manifest
-from simclr.ingest.unlabeled import WithUnlabeled
+from simclr.ingest.merging import WithUnlabeled
 from simclr.io.errors import UserError
 from simclr.training.data import open_data
 from simclr.training.inputs import DataSource

@@ -11,7 +11,7 @@ from support import TINY, open_source
 
 import simclr
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.bands import band_sets
+from simclr.ingest.companions import band_sets
 from simclr.ingest.files import IMAGE_SUFFIXES
 from simclr.ingest.labels import refuse_label_sets, with_label_sets
 from simclr.io.errors import UserError
