@@ -4,24 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from feature_eval.core.classifier import Classifier, load_classifier
-    from feature_eval.distill import distill_classifier
-    from feature_eval.extract import extract_features
-    from feature_eval.finetune import fine_tune
-    from feature_eval.fit import fit_classifier
-    from feature_eval.knn import knn_probe
-    from feature_eval.linear import linear_probe
-
-__all__ = [
-    "Classifier",
-    "distill_classifier",
-    "extract_features",
-    "fine_tune",
-    "fit_classifier",
-    "knn_probe",
-    "linear_probe",
-    "load_classifier",
-]
+    from feature_eval.core.classifier import Classifier as Classifier
+    from feature_eval.core.classifier import load_classifier as load_classifier
+    from feature_eval.distill import distill_classifier as distill_classifier
+    from feature_eval.extract import extract_features as extract_features
+    from feature_eval.finetune import fine_tune as fine_tune
+    from feature_eval.fit import fit_classifier as fit_classifier
+    from feature_eval.knn import knn_probe as knn_probe
+    from feature_eval.linear import linear_probe as linear_probe
 
 _MODULES = {
     "Classifier": "core.classifier",
@@ -33,6 +23,7 @@ _MODULES = {
     "linear_probe": "linear",
     "load_classifier": "core.classifier",
 }
+__all__ = list(_MODULES)
 
 
 def __dir__() -> list[str]:

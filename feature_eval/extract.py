@@ -42,7 +42,6 @@ def _run(call: Call) -> dict[str, dict[str, Any]]:
     import numpy as np
 
     from feature_eval.core import feature_writers
-    from feature_eval.core.bag_files import bag_writers
     from feature_eval.core.features import EncoderFeatures
     from feature_eval.core.inputs import (
         choose_source,
@@ -51,6 +50,7 @@ def _run(call: Call) -> dict[str, dict[str, Any]]:
         open_encoder,
         open_inputs,
     )
+    from feature_eval.core.output import check_out
     from feature_eval.core.settings import ExtractSettings
     from feature_eval.core.tasks import TASKS
     from simclr.io.files import unused_path
@@ -74,11 +74,14 @@ def _run(call: Call) -> dict[str, dict[str, Any]]:
 
         # 2. List the files to write, and refuse to overwrite them before any work is done.
         folder = call.out or unused_path(encoder.default_out("extract"))
-        if settings.format in ("pt", "npy"):
-            writers = feature_writers.split_writers(settings.format, folder, splits, task)
+        form, manifest = settings.format, images.manifest
+        if form in ("pt", "npy"):
+            writers = feature_writers.split_writers(form, folder, splits, task)
         else:
-            writers = bag_writers(settings.format, folder, images.manifest, splits, task, targets)
-        world.on_rank_zero(lambda: feature_writers.refuse_finished(folder, writers))
+            writers = feature_writers.bag_writers(form, folder, manifest, splits, task, targets)
+        is_finished = all(path.exists() for path in writers)  # or else a run was interrupted
+        names = [str(path.relative_to(folder)) for path in writers if is_finished]
+        world.on_rank_zero(lambda: check_out(folder, names))
 
         # 3. Embed each split, and write the files.
         features = EncoderFeatures(encoder.weights, images, world, settings.dataset)
@@ -86,7 +89,7 @@ def _run(call: Call) -> dict[str, dict[str, Any]]:
         world.on_rank_zero(lambda: feature_writers.write_files(writers, contents))
     for split, content in contents.items():
         count, width = content["features"].shape
-        path = folder / f"{split}.{settings.format}"
+        path = folder / f"{split}.{form}"
         say(f"{path if path in writers else f'{folder} ({split})'}: {count:,} x {width:,}")
     return contents
 

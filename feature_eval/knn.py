@@ -4,17 +4,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from feature_eval.core.call import FEATURES_HELP, RUN_DATA_HELP, Call, Encoders, Location
-from simclr.io.command import CKPT_HELP, new_parser, run_command
+from feature_eval.core.call import Call, Encoders, Location, probe_parser
+from simclr.io.command import run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = new_parser("python -m feature_eval.knn", __doc__)
-    parser.add_argument("--ckpt", nargs="+", action="extend", help=f"{CKPT_HELP}; or several")
-    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
-    parser.add_argument("--out", metavar="DIR", help="default: eval/knn in the run folder")
-    parser.add_argument("--train-features", metavar="FILE", help=FEATURES_HELP)
-    parser.add_argument("--test-features", metavar="FILE", help=FEATURES_HELP)
+    parser = probe_parser("knn", __doc__)
     return run_command(parser, lambda given: _run(Call.from_command_line(given)), argv)
 
 
@@ -57,14 +52,14 @@ def _run(call: Call) -> dict[str, Any]:
     call.check_probe_inputs(settings)
     with probe_world(call, settings) as world:
         # 1. Open the encoders and the labelled images, with leaks removed from the splits.
-        job = ProbeJob.open("knn", call, settings, world)
+        job = ProbeJob.open(call, settings, world)
         # 2. Embed the images, select k, and score the test split. Do the same for each baseline.
         probes = [
             run_probe(features, data, settings, world, baselines)
             for features, data, baselines in job.feature_sets()
         ]
         # 3. Print the scores, and save them.
-        return world.on_rank_zero(lambda: job.report("kNN", probes, job.new_folders()))
+        return world.on_rank_zero(lambda: job.report("kNN", probes, job.new_folders("knn")))
 
 
 if __name__ == "__main__":

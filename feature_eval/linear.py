@@ -5,17 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from feature_eval.core.call import FEATURES_HELP, RUN_DATA_HELP, Call, Encoders, Location
-from simclr.io.command import CKPT_HELP, new_parser, run_command
+from feature_eval.core.call import Call, Encoders, Location, probe_parser
+from simclr.io.command import run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = new_parser("python -m feature_eval.linear", __doc__)
-    parser.add_argument("--ckpt", nargs="+", action="extend", help=f"{CKPT_HELP}; or several")
-    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
-    parser.add_argument("--out", metavar="DIR", help="default: eval/linear in the run folder")
-    parser.add_argument("--train-features", metavar="FILE", help=FEATURES_HELP)
-    parser.add_argument("--test-features", metavar="FILE", help=FEATURES_HELP)
+    parser = probe_parser("linear", __doc__)
     return run_command(parser, lambda given: _run(Call.from_command_line(given)), argv)
 
 
@@ -61,19 +56,18 @@ def _run(call: Call) -> dict[str, Any]:
     from feature_eval.core.novelty import novelty_for_probe
     from feature_eval.core.output import print_how_to_predict
     from feature_eval.core.settings import LinearSettings
-    from feature_eval.probing.job import ProbeJob, probe_world
+    from feature_eval.probing.job import ProbeJob, probe_world, score_saved
     from feature_eval.probing.protocol import run_probe
-    from feature_eval.probing.score import score_saved
 
     settings = call.settings(LinearSettings)
     call.check_probe_inputs(settings, needs_train=not settings.score_only)
     saved_head = read_head(settings.head, call.named_task(settings)) if settings.head else None
     with probe_world(call, settings, SUSPECTS) as world:
         if settings.score_only:
-            return score_saved(call, settings, world, saved_head, settings.by_group)
+            return score_saved(call, settings, world, saved_head)
 
         # 1. Open the encoders and the labelled images, with leaks removed from the splits.
-        job = ProbeJob.open("linear", call, settings, world, saved_head)
+        job = ProbeJob.open(call, settings, world, saved_head)
 
         probes, suspects = [], []
         for features, data, baselines in job.feature_sets():
@@ -92,7 +86,7 @@ def _run(call: Call) -> dict[str, Any]:
 
         # 4. Print the scores, and save them with the classifier.
         def save() -> dict[str, Any]:
-            folders = job.new_folders()
+            folders = job.new_folders("linear")
             for folder, (found, names) in zip(folders, suspects, strict=False):
                 write_suspects(folder, found, names)
             results = job.report("Linear probe", probes, folders)

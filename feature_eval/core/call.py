@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from simclr.io.command import CKPT_HELP, DATA_HELP
+from simclr.io.command import CKPT_HELP, DATA_HELP, new_parser
 from simclr.io.errors import UserError
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ Encoder: TypeAlias = "Location | nn.Module"
 Encoders: TypeAlias = "Encoder | Sequence[Encoder] | None"
 Ckpt: TypeAlias = "str | nn.Module"
 RUN_DATA_HELP = f"{DATA_HELP} (default: the run's own)"
-FEATURES_HELP = "a .pt, .npz or .npy file of features, in place of --ckpt"
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,14 @@ class Call:
     @classmethod
     def _of(cls, ckpt: Any, data: Any, layer: "Layer", *paths: Any) -> "Call":
         from simclr.config.layers import from_data, from_python
+        from simclr.ingest.files import IMAGE_SUFFIXES
 
-        if _names_sources(data):
+        def is_source(item: Any) -> bool:
+            """Whether it is a folder or a table, as opposed to an image."""
+            is_path = isinstance(item, str | os.PathLike)
+            return is_path and not str(item).lower().endswith(IMAGE_SUFFIXES)
+
+        if isinstance(data, list | tuple) and data and all(map(is_source, data)):
             data, *more = map(os.fspath, data)
             layer = layer | (from_python({"dataset.more_sources": more}) if more else {})
         data_layer, python_data = from_data(data)
@@ -105,18 +110,16 @@ class Call:
             )
 
 
-def _names_sources(data: Any) -> bool:
-    """Whether `data` is a list of folders or tables, as opposed to a list of images."""
-    from simclr.ingest.files import IMAGE_SUFFIXES
-
-    return (
-        isinstance(data, list | tuple)
-        and bool(data)
-        and all(
-            isinstance(each, str | os.PathLike) and not str(each).lower().endswith(IMAGE_SUFFIXES)
-            for each in data
-        )
-    )
+def probe_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+    """The arguments of `linear` and `knn`."""
+    parser = new_parser(f"python -m feature_eval.{command}", description)
+    parser.add_argument("--ckpt", nargs="+", action="extend", help=f"{CKPT_HELP}; or several")
+    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
+    parser.add_argument("--out", metavar="DIR", help=f"default: eval/{command} in the run folder")
+    features_help = "a .pt, .npz or .npy file of features, in place of --ckpt"
+    parser.add_argument("--train-features", metavar="FILE", help=features_help)
+    parser.add_argument("--test-features", metavar="FILE", help=features_help)
+    return parser
 
 
 def _as_ckpt(given: Any) -> Ckpt:

@@ -61,7 +61,8 @@ class Classifier:
         weights = adjusted(replace(Weights.from_content(content, str(path)), notes=notes), dataset)
         print_notes(weights.notes)
         scored = Head.from_content(content["scored"], name) if "scored" in content else None
-        return cls(weights.with_fixed_size(), head, Novelty.from_content(content), scored)
+        novelty = Novelty(**content["novelty"]) if "novelty" in content else None
+        return cls(weights.with_fixed_size(), head, novelty, scored)
 
     def to_content(self) -> dict[str, Any]:
         weights = replace(self.weights, backbone=with_shared_copies(self.weights.backbone))
@@ -78,10 +79,8 @@ class Classifier:
         return replace(self, head=self.scored_head or self.head, scored_head=None)
 
     def digest(self) -> str:
-        head = self.head
-        return fingerprint(
-            self.weights.digest(), head.weight.numpy(), head.bias.numpy(), *self.classes
-        )
+        weight, bias = self.head.weight.numpy(), self.head.bias.numpy()
+        return fingerprint(self.weights.digest(), weight, bias, *self.classes)
 
     def save(self, folder: Path) -> None:
         save_tensors(self.to_content(), RunFolder(folder).model)
@@ -203,12 +202,8 @@ class OnnxHead(nn.Module):
 
 def with_gaps(columns: Columns, is_readable: np.ndarray) -> Columns:
     """Expands columns that cover the readable images, with None for each unreadable one."""
-
-    def spread(values: list[Any]) -> list[Any]:
-        remaining = iter(values)
-        return [next(remaining) if is_there else None for is_there in is_readable.tolist()]
-
-    return {name: spread(values) for name, values in columns.items()}
+    places = np.where(is_readable, is_readable.cumsum() - 1, -1).tolist()
+    return {name: [x[at] if at >= 0 else None for at in places] for name, x in columns.items()}
 
 
 def status_columns(novelties: np.ndarray, is_readable: np.ndarray) -> Columns:

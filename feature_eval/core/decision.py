@@ -14,7 +14,7 @@ from feature_eval.core.eval_data import EvalData, Folds
 from feature_eval.core.head import Head
 from feature_eval.core.result import Result
 from feature_eval.core.settings import DecisionSettings
-from feature_eval.core.tasks.intervals import tolerance_factor
+from feature_eval.core.tasks.metrics import tolerance_factor
 from simclr.io.console import some
 from simclr.io.errors import UserError
 

@@ -43,7 +43,7 @@ class Folds(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class EvalData:
-    """Targets and leak-free splits. Create one with `open`, or with `from_splits`.
+    """Targets and leak-free splits. Create one with `open`, or call `checked` on it.
 
     `train`, `valid`, `test` and `unlabeled` are sorted row numbers. The other arrays have one
     value for each row of the source, and are None if the source lacks that information.
@@ -107,38 +107,32 @@ class EvalData:
             if not len(test) or (len(made) and identities.model_saw_label[made].all()):
                 test = np.union1d(test, np.union1d(train, valid))
             train = valid = test[:0]
-        data = cls.from_splits(
+        data = cls(
             found,
             targets,
-            (train, valid, test),
-            purpose,
-            head,
+            train,
+            valid,
+            test,
             unlabeled=unlabeled,
             groups=group_numbers(images.manifest.groups),
             bag_names=images.manifest.bags,
             identities=identities,
             input_notes=inputs.notes,
             notes=tuple(notes),
-        )
+        ).checked(purpose, head)
         if not judged and inputs.encoders:
             judged = inputs.encoders[0].weights.history
         return data.for_encoder(judged) if judged else data
 
     @classmethod
-    def from_splits(
-        cls,
-        task: Task,
-        targets: np.ndarray,
-        splits: tuple[np.ndarray, np.ndarray, np.ndarray],
-        purpose: Purpose,
-        head: Head | None = None,
-        **fields: Any,
-    ) -> "EvalData":
-        """Like `open`, given the labelled (train, valid, test) rows and any optional fields."""
-        data = cls(task, targets, *splits, **fields)
+    def from_splits(cls, task: Task, targets: Any, splits: Any, purpose: Purpose) -> Self:  # SHIM
+        return cls(task, targets, *splits).checked(purpose)
+
+    def checked(self, purpose: Purpose, head: Head | None = None) -> Self:
+        """Checks the splits, removes leaks, and numbers the classes as `head` does."""
         if purpose != "score":
-            data.check_counts(needs_test=purpose == "evaluate")
-        data = data._without_leaks()
+            self.check_counts(needs_test=purpose == "evaluate")
+        data = self._without_leaks()
         for name, rows in {"validation": data.valid, "test": data.test}.items():
             if len(data.train) and len(rows):
                 data = data.with_notes(data._check_classes(rows, name))
@@ -190,9 +184,8 @@ class EvalData:
 
     def _check_classes(self, rows: np.ndarray, split: str) -> list[Note]:
         """Compares the classes of a held-out split with those of the training split."""
-        trained, scored = (
-            dict.fromkeys(self.task.classes_in(self.targets[each])) for each in (self.train, rows)
-        )
+        trained = dict.fromkeys(self.task.classes_in(self.targets[self.train]))
+        scored = dict.fromkeys(self.task.classes_in(self.targets[rows]))
         untrained = [name for name in scored if name not in trained]
         unscored = [name for name in trained if name not in scored]
         if self.task.classes and len(untrained) == len(scored):
@@ -243,12 +236,9 @@ class EvalData:
         Folds then hold out no label that it was trained on. This replaces any earlier encoder.
         """
         assert self.identities
-        digests, seen = self.identities.digests, history.pretrained_on
-        return replace(
-            self,
-            encoder_saw_label=self.exposure(history) > 0,
-            is_pretrained=is_among(digests, seen) if len(seen) else None,
-        )
+        seen = history.pretrained_on
+        pretrained = is_among(self.identities.digests, seen) if len(seen) else None
+        return replace(self, encoder_saw_label=self.exposure(history) > 0, is_pretrained=pretrained)
 
     def exposure(self, history: History) -> np.ndarray:
         """For each row: 2 if the model was trained on its label, 1 if on a duplicate's, else 0."""
@@ -300,15 +290,14 @@ class EvalData:
         wanted, sizes = settings.labels_per_class, map(len, self._shuffled_strata(self.train, 0))
         if wanted and (short := sum(size < wanted for size in sizes)):
             notice(f"{short} classes have fewer than {wanted} training {self.unit}; all are used")
-        drawn = (self._draw(settings, repeat) for repeat in range(repeats))
-        return [replace(self.with_labels_of(rows), valid=self.valid[:0]) for rows in drawn]
-
-    def _draw(self, settings: LabelSettings, repeat: int) -> np.ndarray:
-        """Draws the rows. With the same seed, a larger budget includes a smaller one."""
-        strata = self._shuffled_strata(self.train, settings.seed, repeat)
-        wanted, fewest = settings.labels_per_class, 1 if len(strata) > 1 else 2
-        counts = (wanted or max(fewest, round(settings.label_fraction * len(x))) for x in strata)
-        return np.sort(np.concatenate([x[:n] for x, n in zip(strata, counts, strict=True)]))
+        draws = []
+        for repeat in range(repeats):  # with the same seed, a larger budget includes a smaller one
+            strata = self._shuffled_strata(self.train, settings.seed, repeat)
+            fraction, fewest = settings.label_fraction, 1 if len(strata) > 1 else 2
+            kept = [rows[: wanted or max(fewest, round(fraction * len(rows)))] for rows in strata]
+            train = np.sort(np.concatenate(kept))
+            draws.append(replace(self.with_labels_of(train), valid=self.valid[:0]))
+        return draws
 
     def with_labels_of(self, train: np.ndarray) -> Self:
         """Keeps the labels of these training rows, and treats the others as unlabelled."""
@@ -355,7 +344,9 @@ class EvalData:
             pairs += [(rows[fold != at], rows[fold == at]) for at in used]
         if np.bincount(self.task.strata(self.targets[rows])).max() < 2 or not fold.any():
             return Folds([], "nothing: too few labels to hold any out")
-        pairs = [(x, self._without_repeats(self.unseen(held_out, x))) for x, held_out in pairs]
+        pairs = [(fitting, self.unseen(held_out, fitting)) for fitting, held_out in pairs]
+        if known := self.identities:  # only the first of a set of duplicates adds evidence
+            pairs = [(x, held_out[~is_repeat(known.families[held_out])]) for x, held_out in pairs]
         if not (pairs := [pair for pair in pairs if len(pair[1])]):
             return Folds([], "nothing: the model was trained on all of these labels")
         return Folds(pairs, "cross-validation" if len(used) > 1 else "held-out training images")
@@ -371,10 +362,6 @@ class EvalData:
         known = np.flatnonzero(self.encoder_saw_label if self.encoder_saw_label is not None else [])
         families = self.identities.families
         return rows[~np.isin(families[rows], families[np.union1d(fitting, known)])]
-
-    def _without_repeats(self, rows: np.ndarray) -> np.ndarray:
-        """Keeps the first of each set of duplicates, since the others add no evidence."""
-        return rows[~is_repeat(self.identities.families[rows])] if self.identities else rows
 
     def independent_units(self, rows: np.ndarray) -> np.ndarray:
         """A number for each row, which is equal for duplicates and for rows of one group."""
@@ -398,7 +385,7 @@ class EvalData:
 
 def group_numbers(groups: list[str] | None) -> np.ndarray | None:
     """A number for each row's group. An image without a group is a group of its own."""
-    if not groups:
+    if not groups or not any(groups):
         return None
     numbers: dict[str | int, int] = {}
     return np.array([numbers.setdefault(name or row, row) for row, name in enumerate(groups)])

@@ -16,8 +16,7 @@ from feature_eval.core.eval_data import EvalData, group_numbers
 from feature_eval.core.features import FixedFeatures
 from feature_eval.core.head import Head
 from feature_eval.core.leakage import Identities
-from feature_eval.core.tasks.classification import Classification
-from feature_eval.core.tasks.regression import Regression
+from feature_eval.core.tasks.kinds import Classification, Regression
 from feature_eval.core.tasks.task import Columns, Task
 from simclr.config.dataset import DatasetSettings
 from simclr.data.sketches import WORDS, resembles
@@ -36,15 +35,15 @@ class FeatureFile(NamedTuple):
     targets: np.ndarray
     task: Task
     encoder: str | None  # a fingerprint of the encoder, in the files of `extract`
-    groups: list[str] | None
-    bags: list[str] | None  # what `level=group` pools, if that differs from the groups
+    groups: list[str]  # "" for an image without one
+    bags: list[str]  # what `level=group` pools, which is the groups unless the file says otherwise
     source: str | None  # a fingerprint of the images, equal in the files of one `extract`
     identities: Identities
     pretrained: np.ndarray | None  # whether the encoder saw each image without its label
     widths: tuple[int, ...]  # the number of features of each encoder, if several were joined
 
 
-def place_columns(groups: list[str] | None, positions: np.ndarray | None) -> Columns:
+def place_columns(groups: list[str] | None, positions: np.ndarray | Tensor | None) -> Columns:
     """The columns `group`, `x` and `y` of a list of images, as far as they are known."""
     if groups is None or positions is None:
         return {} if groups is None else {"group": groups}
@@ -74,39 +73,38 @@ def open_feature_files(
     if train_path:
         train = read_features(train_path, kind, uses_groups)
         _check_pair(train, test, f"{train_path} and {test_path}")
-        if kind is Classification and settings.label_separator != "none":
-            _refuse_label_sets(train.task.classes, train_path)
+        sets = [name for name in train.task.classes if SEPARATOR in name]
+        if sets and kind is Classification and settings.label_separator != "none":
+            raise UserError(
+                f"{train_path} has labels such as {sets[0]}, which list several classes. Set "
+                "task=multilabel, or dataset.label_separator=none if that is the name of one."
+            )
     else:
         no_images = Identities(*(column[:0] for column in test.identities))
-        train = test._replace(
-            targets=test.targets[:0], groups=None, bags=None, identities=no_images
-        )
+        train = test._replace(targets=test.targets[:0], groups=[], bags=[], identities=no_images)
     files, count = (train, test), len(train.targets)
     task = kind(list(dict.fromkeys(train.task.classes + test.task.classes)))
     targets = np.concatenate([task.convert_targets(file.targets, file.task) for file in files])
     rows, labelled = np.arange(len(targets)), np.flatnonzero(task.is_labelled(targets))
     if not (labelled >= count).any():
         raise UserError(f"{test_path} has no labels. Extract the features of labelled images.")
-    groups = bags = None
-    if train.groups or test.groups:
-        groups = [name for x in files for name in x.groups or [""] * len(x.targets)]
-        bags = [name for x in files for name in x.bags or x.groups or [""] * len(x.targets)]
     identities = _joined_identities(train, test)
     with_head = identities.seen_by(head.history) if head else identities
-    data = EvalData.from_splits(
+    data = EvalData(
         task,
         targets,
-        (labelled[labelled < count], rows[:0], labelled[labelled >= count]),
-        "evaluate" if train_path else "score",
-        None if train_path else head,
+        train=labelled[labelled < count],
+        valid=rows[:0],
+        test=labelled[labelled >= count],
         unlabeled=np.setdiff1d(rows[:count], labelled),
-        groups=group_numbers(groups),
-        bag_names=bags,
+        groups=group_numbers(train.groups + test.groups),
+        bag_names=train.bags + test.bags,
         identities=with_head,
         encoder_saw_label=(with_head if head_knows_labels else identities).model_saw_label,
         is_pretrained=None if test.pretrained is None else np.pad(test.pretrained, (count, 0)),
         has_pixels=bool(test.source),
     )
+    data = data.checked("evaluate") if train_path else data.checked("score", head)
     blocks = [(rows[:count], train.features), (rows[count:], test.features)]
     return FixedFeatures(blocks, train.widths or (train.features.shape[1],)), data
 
@@ -117,14 +115,6 @@ def _joined_identities(train: FeatureFile, test: FeatureFile) -> Identities:
     if train.source != test.source:
         second = second._replace(resembles_fitted=resembles(second.sketches, first.sketches))
     return Identities(*map(np.concatenate, zip(first, second, strict=True)))
-
-
-def _refuse_label_sets(classes: list[str], path: Path) -> None:
-    if sets := [name for name in classes if SEPARATOR in name]:
-        raise UserError(
-            f"{path} has labels such as {sets[0]}, which list several classes. Set "
-            "task=multilabel, or dataset.label_separator=none if that is the name of one."
-        )
 
 
 def _check_pair(train: FeatureFile, test: FeatureFile, both: str) -> None:
@@ -142,7 +132,7 @@ def _check_pair(train: FeatureFile, test: FeatureFile, both: str) -> None:
         raise UserError(
             f"{both} have no class in common. Give both the same `classes`, or neither."
         )
-    if divided := sorted({*(train.groups or ())} & {*(test.groups or ())} - {""}):
+    if divided := sorted(set(train.groups) & set(test.groups) - {""}):
         raise UserError(
             f"{both} share the groups {some(divided)}, which would inflate the score. Move each "
             "group into one file. If only their names are alike, set dataset.groups=none."
@@ -151,13 +141,16 @@ def _check_pair(train: FeatureFile, test: FeatureFile, both: str) -> None:
 
 def read_features(path: Path, kind: type[Task], uses_groups: bool = True) -> FeatureFile:
     is_numpy = path.suffix in (".npy", ".npz")
-    content = _read_numpy(path, uses_groups) if is_numpy else load_tensors(path, True)
+    content = _read_numpy(path) if is_numpy else load_tensors(path, True)
     if not isinstance(content, Mapping) or not {"features", "targets"} <= content.keys():
         raise UserError(f"{path} lacks `features` or `targets`. Save both, under those names.")
     check_version(content, path)
     try:
         features = torch.as_tensor(content["features"]).detach()
-        targets = _array(content["targets"])
+        targets = content["targets"]
+        targets = np.asarray(targets.detach().numpy() if torch.is_tensor(targets) else targets)
+        if targets.dtype.kind not in "biufSU":
+            raise TypeError("the targets are not all numbers or all names")
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"{path}: {first_line(error)}. Save plain numeric arrays.") from error
     are_rows = targets.ndim in (1, 2) and targets.shape[:1] == features.shape[:1]
@@ -170,11 +163,11 @@ def read_features(path: Path, kind: type[Task], uses_groups: bool = True) -> Fea
     if not all(piece.isfinite().all() for piece in features.split(4096)):
         raise UserError(f"{path} has features that are NaN or infinite. Extract them again.")
     names = [] if content.get("classes") is None else list(map(str, content["classes"]))
+    targets = targets.astype(str) if targets.dtype.kind == "S" else targets
     task, targets = kind.from_values(targets, names, str(path))
-    groups, bags = (
-        _group_names(content.get(key), len(targets), path) if uses_groups else None
-        for key in ("groups", "bags")
-    )
+    grouping = content if uses_groups else {}
+    groups = _group_names(grouping.get("groups"), [""] * len(targets), path)
+    bags = _group_names(grouping.get("bags"), groups, path)
     pretrained = None if content.get("pretrained") is None else np.asarray(content["pretrained"])
     encoder, widths = content.get("encoder"), tuple(content.get("widths", ()))
     about = content.get("source"), _identities_in(content, features), pretrained, widths
@@ -194,11 +187,11 @@ def _identities_in(content: Mapping[str, Any], features: Tensor) -> Identities:
     return identities._replace(is_fitted=np.asarray(content.get("fitted", identities.is_fitted)))
 
 
-def _group_names(groups: Any, count: int, path: Path) -> list[str] | None:
+def _group_names(groups: Any, default: list[str], path: Path) -> list[str]:
     if groups is None:
-        return None
+        return default
     groups = groups.tolist() if isinstance(groups, Tensor | np.ndarray) else groups
-    if not isinstance(groups, list | tuple) or len(groups) != count:
+    if not isinstance(groups, list | tuple) or len(groups) != len(default):
         raise UserError(
             f"`groups` in {path} is not a number or a str for each row. Save it so, or set "
             "dataset.groups=none to do without."
@@ -206,19 +199,12 @@ def _group_names(groups: Any, count: int, path: Path) -> list[str] | None:
     return ["" if name is None or name != name else str(name) for name in groups]
 
 
-def _array(values: Any) -> np.ndarray:
-    array = values.detach().numpy() if isinstance(values, Tensor) else np.asarray(values)
-    if array.dtype.kind not in "biufSU":
-        raise TypeError("the targets are not all numbers or all names")
-    return array.astype(str) if array.dtype.kind == "S" else array
-
-
-def _read_numpy(path: Path, uses_groups: bool) -> dict[str, Any]:
+def _read_numpy(path: Path) -> dict[str, Any]:
     try:
         content = np.load(path, mmap_mode="c", allow_pickle=False)
         if not isinstance(content, np.ndarray):
             found = {x: content[x] for x in ("features", "targets", "classes") if x in content}
-            if uses_groups and "groups" in content:
+            if "groups" in content:
                 found["groups"] = []
                 with suppress(ValueError):  # an object array, which would need pickle
                     found["groups"] = content["groups"]

@@ -12,8 +12,7 @@ from torch import Tensor
 from feature_eval.core.examples import Bags, Examples
 from feature_eval.core.tasks import TASKS
 from feature_eval.core.tasks.calibration import Calibration
-from feature_eval.core.tasks.classification import Classification
-from feature_eval.core.tasks.regression import Regression
+from feature_eval.core.tasks.kinds import Classification, Regression
 from feature_eval.core.tasks.task import Task
 from simclr.data.history import History
 from simclr.data.sketches import WORDS
@@ -37,8 +36,7 @@ class Head:
     decision: dict[str, Any] | None = None  # the settings by which its bias was shifted, if any
 
     def __call__(self, features: Tensor) -> Tensor:
-        if self.weight.shape[1] != features.shape[1]:
-            raise self._other_width(features.shape[1])
+        self._check_width(features.shape[1])
         # In float64, since features with a large mean would otherwise cancel against the bias.
         outputs = torch.addmm(self.bias.double(), features.double(), self.weight.double().T)
         return outputs.to(self.task.output_dtype)
@@ -78,16 +76,16 @@ class Head:
                 f"the head in {self.name} is for {some(theirs.classes)}, and the data is "
                 f"for {some(task.classes)}. Drop head, or give one for these classes."
             )
-        if self.weight.shape[1] != width:
-            raise self._other_width(width)
+        self._check_width(width)
         rows = [theirs.classes.index(name) for name in task.classes] or [0]
         return replace(self, task=task, weight=self.weight[rows], bias=self.bias[rows], query=None)
 
-    def _other_width(self, width: int) -> UserError:
-        return UserError(
-            f"the head in {self.name} takes {self.weight.shape[1]} features, and there are "
-            f"{width}. Use it with the encoder that it was fitted on."
-        )
+    def _check_width(self, width: int) -> None:
+        if self.weight.shape[1] != width:
+            raise UserError(
+                f"the head in {self.name} takes {self.weight.shape[1]} features, and there are "
+                f"{width}. Use it with the encoder that it was fitted on."
+            )
 
     def to_content(self) -> dict[str, Any]:
         """The head's entries in a model.pt."""
@@ -112,14 +110,10 @@ class Head:
             if "preprocessing" in content and not content.get("parts"):
                 shape = tuple(content["preprocessing"]["input_shape"])
             query, content = content.get("pooling", {}).get("query"), content.get("predictor")
-        found = content if isinstance(content, Mapping) else {}
+        found: Any = content if isinstance(content, Mapping) else {}
         weight, bias = found.get("weight"), found.get("bias")
-        if not (
-            isinstance(weight, Tensor)
-            and isinstance(bias, Tensor)
-            and weight.ndim == 2
-            and bias.shape == weight.shape[:1]
-        ):
+        is_matrix = isinstance(weight, Tensor) and weight.ndim == 2
+        if not (is_matrix and isinstance(bias, Tensor) and bias.shape == weight.shape[:1]):
             raise UserError(
                 f"{name} holds no head that predicts labels. Give the output folder of "
                 "feature_eval.linear, finetune or fit, such as runs/x/eval/linear."
@@ -129,10 +123,9 @@ class Head:
         if task_name not in TASKS:
             raise UserError(f"{name} has a head for the unknown task={task_name}. Upgrade simclr.")
         task = TASKS[task_name](found.get("classes") or [])
-        fitted_on, sketches = (
-            np.asarray(found.get(key, ()), np.int64) for key in ("fitted_on", "fitted_sketches")
-        )
-        history = History(fitted_on, fitted_sketches=sketches.reshape(-1, WORDS))
+        fitted_on = np.asarray(found.get("fitted_on", ()), np.int64)
+        sketches = np.asarray(found.get("fitted_sketches", ()), np.int64).reshape(-1, WORDS)
+        history = History(fitted_on, fitted_sketches=sketches)
         decision = found.get("decision")
         return cls(task, weight.detach(), bias.detach(), history, query, name, shape, decision)
 

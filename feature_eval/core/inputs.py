@@ -14,7 +14,7 @@ from feature_eval.core.features import inference_world
 from feature_eval.core.head import Head
 from feature_eval.core.settings import FrozenSettings
 from feature_eval.core.tasks import TASKS
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import if_auto
 from simclr.data.auto_preprocessing import open_for_training
@@ -35,6 +35,11 @@ from simclr.training.inputs import DataSource, EncoderSource
 
 LabelReader = Callable[[Manifest], Manifest]
 LARGEST_SIDE = 224  # in pixels, for a module that does not state its input size
+_UNLISTED_WARNING = (
+    "comes from an export of an encoder that was trained on labelled images, which it does not "
+    "list. If any are among these, the scores are too high. Its run folder lists them, and keeps "
+    "them out."
+)
 
 
 @dataclass(frozen=True)
@@ -88,12 +93,10 @@ def choose_source(
     """
     source = DataSource(with_absolute_paths(dataset), call.python_data)
     if encoders:
-        source = DataSource.choose(
-            dataset, call.layer, call.python_data, encoder_with_data(encoders)
-        )
-    return replace(
-        source, recorded_splits=source.recorded_splits._replace(history=_history(encoders, head))
-    )
+        first = encoder_with_data(encoders)
+        source = DataSource.choose(dataset, call.layer, call.python_data, first)
+    recorded = source.recorded_splits._replace(history=_history(encoders, head))
+    return replace(source, recorded_splits=recorded)
 
 
 def _history(encoders: Sequence[EncoderSource], head: Head | None) -> History:
@@ -157,9 +160,8 @@ def open_inputs_to_train(
     manifest, inherited = _read_manifest(source, read_labels), None
     if start:
         inherited = source.sized(start.single(), manifest, device, fitting=True).preprocessing
-    images = open_for_training(
-        manifest, source.settings, largest_side, inherited, source.recorded_splits
-    )
+    settings, recorded = source.settings, source.recorded_splits
+    images = open_for_training(manifest, settings, largest_side, inherited, recorded)
     return _inputs(encoders, source, images, None)
 
 
@@ -173,25 +175,14 @@ def _read_manifest(source: DataSource, read_labels: LabelReader) -> Manifest:
 def _inputs(
     encoders: Sequence[EncoderSource], source: DataSource, images: ImageSet, head: Head | None
 ) -> Inputs:
-    notes = (*images.notes, *_unlisted_label_notes(encoders, images.manifest))
+    notes = list(images.notes)
+    for encoder in encoders if images.manifest.has_labels else ():
+        parts = encoder.weights, *encoder.weights.members()
+        if any(UNLISTED_LABELS in weights.settings for weights in parts):
+            notes.append(Note(f"{encoder.name} {_UNLISTED_WARNING}", is_warning=True))
     print_notes(note for note in notes if note not in images.manifest.notes)
     print_notes([overview(images, source_name(source.settings))])
-    return Inputs(list(encoders), source, images, _history(encoders, head), notes)
-
-
-def _unlisted_label_notes(encoders: Sequence[EncoderSource], manifest: Manifest) -> list[Note]:
-    if not manifest.has_labels:
-        return []
-    text = (
-        "comes from an export of an encoder that was trained on labelled images, which it does "
-        "not list. If any are among these, the scores are too high. Its run folder lists them, "
-        "and keeps them out."
-    )
-    return [
-        Note(f"{encoder.name} {text}", is_warning=True)
-        for encoder in encoders
-        if any(UNLISTED_LABELS in x.settings for x in (encoder.weights, *encoder.weights.members()))
-    ]
+    return Inputs(list(encoders), source, images, _history(encoders, head), tuple(notes))
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Novelty detection: how far an image lies from those that a classifier was fitted on."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ from torch.nn import functional as F
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import FeatureStore
 from feature_eval.core.pca import principal_axes
-from feature_eval.core.tasks.intervals import tolerance_factor
+from feature_eval.core.tasks.metrics import tolerance_factor
 from simclr.data.image_set import sample
 from simclr.engine.distributed import World
 
@@ -83,10 +82,6 @@ class Novelty:
 
     def to_content(self) -> dict[str, Any]:
         return {"novelty": dict(vars(self))}
-
-    @classmethod
-    def from_content(cls, content: Mapping[str, Any]) -> Self | None:
-        return cls(**content["novelty"]) if "novelty" in content else None
 
 
 def fit_novelty_detector(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from feature_eval.core.eval_data import EvalData, shared_groups
-from feature_eval.core.tasks.intervals import Gap, PerSampleScores, paired_gap
+from feature_eval.core.tasks.metrics import Gap, PerSampleScores, accuracy_interval, paired_gap
 from feature_eval.core.tasks.task import Task
 from simclr.io.console import Note, some
 from simclr.models.weights import Weights
@@ -95,9 +95,8 @@ class Result:
             balanced = self.metrics["balanced_accuracy"]
             found.append(f"its mean recall of {balanced:.1f}% is not clearly above chance")
         elif not self.beats_guessing:
-            ours, theirs = (
-                task.score_format.format(x.score) for x in (self, self.baselines[MAJORITY])
-            )
+            ours = task.score_format.format(self.score)
+            theirs = task.score_format.format(self.baselines[MAJORITY].score)
             found.append(
                 f"its {task.main_metric_title} of {ours} is not clearly above chance: always "
                 f"answering {task.constant_answer} gives {theirs}"
@@ -106,10 +105,8 @@ class Result:
             found.append(doubt)
         if missed := [name for name, x in self._tested_classes.items() if not x["recall"]]:
             found.append(f"the model finds none of the test {self.unit} of {some(missed, 10)}")
-        if self.n_test < _FEW_TEST_ROWS:
-            found.append(
-                f"the score is uncertain, since it rests on only {self.n_test} test {self.unit}"
-            )
+        if (count := self.n_test) < _FEW_TEST_ROWS:
+            found.append(f"the score is uncertain, since it rests on only {count} test {self.unit}")
         if seen := self.counts["n_test_pretrained"]:
             found.append(
                 f"the encoder was pretrained, without labels, on {seen:,} of the test images"
@@ -169,7 +166,8 @@ def evaluate(outputs: Tensor, data: EvalData) -> Result:
 def untested(data: EvalData) -> Result:
     """The counts alone, for data without a test split."""
     nothing = PerSampleScores(data.test, np.empty((1, 0)))
-    return Result(data.task, {}, {}, _counts(data), nothing, warnings=data.warnings)
+    counts = {"n_train": len(data.train), **data.test_counts()}
+    return Result(data.task, {}, {}, counts, nothing, warnings=data.warnings)
 
 
 def mean_of_draws(results: Sequence[Result]) -> Result:
@@ -181,9 +179,8 @@ def mean_of_draws(results: Sequence[Result]) -> Result:
     for name in first.metrics:
         values = [each.metrics[name] for each in results]
         metrics |= {name: mean(values), f"{name}_std": stdev(values)}
-    scores = first.per_sample._replace(
-        values=np.concatenate([x.per_sample.values for x in results])
-    )
+    every_draw = np.concatenate([each.per_sample.values for each in results])
+    scores = first.per_sample._replace(values=every_draw)
     tables = first.tables | _interval(first.task, scores)
     repeats = [each.metrics | {"selected": each.details["selected"]} for each in results]
     averaged = replace(first, metrics=metrics, tables=tables, per_sample=scores)
@@ -205,16 +202,14 @@ def _scored(outputs: Tensor, data: EvalData) -> Result:
     scores = PerSampleScores(data.test, values, shared_groups(data.groups, data.test))
     metrics = {name: value for name, value in found.items() if isinstance(value, float)}
     tables = _interval(task, scores) | {k: v for k, v in found.items() if k not in metrics}
-    return Result(task, metrics, tables, _counts(data), scores, outputs)
-
-
-def _counts(data: EvalData) -> dict[str, Any]:
-    return {"n_train": len(data.train), **data.test_counts()}
+    return Result(task, metrics, tables, untested(data).counts, scores, outputs)
 
 
 def _interval(task: Task, scores: PerSampleScores) -> dict[str, Any]:
-    interval = task.interval(scores.values.mean(axis=0), scores.groups)
-    return {f"{task.main_metric}_interval": interval} if interval else {}
+    """The 95% interval of the main metric, which only accuracy has."""
+    if task.main_metric != "top1":
+        return {}
+    return {"top1_interval": accuracy_interval(scores.values.mean(axis=0), scores.groups)}
 
 
 def _sentence(text: str) -> str:

@@ -11,8 +11,14 @@ from torch import Tensor
 
 from feature_eval.core.examples import Bags, Examples
 from feature_eval.core.head import Head, attention_pool
-from feature_eval.estimators.estimator import Estimator, LinearEstimator, MakeEstimator, Params
-from feature_eval.estimators.standardization import Linear, Standardization
+from feature_eval.estimators.estimator import (
+    Estimator,
+    Linear,
+    LinearEstimator,
+    MakeEstimator,
+    Params,
+    Standardization,
+)
 from simclr.config.fields import if_auto
 from simclr.data.image_set import in_batches
 from simclr.io.console import Progress
@@ -35,30 +41,25 @@ class Attention(LinearEstimator):
 
     def prepare(self) -> None:
         self.grid = [{"weight_decay": x} for x in if_auto(self.settings.weight_decays, _DECAYS)]
-        self._unit = self.task.target_scale(_bags(self.train).tiles().targets).unit
         per_epoch = math.ceil(len(self.train) / _BATCH_SIZE)
         enough = max(_EPOCHS, math.ceil(_FEWEST_STEPS / per_epoch))
         self._steps = if_auto(self.settings.epochs, enough) * per_epoch
 
     def fit(self, examples: Examples, params: Params) -> Head:
-        return self._fit_heads(_bags(examples), [params])[0]
+        return self._to_head(*self.solve(examples, [params]))
 
     def validate(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
-        return (head.outputs(held_out) for head in self._fit_heads(_bags(fitting), self.grid))
+        return (self._to_head(x).outputs(held_out) for x in self.solve(fitting, self.grid))
 
-    def _fit_heads(self, bags: Bags, grid: list[Params]) -> list[Head]:
-        standard, start = self.standard, self.start
+    def solve(self, examples: Examples, grid: list[Params]) -> list[Linear]:
+        bags, standard, start = _bags(examples), self.standard, self.start
         # [D, models, width + 1]. The last column is the query, and at zero it gives the mean.
         weights = torch.nn.functional.pad(start.weight, (0, 1))[:, None].repeat(1, len(grid), 1)
         biases = start.bias.repeat(len(grid), 1)
         shares = weights.new_tensor([1.0] * len(start.bias) + [_QUERY_DECAY])
         decays = weights.new_tensor([[params["weight_decay"]] for params in grid]) * shares
-        optimizer = torch.optim.Adam(
-            [
-                {"params": [weights.requires_grad_()], "lr": _RATE / bags.width},
-                {"params": [biases.requires_grad_()], "lr": _BIAS_RATE},
-            ]
-        )
+        optimizer = torch.optim.Adam([weights.requires_grad_()], _RATE / bags.width)
+        optimizer.add_param_group({"params": [biases.requires_grad_()], "lr": _BIAS_RATE})
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self._steps)
         self.curves = []
         with torch.enable_grad(), Progress("attention", self._steps) as progress:
@@ -68,16 +69,15 @@ class Attention(LinearEstimator):
                     scores = torch.tensordot(standard.features(part.tiles()), weights, dims=1)
                     pooled = attention_pool(scores[..., :-1], scores[..., -1:], part.sizes())
                     outputs = (pooled + biases).permute(1, 2, 0)  # [models, width, groups]
-                    loss, residuals = standard.task.loss_and_gradient(
-                        outputs.detach().contiguous(), standard.targets(part)
-                    )
+                    detached, targets = outputs.detach().contiguous(), standard.targets(part)
+                    loss, residuals = self.task.loss_and_gradient(detached, targets)
                     outputs.backward(residuals / len(batch))
                     total += float(loss.min()) / len(batch)
                 optimizer.step()
                 schedule.step()
                 self.curves.append(("fit/loss", step, total))
                 progress.advance(1)
-        return list(map(self._to_head, weights.detach().unbind(1), biases.detach()))
+        return list(map(Linear, weights.detach().unbind(1), biases.detach()))
 
     def _batches(self, bags: Bags) -> Iterator[Bags]:
         """Batches of even sizes, since Adam would give a short one a full step."""
@@ -86,10 +86,11 @@ class Attention(LinearEstimator):
             size = math.ceil(len(bags) / math.ceil(len(bags) / _BATCH_SIZE))
             yield from map(bags.subset, in_batches(order, size))
 
-    def _to_head(self, weight: Tensor, bias: Tensor) -> Head:
+    def _to_head(self, linear: Linear) -> Head:
+        weight, bias = linear
         head = self.standard.to_head(Linear(weight[:, :-1], bias))
-        # A softmax ignores the bias, and the query is not in the targets' units.
-        query = self.standard.to_head(Linear(weight[:, -1:], bias[:1])).weight / self._unit
+        # A softmax ignores the shift that the features' mean would add.
+        query = (weight[:, -1:] / self.standard.scale[:, None]).T.cpu()
         return replace(head, query=query.contiguous())
 
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import sparse
 from torch import Tensor
 
 from feature_eval.core.examples import Examples
 from feature_eval.core.pca import principal_axes
 from feature_eval.core.tasks.task import Task
-from feature_eval.estimators.estimator import MakeEstimator, Model, Params, Wrapper
-from feature_eval.estimators.standardization import Standardization
+from feature_eval.estimators.estimator import MakeEstimator, Model, Params, Standardization, Wrapper
 from simclr.neighbours import nearest
 
 _NEIGHBOURS, _SIMILARITY_POWER = 10, 3  # the edges of each node, and their weights
@@ -29,7 +29,10 @@ class Graph:
     def __init__(self, nodes: Examples, task: Task, device: torch.device) -> None:
         """`nodes.places` must be sorted. The targets are not used."""
         self.nodes, count = nodes, len(nodes)
-        points = _projected(nodes, Standardization(nodes, task, device))
+        standard = Standardization(nodes, task, device)
+        sample = nodes.subset(slice(None, None, 1 + count // _ROWS_FOR_AXES))
+        axes, _ = principal_axes(standard.features(sample), _AXES)
+        points = torch.cat([standard.features(chunk) @ axes for chunk in nodes.chunks(device)])
         similarities, places = (x.cpu().numpy() for x in nearest(points, [points], _NEIGHBOURS + 1))
         rows = np.arange(count).repeat(places.shape[1])
         weights = similarities.clip(min=0).ravel() ** _SIMILARITY_POWER * (places.ravel() != rows)
@@ -65,12 +68,6 @@ class Graph:
         return found
 
 
-def _projected(nodes: Examples, standard: Standardization) -> Tensor:
-    sample = standard.features(nodes.subset(slice(None, None, 1 + len(nodes) // _ROWS_FOR_AXES)))
-    axes, _ = principal_axes(sample, _AXES)
-    return torch.cat([standard.features(chunk) @ axes for chunk in nodes.chunks(standard.device)])
-
-
 class LabelPropagation(Wrapper):
     """Fits an estimator on labels and on the pseudo-labels that a plain probe agrees with."""
 
@@ -78,14 +75,12 @@ class LabelPropagation(Wrapper):
         self, train: Examples, graph: Graph, make: MakeEstimator, make_plain: MakeEstimator
     ) -> None:
         self._graph, self._make_plain = graph, make_plain
-        super().__init__(train, make(self._with_pseudo_labels(train, train.places[:0])))
+        super().__init__(train, make(self._with_pseudo_labels(train)))
         self.patience = self.inner.patience
 
     def fit(self, examples: Examples, params: Params) -> Model:
         is_all = examples is self.train
-        extended = (
-            self.inner.train if is_all else self._with_pseudo_labels(examples, examples.places[:0])
-        )
+        extended = self.inner.train if is_all else self._with_pseudo_labels(examples)
         head, self.curves = self.inner.fit(extended, params), self.inner.curves
         return head
 
@@ -93,7 +88,7 @@ class LabelPropagation(Wrapper):
         # Held-out images stay in the graph, but the head must not be fitted on them.
         return self.inner.validate(self._with_pseudo_labels(fitting, held_out.places), held_out)
 
-    def _with_pseudo_labels(self, labelled: Examples, left_out: np.ndarray) -> Examples:
+    def _with_pseudo_labels(self, labelled: Examples, left_out: ArrayLike = ()) -> Examples:
         """Adds pseudo-labelled examples, keeping the class proportions of the given labels."""
         nodes, generator = self._graph.nodes, np.random.default_rng(0)
         plain = self._make_plain(labelled).fit(labelled, _PLAIN_PARAMS)

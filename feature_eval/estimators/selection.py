@@ -15,21 +15,11 @@ from feature_eval.core.head import Head
 from feature_eval.core.settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval.core.tasks.calibration import Calibration
 from feature_eval.estimators.attention import Attention, Pooling
-from feature_eval.estimators.estimator import (
-    Curves,
-    Estimator,
-    LinearEstimator,
-    MakeEstimator,
-    Model,
-    Params,
-)
+from feature_eval.estimators.estimator import Curves, Estimator, MakeEstimator, Model, Params
 from feature_eval.estimators.knn import Knn
 from feature_eval.estimators.label_propagation import Graph, LabelPropagation
-from feature_eval.estimators.lbfgs import Lbfgs
-from feature_eval.estimators.lda import Lda
-from feature_eval.estimators.sgd import Sgd
+from feature_eval.estimators.solvers import SOLVERS, Lbfgs
 
-_SOLVERS: dict[str, type[LinearEstimator]] = {"lbfgs": Lbfgs, "sgd": Sgd, "lda": Lda}
 _FEWEST_GPU_VALUES = 2**21  # with fewer feature values, kernel launches make a GPU slower
 
 
@@ -69,7 +59,7 @@ def choose_estimator(
     first = initial_head.as_start_for(task, sum(features.widths)) if initial_head else None
 
     def solver(train: Examples) -> Estimator:
-        return _SOLVERS[settings.solver](train, task, settings, first, device)
+        return SOLVERS[settings.solver](train, task, settings, first, device)
 
     if settings.by_group:
         attention = partial(Attention, task=task, settings=settings, start=first, device=device)
@@ -104,9 +94,8 @@ def select_and_fit(
     if isinstance(model, Head):
         model = replace(model, history=data.history_of(data.train))
     selected_on = folds.description if len(estimator.grid) > 1 else "given"
-    return Fitted(
-        model, params, calibration, estimator.grid, selected_on, outputs, curves + estimator.curves
-    )
+    curves += estimator.curves
+    return Fitted(model, params, calibration, estimator.grid, selected_on, outputs, curves)
 
 
 def _select(

@@ -1,4 +1,4 @@
-"""ProbeJob: opens what `linear` and `knn` probe, and saves their results."""
+"""Opens what `linear` and `knn` probe and saves their results, or scores a saved head."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,13 +8,15 @@ from typing import Any, Self
 
 from torch.utils.tensorboard import SummaryWriter
 
+from feature_eval.core import output
 from feature_eval.core.call import Call
 from feature_eval.core.classifier import Classifier
+from feature_eval.core.decision import noted_in
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.feature_files import open_feature_files
 from feature_eval.core.features import EncoderFeatures, FeatureStore
-from feature_eval.core.groups import GroupData
-from feature_eval.core.head import Head
+from feature_eval.core.groups import GroupData, note_other_level
+from feature_eval.core.head import Head, read_head
 from feature_eval.core.inputs import (
     Inputs,
     choose_source,
@@ -24,15 +26,8 @@ from feature_eval.core.inputs import (
     open_encoder,
     open_inputs,
 )
-from feature_eval.core.output import (
-    RESULTS,
-    check_out,
-    print_results,
-    save_result,
-    write_results_json,
-)
-from feature_eval.core.result import name_with_size
-from feature_eval.core.settings import LinearSettings, ProbeSettings
+from feature_eval.core.result import evaluate, name_with_size
+from feature_eval.core.settings import LabelSettings, LinearSettings, ProbeSettings
 from feature_eval.core.tasks import TASKS
 from feature_eval.probing.baselines import Baseline, baseline_features
 from feature_eval.probing.protocol import Probe
@@ -40,6 +35,7 @@ from feature_eval.probing.run_differences import differing_settings, print_diffe
 from simclr.data.history import History
 from simclr.engine.distributed import World
 from simclr.io.console import print_notes, say
+from simclr.io.errors import UserError
 from simclr.io.files import unused_path
 from simclr.io.run_folder import MODEL, RUNS, RunFolder
 from simclr.io.tensor_files import save_tensors
@@ -49,9 +45,9 @@ from simclr.models.adaptation import at_size
 @contextmanager
 def probe_world(call: Call, settings: ProbeSettings, *more_files: str) -> Iterator[World]:
     """Sets up the device and the processes, and refuses an `--out` that already has results."""
-    files = (RESULTS, MODEL, "splits.json", "confusion.png", *more_files)
+    files = (output.RESULTS, MODEL, "splits.json", "confusion.png", *more_files)
     with frozen_world(call, settings) as world:
-        world.on_rank_zero(lambda: check_out(call.out, files))
+        world.on_rank_zero(lambda: output.check_out(call.out, files))
         yield world
 
 
@@ -59,7 +55,6 @@ def probe_world(call: Call, settings: ProbeSettings, *more_files: str) -> Iterat
 class ProbeJob:
     """The labelled data of a probe, with either its encoders or the features from its files."""
 
-    command: str
     call: Call
     settings: ProbeSettings
     world: World
@@ -70,12 +65,7 @@ class ProbeJob:
 
     @classmethod
     def open(
-        cls,
-        command: str,
-        call: Call,
-        settings: ProbeSettings,
-        world: World,
-        head: Head | None = None,
+        cls, call: Call, settings: ProbeSettings, world: World, head: Head | None = None
     ) -> Self:
         """Opens the feature files, or the encoders on the data of the first one that has any.
 
@@ -89,7 +79,7 @@ class ProbeJob:
                 call.train_features, call.test_features, task, dataset, head, stays_near_head
             )
             print_notes(data.notes)
-            return cls(command, call, settings, world, data, file_features=features)
+            return cls(call, settings, world, data, file_features=features)
         encoders = [open_encoder(call, ckpt, dataset) for ckpt in call.ckpts]
         source = replace(choose_source(call, dataset, encoders, head), keeps_own_size=not head)
         if sides := settings.input_sizes:
@@ -103,14 +93,15 @@ class ProbeJob:
         data = EvalData.open(inputs, task, purpose="evaluate")
         print_notes(data.notes)
         history = head.history if head and stays_near_head else None
-        return cls(command, call, settings, world, data, inputs, head_history=history)
+        return cls(call, settings, world, data, inputs, head_history=history)
 
     def feature_sets(self) -> Iterator[tuple[FeatureStore, EvalData, dict[str, Baseline]]]:
         """Yields each encoder's features, data and baselines. Images are embedded on demand."""
         settings, world = self.settings, self.world
         if not self.inputs:
             assert self.file_features
-            yield self.file_features, self._at_level(self.data), {}
+            data = GroupData.over(self.data) if settings.by_group else self.data
+            yield self.file_features, data, {}
             return
         for encoder in self.inputs.encoders:
             weights, images = encoder.weights, self.inputs.images_for(encoder)
@@ -120,22 +111,19 @@ class ProbeJob:
                 baselines = baseline_features(weights, images, world, settings.dataset)
             if settings.by_group:
                 baselines.pop("pixels", None)  # the pixels of whole slides would fill memory
-            features = EncoderFeatures(weights, images, world, settings.dataset)
-            yield features, self._at_level(data), baselines
+                data = GroupData.over(data)
+            yield EncoderFeatures(weights, images, world, settings.dataset), data, baselines
 
-    def _at_level(self, data: EvalData) -> EvalData:
-        return GroupData.over(data) if self.settings.by_group else data
-
-    def new_folders(self) -> list[Path]:
+    def new_folders(self, command: str) -> list[Path]:
         """The output folder, or for several encoders a numbered folder in it for each."""
-        encoders, default = [], RUNS / "eval" / self.command
+        encoders, default = [], RUNS / "eval" / command
         if self.inputs:
             encoders = self.inputs.encoders
-            default = encoder_with_data(encoders).default_out(self.command)
+            default = encoder_with_data(encoders).default_out(command)
         out = self.call.out or unused_path(default)
         folders = [out / str(x + 1) for x in range(len(encoders))] if len(encoders) > 1 else [out]
         for folder in folders:
-            check_out(folder, [RESULTS])
+            output.check_out(folder, [output.RESULTS])
         return folders
 
     def report(self, title: str, probes: Sequence[Probe], folders: list[Path]) -> dict[str, Any]:
@@ -143,13 +131,15 @@ class ProbeJob:
         names = [str(self.call.train_features)]
         if self.inputs:
             names = [name_with_size(each.name, each.weights) for each in self.inputs.encoders]
-        print_results(title, [(name, x.result) for name, x in zip(names, probes, strict=True)])
+        output.print_results(
+            title, [(name, x.result) for name, x in zip(names, probes, strict=True)]
+        )
         saved = [self._save(at, probes[at], folder) for at, folder in enumerate(folders)]
         if self.inputs and len(saved) > 1:
             print_differing_settings(differences := differing_settings(self.inputs.encoders))
             say(f"Results: {folders[0].parent}")
             comparison = {"comparison": saved, "differing_settings": differences}
-            return write_results_json(folders[0].parent, comparison)
+            return output.write_results_json(folders[0].parent, comparison)
         selected = ", ".join(
             f"{name} {value if isinstance(value, str) else format(value, 'g')}"
             for name, value in saved[0]["selected"].items()
@@ -169,8 +159,50 @@ class ProbeJob:
             result = result.with_details(ckpt=encoder.name, input_shape=[*shape])
         elif probe.head:
             save_tensors(probe.head.to_content(), RunFolder(folder).model)
-        saved = save_result(folder, result)
+        saved = output.save_result(folder, result)
         with SummaryWriter(str(folder)) as board:
             for name, step, value in probe.curves:
                 board.add_scalar(name, value, step)
         return saved
+
+
+def score_saved(
+    call: Call, settings: LabelSettings, world: World, head: Head | None = None
+) -> dict[str, Any]:
+    """Scores the classifier in `--ckpt`, or `head` on that encoder or on a file of features."""
+    features: FeatureStore
+    if call.test_features:
+        if not head:
+            raise UserError("score_only has nothing to score. Set head to a probe's output folder.")
+        kind = type(head.task)
+        features, data = open_feature_files(None, call.test_features, kind, settings.dataset, head)
+        title, name, default_out = "Saved head", head.name, RUNS / "eval" / "linear"
+    else:
+        if len(call.ckpts) != 1:
+            raise UserError("score_only takes one --ckpt. Run it once for each.")
+        encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+        head = head or read_head(encoder.name, call.named_task(settings))
+        source = choose_source(call, settings.dataset, [encoder])
+        source = source if source.is_own else source.unsplit()
+        inputs = open_inputs(
+            [encoder], source, head.task.read_labels, world.device, head=head, may_adapt_input=False
+        )
+        data, weights = EvalData.open(inputs, head, purpose="score"), inputs.encoders[0].weights
+        features = EncoderFeatures(weights, inputs.images, world, settings.dataset)
+        title, name = "Saved model", name_with_size(encoder.name, weights)
+        default_out = encoder.default_out("score")
+    print_notes(data.notes)
+    by_group = isinstance(settings, LinearSettings) and settings.by_group
+    note_other_level(head, by_group)
+    features.prefetch(data.test)
+    data = GroupData.over(data) if by_group else data
+
+    def score() -> dict[str, Any]:
+        outputs = head.outputs(data.examples(features, data.test))
+        result = noted_in(evaluate(outputs, data), head).with_details(selected={})
+        output.print_results(title, [(name, result)])
+        saved = output.save_result(call.out or unused_path(default_out), result)
+        say(f"Results: {saved['out']}")
+        return saved
+
+    return world.on_rank_zero(score)

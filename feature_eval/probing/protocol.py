@@ -1,25 +1,39 @@
 """The protocol of a probe: embed, select hyperparameters, fit, and score the test split once."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from feature_eval.core.decision import check_target, decide, noted_in
-from feature_eval.core.eval_data import EvalData
-from feature_eval.core.features import FeatureStore
+from feature_eval.core.eval_data import EvalData, shared_groups
+from feature_eval.core.feature_cache import cache_key
+from feature_eval.core.features import EncoderFeatures, FeatureStore
 from feature_eval.core.head import Head
 from feature_eval.core.novelty import Novelty
-from feature_eval.core.result import Result, evaluate, mean_of_draws
+from feature_eval.core.result import Result, evaluate, mean_of_draws, name_with_size
 from feature_eval.core.settings import LinearSettings, ProbeSettings
+from feature_eval.core.tasks.metrics import PerSampleScores
 from feature_eval.estimators.estimator import Curves, MakeEstimator
 from feature_eval.estimators.knn import Neighbours
 from feature_eval.estimators.selection import choose_estimator, select_and_fit
-from feature_eval.probing.baselines import Baseline, baseline_result
+from feature_eval.probing.baselines import Baseline
+from simclr.data.image_set import sample
 from simclr.engine.distributed import World
+from simclr.io.cache import CacheEntry
 from simclr.io.console import print_notes
 from simclr.io.errors import UserError
+from simclr.io.files import write_json
+
+# The most (training, test) images for a baseline. A public network on a CPU gets fewer.
+_MAX_IMAGES = (50_000, 20_000)
+_MAX_IMAGES_IF_SLOW = {"random": (1000, 500), "start": (2000, 600)}
+_NOT_IN_CACHE_KEY = {"dataset", "device", "head", "input_sizes", "precision"}
+_CACHED_FIELDS = ("metrics", "tables", "counts", "details")
 
 
 class Probe(NamedTuple):
@@ -53,12 +67,8 @@ def run_probe(
     if isinstance(settings, LinearSettings) and settings.target_class:
         check_target(settings, draws[0], draws[0].folds(settings.seed))
     probe = _probe_draws(features, draws, settings, world, initial_head)
-
-    def score(store: FeatureStore, subsampled: Sequence[EvalData]) -> Result:
-        return _probe_draws(store, subsampled, settings, world).result
-
     results = {
-        name: baseline_result(name, baseline, score, draws, settings, world)
+        name: _baseline_result(name, baseline, draws, settings, world)
         for name, baseline in (baselines or {}).items()
     }
     return probe._replace(result=probe.result.with_baselines(results))
@@ -106,3 +116,69 @@ def _fit_and_score(
         result = noted_in(evaluate(head.outputs(test), data), head)
     result = result.with_details(selected=fitted.params, selected_on=fitted.selected_on)
     return Probe(result, head, fitted.curves, data)
+
+
+def _baseline_result(
+    name: str, baseline: Baseline, draws: list[EvalData], settings: ProbeSettings, world: World
+) -> Result:
+    """Scores a baseline on a sample of the data, unless it is cached. Every rank calls it."""
+    weights = baseline.weights if isinstance(baseline, EncoderFeatures) else None
+    is_public = weights and any(each.kind.has_public_base for each in weights.members())
+    is_slow = is_public and world.device.type == "cpu"
+    draws = _subsampled(draws, *(_MAX_IMAGES_IF_SLOW[name] if is_slow else _MAX_IMAGES))
+    if not settings.dataset.may_cache or (weights and weights.is_custom):
+        result = _probe_draws(baseline, draws, settings, world).result
+    else:
+        key = _cache_key(baseline, draws, settings, world)
+        with CacheEntry("baselines", f"{key}.json", settings.dataset.cache_gb) as entry:
+            cached = world.on_rank_zero(lambda: _read(entry.path, draws[0]))
+            result = cached or _probe_draws(baseline, draws, settings, world).result.as_baseline()
+            if not cached:
+                content = {field: getattr(result, field) for field in _CACHED_FIELDS}
+                content["per_sample"] = result.per_sample.values.tolist()
+                world.on_rank_zero(lambda: write_json(entry.path, content))
+    if name != "start" or not weights or not weights.kind.has_public_base:
+        return result
+    # A public encoder runs at its own input size, which may differ from that of the probe.
+    title = name_with_size(f"the frozen {weights.origin}", weights)
+    return result.with_details(name=title, input_shape=[*weights.preprocessing.input_shape])
+
+
+def _subsampled(draws: Sequence[EvalData], most_train: int, most_test: int) -> list[EvalData]:
+    draws = [data.with_labels_of(data.at_most(data.train, most_train)) for data in draws]
+    first, labelled = draws[0], np.unique(np.concatenate([data.train for data in draws]))
+    valid, test = first.at_most(first.valid, most_test), first.at_most(first.test, most_test)
+    pool = np.union1d(labelled, sample(np.setdiff1d(first.unlabeled, labelled), most_train))
+    return [
+        replace(data, valid=valid, test=test, unlabeled=np.setdiff1d(pool, data.train))
+        for data in draws
+    ]
+
+
+def _cache_key(
+    baseline: Baseline, draws: list[EvalData], settings: ProbeSettings, world: World
+) -> str:
+    data, images = draws[0], baseline.images
+    splits = [data.test, data.valid, *(each.train for each in draws)]
+    if settings.spreads:
+        splits.append(data.unlabeled)
+    image_rows = np.concatenate([data.image_rows(rows) for rows in splits])
+    return cache_key(
+        baseline.weights.digest() if isinstance(baseline, EncoderFeatures) else None,
+        settings.model_dump(exclude=_NOT_IN_CACHE_KEY),
+        (images.preprocessing, images.store.spec, world.frozen_precision),
+        images.fingerprint(image_rows),
+        images.store.facts["size"][image_rows],  # an array's digest does not cover its shape
+        (data.task, data.test_counts() | {"n_test_pretrained": None}),
+        *(data.targets[rows] for rows in splits),
+        *(data.independent_units(rows) for rows in splits),
+        *(data.unseen(rows, rows[:0]) for rows in splits),
+    )
+
+
+def _read(path: Path, data: EvalData) -> Result | None:
+    with suppress(OSError, ValueError):  # a missing or damaged entry is computed again
+        content = json.loads(path.read_text())
+        values, groups = np.array(content.pop("per_sample")), shared_groups(data.groups, data.test)
+        return Result(data.task, per_sample=PerSampleScores(data.test, values, groups), **content)
+    return None

@@ -7,8 +7,8 @@ from pretend_gpu import pretend_gpu
 from support import briefly, call, patterns, save_image
 
 from feature_eval import distill_classifier, fine_tune, fit_classifier, knn_probe, linear_probe
-from feature_eval.estimators import lbfgs
 from feature_eval.estimators import selection as _selection
+from feature_eval.estimators import solvers
 
 pytestmark = pytest.mark.slow
 LABELS = {
@@ -22,8 +22,8 @@ ONE_DECAY = {"weight_decays": [0.1], "epochs": 2, "baselines": False}
 @pytest.fixture
 def gpu(monkeypatch, own_cache):
     """With an empty cache, so that all is computed, and with short searches."""
-    monkeypatch.setattr(lbfgs, "_DECAYS", [0.1])
-    monkeypatch.setattr(lbfgs, "_MOST_PASSES", 1)
+    monkeypatch.setattr(solvers, "_DECAYS", [0.1])
+    monkeypatch.setattr(solvers, "_MOST_PASSES", 1)
     monkeypatch.setattr(_selection, "_FEWEST_GPU_VALUES", 0)
     with pretend_gpu() as counts:
         yield counts

@@ -11,7 +11,7 @@ from support import call, patterns, refusal, save_image, saved
 
 import simclr
 from feature_eval import extract_features, linear_probe
-from feature_eval.core.bag_files import file_names
+from feature_eval.core.feature_writers import file_names
 from feature_eval.estimators import attention
 
 TILES = 4

@@ -18,7 +18,7 @@ from feature_eval.core.groups import GroupData
 from feature_eval.core.result import evaluate
 from feature_eval.core.settings import LabelSettings
 from feature_eval.core.tasks.classification import Classification
-from feature_eval.estimators import lbfgs
+from feature_eval.estimators import solvers
 from simclr.io.errors import UserError
 
 
@@ -73,7 +73,7 @@ def test_the_probe_is_as_good_as_tuned_scikit_learn(settings, decays):
 @pytest.mark.slow
 @pytest.mark.parametrize(("count", "kept"), [(3000, 2**28), (3000, 0), (30, 2**28)])
 def test_one_decay_gives_scikit_learns_logits(count, kept, monkeypatch):
-    monkeypatch.setattr(lbfgs, "_KEPT_VALUES", kept)
+    monkeypatch.setattr(solvers, "_KEPT_VALUES", kept)
     train = TRAIN[0][:count], TRAIN[1][:count]
     model = make_pipeline(StandardScaler(), LogisticRegression(C=1 / (0.1 * count), tol=1e-8))
     outputs = head_outputs(linear_probe(**files(train, TEST), weight_decays=0.1), TEST[0])

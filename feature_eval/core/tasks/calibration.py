@@ -1,15 +1,15 @@
-"""Probability calibration, and the expected calibration error."""
+"""Probability calibration."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import log_softmax
 from torch import Tensor
 from torch.nn import functional as F
 
 # Label smoothing for kNN votes, since no temperature can correct a probability of zero.
 VOTE_SMOOTHING = 0.05
-_BINS = 15
 _SPREADS = (1e-2, 1e2)  # bounds on the standard deviation of calibrated logits
 _BISECTION_STEPS = 16
 _SHIFT_PRIOR_STD = 2.0  # regularises the shift of a class with few labels
@@ -53,7 +53,6 @@ def prior_scaling(logits: Tensor, targets: np.ndarray, counts: np.ndarray) -> Ca
     from few examples, which moves it away from every image in proportion to 1 / count.
     """
     from scipy.optimize import minimize
-    from scipy.special import log_softmax
 
     centred = logits.double() - logits.double().mean(dim=1, keepdim=True)
     if not (spread := _spread(centred)):
@@ -105,9 +104,3 @@ def platt_scaling(logits: Tensor, targets: np.ndarray) -> Calibration:
 def _spread(centred: Tensor) -> float:
     """The root mean square, or 0 if that is not finite."""
     return float(centred.square().mean().sqrt().nan_to_num(nan=0, posinf=0))
-
-
-def calibration_error(confidences: np.ndarray, is_right: np.ndarray) -> float:
-    """The mean gap in percent between confidence and accuracy, in bins of equal width."""
-    bins = np.minimum(np.nan_to_num(confidences) * _BINS, _BINS - 1).astype(np.int64)
-    return 100 * float(np.abs(np.bincount(bins, confidences - is_right)).sum()) / len(bins)

@@ -1,15 +1,17 @@
-"""The metrics of classifiers, in percent: accuracy, F1, average precision and others.
+"""The metrics of classifiers, in percent, and the 95% intervals of scores and of their gaps.
 
-They equal scikit-learn's, which is imported only for AUROC because importing it is slow.
+The metrics equal scikit-learn's, which is imported only for AUROC because importing it is slow.
 """
 
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 from torch import Tensor
 
-from feature_eval.core.tasks.calibration import calibration_error
-
+_CALIBRATION_BINS = 15
 _MAX_DENSE_CLASSES = 1000  # with more classes, the confusion matrix is stored sparsely
 
 
@@ -20,27 +22,29 @@ def classification_metrics(
     if count > 5:
         is_among = logits.topk(5).indices.numpy() == targets[:, None]
         scores["top5"] = 100 * float(is_among.any(axis=1).mean())
-    hits, predicted, support = (
-        np.bincount(each, minlength=count)
-        for each in (targets[guesses == targets], guesses, targets)
-    )
+    hits = np.bincount(targets[guesses == targets], minlength=count)
+    predicted, support = (np.bincount(each, minlength=count) for each in (guesses, targets))
     scores["balanced_accuracy"] = 100 * float(np.mean(hits[support > 0] / support[support > 0]))
     if count == 2:
         scores |= mean_auroc((logits[:, 1] - logits[:, 0])[:, None], targets[:, None] == 1)
     confidences = logits.softmax(dim=1).amax(dim=1).double().numpy()
     scores["calibration_error"] = calibration_error(confidences, guesses == targets)
-    by_class = _by_class(hits, predicted, support, classes)
-    return scores | by_class | _confusion(targets * count + guesses, count)
+    scores |= _by_class(hits, predicted, support, classes)
+    cells = targets * count + guesses
+    if count <= _MAX_DENSE_CLASSES:
+        matrix = np.bincount(cells, minlength=count**2).reshape(count, count)
+        return scores | {"confusion": matrix.tolist()}
+    filled, images = np.unique(cells, return_counts=True)
+    return scores | {"confusion_cells": np.c_[filled // count, filled % count, images].tolist()}
 
 
 def multilabel_metrics(logits: Tensor, targets: np.ndarray, classes: list[str]) -> dict[str, Any]:
     """F1 and the per-class metrics. A class is predicted if its probability is above 0.5."""
     is_predicted, is_true = logits.float().numpy() > 0, targets == 1
-    hits, predicted, support = (
-        each.sum(axis=0) for each in (is_predicted & is_true, is_predicted, is_true)
-    )
+    hits = (is_predicted & is_true).sum(axis=0)
+    predicted, support = is_predicted.sum(axis=0), is_true.sum(axis=0)
     by_class = _by_class(hits, predicted, support, classes)
-    precisions = average_precisions(logits.float().numpy(), targets)
+    precisions = {at: ranking.precision for at, ranking in _rankings(logits, targets)}
     for at, rates in enumerate(by_class["per_class"].values()):
         rates["average_precision"] = precisions.get(at)
     probabilities = logits.double().sigmoid().numpy()
@@ -77,11 +81,11 @@ def _by_class(
     }
 
 
-def _confusion(cells: np.ndarray, count: int) -> dict[str, list[list[int]]]:
-    if count <= _MAX_DENSE_CLASSES:
-        return {"confusion": np.bincount(cells, minlength=count**2).reshape(count, count).tolist()}
-    filled, images = np.unique(cells, return_counts=True)
-    return {"confusion_cells": np.column_stack([*np.divmod(filled, count), images]).tolist()}
+def calibration_error(confidences: np.ndarray, is_right: np.ndarray) -> float:
+    """The mean gap in percent between confidence and accuracy, in bins of equal width."""
+    bins = np.minimum(np.nan_to_num(confidences) * _CALIBRATION_BINS, _CALIBRATION_BINS - 1)
+    gaps = np.bincount(bins.astype(np.int64), confidences - is_right)
+    return 100 * float(np.abs(gaps).sum()) / len(bins)
 
 
 class _Ranking:
@@ -93,9 +97,7 @@ class _Ranking:
         self.positives = np.bincount(self.ranks, self.is_positive)  # at each rank
         self.hits, self.seen = self.positives.cumsum(), np.bincount(self.ranks).cumsum()
         self.terms = self.positives * self.hits / self.seen
-
-    def precision(self) -> float:
-        return 100 * float(self.terms.sum() / self.hits[-1])
+        self.precision = 100 * float(self.terms.sum() / self.hits[-1])
 
     def precision_without_each(self) -> np.ndarray:
         """The average precision with each image left out in turn, computed in one pass."""
@@ -111,23 +113,96 @@ class _Ranking:
         return 100 * np.where(self.is_positive, if_positive, lost_negative[self.ranks] / count)
 
 
-def average_precisions(scores: np.ndarray, targets: np.ndarray) -> dict[int, float]:
-    """The average precision by column, for the classes that some image has."""
-    return {at: _Ranking(scores[:, at], targets[:, at]).precision() for at in _present(targets)}
+def _rankings(logits: Tensor, targets: np.ndarray) -> Iterator[tuple[int, _Ranking]]:
+    """Each class that some image has, with its ranking."""
+    for at in np.flatnonzero((targets == 1).any(axis=0)).tolist():
+        yield at, _Ranking(logits[:, at].float().numpy(), targets[:, at])
 
 
-def mean_average_precision(scores: np.ndarray, targets: np.ndarray) -> float:
-    return float(np.mean([*average_precisions(scores, targets).values()] or [0]))
+def mean_average_precision(logits: Tensor, targets: np.ndarray) -> float:
+    return float(np.mean([ranking.precision for _, ranking in _rankings(logits, targets)] or [0]))
 
 
-def per_sample_precision(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def per_sample_precision(logits: Tensor, targets: np.ndarray) -> np.ndarray:
     """Jackknife pseudo-values, shifted so that their mean is the mean average precision."""
-    columns, without = _present(targets), np.zeros(len(targets))
-    for at in columns:
-        without += _Ranking(scores[:, at], targets[:, at]).precision_without_each() / len(columns)
+    count, without = (targets == 1).any(axis=0).sum(), np.zeros(len(targets))
+    for _, ranking in _rankings(logits, targets):
+        without += ranking.precision_without_each() / count
     moves = (len(targets) - 1) * (without.mean() - without)
-    return np.asarray(mean_average_precision(scores, targets) + moves)
+    return np.asarray(mean_average_precision(logits, targets) + moves)
 
 
-def _present(targets: np.ndarray) -> list[int]:
-    return list(np.flatnonzero((targets == 1).any(axis=0)).tolist())
+class PerSampleScores(NamedTuple):
+    """Each test image's contribution to a score, for each draw of the labels."""
+
+    rows: np.ndarray
+    values: np.ndarray  # [draws, rows]; their mean is the score
+    groups: np.ndarray | None = None  # of the rows, unless the images are independent
+
+
+class Gap(NamedTuple):
+    """One score minus another, with its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    @property
+    def sign(self) -> int:
+        """1 or -1, or 0 if the interval holds zero."""
+        return (self.low > 0) - (self.high < 0)
+
+
+def accuracy_interval(scores: np.ndarray, groups: np.ndarray | None) -> list[float]:
+    """Wilson's interval in percent. It covers the choice of test images or groups, not of seeds."""
+    share = round(scores.sum() / 100) / len(scores)
+    count, freedom = (len(scores), math.inf) if groups is None else _in_groups(scores, groups, 100)
+    pull = float(stdtrit(freedom, 0.975)) ** 2 / count
+    half = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    ends = ((share + pull / 2 + side * half) / (1 + pull) for side in (-1, 1))
+    return [min(100.0, max(0.0, round(100 * float(end), 12))) for end in ends]
+
+
+def paired_gap(
+    ours: PerSampleScores, theirs: PerSampleScores, best: float = 100, worst: float = 0
+) -> Gap:
+    """Compares two scores that lie between `worst` and `best`, on the rows that they share.
+
+    The interval covers the choice of the test images or groups, and of the labels that were drawn.
+    """
+    _, own, other = np.intersect1d(ours.rows, theirs.rows, return_indices=True)
+    gaps = ours.values[:, own] - theirs.values[:, other]
+    (draws, images), mean, by_image = gaps.shape, float(gaps.mean()), gaps.mean(axis=0)
+    count, freedom = float(images), max(1.0, images - 1)
+    if ours.groups is not None:
+        count, freedom = _in_groups(by_image, ours.groups[own], best)
+    # Assume one more image on which the two differ fully, so that few images never give certainty.
+    of_images = by_image.var() / count + (best / count) ** 2
+    of_draws = gaps.mean(axis=1).var(ddof=1) / draws if draws > 1 else 0.0
+    variance = of_images + of_draws
+    # Welch's degrees of freedom.
+    freedom = variance**2 / (of_images**2 / freedom + of_draws**2 / max(1, draws - 1))
+    half = float(stdtrit(freedom, 0.975)) * float(np.sqrt(variance))
+    return Gap(mean, max(mean - half, worst - best), min(mean + half, best - worst))
+
+
+def _in_groups(scores: np.ndarray, groups: np.ndarray, best: float) -> tuple[float, float]:
+    """The effective sample size and its degrees of freedom, by a leave-one-group-out jackknife."""
+    _, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(sizes) == 1:
+        return 1, 1
+    images, offsets = len(scores), scores - scores.mean()
+    moves = np.bincount(members, offsets) / (1 - sizes / images)
+    between = np.square(moves).sum() * (1 - 1 / len(sizes))
+    typical_size = np.square(sizes).sum() / images
+    # The prior assumes that the images of a group are perfectly correlated.
+    prior = best**2
+    inflation = (between + prior * typical_size) / (np.square(offsets).sum() + prior)
+    return images / max(1, inflation), max(1, images / typical_size - 1)
+
+
+def tolerance_factor(count: int, share: float, confidence: float) -> float:
+    """The k for which `share` of a normal population lies below a sample's mean + k * std."""
+    from scipy.stats import nct, norm
+
+    return float(nct.ppf(confidence, count - 1, norm.ppf(share) * count**0.5) / count**0.5)

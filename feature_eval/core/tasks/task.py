@@ -10,7 +10,6 @@ from torch import Tensor
 
 from feature_eval.core.tasks.calibration import Calibration
 from simclr.data.image_set import ImageSet
-from simclr.io.errors import UserError
 from simclr.manifest import Manifest
 
 Columns = dict[str, list[Any]]  # a table's columns, by name
@@ -153,10 +152,6 @@ class Task(ABC):
         """The mean one-vs-rest AUROC. `metrics` includes it only for two classes."""
         return {}
 
-    def interval(self, scores: np.ndarray, groups: np.ndarray | None) -> list[float] | None:
-        """The main metric's 95% interval, from the per-sample scores."""
-        return None
-
     @abstractmethod
     def mistakes(self, outputs: Tensor, targets: np.ndarray) -> tuple[Tensor, list[str]]:
         """The size of each output's error (0 if it is right), and a caption for its image."""
@@ -182,16 +177,3 @@ class Task(ABC):
     @abstractmethod
     def columns(self, outputs: Tensor, top_k: int, all_scores: bool) -> Columns:
         """The columns that `predict` writes for these outputs."""
-
-    def _score_columns(self, probabilities: np.ndarray) -> Columns:
-        return {f"score_{x}": probabilities[:, at].tolist() for at, x in enumerate(self.classes)}
-
-
-def one_each(values: np.ndarray, origin: str) -> np.ndarray:
-    """Flattens the values to [N], and refuses more than one target for each image."""
-    if values.size != len(values):
-        raise UserError(
-            f"{origin} has {values.size // len(values)} targets for each image. Give one, or set "
-            "task=multilabel if they are a 1 or a 0 for each class."
-        )
-    return values.ravel()
