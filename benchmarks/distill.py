@@ -1,4 +1,4 @@
-"""A student beside its teacher, and beside the same network fine-tuned on the labels alone.
+"""Compares a student with its teacher, and with the same network fine-tuned on the labels alone.
 
 It takes its teachers from the folder that `benchmarks.fit` wrote.
 """
@@ -21,16 +21,8 @@ COLUMNS = ["teacher", "student", "labels alone", "agreement", "speed-up", "minut
 
 def student(draw: Path, minutes: float) -> dict[str, Any]:
     out, length = draw / "student", f"max_minutes={minutes}"
-    took, _ = run(
-        draw / "cache",
-        "feature_eval.distill",
-        "--ckpt",
-        draw / "fit",
-        "--out",
-        out,
-        "--resume",
-        length,
-    )
+    arguments = ("--ckpt", draw / "fit", "--out", out, "--resume", length)
+    took, _ = run(draw / "cache", "feature_eval.distill", *arguments)
     found, file = json.loads((out / "results.json").read_text()), draw / "student.onnx"
     words = ["--ckpt", str(out), "--format", "onnx", "--int8", "--out", str(file)]
     subprocess.run([sys.executable, "-m", "simclr.export", *words], stdout=sys.stderr, check=False)
@@ -46,22 +38,9 @@ def student(draw: Path, minutes: float) -> dict[str, Any]:
 
 def labels_alone(draw: Path, minutes: float) -> dict[str, Any]:
     shape = ",".join(map(str, read_weights(draw / "student").preprocessing.input_shape))
-    words = (
-        "--ckpt",
-        USUAL_STUDENT,
-        "--data",
-        draw / "labelled",
-        "--out",
-        draw / "alone",
-        "--resume",
-    )
-    run(
-        draw / "cache",
-        "feature_eval.finetune",
-        *words,
-        f"max_minutes={minutes}",
-        f"dataset.input_shape={shape}",
-    )
+    words = ("--ckpt", USUAL_STUDENT, "--data", draw / "labelled", "--out", draw / "alone")
+    settings = f"max_minutes={minutes}", f"dataset.input_shape={shape}"
+    run(draw / "cache", "feature_eval.finetune", *words, "--resume", *settings)
     return {"labels alone": json.loads((draw / "alone/results.json").read_text())["top1"]}
 
 

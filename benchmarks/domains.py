@@ -1,4 +1,4 @@
-"""Labelled sets of images, dealt into the folders that a user with few labels would have."""
+"""Splits a labelled data set into the folders that a user with few labels would have."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.measuring import timed
 
-_MOST_TESTED, _MADE_TEST_SHARE = 400, 0.2
+_MAX_TESTED, _TEST_FRACTION = 400, 0.2
 
 
 class Draw(NamedTuple):
@@ -38,18 +38,18 @@ def labels_of(files: Sequence[Path]) -> np.ndarray:
 
 
 def draw(data: Path, per_class: int | None, seed: int) -> Draw:
-    """So many labels of each class, or all. Every draw has the same test images."""
+    """Draws `per_class` labels of each class, or takes all. Every draw has the same test images."""
     if (data / "test").is_dir():
         train, test = images_in(data / "train"), images_in(data / "test")
     else:
         files = images_in(data)
-        count = int(_MADE_TEST_SHARE * len(files))
+        count = int(_TEST_FRACTION * len(files))
         train, test = files[count:], files[:count]
     train = [train[at] for at in np.random.default_rng(seed).permutation(len(train))]
     labels = labels_of(train)
     chosen = {at for name in set(labels) for at in np.flatnonzero(labels == name)[:per_class]}
     others = [file for at, file in enumerate(train) if at not in chosen]
-    return Draw([train[at] for at in sorted(chosen)], others, test[:_MOST_TESTED])
+    return Draw([train[at] for at in sorted(chosen)], others, test[:_MAX_TESTED])
 
 
 def lay_out(found: Draw, folder: Path) -> list[str]:
@@ -78,7 +78,7 @@ def run(cache: Path, module: str, *arguments: Any) -> tuple[float, float]:
 
 
 def kept(file: Path, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Figures that are measured once, so that a long benchmark can go on after a stop."""
+    """Caches a measurement in a file, so that an interrupted benchmark can be resumed."""
     if not file.exists():
         found = measure()
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A fine-tune beside the probe that it starts from, with shares of the labels."""
+"""Compares a fine-tune with its linear probe, on several fractions of the labels."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""`feature_eval.fit` beside ten lines of transformers and scikit-learn, on the same labels."""
+"""Compares `feature_eval.fit` with logistic regression on DINOv2, on the same labels."""
 
 import argparse
 import json
@@ -48,7 +48,7 @@ def peer(found: Draw, test_features: Path) -> dict[str, float]:
 
 
 def peer_apart(found: Draw, test_features: Path) -> dict[str, float]:
-    """In a process of its own, since a child's peak memory starts from its parent's."""
+    """Runs `peer` in another process, so that its memory does not count towards the fit's."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(peer, found, test_features).result()
 

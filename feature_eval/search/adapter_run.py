@@ -88,8 +88,8 @@ def train_adapters(
         with Run(training, run_dir, world) as run:
             run.train()
         unlabelled = History(pretrained_on=np.unique(images.contents(pseudo_labelled)))
-        tuned = network.to_weights(start.history | data.history_of(data.train) | unlabelled)
-        save_tensors(tuned.to_content(), run_dir.folder.encoder)
+        history = start.history | data.history_of(data.train) | unlabelled
+        save_tensors(network.to_weights(start, history).to_content(), run_dir.folder.encoder)
     return read_weights(folder)
 
 

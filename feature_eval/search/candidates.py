@@ -14,10 +14,7 @@ from feature_eval.train.pretraining import pretrain_for
 from simclr.io.errors import TrainingError, UserError
 from simclr.io.run_folder import RunFolder
 
-_MIN_SECONDS, _MIN_SPARE_SECONDS = (
-    2.0,
-    60,
-)  # for any candidate, and for pretraining in leftover time
+_MIN_SECONDS, _MIN_SPARE_SECONDS = 2.0, 60  # for any candidate, and to pretrain in leftover time
 # Pretraining competes with a public encoder only if there are this many images, and if the free
 # time would be enough for that encoder to embed `_AMPLE_IMAGES`.
 _ENOUGH_IMAGES, _AMPLE_IMAGES = 500, 10_000
@@ -66,8 +63,7 @@ def _is_ample(search: Search) -> bool:
 
 
 def _gains_from_size(search: Search) -> bool:
-    is_start_kept = bool(search.ensemble and search.start in search.ensemble.encoders)
-    return is_start_kept or search.best.encoder.key != "resized"
+    return search.start in search.kept or search.best.encoder.key != "resized"
 
 
 def _has_enough_images(search: Search) -> bool:
@@ -116,7 +112,7 @@ def try_candidates(search: Search) -> None:
     for candidate in CANDIDATES:
         _try(candidate, search, "seconds")
         if candidate is CANDIDATES[0]:
-            search.test_propagation()
+            search.try_propagation()
     search.propagate("spread")
     for candidate in _LAST_CANDIDATES:
         _try(candidate, search, "spare seconds")

@@ -59,10 +59,8 @@ def _affordable(
     if job.earlier or len(data.train) + len(data.valid) <= count:
         return data, None
     if job.settings.candidates == "auto" and is_resizable(given[0].weights):
-        count, max_labels = (
-            images_in(_RESIZED_FRACTION / SMALL_SCALE**2),
-            images_in(BASELINE_FRACTION),
-        )
+        count = images_in(_RESIZED_FRACTION / SMALL_SCALE**2)
+        max_labels = images_in(BASELINE_FRACTION)
     valid = data.at_most(data.valid, (max_labels or count // 2) // 2, seed)
     train = data.at_most(data.train, count - len(valid), seed)
     job.warn_if_sampled(len(train), len(data.train), "training")

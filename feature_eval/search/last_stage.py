@@ -128,7 +128,7 @@ def _score_baseline(search: Search, order: np.ndarray) -> Result:
     job, trial = search.job, search.trials[0]
     seconds = job.seconds_left - search.seconds_to_save()
     count = _embed_to_score(search, "scored for the start", seconds, [trial.encoder], order)
-    if search.ensemble and trial.encoder in search.ensemble.encoders:
+    if trial.encoder in search.kept:
         count = len(order)
     weights = trial.encoder.weights
     data = replace(trial.data, test=np.sort(order[:count])).for_encoder(weights.history)

@@ -22,10 +22,7 @@ _TEST_FRACTION, BASELINE_FRACTION, NOVELTY_FRACTION = 0.3, 0.12, 0.04
 # A test of label propagation gets the first fraction. If it lowers the loss by `_ENOUGH_GAIN`, the
 # second is reserved for propagation at the end.
 _PROPAGATION_TEST_FRACTION, _PROPAGATION_FRACTION, _ENOUGH_GAIN = 0.05, 0.35, 0.08
-_MAX_UNLABELED, _UNLABELED_PER_SECOND = (
-    20_000,
-    4,
-)  # unlabelled images: in all, and per second of budget
+_MAX_UNLABELED, _UNLABELED_PER_SECOND = 20_000, 4  # images in all, and per second of the budget
 _PROPAGATION_SECONDS = 4  # to fit the heads after propagation
 _REPEATS, _REPEATED_UP_TO = 2, 500  # cross-validation is repeated with up to this many labels
 _ONE_FOLD_FROM = 1000  # labels
@@ -46,6 +43,11 @@ class Search:
     @property
     def encoders(self) -> list[FitEncoder]:
         return list(dict.fromkeys(trial.encoder for trial in self.trials))
+
+    @property
+    def kept(self) -> list[FitEncoder]:
+        """The encoders of the current ensemble."""
+        return self.ensemble.encoders if self.ensemble else []
 
     @property
     def start(self) -> FitEncoder | None:
@@ -77,7 +79,7 @@ class Search:
         keys = {trial.key for trial in trials}  # these replace earlier trials with fewer images
         self.trials = [trial for trial in self.trials if trial.key not in keys] + [*trials]
         self.ensemble = self.ensemble_with([])
-        self.free_networks(but=[*self.ensemble.encoders, self.trials[0].encoder])
+        self.free_networks(but=[*self.kept, self.trials[0].encoder])
 
     def free_networks(self, but: Sequence[FitEncoder] = ()) -> None:
         for encoder in self.encoders:
@@ -91,14 +93,12 @@ class Search:
 
     def seconds_to_save(self) -> float:
         """The time needed after scoring, for the final heads, the files and the report."""
-        kept = self.ensemble.weights if self.ensemble else {}
-        heads = sum(trial.seconds for trial in kept) / 2
-        pictures = _REPORT_IMAGES * cost_of(self.ensemble.encoders if self.ensemble else [])
-        return _SAVING_SECONDS + heads + pictures
+        heads = sum(trial.seconds for trial in self.ensemble.weights) / 2 if self.ensemble else 0
+        return _SAVING_SECONDS + heads + _REPORT_IMAGES * cost_of(self.kept)
 
     def seconds_free(self, added_cost: float = 0) -> float:
         """The time left before the last stage, if each image needed `added_cost` more seconds."""
-        kept, budget = self.ensemble.encoders if self.ensemble else [], self.job.budget
+        kept, budget = self.kept, self.job.budget
         cost, start = cost_of(kept) + added_cost, self.start
         finishing = min(self._tested * cost, _TEST_FRACTION * budget) + self.seconds_to_save()
         finishing += _MARGIN * budget
@@ -118,7 +118,7 @@ class Search:
 
     # Label propagation
 
-    def test_propagation(self) -> None:
+    def try_propagation(self) -> None:
         """Finds out with the fastest encoder whether label propagation helps."""
         if self.trials and self._can_propagate() and not self.job.reuses_only:
             cheapest = min(self.encoders, key=lambda each: each.cost).key

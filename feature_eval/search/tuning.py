@@ -38,10 +38,7 @@ _FOLDS_FRACTION, _ALL_LABELS_FRACTION, _LABELLING_FRACTION, _HEAD_FRACTION = 0.4
 _MAX_EPOCHS, _MAX_PSEUDO_EPOCHS, _STEPS_BESIDES = 12, 6, 40
 # The learning rate rises with the baseline's error rate, and falls in runs of more steps.
 _ERRORS, _RATES, _FULL_RATE_STEPS = (0.15, 0.4), (0.002, 0.006), 400
-_MAX_PSEUDO_LABELS, _KEPT_FRACTION = (
-    20_000,
-    0.6,
-)  # images to pseudo-label, and the fraction that is kept
+_MAX_PSEUDO_LABELS, _KEPT_FRACTION = 20_000, 0.6  # only the most confident are kept
 _MIN_HEAD_LABELS = 500  # labels, if there are as many
 
 
@@ -86,9 +83,8 @@ def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
     parts = data.halves(job.settings.seed) if len(pairs) > 1 else [pairs[0][0]]
     for number, rows in enumerate(parts, 1):
         part, time_each = replace(data, train=rows), _FOLDS_FRACTION * seconds / len(parts)
-        fold_models.append(
-            encoder_of(runs.train(f"stand-in-{number}", base, part, none, time_each), [])
-        )
+        weights = runs.train(f"stand-in-{number}", base, part, none, time_each)
+        fold_models.append(encoder_of(weights, []))
     first, began = fold_models[0].with_fold_models(fold_models[1:]), time.monotonic()
     trials = search.evaluate(first)
     end -= (time.monotonic() - began) / len(fold_models)  # to evaluate the final encoder
@@ -103,10 +99,8 @@ def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
     if not job.journal.get_or_record("self-training", lambda: has_unlabeled and has_time):
         return encoder_of(runs.train("all-labels", first.weights, data, none, left), fold_models)
     teacher = runs.train("all-labels", first.weights, data, none, _ALL_LABELS_FRACTION * left)
-    labelled = replace(data, train=trials[0].data.train)
-    targets, pseudo_rows = _pseudo_labels(
-        encoder_of(teacher, []), labelled, job, end - time.monotonic()
-    )
+    labelled, left = replace(data, train=trials[0].data.train), end - time.monotonic()
+    targets, pseudo_rows = _pseudo_labels(encoder_of(teacher, []), labelled, job, left)
     extended, left = replace(data, targets=targets), end - time.monotonic()
     return encoder_of(runs.train("self-trained", teacher, extended, pseudo_rows, left), fold_models)
 
@@ -124,8 +118,7 @@ def _plan(search: Search, seconds: float) -> dict[str, Any] | None:
         return None
     if start.weights.architecture.base_model == SMALL:
         return None
-    kept = search.ensemble.encoders if search.ensemble else []
-    base = next((each for each in kept if each.key == "adapted"), start)
+    base = next((each for each in search.kept if each.key == "adapted"), start)
     side, cost, image_side = 0, base.cost, search.job.image_side
     if is_resizable(base.weights):
         small = SMALL_SCALE * base.side
@@ -155,8 +148,8 @@ def _pseudo_labels(
     train = data.examples(features, data.train)
     head = Lda(train, data.task, LinearSettings(), None, CPU).fit(train, {"weight_decay": 0.3})
     best = head.outputs(data.examples(features, rows)).topk(2)
-    predicted, margins = best.indices[:, 0].numpy(), -best.values.diff()[:, 0].numpy()
-    ranked = np.argsort(-margins, kind="stable")
+    predicted = best.indices[:, 0].numpy()
+    ranked = np.argsort(best.values.diff()[:, 0].numpy(), kind="stable")  # the widest margin first
     by_class = (ranked[predicted[ranked] == each] for each in np.unique(predicted))
     kept = np.concatenate([each[: math.ceil(_KEPT_FRACTION * len(each))] for each in by_class])
     targets = data.targets.copy()

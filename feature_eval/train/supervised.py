@@ -51,7 +51,7 @@ class BackboneWithHead(nn.Module):
         cosine_scale: float | None = None,
     ) -> None:
         super().__init__()
-        self._start, self._cosine_scale, architecture = weights, cosine_scale, weights.architecture
+        self._cosine_scale, architecture = cosine_scale, weights.architecture
         with seeded(seed):
             self.backbone, width = build_backbone(architecture) if from_scratch else weights.build()
             head, example = nn.Linear(width, outputs), weights.example_for(self.backbone)
@@ -82,11 +82,11 @@ class BackboneWithHead(nn.Module):
         """Unregisters a frozen backbone as a submodule. `to` no longer moves it either."""
         vars(self)["backbone"] = self._modules.pop("backbone")
 
-    def to_weights(self, history: History) -> Weights:
-        """The trained encoder, with any adapters merged into it."""
+    def to_weights(self, start: Weights, history: History) -> Weights:
+        """The encoder `start` after training, with any adapters merged into it."""
         adapters, backbone = self.adapters, self.backbone
         state = state_of(backbone) if adapters is None else adapters.merged_into(backbone)
-        trained = replace(self._start, backbone=state, start=None, head={}, head_shape=None)
+        trained = replace(start, backbone=state, start=None, head={}, head_shape=None)
         return replace(trained, kind=trained.kind.after_training(), history=history)
 
     def to_head(self, task: Task, scale: TargetScale) -> Head:

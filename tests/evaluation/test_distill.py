@@ -21,7 +21,13 @@ from support import (
     write_classes,
 )
 
-from feature_eval import distill_classifier, fit_classifier, linear_probe, load_classifier
+from feature_eval import (
+    distill_classifier,
+    fine_tune,
+    fit_classifier,
+    linear_probe,
+    load_classifier,
+)
 from feature_eval.prediction import int8 as _int8
 from feature_eval.train.feeds import LightFeed
 from simclr.io.errors import UserError
@@ -81,6 +87,20 @@ def test_a_stopped_student_ends_as_one_that_was_not(teacher, run, monkeypatch, c
     torch.testing.assert_close(ours["backbone"], theirs["backbone"], rtol=0, atol=0)
     assert call(DISTILL, *words, "--out", "parts", "--resume") == 0
     assert "nothing to do" in capsys.readouterr().out
+
+
+def test_a_student_whose_start_saw_test_labels_is_scored_without_them_after_a_resume(
+    teacher, run, monkeypatch
+):
+    test = json.loads((teacher / "splits.json").read_text())["test"]
+    seen = [teacher.parent / "labelled" / name for name in sorted(test)[::3]]
+    Path("seen.csv").write_text("path,label\n" + "".join(f"{x},{x.parent.name}\n" for x in seen))
+    settings = {"from_scratch": True, "dataset": {"test_size": 0, "valid_size": 0}}
+    fine_tune(run, "seen.csv", out="start", max_steps=1, **settings)
+    words = ("--ckpt", teacher, "--out", "student", "--resume", *short("start"))
+    stop_after(monkeypatch, 2)
+    assert call(DISTILL, *words) == 143 and call(DISTILL, *words) == 0
+    assert results("student")["n_test"] == len(test) - len(seen)
 
 
 def test_two_processes_teach_one_student(teacher, run):

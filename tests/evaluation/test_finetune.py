@@ -15,6 +15,8 @@ from support import (
     metrics,
     patterns,
     results,
+    rows_in,
+    save_image,
     saved,
     stop_after,
     torchrun,
@@ -329,6 +331,29 @@ def test_a_resume_remembers_its_data(run, shapes, monkeypatch):
     with pytest.raises(StoppedError):
         fine_tune(run, shapes / "test", out="out", **QUICK | {"max_steps": 4})
     assert fine_tune(run, out="out", resume=True)["n_test"] == 6
+
+
+@pytest.mark.parametrize(
+    ("task", "column", "cells"),
+    [
+        ("classification", "label", ["a", "b", "c"]),
+        ("regression", "target", ["0.123456789", "1e6", "-3"]),
+        ("multilabel", "label", ["a", "b", "a|b"]),
+    ],
+)
+@pytest.mark.slow
+def test_it_resumes_exactly_from_its_dataset_csv(task, column, cells, run, monkeypatch):
+    files = [save_image(f"{at}.png", image) for at, image in enumerate(patterns(range(45)))]
+    lines = (f"{file},{cells[at % 3]}\n" for at, file in enumerate(files))
+    Path("list.csv").write_text(f"path,{column}\n" + "".join(lines))
+    settings = QUICK | {"max_steps": 4, "task": task, "from_scratch": True}
+    whole = fine_tune(run, "list.csv", out="whole", **settings)
+    stop_after(monkeypatch, 2)
+    with pytest.raises(StoppedError):
+        fine_tune(run, "list.csv", out="out", **settings)
+    assert [row["split"] for row in rows_in("out/dataset.csv")].count("test") == whole["n_test"]
+    assert fine_tune(run, out="out", resume=True) == whole | {"out": "out"}
+    assert_same_weights("out/model.pt", "whole/model.pt")
 
 
 @pytest.mark.slow

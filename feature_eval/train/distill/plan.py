@@ -175,7 +175,7 @@ class Plan:
         """The student in its current state, not yet calibrated."""
         head = self._classifier.to_head(self.data.task, self._scale)
         head = replace(head, history=self._history, decision=self.teacher.head.decision)
-        return Classifier(self._classifier.to_weights(self._history), head)
+        return Classifier(self._classifier.to_weights(self._start, self._history), head)
 
     def describe(self, given: DistillSettings, world: World) -> str:
         count, tested = len(self.rows), len(self.data.test)

@@ -97,7 +97,7 @@ class Plan:
         rate, head_factor = recipe.default_learning_rates(settings, weights)
         head_rate = if_auto(settings.learning_rate, rate) * head_factor
         head_rate = if_auto(settings.head_learning_rate, head_rate)
-        self.method = self._build_method(settings, weights)
+        self._start, self.method = weights, self._build_method(settings, weights)
         batch = recipe.ADAPTER_BATCH if settings.adapter_rank else recipe.BATCH
         targets = data.task.as_tensor(data.targets, self.method.scale)
         probabilities = self._balanced_probabilities() if settings.balanced else None
@@ -197,10 +197,10 @@ class Plan:
 
     def encoder_weights(self) -> Weights:
         """The backbone in its current state."""
-        assert self.encoder and self.images
-        start, is_new = self.encoder.weights, self.settings.from_scratch
+        assert self.encoder and self._start and self.images
+        start, is_new = self._start, self.settings.from_scratch
         history = (History() if is_new else start.history) | self.data.history_of(self.data.train)
-        weights: Weights = self.method.network.to_weights(history)
+        weights: Weights = self.method.network.to_weights(start, history)
         if not is_new:
             initial = InitialWeights(self.encoder.name, start.backbone)
             weights = replace(weights, start=initial.against(weights.backbone))
