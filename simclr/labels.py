@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from simclr.io.console import Note, some
+from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError
 from simclr.io.files import read_text
-from simclr.io.notes import Notes
 
 SEPARATOR = "|"  # between several labels in one cell
 # Spreadsheet errors such as #N/A and #DIV/0! in any language, and other spellings of "no value".
@@ -68,9 +67,8 @@ def clean_names(
     chosen, merged = dict.fromkeys(absent, ""), []
     for key, found in spellings.items():
         commonest = max(sorted(found), key=found.__getitem__)
-        usual = (
-            key if WHOLE_NUMBER.fullmatch(key) and (key in found or " " in commonest) else commonest
-        )
+        is_number = WHOLE_NUMBER.fullmatch(key) and (key in found or " " in commonest)
+        usual = key if is_number else commonest
         is_told_apart = len(found.keys() & literal) > 1
         chosen |= {name: name if is_told_apart else usual for name in found}
         if len(found) > 1 and not is_told_apart:
@@ -94,11 +92,7 @@ def _missing_values(names: set[str]) -> set[str]:
         return marks
     # R writes NA for a missing value, but among codes such as EU and AS it is a real name.
     are_codes = all(re.fullmatch(r"[A-Z]{2}", name) for name in others)
-    return {
-        name
-        for name in marks
-        if not name or _NO_VALUE.fullmatch(name) or (name == "NA" and not are_codes)
-    }
+    return {x for x in marks if not x or _NO_VALUE.fullmatch(x) or (x == "NA" and not are_codes)}
 
 
 def in_class_order(names: set[str]) -> list[str]:
@@ -112,6 +106,10 @@ def read_class_list(path: Path, encoding: str | None, notes: Notes | None = None
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise UserError(f"{path} lists the class {repeated[0]} twice. Keep one.")
     return classes
+
+
+def as_cells(values: Iterable[Any]) -> list[str]:
+    return ["" if value is None else str(value).strip() for value in values]
 
 
 def cell_of(names: Sequence[Any] | None) -> str:

@@ -128,9 +128,8 @@ class DatasetSettings(Section):
         try:
             "a".encode("utf-8" if self.encoding is None else self.encoding)
         except (LookupError, ValueError):
-            raise SettingError(
-                "encoding", "name a text encoding, such as cp1251, latin-1 or shift_jis"
-            ) from None
+            advice = "name a text encoding, such as cp1251, latin-1 or shift_jis"
+            raise SettingError("encoding", advice) from None
         return self
 
     @model_validator(mode="after")
@@ -142,10 +141,8 @@ class DatasetSettings(Section):
                 raise SettingError(key, "its two ends are equal; make the second larger")
             if max(map(abs, bounds)) > _FLOAT32_MAX:
                 raise SettingError(key, "its ends must fit a 32-bit float")
-        if self.uint16_range != "auto" and (
-            self.uint16_range[0] >= 65535 or self.uint16_range[1] <= 0
-        ):
-            raise SettingError("uint16_range", "16-bit values lie between 0 and 65535")
+            if key == "uint16_range" and (bounds[0] >= 65535 or bounds[1] <= 0):
+                raise SettingError(key, "16-bit values lie between 0 and 65535")
         if self.mean != "auto" and max(map(abs, self.mean)) > 1e6:
             raise SettingError("mean", "it is in units of [0, 1]")
         if self.std != "auto" and not 1e-12 <= min(self.std) <= max(self.std) <= 1e6:

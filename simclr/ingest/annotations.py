@@ -1,26 +1,27 @@
 """Turns the columns of a user's table into labels, targets, splits, group ids and positions."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.class_columns import with_class_columns
 from simclr.ingest.given_splits import split_column, splits_among
 from simclr.ingest.groups import group_noun, is_stated, with_id_columns
 from simclr.ingest.labels import known_separator, with_label_cells
 from simclr.ingest.rows import LISTS, Rows
-from simclr.ingest.tables import parse_numbers, plain
+from simclr.ingest.tables import EMPTY, MINUS_ONE, column_marks, mark_of, parse_numbers, plain
+from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError
 from simclr.io.files import unescape_formula
-from simclr.io.notes import Notes
-from simclr.labels import LabelSets, is_no_number
+from simclr.labels import LabelSets, is_no_number, tidy
 from simclr.manifest import Manifest
 
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 _ZERO_DECIMALS = re.compile(r"[+-]?\d+[.,]0+")
+_NO_CLASSES = ("unlabeled", "unlabelled")  # columns that mark images without a label
 
 
 def annotate(manifest: Manifest, rows: Rows, settings: DatasetSettings) -> Manifest:
@@ -29,13 +30,9 @@ def annotate(manifest: Manifest, rows: Rows, settings: DatasetSettings) -> Manif
     if settings.labels == "none":
         return manifest
     labels, targets = rows.by_role.get("label"), rows.by_role.get("target")
-    if (
-        labels is None
-        and targets
-        and not settings.target_column
-        and (not _mostly_numbers(targets) or known_separator(targets, settings))
-    ):
-        labels, targets = targets, None
+    if labels is None and targets and not settings.target_column:
+        if not _mostly_numbers(targets) or known_separator(targets, settings):
+            labels, targets = targets, None
     elif labels and not known_separator(labels, settings):
         may_be_targets = targets is None and not settings.label_column
         labels, fractions = _classes_or_fractions(labels, rows, may_be_targets)
@@ -127,3 +124,101 @@ def _classes_or_fractions(
         return None, cells
     whole = zip(cells, numbers.tolist(), strict=True)
     return [str(int(number)) if cell in marked else cell for cell, number in whole], None
+
+
+def with_class_columns(
+    manifest: Manifest, columns: Mapping[str, Sequence[str]], table: str, unread: Sequence[str] = ()
+) -> Manifest:
+    """Sets the labels from one-hot columns, and the label sets from any yes/no columns.
+
+    If neither is found, the hint suggests label columns, including those that were left `unread`.
+    """
+    notes = Notes()
+    counts = {name: Counter(cells) for name, cells in columns.items() if any(cells)}
+    flags = {name: _zeros_and_ones(columns[name], counts[name]) for name in counts}
+    labels, hint = _one_hot({name: x for name, x in flags.items() if x.size}, table, notes)
+    likely = sorted(counts, key=lambda name: (len(counts[name]) < 2, len(counts[name])))
+    likely += [name for name in unread if name not in counts]
+    if likely and not (labels or hint):
+        hint = f"If {table} has them in a column ({some(likely, 8)}), set dataset.label_column."
+
+    if manifest.positions is not None and np.nanmax(manifest.positions, initial=0) > 1:
+        columns = {name: cells for name, cells in columns.items() if plain(name) not in ("x", "y")}
+    sets = _label_sets(columns, table)
+    if sets and not labels and "task=multilabel" not in (hint or ""):
+        hint = f"{hint or ''} If the columns {some(sets.classes)} are classes, set task=multilabel."
+    manifest = manifest.with_columns(labels=labels, label_sets=sets).with_notes(notes)
+    return replace(manifest, label_hint=hint and hint.lstrip())
+
+
+def _zeros_and_ones(cells: Sequence[str], counts: Counter[str]) -> np.ndarray:
+    """Parses cells as 0, 1, or -1 for anything else. It is empty unless most cells are 0 or 1."""
+    filled = {cell: max(-1, mark_of(cell, ["true"], ["false"])) for cell in counts}
+    filled = {cell: flag for cell, flag in filled.items() if not is_no_number(cell)}
+    if sum(counts[cell] if flag >= 0 else -counts[cell] for cell, flag in filled.items()) <= 0:
+        return np.empty(0, np.int8)
+    return np.array([filled.get(cell, 0) for cell in cells], np.int8)
+
+
+def _one_hot(
+    flags: dict[str, np.ndarray], table: str, notes: Notes
+) -> tuple[list[str] | None, str | None]:
+    """Returns the labels of one-hot columns, or else a sentence on what is wrong with them."""
+    names = [name for name, column in flags.items() if column.min() >= 0]
+    if not names or len(flags) < 2:
+        return None, None
+    marked = np.stack([flags[name] for name in names])
+    ones = marked.sum(axis=0)
+    if several := int((ones > 1).sum()):
+        return None, (
+            f"{table} has several ones among {some(names)} in {several:,} rows. Set "
+            f"task=multilabel, or set dataset.label_column to one of those columns."
+        )
+    for name in flags.keys() - names:
+        if not ones[flags[name] == 1].any():  # so it is one of the classes
+            problem = f"The column {name} of {table} has cells other than 0 and 1; correct them."
+            notes.warn(f"no labels are used: {problem}")
+            return None, problem
+    if len(names) < 2 or 2 * ones.sum() <= len(ones):  # a rare flag, such as `blurred`
+        return None, None
+    notes.add(f"{table} has a column for each class: {some(names)}")
+    names = ["" if name.lower() in _NO_CLASSES else tidy(name) for name in names]
+    firsts = zip(marked.argmax(axis=0).tolist(), ones.tolist(), strict=True)
+    return [names[first] if count else "" for first, count in firsts], None
+
+
+def _label_sets(columns: Mapping[str, Sequence[str]], table: str) -> LabelSets | None:
+    """Reads yes/no columns. An empty row is unlabelled; any other empty cell means no."""
+    found = {
+        name: marks
+        for name, cells in columns.items()
+        if name.lower() not in _NO_CLASSES and (marks := column_marks(cells)) is not None
+    }
+    if len(found) < 2:
+        return None
+    names, marks = list(found), np.stack(list(found.values()), axis=1)
+    if not (marks == 0).any():  # CelebA writes -1 for no
+        marks[marks == MINUS_ONE] = 0
+    if not (marks == 1).any():
+        return None
+    flaw = None
+    if len(odd := np.argwhere(marks < EMPTY)):
+        row, column = odd[0].tolist()
+        flaw = (
+            f"the column {names[column]} of {table} holds {columns[names[column]][row]!r}. "
+            "Write 1 or 0, yes or no, or x, or leave the cell empty."
+        )
+    is_blank = (marks == EMPTY).all(axis=1)
+    gaps = int((marks[~is_blank] == EMPTY).sum())
+    is_written_out = gaps < (marks == 0).sum()  # if so, an empty cell may be a mistake
+    marks = (marks == 1).astype(np.int8)
+    marks[is_blank] = -1
+    remark = f"the classes are these columns of {table}: {some(names, 20)}"
+    if count := int(is_blank.sum()):
+        remark += (
+            f". All are empty for {count:,} images, which count as not labelled. For an image "
+            "with none of the classes, write 0 in one of them"
+        )
+    if gaps and is_written_out:
+        remark += f". In labelled rows, {gaps:,} cells have no value, and count as no"
+    return LabelSets(list(map(tidy, names)), marks, (Note(remark),), flaw)

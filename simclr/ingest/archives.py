@@ -16,21 +16,15 @@ import numpy as np
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.companions import band_sets, is_colour_file, without_companions
 from simclr.ingest.files import LastOpened, image_suffixes, is_clutter, reading
+from simclr.ingest.given_splits import splits_of_shards
 from simclr.ingest.groups import group_noun, with_id_columns
 from simclr.ingest.labels import labels_or_targets, with_label_cells
 from simclr.ingest.layout import with_layout
-from simclr.ingest.split_names import (
-    COMPANION_WORDS,
-    IMAGE_WORDS,
-    PLAIN_SPLITS,
-    SPLIT_WORDS,
-    parse_name,
-    splits_of_words,
-)
+from simclr.ingest.split_names import COMPANION_WORDS, IMAGE_WORDS, parse_name
 from simclr.ingest.tree import hint_at_tables, read_tree, unsupported_images
 from simclr.io.console import Note, some
 from simclr.io.errors import UserError
-from simclr.manifest import TRAIN, Location, Manifest, SourceReader
+from simclr.manifest import Location, Manifest, SourceReader
 
 _LABEL_WORDS = ("cls", "class", "label")
 _Values = dict[str, dict[str, Any]]  # by sample key, and then by part, such as `cls`
@@ -240,35 +234,6 @@ def _without_companions(manifest: Manifest) -> Manifest:
             "Unpack it and give the folder, or set dataset.infer=false to use each band alone."
         )
     return kept
-
-
-def splits_of_shards(
-    shards: Sequence[Path], root: Path, settings: DatasetSettings
-) -> list[str] | None:
-    """Infers each shard's split from a name like `train-0001.tar`. The default is training."""
-    if settings.layout == "classes":
-        return None
-    names = [parse_name(shard.relative_to(root).as_posix()) for shard in shards]
-    common = set.intersection(*(set(name.words) for name in names))
-
-    def split_word(words: Sequence[str]) -> str:
-        """Returns the last split word, preferring those that not all shards share."""
-        own = [word for word in words if word in SPLIT_WORDS and word not in common]
-        plain = [word for word in own or words if word in PLAIN_SPLITS]
-        return next(reversed(plain or own), "")
-
-    words = [split_word(name.words) for name in names]
-    unsplit = [set(name.core) for name, word in zip(names, words, strict=True) if not word]
-    if unsplit and settings.layout == "auto":
-        usual = set.union(*unsplit)
-        for shard, name, word in zip(shards, names, words, strict=True):
-            if word and not set(name.core) <= usual | SPLIT_WORDS.keys():
-                raise UserError(
-                    f"{shard.name} may be named after a split or after what it shows, since other "
-                    "shards name no split. Set dataset.layout=splits or dataset.layout=classes."
-                )
-    splits = splits_of_words(words)
-    return [splits.get(word, TRAIN) for word in words] if splits else None
 
 
 def _key_and_part(name: str) -> tuple[str, str]:

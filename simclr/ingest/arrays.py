@@ -1,7 +1,6 @@
 """Reads images from .npy and .npz files, from data sets known by name, and from Python objects."""
 
 import sys
-import zipfile
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -12,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simclr.ingest.files import reading
 from simclr.ingest.groups import group_noun, with_id_columns
 from simclr.ingest.labels import labels_or_targets, with_class_names
 from simclr.ingest.split_names import SPLIT_WORDS, parse_name, splits_of_names, splits_of_words
 from simclr.io.cache import cache_folder
-from simclr.io.console import some
+from simclr.io.console import Notes, some
 from simclr.io.errors import UserError, first_line
-from simclr.io.notes import Notes
 from simclr.labels import LabelSets
 from simclr.manifest import TEST, TRAIN, UNLABELED, Location, Manifest, SourceReader
 
@@ -139,13 +138,9 @@ def _label_values(labels: Any, count: int, origin: str, notes: Notes) -> list[An
 @contextmanager
 def _loaded(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
     """Yields the arrays of a .npz file by name, or the one array of a .npy file as `images`."""
-    try:
+    with reading(path, "Save plain numeric arrays with NumPy."):
         content = np.load(path, mmap_mode="r", allow_pickle=False)
         yield {"images": content} if isinstance(content, np.ndarray) else content
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise UserError(
-            f"cannot read {path}: {first_line(error)}. Save plain numeric arrays with NumPy."
-        ) from error
 
 
 def open_arrays(path: str, names: Collection[str]) -> SourceReader:

@@ -12,9 +12,8 @@ from PIL import Image
 
 from simclr.ingest.files import Opener, spread
 from simclr.ingest.split_names import COMPANION_WORDS, parse_name
-from simclr.io.console import Note, some
+from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
 from simclr.manifest import Manifest, hash64
 
 _WORDS = (*sorted(COMPANION_WORDS), "anno", "outline", "contour", "manual", "roi", "trimap")
@@ -103,9 +102,8 @@ def _paired_kinds(names: list[str]) -> list[dict[str, str | None]]:
         elif holder := _worded_folder(folder):
             worded[name] = holder, stem
         else:
-            by_id |= dict.fromkeys(
-                (_LAST_PART.sub("", stem), _FIRST_PART.sub("", stem), stem), name
-            )
+            ids = (_LAST_PART.sub("", stem), _FIRST_PART.sub("", stem), stem)
+            by_id |= dict.fromkeys(ids, name)
 
     kinds: dict[tuple[str, str], dict[str, str | None]] = defaultdict(dict)
     for name in names:
@@ -177,9 +175,8 @@ def second_copies(names: list[str], open_file: Opener) -> set[str]:
         # A class folder may repeat files that lie above it, but it has no subfolders.
         others = others if "/" in first else []
         if len(above) < top or not above:
-            others += [
-                o for o in tops[:100] if "/" in first or o[top:-1].lower() in folder[top:].lower()
-            ]
+            own_name = folder[top:].lower()
+            others += [x for x in tops[:100] if "/" in first or x[top:-1].lower() in own_name]
         for other in others:
             if other == folder or other + first not in known or _split(other) != _split(folder):
                 continue
@@ -230,7 +227,7 @@ def joined_bands(names: Sequence[str], open_file: Opener, notes: Notes) -> dict[
     sets = band_sets(names)
     if not sets or is_colour_file(next(iter(sets.values()))[0], open_file):  # not shirt_red.png
         return {}
-    bands = {name: tuple(map(_band_of, files)) for name, files in sets.items()}
+    bands = {name: tuple(x[2] for x in map(_BAND.fullmatch, sets[name]) if x) for name in sets}
     ((usual, _),) = Counter(bands.values()).most_common(1)
     if odd := next((name for name in bands if bands[name] != usual), None):
         raise UserError(
@@ -253,12 +250,6 @@ def with_joined_bands(names: Sequence[str], sets: dict[str, list[str]]) -> list[
         return name in members or any(name[:cut] in starts for cut in cuts)
 
     return sorted({*sets, *(name for name in names if not belongs(name))})
-
-
-def _band_of(name: str) -> str:
-    match = _BAND.fullmatch(name)
-    assert match
-    return match[2]
 
 
 def _order(band: str) -> tuple[int, str]:

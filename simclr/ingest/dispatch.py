@@ -9,6 +9,7 @@ from typing import Any
 from simclr.config.dataset import DatasetSettings
 from simclr.config.layers import FROM_PYTHON
 from simclr.images import dicom
+from simclr.ingest import tree
 from simclr.ingest.archives import read_tars, read_zip
 from simclr.ingest.arrays import NAMED, read_array_file, read_bundled, read_named, read_python_data
 from simclr.ingest.dataset_csv import is_dataset_csv, read_dataset_csv
@@ -29,16 +30,8 @@ from simclr.ingest.merging import WithUnlabeled, with_more_labels, with_unlabele
 from simclr.ingest.parquet import read_parquet
 from simclr.ingest.saved_manifest import recorded_manifest
 from simclr.ingest.tables import MissingColumnError
-from simclr.ingest.tree import (
-    CUT_SLIDES,
-    SLIDE_SUFFIXES,
-    hint_at_tables,
-    read_folder,
-    unsupported_images,
-)
-from simclr.io.console import Note, some
+from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
 from simclr.manifest import UNLABELED, Manifest, file_of
 
 _TILING, _TILES = "tiling.json", "tiles.csv"  # in a folder that simclr.tile wrote
@@ -180,8 +173,10 @@ def _read_path(path: Path, settings: DatasetSettings) -> Manifest:
         return Manifest.of(FileReader(str(path.parent), [path.name]), [path.name])
     if name.endswith(LIST_SUFFIXES) or not path.suffix:
         return read_listing(path, settings)
-    if name.endswith(SLIDE_SUFFIXES):
-        raise UserError(f"{path} is a whole slide. {CUT_SLIDES}, and give its folder as --data.")
+    if name.endswith(tree.SLIDE_SUFFIXES):
+        raise UserError(
+            f"{path} is a whole slide. {tree.CUT_SLIDES}, and give its folder as --data."
+        )
     raise UserError(
         f"cannot take images from a {path.suffix} file such as {path}. Give a folder, or a "
         ".csv, .tsv, .txt, .jsonl, .npy, .npz, .zip, .tar or .parquet file."
@@ -203,7 +198,7 @@ def _read_directory(root: Path, settings: DatasetSettings) -> Manifest:
     others = [name for name in files if not name.lower().endswith(suffixes)]
     shards = [root / name for name in others if name.lower().endswith(SHARD_SUFFIXES)]
     if len(files) - len(others) <= len(shards):  # a picture or two may illustrate a data set
-        notes += unsupported_images(others)
+        notes += tree.unsupported_images(others)
         if shards:
             return _read_shards(shards, root, settings).with_notes(notes)
         skipped = "".join(f" The reader {note.text}." for note in notes)
@@ -212,11 +207,11 @@ def _read_directory(root: Path, settings: DatasetSettings) -> Manifest:
             f"{root} holds no images ({some(suffixes, 10)}); it has {held}.{skipped} "
             "Give --data the folder of images, or the list, array or archive itself."
         )
-    manifest = read_folder(root, files, settings, suffixes).with_notes(notes)
+    manifest = tree.read_folder(root, files, settings, suffixes).with_notes(notes)
     if manifest.labels or manifest.label_hint:
         return manifest
     beside = sorted(glob.glob(f"{glob.escape(str(root.parent))}/*.*"))  # train.csv beside train/
-    return replace(manifest, label_hint=hint_at_tables(beside))
+    return replace(manifest, label_hint=tree.hint_at_tables(beside))
 
 
 def _read_shards(shards: list[Path], root: Path, settings: DatasetSettings) -> Manifest:

@@ -18,9 +18,9 @@ from zipfile import BadZipFile
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
+from simclr.io.console import Notes
 from simclr.io.errors import UserError, first_line
 from simclr.io.files import read_bytes
-from simclr.io.notes import Notes
 from simclr.manifest import Location, Manifest, SourceReader, hash64
 
 # Pillow's still-image formats and DICOM, without suffixes such as .pcd that usually mean no image.
@@ -33,6 +33,8 @@ IMAGE_SUFFIXES = (
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SHARD_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
+_COPY_AGAIN = "It may be cut short; copy it again."
+# A RuntimeError means a password, or an unknown compression.
 _DAMAGED = (OSError, EOFError, ValueError, RuntimeError, BadZipFile, TarError, zlib.error)
 
 Opener = Callable[[str], IO[bytes]]  # opens a file of a source by its relative path
@@ -121,17 +123,13 @@ def list_files(root: Path, notes: Notes | None = None) -> list[str]:
     while queue or links:
         prefix = (queue or links).popleft()  # real folders first, so they keep their names
         folder = root / prefix
-        try:
+        with reading(folder, "Check its permissions."):
             real = folder.resolve()
             if real in seen or real in root.resolve().parents:
                 notes.warn(f"skipped {folder}, a link to a folder that is already included")
                 continue
             seen.add(real)
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-        except OSError as error:
-            raise UserError(
-                f"cannot list {folder}: {error.strerror}. Check its permissions."
-            ) from error
         for entry in entries:
             if is_clutter(entry.name):
                 continue
@@ -164,16 +162,15 @@ class LastOpened:
 
 
 @contextmanager
-def reading(path: Path | str) -> Iterator[None]:
-    """Turns the errors of a damaged archive into a UserError."""
+def reading(path: Path | str, remedy: str = _COPY_AGAIN, *more: type[Exception]) -> Iterator[None]:
+    """Turns the errors of a damaged file, and any `more`, into a UserError."""
+    errors = (*_DAMAGED, *more)
     try:
         yield
     except UserError:
         raise
-    except _DAMAGED as error:  # a RuntimeError means a password, or an unknown compression
-        raise UserError(
-            f"cannot read {path}: {first_line(error)}. It may be cut short; copy it again."
-        ) from error
+    except errors as error:
+        raise UserError(f"cannot read {path}: {first_line(error)}. {remedy}") from error
 
 
 def matching_shards(pattern: str) -> list[Path]:

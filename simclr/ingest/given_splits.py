@@ -3,12 +3,19 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 
-from simclr.ingest.class_columns import column_marks
-from simclr.ingest.split_names import PLAIN_SPLITS, parse_name, splits_of_names
-from simclr.io.console import some
+from simclr.config.dataset import DatasetSettings
+from simclr.ingest.split_names import (
+    PLAIN_SPLITS,
+    SPLIT_WORDS,
+    parse_name,
+    splits_of_names,
+    splits_of_words,
+)
+from simclr.ingest.tables import column_marks
+from simclr.io.console import Notes, some
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
 from simclr.manifest import TEST, TRAIN, UNLABELED, VALID
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".jsonl")
@@ -98,7 +105,7 @@ def _flags(cells: Sequence[str]) -> list[bool] | None:
     """Parses a yes/no column. Returns None unless it contains both values."""
     if len(set(cells)) > 8 or (marks := column_marks(cells)) is None:
         return None
-    return list((marks == 1).tolist()) if 0 < (marks == 1).sum() < len(marks) else None
+    return (marks == 1).tolist() if 0 < (marks == 1).sum() < len(marks) else None
 
 
 def _flagged_split(title: str) -> str | None:
@@ -137,22 +144,22 @@ def splits_of_lists(
     lists: Mapping[str, Sequence[str]], images: Sequence[str], notes: Notes
 ) -> list[str] | None:
     """Assigns each image to the split whose list names it. Returns None if none is held out."""
-    split_of = splits_of_names({_stem(table) for table in lists})
+    by_stem = splits_of_names({_stem(table) for table in lists})
+    split_of = {table: by_stem[_stem(table)] for table in lists}
+    trainval = {table for table in lists if parse_name(_stem(table)).split_word == "trainval"}
     list_of: dict[str, str] = {}
     # `trainval` comes first, so that `train` and `val` can divide it.
-    for table in sorted(lists, key=lambda table: not _is_trainval(table)):
-        split = split_of[_stem(table)]
+    for table in sorted(lists, key=lambda table: table not in trainval):
         for name in lists[table]:
-            other = list_of.get(name, table)
-            if split_of[_stem(other)] != split and not (_is_trainval(other) and split == VALID):
+            other, split = list_of.get(name, table), split_of[table]
+            if split_of[other] != split and not (other in trainval and split == VALID):
                 raise UserError(
                     f"{other} and {table} both list {name}, so the split is not clear. Keep the "
                     "lists of one split, with each image in one of them."
                 )
             list_of[name] = table
-    by_table = {table: split_of[_stem(table)] for table in lists}
-    rest = UNLABELED if TRAIN in by_table.values() else TRAIN
-    splits = [by_table[list_of[name]] if name in list_of else rest for name in images]
+    rest = UNLABELED if TRAIN in split_of.values() else TRAIN
+    splits = [split_of[list_of[name]] if name in list_of else rest for name in images]
     if TRAIN not in splits or {VALID, TEST}.isdisjoint(splits):
         return None
     notes.add(f"the splits are those of {some(list(lists))}. If not, set dataset.layout=classes")
@@ -185,9 +192,34 @@ def splits_of_paths(names: Sequence[str], notes: Notes) -> list[str] | None:
     return [split_of[folder] for folder in folders]
 
 
-def _is_trainval(table: str) -> bool:
-    return parse_name(_stem(table)).split_word == "trainval"
-
-
 def _stem(path: str) -> str:
     return os.path.splitext(path.rpartition("/")[2])[0]
+
+
+def splits_of_shards(
+    shards: Sequence[Path], root: Path, settings: DatasetSettings
+) -> list[str] | None:
+    """Infers each shard's split from a name like `train-0001.tar`. The default is training."""
+    if settings.layout == "classes":
+        return None
+    names = [parse_name(shard.relative_to(root).as_posix()) for shard in shards]
+    common = set.intersection(*(set(name.words) for name in names))
+
+    def split_word(words: Sequence[str]) -> str:
+        """Returns the last split word, preferring those that not all shards share."""
+        own = [word for word in words if word in SPLIT_WORDS and word not in common]
+        plain = [word for word in own or words if word in PLAIN_SPLITS]
+        return next(reversed(plain or own), "")
+
+    words = [split_word(name.words) for name in names]
+    unsplit = [set(name.core) for name, word in zip(names, words, strict=True) if not word]
+    if unsplit and settings.layout == "auto":
+        usual = set.union(*unsplit)
+        for shard, name, word in zip(shards, names, words, strict=True):
+            if word and not set(name.core) <= usual | SPLIT_WORDS.keys():
+                raise UserError(
+                    f"{shard.name} may be named after a split or after what it shows, since other "
+                    "shards name no split. Set dataset.layout=splits or dataset.layout=classes."
+                )
+    splits = splits_of_words(words)
+    return [splits.get(word, TRAIN) for word in words] if splits else None

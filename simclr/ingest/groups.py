@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.class_columns import column_marks
 from simclr.ingest.files import TAR_SUFFIXES, is_image_path, spread
 from simclr.ingest.split_names import (
     NUMBERED_BATCH,
@@ -16,10 +15,9 @@ from simclr.ingest.split_names import (
     is_container,
     parse_name,
 )
-from simclr.ingest.tables import USUAL_NAMES, plain
-from simclr.io.console import some
+from simclr.ingest.tables import USUAL_NAMES, column_marks, plain
+from simclr.io.console import Notes, some
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
 from simclr.labels import clean_names
 from simclr.manifest import LEFT_OUT, TEST, TRAIN, UNLABELED, VALID, Manifest
 
@@ -98,9 +96,7 @@ def _group_by_columns(
 ) -> Manifest:
     linking = list(columns.values())
     if settings.group_column or not settings.infer:
-        stated = (
-            columns[key] for name in USUAL_NAMES["group"] for key in columns if plain(key) == name
-        )
+        stated = (columns[x] for name in USUAL_NAMES["group"] for x in columns if plain(x) == name)
         linking = list(filter(None, [chosen or next(stated, None)]))
     elif len(columns) > 1 or not (chosen or is_stated(*columns)):
         notes.add(
@@ -162,12 +158,13 @@ def _identifying_columns(
         if not is_sure and _is_attribute(title, cells, manifest.labels):
             continue
         cells = clean_names(cells, f"the column {title}", notes)
-        first = next(iter(columns.values()), None)
-        may_count = settings.infer and not is_named and group_noun(title) != "group"
-        if first and may_count and _counts_within(cells, first):
-            cells = [
-                own and outer and f"{outer}/{own}" for outer, own in zip(first, cells, strict=True)
-            ]
+        outer = next(iter(columns.values()), None)
+        if outer and settings.infer and not is_named and group_noun(title) != "group":
+            # Ids may restart in each outer group, like slides 1, 2 and 3 of every patient.
+            pairs = {pair for pair in zip(outer, cells, strict=True) if all(pair)}
+            widest = max(Counter(cell for _, cell in pairs).values(), default=0)
+            if widest > 2 and 2 * widest > len({group for group, _ in pairs}):
+                cells = ["/".join(x) if all(x) else "" for x in zip(outer, cells, strict=True)]
         if any(cells) or is_named:
             columns[title] = cells
     return columns
@@ -193,13 +190,6 @@ def _is_attribute(title: str, cells: Sequence[str], labels: Sequence[str] | None
 
 def _have_digits(names: Collection[str]) -> bool:
     return any(map(str.isdigit, "".join(names)))
-
-
-def _counts_within(cells: Sequence[str], outer: Sequence[str]) -> bool:
-    """Whether ids restart in each outer group, like slides 1, 2 and 3 of every patient."""
-    pairs = {pair for pair in zip(cells, outer, strict=True) if all(pair)}
-    widest = max(Counter(cell for cell, _ in pairs).values(), default=0)
-    return widest > 2 and 2 * widest > len({group for _, group in pairs})
 
 
 def _linked(columns: Sequence[list[str]]) -> list[str]:
@@ -288,10 +278,7 @@ def _first_that_varies(
     """Returns each path's first id that not all paths share, if such ids look like groups."""
     common = set.intersection(*map(set, filter(None, found)))
     names = [next((name.lower() for name in own if name not in common), "") for own in found]
-    groups = [
-        name if split != VALID else name and f"{split}/{name}"
-        for name, split in zip(names, splits, strict=True)
-    ]
+    groups = [f"{VALID}/{x}" if x and s == VALID else x for x, s in zip(names, splits, strict=True)]
     pairs = {pair for pair in zip(labels, groups, strict=True) if all(pair)}
     recur = len(set(groups) - {""}) < sum(map(bool, groups))
     return groups if recur and _most_classes_have_several(pairs, labels) else None

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
-from simclr.io.console import Note, some
+from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
 from simclr.labels import (
     SEPARATOR,
     WHOLE_NUMBER,

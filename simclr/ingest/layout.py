@@ -19,9 +19,8 @@ from simclr.ingest.split_names import (
     parse_name,
     splits_of_names,
 )
-from simclr.io.console import some
+from simclr.io.console import Notes, some
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
 from simclr.manifest import TRAIN, UNLABELED, VALID, Manifest
 
 Folder = tuple[str, ...]  # the components of a relative path
@@ -37,11 +36,8 @@ def with_layout(manifest: Manifest, settings: DatasetSettings) -> Manifest:
     parts = {path: tuple(path.split("/")) if path else () for path in set(paths)}
     folders = [parts[path] for path in paths]
     companions = _companion_folders(names, folders, settings, notes)
-    kept = [
-        folder
-        for folder in sorted(parts.values())
-        if not any(folder[: depth + 1] in companions for depth in range(len(folder)))
-    ]
+    kept = sorted(parts.values())
+    kept = [x for x in kept if not any(x[: depth + 1] in companions for depth in range(len(x)))]
     tree = _Tree(kept)
     places = _FolderRoles(tree, settings, notes).places(kept)
     found = {split for split, _ in places.values()} - {""}
@@ -114,12 +110,8 @@ def _refuse_nested_data_set(places: dict[Folder, tuple[str, str]], tree: "_Tree"
     """Refuses a class folder that contains the other classes, as a resized copy would."""
     classes = {label for _, label in places.values()} - {""}
     for folder, inside in tree.children.items():
-        if (
-            folder
-            and folder[-1] in classes
-            and len(inside) > 1
-            and inside <= classes - {folder[-1]}
-        ):
+        is_class = folder and folder[-1] in classes
+        if is_class and len(inside) > 1 and inside <= classes - {folder[-1]}:
             raise UserError(
                 f"{'/'.join(folder)} holds the classes {some(sorted(inside))} again, so it may be "
                 "a second copy of the data. Move it out, or set dataset.layout=classes."
@@ -174,11 +166,8 @@ def _companion_folders(
     for parent, children in tree.children.items():
         if settings.layout == "classes" and parent == tree.top:
             continue
-        of_images = [
-            parsed
-            for parsed in map(parse_name, children)
-            if parsed.split_word or IMAGE_WORDS.intersection(parsed.words)
-        ]
+        siblings = map(parse_name, children)
+        of_images = [x for x in siblings if x.split_word or IMAGE_WORDS.intersection(x.words)]
         for name in children:
             core = parse_name(name).core
             if not COMPANION_WORDS.intersection(core):
@@ -199,12 +188,8 @@ def _companion_folders(
 
 def _accompanies(own: Name, its: Name) -> bool:
     """Whether one folder annotates another, as `train_masks` does `train`."""
-    added = [word for word in own.core if word not in its.core]
-    return (
-        own.split_word == its.split_word
-        and set(its.core) < set(own.core)
-        and set(added) <= COMPANION_WORDS
-    )
+    adds_a_word = set(its.core) < set(own.core) <= COMPANION_WORDS.union(its.core)
+    return adds_a_word and own.split_word == its.split_word
 
 
 class _FolderRoles:
@@ -231,8 +216,10 @@ class _FolderRoles:
     def _find_splits(self, parent: Folder) -> None:
         names = self._tree.children.get(parent, set())
         splits = self._splits_among(parent)
-        if len(names) == 1 and splits and self._holds_only_splits((*parent, *names)):
-            splits = {}
+        if len(names) == 1 and splits:  # a lone `train` that holds only splits is a wrapper
+            inner = self._splits_among(child := (*parent, *names))
+            if len(set(inner.values())) > 1 and inner.keys() == self._tree.children[child]:
+                splits = {}
         # In `dataset.unlabeled`, a folder that may be a test split is treated as one.
         is_inferred = self._settings.layout == "auto" and not self._settings.is_unlabeled_source
         if parent == self._tree.top and is_inferred:
@@ -250,19 +237,13 @@ class _FolderRoles:
             else:
                 self._find_splits((*parent, name))
 
-    def _holds_only_splits(self, folder: Folder) -> bool:
-        splits = self._splits_among(folder)
-        return len(set(splits.values())) > 1 and splits.keys() == self._tree.children[folder]
-
     def _splits_among(self, parent: Folder) -> dict[str, str]:
         """Finds the subfolders that are splits. A name such as `test_tube` needs evidence."""
         names = self._tree.children.get(parent, set())
         candidates = splits_of_names(names)
         plain = {name: split for name, split in candidates.items() if name.lower() in PLAIN_SPLITS}
-        candidates = {
-            name: split for name, split in candidates.items() if split not in plain.values()
-        }
-        candidates |= plain
+        # Beside `test` itself, `test_tube` is no second test split.
+        candidates = {x: s for x, s in candidates.items() if s not in plain.values()} | plain
         is_top = parent == self._tree.top
         cores = {name: parse_name(name).core for name in candidates}
         classes = {name: self._tree.classes_in((*parent, name)) for name in candidates}
@@ -349,11 +330,8 @@ class _FolderRoles:
         if not is_container(name):
             return name
         own = (*parent, name)
-        others = sorted(
-            other
-            for other in self._tree.children[parent]
-            if not is_container(other) and (*parent, other) not in self._splits
-        )
+        siblings = sorted(self._tree.children[parent])
+        others = [x for x in siblings if not is_container(x) and (*parent, x) not in self._splits]
         is_inferred = self._settings.layout == "auto" and self._settings.labels != "none"
         if is_inferred and others and (len(others) == 1 or own in self._tree.children):
             raise UserError(

@@ -3,17 +3,17 @@
 import os
 import re
 from pathlib import Path
+from typing import IO
 
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import annotate
 from simclr.ingest.companions import band_sets, joined_bands, second_copies
 from simclr.ingest.files import IMAGE_SUFFIXES, FileReader, list_files
-from simclr.ingest.finder import Finder, first_cells
 from simclr.ingest.given_splits import splits_of_paths
-from simclr.ingest.rows import Rows, read_rows
+from simclr.ingest.rows import Finder, first_cells, merge_rows, read_rows
+from simclr.io.console import Notes
 from simclr.io.errors import UserError
 from simclr.io.files import open_regular, read_text
-from simclr.io.notes import Notes
 from simclr.manifest import Manifest
 
 
@@ -25,19 +25,19 @@ def read_listing(
     notes = Notes()
     text, bands = read_text(path, settings.encoding, notes), dict[str, list[str]]()
 
+    def open_file(name: str) -> IO[bytes]:
+        return open_regular(root / name)
+
     def with_band_sets(files: list[str]) -> list[str]:
         """Adds the names of images that have one file per band, since an id may refer to one."""
-        sets = (
-            band_sets([f for f in files if f.lower().endswith(suffixes)]) if settings.infer else {}
-        )
+        images = [file for file in files if settings.infer and file.lower().endswith(suffixes)]
+        sets = band_sets(images)
         bands.update(sets)
         return [*files, *sets]
 
     def list_folder(folder: str) -> list[str]:
         try:
-            files = with_band_sets(
-                [folder + file for file in os.listdir(os.path.join(root, folder))]
-            )
+            files = with_band_sets([folder + x for x in os.listdir(os.path.join(root, folder))])
         except (OSError, ValueError):  # every cell is tried as a path, so many are invalid
             return []
         return [file.removeprefix(folder) for file in files if file.startswith(folder)]
@@ -49,7 +49,7 @@ def read_listing(
         if not settings.infer or not root.is_dir() or is_beside:
             return []
         files = [file for file in list_files(root, notes) if file.lower().endswith(suffixes)]
-        copies = second_copies(files, lambda name: open_regular(root / name))
+        copies = second_copies(files, open_file)
         return with_band_sets([file for file in files if file not in copies])
 
     finder = Finder(
@@ -63,13 +63,14 @@ def read_listing(
         )
     named = [name for name in rows.names if name in bands and not (root / name).exists()]
     files = [file for name in named for file in bands[name]] or rows.names
-    sets = (
-        joined_bands(files, lambda name: open_regular(root / name), notes) if settings.infer else {}
-    )
+    sets = joined_bands(files, open_file, notes) if settings.infer else {}
     if named:
         sets = {name: bands[name] for name in named}
     elif sets:
-        rows = _one_row_each(rows, sets)
+        image_of = {file: name for name, files in sets.items() for file in files}
+        names = [image_of.get(name, name) for name in rows.names]
+        remedy = "They are read as its bands. If they are two images, set dataset.infer=false."
+        rows = merge_rows([rows._replace(names=names)], list(dict.fromkeys(names)), remedy)
     manifest = Manifest.of(FileReader(str(root), rows.names, sets), rows.names)
     manifest = annotate(manifest, rows, settings)
     if settings.infer and settings.layout != "classes" and not manifest.splits:
@@ -78,23 +79,3 @@ def read_listing(
         if not manifest.splits and settings.test_size and test != path and test.is_file():
             notes.add(f"{test} is not read. To test on it, give the data set's folder as --data")
     return manifest.with_notes(notes)
-
-
-def _one_row_each(rows: Rows, sets: dict[str, list[str]]) -> Rows:
-    """Merges the rows of an image's band files, which must agree on its label and split."""
-    image_of = {file: name for name, files in sets.items() for file in files}
-    firsts: dict[str, int] = {}
-    for row, name in enumerate(rows.names):
-        first = firsts.setdefault(image_of.get(name, name), row)
-        if any(cells[row] != cells[first] for cells in rows.by_role.values()):
-            raise UserError(
-                f"{rows.table}, lines {rows.lines[first]} and {rows.lines[row]} disagree about the "
-                "bands of one image. If each is an image of its own, set dataset.infer=false."
-            )
-    kept = list(firsts.values())
-    by_role, spare = (
-        {title: [cells[row] for row in kept] for title, cells in columns.items()}
-        for columns in (rows.by_role, rows.spare)
-    )
-    lines = [rows.lines[row] for row in kept]
-    return rows._replace(names=list(firsts), by_role=by_role, spare=spare, lines=lines)

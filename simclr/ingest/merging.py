@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from simclr.io.console import Note, pluralize
+from simclr.io.console import Note, Notes, pluralize
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
-from simclr.manifest import TEST, TRAIN, UNLABELED, VALID, Manifest, file_of
+from simclr.manifest import TEST, UNLABELED, VALID, Manifest, file_of
 
 
 def with_more_labels(own: Manifest, other: Manifest, source: str) -> Manifest:
@@ -60,15 +59,6 @@ def _real_path(manifest: Manifest, row: int) -> str | None:
     return file and os.path.realpath(file)
 
 
-def _has_label(manifest: Manifest) -> np.ndarray:
-    found = np.array([bool(label) for label in manifest.labels or [""] * len(manifest.names)])
-    if manifest.targets is not None:
-        found |= np.isfinite(manifest.targets)
-    if manifest.label_sets:
-        found |= (manifest.label_sets.marks >= 0).any(axis=1)
-    return found
-
-
 def _check_alike(own: Manifest, other: Manifest, source: str) -> None:
     if not _has_label(other).any():
         raise UserError(
@@ -80,6 +70,15 @@ def _check_alike(own: Manifest, other: Manifest, source: str) -> None:
             f"{source} does not have the first source's columns of classes, so they cannot be read "
             "as one. Give both the same columns."
         )
+
+
+def _has_label(manifest: Manifest) -> np.ndarray:
+    found = np.array([bool(label) for label in manifest.labels or [""] * len(manifest.names)])
+    if manifest.targets is not None:
+        found |= np.isfinite(manifest.targets)
+    if manifest.label_sets:
+        found |= (manifest.label_sets.marks >= 0).any(axis=1)
+    return found
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,10 @@ class WithUnlabeled:
 
 def with_unlabeled(own: Manifest, other: Manifest, prefix: str, infer: bool) -> Manifest:
     """Appends `other` with `prefix` before its names. Duplicates are found later, once decoded."""
-    notes, rows = Notes(), _outside_held_out(other)
+    # Its own validation and test images are left out, with all that share a group with them.
+    units = [group or row for row, group in enumerate(other.groups or [""] * len(other))]
+    held = {units[row] for row, split in enumerate(other.splits or ()) if split in (VALID, TEST)}
+    notes, rows = Notes(), [row for row, unit in enumerate(units) if unit not in held]
     if left_out := len(other) - len(rows):
         notes.add(f"dataset.unlabeled: left out its own {left_out:,} test or validation images")
     groups, taken = _groups_as_in(own, other, infer, notes), set(own.names)
@@ -114,14 +116,6 @@ def with_unlabeled(own: Manifest, other: Manifest, prefix: str, infer: bool) -> 
         chosen_groups=own.chosen_groups and groups,
     )
     return own.concatenate(extra.take(rows)).with_notes([*other.notes, *notes])
-
-
-def _outside_held_out(manifest: Manifest) -> list[int]:
-    """Returns the rows that share no group with the source's validation and test images."""
-    splits = manifest.splits or [TRAIN] * len(manifest.names)
-    units = [group or row for row, group in enumerate(manifest.groups or [""] * len(splits))]
-    held = {unit for unit, split in zip(units, splits, strict=True) if split in (VALID, TEST)}
-    return [row for row, unit in enumerate(units) if unit not in held]
 
 
 def _groups_as_in(own: Manifest, other: Manifest, infer: bool, notes: Notes) -> list[str]:

@@ -13,20 +13,18 @@ from typing import Any
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.annotations import with_label_lists, with_splits_and_places
-from simclr.ingest.archives import splits_of_shards
+from simclr.ingest.annotations import with_class_columns, with_label_lists, with_splits_and_places
 from simclr.ingest.arrays import JoinedReader
-from simclr.ingest.class_columns import column_marks, with_class_columns
-from simclr.ingest.files import LastOpened
-from simclr.ingest.given_splits import are_split_names
+from simclr.ingest.files import LastOpened, reading
+from simclr.ingest.given_splits import are_split_names, splits_of_shards
 from simclr.ingest.groups import group_noun
 from simclr.ingest.labels import labels_or_targets, with_class_names, with_label_cells
 from simclr.ingest.rows import Rows
 from simclr.ingest.split_names import parse_name
-from simclr.ingest.tables import SAMPLE_ROWS, find_columns, plain
-from simclr.io.errors import UserError, first_line, needs_extra
+from simclr.ingest.tables import SAMPLE_ROWS, column_marks, find_columns, plain
+from simclr.io.errors import UserError, needs_extra
 from simclr.io.files import read_bytes
-from simclr.labels import LabelSets
+from simclr.labels import LabelSets, as_cells
 from simclr.manifest import Manifest, SourceReader
 
 
@@ -41,12 +39,8 @@ def _opened(path: Path) -> Iterator[Any]:
     with needs_extra("parquet", "reading Parquet"):
         from pyarrow import ArrowException
         from pyarrow.parquet import ParquetFile
-    try:
+    with reading(path, "Give whole files with equal columns.", KeyError, ArrowException):
         yield ParquetFile(path)
-    except (OSError, KeyError, ArrowException) as error:
-        raise UserError(
-            f"cannot read {path}: {first_line(error)}. Give whole files with equal columns."
-        ) from error
 
 
 class _ImageColumn:
@@ -90,7 +84,7 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
             for role in columns.keys() - {"path"}:
                 cells[role] += file.read([columns[role]])[columns[role]].to_pylist()
             for name in spare.keys() & schema.names:
-                spare[name].extend(_texts(file.read([name])[name].to_pylist()))
+                spare[name].extend(as_cells(file.read([name])[name].to_pylist()))
             counts.append(file.metadata.num_rows)
         prefix = path.relative_to(root).as_posix()
         names += [f"{prefix}/{row}" for row in range(counts[-1])]
@@ -101,7 +95,7 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
         manifest = manifest.with_columns(
             splits=np.repeat(np.array(splits, object), counts).tolist()
         )
-    by_role = {role: _texts(values) for role, values in cells.items()}
+    by_role = {role: as_cells(values) for role, values in cells.items()}
     spare = {name: column for name, column in spare.items() if len(column) == len(names)}
     rows = Rows(table, names, by_role, spare, list(range(1, len(names) + 1)), ",")
     manifest, spare = with_splits_and_places(manifest, rows, settings)
@@ -109,7 +103,8 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
     if any(isinstance(value, list | dict) for value in cells.get("label", ())):
         hint = f"{table} has records in {columns['label']}. Set dataset.label_column to another."
         manifest = replace(manifest, label_hint=hint)
-        if all(map(_is_flat_list, cells["label"])):
+        lists = [value for value in cells["label"] if value is not None]
+        if all(isinstance(x, list) and not {list, dict} & set(map(type, x)) for x in lists):
             sets = LabelSets.of_lists(cells["label"], classes)
             manifest = with_label_lists(manifest, sets, table)
     elif "label" in cells:
@@ -139,31 +134,22 @@ def _class_names(schema: Any, column: str | None) -> list[str]:
     return feature["names"] if isinstance(feature.get("names"), list) else []
 
 
-def _is_flat_list(value: Any) -> bool:
-    items = [] if value is None else value
-    return isinstance(items, list) and not any(isinstance(item, list | dict) for item in items)
-
-
 def _useful_columns(file: Any, columns: dict[str, str]) -> list[str]:
     """Selects the other columns that may hold groups, splits, positions or classes."""
     kinds = {f.name: str(f.type) for f in file.schema_arrow if f.name not in columns.values()}
     numeric = [n for n in kinds if kinds[n].startswith(("bool", "int", "uint", "float", "double"))]
     texts = [n for n in kinds if kinds[n].endswith("string") or kinds[n].startswith("dictionary")]
     first = next(file.iter_batches(SAMPLE_ROWS, columns=texts), None) if texts else None
-    starts = {name: _texts(values) for name, values in (first.to_pydict() if first else {}).items()}
+    starts = {
+        name: as_cells(values) for name, values in (first.to_pydict() if first else {}).items()
+    }
     useful = {name for name, cells in starts.items() if are_split_names(set(cells) - {""})}
     useful |= {n for n in numeric + texts if group_noun(n) or parse_name(n).split_word}
     useful |= {name for name in numeric if plain(name) in ("x", "y")}
     if not {"label", "target"} & columns.keys():
         useful.update(numeric)
-        useful |= {
-            n for n, cells in starts.items() if not any(cells) or column_marks(cells) is not None
-        }
+        useful |= {n for n, x in starts.items() if not any(x) or column_marks(x) is not None}
     return [name for name in kinds if name in useful]
-
-
-def _texts(values: list[Any]) -> list[str]:
-    return ["" if value is None else str(value).strip() for value in values]
 
 
 def _columns(schema: Any, settings: DatasetSettings, path: Path) -> dict[str, str]:

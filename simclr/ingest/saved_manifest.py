@@ -15,8 +15,8 @@ from simclr.config.layers import FROM_PYTHON
 from simclr.ingest.arrays import BUNDLED, NAMED
 from simclr.ingest.dataset_csv import read_unedited, write_dataset_csv
 from simclr.ingest.files import SHARD_SUFFIXES, list_files, matching_shards
+from simclr.io.console import Notes
 from simclr.io.files import open_regular, read_bytes, write_json
-from simclr.io.notes import Notes
 from simclr.manifest import Manifest
 
 _TABLE, _RECORD = "dataset.csv", "dataset.json"

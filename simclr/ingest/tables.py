@@ -1,8 +1,9 @@
-"""Splits a CSV, TSV or plain list into rows, parses numbers, and finds columns by name."""
+"""Splits a CSV, TSV or plain list into rows, parses its cells, and finds columns by name."""
 
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,13 +11,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
+from simclr.io.console import Notes
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
-from simclr.labels import is_no_number
+from simclr.labels import is_no_number, tidy
 
 _WHOLE_LINE = "\x1f"  # a delimiter that never occurs, so each line is one cell
 _DELIMITERS = (",", ";", "\t", "|", " ", _WHOLE_LINE)
 SAMPLE_ROWS = 200
+_YES = ("true", "t", "yes", "y", "x", "✓", "✔", "✅", "☑", "×", "wahr", "vrai", "verdadero")
+_NO = ("false", "f", "no", "n", "-", "–", "☐", "falsch", "faux", "falso")
+EMPTY, MINUS_ONE, _OTHER = -1, -2, -3  # the marks of cells that say neither yes (1) nor no (0)
 # It is 2 for a cell that names a file, less for one that only looks like it, and otherwise 0.
 Score = Callable[[str], float]
 
@@ -111,7 +115,9 @@ def parse_numbers(
     """Parses a numeric column, inferring the decimal mark from its unambiguous cells."""
     cells = [re.sub(r"[\s'’]", "", cell).replace("−", "-") for cell in cells]
     ambiguous = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-    marks = {_decimal_mark(cell) for cell in cells if not ambiguous.fullmatch(cell)} - {""}
+    found = (re.findall(r"[.,]", cell) for cell in cells if not ambiguous.fullmatch(cell))
+    opposite = {".": ",", ",": "."}  # a mark that is repeated separates thousands
+    marks = {opposite[own[-1]] if own[-1] in own[:-1] else own[-1] for own in found if own}
     if not marks:
         # Without other evidence, accept only the decimal mark that goes with the file's delimiter.
         for cell, line in zip(cells, lines, strict=True):
@@ -135,14 +141,6 @@ def parse_numbers(
             )
         numbers[row] = float(re.sub(thousands, "", cell).replace(",", "."))
     return numbers
-
-
-def _decimal_mark(cell: str) -> str:
-    marks = re.findall(r"[.,]", cell)
-    if not marks:
-        return ""
-    repeated = marks.count(marks[-1]) > 1  # so it separates thousands
-    return {".": ",", ",": "."}[marks[-1]] if repeated else str(marks[-1])
 
 
 USUAL_NAMES = {
@@ -198,3 +196,27 @@ def find_columns(header: Sequence[str], settings: DatasetSettings, table: str) -
             )
         found[role] = names.index(name)
     return found
+
+
+def column_marks(cells: Sequence[str]) -> np.ndarray | None:
+    """Parses cells as 1 for yes and 0 for no. Returns None unless most filled cells are either."""
+    counts = Counter(cells)
+    known = {cell: mark_of(cell) for cell in counts}
+    weights = {EMPTY: 0, _OTHER: -1}
+    if sum(count * weights.get(known[cell], 1) for cell, count in counts.items()) <= 0:
+        return None
+    if {"f", "m"} <= {cell.lower() for cell in counts}:  # F means female here, not false
+        return None
+    return np.array([known[cell] for cell in cells], np.int8)
+
+
+def mark_of(cell: str, yes: Sequence[str] = _YES, no: Sequence[str] = _NO) -> int:
+    word = tidy(cell).lower().removesuffix("\ufe0f")
+    if is_no_number(cell) or not word:
+        return EMPTY
+    if word in (*yes, *no):
+        return int(word in yes)
+    try:
+        return {0.0: 0, 1.0: 1, -1.0: MINUS_ONE}.get(float(word.replace(",", ".")), _OTHER)
+    except ValueError:
+        return _OTHER

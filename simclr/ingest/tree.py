@@ -14,20 +14,19 @@ from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import annotate
 from simclr.ingest.companions import joined_bands, with_joined_bands, without_companions
 from simclr.ingest.files import FileReader, Opener
-from simclr.ingest.finder import Finder
 from simclr.ingest.given_splits import split_lists, split_tables, splits_of_lists
 from simclr.ingest.layout import with_layout
-from simclr.ingest.rows import Rows, read_rows
+from simclr.ingest.rows import Finder, Rows, merge_rows, read_rows
 from simclr.ingest.split_names import parse_name
 from simclr.ingest.tables import MissingColumnError
-from simclr.io.console import Note, some
+from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError
 from simclr.io.files import decode_text, open_regular
-from simclr.io.notes import Notes
 from simclr.manifest import TEST, VALID, Manifest, SourceReader
 
 _METADATA = ("metadata.csv", "metadata.jsonl")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".json", ".xlsx")
+_LABEL_FILE = re.compile("label|class|annot|truth|meta|train")
 CUT_SLIDES = "Cut slides into tiles with python -m simclr.tile"
 SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vsi", ".bif", ".isyntax", ".qptiff")
 _OTHER_IMAGE_SUFFIXES = (
@@ -107,16 +106,10 @@ def hint_at_tables(files: Iterable[str]) -> str | None:
     """Returns a hint that names the files most likely to hold labels."""
 
     def is_named_so(name: str) -> bool:
-        return bool(
-            re.search(r"label|class|annot|truth|meta|train", os.path.basename(name).lower())
-        )
+        return bool(_LABEL_FILE.search(os.path.basename(name).lower()))
 
-    tables = [
-        name
-        for name in files
-        if name.lower().endswith(_TABLE_SUFFIXES[:3])
-        or (name.lower().endswith(_TABLE_SUFFIXES) and is_named_so(name))
-    ]
+    tables = [name for name in files if name.lower().endswith(_TABLE_SUFFIXES)]
+    tables = [x for x in tables if x.lower().endswith(_TABLE_SUFFIXES[:3]) or is_named_so(x)]
     if not tables:
         return None
     tables.sort(key=lambda name: (not name.lower().endswith(".csv"), not is_named_so(name)))
@@ -139,7 +132,7 @@ class _Tables:
         """Applies metadata files. Their labels replace the folders', unless they are equivalent."""
         if not (tables and (parts := self._read_metadata(tables, images))):
             return manifest
-        rows = _in_order(parts, manifest.names)
+        rows = merge_rows(parts, manifest.names)
         if "split" in rows.by_role and manifest.splits:  # an empty cell takes its folder's split
             cells = zip(rows.by_role["split"], manifest.splits, strict=True)
             rows.by_role["split"] = [cell or split for cell, split in cells]
@@ -154,9 +147,8 @@ class _Tables:
                 "set dataset.labels=folders"
             )
         if unlisted := [name for name, at in zip(read.names, rows.lines, strict=True) if not at]:
-            self.notes.add(
-                f"{len(unlisted):,} images have no row in {rows.table}: {some(unlisted)}"
-            )
+            count = len(unlisted)
+            self.notes.add(f"{count:,} images have no row in {rows.table}: {some(unlisted)}")
         return read
 
     def _read_metadata(self, tables: list[str], images: list[str]) -> list[Rows]:
@@ -192,7 +184,9 @@ class _Tables:
             parts = []
             for table in tables:
                 is_test = parse_name(Path(table).stem).split_word == TEST
-                images = _images_of(manifest, is_test)
+                images, own = manifest.names, manifest.splits or []
+                if TEST in own:  # train/ and test/ often reuse file names
+                    images = [x for x, s in zip(images, own, strict=True) if (s == TEST) == is_test]
                 try:
                     parts += self._read_list(table, images, settings)
                 except MissingColumnError:
@@ -207,7 +201,7 @@ class _Tables:
                 parts = read(tables, bare)
                 listed = {part.table: part.names for part in parts}
                 if splits := splits_of_lists(listed, manifest.names, self.notes):
-                    manifest = annotate(manifest, _in_order(parts, manifest.names), bare)
+                    manifest = annotate(manifest, merge_rows(parts, manifest.names), bare)
                     candidates = [tables]
                     break
             else:
@@ -216,7 +210,7 @@ class _Tables:
             try:
                 for tables in candidates:
                     if parts := read(tables, labelled):
-                        manifest = annotate(manifest, _in_order(parts, manifest.names), labelled)
+                        manifest = annotate(manifest, merge_rows(parts, manifest.names), labelled)
                         break
             except UserError as error:  # pretraining needs no labels, so it must not fail here
                 manifest = replace(manifest, label_hint=str(error))
@@ -227,7 +221,7 @@ class _Tables:
     ) -> Manifest:
         """Applies the split column of a table such as `splits.csv`, if there is exactly one."""
         if len(tables) == 1 and (parts := self._read_list(tables[0], manifest.names, settings)):
-            manifest = annotate(manifest, _in_order(parts, manifest.names), settings)
+            manifest = annotate(manifest, merge_rows(parts, manifest.names), settings)
         if tables and not manifest.splits and settings.test_size:
             for table in tables:
                 if abs(len(self._text(table).splitlines()) - len(manifest)) <= 2:
@@ -250,42 +244,6 @@ class _Tables:
                 return decode_text(file.read(), name, self.settings.encoding, self.notes)
         except OSError as error:
             raise UserError(f"cannot read {name}: {error.strerror}. Check the file.") from error
-
-
-def _images_of(manifest: Manifest, is_test: bool) -> list[str]:
-    """Returns the images that a list can refer to, since train/ and test/ often reuse names."""
-    if not manifest.splits or TEST not in manifest.splits:
-        return manifest.names
-    pairs = zip(manifest.names, manifest.splits, strict=True)
-    return [name for name, split in pairs if (split == TEST) == is_test]
-
-
-def _in_order(parts: list[Rows], names: list[str]) -> Rows:
-    """Merges tables into one with a row per name. Unlisted images get an empty row on line 0."""
-    places: dict[str, tuple[Rows, int]] = {}
-    for part in parts:
-        for row, name in enumerate(part.names):
-            first, at = places.setdefault(name, (part, row))
-            roles = first.by_role.keys() & part.by_role.keys()
-            if any(first.by_role[role][at] != part.by_role[role][row] for role in roles):
-                raise UserError(f"{first.table} and {part.table} disagree about {name}. Keep one.")
-    found = [places.get(name) for name in names]
-
-    def joined(columns_of: Callable[[Rows], dict[str, list[str]]]) -> dict[str, list[str]]:
-        def cell(key: str, part: Rows, row: int) -> str:
-            return columns_of(part)[key][row] if key in columns_of(part) else ""
-
-        keys = dict.fromkeys(key for part in parts for key in columns_of(part))
-        return {key: [cell(key, *place) if place else "" for place in found] for key in keys}
-
-    return Rows(
-        some([part.table for part in parts]),
-        names,
-        joined(lambda part: part.by_role),
-        joined(lambda part: part.spare),
-        [place[0].lines[place[1]] if place else 0 for place in found],
-        parts[0].delimiter,
-    )
 
 
 def _divide_alike(folders: Manifest, table: Manifest) -> bool:
