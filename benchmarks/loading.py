@@ -36,10 +36,9 @@ def our_rates(folder: Path, cache: bool) -> tuple[float, float, float]:
     augment = ResolvedAugment(view_scale=1, crop_scale=(0.08, 1), blur_probability=0.5)
     views = PairedViews.from_settings(augment, 1, images.preprocessing)
     batches = in_batches(np.random.default_rng(0).permutation(COUNT), BATCH)
-    handing = timed(lambda: sum(1 for _ in images.batches(batches)))[0]
-    viewing = timed(lambda: [views.make(p, r.tolist()).shape for r, p in images.batches(batches)])[
-        0
-    ]
+    handing = timed(lambda: sum(1 for _ in images.load(batches)))[0]
+    loaded = zip(batches, images.load(batches), strict=True)
+    viewing = timed(lambda: [views.make(p, r.tolist()).shape for r, p in loaded])[0]
     return COUNT / opening, COUNT / handing, COUNT / viewing
 
 

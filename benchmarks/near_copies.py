@@ -18,8 +18,8 @@ from sklearn.preprocessing import StandardScaler
 import simclr
 from benchmarks.measuring import scratch, show
 from simclr.config.dataset import DatasetSettings
+from simclr.data.history import resembles
 from simclr.data.image_set import ImageSet, open_images
-from simclr.data.sketches import resembles
 from simclr.ingest.dispatch import open_manifest
 from simclr.preprocessing import Preprocessing
 

@@ -8,15 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simclr.images.spec import (
-    BandAxis,
-    CropMode,
-    DecodeSpec,
-    Interpolation,
-    Library,
-    LibraryResize,
-    NoData,
-)
+from simclr.images import spec
+from simclr.images.spec import DecodeSpec, LibraryResize
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # The names of the fields of Preprocessing that describe 16-bit (depth 1) and float (2) images.
@@ -40,12 +33,12 @@ class Preprocessing:
     float_range: tuple[float, float] = (0.0, 1.0)
     background: tuple[int, int, int] = (255, 255, 255)
     # Older files lack the fields below, so their defaults must not change.
-    band_axis: BandAxis = "auto"
-    nodata: NoData = "auto"  # applies in addition to a file's own no-data tag
+    band_axis: spec.BandAxis = "auto"
+    nodata: spec.NoData = "auto"  # applies in addition to a file's own no-data tag
     # Without a stored size, resize to input_shape / center_crop and crop as this library does.
-    resize_like: Library | None = None
-    crop_mode: CropMode = "center"  # fit the short side (center), both (squash) or the long one
-    interpolation: Interpolation = "bilinear"
+    resize_like: spec.Library | None = None
+    crop_mode: spec.CropMode = "center"  # fit the short side, both (squash) or the long (border)
+    interpolation: spec.Interpolation = "bilinear"
     bands: tuple[int, ...] | None = None  # the file's bands to keep, from 1; None keeps all
     # The fields below are not part of the fingerprint.
     use_metadata: bool = field(default=True, compare=False)

@@ -1,32 +1,38 @@
 """Resolves the preprocessing from the settings, the weights, or else the images themselves."""
 
+import math
+from collections import Counter
+from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from simclr.augment.views import center_view
 from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import if_auto
-from simclr.data.image_set import ImageSet, open_images
+from simclr.data.image_set import ImageSet, in_batches, open_images, sample
 from simclr.data.ranges import check_images, fit_value_ranges, refuse_distant_zeros, trained_on
 from simclr.data.splits import NO_RECORDED_SPLITS, RecordedSplits
-from simclr.data.statistics import (
-    band_statistics,
-    stored_size_for,
-    typical_image,
-)
 from simclr.data.store import open_store
+from simclr.data.workers import chunk_rows, decode_chunks, read_undecoded, workers_for
+from simclr.images.decoding import open_image
+from simclr.images.raw_image import TooLargeError
+from simclr.images.spec import BandAxis, NoData
 from simclr.io.console import Note
 from simclr.io.errors import UserError
 from simclr.io.notes import Notes
 from simclr.manifest import Manifest
-from simclr.preprocessing import RANGES, SEEN, Preprocessing
+from simclr.preprocessing import RANGES, SEEN, Pixels, Preprocessing
 
 # The fields of a Preprocessing that are also settings.
 PREPROCESSING_KEYS = tuple(
     key for key in Preprocessing.__dataclass_fields__ if key in DatasetSettings.model_fields
 )
 _MOST_SHRINKING = 8  # downscaling by more than this factor gets a note
+_SAMPLE_SIZE = 48  # the number of images from which the typical image is found
+_STATISTICS_VALUES = 2**23  # about this many pixel values are sampled for the mean and deviation
 
 
 def with_settings(base: Preprocessing, settings: DatasetSettings) -> Preprocessing:
@@ -40,15 +46,14 @@ def with_settings(base: Preprocessing, settings: DatasetSettings) -> Preprocessi
         base = replace(base, stored_size=None)  # it was chosen for the old input
     merged = replace(base, **stated)
     bands = merged.input_shape[2]
-    per_channel: dict[str, Any] = {}
     for key in ("mean", "std"):
         values = tuple(getattr(merged, key))
-        per_channel[key] = values[:1] * bands if len(set(values)) == 1 else values
-        if len(per_channel[key]) != bands:
+        stated[key] = values[:1] * bands if len(set(values)) == 1 else values
+        if len(stated[key]) != bands:
             raise UserError(
                 f"dataset.{key} has {len(values)} values for {bands} bands. Give 1 or {bands}."
             )
-    return replace(merged, **per_channel)
+    return replace(base, **stated)
 
 
 def open_for_training(
@@ -61,19 +66,16 @@ def open_for_training(
     """Opens the images, and measures whatever neither the settings nor `inherited` determine."""
     band_axis = if_auto(settings.band_axis, inherited.band_axis if inherited else "auto")
     typical = typical_image(manifest, band_axis)
-    if settings.bands != "auto":
-        typical = typical._replace(bands=len(settings.bands))
+    bands = typical.bands if settings.bands == "auto" else len(settings.bands)
     side = min(*typical.size, largest_side)
-    base = inherited or Preprocessing(
-        (side, side, typical.bands), (0.0,), (1.0,), nodata=typical.nodata
-    )
+    base = inherited or Preprocessing((side, side, bands), (0.0,), (1.0,), nodata=typical.nodata)
     chosen = with_settings(base, settings)
-    stored = if_auto(settings.stored_size, stored_size_for(typical, chosen.input_shape[:2]))
+    stored = if_auto(settings.stored_size, _stored_size(typical.size, max(chosen.input_shape[:2])))
     chosen = replace(chosen, stored_size=stored, center_crop=min(1.0, chosen.center_crop))
     store = open_store(manifest, chosen.decode_spec(), settings)
     channels_are_free = settings.input_shape == "auto" and not inherited
-    if channels_are_free and typical.bands == 1 and (store.facts["bands"] == 3).any():
-        typical = typical._replace(bands=3)  # the sample missed the colour images
+    if channels_are_free and bands == 1 and (store.facts["bands"] == 3).any():
+        # The sample missed the colour images.
         chosen = with_settings(replace(chosen, input_shape=(side, side, 3)), settings)
         store = open_store(manifest, chosen.decode_spec(), settings)
 
@@ -87,10 +89,16 @@ def open_for_training(
     rows = np.union1d(images.splits.train, images.splits.unlabeled)
     if not inherited and len(rows) and "auto" in (settings.mean, settings.std):
         refuse_distant_zeros(store.facts)
-        mean, std = band_statistics(images, rows)
-        stated = with_settings(replace(chosen, mean=mean, std=std), settings)
+        stated = with_settings(_with_statistics(images, rows), settings)
         images.preprocessing = replace(chosen, mean=stated.mean, std=stated.std)
     return images
+
+
+def _stored_size(size: tuple[int, int], input_side: int) -> tuple[int, int]:
+    """Chooses the size to decode to: larger than the input if possible, so crops keep detail."""
+    wanted = min(1.5 * input_side, input_side + 32)
+    scale = min(1.0, wanted / min(size), 2 * wanted / max(size))
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
 def loss_notes(facts: np.ndarray, preprocessing: Preprocessing) -> list[Note]:
@@ -114,3 +122,76 @@ def loss_notes(facts: np.ndarray, preprocessing: Preprocessing) -> list[Note]:
             f"dataset.input_shape={height},{width},{channels + 1}."
         )
     return notes
+
+
+class Typical(NamedTuple):
+    """The size, channel count and no-data value of a source's typical image."""
+
+    size: tuple[int, int]
+    bands: int
+    nodata: NoData  # the no-data tag if all files have the same, and otherwise `auto`
+
+
+def typical_image(manifest: Manifest, band_axis: BandAxis) -> Typical:
+    """Finds the median size and the most common channel count in a sample."""
+    sizes, bands, tags = [], Counter[int](), set[NoData]()
+    for row in _sampled_rows(manifest, len(manifest.names)).tolist():
+        try:
+            with open_image(read_undecoded(manifest.reader, row), band_axis, at_least=1) as opened:
+                sizes.append(opened.size)
+                bands[opened.bands] += 1
+                tag = opened.nodata
+                if tag is None or math.isinf(tag):
+                    tags.add("auto")
+                else:
+                    tags.add("nan" if math.isnan(tag) else tag)
+            del opened  # avoids holding two large images at once
+        except TooLargeError as error:
+            raise UserError(f"{manifest.names[row]}: {error}") from error
+        except Exception:  # unreadable images are reported when all are decoded
+            continue
+    height, width = np.median(sizes or [(32, 32)], axis=0).round().astype(int).tolist()
+    common = bands.most_common(1)[0][0] if bands else 3
+    nodata = tags.pop() if len(tags) == 1 else "auto"
+    return Typical((height, width), 3 if common == 1 and bands[3] else common, nodata)
+
+
+def sample_facts(manifest: Manifest, preprocessing: Preprocessing) -> np.ndarray:
+    """Decodes a sample of the source's own images, and returns their facts."""
+    shape = (1, 1, preprocessing.input_shape[2])
+    spec = replace(preprocessing, input_shape=shape, stored_size=shape[:2]).decode_spec()
+    rows = _sampled_rows(manifest, manifest.own_count)
+    (chunk,) = decode_chunks(manifest.reader, spec, [rows], 0, shared=False)
+    return chunk.facts
+
+
+def _sampled_rows(manifest: Manifest, count: int) -> np.ndarray:
+    count = min(count, 20 * _SAMPLE_SIZE) if manifest.reader.sequential else count
+    return np.unique(np.linspace(0, count - 1, _SAMPLE_SIZE).astype(int))
+
+
+def _with_statistics(images: ImageSet, rows: np.ndarray) -> Preprocessing:
+    """Measures each channel's mean and standard deviation, ignoring no-data and zero borders."""
+    store, preprocessing = images.store, images.preprocessing
+    chosen = sample(rows, max(64, _STATISTICS_VALUES // int(np.prod(store.spec.shape))))
+    batches = in_batches(chosen, min(64, chunk_rows(store.spec)))
+    # The store keeps filled pixels, so only decoding again shows where the holes were.
+    has_holes = store.facts["has_holes"] | store.facts["has_zero_border"]
+    holed = [batch for batch in batches if has_holes[batch].any()]
+    spec = replace(store.spec, presence=True)
+    workers = workers_for(sum(map(len, holed)), store.workers)
+    sums = torch.zeros(3, preprocessing.input_shape[2], dtype=torch.float64)
+    with closing(decode_chunks(store.manifest.reader, spec, holed, workers, shared=False)) as masks:
+        for batch, pixels in zip(batches, images.load(batches), strict=True):
+            views = center_view(pixels, preprocessing).double()
+            weights = torch.ones_like(views)
+            if has_holes[batch].any():
+                unit = torch.tensor([0.0, 1.0]).expand(len(batch), 2)
+                presence = Pixels(torch.from_numpy(next(masks).values), unit, pixels.sizes)
+                weights *= center_view(presence, preprocessing) > 0.99
+            sums += torch.stack([(weights * views**n).sum(dim=(0, 2, 3)) for n in range(3)])
+    mean, square = sums[1:] / sums[0].clamp(min=1)
+    std = (square - mean**2).clamp(min=0).sqrt()
+    std[std < 1e-6] = 1  # a constant channel stays constant
+    means, stds = (tuple(float(f"{x:.5g}") for x in values) for values in (mean, std))
+    return replace(preprocessing, mean=means, std=stds)

@@ -6,7 +6,6 @@ identified by the family's first row.
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch.nn import functional as F
 from simclr.config.dataset import DatasetSettings
 from simclr.data.signatures import close_pairs, max_family_size
 from simclr.data.store import Store
-from simclr.data.workers import Chunk, chunk_rows, decode_chunks, workers_for
+from simclr.data.workers import Chunk, chunk_rows, decode_rows
 from simclr.images.spec import DecodeSpec
 from simclr.io.cache import CacheEntry
 from simclr.io.console import Progress
@@ -122,7 +121,5 @@ def _downscale(images: np.ndarray, side: int) -> np.ndarray:
 
 
 def _decode_rows(store: Store, spec: DecodeSpec, rows: np.ndarray) -> Iterator[Chunk]:
-    pieces = np.split(rows, range(chunk_rows(spec), len(rows), chunk_rows(spec)))
-    workers = workers_for(len(rows), min(store.workers, len(pieces) - 1))
-    with closing(decode_chunks(store.manifest.reader, spec, pieces, workers, False)) as chunks:
-        yield from chunks
+    workers = min(store.workers, (len(rows) - 1) // chunk_rows(spec))  # none for a single chunk
+    return decode_rows(store.manifest.reader, spec, rows, workers)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,19 +14,20 @@ from torch import Tensor
 
 from simclr.augment.views import eval_view
 from simclr.config.dataset import DatasetSettings
-from simclr.data.classes import in_listed_order, number_classes
 from simclr.data.duplicates import families_named, families_of, signatures_in
-from simclr.data.history import digests_of
+from simclr.data.history import sketches_of
 from simclr.data.ranges import check_images
-from simclr.data.sketches import sketches_of
 from simclr.data.splits import NO_RECORDED_SPLITS, Copies, RecordedSplits, Splits, divide
 from simclr.data.store import Store, open_store
 from simclr.io.console import Note, some, table
+from simclr.io.errors import UserError
 from simclr.io.notes import Notes
+from simclr.labels import identity, in_class_order, read_class_list
 from simclr.manifest import LEFT_OUT, TEST, TRAIN, Manifest
 from simclr.preprocessing import Pixels, Preprocessing
 
 CPU = torch.device("cpu")
+_MOST_CLASSES = 12  # the overview sums any further classes in one row
 
 
 @dataclass
@@ -59,8 +61,7 @@ class ImageSet:
         self, batches: Iterable[np.ndarray], device: torch.device = CPU
     ) -> Generator[Pixels, None, None]:
         """Yields the pixels of each batch of rows."""
-        with closing(self.batches(batches, device)) as loaded:
-            yield from (pixels for _, pixels in loaded)
+        return self.store.load(batches, self.preprocessing, device)
 
     def plain(
         self, batches: Iterable[np.ndarray], device: torch.device = CPU
@@ -68,11 +69,6 @@ class ImageSet:
         """Yields the encoder's inputs for each batch of rows, without augmentation."""
         with closing(self.load(batches, device)) as loaded:
             yield from (eval_view(pixels, self.preprocessing) for pixels in loaded)
-
-    def batches(
-        self, batches: Iterable[np.ndarray], device: torch.device = CPU
-    ) -> Generator[tuple[np.ndarray, Pixels], None, None]:
-        return self.store.batches(batches, self.preprocessing, device)
 
     def pixels(self, rows: np.ndarray, device: torch.device = CPU) -> Pixels:
         (pixels,) = self.load([rows], device)
@@ -113,9 +109,8 @@ class ImageSet:
         return list(members.values())
 
     def unreadable(self) -> list[str]:
-        return [
-            f"{self.manifest.names[row]}\t{why}" for row, why in sorted(self.store.errors.items())
-        ]
+        errors = sorted(self.store.errors.items())
+        return [f"{self.manifest.names[row]}\t{why}" for row, why in errors]
 
     def settings_used(self, settings: DatasetSettings) -> DatasetSettings:
         """Returns the settings with each `auto` resolved to the value in use."""
@@ -173,46 +168,32 @@ def open_images(
     if manifest.is_multilabel and (sets := manifest.label_sets):
         strata = sets.strata()
         if settings.classes:
-            sets = in_listed_order(sets, settings.classes, settings.encoding, notes)
-            manifest = manifest.with_columns(label_sets=sets)
+            order = _listed(set(sets.classes), settings.classes, settings.encoding, notes)
+            manifest = manifest.with_columns(label_sets=sets.as_classes(*order))
     families = known = cache(partial(families_of, store, settings))
     if recorded_splits.recorded_copies is not None:
         known = cache(partial(families_named, manifest.names, recorded_splits.recorded_copies))
-    copies = Copies(digests_of(store.facts), known)
+    digests = np.stack([store.facts["digest"], store.facts["pixels"]], axis=1).astype(np.int64)
+    copies = Copies(digests, known)
     splits = divide(manifest, readable, strata, settings, recorded_splits, copies)
-    return ImageSet(
-        manifest,
-        store,
-        preprocessing,
-        classes,
-        labels,
-        targets,
-        strata,
-        splits,
-        copies,
-        families,
-        (*notes, *splits.notes),
+    images = ImageSet(
+        manifest, store, preprocessing, classes, labels, targets, strata, splits, copies, families
     )
-
-
-_MOST_CLASSES = 12  # the overview sums any further classes in one row
+    return replace(images, notes=(*notes, *splits.notes))
 
 
 def overview(images: ImageSet, source: str) -> Note:
     """Returns a note with a table of how many images each class has in each split."""
     splits, classes = images.splits.named(), images.classes
-    # The first row counts the images without a class.
-    counts = np.array(
-        [
-            np.bincount(images.labels[rows] + 1, minlength=len(classes) + 1)
-            for rows in splits.values()
-        ]
-    ).T
     if images.manifest.is_multilabel and (sets := images.manifest.label_sets):
-        has = np.c_[images.strata < 0, sets.marks == 1, (sets.marks == 0).all(axis=1)]
-        has = has[:, : None if has[:, -1].any() else -1]
-        classes = [*sets.classes, "none of these"][: has.shape[1] - 1]
-        counts = np.array([has[rows].sum(axis=0) for rows in splits.values()]).T
+        has, classes = np.c_[images.strata < 0, sets.marks == 1], list(sets.classes)
+        if (has_none := (sets.marks == 0).all(axis=1)).any():
+            has, classes = np.c_[has, has_none], [*classes, "none of these"]
+        columns = [has[rows].sum(axis=0) for rows in splits.values()]
+    else:
+        labels = images.labels + 1
+        columns = [np.bincount(labels[at], minlength=len(classes) + 1) for at in splits.values()]
+    counts = np.array(columns).T  # the first row counts the images without a class
     lines = list(zip(classes[:_MOST_CLASSES], counts[1:], strict=False))
     if rest := len(classes[_MOST_CLASSES:]):
         lines.append((f"{rest:,} more classes", counts[-rest:].sum(axis=0)))
@@ -226,3 +207,44 @@ def overview(images: ImageSet, source: str) -> Note:
     header = ["", *(test if name == TEST else name for name in splits)]
     cells = ([name, *(f"{count:,}" for count in row)] for name, row in lines)
     return Note(f"read {source} as\n{table([header, *cells])}")
+
+
+def number_classes(
+    manifest: Manifest,
+    readable: np.ndarray,
+    notes: Notes,
+    class_file: str | None,
+    encoding: str | None = None,
+) -> tuple[list[str], np.ndarray]:
+    """Returns the class names, and each row's class index, which is -1 without a label."""
+    labels = manifest.labels or [""] * len(manifest.names)
+    present = {labels[row] for row in readable.tolist()} - {""}
+    others = present - {"-1"}
+    if "-1" in present and others != {"1"} and all(name.isdecimal() for name in others):
+        notes.add(f"{labels.count('-1'):,} images have the label -1, which counts as none")
+        present = others
+    if not present:
+        return [], np.full(len(labels), -1)
+    classes = manifest.class_order or in_class_order(present)
+    positions = {name: position for position, name in enumerate(classes)}
+    if class_file:
+        classes, positions = _listed(present, class_file, encoding, notes)
+    return classes, np.fromiter((positions.get(label, -1) for label in labels), np.int64)
+
+
+def _listed(
+    names: set[str], class_file: str, encoding: str | None, notes: Notes
+) -> tuple[list[str], dict[str, int]]:
+    """Reads a class list, and finds each name in it: exactly, or else by an unclaimed spelling."""
+    classes = read_class_list(Path(class_file), encoding, notes)
+    exact = {name: position for position, name in enumerate(classes)}
+    spelt = {identity(name): position for name, position in exact.items() if name not in names}
+    positions = {name: exact[name] for name in names & exact.keys()}
+    for name in sorted(names - exact.keys()):
+        if identity(name) in spelt:
+            positions[name] = spelt.pop(identity(name))
+    if not positions and all(name.isdecimal() for name in names):  # labels are line indices
+        positions = {name: int(name) for name in names if int(name) < len(classes)}
+    if missing := sorted(names - positions.keys()):
+        raise UserError(f"{class_file} lacks the classes {some(missing)}. Add a line for each.")
+    return classes, positions

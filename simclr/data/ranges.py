@@ -12,6 +12,7 @@ import numpy as np
 
 from simclr.io.console import Note
 from simclr.io.errors import UserError
+from simclr.io.notes import Notes
 from simclr.preprocessing import RANGES, SEEN, Preprocessing
 
 # Images this many times too bright or too dark are rejected. Clouds and shadows change the
@@ -31,7 +32,7 @@ def fit_value_ranges(
     Returns:
         The updated preprocessing, and a note for each range of a pretrained encoder that changed.
     """
-    notes = []
+    notes = Notes()
     _check_units(facts, preprocessing)
     for depth, key in RANGES.items():
         is_open, is_stated = preprocessing.is_open(depth), getattr(preprocessing, SEEN[depth]) == ()
@@ -46,11 +47,10 @@ def fit_value_ranges(
                 preprocessing = _with(preprocessing, key, (black, white))
                 if not from_scratch:
                     refuse_distant_zeros(unstated)
-                    text = (
+                    notes.add(
                         f"the encoder gets {black:g} as black and {white:g} as white, to suit these"
                         f" images. dataset.{key}={black:g},{white:g} gives others the same range"
                     )
-                    notes.append(Note(text))
         preprocessing = _with(preprocessing, SEEN[depth], _typical_values(found, preprocessing))
     return preprocessing, notes
 
@@ -229,11 +229,8 @@ def _check_scale(tiles: np.ndarray, preprocessing: Preprocessing) -> None:
             f"microns and tile_size. {otherwise}"
         )
     microns, size = preprocessing.microns, preprocessing.tile_size
-    if (
-        microns
-        and size
-        and not 1 / _SCALE_TOLERANCE < np.median(sides) / (microns * size) < _SCALE_TOLERANCE
-    ):
+    ratio = np.median(sides) / (microns * size) if microns and size else 1
+    if not 1 / _SCALE_TOLERANCE < ratio < _SCALE_TOLERANCE:
         raise UserError(
             f"these tiles have {finest}, which is not the scale that the model has learnt. Cut the "
             f"slides with microns={microns:g} tile_size={size}. {otherwise}"

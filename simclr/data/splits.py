@@ -89,26 +89,19 @@ def divide(
     train = np.setdiff1d(train, made)
     if not len(appended):
         return Splits(train, valid, test, unlabeled, made)
-    assert copies
-    admitted, note = _admitted(manifest, copies, readable, appended, np.union1d(valid, test))
-    return Splits(train, valid, test, np.union1d(unlabeled, admitted), made, (note,))
-
-
-def _admitted(
-    manifest: Manifest, copies: Copies, own: np.ndarray, appended: np.ndarray, held: np.ndarray
-) -> tuple[np.ndarray, Note]:
-    """Selects the rows of `dataset.unlabeled` that are new and unrelated to the `held` rows."""
-    assert manifest.splits
+    assert manifest.splits and copies
+    # `dataset.unlabeled` adds only the images that are new, and unrelated to those held out.
     appended = appended[[manifest.splits[row] != LEFT_OUT for row in appended.tolist()]]
-    new = appended[~copies.are_of(appended, own)]
-    admitted = np.setdiff1d(new, _appended_in_groups_of(manifest, copies, held))
+    new = appended[~copies.are_of(appended, readable)]
+    added = np.setdiff1d(new, _appended_in_groups_of(manifest, copies, np.union1d(valid, test)))
     reasons = {
         "that the data has already": len(appended) - len(new),
-        "in the groups of validation or test images": len(new) - len(admitted),
+        "in the groups of validation or test images": len(new) - len(added),
     }
-    left_out = " and ".join(f"{count:,} {why}" for why, count in reasons.items() if count)
-    text = f"dataset.unlabeled adds {len(admitted):,} images"
-    return admitted, Note(f"{text}, without {left_out}" if left_out else text)
+    text = f"dataset.unlabeled adds {len(added):,} images"
+    if left_out := " and ".join(f"{count:,} {why}" for why, count in reasons.items() if count):
+        text += f", without {left_out}"
+    return Splits(train, valid, test, np.union1d(unlabeled, added), made, (Note(text),))
 
 
 def _appended_in_groups_of(manifest: Manifest, copies: Copies, held: np.ndarray) -> np.ndarray:
@@ -253,9 +246,8 @@ def _first_of_groups(manifest: Manifest) -> np.ndarray:
     if not manifest.groups:
         return np.arange(len(manifest.names))
     first: dict[str | int, int] = {}
-    return np.array(
-        [first.setdefault(name or row, row) for row, name in enumerate(manifest.groups)]
-    )
+    rows = [first.setdefault(name or row, row) for row, name in enumerate(manifest.groups)]
+    return np.array(rows)
 
 
 def _in_same_units(units: np.ndarray, rows: np.ndarray, pool: np.ndarray) -> np.ndarray:

@@ -53,6 +53,10 @@ _FEW_IMAGES = 64  # this many are decoded faster than workers start
 _CHUNKS_AHEAD = 4  # prefetched by each worker
 _CHUNK_BYTES = 4 * 2**20
 _SHARED_MEMORY = "/dev/shm"
+_TOO_LITTLE_MEMORY = (
+    f"there is too little shared memory in {_SHARED_MEMORY} for the workers. Give the container "
+    "more (docker run --shm-size=2g), or lower dataset.num_workers; 0 needs none."
+)
 _LARGE_FILE = 2**25  # a file of more bytes is decoded from disk, not read into memory first
 
 
@@ -149,14 +153,14 @@ def decode_chunks(
         yield from map(_Chunks(reader, spec, False).__getitem__, chunks)
         return
     if shared and workers > streaming_workers(workers):
-        raise _too_little_shared_memory()
+        raise UserError(_TOO_LITTLE_MEMORY)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
             _Chunks(reader, spec, shared),
             batch_size=None,
             sampler=chunks,
-            collate_fn=_unchanged,
+            collate_fn=Chunk._make,  # the default would turn every array into a tensor
             num_workers=workers,
             prefetch_factor=_CHUNKS_AHEAD,
             worker_init_fn=prepare_worker,
@@ -170,13 +174,20 @@ def decode_chunks(
     except RuntimeError as error:
         if "shared memory" not in str(error):
             raise
-        raise _too_little_shared_memory() from error
+        raise UserError(_TOO_LITTLE_MEMORY) from error
     finally:
         del results  # stops the workers now, even if a traceback keeps this frame
 
 
-def _unchanged(chunk: Any) -> Any:
-    return chunk
+def decode_rows(
+    reader: Reader, spec: DecodeSpec, rows: np.ndarray, most_workers: int = 0
+) -> Generator[Chunk, None, None]:
+    """Decodes rows in order, in chunks that are small enough to keep every worker busy."""
+    workers, step = workers_for(len(rows), most_workers), chunk_rows(spec)
+    if workers:
+        step = min(step, max(1, len(rows) // (4 * workers)))
+    chunks = (rows[start : start + step] for start in range(0, len(rows), step))
+    return decode_chunks(reader, spec, chunks, workers, shared=False)
 
 
 def streaming_workers(wanted: int) -> int:
@@ -185,10 +196,3 @@ def streaming_workers(wanted: int) -> int:
         return wanted
     each = (_CHUNKS_AHEAD + 1) * _CHUNK_BYTES
     return min(wanted, shutil.disk_usage(_SHARED_MEMORY).free // each)
-
-
-def _too_little_shared_memory() -> UserError:
-    return UserError(
-        f"there is too little shared memory in {_SHARED_MEMORY} for the workers. Give the "
-        "container more (docker run --shm-size=2g), or lower dataset.num_workers; 0 needs none."
-    )

@@ -1,18 +1,24 @@
-"""Opens the formats that Pillow reads, upright and in a grey or RGB mode."""
+"""Opens the formats that Pillow reads, upright and in a grey or RGB mode.
 
+It also converts colours from a file's ICC profile to sRGB, the space that encoders are trained in.
+"""
+
+import io
 import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import lru_cache
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from simclr.images.color_profiles import in_srgb
 from simclr.images.raw_image import MICRONS_KEY, RawImage, check_size, from_array, with_geotiff_tags
 
 _LIMIT_LOCK = threading.Lock()
+_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}  # by the profile's colour space
+_ROUNDING = 2  # levels by which variants of the sRGB profile differ from each other
 
 
 @contextmanager
@@ -77,9 +83,47 @@ def _convert(image: Image.Image, width: int, height: int, use_metadata: bool) ->
     has_alpha = image.has_transparency_data
     mode = f"{colour}A" if has_alpha else colour
     if profile and use_metadata and image.mode == "CMYK":  # other modes are converted once resized
-        image = in_srgb(image, profile)
+        image = _in_srgb(image, profile)
     block = image if image.mode == mode else image.convert(mode)
     scale = 2 ** round(math.log2(width / image.width))
     coverage = (height / scale / image.height, width / scale / image.width)
     opened = RawImage([block], (height, width), len(colour), has_alpha)
     return opened._replace(profile=profile, microns=microns, coverage=coverage)
+
+
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    """Converts an image to sRGB. Like image viewers, it ignores a damaged or mismatched profile."""
+    transform = srgb_transform(profile) if _MODES.get(profile[16:20]) == image.mode else None
+    return ImageCms.applyTransform(image, transform) or image if transform else image
+
+
+def values_in_srgb(values: np.ndarray, profile: bytes) -> np.ndarray:
+    """Converts an 8-bit or 16-bit array [H, W, C] to sRGB. A grey image keeps its one channel."""
+    channels = values.shape[2]
+    mode = {1: "L", 3: "RGB"}.get(channels)
+    if not mode or mode != _MODES.get(profile[16:20]) or not srgb_transform(profile):
+        return values
+    pixels = np.ascontiguousarray(values[:, :, 0] if channels == 1 else values)
+    if values.dtype == np.uint8:
+        return np.asarray(_in_srgb(Image.fromarray(pixels), profile))[:, :, :channels]
+    import imagecodecs  # Pillow converts only 8 bits
+
+    spaces = {"colorspace": "gray" if channels == 1 else "rgb", "outcolorspace": "rgb"}
+    srgb = imagecodecs.cms_profile("srgb")
+    return imagecodecs.cms_transform(pixels, profile, srgb, **spaces)[:, :, :channels]
+
+
+@lru_cache(maxsize=16)
+def srgb_transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
+    """The transform from a profile to sRGB, or None if it would change nothing."""
+    if not (mode := _MODES.get(profile[16:20])):
+        return None
+    try:
+        srgb, flags = ImageCms.createProfile("sRGB"), ImageCms.Flags.NOCACHE  # threads share it
+        transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB", flags=flags)
+    except ImageCms.PyCMSError:
+        return None
+    colours = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    trial = Image.fromarray(colours).convert(mode)
+    change = np.asarray(transform.apply(trial), int) - np.asarray(trial.convert("RGB"))
+    return transform if np.abs(change).max() > _ROUNDING else None

@@ -27,6 +27,10 @@ Block = Image.Image | np.ndarray
 class TooLargeError(UserError):
     """An image that is too large to decode. Unlike a damaged image, it stops the command."""
 
+    def __str__(self) -> str:
+        remedy = "Cut it into tiles with python -m simclr.tile, or move it out of the data"
+        return f"{self.args[0]}. {remedy}."
+
 
 class BandError(ValueError):
     """An image whose channels do not match the encoder's. The arguments are cause and remedy."""
@@ -55,14 +59,9 @@ class RawImage(NamedTuple):
         return self._replace(bands=self.bands + 1, has_alpha=False)
 
 
-def too_large(problem: str) -> TooLargeError:
-    remedy = "Cut it into tiles with python -m simclr.tile, or move it out of the data"
-    return TooLargeError(f"{problem}. {remedy}.")
-
-
 def check_size(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
-        raise too_large(f"it is {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")
+        raise TooLargeError(f"it is {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")
 
 
 def check_array(shape: tuple[int, ...], dtype: np.dtype) -> None:

@@ -10,25 +10,12 @@ from typing import IO, Any
 import numpy as np
 import tifffile
 
+from simclr.images import raw_image
 from simclr.images.pillow import open_with_pillow
-from simclr.images.raw_image import (
-    MAX_PIXELS,
-    Block,
-    RawImage,
-    channels_last,
-    check_array,
-    check_size,
-    from_array,
-    is_channels_first,
-    is_data,
-    plane,
-    too_large,
-    upright,
-    with_geotiff_tags,
-)
+from simclr.images.raw_image import RawImage, TooLargeError, from_array, upright, with_geotiff_tags
 from simclr.images.spec import BandAxis
 
-_MAX_VALUES = 16 * MAX_PIXELS
+_MAX_VALUES = 16 * raw_image.MAX_PIXELS
 _MAX_BYTES_AT_ONCE = 4 * 10**9
 _MAX_ROW_CHANNELS = 16  # a page this narrow may be a row [W, C] of an array
 _KINDS = tifffile.PHOTOMETRIC
@@ -41,7 +28,7 @@ def open_tiff(file: IO[bytes], band_axis: BandAxis, use_metadata: bool) -> Itera
             raise ValueError("the TIFF file is cut short")
         stacks = _full_size_series(tiff)
         first = stacks[0].keyframe
-        check_size(first.imagelength, first.imagewidth)
+        raw_image.check_size(first.imagelength, first.imagewidth)
         # An OME series may also name pages of other files.
         pages = [page for stack in stacks for page in stack if page and page.parent is tiff]
         for page in pages:
@@ -53,7 +40,7 @@ def open_tiff(file: IO[bytes], band_axis: BandAxis, use_metadata: bool) -> Itera
             opened = _read_pages(file, pages, use_metadata)
         if use_metadata and opened.has_alpha:  # tifffile writes any fourth channel as alpha
             (block,) = opened.blocks
-            if is_data(plane(block, opened.bands)):
+            if raw_image.is_data(raw_image.plane(block, opened.bands)):
                 opened = opened.with_alpha_as_data()
         profile = first.tags.valueof("InterColorProfile")
         yield opened._replace(profile=profile, white=_stated_white(first))
@@ -98,7 +85,7 @@ def _is_one_array(series: Any, band_axis: BandAxis) -> bool:
         return True
     if series.ndim != 3 or series.keyframe.samplesperpixel > 1:
         return False
-    return not is_channels_first(series.shape, _band_axis_of(series, band_axis))
+    return not raw_image.is_channels_first(series.shape, _band_axis_of(series, band_axis))
 
 
 def _band_axis_of(series: Any, band_axis: BandAxis) -> BandAxis:
@@ -117,7 +104,7 @@ def _read_whole(series: Any, band_axis: BandAxis) -> RawImage:
     _check_bytes(series.nbytes)
     array = series.asarray()
     if array.ndim == 3 and page.samplesperpixel == 1:
-        array = channels_last(array, _band_axis_of(series, band_axis))
+        array = raw_image.channels_last(array, _band_axis_of(series, band_axis))
     else:
         array = _flatten_to_channels(array, series.axes)
     array = upright(_with_black_at_zero(array, page), page.tags.valueof("Orientation", 1))
@@ -126,10 +113,9 @@ def _read_whole(series: Any, band_axis: BandAxis) -> RawImage:
 
 def _read_pages(file: IO[bytes], pages: list[Any], use_metadata: bool) -> RawImage:
     key = pages[0].keyframe
-    if len(pages) * key.size > _MAX_VALUES:
-        raise too_large(
-            f"its {len(pages):,} pages hold {len(pages) * key.size:,} values, over the limit of "
-            f"{_MAX_VALUES:,}"
+    if (count := len(pages) * key.size) > _MAX_VALUES:
+        raise TooLargeError(
+            f"its {len(pages):,} pages hold {count:,} values, over the limit of {_MAX_VALUES:,}"
         )
     orientation = key.tags.valueof("Orientation", 1)  # later pages may omit this tag
     first = _open_page(file, pages[0], orientation, use_metadata)
@@ -141,13 +127,10 @@ def _read_pages(file: IO[bytes], pages: list[Any], use_metadata: bool) -> RawIma
         first_bands if _needs_pillow(page.keyframe) else page.keyframe.samplesperpixel
         for page in pages
     )
-    check_array((*first.size, bands), key.dtype)
-
-    def later_blocks() -> Iterator[Block]:
-        for page in pages[1:]:
-            yield from _open_page(file, page, orientation, use_metadata).blocks
-
-    return first._replace(blocks=chain(first.blocks, later_blocks()), bands=bands, has_alpha=False)
+    raw_image.check_array((*first.size, bands), key.dtype)
+    later = (_open_page(file, page, orientation, use_metadata).blocks for page in pages[1:])
+    blocks = chain(first.blocks, chain.from_iterable(later))
+    return first._replace(blocks=blocks, bands=bands, has_alpha=False)
 
 
 def _open_page(file: IO[bytes], page: Any, orientation: int, use_metadata: bool) -> RawImage:
@@ -182,7 +165,5 @@ def _with_black_at_zero(array: np.ndarray, page: Any) -> np.ndarray:
 
 def _check_bytes(count: int) -> None:
     if count > _MAX_BYTES_AT_ONCE:
-        raise too_large(
-            f"it takes {count / 1e9:.1f} GB to open, over the limit of "
-            f"{_MAX_BYTES_AT_ONCE / 1e9:g} GB"
-        )
+        size, limit = f"{count / 1e9:.1f} GB", f"{_MAX_BYTES_AT_ONCE / 1e9:g} GB"
+        raise TooLargeError(f"it takes {size} to open, over the limit of {limit}")

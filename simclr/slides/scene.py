@@ -1,38 +1,45 @@
-"""Reads a geospatial scene of any dtype and number of bands with rasterio, and makes its tiles."""
+"""Reads a geospatial scene of any dtype and number of bands with rasterio, and makes its tiles.
+
+It also writes the GeoTIFF maps that align with a scene.
+"""
 
 import math
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from itertools import groupby
 from operator import and_, itemgetter
+from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 import rasterio
 from PIL import Image
+from rasterio.control import GroundControlPoint
 from rasterio.dtypes import dtype_rev, typename_fwd
 from rasterio.enums import ColorInterp, MaskFlags
-from rasterio.errors import RasterioError
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.windows import Window
 
 from simclr.config.fields import if_auto
-from simclr.images.nodata import has_zero_border, holes
 from simclr.images.raw_image import is_mask, rgb_bands
+from simclr.images.values import find_holes, has_zero_border
 from simclr.io.console import Note
 from simclr.io.errors import first_line
-from simclr.slides.geography import georeference, place_of, using_gdal
-from simclr.slides.grid import Grid, Position
-from simclr.slides.large_image import LargeImage, LeftOutError
+from simclr.io.files import atomic
+from simclr.slides.large_image import NO_TILE, Cells, Grid, LargeImage, LeftOutError, Position
 from simclr.slides.settings import TileSettings
 
 _MIN_COVER = 0.5
 _BYTES_AT_ONCE = 2**25  # read by each thread
 _COLOURS = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 _NO_DATA_GREY = 128  # in thumbnails
+_CACHE_BYTES = 2**27  # GDAL's default is 5% of the machine's memory
+_BLOCK = 256  # rows of a map that are written at once
 
 
 class Scene(LargeImage):
@@ -48,7 +55,7 @@ class Scene(LargeImage):
             )
         self._path = self._name = paths[0]
         with ExitStack() as stack:
-            stack.enter_context(using_gdal())
+            stack.enter_context(_using_gdal())
             if len(paths) > 1:
                 self._path = _stack_bands(paths)
             with _opened(self._path) as scene:
@@ -61,7 +68,7 @@ class Scene(LargeImage):
                 "it needs bands of one real type. Convert it first, as gdal_translate does"
             )
         self.grid = Grid(0, 0, scene.width, scene.height, settings.tile_size, settings.step)
-        self.place = place_of(scene)
+        self.place = _place_of(scene)
         column_bytes = settings.tile_size * scene.count * np.dtype(scene.dtypes[0]).itemsize
         self.batch_width = min(scene.block_shapes[0][1], _BYTES_AT_ONCE // column_bytes)
         stated = settings.dataset.nodata
@@ -107,7 +114,13 @@ class Scene(LargeImage):
         with _opened(self._path) as scene:  # threads cannot share an open file
             for y, row in groupby(positions, itemgetter(1)):
                 xs, span = [x for x, _ in row], self.grid.span
-                pixels, is_valid = self._read(scene, Window(xs[0], y, xs[-1] + span - xs[0], span))
+                window = Window(xs[0], y, xs[-1] + span - xs[0], span)
+                pixels = scene.read(window=window)
+                is_valid = self._has_data(pixels[:-1] if self._has_alpha else pixels)
+                if self._has_alpha:
+                    is_valid &= pixels[-1] > 0
+                if self._has_mask:
+                    is_valid &= scene.read_masks(1, window=window) > 0
                 for x in xs:
                     columns = slice(x - xs[0], x - xs[0] + span)
                     if is_valid[:, columns].mean() >= self.min_cover:
@@ -122,20 +135,10 @@ class Scene(LargeImage):
             return not pixels[:, [0, 0, -1, -1], [0, -1, 0, -1]].any(axis=0).all()
         return has_zero_border(pixels.max(axis=0))
 
-    def _read(self, scene: Any, window: Window) -> tuple[np.ndarray, np.ndarray]:
-        """Reads a window's bands, and the mask of its valid pixels."""
-        pixels = scene.read(window=window)
-        is_valid = self._has_data(pixels[:-1] if self._has_alpha else pixels)
-        if self._has_alpha:
-            is_valid &= pixels[-1] > 0
-        if self._has_mask:
-            is_valid &= scene.read_masks(1, window=window) > 0
-        return pixels, is_valid
-
     def _has_data(self, pixels: np.ndarray) -> np.ndarray:
         """The mask of pixels that hold data in any band."""
         markers = [] if self._nodata is None else [self._nodata]
-        return ~reduce(and_, (holes(band, markers) | np.isnan(band) for band in pixels))
+        return ~reduce(and_, (find_holes(band, markers) | np.isnan(band) for band in pixels))
 
     def _as_geotiff(self, pixels: np.ndarray, position: Position) -> bytes:
         assert self.place
@@ -157,7 +160,7 @@ class Scene(LargeImage):
                 zlevel=1,
                 predictor=3 if pixels.dtype.kind == "f" else 2,
                 blockysize=height,
-                **georeference(self.place, rasterio.Affine.translation(*position)),
+                **_georeference(self.place, rasterio.Affine.translation(*position)),
             ) as tile:
                 if self._palette:
                     tile.write_colormap(1, self._palette)
@@ -184,9 +187,8 @@ def _stack_bands(paths: Sequence[str]) -> str:
     with ExitStack() as stack:
         files = [stack.enter_context(_opened(path)) for path in paths]
         finest = max(files, key=lambda file: file.width)
-        raster = Element(
-            "VRTDataset", rasterXSize=str(finest.width), rasterYSize=str(finest.height)
-        )
+        width, height = str(finest.width), str(finest.height)
+        raster = Element("VRTDataset", rasterXSize=width, rasterYSize=height)
         if finest.crs:
             SubElement(raster, "SRS").text = finest.crs.to_wkt()
         SubElement(raster, "GeoTransform").text = ",".join(map(repr, finest.transform.to_gdal()))
@@ -199,12 +201,8 @@ def _stack_bands(paths: Sequence[str]) -> str:
                     "Move it away, or rename it"
                 )
             band = SubElement(raster, "VRTRasterBand", dataType=dtype)
-            stated = {
-                "NoDataValue": file.nodata,
-                "Scale": file.scales[0],
-                "Offset": file.offsets[0],
-            }
-            for key, value in stated.items():
+            tags = {"NoDataValue": file.nodata, "Scale": file.scales[0], "Offset": file.offsets[0]}
+            for key, value in tags.items():
                 if value is not None:
                     SubElement(band, key).text = repr(value)
             source = SubElement(band, "SimpleSource")
@@ -234,3 +232,53 @@ def _stretch_contrast(band: np.ndarray, is_valid: np.ndarray) -> np.ndarray:
         values = np.interp(values, np.percentile(values, [2, 98]), [0, 255])
     shown[is_valid] = values
     return shown
+
+
+@contextmanager
+def _using_gdal() -> Iterator[None]:
+    """Limits GDAL's cache and silences its georeference warnings. Call it in the main thread."""
+    with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES), warnings.catch_warnings():
+        warnings.simplefilter("ignore", NotGeoreferencedWarning)
+        yield
+
+
+def _place_of(scene: Any) -> dict[str, Any]:
+    """A scene's CRS, and its transform or (for radar and raw scenes) ground control points."""
+    points, points_crs = scene.gcps if scene.transform.is_identity else ([], None)
+    crs = points_crs or scene.crs
+    return {
+        "crs": crs.to_wkt() if crs else None,
+        "transform": list(scene.transform[:6]),
+        "points": [[point.row, point.col, point.x, point.y, point.z] for point in points],
+    }
+
+
+def _georeference(place: dict[str, Any], to_scene: rasterio.Affine) -> dict[str, Any]:
+    """The rasterio options that place a raster, given the map from its pixels to the scene's."""
+    if not place["points"]:
+        return {"crs": place["crs"], "transform": rasterio.Affine(*place["transform"]) @ to_scene}
+    points = [
+        GroundControlPoint(*(~to_scene @ (column, row))[::-1], *ground)
+        for row, column, *ground in place["points"]
+    ]
+    return {"crs": place["crs"] or rasterio.CRS(), "gcps": points}
+
+
+def write_raster(
+    path: Path, place: dict[str, Any], cells: Cells, bands: dict[str, Any], classes: Sequence[str]
+) -> None:
+    """Writes bands, each with a value per tile, as a GeoTIFF that aligns exactly with the scene."""
+    values = np.array(list(bands.values()), np.float32)
+    width, height = int(cells.xs[-1]) // cells.pixel, int(cells.ys[-1]) // cells.pixel
+    options = _georeference(place, rasterio.Affine.scale(cells.pixel))
+    options |= {"dtype": "float32", "nodata": np.nan, "compress": "deflate", "tiled": True}
+    # The file is built in memory, because GDAL does not report a write that fails on closing.
+    with _using_gdal(), rasterio.MemoryFile() as memory, atomic(path) as draft:
+        with memory.open("GTiff", width, height, len(bands), **options) as raster:
+            raster.descriptions = tuple(bands)
+            raster.update_tags(1, **{f"class_{at}": name for at, name in enumerate(classes)})
+            for top in range(0, height, _BLOCK):
+                tiles = cells.tiles_in((width, height), slice(top, top + _BLOCK))
+                strip = np.where(tiles == NO_TILE, np.float32(np.nan), values[:, tiles])
+                raster.write(strip, window=Window(0, top, width, len(tiles)))
+        draft.write_bytes(memory.getbuffer())

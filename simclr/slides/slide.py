@@ -4,11 +4,10 @@ import math
 import re
 import struct
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from itertools import product
-from typing import NamedTuple, Self
 
 import imagecodecs
 import numpy as np
@@ -16,12 +15,11 @@ import openslide
 from PIL import Image
 
 from simclr.config.fields import if_auto
-from simclr.images.color_profiles import srgb_transform
+from simclr.images.pillow import srgb_transform
 from simclr.images.raw_image import MICRONS_KEY
 from simclr.io.console import Note
 from simclr.io.errors import first_line
-from simclr.slides.grid import Grid, Position
-from simclr.slides.large_image import LargeImage, LeftOutError
+from simclr.slides.large_image import Grid, LargeImage, LeftOutError, Position
 from simclr.slides.settings import TileSettings
 
 _DEFAULT_MAGNIFICATION = 20.0
@@ -31,58 +29,51 @@ _TOLERANCE = 0.05  # a pyramid level this close to the requested scale is used w
 _MAX_UPSCALE = 1.25  # some scanners' 20x is nearer to 0.6 microns
 _OME_UNITS = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}  # in microns, the default unit
 
+_DEFAULT_GLASS = (245, 245, 245)
+_DARKEST_GLASS, _MAX_GLASS_TINT = 170, 14  # glass is at least this bright and nearly grey
+_BLACK = 20  # scanners fill unscanned areas with black or pure white, and neither is tissue
+_TISSUE_MARGIN = 14  # even pale tissue is this much darker than the glass in some channel
+_THUMBNAIL_MARGIN = 4  # sparse tissue is fainter in a thumbnail, where it is averaged with glass
+_MIN_COVER = 0.1  # fat and alveoli are mostly empty
+_READ_SIDE = 1024  # the thumbnail is assembled from regions of this side
+_MAX_READ_SIDE = 8192  # the largest region that one tile may be made from
+_PNG_HEADER = 33  # bytes
 
-class Scan(NamedTuple):
-    """The microns per pixel and the objective power of a scan, if the slide records them."""
 
-    microns: float | None
-    objective: float | None
-
-    @classmethod
-    def of(cls, properties: Mapping[str, str], settings: TileSettings) -> Self:
-        microns, objective = (
-            float(properties.get(f"openslide.{key}", 0)) for key in ("mpp-x", "objective-power")
+def _tile_scale(slide: openslide.OpenSlide, settings: TileSettings) -> tuple[float, float]:
+    """Returns the factor by which tiles are downsampled, and their microns per pixel."""
+    stated = slide.properties.get
+    objective = max(0.0, float(stated("openslide.objective-power", 0)))  # 0 if it is unknown
+    microns = _ome_microns(stated("openslide.comment", "")) or float(stated("openslide.mpp-x", 0))
+    microns = microns if 0 < microns < _COARSEST_SCAN else settings.scan_microns or 0
+    power, max_upscale = microns and _MICRONS_AT_1X / microns, 1 + _TOLERANCE
+    if not power or settings.scale_by == "objective":
+        power = objective or power
+    elif objective and not settings.microns:
+        max_upscale = _MAX_UPSCALE
+    if settings.microns and microns:
+        exact, finest = settings.microns / microns, f"microns={microns:.4g}"
+    elif settings.microns and objective:
+        raise LeftOutError(
+            f"it states {objective:g}x, but no microns a pixel. Cut it by magnification, or set "
+            "scan_microns to what it was scanned at"
         )
-        microns = _ome_microns(properties.get("openslide.comment", "")) or microns
-        return cls(
-            microns if 0 < microns < _COARSEST_SCAN else settings.scan_microns,
-            objective if objective > 0 else None,
+    elif power:
+        exact = power / if_auto(settings.magnification, _DEFAULT_MAGNIFICATION)
+        finest = f"magnification={power:.3g}"
+    else:
+        raise LeftOutError(
+            "it states no scale. Set scan_microns to the microns a pixel that it was scanned at "
+            "(about 0.25 at 40x, 0.5 at 20x). If it is not a slide, set kind=scene"
         )
-
-    def reduction(self, settings: TileSettings, levels: Sequence[float]) -> float:
-        """The downsampling factor for tiles, snapped to a nearby pyramid level or power of two."""
-        exact = self._exact_reduction(settings)
-        power = 2.0 ** max(0, round(math.log2(exact)))
-        return next(
-            (near for near in (*levels, power) if abs(near / exact - 1) <= _TOLERANCE), exact
+    if exact * max_upscale < 1:
+        raise LeftOutError(
+            f"the tiles would be finer than the scan. The finest that it gives is {finest}"
         )
-
-    def _exact_reduction(self, settings: TileSettings) -> float:
-        power, max_upscale = self.microns and _MICRONS_AT_1X / self.microns, 1 + _TOLERANCE
-        if not power or settings.scale_by == "objective":
-            power = self.objective or power
-        elif self.objective and not settings.microns:
-            max_upscale = _MAX_UPSCALE
-        if settings.microns and self.microns:
-            reduction, finest = settings.microns / self.microns, f"microns={self.microns:.4g}"
-        elif settings.microns and self.objective:
-            raise LeftOutError(
-                f"it states {self.objective:g}x, but no microns a pixel. Cut it by magnification, "
-                "or set scan_microns to what it was scanned at"
-            )
-        elif power:
-            reduction = power / if_auto(settings.magnification, _DEFAULT_MAGNIFICATION)
-            finest = f"magnification={power:.3g}"
-        else:
-            raise LeftOutError(
-                "it states no scale. Set scan_microns to the microns a pixel that it was scanned "
-                "at (about 0.25 at 40x, 0.5 at 20x). If it is not a slide, set kind=scene"
-            )
-        if reduction * max_upscale < 1:
-            raise LeftOutError(
-                f"the tiles would be finer than the scan. The finest that it gives is {finest}"
-            )
-        return reduction
+    # A pyramid level or a power of two is taken instead if it is close enough.
+    nearby = (*slide.level_downsamples, 2.0 ** max(0, round(math.log2(exact))))
+    reduction = next((each for each in nearby if abs(each / exact - 1) <= _TOLERANCE), exact)
+    return reduction, reduction * (microns or _MICRONS_AT_1X / objective)
 
 
 def _ome_microns(description: str) -> float | None:
@@ -92,13 +83,6 @@ def _ome_microns(description: str) -> float | None:
     if "PhysicalSizeX" not in stated:
         return None
     return float(stated["PhysicalSizeX"]) * _OME_UNITS.get(stated.get("PhysicalSizeXUnit", ""), 1)
-
-
-_DEFAULT_GLASS = (245, 245, 245)
-_DARKEST_GLASS, _MAX_GLASS_TINT = 170, 14  # glass is at least this bright and nearly grey
-_BLACK = 20  # scanners fill unscanned areas with black or pure white, and neither is tissue
-_TISSUE_MARGIN = 14  # even pale tissue is this much darker than the glass in some channel
-_THUMBNAIL_MARGIN = 4  # sparse tissue is fainter in a thumbnail, where it is averaged with glass
 
 
 def _glass_colour(thumbnail: np.ndarray) -> np.ndarray:
@@ -118,12 +102,6 @@ def _is_darker(pixels: np.ndarray, colour: np.ndarray) -> np.ndarray:
     return is_lit & ((red < most_red) | (green < most_green) | (blue < most_blue))
 
 
-_MIN_COVER = 0.1  # fat and alveoli are mostly empty
-_READ_SIDE = 1024  # the thumbnail is assembled from regions of this side
-_MAX_READ_SIDE = 8192  # the largest region that one tile may be made from
-_PNG_HEADER = 33  # bytes
-
-
 class Slide(LargeImage):
     """A whole slide. Its tiles are sRGB PNG files that record their microns per pixel."""
 
@@ -134,8 +112,7 @@ class Slide(LargeImage):
         with _reading():
             self._file = openslide.OpenSlide(path)
         properties, self._size = self._file.properties, settings.tile_size
-        scan = Scan.of(properties, settings)
-        reduction = scan.reduction(settings, self._file.level_downsamples)
+        reduction, self.microns = _tile_scale(self._file, settings)
         whole = zip(("x", "y", "width", "height"), (0, 0, *self._file.dimensions), strict=True)
         left, top, width, height = (
             int(properties.get(f"openslide.bounds-{key}", default)) for key, default in whole
@@ -144,7 +121,6 @@ class Slide(LargeImage):
         self.grid = Grid(left, top, width, height, span, stride)
         self.recipe = {"tile_size": self._size}
         self.min_cover = if_auto(settings.min_cover, _MIN_COVER)
-        self.microns = reduction * (scan.microns or _MICRONS_AT_1X / (scan.objective or 1))
         self._use_profile = settings.dataset.use_metadata is not False
         self._background = "#" + properties.get("openslide.background-color", "ffffff")
         self._level, downsample = self._level_for(reduction)

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 
 from simclr.io.errors import UserError
 from simclr.io.files import read_text, remove_drafts, unwritable, write_csv, write_json
-from simclr.slides.grid import Grid, Position
+from simclr.slides.large_image import Grid, Position
 
 STATE_FILE = "tiling.json"
 _FORMAT = 2
@@ -51,9 +51,6 @@ class TileFolder:
 
     def draft(self, name: str) -> Path:
         return self._unfinished / name
-
-    def preview(self, name: str) -> Path:
-        return self.previews / f"{name}.jpg"
 
     def thumbnail(self, name: str) -> Path:
         return self._thumbnails / f"{name}.jpg"
@@ -122,10 +119,6 @@ def tile_side(tile: str) -> int | None:
     tiles = Path(tile).absolute().parent
     record = read_record(tiles) if TileFolder(tiles.parent.parent).state_file.is_file() else None
     return record.grid.span if record else None
-
-
-def tile_name(position: Position, suffix: str) -> str:
-    return f"{position[0]}_{position[1]}{suffix}"
 
 
 def positions_in(tiles: Path) -> list[Position]:

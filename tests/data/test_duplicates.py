@@ -11,10 +11,9 @@ from support import TINY, open_source, patterns, save_image, stop_after
 import simclr
 from simclr.config.dataset import DatasetSettings
 from simclr.data import duplicates, image_set
-from simclr.data.history import History
+from simclr.data.history import History, resembles
 from simclr.data.image_set import open_images
 from simclr.data.signatures import close_pairs
-from simclr.data.sketches import resembles
 from simclr.data.splits import RecordedSplits, linked
 from simclr.ingest.dispatch import open_manifest
 from simclr.io.errors import StoppedError

@@ -9,8 +9,7 @@ from PIL import Image
 from support import call
 
 from simclr.io.errors import UserError
-from simclr.slides.heatmap import Legend
-from simclr.slides.maps import Maps
+from simclr.slides.maps import Legend, Maps
 
 TURNED = rasterio.Affine(8, 6, 500_000, 6, -8, 4_600_000)
 
