@@ -20,9 +20,8 @@ from simclr.data.workers import chunk_rows, decode_chunks, read_undecoded, worke
 from simclr.images.decoding import open_image
 from simclr.images.raw_image import TooLargeError
 from simclr.images.spec import BandAxis, NoData
-from simclr.io.console import Note
+from simclr.io.console import Note, Notes
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
 from simclr.manifest import Manifest
 from simclr.preprocessing import RANGES, SEEN, Pixels, Preprocessing
 
@@ -161,7 +160,7 @@ def sample_facts(manifest: Manifest, preprocessing: Preprocessing) -> np.ndarray
     shape = (1, 1, preprocessing.input_shape[2])
     spec = replace(preprocessing, input_shape=shape, stored_size=shape[:2]).decode_spec()
     rows = _sampled_rows(manifest, manifest.own_count)
-    (chunk,) = decode_chunks(manifest.reader, spec, [rows], 0, shared=False)
+    (chunk,) = decode_chunks(manifest.reader, spec, [rows])
     return chunk.facts
 
 
@@ -181,7 +180,7 @@ def _with_statistics(images: ImageSet, rows: np.ndarray) -> Preprocessing:
     spec = replace(store.spec, presence=True)
     workers = workers_for(sum(map(len, holed)), store.workers)
     sums = torch.zeros(3, preprocessing.input_shape[2], dtype=torch.float64)
-    with closing(decode_chunks(store.manifest.reader, spec, holed, workers, shared=False)) as masks:
+    with closing(decode_chunks(store.manifest.reader, spec, holed, workers)) as masks:
         for batch, pixels in zip(batches, images.load(batches), strict=True):
             views = center_view(pixels, preprocessing).double()
             weights = torch.ones_like(views)

@@ -92,7 +92,10 @@ def _merge_pairs(store: Store, pairs: np.ndarray, largest: int) -> np.ndarray:
             # Unlike connected components, this cannot chain a whole video into one family.
             if first == second or len(members[first]) + len(members[second]) > largest:
                 continue
-            if is_same_picture(*_downscale(images[np.searchsorted(rows, pair)], sides[pair].min())):
+            both = torch.from_numpy(images[np.searchsorted(rows, pair)]).float().permute(0, 3, 1, 2)
+            if (smaller := int(sides[pair].min())) < side:
+                both = F.interpolate(both, smaller, mode="bicubic", antialias=True)
+            if is_same_picture(*both.permute(0, 2, 3, 1).contiguous().numpy()):
                 first_of[members[second]] = first
                 members[first] += members.pop(second)
     return first_of
@@ -111,13 +114,6 @@ def _comparison_images(store: Store, rows: np.ndarray, side: int) -> Iterator[np
             low, high = np.quantile(values[place], (0.001, 0.999))  # ignores hot pixels
             values[place] = (values[place] - low) * (255 / (high - low or 1))
         yield values.clip(0, 255).astype(np.float16)
-
-
-def _downscale(images: np.ndarray, side: int) -> np.ndarray:
-    values = torch.from_numpy(images).float().permute(0, 3, 1, 2)
-    if side < values.shape[2]:
-        values = F.interpolate(values, int(side), mode="bicubic", antialias=True)
-    return values.permute(0, 2, 3, 1).contiguous().numpy()
 
 
 def _decode_rows(store: Store, spec: DecodeSpec, rows: np.ndarray) -> Iterator[Chunk]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
@@ -19,9 +19,9 @@ from simclr.data.history import sketches_of
 from simclr.data.ranges import check_images
 from simclr.data.splits import NO_RECORDED_SPLITS, Copies, RecordedSplits, Splits, divide
 from simclr.data.store import Store, open_store
-from simclr.io.console import Note, some, table
+from simclr.data.workers import Batches
+from simclr.io.console import Note, Notes, some, table
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
 from simclr.labels import identity, in_class_order, read_class_list
 from simclr.manifest import LEFT_OUT, TEST, TRAIN, Manifest
 from simclr.preprocessing import Pixels, Preprocessing
@@ -57,15 +57,11 @@ class ImageSet:
         signatures = signatures_in(self.store, np.arange(len(self.families)))
         return sketches_of(self.contents()[:, 0], signatures, self.families)
 
-    def load(
-        self, batches: Iterable[np.ndarray], device: torch.device = CPU
-    ) -> Generator[Pixels, None, None]:
+    def load(self, batches: Batches, device: torch.device = CPU) -> Generator[Pixels, None, None]:
         """Yields the pixels of each batch of rows."""
         return self.store.load(batches, self.preprocessing, device)
 
-    def plain(
-        self, batches: Iterable[np.ndarray], device: torch.device = CPU
-    ) -> Generator[Tensor, None, None]:
+    def plain(self, batches: Batches, device: torch.device = CPU) -> Generator[Tensor, None, None]:
         """Yields the encoder's inputs for each batch of rows, without augmentation."""
         with closing(self.load(batches, device)) as loaded:
             yield from (eval_view(pixels, self.preprocessing) for pixels in loaded)

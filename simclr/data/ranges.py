@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from simclr.io.console import Note
+from simclr.io.console import Note, Notes
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
 from simclr.preprocessing import RANGES, SEEN, Preprocessing
 
 # Images this many times too bright or too dark are rejected. Clouds and shadows change the
@@ -57,10 +56,8 @@ def fit_value_ranges(
 
 def trained_on(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing:
     """Records the training images' typical values and scale, to check later images against."""
-    for depth, key in SEEN.items():
-        found = _of_depth(facts, depth)
-        preprocessing = _with(preprocessing, key, _typical_values(found, preprocessing))
-    return at_scale_of(preprocessing, facts)
+    uint16, floats = (_typical_values(_of_depth(facts, depth), preprocessing) for depth in RANGES)
+    return at_scale_of(replace(preprocessing, uint16_seen=uint16, float_seen=floats), facts)
 
 
 def _with(preprocessing: Preprocessing, key: str, value: Any) -> Preprocessing:

@@ -55,9 +55,8 @@ def _cosines(side: int, coverage: float) -> Tensor:
 def orientations(signatures: np.ndarray) -> Iterator[np.ndarray]:
     """Yields signatures [N, F * F] for all 8 flips and rotations. Flips negate odd frequencies."""
     same, flipped = (np.resize(np.array([1, odd], np.int8), signatures.shape[1]) for odd in (1, -1))
-    for side, down, across in product(
-        (signatures, signatures.swapaxes(1, 2)), *[(same, flipped)] * 2
-    ):
+    sides, signs = (signatures, signatures.swapaxes(1, 2)), (same, flipped)
+    for side, down, across in product(sides, signs, signs):
         yield (side * np.outer(down, across)).reshape(len(side), side.shape[1] ** 2)
 
 
@@ -93,8 +92,7 @@ def max_family_size(count: int) -> int:
 def _without_orientation(signatures: np.ndarray) -> Tensor:
     """Unit vectors that are the same for all eight flips and rotations of an image."""
     sizes = torch.from_numpy(signatures).abs()
-    is_lower = torch.ones(_SEARCHED, _SEARCHED, dtype=torch.bool).tril()
-    ordered = torch.where(is_lower, sizes.maximum(sizes.mT), sizes.minimum(sizes.mT))
+    ordered = sizes.maximum(sizes.mT).tril() + sizes.minimum(sizes.mT).triu(1)
     return F.normalize(ordered.flatten(1).float())
 
 
@@ -102,9 +100,8 @@ def _ratio_test(points: Tensor, k: int) -> np.ndarray:
     """Pairs each point with the neighbours that are much closer than its k-th nearest."""
     distances, indices = _neighbours(points, k)
     # A single tree overestimates the k-th distance, so it can rule out most points cheaply.
-    (rows,) = torch.where(
-        distances.amin(dim=(1, 2)) < _MAX_RATIO * distances.amax(dim=2).amin(dim=1)
-    )
+    nearest, kth = distances.amin(dim=(1, 2)), distances.amax(dim=2).amin(dim=1)
+    (rows,) = torch.where(nearest < _MAX_RATIO * kth)
     indices, order = indices[rows].flatten(1).sort(dim=1)
     distances = distances[rows].flatten(1).gather(1, order)
     distances[:, 1:].masked_fill_(indices[:, 1:] == indices[:, :-1], 2)  # found by several trees

@@ -74,9 +74,8 @@ def divide(
     """
     readable, appended = np.split(readable, [np.searchsorted(readable, manifest.own_count)])
     given = np.array(manifest.splits or [TRAIN] * len(strata), dtype=object)[readable]
-    train, valid, test, unlabeled = (
-        readable[given == name] for name in (TRAIN, VALID, TEST, UNLABELED)
-    )
+    train, valid, test = (readable[given == name] for name in (TRAIN, VALID, TEST))
+    unlabeled = readable[given == UNLABELED]
     pool = np.union1d(train, unlabeled)
     _check_groups(manifest, {TRAIN: pool, VALID: valid, TEST: test})
     made = train[:0]
@@ -187,10 +186,8 @@ def hold_out(
     names = [(groups and groups[row]) or manifest.names[row] for row in rows.tolist()]
     # A unit takes its shortest name, since a copy added later tends to have a longer one.
     name_of = dict(sorted(zip(unit_of, names, strict=True), key=lambda pair: -len(pair[1])))
-    keys = (f"{seed} {name_of[unit]}" for unit in unit_of)
-    _, unit, sizes = np.unique(
-        np.fromiter(map(hash64, keys), np.uint64), return_inverse=True, return_counts=True
-    )
+    keys = np.fromiter((hash64(f"{seed} {name_of[unit]}") for unit in unit_of), np.uint64)
+    _, unit, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     unit_strata = np.empty(len(sizes), np.int64)
     unit_strata[unit] = strata[rows]
     if groups:  # a group counts towards its most common class
@@ -261,12 +258,9 @@ def _check_groups(manifest: Manifest, parts: dict[str, np.ndarray]) -> None:
     for name, rows in parts.items():
         for row in rows.tolist():
             splits_of[manifest.groups[row]].add(name)
-    if straddling := [
-        f"{group} ({' and '.join(sorted(names))})"
-        for group, names in splits_of.items()
-        if group and len(names) > 1
-    ]:
+    if shared := [group for group, names in splits_of.items() if group and len(names) > 1]:
+        listed = [f"{group} ({' and '.join(sorted(splits_of[group]))})" for group in shared]
         raise UserError(
-            f"these groups lie in more than one split, which would inflate scores: "
-            f"{some(straddling)}. Move each into one split, or drop the split column."
+            f"these groups lie in more than one split, which would inflate scores: {some(listed)}. "
+            "Move each into one split, or drop the split column."
         )

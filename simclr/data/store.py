@@ -13,39 +13,31 @@ import zipfile
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 import torch
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import if_auto
-from simclr.data.workers import (
-    FACTS,
-    Chunk,
-    chunk_rows,
-    decode_chunks,
-    decode_rows,
-    streaming_workers,
-)
+from simclr.data.workers import FACTS, Chunk, chunk_rows, decode_chunks, decode_rows, limit_workers
 from simclr.images.raw_image import BandError
 from simclr.images.spec import DEPTHS, DecodeSpec
 from simclr.io.cache import CacheEntry, unusable
-from simclr.io.console import Note, Progress, notice, some
+from simclr.io.console import Note, Notes, Progress, notice, some
 from simclr.io.errors import UserError
 from simclr.io.files import atomic, remove_drafts
-from simclr.io.notes import Notes
 from simclr.io.processes import usable_cores
 from simclr.manifest import Manifest, hash64
 from simclr.preprocessing import Pixels, Preprocessing
 
 _DEVICE_SHARE = 0.25  # the fraction of a GPU's free memory that the whole data set may take
-_Batches = Generator[tuple[np.ndarray, Tensor], None, None]  # the rows and pixels of each batch
+_Loaded = Generator[tuple[np.ndarray, Tensor], None, None]  # the rows and pixels of each batch
 _VERSION = 5  # increase this whenever decoding gives different pixels
 _DISK_SHARE = 0.8  # the fraction of the free disk space that decoded images may take
 
@@ -59,7 +51,7 @@ class Store:
     workers: int
     facts: np.ndarray
     errors: dict[int, str]
-    pixels: np.ndarray | None  # None when streaming
+    pixels: np.memmap | None  # None when streaming
     notes: tuple[Note, ...] = ()
     _resident: Tensor | None = field(default=None, init=False)
 
@@ -93,7 +85,7 @@ class Store:
                 chunk = np.array(self.pixels[start : start + step])
                 self._resident[start : start + step] = _send(chunk, device)
 
-    def _streamed(self, batches: Iterable[np.ndarray], device: torch.device) -> _Batches:
+    def _streamed(self, batches: Iterable[np.ndarray], device: torch.device) -> _Loaded:
         pending, step = deque[np.ndarray](), chunk_rows(self.spec)
 
         def chunked() -> Iterator[np.ndarray]:
@@ -137,7 +129,7 @@ def open_store(manifest: Manifest, spec: DecodeSpec, settings: DatasetSettings) 
     # Thumbnails give the same unreadable files, value ranges and signatures as the cache would.
     decoder.spec = replace(spec.thumbnail(), shape=(1, 1, spec.shape[2]), facts_only=True)
     store = decoder.decode(settings)
-    workers = if_auto(settings.num_workers, streaming_workers(workers))
+    workers = if_auto(settings.num_workers, limit_workers(workers))
     return replace(store, spec=spec, workers=workers, pixels=None, notes=tuple(notes))
 
 
@@ -152,7 +144,7 @@ def _send(values: np.ndarray, device: torch.device) -> Tensor:
     return _stage(values, device).to(device, non_blocking=device.type == "cuda")
 
 
-def _prefetched(items: _Batches) -> _Batches:
+def _prefetched(items: _Loaded) -> _Loaded:
     """Computes the next item in a thread while the caller uses the current one."""
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(next, items, None)
@@ -200,6 +192,7 @@ class Decoder:
                     store = self._update(entry, self.manifest.stamps)
             except OSError as error:
                 raise unusable(entry.path, error) from error
+            assert store.pixels is not None
             entry.hold_for(store.pixels)
         return store
 
@@ -212,7 +205,7 @@ class Decoder:
         if old and np.array_equal(old.stamps, stamps):
             # Failures are tried again, since a network drive may have come back.
             failed, errors = np.flatnonzero(old.facts["bands"] == 0), dict[int, str]()
-            for chunk in decode_chunks(self.manifest.reader, self.spec, failed[:, None], 0, False):
+            for chunk in decode_chunks(self.manifest.reader, self.spec, failed[:, None]):
                 self.note_errors(chunk.errors, errors)
             if len(errors) == len(failed):
                 return Store(self.manifest, self.spec, self.workers, old.facts, errors, old.pixels)
@@ -315,7 +308,7 @@ class Decoder:
         )
 
 
-def _lock(folder: Path) -> AcquireReturnProxy:
+def _lock(folder: Path) -> AbstractContextManager[object]:
     folder.mkdir(exist_ok=True)
     lock = FileLock(folder / "lock")
     try:

@@ -49,6 +49,7 @@ FACTS = np.dtype(
     ]
 )
 _decoder_fields = itemgetter(*list(FACTS.fields or ())[1:-1])  # all but the digest and signature
+Batches = Iterable[np.ndarray]  # each is an array of rows
 _FEW_IMAGES = 64  # this many are decoded faster than workers start
 _CHUNKS_AHEAD = 4  # prefetched by each worker
 _CHUNK_BYTES = 4 * 2**20
@@ -143,7 +144,7 @@ def _digest(raw: Any) -> int:
 
 
 def decode_chunks(
-    reader: Reader, spec: DecodeSpec, chunks: Iterable[np.ndarray], workers: int, shared: bool
+    reader: Reader, spec: DecodeSpec, chunks: Batches, workers: int = 0, shared: bool = False
 ) -> Generator[Chunk, None, None]:
     """Decodes each array of rows in `chunks`, in order.
 
@@ -152,7 +153,7 @@ def decode_chunks(
     if not workers:
         yield from map(_Chunks(reader, spec, False).__getitem__, chunks)
         return
-    if shared and workers > streaming_workers(workers):
+    if shared and workers > limit_workers(workers):
         raise UserError(_TOO_LITTLE_MEMORY)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -187,10 +188,10 @@ def decode_rows(
     if workers:
         step = min(step, max(1, len(rows) // (4 * workers)))
     chunks = (rows[start : start + step] for start in range(0, len(rows), step))
-    return decode_chunks(reader, spec, chunks, workers, shared=False)
+    return decode_chunks(reader, spec, chunks, workers)
 
 
-def streaming_workers(wanted: int) -> int:
+def limit_workers(wanted: int) -> int:
     """Limits a number of workers to what fits in shared memory, which is 64 MB in Docker."""
     if not os.path.isdir(_SHARED_MEMORY):
         return wanted

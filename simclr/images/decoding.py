@@ -313,9 +313,17 @@ def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _resize_like_library(image: Image.Image, spec: DecodeSpec, smooth: bool) -> Image.Image:
     """Resizes and crops as timm or transformers would."""
-    assert spec.resize
+    assert spec.resize and spec.center_crop
     filter_ = Image.Resampling["BILINEAR" if smooth else spec.resize.interpolation.upper()]
-    height, width = _size_before_crop(image, spec)
+    # transformers states both sizes, so dividing by their ratio must give the larger one back.
+    slack, mode = 0 if spec.resize.library == "timm" else 1e-6, spec.resize.crop_mode
+    height, width = (max(1, math.floor(side / spec.center_crop + slack)) for side in spec.shape[:2])
+    if mode == "center" and height == width:
+        short = min(image.size)
+        height, width = int(height * image.height / short), int(width * image.width / short)
+    elif mode != "squash":
+        ratio = (max if mode == "border" else min)(image.height / height, image.width / width)
+        height, width = max(1, round(image.height / ratio)), max(1, round(image.width / ratio))
     kept_height, kept_width = min(height, spec.shape[0]), min(width, spec.shape[1])
     to_whole = round if spec.resize.library == "timm" else math.floor
     top, left = to_whole((height - kept_height) / 2), to_whole((width - kept_width) / 2)
@@ -325,17 +333,3 @@ def _resize_like_library(image: Image.Image, spec: DecodeSpec, smooth: bool) -> 
     x, y = image.width / width, image.height / height
     right, bottom = min(image.width, box[2] * x), min(image.height, box[3] * y)
     return image.resize((kept_width, kept_height), filter_, (left * x, top * y, right, bottom))
-
-
-def _size_before_crop(image: Image.Image, spec: DecodeSpec) -> tuple[int, int]:
-    assert spec.resize and spec.center_crop
-    # transformers states both sizes, so dividing by their ratio must give the larger one back.
-    slack, mode = 0 if spec.resize.library == "timm" else 1e-6, spec.resize.crop_mode
-    height, width = (max(1, math.floor(side / spec.center_crop + slack)) for side in spec.shape[:2])
-    if mode == "squash":
-        return height, width
-    if mode == "center" and height == width:
-        short = min(image.size)
-        return int(height * image.height / short), int(width * image.width / short)
-    ratio = (max if mode == "border" else min)(image.height / height, image.width / width)
-    return max(1, round(image.height / ratio)), max(1, round(image.width / ratio))

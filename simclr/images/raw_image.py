@@ -17,9 +17,6 @@ MICRONS_KEY = "simclr:microns"  # the PNG text chunk in which a slide's tile rec
 _GDAL_METADATA, _GDAL_NODATA = 42112, 42113
 # TIFF tags of a georeferenced image: pixel scale, tie points, transformation, geo keys and RPC.
 GEO_TAGS = (33550, 33922, 34264, 34735, 50844, _GDAL_NODATA)
-# An alpha channel is a mask if at least this fraction of it is fully clear or fully opaque...
-_MASK_FRACTION = 0.9
-_DATA_FRACTION = 0.05  # ...and is data, such as near infrared, if less than this fraction is.
 # Channels that are in memory together: an [H, W, C] array, or a PIL image in L, LA, RGB or RGBA.
 Block = Image.Image | np.ndarray
 
@@ -196,11 +193,13 @@ def _gdal_scales(metadata: str) -> dict[int, tuple[float, float]]:
 
 
 def is_mask(alpha: np.ndarray) -> bool:
-    return _clear_or_opaque_fraction(alpha) >= _MASK_FRACTION
+    """Whether an alpha channel is nearly all fully clear or fully opaque."""
+    return _clear_or_opaque_fraction(alpha) >= 0.9
 
 
 def is_data(alpha: np.ndarray) -> bool:
-    return _clear_or_opaque_fraction(alpha) < _DATA_FRACTION and alpha.min() < alpha.max()
+    """Whether an alpha channel is rarely clear or opaque, like a band of near infrared."""
+    return _clear_or_opaque_fraction(alpha) < 0.05 and alpha.min() < alpha.max()
 
 
 def _clear_or_opaque_fraction(alpha: np.ndarray) -> float:

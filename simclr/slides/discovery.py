@@ -1,5 +1,6 @@
 """Finds the slides and scenes in a folder or list, gives each a unique name, and opens them."""
 
+import math
 import os
 import re
 import struct
@@ -16,10 +17,9 @@ from simclr.ingest.files import LIST_SUFFIXES, is_image_path, list_files, manife
 from simclr.ingest.groups import with_groups
 from simclr.ingest.listing import read_listing
 from simclr.ingest.tree import read_folder
-from simclr.io.console import some
+from simclr.io.console import Notes, some
 from simclr.io.errors import UserError, first_line, needs_extra
 from simclr.io.files import escape_formula, open_regular
-from simclr.io.notes import Notes
 from simclr.labels import identity, is_no_number, tidy
 from simclr.manifest import Manifest
 from simclr.slides.large_image import LargeImage, LeftOutError
@@ -78,7 +78,12 @@ def find_sources(settings: DatasetSettings) -> tuple[list[SourceFile], Notes]:
     notes = Notes()
     manifest = with_groups(_read_source(settings, notes), settings)
     notes.extend(manifest.notes)
-    columns = {} if settings.labels == "none" else _label_columns(manifest)
+    columns: dict[str, list[str] | None] = {}
+    if settings.labels != "none":
+        sets, targets = manifest.label_sets, manifest.targets
+        numbers = [] if targets is None else targets.tolist()
+        columns["label"] = manifest.labels or (sets.cells() if sets and not sets.flaw else None)
+        columns["target"] = ["" if math.isnan(x) else repr(x) for x in numbers]
     if columns and not any(columns.values()) and manifest.label_hint:
         notes.add(f"the tiles get no labels. {manifest.label_hint}")
     names, columns["split"] = _unique_names(manifest.names), manifest.splits
@@ -89,15 +94,6 @@ def find_sources(settings: DatasetSettings) -> tuple[list[SourceFile], Notes]:
         cells = {column: values[row] for column, values in columns.items() if values}
         sources.append(SourceFile(manifest.files(row), name, cells))
     return sources, notes
-
-
-def _label_columns(manifest: Manifest) -> dict[str, list[str] | None]:
-    numbers = [] if manifest.targets is None else manifest.targets.tolist()
-    labels, sets = manifest.labels, manifest.label_sets
-    if not labels and sets and not sets.flaw:
-        labels = sets.cells()
-    targets = [repr(number) if number == number else "" for number in numbers]
-    return {"label": labels, "target": targets}
 
 
 def _read_source(settings: DatasetSettings, notes: Notes) -> Manifest:

@@ -46,6 +46,7 @@ class Scene(LargeImage):
     """A scene. Its tiles are GeoTIFF files with the same dtype, bands, scales and no-data value."""
 
     suffix = ".tif"
+    place: dict[str, Any]
 
     def __init__(self, paths: Sequence[str], settings: TileSettings) -> None:
         if settings.microns or settings.magnification != "auto":
@@ -68,14 +69,21 @@ class Scene(LargeImage):
                 "it needs bands of one real type. Convert it first, as gdal_translate does"
             )
         self.grid = Grid(0, 0, scene.width, scene.height, settings.tile_size, settings.step)
-        self.place = _place_of(scene)
+        # Radar and raw scenes have ground control points instead of a transform.
+        points, points_crs = scene.gcps if scene.transform.is_identity else ([], None)
+        crs = points_crs or scene.crs
+        self.place = {
+            "crs": crs.to_wkt() if crs else None,
+            "transform": list(scene.transform[:6]),
+            "points": [[point.row, point.col, point.x, point.y, point.z] for point in points],
+        }
         column_bytes = settings.tile_size * scene.count * np.dtype(scene.dtypes[0]).itemsize
         self.batch_width = min(scene.block_shapes[0][1], _BYTES_AT_ONCE // column_bytes)
         stated = settings.dataset.nodata
         nodata: Any = scene.nodata if stated in ("auto", "none") else stated
         self._may_guess = stated == "auto" and nodata is None
-        self._scales = None if settings.dataset.use_metadata is False else scene.scales
-        self._offsets = scene.offsets
+        is_scaled = (set(scene.scales), set(scene.offsets)) != ({1}, {0})
+        self._keeps_scales = is_scaled and settings.dataset.use_metadata is not False
         self._nodata = None if nodata is None else float(nodata)
         if self._nodata is not None and not _can_hold(np.dtype(scene.dtypes[0]), self._nodata):
             raise LeftOutError(
@@ -124,14 +132,14 @@ class Scene(LargeImage):
                 for x in xs:
                     columns = slice(x - xs[0], x - xs[0] + span)
                     if is_valid[:, columns].mean() >= self.min_cover:
-                        yield (x, y), self._as_geotiff(pixels[..., columns], (x, y))
+                        yield (x, y), self._as_geotiff(scene, pixels[..., columns], (x, y))
 
     def close(self) -> None:
         self._stack.close()
 
     def _has_zero_border(self, pixels: np.ndarray) -> bool:
         """Whether 0 pads a corner. Real ground can be 0 in one band, but not in several."""
-        if len(pixels) > 1 and self.place and self.place["crs"]:
+        if len(pixels) > 1 and self.place["crs"]:
             return not pixels[:, [0, 0, -1, -1], [0, -1, 0, -1]].any(axis=0).all()
         return has_zero_border(pixels.max(axis=0))
 
@@ -140,8 +148,7 @@ class Scene(LargeImage):
         markers = [] if self._nodata is None else [self._nodata]
         return ~reduce(and_, (find_holes(band, markers) | np.isnan(band) for band in pixels))
 
-    def _as_geotiff(self, pixels: np.ndarray, position: Position) -> bytes:
-        assert self.place
+    def _as_geotiff(self, scene: Any, pixels: np.ndarray, position: Position) -> bytes:
         (count, height, width), nodata = pixels.shape, self._nodata
         if nodata is None and pixels.dtype.kind == "f":
             nodata = math.nan
@@ -164,8 +171,8 @@ class Scene(LargeImage):
             ) as tile:
                 if self._palette:
                     tile.write_colormap(1, self._palette)
-                if self._scales and (set(self._scales), set(self._offsets)) != ({1}, {0}):
-                    tile.scales, tile.offsets = self._scales, self._offsets
+                if self._keeps_scales:
+                    tile.scales, tile.offsets = scene.scales, scene.offsets
                 tile.write(pixels)
             return memory.read()
 
@@ -240,17 +247,6 @@ def _using_gdal() -> Iterator[None]:
     with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES), warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         yield
-
-
-def _place_of(scene: Any) -> dict[str, Any]:
-    """A scene's CRS, and its transform or (for radar and raw scenes) ground control points."""
-    points, points_crs = scene.gcps if scene.transform.is_identity else ([], None)
-    crs = points_crs or scene.crs
-    return {
-        "crs": crs.to_wkt() if crs else None,
-        "transform": list(scene.transform[:6]),
-        "points": [[point.row, point.col, point.x, point.y, point.z] for point in points],
-    }
 
 
 def _georeference(place: dict[str, Any], to_scene: rasterio.Affine) -> dict[str, Any]:

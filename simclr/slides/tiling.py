@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageDraw
 
 from simclr.config.fields import if_auto
-from simclr.io.console import Note, Progress, notice, print_notes, say, some, warn
+from simclr.io.console import Note, Notes, Progress, notice, print_notes, say, some, warn
 from simclr.io.errors import UserError
 from simclr.io.files import atomic, open_regular, remove_drafts, unwritable
 from simclr.io.migrations import tile_settings
-from simclr.io.notes import Notes
 from simclr.io.processes import usable_cores
 from simclr.slides.discovery import SourceFile, find_sources, open_large_image
 from simclr.slides.large_image import LargeImage, LeftOutError, Position
