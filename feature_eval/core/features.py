@@ -1,41 +1,45 @@
 """Feature stores: the features of a data set's rows, computed on demand and cached on disk."""
 
 import tempfile
+import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Self, TypeVar
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from feature_eval.core.feature_cache import ROWS_PER_SHARD, FeatureCache, cache_key, image_keys
 from simclr.config.dataset import DatasetSettings
 from simclr.data.image_set import ImageSet, in_batches
 from simclr.engine.devices import choose_device, choose_frozen_precision
 from simclr.engine.distributed import World, joined
 from simclr.io.cache import CacheEntry
 from simclr.io.console import Progress, notice
+from simclr.io.files import atomic
+from simclr.io.fingerprints import fingerprint
 from simclr.models.encoder import Encoder, batch_for, check_finite
 from simclr.models.joined import join_features
 from simclr.models.weights import JoinedWeights, Weights
 
-Batch = TypeVar("Batch")
 Output = TypeVar("Output")
+PerBatch = Callable[[list[np.ndarray]], Generator[Output, None, None]]  # one output for each batch
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072  # the most that the raw-pixel baseline keeps of an image
+_ROWS_PER_SHARD = 4096
+_SECONDS_PER_SHARD = 20  # the most work that is lost if the process is killed
+_VERSION = 3  # raise it whenever the same weights and images give other features or baselines
 
 
 class FeatureStore(ABC):
     """Gives the features of any rows. It knows nothing about labels."""
 
-    @property
-    @abstractmethod
-    def widths(self) -> tuple[int, ...]:
-        """The number of features of each encoder, in the order in which they are concatenated."""
+    widths: tuple[int, ...]  # each encoder's number of features, in the order of their columns
 
     @abstractmethod
     def prefetch(self, rows: np.ndarray) -> None:
@@ -49,21 +53,15 @@ class FeatureStore(ABC):
 class FixedFeatures(FeatureStore):
     """Features that are already computed, such as those read from files."""
 
-    def __init__(
-        self, blocks: Sequence[tuple[np.ndarray, Tensor]], widths: tuple[int, ...]
-    ) -> None:
+    def __init__(self, blocks: list[tuple[np.ndarray, Tensor]], widths: tuple[int, ...]) -> None:
         """Each block is (sorted rows, their features). A request must stay within one block."""
-        self._blocks, self._widths = blocks, widths
+        self._blocks, self.widths = blocks, widths
 
     @classmethod
     def joining(cls, stores: Sequence[FeatureStore], rows: np.ndarray) -> Self:
         """Concatenates the features of these sorted rows from several stores, in memory."""
         parts = [values[places] for values, places in (store.locate(rows) for store in stores)]
         return cls([(rows, torch.cat(parts, dim=1))], tuple(part.shape[1] for part in parts))
-
-    @property
-    def widths(self) -> tuple[int, ...]:
-        return self._widths
 
     def prefetch(self, rows: np.ndarray) -> None:
         return
@@ -77,7 +75,7 @@ class _ComputedFeatures(FeatureStore):
     """Computes each row once, and keeps it in a temporary file."""
 
     def __init__(self, images: ImageSet, world: World) -> None:
-        self.images, self._world = images, world
+        self.images, self.world = images, world
         self._is_computed = np.zeros(len(images.manifest.names), bool)
 
     @abstractmethod
@@ -98,7 +96,7 @@ class _ComputedFeatures(FeatureStore):
 
     def locate(self, rows: np.ndarray) -> tuple[Tensor, np.ndarray]:
         # Only rank 0 calls this, so computing here would wait for the other processes for ever.
-        assert self._world.size == 1 or self._is_computed[rows].all(), "prefetch these rows first"
+        assert self.world.size == 1 or self._is_computed[rows].all(), "prefetch these rows first"
         self.prefetch(rows)
         return torch.from_numpy(self._values), rows
 
@@ -116,20 +114,14 @@ class EncoderFeatures(_ComputedFeatures):
         self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
     ) -> None:
         super().__init__(images, world)
-        self.weights, self._settings = weights, settings
+        self.weights, self.settings = weights, settings
 
     @cached_property
     def _members(self) -> list["_CachedEncoder"]:
-        images, settings = self.images, self._settings
-        return [
-            _CachedEncoder(
-                each, images.seen_as(each.preprocessing, settings), self._world, settings
-            )
-            for each in self.weights.members()
-        ]
+        return [_CachedEncoder(each, self) for each in self.weights.members()]
 
     @cached_property
-    def widths(self) -> tuple[int, ...]:
+    def widths(self) -> tuple[int, ...]:  # type: ignore[override]
         return tuple(member.encoder.num_features for member in self._members)
 
     def free_networks(self) -> None:
@@ -145,7 +137,7 @@ class EncoderFeatures(_ComputedFeatures):
         for member, part in zip(self._members, parts, strict=True):
             member.write(rows, part, places)
         if isinstance(self.weights, JoinedWeights):
-            for some in in_batches(places, ROWS_PER_SHARD):
+            for some in in_batches(places, _ROWS_PER_SHARD):
                 into[some] = join_features([torch.from_numpy(part[some]) for part in parts]).numpy()
 
 
@@ -153,34 +145,35 @@ class PixelFeatures(_ComputedFeatures):
     """Downscaled pixels as features, for the raw-pixel baseline."""
 
     @cached_property
-    def widths(self) -> tuple[int, ...]:
+    def widths(self) -> tuple[int, ...]:  # type: ignore[override]
         height, width, channels = self.images.preprocessing.input_shape
         return (small_pixels(torch.zeros(1, channels, height, width)).shape[1],)
 
     def _write(self, rows: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
-        device = self._world.device
+        device = self.world.device
         batches = in_batches(rows, batch_for(self.images.preprocessing.input_shape, device))
         inputs = partial(self.images.plain, device=device)
-        _scatter(outputs_in_order(small_pixels, inputs, batches, self._world), into, places)
+        _scatter(outputs_in_order(small_pixels, inputs, batches, self.world), into, places)
 
 
 class _CachedEncoder:
     """A single encoder that looks its images up in the disk cache before it embeds them."""
 
-    def __init__(
-        self, weights: Weights, images: ImageSet, world: World, settings: DatasetSettings
-    ) -> None:
-        self.encoder = Encoder(weights, world.frozen_precision).to(world.device)
-        self._weights, self._images, self._world, self._settings = weights, images, world, settings
+    def __init__(self, weights: Weights, store: EncoderFeatures) -> None:
+        self._weights, self._world, self._settings = weights, store.world, store.settings
+        self._images = store.images.seen_as(weights.preprocessing, store.settings)
+        self.encoder = Encoder(weights, store.world.frozen_precision).to(store.world.device)
 
     def write(self, rows: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
         # A user's module is never cached, because the digest of its weights misses its code.
         if self._weights.is_custom or not self._settings.may_cache:
             _scatter(self._embed(rows), into, places)
             return
-        keys, width = image_keys(self._images, rows), self.encoder.num_features
+        facts, width = self._images.store.facts[rows], self.encoder.num_features
+        sides = facts["size"].astype(np.uint64).T  # an array's digest does not cover its shape
+        keys = facts["digest"].astype(np.uint64) ^ (sides[0] << np.uint64(32) | sides[1])
         with CacheEntry("features", self._key, self._settings.cache_gb) as entry:
-            cache = FeatureCache(entry.path, width)
+            cache = _FeatureCache(entry.path, width)
             if len(missing := self._world.on_rank_zero(lambda: np.flatnonzero(~cache.has(keys)))):
                 entry.make_room(4 * len(missing) * width)
                 cache.add(keys[missing], self._embed(rows[missing]))
@@ -212,32 +205,32 @@ def inference_world(device_name: str, precision: str) -> Iterator[World]:
 
 
 def map_batches(
-    function: Callable[[Batch], Output],
-    load: Callable[[list[np.ndarray]], Generator[Batch, None, None]],
-    batches: list[np.ndarray],
-    world: World,
+    compute: PerBatch[Output], batches: list[np.ndarray], world: World
 ) -> Iterator[Output]:
-    """Loads batches of rows and applies a function to each, dividing them among the processes.
+    """Divides batches of rows among the processes, each of which computes an output for each.
 
     Every process must exhaust this iterator. Rank 0 gets all outputs, in order.
     """
-    with closing(load(batches[world.rank :: world.size])) as loaded:
+    with closing(compute(batches[world.rank :: world.size])) as outputs:
         for _ in range(0, len(batches), world.size):
-            batch = next(loaded, None)
-            output = None if batch is None else function(batch)
-            yield from (each for each in world.collect(output) if each is not None)
+            yield from (each for each in world.collect(next(outputs, None)) if each is not None)
 
 
 @torch.no_grad()
 def outputs_in_order(
     network: Callable[[Tensor], Tensor],
-    load: Callable[[list[np.ndarray]], Generator[Tensor, None, None]],
+    load: PerBatch[Tensor],
     batches: list[np.ndarray],
     world: World,
 ) -> Iterator[Tensor]:
     """`map_batches` for a network, with a progress bar. The outputs are float32, on the CPU."""
+
+    def compute(own: list[np.ndarray]) -> Generator[Tensor, None, None]:
+        with closing(load(own)) as loaded:
+            yield from (network(inputs).float().cpu() for inputs in loaded)
+
     with Progress("embedding", len(batches)) as progress:
-        for output in map_batches(lambda x: network(x).float().cpu(), load, batches, world):
+        for output in map_batches(compute, batches, world):
             yield output
             progress.advance(1)
 
@@ -261,3 +254,50 @@ def _scatter(batches: Iterable[Tensor], into: np.ndarray, places: np.ndarray) ->
     for batch in batches:
         into[places[done : done + len(batch)]] = batch.numpy()
         done += len(batch)
+
+
+def cache_key(*parts: Any) -> str:
+    """Names a cache entry. Unlike a fingerprint, the name may change between releases."""
+    arrays = (part if isinstance(part, np.ndarray) else repr(part) for part in parts)
+    return fingerprint(_VERSION, *arrays)
+
+
+class _FeatureCache:
+    """Features by image content, in shards that several jobs can add at once."""
+
+    def __init__(self, folder: Path, width: int) -> None:
+        self._folder = folder
+        self._record = np.dtype([("key", np.uint64), ("features", np.float32, (width,))])
+
+    def has(self, keys: np.ndarray) -> np.ndarray:
+        known = [keys[:0], *(np.array(shard["key"]) for shard in self._shards())]
+        return np.isin(keys, np.concatenate(known))
+
+    def add(self, keys: np.ndarray, batches: Iterable[Tensor]) -> None:
+        """Stores features as they arrive. The batches are in the order of `keys`."""
+        pending, written_at = list[np.ndarray](), time.monotonic()
+        for features in batches:
+            records = np.empty(len(features), self._record)
+            records["key"], keys = np.split(keys, [len(features)])
+            records["features"] = features.numpy()
+            pending.append(records)
+            is_due = time.monotonic() - written_at > _SECONDS_PER_SHARD
+            if is_due or not len(keys) or sum(map(len, pending)) >= _ROWS_PER_SHARD:
+                with atomic(self._folder / f"{time.time_ns()}-{uuid.uuid4().hex}.piece") as draft:
+                    np.concatenate(pending).tofile(draft)
+                pending, written_at = [], time.monotonic()
+
+    def read(self, keys: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
+        """Copies the keys' features to `into[places]`. The oldest record of a key is used."""
+        distinct, first, copies = np.unique(keys, return_index=True, return_inverse=True)
+        for shard in self._shards(latest_first=True):
+            found = np.searchsorted(distinct, shard["key"]).clip(max=len(distinct) - 1)
+            is_wanted = distinct[found] == shard["key"]
+            into[places[first[found[is_wanted]]]] = shard["features"][is_wanted]
+        repeated = np.flatnonzero(first[copies] != np.arange(len(keys)))
+        into[places[repeated]] = into[places[first[copies[repeated]]]]
+
+    def _shards(self, latest_first: bool = False) -> Iterator[np.ndarray]:
+        for path in sorted(self._folder.glob("*.piece"), reverse=latest_first):
+            if (size := path.stat().st_size) and not size % self._record.itemsize:  # else damaged
+                yield np.memmap(path, self._record, "r")

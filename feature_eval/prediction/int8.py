@@ -4,7 +4,6 @@ import time
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +12,7 @@ from torch import Tensor
 from feature_eval.core.classifier import Classifier
 from simclr.config.dataset import DatasetSettings
 from simclr.data.image_set import sample
-from simclr.exporters.int8 import quantize
-from simclr.exporters.onnx_graph import import_onnxruntime
+from simclr.exporters.onnx_graph import import_onnxruntime, quantize
 from simclr.io.console import Progress, pluralize, print_notes
 from simclr.io.errors import UserError
 from simclr.io.files import refuse_existing
@@ -27,12 +25,6 @@ _MOST_CHANGED = 2.0  # the percentage of predictions that may change
 # Fractions of the weights to quantise. The smallest layers are the most sensitive, so a second
 # attempt leaves them in float32, unless the first one is well within the limit.
 _FRACTIONS = (0.99, 0.8)
-
-
-class _Measurement(NamedTuple):
-    answers: Tensor  # probabilities or regression values
-    megabytes: float
-    milliseconds: float  # per image
 
 
 def export_int8(
@@ -70,14 +62,12 @@ def _sample(classifier: Classifier, manifest: Manifest) -> list[np.ndarray]:
 def _quantize_checked(classifier: Classifier, images: list[np.ndarray], path: Path) -> str:
     """Quantises an ONNX file in place, and returns a comparison with the original."""
     count, task = max(1, int(_CALIBRATION_FRACTION * len(images))), classifier.head.task
-    before, original = _run(path, images[count:]), path.read_bytes()
+    (before, float_time), original = _run(path, images[count:]), path.read_bytes()
     for fraction in _FRACTIONS:
         path.write_bytes(original)
         quantize(path, images[:count], fraction)
-        after = _run(path, images[count:])
-        pair = (
-            x.answers.double().logit(1e-12) if task.classes else x.answers for x in (after, before)
-        )
+        after, int8_time = _run(path, images[count:])
+        pair = (x.double().logit(1e-12) if task.classes else x for x in (after, before))
         agreement = 100 * float(task.agree(*pair).float().mean())
         if agreement >= 100 - _MOST_CHANGED / 2:
             break
@@ -91,12 +81,13 @@ def _quantize_checked(classifier: Classifier, images: list[np.ndarray], path: Pa
     return (
         f"With {fraction:.0%} of its weights in int8, it agrees with the float model on "
         f"{agreement:.1f}% of {checked}.\n"
-        f"It has {after.megabytes:.1f} MB instead of {before.megabytes:.1f}, and takes "
-        f"{after.milliseconds:.1f} ms per image instead of {before.milliseconds:.1f}."
+        f"It has {path.stat().st_size / 1e6:.1f} MB instead of {len(original) / 1e6:.1f}, and "
+        f"takes {int8_time:.1f} ms per image instead of {float_time:.1f}."
     )
 
 
-def _run(path: Path, images: list[np.ndarray]) -> _Measurement:
+def _run(path: Path, images: list[np.ndarray]) -> tuple[Tensor, float]:
+    """Returns an ONNX file's probabilities or values, and its milliseconds per image."""
     session = import_onnxruntime().InferenceSession(str(path), providers=["CPUExecutionProvider"])
     answers, seconds = [], []
     with Progress("checking", len(images)) as progress:
@@ -105,6 +96,4 @@ def _run(path: Path, images: list[np.ndarray]) -> _Measurement:
             answers.append(torch.from_numpy(session.run(None, {"images": image})[1]))
             seconds.append(time.perf_counter() - began)
             progress.advance(1)
-    return _Measurement(
-        torch.cat(answers), path.stat().st_size / 1e6, 1000 * float(np.median(seconds))
-    )
+    return torch.cat(answers), 1000 * float(np.median(seconds))

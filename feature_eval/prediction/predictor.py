@@ -1,34 +1,45 @@
 """Writes a classifier's predictions for a data set to a CSV file, with any maps and heat maps."""
 
+import glob
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Self
 
 import numpy as np
 import torch
+from filelock import FileLock, Timeout
 
 from feature_eval.core.classifier import Classifier, status_columns, with_gaps
 from feature_eval.core.feature_files import place_columns
+from feature_eval.core.features import map_batches
 from feature_eval.core.groups import members_of
 from feature_eval.core.head import TileScores
 from feature_eval.core.settings import PredictSettings
 from feature_eval.core.tasks.task import Columns
-from feature_eval.prediction.growing_csv import GrowingCsv
-from feature_eval.prediction.stream import EmbeddedRows, stream
+from simclr.config.dataset import DatasetSettings
+from simclr.config.fields import if_auto
+from simclr.data.auto_preprocessing import loss_notes
+from simclr.data.cache import Decoder, NothingReadableError
+from simclr.data.image_set import in_batches
+from simclr.data.ranges import check_images
+from simclr.data.statistics import sample_facts
+from simclr.data.workers import chunk_rows, workers_for
 from simclr.engine.distributed import World
-from simclr.io.console import notice, pluralize, say
+from simclr.io.console import Progress, notice, pluralize, print_notes, say, some, warn
 from simclr.io.errors import UserError
-from simclr.io.files import atomic, write_csv
+from simclr.io.files import atomic, open_csv, refuse_existing, unwritable, write_csv, write_rows
 from simclr.io.fingerprints import fingerprint
+from simclr.io.processes import usable_cores
 from simclr.manifest import Manifest
-from simclr.slides.maps import Maps
+from simclr.models.encoder import EmbeddedRows, Encoder, check_finite, embed_rows
+from simclr.models.weights import Weights
 
-# Settings that do not affect the predictions, and so may change when a killed command is resumed.
-_FREE_SETTINGS: Any = {
-    "device": True,
-    "dataset": {"num_workers", "cache", "cache_gb", "max_unreadable"},
-}
+# Dataset settings that do not affect the predictions, and so may change on a resume.
+_FREE_KEYS = {"num_workers", "cache", "cache_gb", "max_unreadable"}
+_CHECKED_AT_ONCE = 4096  # images between two checks of the value range
 
 
 @dataclass(frozen=True)
@@ -56,7 +67,7 @@ class Predictor:
             list(self._embed(self.world.on_rank_zero(int)))
             return
         classifier, manifest = self.classifier, self.manifest
-        stated = self.settings.model_dump_json(exclude=_FREE_SETTINGS)
+        stated = self.settings.model_dump_json(exclude={"device": True, "dataset": _FREE_KEYS})
         stamps = [] if manifest.stamps is None else [manifest.stamps]
         key = fingerprint(classifier.digest(), stated, "\0".join(manifest.names), *stamps)
         with GrowingCsv(out, key) as table:
@@ -64,10 +75,10 @@ class Predictor:
                 self._refuse_existing_heat_maps()
             if done := self.world.on_rank_zero(lambda: table.rows_done):
                 notice(f"going on after the {pluralize(done, 'row')} that an earlier start wrote")
-            for rows, is_readable, features in self._embed(done):
-                outputs = classifier.head(features)
-                novelties = classifier.novelties(features, outputs)
-                table.add(self._image_table(rows, is_readable, outputs, novelties, {}))
+            for batch in self._embed(done):
+                outputs = classifier.head(batch.features)
+                novelties = classifier.novelties(batch.features, outputs)
+                table.add(self._image_table(batch.rows, batch.is_readable, outputs, novelties, {}))
         say(f"Wrote {pluralize(len(manifest.names), 'prediction')} to {out}")
 
     def _write_at_once(self, out: Path, has_attention: bool) -> None:
@@ -78,6 +89,8 @@ class Predictor:
             groups = members_of(manifest.bags, rows, "level=group")
         self.world.on_rank_zero(self._refuse_existing_heat_maps)
         if settings.maps:
+            from simclr.slides.maps import Maps  # matplotlib is slow to import
+
             folder, slides = Path(settings.maps).expanduser(), manifest.slides or manifest.groups
             maps = Maps(settings.dataset.source, folder, slides, manifest.positions)
         is_readable, found = np.zeros(len(rows), bool), [np.empty(0)]
@@ -113,7 +126,7 @@ class Predictor:
     def _embed(self, first_row: int) -> Iterator[EmbeddedRows]:
         """Streams the features, and saves each image's heat map on the way if `explain` is set."""
         weights, manifest = self.classifier.weights, self.manifest
-        batches = stream(weights, manifest, first_row, self.settings.dataset, self.world)
+        batches = _stream(weights, manifest, first_row, self.settings.dataset, self.world)
         if not self.settings.explain:
             yield from batches
             return
@@ -180,3 +193,103 @@ class Predictor:
             **with_gaps(columns, is_readable),
             **status_columns(medians, is_readable),
         }
+
+
+def _stream(
+    weights: Weights, manifest: Manifest, first_row: int, settings: DatasetSettings, world: World
+) -> Iterator[EmbeddedRows]:
+    """Embeds the rows from `first_row` on, keeping none. All processes call it, for rank 0."""
+    encoder, count = Encoder(weights, world.frozen_precision).to(world.device), len(manifest.names)
+    members = encoder.member_inputs
+    specs = [each.decode_spec() for each in members]
+    workers = workers_for(count - first_row, if_auto(settings.num_workers, min(16, usable_cores())))
+    batches = in_batches(np.arange(first_row, count), min(map(chunk_rows, specs)))
+    embed = partial(embed_rows, encoder, manifest.reader, workers=workers)
+    for member in members if count > _CHECKED_AT_ONCE else ():  # refuse before any long work
+        facts = sample_facts(manifest, member)
+        check_images(facts[facts["bands"] > 0], member)
+    seen: list[list[np.ndarray]] = [[] for _ in members]  # a running sample of each one's facts
+    decoder, errors = Decoder(manifest, specs[0], 0, settings.max_unreadable), dict[int, str]()
+    with Progress("predicting", count, first_row) as progress:
+        for embedded in map_batches(embed, batches, world):
+            check_finite(embedded.features, weights.origin)
+            for member, kept, facts in zip(members, seen, embedded.facts, strict=True):
+                kept.append(facts)
+                if sum(map(len, kept[1:])) >= _CHECKED_AT_ONCE:
+                    check_images(facts := np.concatenate(kept), member)
+                    kept[:] = [facts[::2].copy()]
+            try:
+                decoder.note_errors(embedded.errors, errors)
+            except NothingReadableError as error:  # not fatal: each image still gets a row
+                warn(str(error))
+            progress.advance(len(embedded.rows))
+            yield embedded
+    for member, kept in zip(members, seen, strict=True):
+        if kept and len(facts := np.concatenate(kept)):
+            check_images(facts, member)
+            print_notes(loss_notes(facts, member))
+    if 0 < len(errors) < count:
+        listed = [f"{manifest.names[row]} ({why})" for row, why in sorted(errors.items())]
+        warn(f"could not read {pluralize(len(listed), 'image')}: {some(listed, 10)}")
+
+
+class GrowingCsv:
+    """A resumable CSV file. Until it ends, it is `NAME.csv.KEY.partial`, for the inputs' KEY."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        self._path, self._draft = path, path.with_name(f"{path.name}.{key[:12]}.partial")
+        self._lock = FileLock(path.with_name(f".{path.name}.lock"))
+        self.was_begun, self.rows_done = self._draft.exists(), 0  # by an earlier command
+
+    def __enter__(self) -> Self:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+            self.rows_done = max(0, _keep_whole_lines(self._draft) - 1)
+            self._file = open_csv(self._draft, "a" if self.rows_done else "w")
+        except Timeout:
+            raise UserError(
+                f"another process is writing {self._path}. Stop it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise unwritable(self._path, error) from error
+        return self
+
+    def add(self, table: Columns) -> None:
+        try:
+            header = None if self._file.tell() else list(table)
+            write_rows(self._file, header, zip(*table.values(), strict=True))
+            self._file.flush()
+        except OSError as error:
+            raise unwritable(self._path, error) from error
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            with self._file:
+                os.fsync(self._file.fileno())
+            if not error:
+                refuse_existing(self._path)
+                self._draft.replace(self._path)
+                drafts = f"{glob.escape(self._path.name)}.{'?' * 12}.partial"
+                for stale in self._path.parent.glob(drafts):
+                    stale.unlink()
+            elif isinstance(error, UserError) and not isinstance(error.__cause__, OSError):
+                self._draft.unlink()  # the images were refused, so its rows may be wrong
+        except OSError as failure:
+            raise unwritable(self._path, failure) from failure
+        finally:
+            self._lock.release()
+            Path(self._lock.lock_file).unlink(missing_ok=True)
+
+
+def _keep_whole_lines(path: Path) -> int:
+    """Truncates an unfinished last row, and returns the number of complete rows."""
+    lines = end = position = quotes = 0
+    with path.open("ab+") as file:
+        file.seek(0)
+        for text in file:
+            position, quotes = position + len(text), quotes + text.count(b'"')
+            if text.endswith(b"\r\n") and not quotes % 2:  # not inside a quoted cell
+                lines, end = lines + 1, position
+        file.truncate(end)
+    return lines

@@ -16,7 +16,7 @@ RESNETS = (
 )
 DENSENETS = tuple(f"densenet{depth}" for depth in (121, 161, 169, 201))
 TORCHVISION = RESNETS + DENSENETS
-DEPTHS = "depths"  # the multi-layer readout; see multi_layer.py
+DEPTHS = "depths"  # the multi-layer readout; see blocks.py
 # Readouts of resnet_small that average over a horizontal flip, each with its plain version.
 UNMIRRORED = {"mirrored": "layers", "root_mirrored": "root"}
 SOLO_STEM = "solo-learn"  # like `small`, but padded by 2
@@ -46,11 +46,14 @@ class Architecture:
         return replace(self, readout=UNMIRRORED.get(self.readout, self.readout))
 
     @property
+    def name(self) -> str:
+        """The base model without the prefix of its library."""
+        return self.base_model.removeprefix(TIMM_PREFIX).removeprefix(HF_PREFIX)
+
+    @property
     def is_timm(self) -> bool:
-        return (
-            self.base_model not in (SMALL, CUSTOM, JOINED, *TORCHVISION)
-            and not self.is_transformers
-        )
+        is_built_in = self.base_model in (SMALL, CUSTOM, JOINED, *TORCHVISION)
+        return not (is_built_in or self.is_transformers)
 
     @property
     def is_transformers(self) -> bool:
@@ -68,7 +71,7 @@ class Architecture:
         if self.is_timm:
             return f"{self.base_model} from timm"
         if self.is_transformers:
-            return f"{self.base_model.removeprefix(HF_PREFIX)} from transformers"
+            return f"{self.name} from transformers"
         width = f" of width {self.width}" if self.width else ""
         extra = f" with {pluralize(self.extra_layers, 'extra layer')}" if self.extra_layers else ""
         return f"{self.base_model}{width}{extra}, {self.stem} stem, {self.norm} norm"

@@ -1,6 +1,9 @@
-"""Finds a backbone's blocks, freezes the early ones, and splits the network between two."""
+"""Finds a backbone's blocks, to freeze them, split between them, pool them or adapt them."""
 
+import copy
+import math
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -8,13 +11,19 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
 from simclr.io.errors import UserError
-from simclr.models.inspection import in_eval_mode
+from simclr.models.inspection import State, in_eval_mode, state_of
 
 # Matches the class names of the repeated blocks in torchvision, timm and transformers.
 _BLOCK = re.compile(r".*(Block|Bottleneck|Layer|Residual)(V\d)?")
+_DEPTHS = 4  # the number of blocks that the multi-layer readout pools
+Layer = nn.Linear | nn.Conv2d
+_ADAPTED_FRACTION = 0.75  # of the blocks get adapters. The earlier ones need no backward pass
+_CONV_OPTIONS = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
+USUAL_RANK = 8
 
 
 def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[str]:
@@ -106,9 +115,89 @@ class Cut:
     def back(self, middle: Tensor) -> Tensor:
         """Runs the second half, and returns the features."""
         with self.entering(middle):
-            features: Tensor = self.backbone(self.blank)
-        return features
+            return self.backbone(self.blank)
 
     def entering(self, middle: Tensor) -> RemovableHandle:
         """A context in which a forward pass on `blank` continues from `middle` at the cut."""
         return self.block.register_forward_pre_hook(lambda _, inputs: (middle, *inputs[1:]))
+
+
+def add_multi_layer_readout(backbone: nn.Module, example: Tensor) -> None:
+    """Adds hooks that append four blocks' pooled outputs to the features, each L2-normalised.
+
+    Early blocks keep the texture and fine shape that a public encoder's last layer has dropped.
+    """
+    blocks, this_pass = blocks_in_order(backbone, example), threading.local()
+    # Read here: a hook that referred to the backbone would form a cycle, and delay freeing it.
+    layout = getattr(backbone, "output_fmt", "")
+
+    def pool(_: nn.Module, __: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) else output
+        if output.ndim == 3:  # tokens, of which the first is the class token
+            patches = output[:, min(1, output.shape[1] - 1) :]
+        else:
+            patches = (output if layout == "NHWC" else output.permute(0, 2, 3, 1)).flatten(1, 2)
+        patches = F.layer_norm(patches.float(), patches.shape[-1:])
+        this_pass.pooled += [patches.mean(dim=1), patches.amax(dim=1)]
+
+    def join(_: nn.Module, __: Any, features: Tensor) -> Tensor:
+        parts, this_pass.pooled = [features.float(), *this_pass.pooled], []
+        return torch.cat([F.normalize(part, dim=1) for part in parts], dim=1)
+
+    backbone.register_forward_pre_hook(lambda *_: setattr(this_pass, "pooled", []))
+    for depth in {math.ceil(len(blocks) * step / _DEPTHS) for step in range(1, _DEPTHS + 1)}:
+        blocks[depth - 1].register_forward_hook(pool)
+    backbone.register_forward_hook(join)
+
+
+class Adapters(nn.ModuleList):
+    """Freezes a backbone, and adds low-rank adapters (LoRA; Hu et al., 2022) to later blocks."""
+
+    def __init__(self, backbone: nn.Module, rank: int, example: Tensor) -> None:
+        blocks, ran = blocks_in_order(backbone, example), set(in_running_order(backbone, example))
+        adapted = blocks[-round(_ADAPTED_FRACTION * len(blocks)) :]
+        later = ran & {part for block in adapted for part in block.modules()}
+        # Subclasses are skipped: they may transform their weight, which would break the merge.
+        self._names = [
+            name
+            for name, part in backbone.named_modules()
+            if part in later
+            and type(part) in (nn.Linear, nn.Conv2d)
+            and getattr(part, "groups", 1) == 1
+        ]
+        layers: list[Any] = [backbone.get_submodule(name) for name in self._names]
+        super().__init__(_Adapter(layer, rank) for layer in layers)
+        backbone.requires_grad_(False)
+        for layer, adapter in zip(layers, self, strict=True):
+            layer.register_forward_hook(adapter)
+
+    @torch.no_grad()
+    def merged_into(self, backbone: nn.Module) -> State:
+        """Returns the backbone's state dict with the adapters added to its weights."""
+        merged = copy.deepcopy(backbone).float()
+        for name, adapter in zip(self._names, self, strict=True):
+            weight = merged.get_parameter(f"{name}.weight")
+            up, down = (adapter.get_parameter(f"{x}.weight").flatten(1) for x in ("up", "down"))
+            weight.add_((up.float() @ down.float()).view(weight.shape))
+        return state_of(merged)
+
+
+class _Adapter(nn.Module):
+    """A forward hook that adds a low-rank function of the layer's input, initially zero."""
+
+    down: Layer
+    up: Layer
+
+    def __init__(self, layer: Layer, rank: int) -> None:
+        super().__init__()
+        outputs, inputs = layer.weight.shape[:2]
+        if isinstance(layer, nn.Linear):
+            self.down, self.up = nn.Linear(inputs, rank, False), nn.Linear(rank, outputs, False)
+        else:
+            window = {key: getattr(layer, key) for key in _CONV_OPTIONS}
+            self.down = nn.Conv2d(inputs, rank, bias=False, **window)
+            self.up = nn.Conv2d(rank, outputs, 1, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, _: Layer, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        return output + self.up(self.down(inputs[0]))

@@ -3,8 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -16,17 +16,16 @@ from PIL import Image
 from torch import Tensor, nn
 
 from simclr.augment.views import eval_view
+from simclr.data.image_set import in_batches
 from simclr.data.ranges import check_images
 from simclr.data.workers import Chunk, decode_chunks
 from simclr.ingest.arrays import image_and_label
 from simclr.ingest.files import is_image_path, list_files
 from simclr.io.errors import MissingExtraError, UserError
 from simclr.manifest import Reader
-from simclr.models.attention import PlainAttention
-from simclr.models.inspection import count_features, device_of, in_eval_mode
+from simclr.models.inspection import count_features, device_of, in_eval_mode, state_of
 from simclr.models.joined import JoinedBackbone, join_features
-from simclr.models.quantization import Int8Linears
-from simclr.models.state_dict import state_of
+from simclr.models.kernels import Int8Linears, PlainAttention
 from simclr.models.weights import Weights
 from simclr.preprocessing import Pixels, Preprocessing
 
@@ -58,6 +57,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.backbone, self.num_features = weights.build()
         self.preprocessing = weights.preprocessing
+        self.member_inputs = [member.preprocessing for member in weights.members()]
         without_notes = weights.mapped(lambda member: replace(member, notes=()))
         self._source = replace(without_notes.with_fixed_size(), backbone={})
         self._is_custom, self._is_bf16 = weights.is_custom, precision == "bf16"
@@ -69,8 +69,7 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         # A user's module may rely on the default memory layout.
-        features: Tensor = self.backbone(images.contiguous() if self._is_custom else images)
-        return features
+        return self.backbone(images.contiguous() if self._is_custom else images)
 
     def embed(self, images: Any) -> Tensor:
         """Decodes, preprocesses and embeds images, in batches and without gradients.
@@ -148,22 +147,38 @@ def check_finite(features: Tensor, name: str) -> Tensor:
     return features
 
 
-def embed_chunks(encoder: Encoder, chunks: Sequence[Chunk]) -> tuple[np.ndarray, Tensor]:
-    """Embeds the same images, decoded once for each member of the encoder.
+class EmbeddedRows(NamedTuple):
+    """One batch of a reader's rows."""
 
-    Returns a mask of the images that could be decoded, and their features.
-    """
-    is_readable = np.all([chunk.facts["bands"] > 0 for chunk in chunks], axis=0)
-    if not len(rows := np.flatnonzero(is_readable)):
-        return is_readable, torch.empty(0, encoder.num_features)
-    is_joined, parts = isinstance(encoder.backbone, JoinedBackbone), []
+    rows: np.ndarray
+    is_readable: np.ndarray
+    features: Tensor  # of the readable rows
+    facts: list[np.ndarray]  # of the readable rows, as each member of the encoder decoded them
+    errors: dict[int, Exception]  # by row
+
+
+def embed_rows(
+    encoder: Encoder, reader: Reader, batches: list[np.ndarray], workers: int = 0
+) -> Generator[EmbeddedRows, None, None]:
+    """Decodes each batch of rows, once for each member of the encoder, and embeds it."""
+    members, device = encoder.member_inputs, device_of(encoder)
+    is_joined = isinstance(encoder.backbone, JoinedBackbone)
     networks: Any = encoder.backbone.parts if is_joined else [encoder]
-    for network, chunk, member in zip(networks, chunks, encoder._source.members(), strict=True):
-        size = batch_for(member.preprocessing.input_shape, device_of(encoder))
-        batches = np.split(rows, range(size, len(rows), size))
-        inputs = (_network_input(chunk, batch, member.preprocessing) for batch in batches)
-        parts.append(torch.cat([encoder.infer(batch, network) for batch in inputs]))
-    return is_readable, join_features(parts) if is_joined else parts[0]
+    specs = (replace(each.decode_spec(), digest_pixels=False) for each in members)
+    with ExitStack() as stack:
+        decoders = (closing(decode_chunks(reader, x, batches, workers, False)) for x in specs)
+        for chunks in zip(*map(stack.enter_context, decoders), strict=True):
+            is_readable = np.all([chunk.facts["bands"] > 0 for chunk in chunks], axis=0)
+            parts, features = [], torch.empty(0, encoder.num_features)
+            if len(rows := np.flatnonzero(is_readable)):
+                for network, chunk, member in zip(networks, chunks, members, strict=True):
+                    pieces = in_batches(rows, batch_for(member.input_shape, device))
+                    inputs = (_network_input(chunk, piece, member) for piece in pieces)
+                    parts.append(torch.cat([encoder.infer(each, network) for each in inputs]))
+                features = join_features(parts) if is_joined else parts[0]
+            facts = [chunk.facts[is_readable] for chunk in chunks]
+            errors = {row: error for chunk in chunks for row, error in chunk.errors.items()}
+            yield EmbeddedRows(chunks[0].rows, is_readable, features, facts, errors)
 
 
 class Embedded(NamedTuple):
@@ -176,35 +191,26 @@ class Embedded(NamedTuple):
 
 def embed_readable(encoder: Encoder, images: Any, strict: bool = False) -> Embedded:
     """Like `Encoder.embed`, but skips unreadable images unless `strict` is set."""
-    members = [member.preprocessing for member in encoder._source.members()]
     items = _named_images(images, encoder.preprocessing)
     features, facts = [torch.empty(0, encoder.num_features)], list[list[np.ndarray]]()
     names, errors = list[str](), dict[int, str]()
     with in_eval_mode(encoder):
         while batch := list(islice(items, encoder.batch_size)):
-            chunks = [_decode([image for _, image in batch], each) for each in members]
-            failed = {row: str(error) for chunk in chunks for row, error in chunk.errors.items()}
-            errors |= {len(names) + row: failed[row] for row in sorted(failed)}
+            (found,) = embed_rows(encoder, [image for _, image in batch], [np.arange(len(batch))])
+            for row, error in sorted(found.errors.items()):
+                if isinstance(error, MissingExtraError):  # a missing library, and not a bad image
+                    raise error
+                if strict:
+                    name = batch[row][0]
+                    raise UserError(f"cannot embed image {name}: {error}. Fix it or leave it out.")
+                errors[len(names) + row] = str(error)
             names += [name for name, _ in batch]
-            if errors and strict:
-                name, error = names[min(errors)], errors[min(errors)]
-                raise UserError(f"cannot embed image {name}: {error}. Fix it or leave it out.")
-            is_readable, found = embed_chunks(encoder, chunks)
-            if is_readable.any():
-                features.append(found)
-                facts.append([chunk.facts[is_readable] for chunk in chunks])
-    for preprocessing, its_facts in zip(members, zip(*facts, strict=True), strict=False):
-        check_images(np.concatenate(its_facts), preprocessing)
+            if found.is_readable.any():
+                features.append(found.features)
+                facts.append(found.facts)
+    for member, its_facts in zip(encoder.member_inputs, zip(*facts, strict=True), strict=False):
+        check_images(np.concatenate(its_facts), member)
     return Embedded(torch.cat(features), names, errors)
-
-
-def _decode(batch: list[Any], preprocessing: Preprocessing) -> Chunk:
-    spec = preprocessing.decode_spec()
-    (chunk,) = decode_chunks(batch, spec, [np.arange(len(batch))], 0, shared=False)
-    for error in chunk.errors.values():
-        if isinstance(error, MissingExtraError):  # a missing library, and not a bad image
-            raise error
-    return chunk
 
 
 def _network_input(chunk: Chunk, rows: np.ndarray, preprocessing: Preprocessing) -> Tensor:
@@ -239,19 +245,12 @@ def batch_for(shape: Sequence[int], device: torch.device) -> int:
 
 
 def _named_images(images: Any, preprocessing: Preprocessing) -> Iterator[tuple[str, Any]]:
-    """Yields each image with its name."""
+    """Yields each image of a folder, a collection or a single image, with its name."""
     if isinstance(images, str | os.PathLike) and (folder := Path(images).expanduser()).is_dir():
         if not (names := list(filter(is_image_path, list_files(folder)))):
             raise UserError(f"{folder} holds no images. Check the path.")
         yield from ((name, folder / name) for name in names)
         return
-    for position, item in enumerate(_as_images(images, preprocessing)):
-        image = image_and_label(item)[0]
-        yield os.fspath(image) if isinstance(image, str | os.PathLike) else str(position), image
-
-
-def _as_images(images: Any, preprocessing: Preprocessing) -> Iterable[Any]:
-    """Wraps a single image in a list, and passes a collection of images through."""
     if isinstance(images, np.ndarray | Tensor) and images.ndim == 3:
         # This is [H, W, C] or [C, H, W], or else a stack of grey images.
         first, last, channels = images.shape[0], images.shape[2], preprocessing.input_shape[2]
@@ -261,4 +260,6 @@ def _as_images(images: Any, preprocessing: Preprocessing) -> Iterable[Any]:
         is_one = images.ndim == 2
     else:
         is_one = isinstance(images, str | os.PathLike | bytes | Image.Image)
-    return [images] if is_one else images
+    for position, item in enumerate([images] if is_one else images):
+        image = image_and_label(item)[0]
+        yield os.fspath(image) if isinstance(image, str | os.PathLike) else str(position), image

@@ -2,10 +2,9 @@
 
 import difflib
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,22 +15,11 @@ from torch import nn
 from simclr.images.spec import CropMode, Interpolation
 from simclr.io.errors import UserError, first_line, needs_extra
 from simclr.io.files import read_text
+from simclr.models import backbones
 from simclr.models.architecture import HF_PREFIX, RESNETS, TIMM_PREFIX, Architecture
-from simclr.models.backbones import import_timm, needs_image_size
-from simclr.models.export_files import read_description, read_tensor_file, with_description
-from simclr.models.state_dict import refuse_differences, state_of
-from simclr.models.transformers_backbone import (
-    FAMILIES,
-    POOLER,
-    VISION_TOWERS,
-    TransformersBackbone,
-    architecture_values,
-    import_transformers,
-    library_config,
-    quietly,
-    sides_of,
-)
-from simclr.models.weights import Kind, Weights
+from simclr.models.backbones import POOLER, import_timm, import_transformers, quietly, sides_of
+from simclr.models.inspection import refuse_differences, state_of
+from simclr.models.weights import Kind, Weights, read_description, read_tensor_file
 from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 
 CONFIG, DESCRIPTION, TENSORS = "config.json", "simclr.json", "model.safetensors"
@@ -40,15 +28,17 @@ _DEFAULT_SIDE = 224
 # Image processors that only resize, crop, rescale and normalise.
 _PLAIN = ("Beit", "Bit", "CLIP", "ConvNext", "DINOv3ViT", "DeiT", "MobileNetV2", "Siglip", "ViT")
 _CONVNEXT_SQUASHES_FROM = 384
+_OPTIONAL_POOLER = ("deit", "vit")  # without a trained pooler, these give their class token
 # Arguments of timm.create_model that this package sets itself.
 _OUR_TIMM_ARGUMENTS = {"num_classes", "in_chans", "img_size", "dynamic_img_size"}
 
 
 @contextmanager
 def _fetching(ckpt: str) -> Iterator[None]:
-    """Turns an error of the hub or of a model library into a UserError."""
+    """Keeps the random state, and turns an error of the hub or of a library into a UserError."""
     try:
-        yield
+        with torch.random.fork_rng(devices=[]):
+            yield
     except UserError:
         raise
     except Exception as error:  # the libraries have many errors of their own
@@ -105,13 +95,11 @@ def _preprocessing_of(processor: Any, channels: int, origin: str) -> Preprocessi
     kind = type(processor).__name__.partition("ImageProcessor")[0]
     is_plain = kind in _PLAIN and processor.do_resize and not getattr(processor, "do_pad", False)
     geometry = _geometry(processor, kind) if is_plain else None
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+    stated = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
     # The library scales bytes, and we scale values in [0, 1].
     scale = round(255 * processor.rescale_factor, 6) if processor.do_rescale else 255
-    mean, std = (
-        tuple(x / scale for x in (each if isinstance(each, list | tuple) else [each] * channels))
-        for each in (mean, std)
-    )
+    per_channel = (x if isinstance(x, list | tuple) else [x] * channels for x in stated)
+    mean, std = (tuple(x / scale for x in each) for each in per_channel)
     if geometry is None or (len(mean), len(std)) != (channels, channels):
         raise UserError(
             f"the {type(processor).__name__} of {origin} does more than resize {channels}-channel "
@@ -150,12 +138,10 @@ def _geometry(processor: Any, kind: str) -> tuple[tuple[int, int], float, CropMo
 def processor_for(preprocessing: Preprocessing) -> Any:
     """The transformers image processor that comes closest to this preprocessing."""
     height, width, channels = preprocessing.input_shape
-    before = [math.floor(side / preprocessing.center_crop + 1e-6) for side in (height, width)]
+    rows, columns = (int(side / preprocessing.center_crop + 1e-6) for side in (height, width))
     keeps_aspect = preprocessing.crop_mode == "center" and height == width
     return import_transformers().BitImageProcessor(
-        size={"shortest_edge": before[0]}
-        if keeps_aspect
-        else {"height": before[0], "width": before[1]},
+        size={"shortest_edge": rows} if keeps_aspect else {"height": rows, "width": columns},
         crop_size={"height": height, "width": width},
         resample=Image.Resampling[preprocessing.interpolation.upper()],
         image_mean=list(preprocessing.mean),
@@ -164,131 +150,133 @@ def processor_for(preprocessing: Preprocessing) -> Any:
     )
 
 
-def _read_repository(
-    source: str | Path, origin: str, revision: str | None = None, keep_pooler: bool = False
-) -> Weights:
-    """Reads a folder, or a name on the hub, with the library that its config is for."""
-    with _fetching(origin):
-        stated = json.loads(read_text(_file(source, CONFIG, revision)))
-    if "architecture" in stated:
-        return _read_timm_repository(source, revision, stated, origin)
-    return _read_transformers(source, revision, stated, origin, keep_pooler)
+@dataclass(frozen=True)
+class _Repository:
+    """A model's folder, or its name on the hub."""
 
+    source: str | Path
+    origin: str  # as the user named it
+    revision: str | None = None
+    keep_pooler: bool = False  # even if it looks untrained
 
-def _read_transformers(
-    source: str | Path, revision: str | None, stated: dict[str, Any], origin: str, keep_pooler: bool
-) -> Weights:
-    with quietly(), _fetching(origin):
-        values = _vision_values(stated, origin)
-        model, values = _load_model(source, revision, values, origin, keep_pooler)
-        channels = values.get("num_channels", 3)
-        if is_stated := _has_processor(source, revision):
-            from transformers import AutoImageProcessor
+    def read(self) -> Weights:
+        """Reads the model with the library that its config is for."""
+        with _fetching(self.origin):
+            stated = json.loads(read_text(self._file(CONFIG)))
+            if "architecture" in stated:
+                return self._read_timm(stated["architecture"], stated.get("model_args") or {})
+            with quietly():
+                return self._read_transformers(_vision_values(stated, self.origin))
 
-            processor = AutoImageProcessor.from_pretrained(
-                source, revision=revision, trust_remote_code=False
+    def _read_timm(self, family: str, arguments: dict[str, Any]) -> Weights:
+        name = f"{'local-dir' if isinstance(self.source, Path) else 'hf-hub'}:{self.source}"
+        name += f"@{self.revision}" if self.revision else ""
+        # Load the checkpoint's classifier too, or timm would ignore weights that do not fit.
+        try:
+            model = import_timm(family).create_model(name, pretrained=True)
+        except RuntimeError as error:
+            if "blocks.0.ls1.gamma" not in str(error).partition("Unexpected key")[2]:
+                raise
+            arguments = arguments | {"init_values": 1.0}  # UNI's config omits its LayerScale
+            model = import_timm(family).create_model(name, pretrained=True, init_values=1.0)
+        model.reset_classifier(0)
+        kept = {key: value for key, value in arguments.items() if key not in _OUR_TIMM_ARGUMENTS}
+        return _timm_weights(model, family, kept, self.origin)
+
+    def _read_transformers(self, values: dict[str, Any]) -> Weights:
+        model, channels = self._load_model(values), values.get("num_channels", 3)
+        if values["model_type"] in _OPTIONAL_POOLER:
+            values[POOLER] = model.pooler is not None
+        if is_stated := any(map(self._has, _PROCESSOR_FILES)):
+            processor = import_transformers().AutoImageProcessor.from_pretrained(
+                self.source, revision=self.revision, trust_remote_code=False
             )
-            preprocessing = _preprocessing_of(processor, channels, origin)
+            preprocessing = _preprocessing_of(processor, channels, self.origin)
         else:
             size = sides_of(values.get("image_size", _DEFAULT_SIDE))
             mean, std = (IMAGENET_MEAN, IMAGENET_STD) if channels == 3 else ((0.5,) * channels,) * 2
             preprocessing = Preprocessing((*size, channels), mean, std, resize_like="transformers")
-    config = json.dumps(values, sort_keys=True)
-    with torch.device("meta"):
-        backbone = TransformersBackbone(config)
-    backbone.model = model
-    architecture = Architecture(HF_PREFIX + values["model_type"], channels, config=config)
-    weights = Weights(architecture, preprocessing, state_of(backbone), origin=origin)
-    return replace(weights, kind=Kind.PUBLIC, is_preprocessing_assumed=not is_stated)
+        config = json.dumps(values, sort_keys=True)
+        with torch.device("meta"):
+            backbone = backbones.TransformersBackbone(config)
+        backbone.model = model
+        architecture = Architecture(HF_PREFIX + values["model_type"], channels, config=config)
+        weights = Weights(architecture, preprocessing, state_of(backbone), origin=self.origin)
+        return replace(weights, kind=Kind.PUBLIC, is_preprocessing_assumed=not is_stated)
 
-
-def _file(source: str | Path, name: str, revision: str | None) -> Path:
-    if isinstance(source, Path):
-        return source / name
-    with needs_extra("hub", source):
-        from huggingface_hub import hf_hub_download
-    return Path(hf_hub_download(source, name, revision=revision))
-
-
-def _has_processor(source: str | Path, revision: str | None) -> bool:
-    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
-
-    for name in _PROCESSOR_FILES:
-        try:
-            if _file(source, name, revision).is_file():
-                return True
-        except RemoteEntryNotFoundError:
-            continue
-        except LocalEntryNotFoundError as error:
-            if not _is_known_absent(str(source), name, revision):
-                raise UserError(
-                    f"{source} was downloaded without {name}, and the hub is out of reach, so its "
-                    "preprocessing is not known. Load it once with a connection. If it has no "
-                    f"such file, give its folder: {_file(source, CONFIG, revision).parent}"
-                ) from error
-    return False
-
-
-def _is_known_absent(repository: str, name: str, revision: str | None) -> bool:
-    """Whether the hub's cache records that a repository has no such file."""
-    import huggingface_hub as hub
-
-    with suppress(hub.errors.CachedRepoTreeNotFoundError):
-        files = hub.get_cached_repo_tree(repository, revision=revision)
-        return name not in {file.path for file in files}
-    return hub.try_to_load_from_cache(repository, name, revision=revision) is hub._CACHED_NO_EXIST
-
-
-def _vision_values(stated: dict[str, Any], origin: str) -> dict[str, Any]:
-    """The config of the image encoder. Refuses a model type that is not supported."""
-    kind = stated.get("model_type")
-    if "quantization_config" in stated:
-        raise UserError(f"{origin} is quantised. Give the model that it was made from.")
-    if kind in VISION_TOWERS:
-        stated = stated.get("vision_config", {}) | {"model_type": VISION_TOWERS[kind]}
-    elif kind not in FAMILIES:
-        fault = (
-            "needs code of its own, and no remote code is run"
-            if "auto_map" in stated
-            else "is not an image encoder that simclr knows"
-        )
-        raise UserError(
-            f"{origin} (model type {kind}) {fault}. Use a model of one of these types: "
-            f"{', '.join(sorted([*FAMILIES, *VISION_TOWERS]))}; or {TIMM_PREFIX}NAME."
-        )
-    return architecture_values(stated | ({"mask_ratio": 0.0} if kind == "vit_mae" else {}))
-
-
-def _load_model(
-    source: str | Path, revision: str | None, values: dict[str, Any], origin: str, keep_pooler: bool
-) -> tuple[nn.Module, dict[str, Any]]:
-    """Loads a model, refusing any missing weights. Also returns the config that rebuilds it."""
-    with torch.random.fork_rng(devices=[]):
+    def _load_model(self, values: dict[str, Any]) -> Any:
+        """Loads a transformers model, and refuses weights that do not fit it."""
         model, report = import_transformers().AutoModel.from_pretrained(
-            source,
-            revision=revision,
-            config=library_config(values),
+            self.source,
+            revision=self.revision,
+            config=backbones.library_config(values),
             dtype=torch.float32,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,  # they are refused below, by name
             output_loading_info=True,
         )
-    missing = {key for key in report["missing_keys"] if not key.endswith("_tracked")}
-    if FAMILIES[values["model_type"]].pooling == "optional pooler":
-        pooler = set(model.pooler.state_dict(prefix="pooler."))
-        # The library gives a checkpoint that lacks a pooler a random one, with a bias of zero,
-        # and saves that too. Any training moves the bias.
-        is_trained = bool(model.pooler.dense.bias.any())
-        values = values | {POOLER: not pooler <= missing and (is_trained or keep_pooler)}
-        if not values[POOLER]:
-            model.pooler, missing = None, missing - pooler
-    faults = {
-        "missing": sorted(missing),
-        "unexpected": sorted(key for key in report["unexpected_keys"] if _belongs_in(model, key)),
-        "of another shape": sorted(key for key, *_ in report["mismatched_keys"]),
-    }
-    refuse_differences(faults, f"the weights of {origin} do not fit its {CONFIG}")
-    return model, values
+        missing = {key for key in report["missing_keys"] if not key.endswith("_tracked")}
+        if values["model_type"] in _OPTIONAL_POOLER:
+            pooler = set(model.pooler.state_dict(prefix="pooler."))
+            # The library gives a checkpoint that lacks a pooler a random one, with a bias of zero,
+            # and saves that too. Any training moves the bias.
+            if pooler <= missing or not (self.keep_pooler or model.pooler.dense.bias.any()):
+                model.pooler, missing = None, missing - pooler
+        faults = {
+            "missing": sorted(missing),
+            "unexpected": sorted(k for k in report["unexpected_keys"] if _belongs_in(model, k)),
+            "of another shape": sorted(key for key, *_ in report["mismatched_keys"]),
+        }
+        refuse_differences(faults, f"the weights of {self.origin} do not fit its {CONFIG}")
+        return model
+
+    def _file(self, name: str) -> Path:
+        if isinstance(self.source, Path):
+            return self.source / name
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(self.source, name, revision=self.revision))
+
+    def _has(self, name: str) -> bool:
+        """Whether it has a file. Offline, only the hub's cache can show that one is absent."""
+        import huggingface_hub as hub
+
+        try:
+            return self._file(name).is_file()
+        except hub.errors.RemoteEntryNotFoundError:
+            return False
+        except hub.errors.LocalEntryNotFoundError as error:
+            cached = hub.try_to_load_from_cache(self.source, name, revision=self.revision)
+            is_absent = cached is hub._CACHED_NO_EXIST
+            with suppress(hub.errors.CachedRepoTreeNotFoundError):
+                files = hub.get_cached_repo_tree(self.source, revision=self.revision)
+                is_absent = name not in {file.path for file in files}
+            if is_absent:
+                return False
+            raise UserError(
+                f"{self.source} was downloaded without {name}, and the hub is out of reach, so its "
+                "preprocessing is not known. Load it once with a connection. If it has no such "
+                f"file, give its folder: {self._file(CONFIG).parent}"
+            ) from error
+
+
+def _vision_values(stated: dict[str, Any], origin: str) -> dict[str, Any]:
+    """The config of the image encoder. Refuses a model type that is not supported."""
+    kind, supported = stated.get("model_type"), [*backbones.MODEL_TYPES, *backbones.VISION_TOWERS]
+    if "quantization_config" in stated:
+        raise UserError(f"{origin} is quantised. Give the model that it was made from.")
+    if kind not in supported:
+        fault = "is not an image encoder that simclr knows"
+        if "auto_map" in stated:
+            fault = "needs code of its own, and no remote code is run"
+        raise UserError(
+            f"{origin} (model type {kind}) {fault}. Use a model of one of these types: "
+            f"{', '.join(sorted(supported))}; or {TIMM_PREFIX}NAME."
+        )
+    if kind in backbones.VISION_TOWERS:
+        stated = stated.get("vision_config", {}) | {"model_type": backbones.VISION_TOWERS[kind]}
+    unmasked = {"mask_ratio": 0.0} if kind == "vit_mae" else {}
+    return backbones.architecture_values(stated | unmasked)
 
 
 def _belongs_in(model: Any, key: str) -> bool:
@@ -307,10 +295,10 @@ def read_library_folder(folder: Path) -> Weights:
     if description and not description["architecture"]["base_model"].startswith(HF_PREFIX):
         tensors = {"backbone": read_tensor_file(folder / TENSORS), "head": {}}
         return Weights.from_content(description | tensors, origin)
-    found = _read_repository(folder, origin, keep_pooler=bool(description))  # as it was exported
+    found = _Repository(folder, origin, keep_pooler=bool(description)).read()  # as it was exported
     if not description:
         return found
-    described = with_description(found, description)
+    described = found.described_by(description)
     # Our preprocessing has more detail, so it is used unless the library's file was since edited.
     ours, channels = described.preprocessing, found.architecture.bands
     written = _preprocessing_of(processor_for(ours), channels, origin)
@@ -326,7 +314,7 @@ def read_hub(ckpt: str) -> Weights:
             return _read_timm(name, revision, ckpt)
         name = name.partition(":")[2]
     if not (name and (folder := Path(name).expanduser()).is_dir()):
-        return _read_repository(name, ckpt, revision or None)
+        return _Repository(name, ckpt, revision or None).read()
     if revision:  # the libraries would take the folder, and ignore the revision
         raise UserError(f"{name} is a folder here, which has no revisions. Leave out @{revision}.")
     return read_library_folder(folder)
@@ -339,7 +327,7 @@ def _read_timm(name: str, revision: str, ckpt: str) -> Weights:
     if not published or ("." in name and name not in published):
         close = difflib.get_close_matches(name, published or timm.list_pretrained(), 1, cutoff=0)
         raise UserError(f"timm has no weights called {name}. Did you mean {TIMM_PREFIX}{close[0]}?")
-    with _fetching(ckpt), torch.random.fork_rng(devices=[]):
+    with _fetching(ckpt):
         overlay = {}
         if revision:
             overlay["hf_hub_id"] = f"{timm.models.get_pretrained_cfg(name).hf_hub_id}@{revision}"
@@ -347,32 +335,12 @@ def _read_timm(name: str, revision: str, ckpt: str) -> Weights:
     return _timm_weights(model, name, {}, ckpt)
 
 
-def _read_timm_repository(
-    source: str | Path, revision: str | None, stated: dict[str, Any], origin: str
-) -> Weights:
-    timm, arguments = import_timm(stated["architecture"]), stated.get("model_args") or {}
-    name = f"local-dir:{source}" if isinstance(source, Path) else f"hf-hub:{source}"
-    name += f"@{revision}" if revision else ""
-    with _fetching(origin), torch.random.fork_rng(devices=[]):
-        # Load the checkpoint's classifier too, or timm would ignore weights that do not fit.
-        try:
-            model = timm.create_model(name, pretrained=True)
-        except RuntimeError as error:
-            if "blocks.0.ls1.gamma" not in str(error).partition("Unexpected key")[2]:
-                raise
-            arguments = arguments | {"init_values": 1.0}  # UNI's config omits its LayerScale
-            model = timm.create_model(name, pretrained=True, init_values=1.0)
-        model.reset_classifier(0)
-    kept = {key: value for key, value in arguments.items() if key not in _OUR_TIMM_ARGUMENTS}
-    return _timm_weights(model, stated["architecture"], kept, origin)
-
-
 def _timm_weights(model: nn.Module, name: str, arguments: dict[str, Any], origin: str) -> Weights:
     preprocessing, family = timm_preprocessing(model), name.partition(".")[0]
     height, width, channels = preprocessing.input_shape
     # timm's plain ResNets are torchvision's, key for key.
     base_model = family if family in RESNETS and not arguments else TIMM_PREFIX + name
-    image_size = (height, width) if needs_image_size(base_model) else None
+    image_size = (height, width) if backbones.needs_image_size(base_model) else None
     config = json.dumps(arguments, sort_keys=True) if arguments else None
     architecture = Architecture(base_model, channels, image_size=image_size, config=config)
     return Weights(architecture, preprocessing, state_of(model), origin=origin, kind=Kind.PUBLIC)

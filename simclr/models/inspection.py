@@ -1,4 +1,4 @@
-"""Inspects any backbone: its device, its number of features, and an input that it accepts."""
+"""Inspects any backbone (its device, features and input), and compares and loads state dicts."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +7,11 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from simclr.io.console import some
 from simclr.io.errors import UserError, first_line
 from simclr.models.architecture import SMALL, TORCHVISION, Architecture
+
+State = dict[str, Tensor]
 
 
 def count_features(backbone: nn.Module, architecture: Architecture, size: tuple[int, ...]) -> int:
@@ -60,3 +63,52 @@ def in_eval_mode(module: nn.Module) -> Iterator[None]:
     finally:
         for part, mode in modes.items():
             part.training = mode
+
+
+def state_of(module: nn.Module) -> State:
+    """A module's state dict in float32, even under mixed precision."""
+    state = module.state_dict()
+    return {key: x.float() if x.is_floating_point() else x for key, x in state.items()}
+
+
+def differences(expected: State, found: State) -> dict[str, list[str]]:
+    """The keys that are missing, unexpected or of another shape."""
+    # Older files lack BatchNorm's step counts, which no output depends on.
+    wanted, given = ({k for k in x if not k.endswith("_tracked")} for x in (expected, found))
+    reshaped = [key for key in wanted & given if expected[key].shape != found[key].shape]
+    faults = {"missing": wanted - given, "unexpected": given - wanted, "of another shape": reshaped}
+    return {fault: sorted(keys) for fault, keys in faults.items()}
+
+
+def refuse_differences(found: dict[str, list[str]], problem: str) -> None:
+    """Raises an error that lists any keys in a result of `differences`."""
+    if faults := [f"{kind}: {some(keys)}" for kind, keys in found.items() if keys]:
+        raise UserError(f"{problem} ({'; '.join(faults)}). Give the whole weights of one network.")
+
+
+def load_exactly(module: nn.Module, state: State, problem: str) -> None:
+    """Loads a state dict, and refuses one that does not fit or is not finite."""
+    own = module.state_dict()
+    refuse_differences(differences(own, state), problem)
+    if broken := [key for key, tensor in state.items() if not tensor.isfinite().all()]:
+        raise UserError(
+            f"{problem}: {some(broken)} hold NaN or infinity. Use an earlier checkpoint."
+        )
+    module.load_state_dict({key: state.get(key, tensor) for key, tensor in own.items()})
+
+
+def under(prefix: str, state: State) -> State:
+    """The tensors whose keys start with a prefix, without it."""
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+
+
+def with_shared_copies(state: State) -> State:
+    """Makes equal matrices share one tensor, so that a file stores them once."""
+    distinct: dict[tuple[object, ...], list[Tensor]] = {}
+
+    def first_equal(tensor: Tensor) -> Tensor:
+        alike = distinct.setdefault((tensor.shape, tensor.dtype, *tensor.ravel()[:4].tolist()), [])
+        alike.append(tensor)
+        return next((each for each in alike if each.equal(tensor)), tensor)
+
+    return {key: first_equal(x) if x.ndim > 1 else x for key, x in state.items()}

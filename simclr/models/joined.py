@@ -1,6 +1,6 @@
 """The network of joined encoders, which concatenates their features."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,14 +43,11 @@ def common_input(members: Sequence[Preprocessing]) -> Preprocessing:
     common = replace(plain.reading_as(members[0]), bands=bands)
     if not any(each.bands for each in members):
         return common
-    spans: dict[str, Any] = {key: _span(members, key) for key in RANGES.values()}
-    spans |= dict.fromkeys(SEEN.values(), ())  # each member checks images against its own range
+    spans: dict[str, Any] = dict.fromkeys(SEEN.values(), ())  # each member checks its own range
+    for key in RANGES.values():
+        lows, highs = zip(*(getattr(each, key) for each in members), strict=True)
+        spans[key] = min(lows), max(highs)
     return replace(common, **spans)
-
-
-def _span(members: Sequence[Preprocessing], key: str) -> tuple[float, float]:
-    lows, highs = zip(*(getattr(each, key) for each in members), strict=True)
-    return min(lows), max(highs)
 
 
 class JoinedBackbone(nn.Module):
@@ -65,18 +62,15 @@ class JoinedBackbone(nn.Module):
         self.parts = nn.ModuleList(backbones)
         # A tensor does not show its file's bit depth, so assume one that every member knows.
         met = [key for depth, key in RANGES.items() if not any(m.is_open(depth) for m in members)]
-        self.inputs = nn.ModuleList(
-            Preprocess(each, _rescaling(common, each, met or RANGES.values())) for each in members
-        )
+        keys = met or list(RANGES.values())
+        self.inputs = nn.ModuleList(Preprocess(x, _rescaling(common, x, keys)) for x in members)
 
     def forward(self, images: Tensor) -> Tensor:
         members = zip(self.parts, self.inputs, self._bands, strict=True)
         return join_features([part(prepare(images[:, bands])) for part, prepare, bands in members])
 
 
-def _rescaling(
-    common: Preprocessing, own: Preprocessing, keys: Iterable[str]
-) -> tuple[float, float]:
+def _rescaling(common: Preprocessing, own: Preprocessing, keys: list[str]) -> tuple[float, float]:
     """The gain and offset from the common value range to a member's, where those differ."""
     pairs = [(getattr(common, key), getattr(own, key)) for key in keys]
     differing = [(theirs, ours) for theirs, ours in pairs if theirs != ours]

@@ -43,9 +43,7 @@ class Preprocess(nn.Module):
     that are not 8-bit.
     """
 
-    def __init__(
-        self, preprocessing: Preprocessing, rescale: tuple[float, float] = (1.0, 0.0)
-    ) -> None:
+    def __init__(self, preprocessing: Preprocessing, rescale: tuple[float, float] = (1, 0)) -> None:
         super().__init__()
         self.preprocessing, self._rescale = preprocessing, rescale
 

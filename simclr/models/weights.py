@@ -1,30 +1,33 @@
-"""`Weights`: a backbone's tensors with everything needed to use them, and their file format."""
+"""`Weights`: a backbone's tensors with all that is needed to use them, and their file formats."""
 
 import copy
 import hashlib
+import json
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from functools import reduce
 from operator import or_
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from simclr.data.history import History
 from simclr.io.console import Note
-from simclr.io.errors import UserError
+from simclr.io.errors import UserError, first_line
+from simclr.io.files import read_text
 from simclr.io.fingerprints import canonical_bytes
 from simclr.io.migrations import stored_history, stored_kind, stored_preprocessing
-from simclr.io.tensor_files import FORMAT, check_version
+from simclr.io.tensor_files import FORMAT, check_version, is_simclr_file, load_tensors
 from simclr.models.architecture import DEPTHS, JOINED, Architecture, HeadShape
 from simclr.models.backbones import build_backbone
-from simclr.models.inspection import count_features, example_for
+from simclr.models.blocks import add_multi_layer_readout
+from simclr.models.inspection import State, count_features, example_for, load_exactly, under
 from simclr.models.joined import JoinedBackbone, common_input
-from simclr.models.multi_layer import add_multi_layer_readout
-from simclr.models.state_dict import State, load_exactly, under
 from simclr.preprocessing import Preprocessing
 
 # Loading a model briefly changes global state in torch and transformers (random generators, warning
@@ -32,6 +35,13 @@ from simclr.preprocessing import Preprocessing
 LOADING = threading.RLock()
 # A key in an export's settings: the encoder was trained on labelled images that are not listed.
 UNLISTED_LABELS = "trained_on_unlisted_labels"
+METADATA_KEY = "simclr"  # of the description in a safetensors file
+# The training recipe, and how the test split was drawn. None of these can hold a path or a name.
+_SHARED_SETTINGS = (
+    *("optimizer", "learning_rate", "weight_decay", "batch_size", "epochs", "max_steps"),
+    *("loss.temperature", "dataset.test_size", "dataset.split_seed", UNLISTED_LABELS),
+)
+_DESCRIBED_KEYS = ("format_version", "kind", "preprocessing", "settings", "history")
 
 
 class Kind(StrEnum):
@@ -66,9 +76,8 @@ class InitialWeights(NamedTuple):
     def against(self, now: State) -> "InitialWeights":
         """Returns a copy that keeps only the tensors that differ from `now`."""
         shared = {key: tensor for key, tensor in self.changed.items() if key in now}
-        return InitialWeights(
-            self.name, {k: x for k, x in shared.items() if not now[k].equal(x.to(now[k]))}
-        )
+        differing = {key: x for key, x in shared.items() if not now[key].equal(x.to(now[key]))}
+        return InitialWeights(self.name, differing)
 
 
 @dataclass
@@ -198,6 +207,13 @@ class Weights:
             ) from error
         return JoinedWeights(**vars(weights), parts=parts) if parts else weights
 
+    def described_by(self, description: dict[str, Any]) -> "Weights":
+        """Adds what only an export's description can tell to the weights read from its tensors."""
+        content = self.to_content()
+        del content["kind"]  # the description states it, or in an earlier release implies it
+        content |= {key: description[key] for key in _DESCRIBED_KEYS if key in description}
+        return replace(Weights.from_content(content, self.origin), notes=self.notes)
+
     def build(self) -> tuple[nn.Module, int]:
         """Returns the backbone with these weights loaded, and its number of features."""
         shape = self.preprocessing.input_shape
@@ -214,8 +230,7 @@ class Weights:
 
     def example_for(self, backbone: nn.Module) -> torch.Tensor:
         """A batch of two random inputs of the right shape, on the backbone's device."""
-        shape = self.preprocessing.input_shape
-        return example_for(backbone, shape[2], shape)
+        return example_for(backbone, self.architecture.bands, self.preprocessing.input_shape)
 
     def digest(self) -> str:
         """A hash of the architecture and the tensors. Files store it, so it must not change."""
@@ -262,6 +277,40 @@ class JoinedWeights(Weights):
 
 
 def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
-    }
+    return {key: tuple(x) if isinstance(x, list) else x for key, x in values.items()}
+
+
+def public_description(weights: Weights) -> dict[str, Any]:
+    """Metadata that is safe to share: it has no paths, data set names or image digests."""
+    settings = {key: value for key, value in weights.settings.items() if key in _SHARED_SETTINGS}
+    if len(weights.history.fitted_on):
+        settings[UNLISTED_LABELS] = True
+    members = weights.parts if isinstance(weights, JoinedWeights) else ()
+    parts = [public_description(each) | {"name": str(each.architecture)} for each in members]
+    network = {key: weights.description()[key] for key in ("kind", "architecture", "preprocessing")}
+    return {**FORMAT, **network, "head_shape": None, "settings": settings, "parts": parts}
+
+
+def read_tensor_file(path: Path) -> Any:
+    """Reads a safetensors file, whatever its extension, or else a PyTorch file."""
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+            description = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
+    except (SafetensorError, OSError, ValueError) as error:
+        if path.suffix != ".safetensors":
+            return load_tensors(path)
+        raise UserError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
+    if is_simclr_file(description):
+        return description | {"backbone": tensors, "head": {}}
+    return tensors
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """Reads an export's JSON file. Returns {} if it is missing, or if another tool wrote it."""
+    try:
+        content = json.loads(read_text(path)) if path.is_file() else {}
+    except ValueError:
+        return {}
+    return content if is_simclr_file(content) and "preprocessing" in content else {}

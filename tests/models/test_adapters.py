@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import simclr
 from feature_eval import fine_tune, linear_probe
-from simclr.models.adapters import Adapters
+from simclr.models.blocks import Adapters
 from simclr.models.loading import read_weights
 
 

@@ -27,8 +27,8 @@ from simclr.io.errors import UserError
 from simclr.models.architecture import Architecture
 from simclr.models.backbones import build_backbone
 from simclr.models.encoder import Encoder
+from simclr.models.inspection import state_of
 from simclr.models.loading import adjusted
-from simclr.models.state_dict import state_of
 from simclr.models.weights import Weights
 from simclr.preprocessing import Preprocessing
 from simclr.training.inputs import DataSource, EncoderSource

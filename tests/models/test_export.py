@@ -193,7 +193,7 @@ def test_refusals_name_the_settings_that_would_fit(run, stock, capsys):
 
 
 def test_an_export_that_differs_is_not_kept(run, monkeypatch, capsys):
-    from simclr.exporters.formats import WRITERS
+    from simclr.exporters.exporter import WRITERS
 
     def faulty(weights, draft, write=WRITERS["safetensors"]):
         reloaded = write(weights, draft)

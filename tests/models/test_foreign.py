@@ -10,7 +10,7 @@ from torch import nn
 import simclr
 from simclr.io.console import print_notes
 from simclr.io.errors import UserError
-from simclr.models.foreign.reader import read_foreign
+from simclr.models.foreign import read_foreign
 from simclr.preprocessing import IMAGENET_MEAN
 
 IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))

@@ -10,7 +10,7 @@ import torchvision
 from simclr.config.dataset import DatasetSettings
 from simclr.models.adaptation import choose_input_size
 from simclr.models.architecture import Architecture
-from simclr.models.state_dict import state_of
+from simclr.models.inspection import state_of
 from simclr.models.weights import Kind, Weights
 from simclr.preprocessing import Preprocessing
 

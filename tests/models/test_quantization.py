@@ -4,7 +4,7 @@ from torch import nn
 
 from simclr.engine import devices
 from simclr.io.errors import UserError
-from simclr.models.quantization import Int8Linears
+from simclr.models.kernels import Int8Linears
 
 CPU = torch.device("cpu")
 

@@ -8,7 +8,7 @@ from simclr.export import export_encoder
 from simclr.io.errors import UserError
 from simclr.models.architecture import Architecture
 from simclr.models.backbones import size_step
-from simclr.models.state_dict import state_of
+from simclr.models.inspection import state_of
 from simclr.models.weights import Weights
 from simclr.preprocessing import Preprocessing
 

@@ -1,1 +1,0 @@
-"""Recognises weights that other tools saved, from their keys and shapes."""
