@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.given_splits import split_column, splits_among
 from simclr.ingest.groups import group_noun, is_stated, with_id_columns
 from simclr.ingest.labels import known_separator, with_label_cells
 from simclr.ingest.rows import LISTS, Rows
+from simclr.ingest.splits import split_column, splits_among
 from simclr.ingest.tables import EMPTY, MINUS_ONE, column_marks, mark_of, parse_numbers, plain
 from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError

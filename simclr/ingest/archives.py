@@ -16,11 +16,10 @@ import numpy as np
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.companions import band_sets, is_colour_file, without_companions
 from simclr.ingest.files import LastOpened, image_suffixes, is_clutter, reading
-from simclr.ingest.given_splits import splits_of_shards
 from simclr.ingest.groups import group_noun, with_id_columns
 from simclr.ingest.labels import labels_or_targets, with_label_cells
 from simclr.ingest.layout import with_layout
-from simclr.ingest.split_names import COMPANION_WORDS, IMAGE_WORDS, parse_name
+from simclr.ingest.splits import COMPANION_WORDS, IMAGE_WORDS, parse_name, splits_of_shards
 from simclr.ingest.tree import hint_at_tables, read_tree, unsupported_images
 from simclr.io.console import Note, some
 from simclr.io.errors import UserError
@@ -30,7 +29,7 @@ _LABEL_WORDS = ("cls", "class", "label")
 _Values = dict[str, dict[str, Any]]  # by sample key, and then by part, such as `cls`
 
 
-def _open_zip(path: Path, encoding: str | None) -> zipfile.ZipFile:
+def _open_zip(path: Path | str, encoding: str | None) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(path, metadata_encoding=encoding or "utf-8")
     except UnicodeDecodeError as error:

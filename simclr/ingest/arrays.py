@@ -14,7 +14,7 @@ import numpy as np
 from simclr.ingest.files import reading
 from simclr.ingest.groups import group_noun, with_id_columns
 from simclr.ingest.labels import labels_or_targets, with_class_names
-from simclr.ingest.split_names import SPLIT_WORDS, parse_name, splits_of_names, splits_of_words
+from simclr.ingest.splits import SPLIT_WORDS, parse_name, splits_of_names, splits_of_words
 from simclr.io.cache import cache_folder
 from simclr.io.console import Notes, some
 from simclr.io.errors import UserError, first_line

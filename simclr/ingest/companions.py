@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from simclr.ingest.files import Opener, spread
-from simclr.ingest.split_names import COMPANION_WORDS, parse_name
+from simclr.ingest.splits import COMPANION_WORDS, parse_name
 from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError
 from simclr.manifest import Manifest, hash64

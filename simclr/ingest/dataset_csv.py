@@ -25,9 +25,9 @@ from simclr.config.layers import FROM_PYTHON
 from simclr.ingest.archives import open_tar_members, open_zip_members
 from simclr.ingest.arrays import NAMED, open_arrays, read_named
 from simclr.ingest.files import IMAGE_SUFFIXES, SHARD_SUFFIXES, TAR_SUFFIXES, FileReader
-from simclr.ingest.given_splits import split_column
 from simclr.ingest.groups import group_noun
 from simclr.ingest.parquet import open_columns
+from simclr.ingest.splits import split_column
 from simclr.ingest.tables import Table, chosen_name, find_columns, parse_numbers, plain, read_table
 from simclr.io.console import Notes, some
 from simclr.io.errors import UserError
@@ -103,11 +103,9 @@ def is_dataset_csv(path: Path) -> bool:
     """Whether a file has the header of a dataset.csv, whatever its name and encoding."""
     if not (path.suffix.lower() in (".csv", ".tsv", ".txt") and os.path.isfile(path)):
         return False
-    try:
-        with open_regular(path) as file:
-            return bool(_HEADER.search(file.read(2**13).replace(b"\0", b"").decode("latin-1")))
-    except OSError:  # the list reader reports it
-        return False
+    with suppress(OSError), open_regular(path) as file:  # the list reader reports any error
+        return bool(_HEADER.search(file.read(2**13).replace(b"\0", b"").decode("latin-1")))
+    return False
 
 
 def read_dataset_csv(path: Path, settings: DatasetSettings) -> Manifest:
@@ -295,10 +293,8 @@ class _Columns:
             spelt = {identity(name): name for name in saved}
             typed = ["" if cell in known else cell for cell in cells]
             typed = clean_names(typed, f"the labels of {self._name}", self._notes)
-            labels = [
-                cell if cell in known else spelt.get(identity(name), name)
-                for cell, name in zip(cells, typed, strict=True)
-            ]
+            typed = [spelt.get(identity(name), name) for name in typed]
+            labels = [x if x in known else name for x, name in zip(cells, typed, strict=True)]
         new = set(labels) - known - {"", "-1"}
         if new and known:
             self._notes.add(f"{self._name} has new classes: {some(sorted(new))}")
@@ -337,21 +333,18 @@ def _open_locations(locations: list[Location], encoding: str | None, table: str)
     """Returns a reader of the given images. `table` names their list in error messages."""
     # All tar files share one reader, and so do Parquet files, so that only one is open at a time.
     kind_of = cache(lambda path: next(filter(path.lower().endswith, SHARD_SUFFIXES), path))
-    rows_by_kind = defaultdict(list)
+    by_kind, order = defaultdict(list), defaultdict(list)
     for row, location in enumerate(locations):
-        rows_by_kind[kind_of(location.container)].append(row)
+        by_kind[kind := kind_of(location.container)].append(location)
+        order[kind].append(row)
     try:
-        readers = [
-            _open_kind(kind, [locations[row] for row in rows], encoding)
-            for kind, rows in rows_by_kind.items()
-        ]
+        readers = [_open_kind(kind, own, encoding) for kind, own in by_kind.items()]
     except KeyError as error:
         raise UserError(
             f"{table} lists {error.args[0]}, which does not exist. Correct the path and member "
             "columns, or remove the row."
         ) from error
-    order = [row for rows in rows_by_kind.values() for row in rows]
-    return CombinedReader(readers, np.argsort(order))
+    return CombinedReader(readers, np.argsort(list(chain(*order.values()))))
 
 
 def _open_kind(kind: str, locations: list[Location], encoding: str | None) -> SourceReader:

@@ -164,7 +164,7 @@ class LastOpened:
 @contextmanager
 def reading(path: Path | str, remedy: str = _COPY_AGAIN, *more: type[Exception]) -> Iterator[None]:
     """Turns the errors of a damaged file, and any `more`, into a UserError."""
-    errors = (*_DAMAGED, *more)
+    errors: tuple[type[Exception], ...] = (*_DAMAGED, *more)
     try:
         yield
     except UserError:

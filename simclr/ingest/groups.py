@@ -5,10 +5,11 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.files import TAR_SUFFIXES, is_image_path, spread
-from simclr.ingest.split_names import (
+from simclr.ingest.splits import (
     NUMBERED_BATCH,
     NUMBERED_GROUP,
     PATIENT_WORDS,
@@ -42,6 +43,7 @@ _TITLE = re.compile(
 # The shard's name at the start of a path. It is removed, since a folder can span shards.
 _SHARD = re.compile(rf"^.*?({'|'.join(map(re.escape, TAR_SUFFIXES))})/", re.IGNORECASE)
 _FEW = 5  # fewer names than this, without digits, are categories such as indoor and outdoor
+_Place = tuple[str, str, str]  # an image's split, class and folder
 _FOLDERS, TOP_FOLDER = "the folders", "their top folder"
 
 
@@ -63,11 +65,8 @@ def with_id_columns(manifest: Manifest, columns: Mapping[str, list[str] | None])
 
 
 def id_columns(manifest: Manifest) -> dict[str, list[str]]:
-    return {
-        name.removeprefix(ID_PREFIX): cells
-        for name, cells in manifest.columns.items()
-        if name.startswith(ID_PREFIX) and isinstance(cells, list)
-    }
+    columns: Mapping[str, Any] = manifest.columns
+    return {x.removeprefix(ID_PREFIX): columns[x] for x in columns if x.startswith(ID_PREFIX)}
 
 
 def with_groups(manifest: Manifest, settings: DatasetSettings) -> Manifest:
@@ -285,15 +284,9 @@ def _first_that_varies(
 
 
 def _subfolder_names(
-    places: Counter[tuple[str, str, str]],
-    is_split_made: bool,
-    settings: DatasetSettings,
-    notes: Notes,
+    places: Counter[_Place], is_split_made: bool, settings: DatasetSettings, notes: Notes
 ) -> dict[str, str] | None:
-    """Maps each folder to its group: its name at the first depth where ids subdivide classes.
-
-    `places` counts the images of each (split, class, folder).
-    """
+    """Maps each folder to its group: its name at the first depth where ids subdivide classes."""
     parts = {folder: folder.split("/") for _, _, folder in places}
     sizes = {key[1:]: size for key, size in places.items() if key[0] == TRAIN and key[1]}
     rejected = set[str]()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.groups import ID_PREFIX, TOP_FOLDER, group_noun
-from simclr.ingest.split_names import (
+from simclr.ingest.splits import (
     COMPANION_WORDS,
     IMAGE_WORDS,
     NUMBERED_BATCH,

@@ -9,8 +9,8 @@ from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import annotate
 from simclr.ingest.companions import band_sets, joined_bands, second_copies
 from simclr.ingest.files import IMAGE_SUFFIXES, FileReader, list_files
-from simclr.ingest.given_splits import splits_of_paths
 from simclr.ingest.rows import Finder, first_cells, merge_rows, read_rows
+from simclr.ingest.splits import splits_of_paths
 from simclr.io.console import Notes
 from simclr.io.errors import UserError
 from simclr.io.files import open_regular, read_text

@@ -16,11 +16,10 @@ from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import with_class_columns, with_label_lists, with_splits_and_places
 from simclr.ingest.arrays import JoinedReader
 from simclr.ingest.files import LastOpened, reading
-from simclr.ingest.given_splits import are_split_names, splits_of_shards
 from simclr.ingest.groups import group_noun
 from simclr.ingest.labels import labels_or_targets, with_class_names, with_label_cells
 from simclr.ingest.rows import Rows
-from simclr.ingest.split_names import parse_name
+from simclr.ingest.splits import are_split_names, parse_name, splits_of_shards
 from simclr.ingest.tables import SAMPLE_ROWS, column_marks, find_columns, plain
 from simclr.io.errors import UserError, needs_extra
 from simclr.io.files import read_bytes
@@ -92,9 +91,7 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
     reader = open_columns([(str(path), columns["path"]) for path in files])
     manifest, table = Manifest.of(reader, names), str(files[0])
     if "split" not in cells and (splits := splits_of_shards(files, root, settings)):
-        manifest = manifest.with_columns(
-            splits=np.repeat(np.array(splits, object), counts).tolist()
-        )
+        manifest = manifest.with_columns(splits=[*np.array(splits, object).repeat(counts)])
     by_role = {role: as_cells(values) for role, values in cells.items()}
     spare = {name: column for name, column in spare.items() if len(column) == len(names)}
     rows = Rows(table, names, by_role, spare, list(range(1, len(names) + 1)), ",")
@@ -140,9 +137,7 @@ def _useful_columns(file: Any, columns: dict[str, str]) -> list[str]:
     numeric = [n for n in kinds if kinds[n].startswith(("bool", "int", "uint", "float", "double"))]
     texts = [n for n in kinds if kinds[n].endswith("string") or kinds[n].startswith("dictionary")]
     first = next(file.iter_batches(SAMPLE_ROWS, columns=texts), None) if texts else None
-    starts = {
-        name: as_cells(values) for name, values in (first.to_pydict() if first else {}).items()
-    }
+    starts = {name: as_cells(first[name].to_pylist()) for name in texts} if first else {}
     useful = {name for name, cells in starts.items() if are_split_names(set(cells) - {""})}
     useful |= {n for n in numeric + texts if group_noun(n) or parse_name(n).split_word}
     useful |= {name for name in numeric if plain(name) in ("x", "y")}

@@ -11,9 +11,8 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.given_splits import are_numbered_splits, split_tables
 from simclr.ingest.groups import is_stated
-from simclr.ingest.split_names import parse_name
+from simclr.ingest.splits import are_numbered_splits, parse_name, split_tables
 from simclr.ingest.tables import (
     SAMPLE_ROWS,
     USUAL_NAMES,

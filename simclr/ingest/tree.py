@@ -14,10 +14,9 @@ from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import annotate
 from simclr.ingest.companions import joined_bands, with_joined_bands, without_companions
 from simclr.ingest.files import FileReader, Opener
-from simclr.ingest.given_splits import split_lists, split_tables, splits_of_lists
 from simclr.ingest.layout import with_layout
 from simclr.ingest.rows import Finder, Rows, merge_rows, read_rows
-from simclr.ingest.split_names import parse_name
+from simclr.ingest.splits import parse_name, split_lists, split_tables, splits_of_lists
 from simclr.ingest.tables import MissingColumnError
 from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError

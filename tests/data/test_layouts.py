@@ -11,8 +11,8 @@ from listed import manifest_of, touch
 
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.files import FileReader
-from simclr.ingest.given_splits import splits_of_shards
 from simclr.ingest.layout import with_layout
+from simclr.ingest.splits import splits_of_shards
 from simclr.io.errors import UserError
 from simclr.manifest import Manifest
 
