@@ -290,14 +290,14 @@ class _FeatureCache:
     def read(self, keys: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
         """Copies the keys' features to `into[places]`. The oldest record of a key is used."""
         distinct, first, copies = np.unique(keys, return_index=True, return_inverse=True)
-        for shard in self._shards(latest_first=True):
+        for shard in self._shards():
             found = np.searchsorted(distinct, shard["key"]).clip(max=len(distinct) - 1)
             is_wanted = distinct[found] == shard["key"]
             into[places[first[found[is_wanted]]]] = shard["features"][is_wanted]
         repeated = np.flatnonzero(first[copies] != np.arange(len(keys)))
         into[places[repeated]] = into[places[first[copies[repeated]]]]
 
-    def _shards(self, latest_first: bool = False) -> Iterator[np.ndarray]:
-        for path in sorted(self._folder.glob("*.piece"), reverse=latest_first):
+    def _shards(self) -> Iterator[np.ndarray]:
+        for path in sorted(self._folder.glob("*.piece"), reverse=True):  # the latest first
             if (size := path.stat().st_size) and not size % self._record.itemsize:  # else damaged
                 yield np.memmap(path, self._record, "r")

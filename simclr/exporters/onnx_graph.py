@@ -71,7 +71,7 @@ def write_onnx(
     runtime, graph = import_onnxruntime(), _Graph(weights, head).eval()
     program = _traced(graph, weights)
     stated = {"preprocessing": json.dumps(_stated_preprocessing(weights)), **metadata}
-    _set_metadata(program.model, stated)
+    program.model.metadata_props.update(stated)
     program.save(path)  # weights that are too large for one file go beside it, in NAME.data
     del program
 
@@ -99,7 +99,7 @@ def _traced(graph: _Graph, weights: Weights) -> Any:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return torch.onnx.export(
+            program: Any = torch.onnx.export(
                 graph,
                 (example,),
                 input_names=["images"],
@@ -113,18 +113,15 @@ def _traced(graph: _Graph, weights: Weights) -> Any:
             f"torch cannot turn {weights.architecture} into ONNX ({first_line(error)}). "
             "Use --format safetensors."
         ) from error
-
-
-def _set_metadata(model: Any, metadata: Mapping[str, str]) -> None:
-    """Replaces all metadata. PyTorch stores a stack trace, with local paths, in every node."""
-    noted = [model, *model.functions.values()]
-    for graph in model.graphs():
-        noted += [graph, *graph.inputs, *graph.initializers.values(), *graph]
-        noted += [value for node in graph for value in node.outputs]
+    # PyTorch stores a stack trace, with local paths, in every node.
+    noted = [program.model, *program.model.functions.values()]
+    for inner in program.model.graphs():
+        noted += [inner, *inner.inputs, *inner.initializers.values(), *inner]
+        noted += [value for node in inner for value in node.outputs]
     for part in noted:
         part.metadata_props.clear()
         part.doc_string = None
-    model.metadata_props.update(metadata)
+    return program
 
 
 def _stated_preprocessing(weights: Weights) -> dict[str, Any]:
