@@ -6,9 +6,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
-from feature_eval.core.examples import Examples
 from feature_eval.core.features import FeatureStore
-from feature_eval.core.head import Head
+from feature_eval.core.head import Examples, Head
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.leakage import Identities, Leaks, find_leaks, is_repeat
 from feature_eval.core.settings import LabelSettings

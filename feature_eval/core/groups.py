@@ -8,9 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.examples import Bags
 from feature_eval.core.features import FeatureStore
-from feature_eval.core.head import Head
+from feature_eval.core.head import Bags, Head
 from feature_eval.core.tasks.task import Task
 from simclr.data.history import History
 from simclr.io.console import notice, some

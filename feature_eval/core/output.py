@@ -122,9 +122,7 @@ def baseline_name(key: str, baseline: Result) -> str:
 
 def _sample_sizes(baseline: Result, result: Result) -> str:
     """The numbers of images of a baseline, if it had fewer than the result."""
-    sizes = []
-    if baseline.n_train < result.n_train:
-        sizes.append(f"{baseline.n_train:,} labels")
+    sizes = [f"{baseline.n_train:,} labels"] if baseline.n_train < result.n_train else []
     if baseline.n_test < result.n_test:
         sizes.append(f"{baseline.n_test:,} tested")
     return f" ({', '.join(sizes)})" if sizes else ""

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feature_eval.core.examples import Examples
-from feature_eval.core.head import Head
+from feature_eval.core.head import Examples, Head
 from feature_eval.core.settings import LinearSettings
 from feature_eval.core.tasks.calibration import Calibration
 from feature_eval.core.tasks.task import Task

@@ -1,6 +1,7 @@
 """Model selection: selects an estimator's hyperparameters, then fits and calibrates it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,16 +10,13 @@ import torch
 from torch import Tensor
 
 from feature_eval.core.eval_data import EvalData, Folds
-from feature_eval.core.examples import Examples
 from feature_eval.core.features import FeatureStore
-from feature_eval.core.head import Head
+from feature_eval.core.head import Examples, Head
 from feature_eval.core.settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval.core.tasks.calibration import Calibration
-from feature_eval.estimators.attention import Attention, Pooling
 from feature_eval.estimators.estimator import Curves, Estimator, MakeEstimator, Model, Params
-from feature_eval.estimators.knn import Knn
-from feature_eval.estimators.label_propagation import Graph, LabelPropagation
-from feature_eval.estimators.solvers import SOLVERS, Lbfgs
+from feature_eval.estimators.neighbours import Graph, Knn, LabelPropagation
+from feature_eval.estimators.solvers import SOLVERS, Attention, Lbfgs
 
 _FEWEST_GPU_VALUES = 2**21  # with fewer feature values, kernel launches make a GPU slower
 
@@ -39,6 +37,29 @@ class Fitted:
     def head(self) -> Head:
         assert isinstance(self.model, Head)
         return self.model
+
+
+class Pooling(Estimator):
+    """Concatenates the grids of several poolings, so that model selection chooses among them."""
+
+    def __init__(self, train: Examples, poolings: dict[str, MakeEstimator]) -> None:
+        self._poolings = {name: make(train) for name, make in poolings.items()}
+        super().__init__(train, next(iter(self._poolings.values())).task)
+        self.grid = [
+            {"pooling": name} | params
+            for name, estimator in self._poolings.items()
+            for params in estimator.grid
+        ]
+
+    def fit(self, examples: Examples, params: Params) -> Head:
+        estimator = self._poolings[params["pooling"]]
+        head, self.curves = estimator.fit(examples, params), estimator.curves
+        assert isinstance(head, Head)
+        return replace(head, query=torch.zeros(1, examples.width)) if head.query is None else head
+
+    def validate(self, fitting: Examples, held_out: Examples) -> Iterator[Tensor]:
+        for estimator in self._poolings.values():
+            yield from estimator.validate(fitting, held_out)
 
 
 def choose_estimator(

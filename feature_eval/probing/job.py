@@ -131,9 +131,8 @@ class ProbeJob:
         names = [str(self.call.train_features)]
         if self.inputs:
             names = [name_with_size(each.name, each.weights) for each in self.inputs.encoders]
-        output.print_results(
-            title, [(name, x.result) for name, x in zip(names, probes, strict=True)]
-        )
+        results = [(name, probe.result) for name, probe in zip(names, probes, strict=True)]
+        output.print_results(title, results)
         saved = [self._save(at, probes[at], folder) for at, folder in enumerate(folders)]
         if self.inputs and len(saved) > 1:
             print_differing_settings(differences := differing_settings(self.inputs.encoders))

@@ -19,7 +19,7 @@ from feature_eval.core.result import Result, evaluate, mean_of_draws, name_with_
 from feature_eval.core.settings import LinearSettings, ProbeSettings
 from feature_eval.core.tasks.metrics import PerSampleScores
 from feature_eval.estimators.estimator import Curves, MakeEstimator
-from feature_eval.estimators.knn import Neighbours
+from feature_eval.estimators.neighbours import Neighbours
 from feature_eval.estimators.selection import choose_estimator, select_and_fit
 from feature_eval.probing.baselines import Baseline
 from simclr.data.image_set import sample

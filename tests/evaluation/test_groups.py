@@ -12,7 +12,7 @@ from support import call, patterns, refusal, save_image, saved
 import simclr
 from feature_eval import extract_features, linear_probe
 from feature_eval.core.feature_writers import file_names
-from feature_eval.estimators import attention
+from feature_eval.estimators import solvers
 
 TILES = 4
 
@@ -121,7 +121,7 @@ def test_attention_is_the_same_with_one_group_in_memory_at_a_time(monkeypatch):
     write_bags("train", 6, is_positive)
     write_bags("test", 8, is_positive)
     probe_bags(pooling="attention", epochs=3, out="whole")
-    monkeypatch.setattr(attention, "_VALUES_AT_ONCE", 1)
+    monkeypatch.setattr(solvers, "_VALUES_AT_ONCE", 1)
     probe_bags(pooling="attention", epochs=3, out="parts")
     whole, parts = (saved(f"{name}/model.pt")["pooling"]["query"] for name in ("whole", "parts"))
     assert whole.abs().max() > 0.1

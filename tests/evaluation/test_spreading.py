@@ -6,9 +6,9 @@ from sklearn.preprocessing import StandardScaler
 from support import refusal
 
 from feature_eval import linear_probe
-from feature_eval.core.examples import Examples
+from feature_eval.core.head import Examples
 from feature_eval.core.tasks.classification import Classification
-from feature_eval.estimators import label_propagation as spreading
+from feature_eval.estimators import neighbours as spreading
 
 CPU = torch.device("cpu")
 
