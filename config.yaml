@@ -1,213 +1,239 @@
-# The defaults. `python run.py` reads this file, and `key=value` arguments override it.
-# `auto` is decided from the data and the machine, and the run prints what it chose.
+# The default settings of `python run.py`. Edit them here, or override them on the command line:
+#     python run.py --data my_images max_minutes=10 loss.temperature=0.1
+# A value of `auto` is chosen to suit the data and the machine, and the run prints its choice.
 
+# ===== The settings that matter most =====
+
+# The images to read; the same as `--data`. `null` is the bundled Fashion-MNIST sample.
+dataset.source: null
+# The height, width and number of channels of the encoder's input.
+dataset.input_shape: auto
+# The length of the run in minutes, counted from the first step.
+max_minutes: null
+# The length of the run in epochs. Set only one of `epochs`, `max_steps` and `max_minutes`. For
+# pretraining, `auto` is a few minutes on a CPU, and about 100 epochs on CUDA.
+epochs: auto
+# The images in each step, summed over all processes.
+batch_size: auto
+# The learning rate at the end of the warm-up. `auto` depends on the optimizer and backbone.
+learning_rate: auto
+# The backbone: `resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm model. `auto`
+# is `resnet18` on CUDA, and `resnet_small` elsewhere.
+model.base_model: auto
+# Start from these weights: a run folder, a weights file, `hf:NAME` or `timm:NAME`. A run also
+# passes on its data, views, loss and optimizer settings, unless you set others.
+fine_tune_from: null
+# The temperature of NT-Xent. Similarities are divided by it, so a lower one gives more weight to
+# the hardest negatives.
+loss.temperature: 0.15
+# The range of a random crop's area, as a fraction of the image. `auto` is 0.3 to 1. For
+# `resnet_small` it is 0.2 to 1, and less if the views are under half the input's side.
+augment.crop_scale: auto
+# The strength of the colour jitter.
+dataset.s: 0.5
 # `cpu`, `mps`, `cuda` or `cuda:N`. `auto` tries CUDA, then MPS, then the CPU.
 device: auto
+
+# ===== All other settings =====
+
 # Seeds the weights, the order of the images, the views and the choice of labels.
 seed: 0
-# The length of the run in passes over the data. Set one of the three lengths.
-epochs: auto
-# The length in steps.
+# The length of the run in optimizer steps.
 max_steps: null
-# The length in minutes, from the first step.
-max_minutes: null
-# Images per step, over all processes.
-batch_size: auto
-# Images per forward pass. `auto` splits a batch that would not fit in memory.
+# The images in each forward pass. The loss still covers the whole batch. `auto` splits a batch only
+# if it would not fit in memory.
 micro_batch_size: auto
-# `auto` is `adam`, but `muon` to fine-tune `resnet_small` without a stated rate or decay.
+# `auto` is `adam`. To fine-tune `resnet_small` on labels it is `muon`, unless you set a learning
+# rate or a weight decay.
 optimizer: auto
-# The peak rate, before scaling. `auto` suits the optimizer and the backbone.
-learning_rate: auto
-# Multiply the rate by batch / 256, or by the root of the batch.
+# `linear` multiplies the learning rate by `batch_size` / 256, and `sqrt` by the square root of
+# `batch_size`.
 learning_rate_scaling: none
-# Never applied to norms, biases, tokens and positions. `auto` suits the optimizer.
+# The weight decay. Norms, biases, class tokens and position embeddings are never decayed. `auto`
+# depends on the optimizer.
 weight_decay: auto
-# For Adam: add the decay to the gradient, as `torch.optim.Adam` does.
+# For Adam: add the weight decay to the gradient, as `torch.optim.Adam` does.
 coupled_weight_decay: false
-# For SGD, LARS and Muon.
+# The momentum of SGD, LARS and Muon.
 momentum: 0.9
-# The linear rise before the cosine. `auto` is 5% of the run.
+# The length of the learning rate's linear warm-up. `auto` is 5% of the run.
 warmup_epochs: auto
-# Scale the gradient down to this norm where it is larger.
+# Clip the gradient to this norm.
 clip_grad_norm: null
 # `auto` is bf16 where the hardware is faster in it, fp16 on older GPUs, and otherwise fp32.
 precision: auto
-# The classic switch: `true` means `precision: fp16`.
+# `true` means `precision: fp16`. The config files of sthalles/SimCLR have this key.
 fp16_precision: false
-# What does mixed precision: torch.amp, or NVIDIA apex.
+# The library for mixed precision: torch.amp, or NVIDIA apex.
 amp_backend: native
-# For `amp_backend: apex`.
+# The optimisation level for `amp_backend: apex`.
 apex_opt_level: O2
-# Compile the views, the model and the loss. `auto` does for long runs on CUDA.
+# Run `torch.compile` on the views, model and loss. `auto` does so in long runs on CUDA.
 compile: auto
-# Use only repeatable kernels on CUDA. Runs on a CPU always repeat.
+# Use only deterministic kernels on CUDA. Runs on a CPU are always deterministic.
 deterministic: false
 # Start one process on each of this many GPUs. 0 means the CPU.
 n_gpu: 1
 # Start one process on each of these GPUs.
 gpu_ids: null
-# How often the loss is logged.
+# Log the loss after this many steps.
 log_every_n_steps: 20
-# How often validation runs. `auto` is 10%. A percentage is raised if it slows the run.
+# The interval between evaluations. `auto` is 10% of the run. With a percentage, evaluations that
+# would slow the run much are skipped; a number of epochs is kept exactly.
 eval_every_n_epochs: auto
-# Save last.pt this often.
+# Save the checkpoint last.pt after this many steps.
 checkpoint_every_n_steps: null
-# Also save it this often.
+# Save the checkpoint last.pt after this many minutes.
 checkpoint_every_n_minutes: 5.0
-# Start from these weights: a run, its name under runs/, a file, `hf:NAME` or `timm:NAME`.
-fine_tune_from: null
-# With `model.train_blocks`: train on each view this often. `auto` is 4 in a short CPU run.
+# With `model.train_blocks`: cache the frozen blocks' output for each view, and train on it this
+# many times. `auto` is 4 in a short run with `max_minutes` on a CPU, and otherwise 1.
 replay_passes: auto
-# The share of the starting weights in the final ones. `auto` is 0.4 to adapt to photos.
+# At the end, average the trained weights with the initial ones, which get this share. `auto` is 0.4
+# when the last blocks of a public encoder are adapted to photos, and otherwise 0.
 start_share: auto
-# A record of the parts that came from Python, so that the run cannot go on without them.
+# Do not set this. It records the parts that came from Python, which a resume needs again.
 own_parts: []
 
 dataset:
-  # The images; the same as `--data`. `null` is the bundled Fashion-MNIST sample.
-  source: null
-  # Further labelled sources, which are read as one with the first, as in `fit --data A B`.
+  # More labelled sources, which are merged with the first, as in `fit --data A B`.
   more_sources: []
-  # A second source, whose images are for training only and count as unlabelled.
+  # A second source, whose images are used without labels and only for training.
   unlabeled: null
-  # The folder that a list's paths start from, or that a named data set is kept in.
+  # The folder that a list's paths start from, or where a torchvision data set is stored.
   root: null
-  # `none` where folders are slides or dates, not classes. `folders` passes over metadata.
+  # `none` ignores all labels. `folders` uses the class folders and ignores metadata files.
   labels: auto
-  # What the top folders are: `groups` is `patient/class/x.png`. `auto` stops if unclear.
+  # What the top folders mean. `groups` is `patient/class/x.png`. `auto` stops if unclear.
   layout: auto
-  # Infer masks, band files, copies, splits and groups. Early runs resume with `null`.
+  # Whether to infer masks, band files, second copies, splits and groups from names.
   infer: true
-  # That of lists and zip names that are not Unicode, such as `cp1251`.
+  # The file types to read from folders and archives, such as `.png`. `auto` reads all.
+  suffixes: auto
+  # The encoding of lists and zip member names that are not Unicode, such as `cp1251`.
   encoding: null
-  # A text file with one class name a line, which fixes their order.
+  # A text file with one class name per line, which sets the order of the classes.
   classes: null
-  # The column of paths or images, by name or by number from 1, if it has no usual name.
+  # The column of paths or images, by name or by number from 1, if it is not recognised.
   path_column: null
-  # Likewise, the column of classes.
+  # The column of class labels, by name or by number from 1.
   label_column: null
-  # What lies between several labels in a cell, besides a bar. `none` keeps cells whole.
+  # What separates several labels in a cell, besides `|`. `none` keeps cells whole.
   label_separator: auto
-  # Likewise, the column of numbers to regress.
+  # The column of regression targets, by name or by number from 1.
   target_column: null
-  # Likewise, the column of split names.
+  # The column of split names, by name or by number from 1.
   split_column: null
-  # Likewise, the column of patients or slides that must not straddle splits.
+  # The column of groups, such as patients or slides, that must each stay in one split.
   group_column: null
-  # `folder` makes each image's own folder its group. `auto` goes by columns and paths.
+  # `folder` makes each image's folder its group. `auto` infers groups; `none` uses none.
   groups: auto
-  # The share of training images held out if there is no validation split. 0 turns it off.
+  # The fraction of training images held out if there is no validation split. 0 is none.
   valid_size: 0.05
-  # The share of labelled images held out if there is no test split.
+  # The fraction of labelled images held out if there is no test split.
   test_size: 0.2
-  # Seeds the splits that are made. It is apart from `seed`, so that runs stay comparable.
+  # The seed for making splits. It is separate from `seed`, so that runs stay comparable.
   split_seed: 0
-  # Height, width and bands that the encoder takes.
-  input_shape: auto
   # Height and width that images are decoded to, before views are cropped from them.
   stored_size: auto
-  # The share of the short side that evaluation keeps. `auto` is 1, or a hub model's own.
+  # The fraction of the short side that evaluation keeps. `auto` is 1, or a hub model's own.
   center_crop: auto
-  # Subtracted from each band, in [0, 1] units. `auto` measures the training images.
+  # Subtracted from each channel, in [0, 1] units. `auto` measures the training images.
   mean: auto
-  # Each band is then divided by this.
+  # Each channel is divided by this after the mean is subtracted. `auto` measures it too.
   std: auto
   # The 16-bit values that become 0 and 1. `auto` measures the data set.
   uint16_range: auto
-  # Likewise, for float, signed and 32-bit images.
+  # The values that become 0 and 1 in float, signed and 32-bit images.
   float_range: auto
-  # The value that means no data, beside each file's tag. `none` takes zero borders as data.
+  # A pixel value that means no data, besides each file's tag. `none` keeps zero borders.
   nodata: auto
-  # Apply colour profiles, scales, offsets and significant bits. `auto` does as the encoder.
+  # Apply colour profiles, scales, offsets and significant bits. `auto` follows the encoder.
   use_metadata: auto
-  # Refuse tiles whose microns differ from each other's or the model's. `auto` does.
+  # Refuse tiles whose microns per pixel differ from each other's or from the model's.
   check_scale: auto
   # The RGB colour behind transparent pixels. `auto` is white, or the encoder's own.
   background: auto
-  # The bands to keep, from 1. RGB weights take the first three as red, green and blue.
+  # The channels to keep, from 1. RGB weights take the first three as red, green and blue.
   bands: auto
-  # Where arrays keep their bands. `auto` takes the shorter of the two axes.
+  # Whether arrays have channels first or last. `auto` takes the shorter of the two axes.
   band_axis: auto
-  # The strength of the colour jitter.
-  s: 0.5
-  # Stop if more than this share of the images cannot be read.
+  # Stop if more than this fraction of the images cannot be read.
   max_unreadable: 0.05
   # Keep decoded images on disk. `auto` does if they fit, and otherwise streams.
   cache: auto
-  # The size that the cache keeps under, by dropping what was used longest ago.
+  # The size limit of the cache in GB. The least recently used entries are evicted.
   cache_gb: 20.0
-  # Processes that decode images. 0 decodes in the training process.
+  # The number of processes that decode images. 0 decodes in the training process.
   num_workers: auto
 
 model:
-  # `resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm backbone.
-  base_model: auto
-  # The channels in the first layer of `resnet_small`. `auto` grows with a time budget.
+  # The channels in the first layer of `resnet_small`. `auto` grows with `max_minutes`.
   width: auto
-  # Residual layers added to `resnet_small`. `auto` is 2 in a long Muon run of `auto` width.
+  # The residual layers added to `resnet_small`. `auto` is 2 in a long run with Muon, unless
+  # `model.width` is set, and otherwise 0.
   extra_layers: auto
-  # `imagenet` is the stock stem; `small` keeps the resolution of small images.
+  # The first layer. `imagenet` is the stock one, which downsamples. `small` keeps the resolution,
+  # and is what `auto` picks for small images.
   stem: auto
-  # How `resnet_small` pools its layers. `auto` is `root_mirrored`, or `root` without flips.
+  # How `resnet_small` pools its layers into features; see docs/training.md. `auto` is
+  # `root_mirrored`, or `root` if the views are not flipped.
   readout: auto
-  # `auto` is `batch`. Only `batch` puts a norm in the head.
+  # The kind of normalisation. `auto` is `batch`, the only one that the head uses too.
   norm: auto
-  # Train only this many of the backbone's last blocks, and keep the rest as they are.
+  # Train only this many of the backbone's last blocks, and freeze the rest.
   train_blocks: all
   # The size of the projection that the loss sees. `auto` is 128.
   out_dim: auto
-  # Linear layers in the projection head. `auto` is 2.
+  # The number of linear layers in the projection head. `auto` is 2.
   head_layers: auto
-  # The size of the head's hidden layers. `auto` is that of the features, up to 512.
+  # The size of the head's hidden layers. `auto` is the number of features, up to 512.
   head_width: auto
   # `false` leaves BatchNorm out of the head, as the classic models do.
   head_norm: auto
 
 augment:
-  # Views of each image, all positives of each other.
+  # The number of augmented views of each image. All of them are positives of each other.
   views: 2
-  # A view's side, as a share of the input's. `auto` is 1, or less where a CPU gains by it.
+  # The side of a view, as a fraction of the input's side. Smaller views make a step faster, so
+  # `auto` is below 1 for `resnet_small` and for adapting a transformer on a CPU.
   view_scale: auto
-  # The least and the most of the area in a crop. `auto` is 0.3 to 1, or close-ups.
-  crop_scale: auto
-  # The least and the greatest width over height of a crop.
+  # The range of a random crop's aspect ratio, width over height.
   crop_ratio: [0.75, 1.3333]
-  # The chance of a left-right flip.
+  # The probability of a horizontal flip.
   flip_probability: 0.5
-  # The chance of an upside-down flip.
+  # The probability of a vertical flip.
   vertical_flip_probability: 0.0
-  # Turn each view by 0, 90, 180 or 270 degrees. Needs a square input.
+  # Rotate each view by 0, 90, 180 or 270 degrees at random. The input must be square.
   quarter_turns: false
-  # The chance of colour jitter: the next four, in random order.
+  # The probability of colour jitter, which changes brightness, contrast, saturation and hue.
   jitter_probability: 0.8
-  # The brightness changes by up to this times `dataset.s`.
+  # Colour jitter changes the brightness by up to this value times `dataset.s`.
   brightness: 0.8
-  # Likewise, the contrast.
+  # Colour jitter changes the contrast by up to this value times `dataset.s`.
   contrast: 0.8
-  # Likewise, the saturation.
+  # Colour jitter changes the saturation by up to this value times `dataset.s`.
   saturation: 0.8
-  # Likewise, the hue, up to half a turn. Without RGB, it is the gain of each band.
+  # Colour jitter shifts the hue by up to this value times `dataset.s`, where 1 is the whole colour
+  # circle. In multispectral images it changes the gain of each band instead.
   hue: 0.2
-  # The chance that a view loses its colour.
+  # The probability that a view is converted to greyscale.
   grey_probability: 0.2
-  # The chance of a Gaussian blur. `auto` is 0.5 from 96 px up, and 0 below.
+  # The probability of a Gaussian blur. `auto` is 0.5 for inputs of 96 px or more, and else 0.
   blur_probability: auto
-  # The least and the greatest deviation of the blur, in pixels.
+  # The range of the blur's standard deviation, in pixels.
   blur_sigma: [0.1, 2.0]
 
 loss:
-  # Similarities are divided by this.
-  temperature: 0.15
-  # `labels` also draws the images of one class together (SupCon). Unlabelled ones stay alone.
+  # With `labels`, all images of a class are positives of each other (supervised contrastive
+  # learning). An unlabelled image has only its own views as positives.
   positives: views
-  # `false` takes the dot product of the projections as they are.
+  # `false` uses the dot product of the projections without normalising them.
   use_cosine_similarity: true
 
 monitor:
-  # `false` keeps the losses and drops the feature measurements and the pictures.
+  # `false` logs the losses, but no kNN accuracy, other feature metrics or pictures.
   enabled: true
-  # The value that picks best.pt and that early stopping watches.
+  # The metric that selects best.pt, and that early stopping watches.
   best_by: validation_loss
-  # Stop after this many evaluations without a better value.
+  # Stop early after this many evaluations without an improvement.
   patience: null

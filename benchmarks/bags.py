@@ -21,7 +21,7 @@ from benchmarks.measuring import scratch, show
 from feature_eval import linear_probe
 from feature_eval.core.feature_files import FeatureFile, read_features
 from feature_eval.core.head import read_head
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 
 SIZE, MOST_TUMOUR, TEST_BAGS, HELD_OUT = 50, 10, 400, 0.3
 POOLINGS = ("mean", "attention", "auto")

@@ -10,7 +10,7 @@ from benchmarks import runs
 from benchmarks.judge import Judge
 from benchmarks.measuring import default_device, in_new_process, scratch, timed
 from benchmarks.peer import Peer
-from simclr.models.small_resnet import USUAL_READOUT
+from simclr.models.small_resnet import DEFAULT_READOUT
 from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 
 
@@ -32,7 +32,7 @@ def contest(who: Ours | Peer, data: Path, minutes: float, seed: int, judge: Judg
         if isinstance(who, Peer):
             arguments = data / "train", side, 60 * minutes, default_device(), out, seed
             seconds, rate = timed(lambda: in_new_process(who.train, *arguments))
-            backbone = who.backbone(USUAL_READOUT)[0]
+            backbone = who.backbone(DEFAULT_READOUT)[0]
             backbone.load_state_dict(torch.load(out))
             return Outcome(seconds, rate, judge(backbone, IMAGENET_MEAN, IMAGENET_STD))
         words = f"{who.arguments} max_minutes={minutes} seed={seed}".split()

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.domains import kept, run
 from benchmarks.measuring import show
-from feature_eval.core.settings import USUAL_STUDENT
+from feature_eval.core.settings import DEFAULT_STUDENT
 from simclr.models.loading import read_weights
 
 COLUMNS = ["teacher", "student", "labels alone", "agreement", "speed-up", "minutes", "int8 MB"]
@@ -38,7 +38,7 @@ def student(draw: Path, minutes: float) -> dict[str, Any]:
 
 def labels_alone(draw: Path, minutes: float) -> dict[str, Any]:
     shape = ",".join(map(str, read_weights(draw / "student").preprocessing.input_shape))
-    words = ("--ckpt", USUAL_STUDENT, "--data", draw / "labelled", "--out", draw / "alone")
+    words = ("--ckpt", DEFAULT_STUDENT, "--data", draw / "labelled", "--out", draw / "alone")
     settings = f"max_minutes={minutes}", f"dataset.input_shape={shape}"
     run(draw / "cache", "feature_eval.finetune", *words, "--resume", *settings)
     return {"labels alone": json.loads((draw / "alone/results.json").read_text())["top1"]}

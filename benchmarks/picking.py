@@ -16,7 +16,7 @@ from feature_eval.core.eval_data import EvalData
 from feature_eval.core.feature_files import read_features
 from feature_eval.core.features import FixedFeatures
 from feature_eval.core.settings import LinearSettings
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.probing.protocol import Probe, run_probe
 from simclr.engine.distributed import World
 

@@ -13,8 +13,8 @@ from feature_eval import load_classifier
 from simclr.data.image_set import CPU, in_batches
 from simclr.data.workers import chunk_rows, decode_chunks
 from simclr.engine.devices import choose_frozen_precision
+from simclr.ingest.files import FileReader
 from simclr.io.processes import reusing_freed_memory, usable_cores
-from simclr.manifest import FileReader
 from simclr.models.encoder import Encoder
 
 _DECODED, _TIMED_SECONDS = 4000, 10

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from simclr.ingest.builtin import BUNDLED
+from simclr.ingest.arrays import BUNDLED
 
 
 def photo(width: int, height: int, seed: int) -> Image.Image:

@@ -13,7 +13,7 @@ from simclr.io.command import DATA_HELP, RESUME_HELP, new_parser, run_command
 from simclr.io.errors import UserError
 
 if TYPE_CHECKING:
-    from simclr.engine.distributed import World
+    from simclr.engine import World
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -73,14 +73,14 @@ def distill_classifier(
 def _run(call: Call, resume: bool, started: float, words: tuple[str, ...]) -> dict[str, Any]:
     """`started` is when the command began, and `words` is its command line, if there is one."""
     from feature_eval.core.settings import DistillSettings
-    from simclr.engine.launch import launch
+    from simclr.engine import launch_job
 
     settings = call.settings(DistillSettings)
     if len(call.ckpts) != 1 or not isinstance(call.ckpts[0], str):
         raise UserError("a student has one teacher. Give the folder of a fit, probe or fine-tune.")
     if resume and not call.out:
         raise UserError("--resume needs --out, the folder of the student to continue.")
-    return launch(partial(_train, call, resume, started, words), settings)
+    return launch_job(partial(_train, call, resume, started, words), settings)
 
 
 def _train(
@@ -94,10 +94,7 @@ def _train(
     from feature_eval.train.distill.judging import compared, finished_student
     from feature_eval.train.distill.plan import Plan, open_distill_data
     from feature_eval.train.training import finished_results
-    from simclr.engine.devices import choose_frozen_precision
-    from simclr.engine.planning import with_precision
-    from simclr.engine.resume import Request, locked_run_dir
-    from simclr.engine.run import Run
+    from simclr.engine import Request, Run, choose_frozen_precision, locked_run_dir, with_precision
     from simclr.io.console import say, table
     from simclr.io.files import unused_path
     from simclr.io.run_folder import MODEL, RUNS

@@ -17,9 +17,8 @@ if TYPE_CHECKING:
 
     from feature_eval.core.settings import FinetuneSettings
     from feature_eval.train.finetune.plan import CustomParts
-    from simclr.engine.distributed import World
-    from simclr.engine.resume import Request
-    from simclr.training.inputs import DataSource, EncoderSource
+    from simclr.engine import Request, World
+    from simclr.training import DataSource, EncoderSource
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -82,17 +81,16 @@ def _run(call: Call, resume: bool, words: tuple[str, ...], *own_parts: Any) -> d
     from feature_eval.core.inputs import choose_source, open_encoder
     from feature_eval.core.output import RESULTS, check_out
     from feature_eval.core.settings import FinetuneSettings
-    from feature_eval.probing.score import score_saved
+    from feature_eval.probing.job import score_saved
     from feature_eval.train.finetune.plan import CustomParts
-    from simclr.engine.launch import launch
-    from simclr.engine.resume import Request
+    from simclr.engine import Request, launch_job
     from simclr.io.run_folder import RUNS
 
     settings, custom = call.settings(FinetuneSettings), CustomParts(*own_parts)
     _check_parts(call, custom)
     if settings.score_only:
         check_out(call.out, [RESULTS])
-        return launch(partial(score_saved, call, settings), settings)
+        return launch_job(partial(score_saved, call, settings), settings)
     encoder = open_encoder(call, call.ckpts[0], settings.dataset) if call.ckpts else None
     source = choose_source(call, settings.dataset, [encoder] if encoder else [])
     settings = settings.updated(dataset=source.settings)
@@ -100,7 +98,7 @@ def _run(call: Call, resume: bool, words: tuple[str, ...], *own_parts: Any) -> d
     request = Request(settings, set(call.layer), call.out, default, resume, words)
     rates = [group["lr"] for group in custom.optimizer.param_groups] if custom.optimizer else []
     try:
-        return launch(partial(_train, request, encoder, source, custom), settings)
+        return launch_job(partial(_train, request, encoder, source, custom), settings)
     finally:
         if custom.optimizer:  # the schedule has changed its learning rates
             for group, rate in zip(custom.optimizer.param_groups, rates, strict=True):
@@ -118,12 +116,11 @@ def _train(
     from feature_eval.train.finetune.loop import finish, start_from_probe, train
     from feature_eval.train.finetune.plan import Plan, fingerprint_of
     from feature_eval.train.training import finished_results
-    from simclr.data.splits import RecordedSplits
-    from simclr.engine.resume import locked_run_dir
-    from simclr.engine.run import Run
+    from simclr.data import RecordedSplits
+    from simclr.engine import Run, locked_run_dir
     from simclr.io.console import say
     from simclr.io.run_folder import MODEL
-    from simclr.training.inputs import DataSource
+    from simclr.training import DataSource
 
     with locked_run_dir(request, MODEL, world) as run_dir:
         folder = run_dir.folder

@@ -148,7 +148,7 @@ def _choose_folder(call: Call, resume: bool) -> Path:
     from feature_eval.search.candidates import CANDIDATES, check_names
     from feature_eval.search.journal import JOURNAL
     from feature_eval.search.last_stage import OUTPUT_FILES
-    from simclr.engine.devices import job_size
+    from simclr.engine import job_size
     from simclr.io.files import unused_path
     from simclr.io.run_folder import RUNS
 

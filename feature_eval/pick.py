@@ -26,7 +26,7 @@ def _pick(call: Call) -> None:
     from feature_eval.core.inputs import choose_source, open_encoder, open_inputs
     from feature_eval.core.output import new_csv
     from feature_eval.core.settings import PickSettings
-    from simclr.ingest.dispatch import source_name
+    from simclr.ingest import source_name
     from simclr.io.files import refuse_existing, write_csv
     from simclr.manifest import TEST, TRAIN
 

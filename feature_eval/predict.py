@@ -31,7 +31,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     from feature_eval.core.settings import PredictSettings
     from feature_eval.prediction.predictor import Predictor
     from simclr.io.files import refuse_existing
-    from simclr.training.inputs import DataSource, EncoderSource
+    from simclr.training import DataSource, EncoderSource
 
     call = Call.from_command_line(arguments)
     settings = call.settings(PredictSettings)

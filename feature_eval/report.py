@@ -32,7 +32,7 @@ def _report(call: Call) -> None:
     from feature_eval.reporting.pages import write_page
     from feature_eval.reporting.survey import Survey, all_rows, judge_without_labels
     from feature_eval.reporting.verdict import without_initial_weights
-    from simclr.engine.devices import job_size
+    from simclr.engine import job_size
     from simclr.io.files import refuse_existing, unused_path
 
     settings = call.settings(ReportSettings)

@@ -26,10 +26,10 @@ def _similar(call: Call, query: str | None) -> None:
     from feature_eval.core.inputs import choose_source, no_labels, open_encoder, open_inputs
     from feature_eval.core.output import new_csv
     from feature_eval.core.settings import SimilarSettings
-    from simclr.data.image_set import overview
-    from simclr.ingest.dispatch import source_name, with_absolute_paths
+    from simclr.data import overview
+    from simclr.ingest import source_name, with_absolute_paths
     from simclr.io.files import write_csv
-    from simclr.training.inputs import DataSource
+    from simclr.training import DataSource
 
     settings, out = call.settings(SimilarSettings), new_csv(call.out)
     if query == "":

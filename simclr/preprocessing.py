@@ -86,7 +86,7 @@ class Preprocessing:
             use_metadata=self.use_metadata,
         )
 
-    def reading_as(self, other: "Preprocessing") -> "Preprocessing":
+    def with_value_scaling_of(self, other: "Preprocessing") -> "Preprocessing":
         """Returns a copy that scales a file's values to [0, 1], and checks them, like `other`."""
         keys = (
             *(*RANGES.values(), *SEEN.values(), "background", "band_axis", "nodata", "bands"),

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from simclr.data.image_set import ImageSet, in_batches
-from simclr.ingest.files import manifest_of_files
+from simclr.data import ImageSet, in_batches
+from simclr.ingest import manifest_of_files
 from simclr.io.files import atomic
-from simclr.training.inputs import DataSource
-from simclr.training.thumbnails import thumbnails
+from simclr.training import DataSource, make_thumbnails
 
 _SIDE, _GAP, _CAPTION = 160, 8, 34  # pixels
 _COLUMNS, _IMAGES_PER_SHEET = 10, 200
@@ -39,7 +38,7 @@ def write_sheets(out: Path, files: list[str], images: ImageSet, source: DataSour
     shown = DataSource(settings).images(manifest_of_files(Path(), files), whole)
     pages = in_batches(np.arange(len(files)), _IMAGES_PER_SHEET)
     for path, rows in zip(sheet_paths(out, len(files)), pages, strict=True):
-        pictures = thumbnails(shown, rows, _SIDE).permute(0, 2, 3, 1).numpy()
+        pictures = make_thumbnails(shown, rows, _SIDE).permute(0, 2, 3, 1).numpy()
         names = [Path(files[row]).name for row in rows]
         with atomic(path) as draft:
             _sheet(pictures, names, _FIRST_ROW + int(rows[0])).save(draft, "png")

@@ -20,13 +20,10 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from feature_eval.core.classifier import Classifier
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from simclr.manifest import Reader
-from simclr.models.blocks import blocks_in_order
-from simclr.models.encoder import whole_image
-from simclr.models.joined import JoinedBackbone
-from simclr.models.resampling import Preprocess
-from simclr.training.thumbnails import as_rgb
+from simclr.models import JoinedBackbone, Preprocess, blocks_in_order, whole_image
+from simclr.training import as_rgb
 
 _MIN_PICTURE_SIDE = 224  # smaller images are enlarged until their longer side has this many pixels
 _OPACITY = 0.65

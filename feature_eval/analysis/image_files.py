@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from simclr.data.image_set import ImageSet
-from simclr.images.decoding import open_image
+from simclr.data import ImageSet
+from simclr.images import open_image
 from simclr.io.console import notice
 from simclr.io.files import atomic
 from simclr.manifest import file_of

@@ -9,14 +9,12 @@ from feature_eval.core.head import Head
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.pca import principal_axes
 from simclr.config.dataset import DatasetSettings
-from simclr.data.history import is_among
-from simclr.data.image_set import ImageSet, sample
-from simclr.data.splits import split_units
+from simclr.data import ImageSet, is_among, sample, split_units
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.neighbours import nearest
 from simclr.randomness import seeded
-from simclr.training.inputs import DataSource
+from simclr.training import DataSource
 
 _PCA_DIMENSIONS, _BATCH_SIZE = 64, 4096
 _TRIALS_PER_CENTRE, _KMEANS_ITERATIONS = 16, 10

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simclr.data.image_set import ImageSet, in_batches
+from simclr.data import ImageSet, in_batches
 from simclr.io.console import Progress
 from simclr.manifest import file_of
 from simclr.neighbours import nearest

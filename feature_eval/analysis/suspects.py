@@ -8,10 +8,10 @@ import numpy as np
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import FeatureStore
 from feature_eval.core.settings import LinearSettings
-from feature_eval.core.tasks.classification import Classification
-from feature_eval.estimators.lda import Lda
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.estimators.selection import select_and_fit
-from simclr.data.image_set import CPU
+from feature_eval.estimators.solvers import Lda
+from simclr.data import CPU
 from simclr.io.files import write_csv
 
 SUSPECTS = "suspects.csv"

@@ -55,7 +55,7 @@ class Call:
     @classmethod
     def _of(cls, ckpt: Any, data: Any, layer: "Layer", *paths: Any) -> "Call":
         from simclr.config.layers import from_data, from_python
-        from simclr.ingest.files import IMAGE_SUFFIXES
+        from simclr.ingest import IMAGE_SUFFIXES
 
         def is_source(item: Any) -> bool:
             """Whether it is a folder or a table, as opposed to an image."""
@@ -72,7 +72,7 @@ class Call:
 
     def with_unlabeled(self, images: Any) -> "Call":
         from simclr.config.layers import from_data
-        from simclr.ingest.unlabeled import WithUnlabeled
+        from simclr.ingest import WithUnlabeled
 
         if isinstance(images, str) and not images:
             raise UserError("--unlabeled is empty. Give it a folder or file of images.")

@@ -15,16 +15,21 @@ from feature_eval.core.head import Head
 from feature_eval.core.novelty import Novelty
 from feature_eval.core.tasks.task import Columns
 from simclr.config.dataset import DatasetSettings
-from simclr.exporters.exporter import write_export
+from simclr.exporters import write_export
 from simclr.io.console import print_notes, say, some
 from simclr.io.errors import UserError
 from simclr.io.fingerprints import fingerprint
 from simclr.io.run_folder import RunFolder
 from simclr.io.tensor_files import save_tensors
-from simclr.models.encoder import Encoder, embed_readable
-from simclr.models.loading import adjusted, preprocessing_settings, read_saved
-from simclr.models.state_dict import with_shared_copies
-from simclr.models.weights import Weights
+from simclr.models import (
+    Encoder,
+    Weights,
+    adjusted,
+    embed_readable,
+    preprocessing_settings,
+    read_saved,
+    with_shared_copies,
+)
 
 OK, UNFAMILIAR, UNREADABLE = "ok", "unfamiliar", "unreadable"
 

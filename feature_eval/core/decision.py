@@ -21,7 +21,7 @@ from simclr.io.errors import UserError
 _RISK = 0.05  # the accepted probability that the true recall is below the target
 
 
-def noted_in(result: Result, head: Head) -> Result:
+def with_decision_details(result: Result, head: Head) -> Result:
     """Adds the head's decision settings to a result, if it has any."""
     return result.with_details(decision=head.decision) if head.decision else result
 
@@ -35,11 +35,11 @@ def check_target(settings: DecisionSettings, data: EvalData, folds: Folds) -> No
             f"target_class is {settings.target_class}, and the classes are "
             f"{some(data.task.classes, 10)}. Name one of them."
         )
-    if not can_decide(settings, data, folds):
+    if not can_set_threshold(settings, data, folds):
         raise UserError(f"{_too_few(settings, data, folds)}. Add labels, or drop target_class.")
 
 
-def can_decide(settings: DecisionSettings, data: EvalData, folds: Folds) -> bool:
+def can_set_threshold(settings: DecisionSettings, data: EvalData, folds: Folds) -> bool:
     return _held_out_positives(settings, data, folds) >= 2
 
 
@@ -59,7 +59,7 @@ def decide(
     check_target(settings, data, folds)
     assert outputs is not None
     target = data.task.classes.index(settings.target_class)
-    own = margins_of(outputs + shift, target)[data.targets[folds.held_out] == target]
+    own = class_margins(outputs + shift, target)[data.targets[folds.held_out] == target]
     count = _held_out_positives(settings, data, folds)
     shift[target] += max(0.0, -_lower_limit(own, count, settings.target_recall))
     details["threshold"] = round(float(torch.sigmoid(-shift[target])), 6)
@@ -68,7 +68,7 @@ def decide(
     return replace(head, bias=head.bias + shift, decision=details)
 
 
-def margins_of(logits: Tensor, target: int) -> np.ndarray:
+def class_margins(logits: Tensor, target: int) -> np.ndarray:
     """The target's logit minus the largest other logit. It is predicted where that is positive."""
     others = logits.index_fill(1, torch.tensor([target]), -math.inf).amax(dim=1)
     return (logits[:, target] - others).double().numpy()

@@ -12,10 +12,8 @@ from feature_eval.core.inputs import Inputs
 from feature_eval.core.leakage import Identities, Leaks, find_leaks, is_repeat
 from feature_eval.core.settings import LabelSettings
 from feature_eval.core.tasks.task import Task
-from simclr.data.duplicates import first_with_same
-from simclr.data.history import History, is_among
-from simclr.data.splits import linked
-from simclr.ingest.dispatch import source_name
+from simclr.data import History, first_occurrence, is_among, linked
+from simclr.ingest import source_name
 from simclr.io.console import Note, notice, some
 from simclr.io.errors import UserError
 
@@ -122,10 +120,6 @@ class EvalData:
         if not judged and inputs.encoders:
             judged = inputs.encoders[0].weights.history
         return data.for_encoder(judged) if judged else data
-
-    @classmethod
-    def from_splits(cls, task: Task, targets: Any, splits: Any, purpose: Purpose) -> Self:  # SHIM
-        return cls(task, targets, *splits).checked(purpose)
 
     def checked(self, purpose: Purpose, head: Head | None = None) -> Self:
         """Checks the splits, removes leaks, and numbers the classes as `head` does."""
@@ -368,7 +362,7 @@ class EvalData:
         if not self.identities:
             return units
         families = self.identities.families[rows]
-        return units[linked(first_with_same(units), first_with_same(families))]
+        return units[linked(first_occurrence(units), first_occurrence(families))]
 
     def _fold_numbers(self, seed: int, folds: int = _FOLDS) -> np.ndarray:
         """Each training row's fold. The independent units of a class go to the folds in turn."""

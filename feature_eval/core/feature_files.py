@@ -19,7 +19,7 @@ from feature_eval.core.leakage import Identities
 from feature_eval.core.tasks.kinds import Classification, Regression
 from feature_eval.core.tasks.task import Columns, Task
 from simclr.config.dataset import DatasetSettings
-from simclr.data.sketches import WORDS, resembles
+from simclr.data import WORDS, resembles
 from simclr.io.console import some
 from simclr.io.errors import UserError, first_line
 from simclr.io.files import read_text, unescape_formula

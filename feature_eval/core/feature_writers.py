@@ -27,8 +27,7 @@ from simclr.io.files import atomic, refuse_existing, write_csv
 from simclr.io.fingerprints import fingerprint
 from simclr.io.tensor_files import FORMAT, save_tensors
 from simclr.manifest import Manifest, file_of
-from simclr.slides.tile_folder import tile_side
-from simclr.training.inputs import EncoderSource
+from simclr.training import EncoderSource
 
 Contents = dict[str, dict[str, Any]]  # what the .pt file of each split holds
 Writers = dict[Path, Callable[[Path, Contents], None]]  # each can write its file to any path
@@ -225,6 +224,7 @@ def _h5_writers(folder: Path, bags: list[_Bag], manifest: Manifest) -> Writers:
     """TRIDENT reads the folder itself, and CLAM its pt_files and h5_files."""
     with needs_extra("slides", "format=h5"):
         import h5py
+    from simclr.slides import tile_side  # that package imports matplotlib, which is slow
 
     def write(bag: _Bag, path: Path, contents: Contents) -> None:
         coords = contents[bag.split]["positions"].numpy()[bag.places]

@@ -17,16 +17,20 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from simclr.config.dataset import DatasetSettings
-from simclr.data.image_set import ImageSet, in_batches
-from simclr.engine.devices import choose_device, choose_frozen_precision
-from simclr.engine.distributed import World, joined
+from simclr.data import ImageSet, in_batches
+from simclr.engine import World, choose_device, choose_frozen_precision, joined_world
 from simclr.io.cache import CacheEntry
 from simclr.io.console import Progress, notice
 from simclr.io.files import atomic
 from simclr.io.fingerprints import fingerprint
-from simclr.models.encoder import Encoder, batch_for, check_finite
-from simclr.models.joined import join_features
-from simclr.models.weights import JoinedWeights, Weights
+from simclr.models import (
+    Encoder,
+    JoinedWeights,
+    Weights,
+    check_finite,
+    inference_batch_size,
+    join_features,
+)
 
 Output = TypeVar("Output")
 PerBatch = Callable[[list[np.ndarray]], Generator[Output, None, None]]  # one output for each batch
@@ -128,7 +132,7 @@ class EncoderFeatures(_ComputedFeatures):
         """Frees the networks' memory. They are built again if more rows are requested."""
         vars(self).pop("_members", None)
 
-    def seconds_an_image(self) -> float:
+    def seconds_per_image(self) -> float:
         """The time that the networks need for an image that is not cached."""
         return sum(member.encoder.seconds_per_image() for member in self._members)
 
@@ -151,7 +155,9 @@ class PixelFeatures(_ComputedFeatures):
 
     def _write(self, rows: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
         device = self.world.device
-        batches = in_batches(rows, batch_for(self.images.preprocessing.input_shape, device))
+        batches = in_batches(
+            rows, inference_batch_size(self.images.preprocessing.input_shape, device)
+        )
         inputs = partial(self.images.plain, device=device)
         _scatter(outputs_in_order(small_pixels, inputs, batches, self.world), into, places)
 
@@ -200,7 +206,7 @@ def inference_world(device_name: str, precision: str) -> Iterator[World]:
     chosen = choose_frozen_precision(precision, device)
     if precision == "auto":
         notice(f"features are computed in {chosen}; the setting precision changes that")
-    with joined(device) as world:
+    with joined_world(device) as world:
         yield replace(world, frozen_precision=chosen)
 
 

@@ -11,7 +11,7 @@ from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import FeatureStore
 from feature_eval.core.head import Bags, Head
 from feature_eval.core.tasks.task import Task
-from simclr.data.history import History
+from simclr.data import History
 from simclr.io.console import notice, some
 from simclr.io.errors import UserError
 

@@ -13,13 +13,11 @@ from feature_eval.core.tasks import TASKS
 from feature_eval.core.tasks.calibration import Calibration
 from feature_eval.core.tasks.kinds import Classification, Regression
 from feature_eval.core.tasks.task import Task
-from simclr.data.history import History
-from simclr.data.image_set import CPU
-from simclr.data.sketches import WORDS
+from simclr.data import CPU, WORDS, History
 from simclr.io.console import some
 from simclr.io.errors import UserError
 from simclr.io.tensor_files import FORMAT, check_version, is_simclr_file
-from simclr.models.loading import read_saved
+from simclr.models import read_saved
 
 # Features are read in chunks of this many values. A chunk fits in a CPU's cache.
 _CHUNK_VALUES = 2**19

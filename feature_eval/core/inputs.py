@@ -17,21 +17,23 @@ from feature_eval.core.tasks import TASKS
 from feature_eval.core.tasks.kinds import Classification
 from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import if_auto
-from simclr.data.auto_preprocessing import open_for_training
-from simclr.data.history import History
-from simclr.data.image_set import ImageSet, overview
-from simclr.engine.distributed import World
-from simclr.ingest.dispatch import source_name, with_absolute_paths
-from simclr.ingest.labels import refuse_label_sets
+from simclr.data import History, ImageSet, open_for_training, overview
+from simclr.engine import World
+from simclr.ingest import refuse_label_sets, source_name, with_absolute_paths
 from simclr.io.console import Note, notice, print_notes
 from simclr.io.errors import UserError
 from simclr.manifest import Manifest
-from simclr.models.architecture import CUSTOM, Architecture
-from simclr.models.encoder import Encoder
-from simclr.models.inspection import device_of, in_eval_mode
-from simclr.models.state_dict import state_of
-from simclr.models.weights import UNLISTED_LABELS, Weights
-from simclr.training.inputs import DataSource, EncoderSource
+from simclr.models import (
+    CUSTOM,
+    UNLISTED_LABELS,
+    Architecture,
+    Encoder,
+    Weights,
+    device_of,
+    in_eval_mode,
+    state_of,
+)
+from simclr.training import DataSource, EncoderSource
 
 LabelReader = Callable[[Manifest], Manifest]
 LARGEST_SIDE = 224  # in pixels, for a module that does not state its input size

@@ -4,9 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simclr.data.duplicates import first_with_same
-from simclr.data.history import History, is_among
-from simclr.data.sketches import resembles
+from simclr.data import History, first_occurrence, is_among, resembles
 from simclr.io.console import Note, pluralize
 
 
@@ -88,4 +86,4 @@ def find_leaks(images: Identities, train: np.ndarray, valid: np.ndarray, test: n
 
 def is_repeat(families: np.ndarray) -> np.ndarray:
     """Whether each row duplicates an earlier one."""
-    return np.asarray(first_with_same(families) != np.arange(len(families)))
+    return np.asarray(first_occurrence(families) != np.arange(len(families)))

@@ -12,10 +12,12 @@ from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import FeatureStore
 from feature_eval.core.pca import principal_axes
 from feature_eval.core.tasks.metrics import tolerance_factor
-from simclr.data.image_set import sample
-from simclr.engine.distributed import World
+from simclr.data import sample
+from simclr.engine import World
 
-ENOUGH_ROWS = 300  # with fewer labelled images, unlabelled ones are embedded for the detector
+ENOUGH_NOVELTY_ROWS = (
+    300  # with fewer labelled images, unlabelled ones are embedded for the detector
+)
 _MAX_ROWS = 1500
 _CENTRES, _AXES, _KMEANS_ROUNDS = 64, 64, 5
 _MIN_CLUSTER_SIZE = 2  # so that no centre reveals the features of a single image
@@ -104,7 +106,9 @@ def fit_novelty_detector(
 
 def novelty_for_probe(features: FeatureStore, data: EvalData, world: World) -> Novelty | None:
     """Fits a detector on the training images, with some unlabelled ones if those are few."""
-    extra = sample(data.unlabeled, min(max(0, ENOUGH_ROWS - len(data.train)), len(data.test)))
+    extra = sample(
+        data.unlabeled, min(max(0, ENOUGH_NOVELTY_ROWS - len(data.train)), len(data.test))
+    )
     return fit_novelty_detector(features, data, np.union1d(data.train, extra), world)
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from simclr.data.image_set import ImageSet, in_batches, sample
+from simclr.data import ImageSet, in_batches, sample
 from simclr.io.console import notice
 
 _HOW_THEY_LOOK = {"satellite": "have no up and down", "photos": "may have an up and a down"}
@@ -14,17 +14,17 @@ _SAMPLE_SIZE, _STRIPS = 1000, 8
 _MAX_TILE_ACCURACY, _STANDARD_ERRORS = 0.6, 1.5
 
 
-def views_for(images: ImageSet, setting: str) -> str:
+def resolve_views(images: ImageSet, setting: str) -> str:
     """Resolves `views=auto` to `satellite` or `photos`."""
     if setting != "auto":
         return setting
     rows = np.union1d(images.splits.train, images.splits.unlabeled)
-    found = "satellite" if can_be_turned(images, rows) else "photos"
+    found = "satellite" if lacks_orientation(images, rows) else "photos"
     notice(f"views={found}, since these images {_HOW_THEY_LOOK[found]}")
     return found
 
 
-def can_be_turned(images: ImageSet, rows: np.ndarray) -> bool:
+def lacks_orientation(images: ImageSet, rows: np.ndarray) -> bool:
     """Whether a leave-one-out classifier clearly fails to tell an image's top from its bottom."""
     batches = images.plain(in_batches(sample(rows, _SAMPLE_SIZE), 100))
     strips = torch.cat([_by_strip(batch) for batch in batches])

@@ -39,7 +39,7 @@ _COLUMNS = {
     "r2": "R2",
 }
 # With more classes than these, the confusion matrix is drawn without names, or without counts.
-MOST_NAMED, _MOST_NUMBERED = 40, 16
+MAX_NAMED_CLASSES, _MOST_NUMBERED = 40, 16
 
 # Files
 
@@ -165,7 +165,7 @@ def confusion_figure(result: Result) -> "Figure":
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(xlabel="predicted", ylabel="true")
-    if len(classes) <= MOST_NAMED:
+    if len(classes) <= MAX_NAMED_CLASSES:
         names = list(map(short_label, classes))
         axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
         axes.set_yticks(range(len(names)), names)

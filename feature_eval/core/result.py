@@ -13,7 +13,7 @@ from feature_eval.core.eval_data import EvalData, shared_groups
 from feature_eval.core.tasks.metrics import Gap, PerSampleScores, accuracy_interval, paired_gap
 from feature_eval.core.tasks.task import Task
 from simclr.io.console import Note, some
-from simclr.models.weights import Weights
+from simclr.models import Weights
 
 MAJORITY = "majority"
 _BY_CLASS = ("per_class", "classes", "confusion", "confusion_cells")

@@ -13,7 +13,7 @@ from simclr.config.fields import (
     FractionInterval,
     Listed,
     Natural,
-    NoneIsAWord,
+    NoneAsText,
     NonNegative,
     Plural,
     Positive,
@@ -34,8 +34,8 @@ from simclr.config.schema import (
     TrainingSettings,
 )
 
-USUAL_PUBLIC = "hf:facebook/dinov2-small"  # what `public=auto` stands for
-USUAL_STUDENT = "timm:mobilenetv3_large_100.ra_in1k"
+DEFAULT_PUBLIC = "hf:facebook/dinov2-small"  # what `public=auto` stands for
+DEFAULT_STUDENT = "timm:mobilenetv3_large_100.ra_in1k"
 Views = Literal["auto", "photos", "satellite", "pathology"]
 ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 
@@ -105,7 +105,7 @@ class ProbeSettings(LabelSettings, FrozenSettings):
 
 
 class DecisionSettings(TaskSettings):
-    class_weights: Annotated[Literal["none", "balanced"], NoneIsAWord] = "none"
+    class_weights: Annotated[Literal["none", "balanced"], NoneAsText] = "none"
     """`balanced` gives every class the same weight, however few labels it has."""
     target_class: ClassName | None = None
     """A class that must not be missed, such as a defect. Set `target_recall` with it."""
@@ -146,7 +146,7 @@ class LinearSettings(DecisionSettings, LevelSettings, ProbeSettings):
     """Start from a saved head: an earlier output folder, or a file with `weight` and `bias`."""
     score_only: bool = False
     """Score `head`, or the head that is saved with `--ckpt`, without fitting anything."""
-    unlabeled: Annotated[Literal["none", "spread"], NoneIsAWord] = "none"
+    unlabeled: Annotated[Literal["none", "spread"], NoneAsText] = "none"
     """`spread` runs label propagation before the head is fitted, which gives pseudo-labels to
     unlabelled training images that resemble labelled ones."""
     pooling: Auto | Literal["mean", "attention"] = "auto"
@@ -198,7 +198,7 @@ class PredictSettings(LevelSettings, FrozenSettings):
 
 
 class ReportSettings(TaskSettings, FrozenSettings):
-    public: Annotated[Text, NoneIsAWord] = "auto"
+    public: Annotated[Text, NoneAsText] = "auto"
     """The public encoder to compare with, or `none`. `auto` is the one that the run started from,
     or otherwise DINOv2-small."""
 
@@ -222,7 +222,7 @@ class FitSettings(DecisionSettings, LabelSettings, FrozenSettings):
     precision: Literal["fp32", "bf16", "auto"] = "auto"
     """The precision in which encoders train and embed. `auto` is the fastest that the device
     supports."""
-    public: Annotated[Text, NoneIsAWord] = "auto"
+    public: Annotated[Text, NoneAsText] = "auto"
     """The public encoder to start with, or `none`. `auto` is DINOv2-small. `--ckpt` replaces it."""
     candidates: Auto | Annotated[list[Text], Listed] = "auto"
     """Which of `resized`, `whole`, `siglip`, `larger`, `own`, `adapted` and `tuned` to try. `auto`

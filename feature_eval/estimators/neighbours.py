@@ -23,7 +23,7 @@ from feature_eval.estimators.estimator import (
     Standardization,
     Wrapper,
 )
-from simclr.data.image_set import in_batches
+from simclr.data import in_batches
 from simclr.neighbours import nearest
 
 _CHUNK = 8192  # queries and training examples are compared in chunks of this many

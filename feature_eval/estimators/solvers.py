@@ -16,7 +16,7 @@ from feature_eval.core.pca import principal_axes
 from feature_eval.core.tasks.calibration import Calibration, prior_scaling
 from feature_eval.estimators.estimator import Linear, LinearEstimator, Params, Standardization
 from simclr.config.fields import if_auto
-from simclr.data.image_set import in_batches
+from simclr.data import in_batches
 from simclr.io.console import Progress
 from simclr.io.errors import UserError
 

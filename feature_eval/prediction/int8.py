@@ -11,14 +11,14 @@ from torch import Tensor
 
 from feature_eval.core.classifier import Classifier
 from simclr.config.dataset import DatasetSettings
-from simclr.data.image_set import sample
-from simclr.exporters.onnx_graph import import_onnxruntime, quantize
+from simclr.data import sample
+from simclr.exporters import import_onnxruntime, quantize
 from simclr.io.console import Progress, pluralize, print_notes
 from simclr.io.errors import UserError
 from simclr.io.files import refuse_existing
 from simclr.manifest import Manifest
-from simclr.models.encoder import whole_image
-from simclr.training.inputs import DataSource, EncoderSource
+from simclr.models import whole_image
+from simclr.training import DataSource, EncoderSource
 
 _MAX_IMAGES, _CALIBRATION_FRACTION = 360, 1 / 6
 _MOST_CHANGED = 2.0  # the percentage of predictions that may change

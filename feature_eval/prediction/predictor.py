@@ -21,21 +21,24 @@ from feature_eval.core.settings import PredictSettings
 from feature_eval.core.tasks.task import Columns
 from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import if_auto
-from simclr.data.auto_preprocessing import loss_notes
-from simclr.data.cache import Decoder, NothingReadableError
-from simclr.data.image_set import in_batches
-from simclr.data.ranges import check_images
-from simclr.data.statistics import sample_facts
-from simclr.data.workers import chunk_rows, workers_for
-from simclr.engine.distributed import World
+from simclr.data import (
+    Decoder,
+    NothingReadableError,
+    check_images,
+    chunk_rows,
+    in_batches,
+    loss_notes,
+    sample_facts,
+    workers_for,
+)
+from simclr.engine import World
 from simclr.io.console import Progress, notice, pluralize, print_notes, say, some, warn
 from simclr.io.errors import UserError
 from simclr.io.files import atomic, open_csv, refuse_existing, unwritable, write_csv, write_rows
 from simclr.io.fingerprints import fingerprint
 from simclr.io.processes import usable_cores
 from simclr.manifest import Manifest
-from simclr.models.encoder import EmbeddedRows, Encoder, check_finite, embed_rows
-from simclr.models.weights import Weights
+from simclr.models import EmbeddedRows, Encoder, Weights, check_finite, embed_rows
 
 # Dataset settings that do not affect the predictions, and so may change on a resume.
 _FREE_KEYS = {"num_workers", "cache", "cache_gb", "max_unreadable"}
@@ -89,7 +92,7 @@ class Predictor:
             groups = members_of(manifest.bags, rows, "level=group")
         self.world.on_rank_zero(self._refuse_existing_heat_maps)
         if settings.maps:
-            from simclr.slides.maps import Maps  # matplotlib is slow to import
+            from simclr.slides import Maps  # matplotlib is slow to import
 
             folder, slides = Path(settings.maps).expanduser(), manifest.slides or manifest.groups
             maps = Maps(settings.dataset.source, folder, slides, manifest.positions)

@@ -7,14 +7,18 @@ import torch
 
 from feature_eval.core.features import EncoderFeatures, PixelFeatures
 from simclr.config.dataset import DatasetSettings
-from simclr.data.image_set import ImageSet
-from simclr.engine.distributed import World
+from simclr.data import ImageSet
+from simclr.engine import World
 from simclr.io.console import notice
 from simclr.io.errors import UserError
-from simclr.models.backbones import build_backbone
-from simclr.models.loading import read_weights
-from simclr.models.state_dict import differences, state_of
-from simclr.models.weights import JoinedWeights, Weights
+from simclr.models import (
+    JoinedWeights,
+    Weights,
+    build_backbone,
+    differences,
+    read_weights,
+    state_of,
+)
 from simclr.randomness import seeded
 
 Baseline = EncoderFeatures | PixelFeatures
@@ -68,7 +72,9 @@ def _as_published(start: Weights) -> Weights:
         return start
     if not public.is_public or public.architecture.bands != start.architecture.bands:
         return start
-    return replace(start, preprocessing=public.preprocessing.reading_as(start.preprocessing))
+    return replace(
+        start, preprocessing=public.preprocessing.with_value_scaling_of(start.preprocessing)
+    )
 
 
 def _joined_start(weights: Weights) -> Weights | None:

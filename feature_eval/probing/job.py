@@ -11,7 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 from feature_eval.core import output
 from feature_eval.core.call import Call
 from feature_eval.core.classifier import Classifier
-from feature_eval.core.decision import noted_in
+from feature_eval.core.decision import with_decision_details
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.feature_files import open_feature_files
 from feature_eval.core.features import EncoderFeatures, FeatureStore
@@ -32,14 +32,14 @@ from feature_eval.core.tasks import TASKS
 from feature_eval.probing.baselines import Baseline, baseline_features
 from feature_eval.probing.protocol import Probe
 from feature_eval.probing.run_differences import differing_settings, print_differing_settings
-from simclr.data.history import History
-from simclr.engine.distributed import World
+from simclr.data import History
+from simclr.engine import World
 from simclr.io.console import print_notes, say
 from simclr.io.errors import UserError
 from simclr.io.files import unused_path
 from simclr.io.run_folder import MODEL, RUNS, RunFolder
 from simclr.io.tensor_files import save_tensors
-from simclr.models.adaptation import at_size
+from simclr.models import at_size
 
 
 @contextmanager
@@ -198,7 +198,7 @@ def score_saved(
 
     def score() -> dict[str, Any]:
         outputs = head.outputs(data.examples(features, data.test))
-        result = noted_in(evaluate(outputs, data), head).with_details(selected={})
+        result = with_decision_details(evaluate(outputs, data), head).with_details(selected={})
         output.print_results(title, [(name, result)])
         saved = output.save_result(call.out or unused_path(default_out), result)
         say(f"Results: {saved['out']}")

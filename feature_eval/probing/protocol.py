@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feature_eval.core.decision import check_target, decide, noted_in
+from feature_eval.core.decision import check_target, decide, with_decision_details
 from feature_eval.core.eval_data import EvalData, shared_groups
-from feature_eval.core.feature_cache import cache_key
-from feature_eval.core.features import EncoderFeatures, FeatureStore
+from feature_eval.core.features import EncoderFeatures, FeatureStore, cache_key
 from feature_eval.core.head import Head
 from feature_eval.core.novelty import Novelty
 from feature_eval.core.result import Result, evaluate, mean_of_draws, name_with_size
@@ -22,8 +21,8 @@ from feature_eval.estimators.estimator import Curves, MakeEstimator
 from feature_eval.estimators.neighbours import Neighbours
 from feature_eval.estimators.selection import choose_estimator, select_and_fit
 from feature_eval.probing.baselines import Baseline
-from simclr.data.image_set import sample
-from simclr.engine.distributed import World
+from simclr.data import sample
+from simclr.engine import World
 from simclr.io.cache import CacheEntry
 from simclr.io.console import print_notes
 from simclr.io.errors import UserError
@@ -113,7 +112,7 @@ def _fit_and_score(
     else:
         assert isinstance(settings, LinearSettings)
         head = decide(fitted.head, settings, data, folds, fitted.held_out_outputs)
-        result = noted_in(evaluate(head.outputs(test), data), head)
+        result = with_decision_details(evaluate(head.outputs(test), data), head)
     result = result.with_details(selected=fitted.params, selected_on=fitted.selected_on)
     return Probe(result, head, fitted.curves, data)
 

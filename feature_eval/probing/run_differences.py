@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from simclr.io.console import say, table
-from simclr.training.inputs import EncoderSource
+from simclr.training import EncoderSource
 
 # Prefixes of the settings that describe the machine or the logging, and not what is trained.
 _IGNORED = (

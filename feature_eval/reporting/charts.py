@@ -10,10 +10,9 @@ from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 
 from feature_eval.core.output import plain_label, short_label
 from feature_eval.core.result import Result
-from simclr.data.image_set import ImageSet
-from simclr.engine.logs import read_metrics
-from simclr.io.run_folder import RunFolder
-from simclr.training.thumbnails import thumbnails
+from simclr.data import ImageSet
+from simclr.io.run_folder import RunFolder, read_metrics
+from simclr.training import make_thumbnails
 
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#6b7280"
 # The panels of the training curves: {title: {metric: (legend, colour, line style)}}.
@@ -95,7 +94,7 @@ def image_map(images: ImageSet, rows: np.ndarray, points: np.ndarray) -> Figure:
     panels = figure.subplots(1, 2 if has_colours else 1, squeeze=False)[0]
     points = (points - points.min(axis=0)) / np.ptp(points, axis=0).clip(min=1e-9)
     cells, first = np.unique((points * (_MAP_GRID - 1)).round(), axis=0, return_index=True)
-    pictures = thumbnails(images, rows[first], 48).permute(0, 2, 3, 1).numpy()
+    pictures = make_thumbnails(images, rows[first], 48).permute(0, 2, 3, 1).numpy()
     for cell, picture in zip(cells / (_MAP_GRID - 1), pictures, strict=True):
         tile = OffsetImage(picture, zoom=0.43 if has_colours else 0.63)
         panels[0].add_artist(AnnotationBbox(tile, tuple(cell), frameon=False))

@@ -10,17 +10,15 @@ from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.output import baseline_name
 from feature_eval.core.result import MAJORITY, name_with_size
-from feature_eval.core.settings import USUAL_PUBLIC, LinearSettings, ReportSettings
+from feature_eval.core.settings import DEFAULT_PUBLIC, LinearSettings, ReportSettings
 from feature_eval.probing.baselines import Baseline, starting_weights
 from feature_eval.probing.protocol import Probe, run_probe
 from feature_eval.reporting import sections, verdict
 from simclr.config.dataset import DatasetSettings
-from simclr.engine.distributed import World
+from simclr.engine import World
 from simclr.io.console import print_notes
 from simclr.io.errors import UserError
-from simclr.models.architecture import is_hub_name
-from simclr.models.loading import adjusted, read_weights
-from simclr.models.weights import Weights
+from simclr.models import Weights, adjusted, is_hub_name, read_weights
 
 # The points of a curve before the last one, which uses all labels. Regression uses the fractions.
 _LABELS_PER_CLASS, _LABEL_FRACTIONS = (1, 5, 25, 100), (0.01, 0.1)
@@ -83,13 +81,17 @@ def _open_public(choice: str, inputs: Inputs) -> Weights:
     own = inputs.encoders[0].weights
     if choice == "auto" and own.start and own.kind.has_public_base:
         return starting_weights(own) or own.at_start()
-    public = adjusted(read_weights(USUAL_PUBLIC if choice == "auto" else choice), DatasetSettings())
+    public = adjusted(
+        read_weights(DEFAULT_PUBLIC if choice == "auto" else choice), DatasetSettings()
+    )
     print_notes(public.notes)
     ours, theirs = own.architecture.bands, public.architecture.bands
     if ours != theirs and {ours, theirs} != {1, 3}:
         raise UserError(f"{public.origin} takes {theirs} channels, but these images have {ours}.")
     if public.is_public:
-        public = replace(public, preprocessing=public.preprocessing.reading_as(own.preprocessing))
+        public = replace(
+            public, preprocessing=public.preprocessing.with_value_scaling_of(own.preprocessing)
+        )
     return inputs.source.measured(public, inputs.images.manifest)
 
 

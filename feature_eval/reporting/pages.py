@@ -16,11 +16,11 @@ from feature_eval.core.eval_data import EvalData
 from feature_eval.core.output import predict_command, save_figure
 from feature_eval.core.result import Result, name_with_size
 from feature_eval.reporting import charts, sections, verdict
-from simclr.data.image_set import ImageSet
+from simclr.data import ImageSet
 from simclr.io.console import pluralize
 from simclr.io.files import write_text
 from simclr.io.run_folder import RunFolder
-from simclr.models.weights import Weights
+from simclr.models import Weights
 
 REPORT = "report.html"
 _SUSPECTS_SHOWN = 12

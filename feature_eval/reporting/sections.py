@@ -9,23 +9,22 @@ from PIL import Image, ImageOps
 
 from feature_eval.analysis.heat_maps import Explainer
 from feature_eval.core.classifier import Classifier
-from feature_eval.core.decision import margins_of
+from feature_eval.core.decision import class_margins
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.output import MOST_NAMED, confusion_figure
+from feature_eval.core.output import MAX_NAMED_CLASSES, confusion_figure
 from feature_eval.core.result import Result
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.core.tasks.task import Task
 from feature_eval.probing.run_differences import format_setting
 from feature_eval.reporting import charts
 from feature_eval.reporting.survey import Survey, all_rows
-from simclr.augment.views import PairedViews
+from simclr.augment import PairedViews
 from simclr.config.layers import from_python, load_settings
 from simclr.config.schema import PretrainSettings, ResolvedAugment
-from simclr.data.image_set import ImageSet, sample
+from simclr.data import ImageSet, sample
 from simclr.io.console import command, pluralize
 from simclr.io.files import read_text, unused_path
-from simclr.training.inputs import EncoderSource
-from simclr.training.thumbnails import thumbnails, view_grid
+from simclr.training import EncoderSource, make_thumbnails, view_grid
 
 Variables = dict[str, Any]
 _TILE_SIDE = 128  # pixels
@@ -58,7 +57,7 @@ class Cutoff(NamedTuple):
 
 
 def tiles(images: ImageSet, rows: Sequence[int], captions: Sequence[str]) -> list[Tile]:
-    pixels = thumbnails(images, np.array(rows), _TILE_SIDE).permute(0, 2, 3, 1).numpy()
+    pixels = make_thumbnails(images, np.array(rows), _TILE_SIDE).permute(0, 2, 3, 1).numpy()
     return list(map(Tile, map(Image.fromarray, pixels), captions, images.names(np.array(rows))))
 
 
@@ -74,7 +73,7 @@ def errors(images: ImageSet, data: EvalData, result: Result, classifier: Classif
             heat_map = explainer.picture(images.manifest.reader, row)
             heat_map = ImageOps.pad(heat_map, tile.picture.size, color="white", centering=(0, 0))
             mistakes.append(tile._replace(heat_map=heat_map))
-    has_matrix = "confusion" in result.tables and data.task.width <= MOST_NAMED
+    has_matrix = "confusion" in result.tables and data.task.width <= MAX_NAMED_CLASSES
     per_class = sorted(result.tables.get("per_class", {}).items(), key=lambda item: item[1]["f1"])
     hardest_classes = [
         [name, f"{rates['n']:,}", *(f"{rates[key]:.1f}" for key in ("precision", "recall", "f1"))]
@@ -122,7 +121,7 @@ def _recall(result: Result, targets: np.ndarray) -> Variables | None:
     rarest = np.where(counts >= min(_MIN_IMAGES_FOR_RECALL, counts.max()), counts, np.inf).argmin()
     name = result.details.get("decision", {}).get("target_class") or classes[rarest]
     label = classes.index(name)
-    margins, is_positive = margins_of(result.outputs, label), targets == label
+    margins, is_positive = class_margins(result.outputs, label), targets == label
     if is_positive.all() or not is_positive.any():
         return None
     ranked, flagged = is_positive[np.argsort(-margins, kind="stable")], int((margins > 0).sum())

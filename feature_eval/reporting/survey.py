@@ -11,13 +11,13 @@ from feature_eval.core.eval_data import group_numbers, shared_groups
 from feature_eval.core.features import EncoderFeatures, small_pixels
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.pca import principal_axes
-from feature_eval.core.tasks.intervals import PerSampleScores
+from feature_eval.core.tasks.metrics import PerSampleScores
 from feature_eval.probing.baselines import Baseline
 from feature_eval.reporting.verdict import Verdict, on_view_matching
-from simclr.augment.views import PairedViews
+from simclr.augment import PairedViews
 from simclr.config.schema import ResolvedAugment
-from simclr.data.image_set import ImageSet, in_batches, sample
-from simclr.models.encoder import Encoder, batch_for
+from simclr.data import ImageSet, in_batches, sample
+from simclr.models import Encoder, inference_batch_size
 from simclr.neighbours import nearest
 from simclr.randomness import FIXED_VIEWS
 
@@ -95,7 +95,7 @@ def judge_without_labels(
         for name, x in {"own": features, **baselines}.items()
     }
     outputs: dict[str, list[torch.Tensor]] = {name: [] for name in networks}
-    batches = in_batches(rows, max(1, batch_for(preprocessing.input_shape, device) // 2))
+    batches = in_batches(rows, max(1, inference_batch_size(preprocessing.input_shape, device) // 2))
     for number, pixels in enumerate(images.load(batches, device)):
         views = transform.make(pixels, (0, FIXED_VIEWS, number))
         for name, network in networks.items():

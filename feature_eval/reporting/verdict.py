@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from feature_eval.core.result import MAJORITY, Result
-from feature_eval.core.tasks.intervals import PerSampleScores, paired_gap
+from feature_eval.core.tasks.metrics import PerSampleScores, paired_gap
 from simclr.io.console import pluralize
 
 _BASELINE_NAMES = {

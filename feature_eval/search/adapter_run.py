@@ -9,23 +9,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.core.tasks.task import Task
 from feature_eval.search.job import FitJob
 from feature_eval.train.feeds import LightFeed
 from feature_eval.train.supervised import BackboneWithHead, Supervised
 from feature_eval.train.training import Defaults, TrainingSet, build_training
 from simclr.config.schema import ResolvedTraining, TrainingSettings
-from simclr.data.history import History
-from simclr.data.image_set import in_batches
-from simclr.engine.planning import with_precision
-from simclr.engine.resume import Request, locked_run_dir
-from simclr.engine.run import Run
+from simclr.data import History, in_batches
+from simclr.engine import Request, Run, locked_run_dir, with_precision
 from simclr.io.run_folder import ENCODER, RunFolder
 from simclr.io.tensor_files import FORMAT, save_tensors
-from simclr.models.adapters import USUAL_RANK
-from simclr.models.loading import read_weights
-from simclr.models.weights import Weights
+from simclr.models import DEFAULT_ADAPTER_RANK, Weights, read_weights
 
 BATCH = 16
 HEAD_INIT_IMAGES = 256  # the head is initialised from this many, or from two of each class
@@ -59,7 +54,9 @@ def train_adapters(
     examples = TrainingSet(feed, rows, targets, fingerprints, probabilities)
 
     cosine_scale = _LOGIT_SCALE if task.classes else _REGRESSION_SCALE
-    network = BackboneWithHead(start, task.width, seed, rank=USUAL_RANK, cosine_scale=cosine_scale)
+    network = BackboneWithHead(
+        start, task.width, seed, rank=DEFAULT_ADAPTER_RANK, cosine_scale=cosine_scale
+    )
     network.eval().to(world.device).omit_backbone_from_checkpoints()
     first = data.at_most(data.train, max(HEAD_INIT_IMAGES, 2 * task.width), seed)
     _initialise_head(network, feed, first, targets[first], task)

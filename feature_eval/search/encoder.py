@@ -13,9 +13,7 @@ import torch
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import EncoderFeatures, FixedFeatures
 from feature_eval.search.job import FitJob
-from simclr.models.architecture import DEPTHS, SMALL, Architecture
-from simclr.models.backbones import build_backbone
-from simclr.models.weights import JoinedWeights, Weights
+from simclr.models import DEPTHS, SMALL, Architecture, JoinedWeights, Weights, build_backbone
 
 _MIN_TIMED = 64  # a timing of fewer images would mostly measure overhead
 _MIN_CHUNK = 16
@@ -84,7 +82,7 @@ class FitEncoder:
 
     @cached_property
     def _timed_cost(self) -> float:
-        return self.features.seconds_an_image()
+        return self.features.seconds_per_image()
 
     def affordable_side(self, seconds: float, images: float) -> float:
         """The input size at which this many images would take this long to embed."""

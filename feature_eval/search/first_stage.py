@@ -11,7 +11,7 @@ from feature_eval.search.encoder import FitEncoder, cost_of
 from feature_eval.search.frozen import SMALL_SCALE
 from feature_eval.search.job import FitJob, encoder_key
 from feature_eval.search.search import BASELINE_FRACTION, Search, folds_for
-from simclr.models.adaptation import is_resizable
+from simclr.models import is_resizable
 
 # The largest fractions of the budget for embedding the labelled images, at full and at half size.
 _LABELLED_FRACTION, _RESIZED_FRACTION = 0.55, 0.4

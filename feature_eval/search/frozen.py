@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from feature_eval.core.settings import USUAL_PUBLIC
+from feature_eval.core.settings import DEFAULT_PUBLIC
 from feature_eval.search.encoder import FitEncoder
 from feature_eval.search.search import Search
 from simclr.io.console import notice
 from simclr.io.errors import UserError
-from simclr.models.adaptation import is_resizable, squashed
-from simclr.training.inputs import EncoderSource
+from simclr.models import is_resizable, squashed
+from simclr.training import EncoderSource
 
 SMALL_SCALE, _LARGE_SCALE = 0.5, 1.5  # input sizes, relative to the encoder's own
 MAX_UPSCALING = 2  # of a typical image
@@ -67,7 +67,7 @@ def _at_side(search: Search, name: str, side: float) -> FitEncoder | None:
 
 def _other_public(search: Search, seconds: float, name: str, factor: float) -> FitEncoder | None:
     job, start = search.job, search.start
-    if not (start and start.key == USUAL_PUBLIC):
+    if not (start and start.key == DEFAULT_PUBLIC):
         return None
     needed = (search.labels + _MIN_TESTED) * factor * start.cost
     if not job.journal.get_or_record(f"affords {name}", lambda: needed <= seconds):
@@ -79,5 +79,5 @@ def _other_public(search: Search, seconds: float, name: str, factor: float) -> F
     except UserError as error:
         notice(f"{name} is left out: {error}")
         return None
-    scaled = weights.preprocessing.reading_as(start.weights.preprocessing)
+    scaled = weights.preprocessing.with_value_scaling_of(start.weights.preprocessing)
     return FitEncoder(name, replace(weights, preprocessing=scaled), job)

@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from feature_eval.core.inputs import Inputs
-from feature_eval.core.orientation import views_for
+from feature_eval.core.orientation import resolve_views
 from feature_eval.core.settings import FitSettings
 from feature_eval.search.journal import Journal
 from feature_eval.search.rounds import EarlierFit
-from simclr.engine.distributed import World
-from simclr.io.console import warn
-from simclr.io.notes import Notes
+from simclr.engine import World
+from simclr.io.console import Notes, warn
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class FitJob:
     @cached_property
     def views(self) -> str:
         """The setting `views`, with `auto` resolved."""
-        choose = partial(views_for, self.inputs.images, self.settings.views)
+        choose = partial(resolve_views, self.inputs.images, self.settings.views)
         return self.journal.get_or_record("views", choose)
 
 

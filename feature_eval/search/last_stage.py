@@ -9,10 +9,10 @@ import numpy as np
 
 from feature_eval.analysis.suspects import SUSPECTS, find_suspects, write_suspects
 from feature_eval.core.classifier import Classifier
-from feature_eval.core.decision import decide, noted_in
+from feature_eval.core.decision import decide, with_decision_details
 from feature_eval.core.eval_data import Folds
 from feature_eval.core.head import Head
-from feature_eval.core.novelty import ENOUGH_ROWS, fit_novelty_detector
+from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS, fit_novelty_detector
 from feature_eval.core.output import RESULTS
 from feature_eval.core.result import Result, evaluate, name_with_size
 from feature_eval.reporting.pages import REPORT, write_fit_page
@@ -22,7 +22,7 @@ from feature_eval.search.rounds import record_members
 from feature_eval.search.search import BASELINE_FRACTION, NOVELTY_FRACTION, Search
 from feature_eval.search.trial import Trial
 from simclr.io.run_folder import MODEL, RunFolder
-from simclr.models.weights import Weights
+from simclr.models import Weights
 
 OUTPUT_FILES = (RESULTS, MODEL, REPORT, SUSPECTS, "splits.json", "confusion.png")
 _MIN_TESTED = 100  # test images, even if the time has run out
@@ -42,7 +42,9 @@ def finish(search: Search, test: np.ndarray) -> Result:
     data = replace(search.data, test=_embed_test(search, encoders, order)).for_encoder(history)
     features = joined_features(encoders, np.union1d(familiar, data.test))
     head = _final_head(search, ensemble, test[:0])
-    result = noted_in(evaluate(head.outputs(data.examples(features, data.test)), data), head)
+    result = with_decision_details(
+        evaluate(head.outputs(data.examples(features, data.test)), data), head
+    )
     if search.start:
         result = result.with_baselines({"start": _score_baseline(search, order[: len(data.test)])})
 
@@ -98,7 +100,7 @@ def _novelty_rows(search: Search, encoders: list[FitEncoder]) -> np.ndarray:
     rows = job.inputs.images.shuffled(search.data.unlabeled)
     # The images that tuned an encoder cannot set the novelty threshold.
     usable = 0 if any(each.fold_models for each in encoders) else len(labelled)
-    wanted = rows[: max(0, ENOUGH_ROWS - usable)]
+    wanted = rows[: max(0, ENOUGH_NOVELTY_ROWS - usable)]
     seconds = min(NOVELTY_FRACTION * job.budget, job.seconds_left / 4)
     count = job.count("familiar", lambda: embed_for(seconds, encoders, wanted, 0))
     return np.union1d(labelled, rows[:count])

@@ -7,20 +7,18 @@ from feature_eval.core.call import Call
 from feature_eval.core.decision import check_target
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.inputs import choose_source, labels_for, open_encoder, open_inputs_to_train
-from feature_eval.core.settings import USUAL_PUBLIC, FitSettings
+from feature_eval.core.settings import DEFAULT_PUBLIC, FitSettings
 from feature_eval.core.tasks import TASKS
 from feature_eval.search.job import FitJob, encoder_key
 from feature_eval.search.journal import Journal
 from feature_eval.search.rounds import EarlierFit
 from feature_eval.search.search import folds_for
-from simclr.data.history import History
-from simclr.engine.distributed import World
-from simclr.io.console import print_notes
+from simclr.data import History
+from simclr.engine import World
+from simclr.io.console import Notes, print_notes
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
-from simclr.models.architecture import is_hub_name
-from simclr.training.auto import max_input_side
-from simclr.training.inputs import EncoderSource
+from simclr.models import is_hub_name
+from simclr.training import EncoderSource, max_input_side
 
 _MIN_UNSEEN = 20  # labels that an encoder was not trained on, which its evaluation needs
 
@@ -34,7 +32,7 @@ def open_job(
     earlier: EarlierFit | None,
 ) -> tuple[FitJob, EvalData]:
     """Opens and checks everything, and writes nothing."""
-    public = {"auto": [USUAL_PUBLIC], "none": []}.get(settings.public.lower(), [settings.public])
+    public = {"auto": [DEFAULT_PUBLIC], "none": []}.get(settings.public.lower(), [settings.public])
     # A next round needs only the first encoder of the earlier fit, as its baseline.
     names = earlier.journal.get("encoders")[:1] if earlier else call.ckpts or public
     given, notes = [], Notes()

@@ -12,11 +12,11 @@ from feature_eval.search.job import FitJob, encoder_key
 from feature_eval.search.journal import Journal
 from feature_eval.search.rounds import TEST_IMAGES
 from simclr.config.layers import flatten, from_python
-from simclr.ingest.dispatch import with_absolute_paths
+from simclr.ingest import with_absolute_paths
 from simclr.io.errors import UserError
 from simclr.io.fingerprints import fingerprint
 from simclr.io.migrations import stored_settings
-from simclr.models.architecture import is_hub_name
+from simclr.models import is_hub_name
 
 _CHANGEABLE = ("device", "dataset.cache", "dataset.cache_gb", "dataset.num_workers")
 # These may change, since the images are compared by content.

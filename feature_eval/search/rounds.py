@@ -13,12 +13,10 @@ from feature_eval.core.call import Call
 from feature_eval.core.output import RESULTS
 from feature_eval.search.journal import JOURNAL, Journal
 from simclr.config.layers import from_python
-from simclr.data.history import History
-from simclr.data.splits import RecordedSplits
+from simclr.data import History, RecordedSplits
 from simclr.io.files import read_text
 from simclr.io.run_folder import RUNS, RunFolder
-from simclr.models.loading import read_weights
-from simclr.models.weights import Weights
+from simclr.models import Weights, read_weights
 
 TEST_IMAGES, _MEMBERS = "test images", "members"  # names in the journal
 _NOT_INHERITED = (

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from feature_eval.core.eval_data import EvalData, Folds
-from feature_eval.core.novelty import ENOUGH_ROWS
+from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS
 from feature_eval.core.settings import FitSettings
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.search.encoder import FitEncoder, cost_of, embed_for
 from feature_eval.search.ensemble import Ensemble
 from feature_eval.search.job import FitJob
@@ -104,7 +104,7 @@ class Search:
         finishing += _MARGIN * budget
         if start and start not in kept:
             finishing += min(self._tested * start.cost, BASELINE_FRACTION * budget)
-        rows = self._unlabeled_rows()[: max(0, ENOUGH_ROWS - self.labels)]  # for novelty
+        rows = self._unlabeled_rows()[: max(0, ENOUGH_NOVELTY_ROWS - self.labels)]  # for novelty
         novelty = sum(x.cost * x.features.count_missing(rows) for x in kept)
         novelty += len(rows) * added_cost
         return self.job.seconds_left - finishing - min(novelty, NOVELTY_FRACTION * budget)
@@ -163,10 +163,12 @@ class Search:
         return is_enough and isinstance(self.data.task, Classification)
 
     def _min_unlabeled(self) -> int:
-        return min(max(len(self.data.train), ENOUGH_ROWS), len(self._unlabeled_rows()))
+        return min(max(len(self.data.train), ENOUGH_NOVELTY_ROWS), len(self._unlabeled_rows()))
 
     def _unlabeled_rows(self) -> np.ndarray:
-        most = min(_MAX_UNLABELED, max(ENOUGH_ROWS, int(_UNLABELED_PER_SECOND * self.job.budget)))
+        most = min(
+            _MAX_UNLABELED, max(ENOUGH_NOVELTY_ROWS, int(_UNLABELED_PER_SECOND * self.job.budget))
+        )
         return self.job.inputs.images.shuffled(self.data.unlabeled)[:most]
 
     def _trials_to_propagate(self) -> list[Trial]:

@@ -12,16 +12,15 @@ from feature_eval.core.eval_data import EvalData, Folds
 from feature_eval.core.features import FixedFeatures
 from feature_eval.core.head import Head
 from feature_eval.core.settings import LinearSettings
-from feature_eval.core.tasks.classification import Classification
-from feature_eval.estimators.cross_fitting import CrossFitted
-from feature_eval.estimators.estimator import MakeEstimator
+from feature_eval.core.tasks.kinds import Classification
+from feature_eval.estimators.estimator import CrossFitted, MakeEstimator
 from feature_eval.estimators.selection import Fitted, choose_estimator, select_and_fit
 from feature_eval.search.encoder import FitEncoder
 from feature_eval.search.job import FitJob
 
 _FOR_CLASSIFICATION = LinearSettings(solver="lda")
 _WITH_PROPAGATION = LinearSettings(solver="lda", weight_decays=[1], unlabeled="spread")
-_FOR_OTHERS = LinearSettings(weight_decays=[10, 1, 0.1, 0.01, 1e-3, 1e-4])
+_FOR_OTHER_TASKS = LinearSettings(weight_decays=[10, 1, 0.1, 0.01, 1e-3, 1e-4])
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +97,6 @@ def _prepared(
     encoder: FitEncoder, readout: str, data: EvalData, job: FitJob
 ) -> tuple[FixedFeatures, MakeEstimator]:
     features = encoder.features_of(_rows(data), encoder.readouts[readout])
-    plain = _FOR_CLASSIFICATION if isinstance(data.task, Classification) else _FOR_OTHERS
+    plain = _FOR_CLASSIFICATION if isinstance(data.task, Classification) else _FOR_OTHER_TASKS
     settings = _WITH_PROPAGATION if len(data.unlabeled) else plain
     return features, choose_estimator(settings, features, data, job.world.device)

@@ -14,19 +14,17 @@ import numpy as np
 
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.settings import LinearSettings
-from feature_eval.core.tasks.classification import Classification
-from feature_eval.estimators.lda import Lda
+from feature_eval.core.tasks.kinds import Classification
+from feature_eval.estimators.solvers import Lda
 from feature_eval.search.adapter_run import BATCH, HEAD_INIT_IMAGES, train_adapters
 from feature_eval.search.encoder import FitEncoder, embed_for
 from feature_eval.search.frozen import MAX_UPSCALING, SMALL_SCALE
 from feature_eval.search.job import FitJob
 from feature_eval.search.search import Search
 from feature_eval.train.feeds import resized_for_training
-from simclr.data.image_set import CPU
+from simclr.data import CPU
 from simclr.io.console import notice
-from simclr.models.adaptation import is_resizable, squashed
-from simclr.models.architecture import SMALL
-from simclr.models.weights import JoinedWeights, Weights
+from simclr.models import SMALL, JoinedWeights, Weights, is_resizable, squashed
 
 _TRAINING_COST = 2.5  # the time to train on an image, relative to embedding it
 _SETUP_SECONDS = 4  # to build, merge and save a network
@@ -35,7 +33,7 @@ _WANTED_STEPS, _MIN_STEPS = 900, 150  # in all runs together. The input size is 
 # The fraction of the remaining time that each stage gets.
 _FOLDS_FRACTION, _ALL_LABELS_FRACTION, _LABELLING_FRACTION, _HEAD_FRACTION = 0.4, 0.4, 0.2, 0.06
 # A run ends after these epochs of the labels and of the pseudo-labels, plus some steps.
-_MAX_EPOCHS, _MAX_PSEUDO_EPOCHS, _STEPS_BESIDES = 12, 6, 40
+_MAX_EPOCHS, _MAX_PSEUDO_EPOCHS, _EXTRA_STEPS = 12, 6, 40
 # The learning rate rises with the baseline's error rate, and falls in runs of more steps.
 _ERRORS, _RATES, _FULL_RATE_STEPS = (0.15, 0.4), (0.002, 0.006), 400
 _MAX_PSEUDO_LABELS, _KEPT_FRACTION = 20_000, 0.6  # only the most confident are kept
@@ -57,7 +55,7 @@ class _Runs:
         image_seconds = self.step_seconds / (BATCH * _TRAINING_COST)
         seconds -= _SETUP_SECONDS + min(len(data.train), HEAD_INIT_IMAGES) * image_seconds
         views = _MAX_EPOCHS * len(data.train) + _MAX_PSEUDO_EPOCHS * len(pseudo_rows)
-        seconds = max(0.1, min(seconds, (views / BATCH + _STEPS_BESIDES) * self.step_seconds))
+        seconds = max(0.1, min(seconds, (views / BATCH + _EXTRA_STEPS) * self.step_seconds))
         seconds = self.job.journal.get_or_record(f"seconds for {name}", lambda: seconds)
         notice(f"training adapters for {seconds:.0f} seconds, in {self.folder / name}")
         rate = self.rate * min(1, _FULL_RATE_STEPS * self.step_seconds / seconds) ** 0.5

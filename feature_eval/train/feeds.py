@@ -17,15 +17,13 @@ from feature_eval.core.eval_data import EvalData
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.settings import FinetuneSettings
 from feature_eval.core.tasks import TASKS
-from simclr.augment.views import PairedViews, eval_view
+from simclr.augment import PairedViews, eval_view
 from simclr.config.schema import ResolvedAugment
-from simclr.data.image_set import ImageSet
-from simclr.data.splits import divide
-from simclr.ingest.arrays import JoinedReader, python_parts
+from simclr.data import ImageSet, divide
+from simclr.ingest import JoinedReader, python_parts
 from simclr.io.errors import UserError, first_line
 from simclr.manifest import TRAIN, Manifest
-from simclr.models.adaptation import squashed
-from simclr.models.weights import Weights
+from simclr.models import Weights, squashed
 from simclr.preprocessing import Pixels, Preprocessing
 
 _DECODED_SCALE = 1.2  # images are decoded larger than the input, so crops need little upscaling
@@ -121,7 +119,7 @@ class TensorFeed:
         self.manifest, self._device = Manifest.of(reader, names, splits=splits), device
         self.splits = divide(self.manifest, rows, task.strata(targets), settings.dataset)
         divided = self.splits.train, self.splits.valid, self.splits.test
-        self.data = EvalData.from_splits(task, targets, divided, "train")
+        self.data = EvalData(task, targets, *divided).checked("train")
 
     def load(self, batches: Iterable[np.ndarray]) -> Generator[TensorBatch, None, None]:
         yield from map(TensorBatch, self.plain(batches))

@@ -8,12 +8,11 @@ from typing import Any
 from feature_eval.core.inputs import Inputs
 from simclr.config.dataset import DatasetSettings
 from simclr.config.schema import CommonSettings
-from simclr.engine.distributed import World
+from simclr.engine import World
 from simclr.io.console import notice
 from simclr.io.run_folder import RunFolder
-from simclr.models.loading import read_weights
-from simclr.models.weights import Weights
-from simclr.training.loop import pretrain_without
+from simclr.models import Weights, read_weights
+from simclr.training import pretrain_without
 
 _SETUP_SECONDS, _MIN_TRAINING_SECONDS = 8.0, 2.0
 

@@ -11,15 +11,10 @@ from torch.nn import functional as F
 
 from feature_eval.core.head import Head
 from feature_eval.core.tasks.task import TargetScale, Task
-from simclr.data.history import History
-from simclr.engine.method import Batch, Measures, Method
+from simclr.data import History
+from simclr.engine import Batch, Measures, Method
 from simclr.io.errors import UserError
-from simclr.models.adapters import Adapters
-from simclr.models.architecture import SMALL
-from simclr.models.backbones import build_backbone
-from simclr.models.inspection import count_features
-from simclr.models.state_dict import state_of
-from simclr.models.weights import Weights
+from simclr.models import SMALL, Adapters, Weights, build_backbone, count_features, state_of
 from simclr.randomness import seeded
 
 Loss = Callable[[Tensor, Tensor], Tensor]

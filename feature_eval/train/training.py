@@ -12,13 +12,17 @@ from torch.optim import Optimizer
 from feature_eval.core.output import RESULTS
 from feature_eval.train.feeds import Feed
 from simclr.config.schema import ResolvedTraining, TrainingSettings
-from simclr.engine import planning
-from simclr.engine.batches import Batches, Sampler
-from simclr.engine.distributed import World
-from simclr.engine.method import Method
-from simclr.engine.optimizers import build_optimizer
-from simclr.engine.resume import Fingerprints
-from simclr.engine.training import Training
+from simclr.engine import (
+    Batches,
+    Fingerprints,
+    Method,
+    Sampler,
+    Training,
+    Workload,
+    World,
+    build_optimizer,
+    resolve,
+)
 from simclr.io.console import say
 from simclr.io.files import read_text
 from simclr.io.run_folder import RunFolder
@@ -61,8 +65,8 @@ def build_training(
     """
     feed, rows, targets, fingerprints, probabilities = examples
     (example,) = feed.plain([rows[:1]])
-    work = planning.Workload(method.network, example, len(rows), *defaults)
-    resolved = planning.resolve(schema, settings, work, world)
+    work = Workload(method.network, example, len(rows), *defaults)
+    resolved = resolve(schema, settings, work, world)
     if make_optimizer:
         optimizer = make_optimizer(resolved)
     else:

@@ -103,7 +103,7 @@ class PairedViews:
 
     def replace(self, **changes: Any) -> Self:
         """Gives a copy with some arguments changed, such as `size`, `views` or `crop_scale`."""
-        unscaled = {"view_scale": 1.0} if "size" in changes else {}
+        unscaled: dict[str, Any] = {"view_scale": 1.0} if "size" in changes else {}
         return type(self)(**self._arguments | unscaled | changes)
 
     def compiled(self) -> Self:

@@ -12,7 +12,7 @@ from simclr.config.fields import (
     Interval,
     Listed,
     NoData,
-    NoneIsAWord,
+    NoneAsText,
     Number,
     Positives,
     Probability,
@@ -40,7 +40,7 @@ class DatasetSettings(Section):
     """A second source, whose images are used without labels and only for training."""
     root: Text | None = None
     """The folder that a list's paths start from, or where a torchvision data set is stored."""
-    labels: Annotated[Literal["auto", "folders", "none"], NoneIsAWord] = "auto"
+    labels: Annotated[Literal["auto", "folders", "none"], NoneAsText] = "auto"
     """`none` ignores all labels. `folders` uses the class folders and ignores metadata files."""
     layout: Literal["auto", "splits", "classes", "groups"] = "auto"
     """What the top folders mean. `groups` is `patient/class/x.png`. `auto` stops if unclear."""
@@ -57,7 +57,7 @@ class DatasetSettings(Section):
     label_column: Text | None = None
     """The column of class labels, by name or by number from 1."""
     label_separator: Annotated[
-        Literal["auto", "space", "comma", "semicolon", "none"], NoneIsAWord
+        Literal["auto", "space", "comma", "semicolon", "none"], NoneAsText
     ] = "auto"
     """What separates several labels in a cell, besides `|`. `none` keeps cells whole."""
     target_column: Text | None = None
@@ -66,7 +66,7 @@ class DatasetSettings(Section):
     """The column of split names, by name or by number from 1."""
     group_column: Text | None = None
     """The column of groups, such as patients or slides, that must each stay in one split."""
-    groups: Annotated[Literal["auto", "folder", "none"], NoneIsAWord] = "auto"
+    groups: Annotated[Literal["auto", "folder", "none"], NoneAsText] = "auto"
     """`folder` makes each image's folder its group. `auto` infers groups; `none` uses none."""
     valid_size: Share = 0.05
     """The fraction of training images held out if there is no validation split. 0 is none."""
@@ -88,7 +88,7 @@ class DatasetSettings(Section):
     """The 16-bit values that become 0 and 1. `auto` measures the data set."""
     float_range: Auto | Interval = "auto"
     """The values that become 0 and 1 in float, signed and 32-bit images."""
-    nodata: Annotated[Literal["auto", "none"] | NoData, NoneIsAWord] = "auto"
+    nodata: Annotated[Literal["auto", "none"] | NoData, NoneAsText] = "auto"
     """A pixel value that means no data, besides each file's tag. `none` keeps zero borders."""
     use_metadata: Auto | bool = "auto"
     """Apply colour profiles, scales, offsets and significant bits. `auto` follows the encoder."""

@@ -41,13 +41,13 @@ def if_auto(value: T | Auto, choice: T) -> T:
     return choice if value == "auto" else value
 
 
-def share_of(percentage: str) -> float:
+def parse_percentage(percentage: str) -> float:
     """Converts text such as `5%` to a fraction."""
     return float(percentage.removesuffix("%")) / 100
 
 
 def _check_percentage(text: str) -> str:
-    if not (text.endswith("%") and 1e-6 <= share_of(text) <= 1):
+    if not (text.endswith("%") and 1e-6 <= parse_percentage(text) <= 1):
         raise ValueError("not a percentage")
     return text
 
@@ -91,7 +91,7 @@ _Bounded = BeforeValidator(_check_magnitude)
 Listed = BeforeValidator(_as_list)
 _Ordered = AfterValidator(_check_order)
 _InPercent = AfterValidator(_check_percentage)
-NoneIsAWord = BeforeValidator(lambda value: "none" if value is None else value)
+NoneAsText = BeforeValidator(lambda value: "none" if value is None else value)
 
 Text = Annotated[str, BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)]
 Real = Annotated[float, Number]

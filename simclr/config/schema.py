@@ -12,7 +12,7 @@ from simclr.config.fields import (
     FractionInterval,
     Listed,
     Natural,
-    NoneIsAWord,
+    NoneAsText,
     NonNegative,
     Percentage,
     Plural,
@@ -154,7 +154,7 @@ class TrainingSettings(CommonSettings):
     learning rate or a weight decay."""
     learning_rate: Auto | Positive = "auto"
     """The learning rate at the end of the warm-up. `auto` depends on the optimizer and backbone."""
-    learning_rate_scaling: Annotated[Literal["none", "linear", "sqrt"], NoneIsAWord] = "none"
+    learning_rate_scaling: Annotated[Literal["none", "linear", "sqrt"], NoneAsText] = "none"
     """`linear` multiplies the learning rate by `batch_size` / 256, and `sqrt` by the square root of
     `batch_size`."""
     weight_decay: Auto | NonNegative = "auto"

@@ -13,7 +13,7 @@ from simclr.augment.views import center_view
 from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import if_auto
 from simclr.data.image_set import ImageSet, in_batches, open_images, sample
-from simclr.data.ranges import check_images, fit_value_ranges, refuse_distant_zeros, trained_on
+from simclr.data.ranges import check_images, check_zero_borders, fit_value_ranges, trained_on
 from simclr.data.splits import NO_RECORDED_SPLITS, RecordedSplits
 from simclr.data.store import open_store
 from simclr.data.workers import chunk_rows, decode_chunks, read_undecoded, workers_for
@@ -87,7 +87,7 @@ def open_for_training(
     images.notes += (*range_notes, *loss_notes(store.facts, chosen))
     rows = np.union1d(images.splits.train, images.splits.unlabeled)
     if not inherited and len(rows) and "auto" in (settings.mean, settings.std):
-        refuse_distant_zeros(store.facts)
+        check_zero_borders(store.facts)
         stated = with_settings(_with_statistics(images, rows), settings)
         images.preprocessing = replace(chosen, mean=stated.mean, std=stated.std)
     return images

@@ -41,10 +41,10 @@ def families_of(store: Store, settings: DatasetSettings) -> np.ndarray:
         return families
 
 
-def families_named(names: list[str], copies: Sequence[Sequence[str]]) -> np.ndarray:
+def families_from_names(names: list[str], copies: Sequence[Sequence[str]]) -> np.ndarray:
     """Returns each row's family, from the lists of image names that a run recorded."""
     family_of = {name: -1 - number for number, family in enumerate(copies) for name in family}
-    return first_with_same(np.array([family_of.get(name, row) for row, name in enumerate(names)]))
+    return first_occurrence(np.array([family_of.get(name, row) for row, name in enumerate(names)]))
 
 
 def signatures_in(store: Store, rows: np.ndarray) -> np.ndarray:
@@ -55,7 +55,7 @@ def signatures_in(store: Store, rows: np.ndarray) -> np.ndarray:
     return np.concatenate([chunk.facts["signature"] for chunk in chunks])
 
 
-def first_with_same(keys: np.ndarray) -> np.ndarray:
+def first_occurrence(keys: np.ndarray) -> np.ndarray:
     """For each key, the index of its first occurrence."""
     _, first, place = np.unique(keys, return_index=True, return_inverse=True)
     return first[place].astype(np.int64)
@@ -64,7 +64,7 @@ def first_with_same(keys: np.ndarray) -> np.ndarray:
 def _find_families(store: Store) -> np.ndarray:
     facts, families = store.facts, np.arange(len(store.facts), dtype=np.int64)
     readable = np.flatnonzero(facts["bands"] > 0)
-    families[readable] = readable[first_with_same(facts["pixels"][readable])]
+    families[readable] = readable[first_occurrence(facts["pixels"][readable])]
     distinct = np.unique(families[readable])
     signatures = signatures_in(store, distinct)
     has_detail = signatures.any(axis=(1, 2))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from simclr.augment.views import eval_view
 from simclr.config.dataset import DatasetSettings
-from simclr.data.duplicates import families_named, families_of, signatures_in
+from simclr.data.duplicates import families_from_names, families_of, signatures_in
 from simclr.data.history import sketches_of
 from simclr.data.ranges import check_images
 from simclr.data.splits import NO_RECORDED_SPLITS, Copies, RecordedSplits, Splits, divide
@@ -168,7 +168,7 @@ def open_images(
             manifest = manifest.with_columns(label_sets=sets.as_classes(*order))
     families = known = cache(partial(families_of, store, settings))
     if recorded_splits.recorded_copies is not None:
-        known = cache(partial(families_named, manifest.names, recorded_splits.recorded_copies))
+        known = cache(partial(families_from_names, manifest.names, recorded_splits.recorded_copies))
     digests = np.stack([store.facts["digest"], store.facts["pixels"]], axis=1).astype(np.int64)
     copies = Copies(digests, known)
     splits = divide(manifest, readable, strata, settings, recorded_splits, copies)

@@ -45,7 +45,7 @@ def fit_value_ranges(
             if from_scratch or black or not (0.5 if preprocessing.bands else 0.25) < ratio <= 2:
                 preprocessing = _with(preprocessing, key, (black, white))
                 if not from_scratch:
-                    refuse_distant_zeros(unstated)
+                    check_zero_borders(unstated)
                     notes.add(
                         f"the encoder gets {black:g} as black and {white:g} as white, to suit these"
                         f" images. dataset.{key}={black:g},{white:g} gives others the same range"
@@ -57,14 +57,14 @@ def fit_value_ranges(
 def trained_on(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing:
     """Records the training images' typical values and scale, to check later images against."""
     uint16, floats = (_typical_values(_of_depth(facts, depth), preprocessing) for depth in RANGES)
-    return at_scale_of(replace(preprocessing, uint16_seen=uint16, float_seen=floats), facts)
+    return with_tile_scale(replace(preprocessing, uint16_seen=uint16, float_seen=floats), facts)
 
 
 def _with(preprocessing: Preprocessing, key: str, value: Any) -> Preprocessing:
     return replace(preprocessing, **{key: value})
 
 
-def at_scale_of(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing:
+def with_tile_scale(preprocessing: Preprocessing, facts: np.ndarray) -> Preprocessing:
     """Records the scale and size of the median slide tile, or None if there are no tiles."""
     if not len(tiles := facts[facts["microns"] > 0]):
         return replace(preprocessing, microns=None, tile_size=None)
@@ -83,7 +83,7 @@ def check_images(facts: np.ndarray, preprocessing: Preprocessing) -> None:
         _check_scale(tiles, preprocessing)
 
 
-def refuse_distant_zeros(facts: np.ndarray) -> None:
+def check_zero_borders(facts: np.ndarray) -> None:
     """Rejects zero borders that would dominate the range, as around temperatures in kelvin."""
     darkest, _, brightest = facts["percentiles"].T
     is_far = (darkest > 0.75 * brightest) & (darkest < brightest)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
-from simclr.data.duplicates import first_with_same
+from simclr.data.duplicates import first_occurrence
 from simclr.data.history import History, is_among
 from simclr.io.console import Note, some
 from simclr.io.errors import UserError
@@ -235,7 +235,7 @@ def linked(groups: np.ndarray, families: np.ndarray) -> np.ndarray:
     links = coo_array((np.ones(len(rows)), (groups, groups[families])), shape=(len(rows),) * 2)
     component = csgraph.connected_components(links, directed=False)[1][groups]
     is_giant = np.bincount(component)[component] > _LARGEST_LINKED * len(rows)
-    return np.where(is_giant, groups, first_with_same(component))
+    return np.where(is_giant, groups, first_occurrence(component))
 
 
 def _first_of_groups(manifest: Manifest) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from torch.optim import Optimizer
 
-from simclr.config.fields import if_auto, share_of
+from simclr.config.fields import if_auto, parse_percentage
 from simclr.config.schema import AUTO_WARMUP, TrainingSettings
 from simclr.io.console import pluralize
 from simclr.io.migrations import stored_clock
@@ -44,7 +44,7 @@ class Schedule:
         seconds = None if settings.max_minutes is None else 60 * settings.max_minutes
         length: float | str = if_auto(settings.warmup_epochs, AUTO_WARMUP)
         if isinstance(length, str):
-            return cls(steps, seconds, warmup_fraction=share_of(length))
+            return cls(steps, seconds, warmup_fraction=parse_percentage(length))
         warmup = max(1, round(length * steps_per_epoch))
         if steps is None:
             return cls(steps, seconds, warmup, _LONGEST_WARMUP)

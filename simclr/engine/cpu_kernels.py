@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from simclr.models.attention import PlainAttention
+from simclr.models.kernels import PlainAttention
 
 _LONGEST_TILE = 8  # in float32, rounding is 5e-5 of the result here and ten times that at 10
 

@@ -113,7 +113,7 @@ class _Gather(torch.autograd.Function):
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[World]:
+def joined_world(device: torch.device) -> Iterator[World]:
     """Prepares the device, and joins any distributed job that the environment describes."""
     alone = nullcontext(World(device))
     with (

@@ -13,7 +13,7 @@ import torch
 
 from simclr.config.schema import TrainingSettings
 from simclr.engine.devices import choose_device, device_kind, kernel_choice
-from simclr.engine.distributed import World, joined
+from simclr.engine.distributed import World, joined_world
 from simclr.engine.signals import handling_stop_signals
 from simclr.io.console import warn
 from simclr.io.errors import ReportedError, StoppedError, TrainingError, UserError, first_line
@@ -22,7 +22,7 @@ from simclr.io.processes import end_with_parent, main_hidden
 T = TypeVar("T")
 
 
-def launch(job: Callable[[World], T], settings: TrainingSettings) -> T:
+def launch_job(job: Callable[[World], T], settings: TrainingSettings) -> T:
     """Runs `job` on each process that the settings ask for, and returns the result of rank 0."""
     count = len(settings.gpu_ids) if settings.gpu_ids else settings.n_gpu
     if count > 1 and "WORLD_SIZE" not in os.environ:
@@ -37,7 +37,7 @@ def _run(job: Callable[[World], T], settings: TrainingSettings) -> T:
     name = "cpu" if settings.n_gpu == 0 and settings.device == "auto" else settings.device
     with (
         kernel_choice(settings.deterministic),
-        joined(choose_device(name, settings.gpu_ids)) as world,
+        joined_world(choose_device(name, settings.gpu_ids)) as world,
     ):
         return job(world)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from simclr.config.fields import if_auto, share_of
+from simclr.config.fields import if_auto, parse_percentage
 from simclr.config.schema import AUTO_EVAL_EVERY, AUTO_WARMUP, ResolvedTraining, TrainingSettings
 from simclr.engine.clock import Schedule, total_steps
 from simclr.engine.devices import choose_precision, describe_device, images_that_fit
@@ -54,7 +54,7 @@ def with_precision(settings: S, world: World) -> S:
     return settings.updated(precision=choose_precision(name, world.device))
 
 
-def with_optimizer(settings: S, suits_muon: bool) -> S:
+def resolve_optimizer(settings: S, suits_muon: bool) -> S:
     """Resolves `optimizer`. A learning rate or weight decay that is set alone is meant for Adam."""
     is_auto = settings.learning_rate == settings.weight_decay == "auto"
     default = "muon" if suits_muon and is_auto and not settings.coupled_weight_decay else "adam"
@@ -82,7 +82,9 @@ def resolve(
             settings = settings.updated(epochs=None, max_steps=math.ceil(epochs * per_epoch))
     steps = total_steps(settings, per_epoch)
     # Under a time limit the number of epochs is unknown, so the warm-up stays a percentage.
-    warmup = float(f"{share_of(AUTO_WARMUP) * steps / per_epoch:.3g}") if steps else AUTO_WARMUP
+    warmup = (
+        float(f"{parse_percentage(AUTO_WARMUP) * steps / per_epoch:.3g}") if steps else AUTO_WARMUP
+    )
     decay = (
         _COUPLED_WEIGHT_DECAY
         if settings.coupled_weight_decay

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from torch.utils.tensorboard import SummaryWriter
 
-from simclr.config.fields import share_of
+from simclr.config.fields import parse_percentage
 from simclr.config.layers import flatten
 from simclr.config.schema import TrainingSettings
 from simclr.engine.batches import Batches
@@ -153,7 +153,9 @@ class Run:
             steps_per_epoch = self._training.batches.sampler.steps_per_epoch
             return clock.step % max(1, round(every * steps_per_epoch)) == 0
         last_step, last_progress = self.last_evaluation
-        now, last = (int(each / share_of(every) + 1e-9) for each in (clock.progress, last_progress))
+        now, last = (
+            int(each / parse_percentage(every) + 1e-9) for each in (clock.progress, last_progress)
+        )
         return now > last and clock.step - last_step >= self._training.min_steps_between_evaluations
 
     @contextmanager

@@ -1,1 +1,3 @@
 """Decodes image files of any format, bit depth and number of channels into arrays."""
+
+from simclr.images.decoding import open_image

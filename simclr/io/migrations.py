@@ -3,14 +3,9 @@
 Each function passes today's files through unchanged. This module does not import torch.
 """
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    import torch
+from typing import Any
 
 FIRST_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
 
@@ -99,7 +94,7 @@ def stored_clock(state: Sequence[Any]) -> Sequence[Any]:
 
 
 def regrouped_optimizer_state(
-    state: dict[str, Any], optimizer: torch.optim.Optimizer, parts: Sequence[torch.nn.Module]
+    state: dict[str, Any], optimizer: Any, parts: Sequence[Any]
 ) -> dict[str, Any]:
     """An optimizer's state in today's groups.
 

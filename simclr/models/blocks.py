@@ -23,7 +23,7 @@ _DEPTHS = 4  # the number of blocks that the multi-layer readout pools
 Layer = nn.Linear | nn.Conv2d
 _ADAPTED_FRACTION = 0.75  # of the blocks get adapters. The earlier ones need no backward pass
 _CONV_OPTIONS = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
-USUAL_RANK = 8
+DEFAULT_ADAPTER_RANK = 8
 
 
 def freeze_all_but(backbone: nn.Module, count: int, example: Tensor) -> list[str]:

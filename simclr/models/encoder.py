@@ -99,7 +99,7 @@ class Encoder(nn.Module):
 
     @property
     def batch_size(self) -> int:
-        return batch_for(self.preprocessing.input_shape, device_of(self))
+        return inference_batch_size(self.preprocessing.input_shape, device_of(self))
 
     @torch.no_grad()
     def infer(self, images: Tensor, network: nn.Module | None = None) -> Tensor:
@@ -172,7 +172,7 @@ def embed_rows(
             parts, features = [], torch.empty(0, encoder.num_features)
             if len(rows := np.flatnonzero(is_readable)):
                 for network, chunk, member in zip(networks, chunks, members, strict=True):
-                    pieces = in_batches(rows, batch_for(member.input_shape, device))
+                    pieces = in_batches(rows, inference_batch_size(member.input_shape, device))
                     inputs = (_network_input(chunk, piece, member) for piece in pieces)
                     parts.append(torch.cat([encoder.infer(each, network) for each in inputs]))
                 features = join_features(parts) if is_joined else parts[0]
@@ -239,7 +239,7 @@ def whole_image(reader: Reader, row: int, preprocessing: Preprocessing) -> Tenso
     return _network_input(chunk, np.array([0]), plain).contiguous()
 
 
-def batch_for(shape: Sequence[int], device: torch.device) -> int:
+def inference_batch_size(shape: Sequence[int], device: torch.device) -> int:
     """The batch size for inference. A CPU gains nothing from more than a few images."""
     return int(np.clip(_PIXELS_PER_BATCH[device.type] // (shape[0] * shape[1]), 4, 1024))
 

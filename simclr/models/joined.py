@@ -40,7 +40,7 @@ def common_input(members: Sequence[Preprocessing]) -> Preprocessing:
     bands = None if whole else tuple(dict.fromkeys(b for each in members for b in each.bands or ()))
     count = len(bands) if bands else max(whole)
     plain = Preprocessing((height, width, count), (0.0,) * count, (1.0,) * count)
-    common = replace(plain.reading_as(members[0]), bands=bands)
+    common = replace(plain.with_value_scaling_of(members[0]), bands=bands)
     if not any(each.bands for each in members):
         return common
     spans: dict[str, Any] = dict.fromkeys(SEEN.values(), ())  # each member checks its own range

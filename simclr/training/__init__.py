@@ -1,1 +1,7 @@
 """A pretraining run: its command line, every `auto` rule, the loop and its monitoring."""
+
+from simclr.training.auto import max_input_side
+from simclr.training.data import record_splits
+from simclr.training.inputs import DataSource, EncoderSource
+from simclr.training.loop import pretrain_without
+from simclr.training.thumbnails import as_rgb, make_thumbnails, view_grid

@@ -10,10 +10,9 @@ import torch
 from simclr.augment.custom import Augment, size_of_views
 from simclr.config.dataset import DatasetSettings
 from simclr.config.schema import PretrainSettings
-from simclr.data.auto_preprocessing import open_for_training
+from simclr.data.auto_preprocessing import open_for_training, typical_image
 from simclr.data.image_set import ImageSet
 from simclr.data.splits import RecordedSplits, training_and_validation
-from simclr.data.statistics import typical_image
 from simclr.engine.resume import LockedRunDir
 from simclr.ingest.dispatch import source_name
 from simclr.ingest.labels import with_label_sets
@@ -43,11 +42,10 @@ class PretrainingData:
 
 
 def record_splits(
-    images: ImageSet, valid: np.ndarray, folder: RunFolder, settings: DatasetSettings | None = None
+    images: ImageSet, valid: np.ndarray, folder: RunFolder, settings: DatasetSettings
 ) -> None:
     """Writes a run's dataset.csv, which images it holds out, and which it could not read."""
-    if settings:  # SHIM
-        save_manifest(images.resolved_manifest(), settings, folder.path)
+    save_manifest(images.resolved_manifest(), settings, folder.path)
     made_test, copies = images.names(images.splits.made_test), images.names_of_copies()
     folder.record_splits(made_test, images.names(valid), copies)
     folder.record_unreadable(images.unreadable())

@@ -12,19 +12,18 @@ import torch
 
 from simclr.config.dataset import DatasetSettings
 from simclr.config.layers import FROM_PYTHON
-from simclr.data.auto_preprocessing import loss_notes
+from simclr.data.auto_preprocessing import loss_notes, sample_facts, typical_image
 from simclr.data.history import is_among
 from simclr.data.image_set import ImageSet, open_images, overview
-from simclr.data.ranges import at_scale_of, check_images, fit_value_ranges
+from simclr.data.ranges import check_images, fit_value_ranges, with_tile_scale
 from simclr.data.splits import NO_RECORDED_SPLITS, RecordedSplits
-from simclr.data.statistics import sample_facts, typical_image
 from simclr.ingest.dispatch import open_manifest, resume_manifest, source_name, with_absolute_paths
 from simclr.io.console import Note, print_notes
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RUNS, RunFolder
 from simclr.manifest import Manifest
-from simclr.models.adaptation import choose_input_size
 from simclr.models.encoder import Encoder
+from simclr.models.input_size import choose_input_size
 from simclr.models.loading import adjusted, read_weights
 from simclr.models.weights import JoinedWeights, Weights
 from simclr.preprocessing import Preprocessing
@@ -201,6 +200,6 @@ def _measured(weights: Weights, manifest: Manifest) -> Weights:
     facts = sample_facts(manifest, weights.preprocessing)
     preprocessing, notes = fit_value_ranges(weights.preprocessing, facts)
     if not (preprocessing.microns and preprocessing.check_scale):
-        preprocessing = at_scale_of(preprocessing, facts)
+        preprocessing = with_tile_scale(preprocessing, facts)
     all_notes = (*weights.notes, *notes)
     return replace(weights, preprocessing=preprocessing, notes=all_notes, is_unscaled=False)

@@ -21,7 +21,7 @@ from simclr.config.layers import (
 )
 from simclr.config.schema import PretrainSettings
 from simclr.engine.distributed import World
-from simclr.engine.launch import launch
+from simclr.engine.launch import launch_job
 from simclr.engine.method import Method
 from simclr.engine.resume import OnLog, Request, locked_run_dir
 from simclr.engine.run import Run
@@ -129,7 +129,7 @@ def start_pretraining(
 ) -> Path:
     """Pretrains in as many processes as the settings ask for, and gives the run folder."""
     job = partial(_run, request, python_data, custom or CustomParts(), dry_run)
-    return launch(job, request.settings)
+    return launch_job(job, request.settings)
 
 
 def _run(

@@ -17,12 +17,12 @@ from simclr.engine.run import Run
 from simclr.engine.step import Step
 from simclr.io.errors import UserError
 from simclr.metrics import alignment, effective_rank, uniformity
-from simclr.models.encoder import batch_for
+from simclr.models.encoder import inference_batch_size
 from simclr.models.inspection import device_of
 from simclr.neighbours import nearest, votes
 from simclr.randomness import FIXED_VIEWS
 from simclr.training.plan import Plan, make_views
-from simclr.training.thumbnails import grid, thumbnails, view_grid
+from simclr.training.thumbnails import grid, make_thumbnails, view_grid
 
 _QUERIES, _BANK, _NEIGHBOURS = 1024, 2048, 20  # the sizes of the kNN evaluation
 # Both samples are smaller where whole images are costly beside the views: by 8 if a CPU adapts a
@@ -40,7 +40,9 @@ class Monitor:
         self._plan, self._images, self._settings = plan, plan.data.images, plan.settings
         settings, labels, train = plan.settings, self._images.labels, plan.data.train
         self._device, self._has_validation = device_of(plan.method), len(plan.data.valid) > 1
-        self._batch_size = batch_for(self._images.preprocessing.input_shape, self._device)
+        self._batch_size = inference_batch_size(
+            self._images.preprocessing.input_shape, self._device
+        )
         input_pixels = math.prod(self._images.preprocessing.input_shape[:2])
         areas = [math.prod(each.size) / input_pixels for each in plan.views]
         divisor = _SMALL_VIEW_DIVISOR if areas[0] < _SMALL_VIEW_AREA else 1
@@ -129,7 +131,7 @@ class Monitor:
         # TensorBoard stores each value as text, so only the main singular vectors are kept.
         features = self._embed(step, rows).nan_to_num()
         features = features @ torch.linalg.svd(features, full_matrices=False).Vh[:_PROJECTOR_AXES].T
-        pictures = thumbnails(images, rows, 32) / 255
+        pictures = make_thumbnails(images, rows, 32) / 255
         board.add_embedding(features, texts, pictures, number, "features", ["label", "image"])
 
     def _outputs_of_fixed_views(self, step: Step) -> Tensor:
@@ -170,7 +172,7 @@ class Monitor:
             is_right = (shares.argmax(dim=1) == truth)[truth >= 0]
             values["knn_top1"] = 100 * float(is_right.double().mean())
         lines = np.column_stack([self._queries[:8], neighbours[:8, :8]])
-        picture = grid(thumbnails(self._images, lines.ravel(), 48), lines.shape[1])
+        picture = grid(make_thumbnails(self._images, lines.ravel(), 48), lines.shape[1])
         run.board.add_image("nearest_neighbours", picture, run.clock.step, dataformats="HWC")
         return values
 

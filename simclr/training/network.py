@@ -14,9 +14,8 @@ from simclr.model import ResNetSimCLR
 from simclr.models.architecture import CUSTOM, SMALL, TORCHVISION, Architecture
 from simclr.models.backbones import needs_image_size, size_step
 from simclr.models.blocks import freeze_all_but
-from simclr.models.inspection import device_of
-from simclr.models.small_resnet import USUAL_READOUT
-from simclr.models.state_dict import load_exactly
+from simclr.models.inspection import device_of, load_exactly
+from simclr.models.small_resnet import DEFAULT_READOUT
 from simclr.models.weights import Weights
 from simclr.randomness import seeded
 from simclr.training import auto
@@ -136,7 +135,7 @@ def _with_backbone_options(
             wanted = auto.extra_layers(settings, side, stem, device)
             extra = options.setdefault("extra_layers", wanted)
             options["width"] = auto.width(settings, side, stem, extra, device)
-        readout = options.setdefault("readout", USUAL_READOUT)
+        readout = options.setdefault("readout", DEFAULT_READOUT)
         if settings.model.readout == "auto" and not settings.augment.flip_probability:
             options["readout"] = Architecture(SMALL, readout=readout).unmirrored().readout
         return options

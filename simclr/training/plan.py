@@ -28,8 +28,7 @@ from simclr.io.console import warn
 from simclr.io.errors import UserError
 from simclr.io.fingerprints import fingerprint
 from simclr.model import ResNetSimCLR
-from simclr.models.inspection import count_features
-from simclr.models.state_dict import state_of
+from simclr.models.inspection import count_features, state_of
 from simclr.models.weights import InitialWeights, Kind, Weights
 from simclr.preprocessing import Pixels
 from simclr.randomness import VIEWS

@@ -18,7 +18,7 @@ from simclr.engine.training import Training
 from simclr.io.errors import UserError
 from simclr.model import ResNetSimCLR
 from simclr.models.blocks import Cut
-from simclr.models.encoder import batch_for
+from simclr.models.encoder import inference_batch_size
 from simclr.models.inspection import example_for, in_eval_mode
 from simclr.preprocessing import Pixels
 from simclr.training.network import first_layer
@@ -78,7 +78,9 @@ def with_replay(
     cut, frozen, trained, max_batches = costs
 
     def frozen_outputs(step: Step, pixels: Pixels, key: tuple[int, ...], position: int) -> Tensor:
-        parts = views.make(pixels, key, position).split(batch_for(views.size, world.device))
+        parts = views.make(pixels, key, position).split(
+            inference_batch_size(views.size, world.device)
+        )
         return torch.cat([step.call(cut.front, part) for part in parts])
 
     fresh_time_fraction = (frozen + trained) / (frozen + passes * trained)

@@ -43,7 +43,7 @@ def _to_rgb(views: Tensor, side: int, images: ImageSet) -> Tensor:
     return (255 * rgb.clamp(0, 1)).round().byte()
 
 
-def thumbnails(images: ImageSet, rows: np.ndarray, side: int) -> Tensor:
+def make_thumbnails(images: ImageSet, rows: np.ndarray, side: int) -> Tensor:
     pieces = []
     for pixels in images.load(in_batches(rows, 64)):
         views = center_view(pixels, images.preprocessing)

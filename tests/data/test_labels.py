@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from listed import manifest_of, touch
 
-from simclr.data.classes import number_classes
+from simclr.data.image_set import number_classes
+from simclr.io.console import Notes
 from simclr.io.errors import UserError
-from simclr.io.notes import Notes
 
 
 def listing(header, rows, delimiter=",", **dataset):

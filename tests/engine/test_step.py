@@ -8,7 +8,7 @@ import torch
 from support import TINY, assert_similar_change
 
 import simclr
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.core.tasks.task import TargetScale
 from feature_eval.train.supervised import Supervised
 from simclr.augment.views import PairedViews

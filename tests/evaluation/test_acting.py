@@ -15,7 +15,7 @@ from feature_eval import linear_probe, load_classifier
 from feature_eval.analysis.heat_maps import Explainer
 from feature_eval.core.decision import _lower_limit
 from feature_eval.core.novelty import Novelty
-from feature_eval.prediction import growing_csv
+from feature_eval.prediction import predictor
 from feature_eval.reporting.sections import cutoff_for
 from simclr.export import export_encoder
 from simclr.io.errors import UserError
@@ -208,7 +208,7 @@ def test_a_killed_predict_goes_on_where_it_stopped(run, monkeypatch, capsys):
     linear_probe(run, out="probe", **BARE)
     np.save("new.npy", patterns(range(700)))
     words = ("feature_eval.predict", "--ckpt", "probe", "--data", "new.npy", "--out")
-    add = growing_csv.GrowingCsv.add
+    add = predictor.GrowingCsv.add
 
     def dying(self, table):
         if self._file.tell():
@@ -219,7 +219,7 @@ def test_a_killed_predict_goes_on_where_it_stopped(run, monkeypatch, capsys):
     assert call(*words, "whole.csv") == 0
     for settings, goes_on in (((), True), (("top_k=2",), False)):
         with monkeypatch.context() as patch:
-            patch.setattr(growing_csv.GrowingCsv, "add", dying)
+            patch.setattr(predictor.GrowingCsv, "add", dying)
             assert call(*words, "p.csv", *settings) == 130 and not Path("p.csv").exists()
         capsys.readouterr()
         assert call(*words, "p.csv") == 0

@@ -15,7 +15,7 @@ from feature_eval.analysis import contact_sheets
 from feature_eval.analysis.image_files import as_files
 from feature_eval.analysis.picking import pick_by_kmeans
 from feature_eval.core.head import Head
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 
 QUIET = "dataset.num_workers=0"
 

@@ -8,9 +8,8 @@ import torch
 from support import saved
 
 from feature_eval import knn_probe, linear_probe
-from feature_eval.core.tasks.classification import Classification
-from feature_eval.core.tasks.intervals import PerSampleScores, accuracy_interval, paired_gap
-from feature_eval.core.tasks.regression import Regression
+from feature_eval.core.tasks.kinds import Classification, Regression
+from feature_eval.core.tasks.metrics import PerSampleScores, accuracy_interval, paired_gap
 
 TASK = Classification(list("abcd"))
 

@@ -58,8 +58,8 @@ def test_probes_and_a_fine_tune_for_each_task(task, run, gpu):
 def test_a_fit_and_its_student_for_each_task(task, run, public, gpu, monkeypatch):
     briefly(monkeypatch, max_steps=1)
     monkeypatch.setattr("feature_eval.search.search._REPEATS", 1)
-    monkeypatch.setattr("feature_eval.search.trial._FOR_OTHERS", _selection.LinearSettings())
-    monkeypatch.setattr("feature_eval.search.tuning._STEPS_BESIDES", 0)
+    monkeypatch.setattr("feature_eval.search.trial._FOR_OTHER_TASKS", _selection.LinearSettings())
+    monkeypatch.setattr("feature_eval.search.tuning._EXTRA_STEPS", 0)
     settings = {"task": task, "label_fraction": 0.5, "candidates": "resized,tuned"}
     found = fit_classifier(listed(task), ckpt=public, out="fit", max_minutes=30, **settings)
     assert "tuned" in [each["name"] for each in found["candidates"]]

@@ -29,7 +29,7 @@ import simclr
 from feature_eval import fine_tune, linear_probe
 from feature_eval.core.settings import FinetuneSettings
 from feature_eval.core.tasks import TASKS
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.train.feeds import ImageFeed
 from feature_eval.train.finetune import recipe
 from simclr.io.errors import StoppedError, UserError

@@ -22,7 +22,7 @@ from support import (
 
 from feature_eval import fine_tune, fit_classifier, linear_probe
 from feature_eval.core.features import EncoderFeatures
-from feature_eval.core.orientation import can_be_turned
+from feature_eval.core.orientation import lacks_orientation
 from feature_eval.search.ensemble import weights_for
 from simclr.io.errors import UserError
 from simclr.models.encoder import Encoder
@@ -104,7 +104,7 @@ def test_a_relative_ckpt_is_still_adapted_after_a_stop_with_the_cache_off(run, s
         patch.setattr("feature_eval.search.last_stage.finish", lambda *_: exit())
         fit(ckpt="start", dataset={"cache": False})
     counts, embed = [], Encoder.infer
-    monkeypatch.setattr(EncoderFeatures, "seconds_an_image", lambda _: 0.001)
+    monkeypatch.setattr(EncoderFeatures, "seconds_per_image", lambda _: 0.001)
     monkeypatch.setattr(Encoder, "infer", lambda *x: counts.append(len(x[1])) or embed(*x))
     assert "adapted" in [each["name"] for each in fit()["candidates"]]
     assert sum(counts) <= 3 * (90 + 99 + 33)
@@ -184,5 +184,5 @@ def test_an_encoder_is_not_judged_on_labels_that_it_was_trained_on(run):
 def test_tiles_can_be_turned_and_pictures_with_a_sky_cannot():
     tiles = patterns(range(400))
     skies = tiles // 2 + np.linspace(40, 0, 16, dtype=np.uint8)[:, None, None]
-    found = [can_be_turned(open_source(each), np.arange(400)) for each in (tiles, skies)]
+    found = [lacks_orientation(open_source(each), np.arange(400)) for each in (tiles, skies)]
     assert found == [True, False]

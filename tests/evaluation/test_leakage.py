@@ -27,7 +27,7 @@ from feature_eval.core.call import Call
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.inputs import choose_source, open_encoder, open_inputs
 from feature_eval.core.settings import KnnSettings
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from simclr.io.errors import UserError
 
 QUICK = {"batch_size": 8, "precision": "fp32", "device": "cpu", "max_steps": 2}

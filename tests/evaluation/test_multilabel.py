@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from support import call, refusal, results, save_image, saved
 
 from feature_eval import extract_features, fine_tune, knn_probe, linear_probe
-from feature_eval.core.tasks.multilabel import Multilabel
+from feature_eval.core.tasks.kinds import Multilabel
 from simclr.io.errors import UserError
 
 CLASSES = ["blue", "green", "red"]

@@ -17,7 +17,7 @@ from feature_eval.core.eval_data import EvalData
 from feature_eval.core.groups import GroupData
 from feature_eval.core.result import evaluate
 from feature_eval.core.settings import LabelSettings
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.estimators import solvers
 from simclr.io.errors import UserError
 

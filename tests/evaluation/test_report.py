@@ -14,12 +14,12 @@ import simclr
 from feature_eval import linear_probe
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.result import evaluate
-from feature_eval.core.tasks.classification import Classification
-from feature_eval.core.tasks.intervals import PerSampleScores, paired_gap
+from feature_eval.core.tasks.kinds import Classification
+from feature_eval.core.tasks.metrics import PerSampleScores, paired_gap
 from feature_eval.probing import baselines as _baselines
 from feature_eval.reporting import comparison, verdict
 from simclr.io.errors import UserError
-from simclr.training.thumbnails import thumbnails
+from simclr.training.thumbnails import make_thumbnails
 
 HOSTILE = ["<img src=x onerror=document.title=1>", 'a&b "$\\frac$"', "_猫"]
 
@@ -210,9 +210,9 @@ def test_it_says_when_it_could_not_compare(run, monkeypatch, capsys):
 
 def test_dark_images_look_as_in_their_files_unless_they_are_deeper():
     dark = patterns(range(6)) // 4
-    shown = thumbnails(open_source(dark), np.arange(6), 16).permute(0, 2, 3, 1)
+    shown = make_thumbnails(open_source(dark), np.arange(6), 16).permute(0, 2, 3, 1)
     assert np.array_equal(shown, dark)
     dark[0] //= 4
     deep = open_source(dark.astype(np.uint16), uint16_range=(0, 255))
-    alone, among = (thumbnails(deep, np.arange(count), 16) for count in (1, 6))
+    alone, among = (make_thumbnails(deep, np.arange(count), 16) for count in (1, 6))
     assert np.array_equal(alone[0], among[0]) and among.max() > 240

@@ -24,7 +24,7 @@ from support import (
 import simclr
 from feature_eval import distill_classifier, fit_classifier, linear_probe, load_classifier
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.search import candidates, tuning
 from feature_eval.search.encoder import FitEncoder
 from feature_eval.search.ensemble import Ensemble
@@ -150,7 +150,7 @@ def test_noise_labels_give_chance_in_validation_and_in_test(public, clock, monke
 
 @pytest.mark.parametrize("stage", ["stand-in-1", "stand-in-2", "all-labels", "self-trained", "end"])
 def test_it_goes_on_after_a_stop_in_each_stage(public, tuning_wins, monkeypatch, stage):
-    monkeypatch.setattr(tuning, "_STEPS_BESIDES", 300)
+    monkeypatch.setattr(tuning, "_EXTRA_STEPS", 300)
     train, stopped = tuning.train_adapters, []
 
     def stopping(*arguments):

@@ -7,7 +7,7 @@ from support import refusal
 
 from feature_eval import linear_probe
 from feature_eval.core.head import Examples
-from feature_eval.core.tasks.classification import Classification
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.estimators import neighbours as spreading
 
 CPU = torch.device("cpu")

@@ -8,8 +8,8 @@ import torch
 import torchvision
 
 from simclr.config.dataset import DatasetSettings
-from simclr.models.adaptation import choose_input_size
 from simclr.models.architecture import Architecture
+from simclr.models.input_size import choose_input_size
 from simclr.models.inspection import state_of
 from simclr.models.weights import Kind, Weights
 from simclr.preprocessing import Preprocessing

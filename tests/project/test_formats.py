@@ -19,7 +19,7 @@ from feature_eval import (
     fit_classifier,
     linear_probe,
 )
-from feature_eval.core import feature_cache as _feature_cache
+from feature_eval.core import features
 from simclr.io.fingerprints import fingerprint
 from simclr.models import weights
 from simclr.models.architecture import Architecture
@@ -81,7 +81,7 @@ def test_a_new_cache_or_a_new_field_changes_no_stored_fingerprint(monkeypatch):
     field = [("depth", int, dataclasses.field(default=1))]
     grown = dataclasses.make_dataclass("Architecture", field, bases=(Architecture,), frozen=True)
     monkeypatch.setattr(weights, "Architecture", grown)
-    monkeypatch.setattr(_feature_cache, "_VERSION", 99)
+    monkeypatch.setattr(features, "_VERSION", 99)
     shutil.copytree(STORED / "finetune", "run")
     data = STORED / "data.npz"
     assert fine_tune(STORED / "probe", data, out="run", resume=True, device="cpu")["n_test"] == 3

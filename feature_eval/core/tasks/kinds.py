@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from feature_eval.core.tasks import calibration, metrics
 from feature_eval.core.tasks.calibration import VOTE_SMOOTHING, Calibration
 from feature_eval.core.tasks.task import Columns, TargetScale, Task
-from simclr.data.image_set import ImageSet
-from simclr.ingest.labels import with_label_sets
+from simclr.data import ImageSet
+from simclr.ingest import with_label_sets
 from simclr.io.console import some
 from simclr.io.errors import UserError
 from simclr.labels import SEPARATOR, LabelSets, cell_of, in_class_order

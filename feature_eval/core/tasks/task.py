@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from feature_eval.core.tasks.calibration import Calibration
-from simclr.data.image_set import ImageSet
+from simclr.data import ImageSet
 from simclr.manifest import Manifest
 
 Columns = dict[str, list[Any]]  # a table's columns, by name

@@ -7,16 +7,16 @@ import numpy as np
 from torch import Tensor
 
 from feature_eval.core.classifier import Classifier
-from feature_eval.core.decision import can_decide, decide, noted_in
+from feature_eval.core.decision import can_set_threshold, decide, with_decision_details
 from feature_eval.core.eval_data import EvalData, Folds
 from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.head import Head
-from feature_eval.core.novelty import ENOUGH_ROWS, fit_novelty_detector
+from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS, fit_novelty_detector
 from feature_eval.core.result import Result, evaluate, name_with_size
 from feature_eval.core.settings import DecisionSettings
 from feature_eval.train.distill.plan import Plan
-from simclr.data.image_set import sample
-from simclr.engine.distributed import World
+from simclr.data import sample
+from simclr.engine import World
 
 _TIMINGS, _FAST_SECONDS = 7, 0.03  # a model that needs less for an image is timed several times
 
@@ -28,7 +28,9 @@ def finished_student(plan: Plan, world: World) -> tuple[Classifier, EncoderFeatu
     exact = replace(world, frozen_precision="fp32")
     features = EncoderFeatures(student.weights, plan.inputs.images, exact, uncached)
     held_out = folds.held_out if folds.pairs else data.train[:0]
-    rows = np.union1d(held_out, sample(np.union1d(data.train, data.unlabeled), 2 * ENOUGH_ROWS))
+    rows = np.union1d(
+        held_out, sample(np.union1d(data.train, data.unlabeled), 2 * ENOUGH_NOVELTY_ROWS)
+    )
     features.prefetch(np.union1d(rows, data.test))
     # Only images that the student was not trained on can set the novelty threshold.
     is_trained_on = ~np.isin(np.arange(len(data.targets)), np.union1d(held_out, data.test))
@@ -51,7 +53,7 @@ def _with_threshold(head: Head, data: EvalData, folds: Folds, outputs: Tensor) -
     if not decision.get("target_class"):
         return head
     settings = DecisionSettings(**{key: decision[key] for key in ("target_class", "target_recall")})
-    if not can_decide(settings, data, folds):
+    if not can_set_threshold(settings, data, folds):
         doubt = "too few labels were held out to check the recall, so it only follows its teacher"
         return replace(head, decision=decision | {"doubt": doubt})
     return decide(head, settings, data, folds, outputs)
@@ -74,12 +76,12 @@ def compared(plan: Plan, features: EncoderFeatures, head: Head) -> tuple[Result,
 
 def _result_of(features: EncoderFeatures, head: Head, data: EvalData, rows: np.ndarray) -> Result:
     """Scores a model, and adds its size in float32 and its speed without decoding."""
-    weights, timings = features.weights, [features.seconds_an_image()]
+    weights, timings = features.weights, [features.seconds_per_image()]
     while len(timings) < _TIMINGS and timings[0] < _FAST_SECONDS:
-        timings.append(features.seconds_an_image())
+        timings.append(features.seconds_per_image())
     scored = replace(data, test=rows).for_encoder(weights.history)
     result = evaluate(head.outputs(data.examples(features, rows)), scored)
-    return noted_in(result, head).with_details(
+    return with_decision_details(result, head).with_details(
         name=name_with_size(weights.origin, weights),
         megabytes=sum(4 * x.numel() for x in (*weights.backbone.values(), head.weight)) / 1e6,
         images_per_second=1 / median(timings),

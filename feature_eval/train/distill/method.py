@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from feature_eval.core.tasks.task import Task
 from feature_eval.train.supervised import BackboneWithHead
-from simclr.engine.method import Batch, Measures, Method
+from simclr.engine import Batch, Measures, Method
 
 _FEATURE_WEIGHT = 4.0  # of the loss on the features, relative to the loss on the outputs
 

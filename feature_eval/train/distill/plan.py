@@ -13,7 +13,7 @@ from feature_eval.core.classifier import Classifier
 from feature_eval.core.eval_data import EvalData, Folds
 from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.inputs import Inputs, choose_source, open_inputs
-from feature_eval.core.orientation import views_for
+from feature_eval.core.orientation import resolve_views
 from feature_eval.core.settings import DistillSettings, ResolvedDistill
 from feature_eval.train.distill.method import Distillation, StudentNetwork
 from feature_eval.train.distill.student import starting_student
@@ -26,18 +26,21 @@ from feature_eval.train.distill.teacher_targets import (
 from feature_eval.train.feeds import LightFeed
 from feature_eval.train.supervised import BackboneWithHead
 from feature_eval.train.training import Defaults, TrainingSet, build_training
-from simclr.data.history import History
-from simclr.data.splits import RecordedSplits
-from simclr.engine import planning
-from simclr.engine.distributed import World
-from simclr.engine.resume import Fingerprints
-from simclr.engine.training import memory_format
+from simclr.data import History, RecordedSplits
+from simclr.engine import (
+    Fingerprints,
+    World,
+    default_learning_rate,
+    memory_format,
+    resolve_optimizer,
+    training_rows,
+)
 from simclr.io.console import notice, print_notes, table
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RunFolder
-from simclr.models.architecture import SMALL
+from simclr.models import SMALL
 from simclr.randomness import seeded
-from simclr.training.inputs import EncoderSource
+from simclr.training import EncoderSource
 
 # The largest fractions of the time for testing the teacher, computing its targets and pretraining.
 _TEST_FRACTION, _TARGETS_FRACTION, _PRETRAINING_FRACTION = 0.1, 0.3, 0.15
@@ -118,7 +121,7 @@ class Plan:
         images, budget = inputs.images, 60 * (settings.max_minutes or math.inf)
 
         # The student's initial weights. It is not tested on any label that those were trained on.
-        views = views_for(images, settings.views)
+        views = resolve_views(images, settings.views)
         seconds = _PRETRAINING_FRACTION * (budget if settings.max_minutes else _DEFAULT_SECONDS)
         start = starting_student(inputs, settings, views, seconds, out, world)
         self._start = start = replace(start, architecture=start.architecture.unmirrored())
@@ -154,17 +157,17 @@ class Plan:
         dataset = inputs.source.settings.updated(input_shape=settings.dataset.input_shape)
         settings = settings.updated(max_images=len(rows), dataset=dataset, views=views)
         if settings.max_minutes and started is not None:
-            cost = EncoderFeatures(start, images, world, dataset).seconds_an_image()
+            cost = EncoderFeatures(start, images, world, dataset).seconds_per_image()
             finishing = _FINISHING_SECONDS + (_FINISHING_IMAGES + len(test)) * cost
             left = world.on_rank_zero(lambda: started + budget - time.monotonic() - finishing)
             minutes = max(left, _MIN_TRAINING_FRACTION * budget) / 60
             settings = settings.updated(max_minutes=round(minutes, 4))
-        settings = planning.with_optimizer(settings, start.architecture.base_model == SMALL)
+        settings = resolve_optimizer(settings, start.architecture.base_model == SMALL)
         batch = _CPU_BATCH if world.device.type == "cpu" else _GPU_BATCH
         self.training = build_training(
             ResolvedDistill,
             settings,
-            Defaults(batch, planning.default_learning_rate(settings, 2), lambda _: _EPOCHS),
+            Defaults(batch, default_learning_rate(settings, 2), lambda _: _EPOCHS),
             Distillation(network, data.task),
             TrainingSet(feed, rows, targets, fingerprints),
             lambda: self.student().to_content(),
@@ -185,6 +188,6 @@ class Plan:
             ("images", f"{count:,} to learn from, {held_out:,} to calibrate, {tested:,} test"),
             ("student", f"starts from {self._start.origin}"),
             ("input", str(self._start.preprocessing)),
-            *planning.training_rows(self.training.settings, given, count, world),
+            *training_rows(self.training.settings, given, count, world),
         ]
         return f"Plan\n{table(rows)}"

@@ -6,18 +6,23 @@ from pathlib import Path
 import numpy as np
 
 from feature_eval.core.inputs import Inputs
-from feature_eval.core.settings import USUAL_STUDENT, DistillSettings
+from feature_eval.core.settings import DEFAULT_STUDENT, DistillSettings
 from feature_eval.train.feeds import resized_for_training
 from feature_eval.train.pretraining import pretrain_for
-from simclr.engine.distributed import World
+from simclr.engine import World
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RUNS, RunFolder
-from simclr.models.adaptation import is_resizable
-from simclr.models.architecture import SMALL, TIMM_PREFIX, TORCHVISION, is_hub_name
-from simclr.models.backbones import import_timm
-from simclr.models.weights import Weights
-from simclr.training.inputs import EncoderSource
+from simclr.models import (
+    SMALL,
+    TIMM_PREFIX,
+    TORCHVISION,
+    Weights,
+    import_timm,
+    is_hub_name,
+    is_resizable,
+)
+from simclr.training import EncoderSource
 
 _OWN = "own"  # the subfolder of a student or a fit that holds its pretraining run
 _UPSCALING, _MIN_SIDE, _MAX_CPU_SIDE = 2, 96, 160  # the input is twice a typical image, in pixels
@@ -35,7 +40,7 @@ def starting_student(
     channels = teacher.weights.preprocessing.input_shape[2]
     if not (out / _OWN).exists() and name != SMALL and channels in (1, 3):
         try:
-            public = USUAL_STUDENT if name == "auto" else TIMM_PREFIX + name
+            public = DEFAULT_STUDENT if name == "auto" else TIMM_PREFIX + name
             return _opened(public, inputs, settings, world)
         except UserError as error:
             notice(f"the student starts from pretraining on your images, since {error}")
@@ -57,7 +62,9 @@ def _opened(name: str, inputs: Inputs, settings: DistillSettings, world: World) 
     if teachers.input_shape[2] != 3:  # its value ranges do not suit an RGB model
         weights = inputs.source.measured(weights, inputs.images.manifest)
     else:
-        weights = replace(weights, preprocessing=weights.preprocessing.reading_as(teachers))
+        weights = replace(
+            weights, preprocessing=weights.preprocessing.with_value_scaling_of(teachers)
+        )
     if not is_resizable(weights):
         return weights
     side = weights.preprocessing.input_shape[0]

@@ -11,8 +11,8 @@ from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.head import Head
 from feature_eval.core.pca import principal_axes
 from feature_eval.core.tasks.task import TargetScale
-from simclr.data.image_set import in_batches, sample
-from simclr.engine.distributed import World
+from simclr.data import in_batches, sample
+from simclr.engine import World
 
 _PCA_COMPONENTS, _PCA_ROWS = 128, 1500
 _HELD_OUT_FRACTION, _MAX_HELD_OUT = 0.15, 600  # of all the images that could be trained on
@@ -49,7 +49,7 @@ def embed_until(end: float, teacher: EncoderFeatures, rows: np.ndarray, world: W
         affordable = int(min(len(rows), max(0.0, end - time.monotonic()) / cost))
         return affordable if affordable < _CHUNK else min(affordable // 2, 8 * _CHUNK)
 
-    cost, count = world.on_rank_zero(teacher.seconds_an_image) + 1e-9, _CHUNK
+    cost, count = world.on_rank_zero(teacher.seconds_per_image) + 1e-9, _CHUNK
     while done < len(rows) and count >= min(_CHUNK // 8, len(rows) - done):
         teacher.prefetch(np.sort(rows[done : done + count]))
         done, count = min(len(rows), done + count), world.on_rank_zero(next_count)

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from feature_eval.core.features import EncoderFeatures, outputs_in_order
-from feature_eval.core.novelty import ENOUGH_ROWS, fit_novelty_detector
+from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS, fit_novelty_detector
 from feature_eval.core.output import print_how_to_predict, print_results, save_result
 from feature_eval.core.result import Result, evaluate, untested
 from feature_eval.core.tasks.task import Task
 from feature_eval.train.finetune.plan import Plan
-from simclr.data.image_set import in_batches, sample
-from simclr.engine.distributed import World
-from simclr.engine.run import Run
+from simclr.data import in_batches, sample
+from simclr.engine import Run, World
 from simclr.io.console import say
 
 Metrics = dict[str, float]
@@ -133,7 +132,9 @@ def _novelty(plan: Plan, world: World) -> dict[str, Any]:
     weights, uncached = plan.encoder_weights(), plan.settings.dataset.updated(cache=False)
     features = EncoderFeatures(weights, plan.images, world, uncached)
     data = plan.data.for_encoder(weights.history)
-    samples = [sample(each, ENOUGH_ROWS) for each in (data.train, data.valid, data.unlabeled)]
+    samples = [
+        sample(each, ENOUGH_NOVELTY_ROWS) for each in (data.train, data.valid, data.unlabeled)
+    ]
     novelty = fit_novelty_detector(features, data, np.unique(np.concatenate(samples)), world)
     return novelty.to_content() if novelty else {}
 

@@ -21,25 +21,25 @@ from feature_eval.train.supervised import BackboneWithHead, Loss, Supervised
 from feature_eval.train.training import Defaults, TrainingSet, build_training
 from simclr.config.fields import if_auto
 from simclr.config.schema import ResolvedAugment
-from simclr.data.history import History
-from simclr.data.image_set import ImageSet
-from simclr.data.splits import hold_out, split_units
-from simclr.engine import planning
-from simclr.engine.distributed import World
-from simclr.engine.optimizers import build_optimizer
-from simclr.engine.resume import Fingerprints, LockedRunDir
-from simclr.engine.training import memory_format
-from simclr.ingest.dispatch import source_name
+from simclr.data import History, ImageSet, hold_out, split_units
+from simclr.engine import (
+    Fingerprints,
+    LockedRunDir,
+    World,
+    build_optimizer,
+    memory_format,
+    training_rows,
+    with_precision,
+)
+from simclr.ingest import source_name
 from simclr.io.console import notice, print_notes, table
 from simclr.io.errors import UserError
 from simclr.io.fingerprints import fingerprint
 from simclr.io.migrations import began_from_probe, stored_adapter_rank
 from simclr.io.run_folder import RunFolder
 from simclr.io.tensor_files import FORMAT
-from simclr.models.state_dict import state_of
-from simclr.models.weights import InitialWeights, Weights
-from simclr.training.data import record_splits
-from simclr.training.inputs import DataSource, EncoderSource
+from simclr.models import InitialWeights, Weights, state_of
+from simclr.training import DataSource, EncoderSource, record_splits
 
 
 class CustomParts(NamedTuple):
@@ -66,7 +66,7 @@ class Plan:
     ) -> None:
         self.encoder, self.custom, self._world = encoder, custom, world
         weights = encoder.weights if encoder else None
-        settings = planning.with_precision(run_dir.settings, world)
+        settings = with_precision(run_dir.settings, world)
         self.is_from_probe = encoder is not None and not settings.from_scratch
         if run_dir.saved:
             self.is_from_probe = began_from_probe(run_dir.saved)
@@ -234,7 +234,7 @@ class Plan:
             ("splits", splits),
             *([("input", str(self.images.preprocessing))] if self.images else []),
             ("model", model),
-            *planning.training_rows(settings, given, len(data.train), self._world),
+            *training_rows(settings, given, len(data.train), self._world),
         ]
         if self.custom.optimizer:
             rows = [(name, "your own" if name == "optimizer" else text) for name, text in rows]

@@ -10,10 +10,8 @@ from torch import nn
 from feature_eval.core.settings import FinetuneSettings, LightAugmentSettings, ResolvedFinetune
 from simclr.config.fields import if_auto
 from simclr.config.schema import ResolvedAugment
-from simclr.engine import planning
-from simclr.models.adapters import USUAL_RANK
-from simclr.models.architecture import SMALL
-from simclr.models.weights import Weights
+from simclr.engine import default_learning_rate, resolve_optimizer
+from simclr.models import DEFAULT_ADAPTER_RANK, SMALL, Weights
 
 BATCH, ADAPTER_BATCH = 64, 16
 _MIN_LABELS_FOR_ALL_WEIGHTS = 5000  # with fewer, a public encoder is trained through adapters
@@ -32,7 +30,11 @@ def with_rank(settings: FinetuneSettings, weights: Weights | None, labels: int) 
     """Resolves `adapter_rank`. Whoever sets a learning rate or an optimizer trains all weights."""
     is_public = weights and weights.kind.has_public_base and not settings.from_scratch
     is_auto = settings.learning_rate == settings.head_learning_rate == settings.optimizer == "auto"
-    rank = USUAL_RANK if is_public and is_auto and labels < _MIN_LABELS_FOR_ALL_WEIGHTS else 0
+    rank = (
+        DEFAULT_ADAPTER_RANK
+        if is_public and is_auto and labels < _MIN_LABELS_FOR_ALL_WEIGHTS
+        else 0
+    )
     return settings.updated(adapter_rank=if_auto(settings.adapter_rank, rank))
 
 
@@ -42,7 +44,7 @@ def with_optimizer(settings: FinetuneSettings, weights: Weights | None) -> Finet
         and settings.head_learning_rate == "auto"
         and not if_auto(settings.adapter_rank, 0)
     )
-    return planning.with_optimizer(settings, suits_muon)
+    return resolve_optimizer(settings, suits_muon)
 
 
 def default_learning_rates(
@@ -50,14 +52,14 @@ def default_learning_rates(
 ) -> tuple[float, float]:
     """The backbone's learning rate, and the head's as a multiple of it."""
     if weights is None or settings.from_scratch:
-        return planning.default_learning_rate(settings, 5 if is_small(weights) else 1), 1
+        return default_learning_rate(settings, 5 if is_small(weights) else 1), 1
     if settings.adapter_rank:
-        return planning.default_learning_rate(settings, 2), 0.1
+        return default_learning_rate(settings, 2), 0.1
     if is_small(weights):
-        return planning.default_learning_rate(settings, 1), 1
+        return default_learning_rate(settings, 1), 1
     # BatchNorm absorbs much of a change in the weights, and a transformer has none.
     has_batch_norm = any(key.endswith("running_mean") for key in weights.backbone)
-    return planning.default_learning_rate(settings, 0.2 if has_batch_norm else 0.03), 10
+    return default_learning_rate(settings, 0.2 if has_batch_norm else 0.03), 10
 
 
 def with_views(settings: FinetuneSettings, weights: Weights | None, side: int) -> FinetuneSettings:

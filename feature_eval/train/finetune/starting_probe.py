@@ -11,9 +11,9 @@ from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.settings import FinetuneSettings, LinearSettings
 from feature_eval.probing.protocol import Probe, run_probe
-from simclr.data.image_set import ImageSet
-from simclr.engine.distributed import World
-from simclr.models.weights import Weights
+from simclr.data import ImageSet
+from simclr.engine import World
+from simclr.models import Weights
 
 _IMAGES_FOR_MOMENTS = 2048
 

@@ -1,1 +1,0 @@
-from feature_eval.core.features import _VERSION, cache_key  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from feature_eval.core.tasks.kinds import Multilabel  # noqa: F401  # SHIM

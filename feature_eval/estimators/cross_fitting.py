@@ -1,1 +1,0 @@
-from feature_eval.estimators.estimator import CrossFitted  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from feature_eval.estimators.solvers import Lda  # noqa: F401  # SHIM

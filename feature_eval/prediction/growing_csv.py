@@ -1,1 +1,0 @@
-from feature_eval.prediction.predictor import GrowingCsv  # noqa: F401  # SHIM

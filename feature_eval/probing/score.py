@@ -1,1 +1,0 @@
-from feature_eval.probing.job import score_saved  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from simclr.data.store import Decoder, NothingReadableError  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from simclr.data.history import WORDS, resembles  # noqa: F401  # SHIM

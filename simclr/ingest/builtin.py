@@ -1,1 +1,0 @@
-from simclr.ingest.arrays import BUNDLED  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from simclr.ingest.merging import WithUnlabeled  # noqa: F401  # SHIM

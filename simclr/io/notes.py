@@ -1,1 +1,0 @@
-from simclr.io.console import Notes  # noqa: F401  # SHIM

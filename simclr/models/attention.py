@@ -1,1 +1,0 @@
-from simclr.models.kernels import PlainAttention  # noqa: F401  # SHIM

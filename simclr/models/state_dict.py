@@ -1,1 +1,0 @@
-from simclr.models.inspection import *  # noqa: F403  # SHIM
