@@ -13,7 +13,7 @@ max_minutes: null
 # The length of the run in epochs. Set only one of `epochs`, `max_steps` and `max_minutes`. For
 # pretraining, `auto` is a few minutes on a CPU, and about 100 epochs on CUDA.
 epochs: auto
-# The images in each step, summed over all processes.
+# The number of images in each step, summed over all processes.
 batch_size: auto
 # The learning rate at the end of the warm-up. `auto` depends on the optimizer and backbone.
 learning_rate: auto
@@ -40,11 +40,11 @@ device: auto
 seed: 0
 # The length of the run in optimizer steps.
 max_steps: null
-# The images in each forward pass. The loss still covers the whole batch. `auto` splits a batch only
-# if it would not fit in memory.
+# The number of images in each forward pass. The loss still covers the whole batch. `auto` splits a
+# batch only if it would not fit in memory.
 micro_batch_size: auto
-# `auto` is `adam`. To fine-tune `resnet_small` on labels it is `muon`, unless you set a learning
-# rate or a weight decay.
+# The optimizer. `auto` is `adam`, except that `finetune` uses `muon` for `resnet_small` if you set
+# neither a learning rate nor a weight decay.
 optimizer: auto
 # `linear` multiplies the learning rate by `batch_size` / 256, and `sqrt` by the square root of
 # `batch_size`.
@@ -60,7 +60,8 @@ momentum: 0.9
 warmup_epochs: auto
 # Clip the gradient to this norm.
 clip_grad_norm: null
-# `auto` is bf16 where the hardware is faster in it, fp16 on older GPUs, and otherwise fp32.
+# The floating-point precision of training. `auto` is bf16 if the hardware is faster in it, fp16 on
+# older GPUs, and otherwise fp32.
 precision: auto
 # `true` means `precision: fp16`. The config files of sthalles/SimCLR have this key.
 fp16_precision: false
@@ -88,10 +89,12 @@ checkpoint_every_n_minutes: 5.0
 # With `model.train_blocks`: cache the frozen blocks' output for each view, and train on it this
 # many times. `auto` is 4 in a short run with `max_minutes` on a CPU, and otherwise 1.
 replay_passes: auto
-# At the end, average the trained weights with the initial ones, which get this share. `auto` is 0.4
-# when the last blocks of a public encoder are adapted to photos, and otherwise 0.
+# The saved weights are a weighted average of the initial and the trained weights, and this is the
+# fraction of the initial ones. `auto` is 0.4 when the last blocks of a public encoder are adapted
+# to photos, and otherwise 0.
 start_share: auto
-# Do not set this. It records the parts that came from Python, which a resume needs again.
+# Do not set this. It records which objects were passed to `simclr.pretrain`, since they must be
+# passed again to resume the run.
 own_parts: []
 
 dataset:
@@ -103,21 +106,26 @@ dataset:
   root: null
   # `none` ignores all labels. `folders` uses the class folders and ignores metadata files.
   labels: auto
-  # What the top folders mean. `groups` is `patient/class/x.png`. `auto` stops if unclear.
+  # Whether the top folders are splits, classes or groups, as in `patient/class/x.png`. `auto`
+  # infers this, and stops with an error if the layout is ambiguous.
   layout: auto
-  # Whether to infer masks, band files, second copies, splits and groups from names.
+  # Whether to use file and folder names to infer splits and groups, to skip segmentation masks and
+  # duplicated folders, and to join files that each hold one band of an image.
   infer: true
   # The file types to read from folders and archives, such as `.png`. `auto` reads all.
   suffixes: auto
-  # The encoding of lists and zip member names that are not Unicode, such as `cp1251`.
+  # The text encoding, such as `cp1251`, of CSV files, other image lists and the names inside zip
+  # files, if they are not Unicode.
   encoding: null
   # A text file with one class name per line, which sets the order of the classes.
   classes: null
-  # The column of paths or images, by name or by number from 1, if it is not recognised.
+  # The column of paths or images, by name or by number from 1. Set it if the column is not found
+  # automatically.
   path_column: null
   # The column of class labels, by name or by number from 1.
   label_column: null
-  # What separates several labels in a cell, besides `|`. `none` keeps cells whole.
+  # The separator between several labels in a cell, in addition to `|`. `none` reads each cell as
+  # one label.
   label_separator: auto
   # The column of regression targets, by name or by number from 1.
   target_column: null
@@ -127,7 +135,8 @@ dataset:
   group_column: null
   # `folder` makes each image's folder its group. `auto` infers groups; `none` uses none.
   groups: auto
-  # The fraction of training images held out if there is no validation split. 0 is none.
+  # The fraction of training images that is held out for validation, if the data has no validation
+  # split. 0 holds out none.
   valid_size: 0.05
   # The fraction of labelled images held out if there is no test split.
   test_size: 0.2
@@ -135,31 +144,39 @@ dataset:
   split_seed: 0
   # Height and width that images are decoded to, before views are cropped from them.
   stored_size: auto
-  # The fraction of the short side that evaluation keeps. `auto` is 1, or a hub model's own.
+  # The size of the central crop for evaluation, as a fraction of the image's short side. `auto` is
+  # 1, or the value that a public encoder was published with.
   center_crop: auto
-  # Subtracted from each channel, in [0, 1] units. `auto` measures the training images.
+  # The mean that is subtracted from each channel, for pixel values in [0, 1]. `auto` computes it
+  # from the training images.
   mean: auto
-  # Each channel is divided by this after the mean is subtracted. `auto` measures it too.
+  # The standard deviation that each channel is divided by, after the mean is subtracted. `auto`
+  # computes it from the training images.
   std: auto
-  # The 16-bit values that become 0 and 1. `auto` measures the data set.
+  # The two 16-bit values that are scaled to 0 (black) and 1 (white). `auto` chooses them from the
+  # data set.
   uint16_range: auto
-  # The values that become 0 and 1 in float, signed and 32-bit images.
+  # The two values that are scaled to 0 (black) and 1 (white) in float, signed and 32-bit images.
   float_range: auto
-  # A pixel value that means no data, besides each file's tag. `none` keeps zero borders.
+  # A pixel value that marks missing data, in addition to each file's no-data tag. With `none`, a
+  # border of zeros counts as data.
   nodata: auto
-  # Apply colour profiles, scales, offsets and significant bits. `auto` follows the encoder.
+  # Whether to apply a file's colour profile, its scale and offset, and its stated bit depth. `auto`
+  # uses the choice that is saved with the encoder.
   use_metadata: auto
   # Refuse tiles whose microns per pixel differ from each other's or from the model's.
   check_scale: auto
   # The RGB colour behind transparent pixels. `auto` is white, or the encoder's own.
   background: auto
-  # The channels to keep, from 1. RGB weights take the first three as red, green and blue.
+  # The channels to keep, counted from 1. An RGB encoder takes the first three as red, green and
+  # blue.
   bands: auto
   # Whether arrays have channels first or last. `auto` takes the shorter of the two axes.
   band_axis: auto
   # Stop if more than this fraction of the images cannot be read.
   max_unreadable: 0.05
-  # Keep decoded images on disk. `auto` does if they fit, and otherwise streams.
+  # Whether to cache decoded images on disk. `auto` caches them if they fit, and otherwise decodes
+  # them again in every epoch.
   cache: auto
   # The size limit of the cache in GB. The least recently used entries are evicted.
   cache_gb: 20.0
@@ -167,7 +184,8 @@ dataset:
   num_workers: auto
 
 model:
-  # The channels in the first layer of `resnet_small`. `auto` grows with `max_minutes`.
+  # The number of channels in the first layer of `resnet_small`. `auto` chooses more channels for a
+  # larger `max_minutes`.
   width: auto
   # The residual layers added to `resnet_small`. `auto` is 2 in a long run with Muon, unless
   # `model.width` is set, and otherwise 0.
@@ -178,7 +196,8 @@ model:
   # How `resnet_small` pools its layers into features; see docs/training.md. `auto` is
   # `root_mirrored`, or `root` if the views are not flipped.
   readout: auto
-  # The kind of normalisation. `auto` is `batch`, the only one that the head uses too.
+  # The backbone's normalisation layer. `auto` is `batch`. With any other kind, the projection head
+  # has no normalisation.
   norm: auto
   # Train only this many of the backbone's last blocks, and freeze the rest.
   train_blocks: all
@@ -188,7 +207,7 @@ model:
   head_layers: auto
   # The size of the head's hidden layers. `auto` is the number of features, up to 512.
   head_width: auto
-  # `false` leaves BatchNorm out of the head, as the classic models do.
+  # Whether the projection head has BatchNorm. `--config classic` sets it to `false`.
   head_norm: auto
 
 augment:

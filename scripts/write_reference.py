@@ -54,7 +54,7 @@ Pass that file as `--config` to repeat the run.
 | --- | --- |
 | `fast` | the best accuracy in a given time, with four views and the Muon optimizer |
 | `adapt` | training the last block of a [public encoder](encoders.md) with SimCLR |
-| `pathology`, `satellite` | augmentations for such images: `--config fast --config satellite` |
+| `pathology`, `satellite` | views for tissue or aerial images: `--config fast --config satellite` |
 | `classic`, `dsmil` | the models and preprocessing of sthalles/SimCLR and of dsmil-wsi |
 | `cifar10`, `stl10`, `imagenet` | published GPU recipes, [slightly changed](training.md#recipes) |
 
@@ -62,8 +62,8 @@ The `config.yaml` files of sthalles/SimCLR and dsmil-wsi work unchanged, if you 
 that they leave out take the defaults below. To get the original model too, use
 `--config classic --config theirs.yaml`.
 
-Each table below is headed by the commands that take its settings. `make docs` generates this page
-from the code.
+The heading of each table below names the commands that take its settings. `make docs` generates
+this page from the code.
 """
 # (heading, schema, base): a table lists the keys that the base lacks or gives another default.
 _PARTS: list[tuple[str, type[Section], type[Section]]] = [
@@ -126,6 +126,7 @@ def page_lines() -> Iterator[str]:
             if key not in inherited or inherited[key] != defaults[key]:
                 default = format_setting(defaults[key])
                 meaning = str(field.description).replace("\n", " ")  # a row is one line
+                meaning = meaning.replace("|", "\\|")  # a bare bar would end the cell
                 yield f"| `{key}` | `{default}` | {meaning} | {describe(field)} |"
 
 

@@ -43,23 +43,28 @@ class DatasetSettings(Section):
     labels: Annotated[Literal["auto", "folders", "none"], NoneAsText] = "auto"
     """`none` ignores all labels. `folders` uses the class folders and ignores metadata files."""
     layout: Literal["auto", "splits", "classes", "groups"] = "auto"
-    """What the top folders mean. `groups` is `patient/class/x.png`. `auto` stops if unclear."""
+    """Whether the top folders are splits, classes or groups, as in `patient/class/x.png`. `auto`
+    infers this, and stops with an error if the layout is ambiguous."""
     infer: bool = True
-    """Whether to infer masks, band files, second copies, splits and groups from names."""
+    """Whether to use file and folder names to infer splits and groups, to skip segmentation masks
+    and duplicated folders, and to join files that each hold one band of an image."""
     suffixes: Auto | Annotated[list[Text], Field(min_length=1), Listed] = "auto"
     """The file types to read from folders and archives, such as `.png`. `auto` reads all."""
     encoding: Text | None = None
-    """The encoding of lists and zip member names that are not Unicode, such as `cp1251`."""
+    """The text encoding, such as `cp1251`, of CSV files, other image lists and the names inside zip
+    files, if they are not Unicode."""
     classes: Text | None = None
     """A text file with one class name per line, which sets the order of the classes."""
     path_column: Text | None = None
-    """The column of paths or images, by name or by number from 1, if it is not recognised."""
+    """The column of paths or images, by name or by number from 1. Set it if the column is not found
+    automatically."""
     label_column: Text | None = None
     """The column of class labels, by name or by number from 1."""
     label_separator: Annotated[
         Literal["auto", "space", "comma", "semicolon", "none"], NoneAsText
     ] = "auto"
-    """What separates several labels in a cell, besides `|`. `none` keeps cells whole."""
+    """The separator between several labels in a cell, in addition to `|`. `none` reads each cell as
+    one label."""
     target_column: Text | None = None
     """The column of regression targets, by name or by number from 1."""
     split_column: Text | None = None
@@ -69,7 +74,8 @@ class DatasetSettings(Section):
     groups: Annotated[Literal["auto", "folder", "none"], NoneAsText] = "auto"
     """`folder` makes each image's folder its group. `auto` infers groups; `none` uses none."""
     valid_size: Share = 0.05
-    """The fraction of training images held out if there is no validation split. 0 is none."""
+    """The fraction of training images that is held out for validation, if the data has no
+    validation split. 0 holds out none."""
     test_size: Share = 0.2
     """The fraction of labelled images held out if there is no test split."""
     split_seed: Seed = 0
@@ -79,25 +85,33 @@ class DatasetSettings(Section):
     stored_size: Auto | Annotated[tuple[Side, Side], Listed] = "auto"
     """Height and width that images are decoded to, before views are cropped from them."""
     center_crop: Auto | Fraction = "auto"
-    """The fraction of the short side that evaluation keeps. `auto` is 1, or a hub model's own."""
+    """The size of the central crop for evaluation, as a fraction of the image's short side. `auto`
+    is 1, or the value that a public encoder was published with."""
     mean: Auto | Reals = "auto"
-    """Subtracted from each channel, in [0, 1] units. `auto` measures the training images."""
+    """The mean that is subtracted from each channel, for pixel values in [0, 1]. `auto` computes it
+    from the training images."""
     std: Auto | Positives = "auto"
-    """Each channel is divided by this after the mean is subtracted. `auto` measures it too."""
+    """The standard deviation that each channel is divided by, after the mean is subtracted. `auto`
+    computes it from the training images."""
     uint16_range: Auto | Interval = "auto"
-    """The 16-bit values that become 0 and 1. `auto` measures the data set."""
+    """The two 16-bit values that are scaled to 0 (black) and 1 (white). `auto` chooses them from
+    the data set."""
     float_range: Auto | Interval = "auto"
-    """The values that become 0 and 1 in float, signed and 32-bit images."""
+    """The two values that are scaled to 0 (black) and 1 (white) in float, signed and 32-bit
+    images."""
     nodata: Annotated[Literal["auto", "none"] | NoData, NoneAsText] = "auto"
-    """A pixel value that means no data, besides each file's tag. `none` keeps zero borders."""
+    """A pixel value that marks missing data, in addition to each file's no-data tag. With `none`, a
+    border of zeros counts as data."""
     use_metadata: Auto | bool = "auto"
-    """Apply colour profiles, scales, offsets and significant bits. `auto` follows the encoder."""
+    """Whether to apply a file's colour profile, its scale and offset, and its stated bit depth.
+    `auto` uses the choice that is saved with the encoder."""
     check_scale: Auto | bool = "auto"
     """Refuse tiles whose microns per pixel differ from each other's or from the model's."""
     background: Auto | Annotated[tuple[Byte, Byte, Byte], Listed] = "auto"
     """The RGB colour behind transparent pixels. `auto` is white, or the encoder's own."""
     bands: Auto | Annotated[list[_Band], Field(min_length=1), Listed] = "auto"
-    """The channels to keep, from 1. RGB weights take the first three as red, green and blue."""
+    """The channels to keep, counted from 1. An RGB encoder takes the first three as red, green and
+    blue."""
     band_axis: Literal["auto", "first", "last"] = "auto"
     """Whether arrays have channels first or last. `auto` takes the shorter of the two axes."""
     s: Annotated[float, Field(ge=0, le=10), Number] = 0.5
@@ -105,7 +119,8 @@ class DatasetSettings(Section):
     max_unreadable: Probability = 0.05
     """Stop if more than this fraction of the images cannot be read."""
     cache: Auto | bool = "auto"
-    """Keep decoded images on disk. `auto` does if they fit, and otherwise streams."""
+    """Whether to cache decoded images on disk. `auto` caches them if they fit, and otherwise
+    decodes them again in every epoch."""
     cache_gb: Annotated[float, Field(gt=0, le=1e6), Number] = 20.0
     """The size limit of the cache in GB. The least recently used entries are evicted."""
     num_workers: Auto | Annotated[int, Field(ge=0, le=512), Number] = "auto"

@@ -80,7 +80,8 @@ class ModelSettings(Section):
     """The backbone: `resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm model.
     `auto` is `resnet18` on CUDA, and `resnet_small` elsewhere."""
     width: Auto | Annotated[Count, Field(multiple_of=8, le=2048)] = "auto"
-    """The channels in the first layer of `resnet_small`. `auto` grows with `max_minutes`."""
+    """The number of channels in the first layer of `resnet_small`. `auto` chooses more channels for
+    a larger `max_minutes`."""
     extra_layers: Auto | Annotated[Natural, Field(le=32)] = "auto"
     """The residual layers added to `resnet_small`. `auto` is 2 in a long run with Muon, unless
     `model.width` is set, and otherwise 0."""
@@ -91,7 +92,8 @@ class ModelSettings(Section):
     """How `resnet_small` pools its layers into features; see docs/training.md. `auto` is
     `root_mirrored`, or `root` if the views are not flipped."""
     norm: Auto | Norm = "auto"
-    """The kind of normalisation. `auto` is `batch`, the only one that the head uses too."""
+    """The backbone's normalisation layer. `auto` is `batch`. With any other kind, the projection
+    head has no normalisation."""
     train_blocks: Literal["all"] | Count = "all"
     """Train only this many of the backbone's last blocks, and freeze the rest."""
     out_dim: Auto | LayerWidth = "auto"
@@ -101,7 +103,7 @@ class ModelSettings(Section):
     head_width: Auto | Literal["features"] | LayerWidth = "auto"
     """The size of the head's hidden layers. `auto` is the number of features, up to 512."""
     head_norm: Auto | bool = "auto"
-    """`false` leaves BatchNorm out of the head, as the classic models do."""
+    """Whether the projection head has BatchNorm. `--config classic` sets it to `false`."""
 
 
 class LossSettings(Section):
@@ -145,13 +147,13 @@ class TrainingSettings(CommonSettings):
     max_minutes: Positive | None = None
     """The length of the run in minutes, counted from the first step."""
     batch_size: Auto | Plural = "auto"
-    """The images in each step, summed over all processes."""
+    """The number of images in each step, summed over all processes."""
     micro_batch_size: Auto | Count = "auto"
-    """The images in each forward pass. The loss still covers the whole batch. `auto` splits a
-    batch only if it would not fit in memory."""
+    """The number of images in each forward pass. The loss still covers the whole batch. `auto`
+    splits a batch only if it would not fit in memory."""
     optimizer: Auto | Optimizer = "auto"
-    """`auto` is `adam`. To fine-tune `resnet_small` on labels it is `muon`, unless you set a
-    learning rate or a weight decay."""
+    """The optimizer. `auto` is `adam`, except that `finetune` uses `muon` for `resnet_small` if you
+    set neither a learning rate nor a weight decay."""
     learning_rate: Auto | Positive = "auto"
     """The learning rate at the end of the warm-up. `auto` depends on the optimizer and backbone."""
     learning_rate_scaling: Annotated[Literal["none", "linear", "sqrt"], NoneAsText] = "none"
@@ -169,7 +171,8 @@ class TrainingSettings(CommonSettings):
     clip_grad_norm: Positive | None = None
     """Clip the gradient to this norm."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 where the hardware is faster in it, fp16 on older GPUs, and otherwise fp32."""
+    """The floating-point precision of training. `auto` is bf16 if the hardware is faster in it,
+    fp16 on older GPUs, and otherwise fp32."""
     fp16_precision: bool = False
     """`true` means `precision: fp16`. The config files of sthalles/SimCLR have this key."""
     amp_backend: Literal["native", "apex"] = "native"
@@ -217,10 +220,12 @@ class PretrainSettings(TrainingSettings):
     """With `model.train_blocks`: cache the frozen blocks' output for each view, and train on it
     this many times. `auto` is 4 in a short run with `max_minutes` on a CPU, and otherwise 1."""
     start_share: Auto | Share = "auto"
-    """At the end, average the trained weights with the initial ones, which get this share. `auto`
-    is 0.4 when the last blocks of a public encoder are adapted to photos, and otherwise 0."""
+    """The saved weights are a weighted average of the initial and the trained weights, and this is
+    the fraction of the initial ones. `auto` is 0.4 when the last blocks of a public encoder are
+    adapted to photos, and otherwise 0."""
     own_parts: Annotated[list[Literal["model", "augment", "loss", "method"]], Listed] = []
-    """Do not set this. It records the parts that came from Python, which a resume needs again."""
+    """Do not set this. It records which objects were passed to `simclr.pretrain`, since they must
+    be passed again to resume the run."""
     model: ModelSettings = ModelSettings()
     augment: AugmentSettings = AugmentSettings()
     loss: LossSettings = LossSettings()
