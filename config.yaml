@@ -96,6 +96,8 @@ start_share: auto
 # Do not set this. It records which objects were passed to `simclr.pretrain`, since they must be
 # passed again to resume the run.
 own_parts: []
+# Do not set this. It records the class of a method from Python, for comparing runs.
+method_name: null
 
 dataset:
   # More labelled sources, which are merged with the first, as in `fit --data A B`.

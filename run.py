@@ -1,7 +1,8 @@
 """Pretrain with the settings in config.yaml. `python run.py --help` lists the options.
 
 The method is in simclr/method.py, its views in simclr/augment/views.py, its network in
-simclr/model.py, its loss in simclr/loss.py, and the loop in simclr/training/loop.py.
+simclr/model.py, and its loss in simclr/loss.py. simclr/training/loop.py sets a run up and monitors
+it, simclr/engine/run.py loops over the batches, and simclr/engine/step.py takes one step.
 """
 
 import sys

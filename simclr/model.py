@@ -26,14 +26,19 @@ class ResNetSimCLR(nn.Module):
         stem: `imagenet` is the stock stem, and `small` keeps the resolution of small images.
         norm: `batch`, `group` or `instance`.
         bands: The number of input channels.
-        width: The channels in the first layer of `resnet_small`.
-        extra_layers: The residual layers that are added to `resnet_small`.
+        width: The number of channels in the first layer of `resnet_small`.
+        extra_layers: The number of residual layers that are added to `resnet_small`.
         image_size: The input's height and width. Without it, the head of your own backbone takes
             its size from the first batch.
-        head_layers: The linear layers in the projection head.
+        head_layers: The number of linear layers in the projection head.
         head_width: The size of the head's hidden layers, or `features` for that of the features.
         head_norm: Whether the head has BatchNorm.
         readout: How `resnet_small` pools its layers into features.
+
+    Attributes:
+        backbone: The encoder.
+        head: The projection head.
+        feature_dim: The number of features that `features` gives, and the head takes.
 
     Example:
         >>> model = simclr.ResNetSimCLR("resnet18", out_dim=128)
@@ -78,7 +83,7 @@ class ResNetSimCLR(nn.Module):
         named_widths = {"auto": min(widest, _MAX_AUTO_HEAD_WIDTH), "features": widest}
         hidden = named_widths[head_width] if isinstance(head_width, str) else head_width
         self.head_shape = HeadShape(out_dim, head_layers, hidden, head_norm and norm == "batch")
-        self.head = _projection_head(features, self.head_shape)
+        self.feature_dim, self.head = features, _projection_head(features, self.head_shape)
         self.frozen_modules: list[str] = []  # names, since SyncBatchNorm replaces some modules
 
     def train(self, mode: bool = True) -> Self:
@@ -96,13 +101,29 @@ class ResNetSimCLR(nn.Module):
         return features, self.head(features)
 
     def features(self, images: Tensor) -> Tensor:
-        """Gives the features `[N, D]` that the head takes: for `resnet_small`, its last layer's."""
+        """Gives the features that the head takes. Those of `resnet_small` are its last layer's.
+
+        Args:
+            images: Images `[N, C, H, W]`, or views `[N, V, C, H, W]`.
+
+        Returns:
+            Features `[N, feature_dim]`, or `[N, V, feature_dim]`.
+        """
+        if images.ndim == 5:
+            return self.features(images.flatten(0, 1)).unflatten(0, images.shape[:2])
         if isinstance(self.backbone, SmallResNet) and not self.architecture.is_custom:
             return self.backbone.last_features(images)
         return self.backbone(images)
 
     def project(self, images: Tensor) -> Tensor:
-        """Gives the projections `[N, P]` of images, or `[N, V, P]` of views `[N, V, C, H, W]`."""
+        """Gives the projections alone, which is all that the loss needs.
+
+        Args:
+            images: Images `[N, C, H, W]`, or views `[N, V, C, H, W]`.
+
+        Returns:
+            Projections `[N, out_dim]`, or `[N, V, out_dim]`.
+        """
         projections = self.head(self.features(images.flatten(0, -4)))
         return projections.unflatten(0, images.shape[:2]) if images.ndim == 5 else projections
 

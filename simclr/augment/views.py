@@ -39,6 +39,7 @@ class PairedViews:
     image or a tensor `[C, H, W]`, it returns a tuple of views `[C, h, w]`. Given a batch
     `[N, C, H, W]`, it returns a tuple of batches, which is faster and also works on a GPU. Tensors
     hold uint8, uint16, or floats in [0, 1]. It draws from torch's global generator.
+    `replace` makes a variant of it.
 
     Args:
         size: The side of a view, or its height and width.
@@ -183,6 +184,8 @@ def _as_pixels(images: Image.Image | Tensor) -> Pixels:
         raise UserError(
             f"PairedViews got {given}. Give a PIL image, or a tensor [C, H, W] or [N, C, H, W]."
         )
+    if images.shape[-1] <= 4 < images.shape[-3]:
+        raise UserError(f"PairedViews got {list(images.shape)}. Put the channels first: [C, H, W].")
     white = _WHITE_LEVELS.get(images.dtype)
     # Only a CPU is checked, since a GPU would have to wait. Resizing may overshoot a little.
     if not white and images.is_cpu and not -0.25 <= images.min() <= images.max() <= 1.25:

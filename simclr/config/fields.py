@@ -158,7 +158,7 @@ def _describe_type(kind: Any, metadata: list[Any]) -> str:
         order = ", the smaller first" if _Ordered in metadata else ""
         return f"a list{count}, each {_describe_type(arguments[0], [])}{order}"
     limits = [
-        f"{phrase} {getattr(item, name):g}"
+        f"{phrase} {getattr(item, name):,}"
         for item in metadata
         for name, phrase in _LIMITS.items()
         if hasattr(item, name)

@@ -226,6 +226,8 @@ class PretrainSettings(TrainingSettings):
     own_parts: Annotated[list[Literal["model", "augment", "loss", "method"]], Listed] = []
     """Do not set this. It records which objects were passed to `simclr.pretrain`, since they must
     be passed again to resume the run."""
+    method_name: Text | None = None
+    """Do not set this. It records the class of a method from Python, for comparing runs."""
     model: ModelSettings = ModelSettings()
     augment: AugmentSettings = AugmentSettings()
     loss: LossSettings = LossSettings()

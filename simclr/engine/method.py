@@ -24,9 +24,10 @@ class Batch:
 class Method(nn.Module, ABC):
     """A training method: a network, its loss, and any state of its own.
 
-    Write `forward` and `loss`, and give the class to `pretrain(method=...)`. Parameters that you
-    add are trained with the network. Parameters, buffers and submodules are saved in checkpoints,
-    and plain attributes are not. Mixed precision, micro-batches and several processes need no code.
+    Write `forward` and `loss`, and give the class to `pretrain(method=...)`. `measure` and
+    `after_step` are optional. Parameters that you add are trained with the network. Parameters,
+    buffers and submodules are saved in checkpoints, and plain attributes are not. Mixed precision,
+    micro-batches and several processes need no code.
 
     Args:
         network: The `ResNetSimCLR` to train. Its backbone becomes the run's encoder.
@@ -83,8 +84,8 @@ class Method(nn.Module, ABC):
                 `uses_labels`), and `own`, the slice of rows that this process loaded.
 
         Returns:
-            The mean loss over all rows. The mean over the rows `batch.own` gives the same
-            gradient, and divides the work between the processes.
+            The loss of the whole batch. If that is a mean of one term for each row, you may take
+            the mean over the rows `batch.own` alone, which divides the work between processes.
         """
 
     def measure(self, outputs: Tensor, batch: Batch) -> Measures:

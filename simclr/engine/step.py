@@ -39,12 +39,18 @@ class Step:
             self._precision = ApexPrecision(
                 self.method.network, self._optimizer, world.device, level
             )
-        self.method.train()
+        # A method's own modules, such as a frozen teacher, stay in eval mode if it put them there.
+        own_modules = set(self.method.modules()) - {self.method, *self.method.network.modules()}
+        self._in_eval_mode = [module for module in own_modules if not module.training]
+        self._frozen = [weight for weight in self.method.parameters() if not weight.requires_grad]
+        self._enter_train_mode()
         self._gradient_cache = GradientCache(training, self._precision, world)
         self._loss = torch.compile(self.method.loss) if settings.compile else self.method.loss
         self._memory_format = memory_format(world.device, training.custom_network)
-        is_stock = training.custom_network or settings.compile or world.device.type != "cpu"
-        self._kernels = nullcontext if is_stock else CpuKernels
+        needs_torchs_kernels = (
+            training.custom_network or settings.compile or world.device.type != "cpu"
+        )
+        self._kernels = nullcontext if needs_torchs_kernels else CpuKernels
         self._first_bad_step = torch.zeros((), dtype=torch.int64, device=world.device)
 
     def __call__(self, batch: Batch, is_logged: bool) -> Measures:
@@ -69,13 +75,18 @@ class Step:
         if is_logged or self._settings.clip_grad_norm:
             measures["gradient_norm"] = self._clip_gradient()
         with explaining_batch_errors(self._micro_batch_size):  # the first step allocates its state
-            self._precision.step()
+            self._precision.step()  # optimizer.step(), with any loss scaling
         with torch.no_grad():
             self.method.after_step(gathered, batch)
+        if any(weight.requires_grad for weight in self._frozen):
+            raise UserError(
+                "a parameter was unfrozen during the run, but the optimizer holds only those that "
+                "required a gradient at the start. Leave it trainable, and detach it at first."
+            )
         return measures | {"cosine_lr_decay": self._optimizer.param_groups[0]["lr"]}
 
     def _backpropagate(self, batch: Batch, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
-        """Computes the gradient, and halves the micro-batch whenever memory runs out."""
+        """Runs the forward and backward passes, and halves the micro-batch if memory runs out."""
         # A retry would leave other processes waiting, and apex in the middle of a backward pass.
         may_retry = self._world.size == 1 and self._settings.amp_backend == "native"
         while True:
@@ -140,7 +151,12 @@ class Step:
         self.method.eval()
         with torch.no_grad():
             yield
+        self._enter_train_mode()
+
+    def _enter_train_mode(self) -> None:
         self.method.train()
+        for module in self._in_eval_mode:
+            module.training = False
 
     def check_loss(self) -> None:
         """Stops the run if the loss of any step, on any process, was not finite."""

@@ -19,6 +19,7 @@ from simclr.io.console import notice, some
 from simclr.io.errors import UserError
 from simclr.method import SimCLR
 from simclr.model import ResNetSimCLR
+from simclr.models.inspection import in_eval_mode
 from simclr.randomness import NETWORK, seed_of, seeded
 
 PairLoss = Callable[[Tensor, Tensor], Tensor]
@@ -74,6 +75,7 @@ class CustomParts:
         return getattr(self.method, "func", self.method) or SimCLR  # it may be a partial
 
     def build_method(self, network: ResNetSimCLR, settings: PretrainSettings) -> Method:
+        network.train()  # a copy that the method makes starts in this mode too
         if self.loss is not None:
             return _WithPairLoss(network, settings, self.loss)
         with seeded(
@@ -131,8 +133,10 @@ class CustomParts:
         """Tries the caller's method or loss on the views of one micro-batch."""
         if world.size > 1 and getattr(self.loss, "gather_distributed", False):
             raise UserError("loss gets the whole batch already. Set its gather_distributed=False.")
-        trial, count = copy.deepcopy(method).eval(), len(views[0])  # it may remember what it sees
-        with seeded(0):
+        # A loss module is copied, since it may remember what it has seen.
+        trial = copy.deepcopy(method) if isinstance(self.loss, nn.Module) else method
+        count = len(views[0])
+        with seeded(0), in_eval_mode(trial):
             with torch.no_grad():
                 outputs = trial(*(each.contiguous() for each in views))
             if not isinstance(outputs, Tensor) or outputs.shape[:1] != (count,):
@@ -144,8 +148,12 @@ class CustomParts:
             labels = torch.full_like(rows, 0 if method.uses_labels else -1)
             batch = Batch(1, None, labels, slice(0, batch_size))
             loss = trial.loss(outputs[rows].float().requires_grad_(), batch)
+            measures = trial.measure(outputs[rows].float(), batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise _not_a_scalar(loss)
+        for name, value in measures.items():
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise UserError(f"measure gives {list(value.shape)} as {name}. Give a scalar.")
 
     def note_replaced(self, edited: set[str]) -> None:
         """Says which of the user's settings have no effect, because a part replaces them."""

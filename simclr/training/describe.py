@@ -70,7 +70,7 @@ def _views(plan: Plan) -> str:
         views += f", each trained on about {settings.replay_passes} times"
     loss = "your own loss" if "loss" in own else f"temperature {settings.loss.temperature}"
     if "method" in own:
-        loss = f"for your method {type(plan.method).__name__}"
+        loss = f"for your method {settings.method_name}"
     if settings.loss.positives == "labels":
         loss += ", with a class's images as positives"
     if "augment" in own:

@@ -91,7 +91,8 @@ def pretrain(
     custom.note_replaced(_edited_keys(settings))
     with custom.unfrozen_afterwards():
         run = start_pretraining(request, python_data, custom, dry_run)
-    if custom.model is not None and not dry_run:  # other processes may have done the training
+    if custom.model is not None and not dry_run:
+        # This loads the result into the caller's module, which other processes trained a copy of.
         replace(read_weights(run), module=custom.model).build()
     return run
 
@@ -114,8 +115,8 @@ def make_request(
     resume: bool,
     command_line: tuple[str, ...] = (),
 ) -> Request[PretrainSettings]:
-    """A key counts as set by the user if one of `layers` has it, or if it is not at its default."""
-    named = _edited_keys(settings).union(*layers)
+    """Bundles the settings, the folder and the keys that the user set, for `start_pretraining`."""
+    named = _edited_keys(settings).union(*layers)  # of run.py's config.yaml, only edits count
     settings = settings.updated(dataset=with_absolute_paths(settings.dataset))
     folder, default = Path(out).expanduser() if out else None, RUNS / time.strftime("%Y%m%d-%H%M%S")
     return Request(settings, named, folder, default, resume, command_line)
@@ -129,7 +130,7 @@ def start_pretraining(
 ) -> Path:
     """Pretrains in as many processes as the settings ask for, and gives the run folder."""
     job = partial(_run, request, python_data, custom or CustomParts(), dry_run)
-    return launch_job(job, request.settings)
+    return launch_job(job, request.settings)  # calls `_run` in each process, with its World
 
 
 def _run(
@@ -169,7 +170,8 @@ def _train(run: Run, monitor: Monitor, plan: Plan, world: World) -> None:
         world.on_rank_zero(lambda: monitor.write_start(run.board))
 
     health, latest = HealthCheck(plan.settings.loss.temperature), dict[str, float]()
-    for values in run.steps(watch.patience):  # each turn is one optimizer step; see engine/step.py
+    # Each iteration takes one optimizer step. The run logs `values` with what is added to it here.
+    for values in run.steps(watch.patience):
         if run.is_evaluation_due():
             with run.evaluating() as step:
                 values |= world.on_rank_zero(lambda: monitor.evaluate(step, run))

@@ -92,7 +92,7 @@ def with_model_settings(settings: PretrainSettings, network: ResNetSimCLR) -> Pr
 
 
 def first_layer(network: ResNetSimCLR) -> nn.Module:
-    """The convolution that takes the image, in a list that is empty if there is none."""
+    """The convolution that takes the image. Without one, a module that has no parameters."""
     convolutions = (part for part in network.backbone.modules() if isinstance(part, nn.Conv2d))
     return nn.ModuleList(
         [x for x in convolutions if x.in_channels == network.architecture.bands][:1]

@@ -148,6 +148,8 @@ def make_plan(
     """Plans a new run, or one that resumes. `test` names the images of a caller's test split."""
     custom.check(run_dir.settings)
     origin, weights, initial = _open_weights(run_dir, custom)
+
+    # `given` keeps its `auto` values, `settings` loses them one by one, and `resolved` has none.
     given, device = run_dir.settings, world.device
     if origin:
         given = auto.with_inherited_settings(given, run_dir.request.named, origin)
@@ -184,13 +186,16 @@ def make_plan(
 
     # The method.
     method = custom.build_method(network, resolved).to(device)
+    if custom.method is not None:
+        resolved = resolved.updated(method_name=type(method).__name__)
     transforms = list(method.view_transforms(views))
     uses_labels = method.uses_labels or resolved.loss.positives == "labels"
     history = (weights.history if weights else History()) | _history_of(data, uses_labels)
     kind = weights.kind.after_training() if weights else Kind.TRAINED
-    shown = run_dir.request.settings if run_dir.saved else given
+    if run_dir.saved:  # a checkpoint's settings do not show which values were `auto`
+        given = run_dir.request.settings
     plan = Plan(
-        resolved, shown, data, network, method, transforms, uses_labels, history, kind, initial
+        resolved, given, data, network, method, transforms, uses_labels, history, kind, initial
     )
     _check_custom_parts(plan, custom, world)
     return plan
@@ -199,7 +204,10 @@ def make_plan(
 def _open_weights(
     run_dir: LockedRunDir[PretrainSettings], custom: CustomParts
 ) -> tuple[EncoderSource | None, Weights | None, InitialWeights | None]:
-    """The encoder in `fine_tune_from`, the weights to train on from, and those before step 1."""
+    """Gives the encoder in `fine_tune_from`, the weights to load, and those from before step 1.
+
+    The last two differ only on a resume. A run from scratch has none of the three.
+    """
     settings = run_dir.settings
     if run_dir.saved:
         weights = Weights.from_content(run_dir.saved, str(run_dir.folder.path))

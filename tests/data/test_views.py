@@ -186,6 +186,7 @@ def test_the_transform_takes_other_modes_of_pil(mode, channels):
         ({"mean": (0.5, 0.5), "std": (1, 1, 1)}, None, "as many"),
         ({"mean": (0.5, 0.5, 0.5)}, torch.zeros(1, 8, 8), "1 channels"),
         ({}, torch.full((3, 8, 8), 200.0), "floats in"),
+        ({}, torch.zeros(8, 8, 3), "channels first"),
         ({}, np.zeros((8, 8, 3)), "Give a PIL image"),
     ],
 )

@@ -158,6 +158,27 @@ def test_a_method_sees_labels_only_if_the_encoder_then_remembers_them(shapes):
     assert seen > {0, 1, 2} and len(read_weights(run).history.fitted_on)
 
 
+def test_a_teacher_stays_in_eval_mode_and_the_run_names_its_method(shapes):
+    class WithTeacher(MoCo):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.key_network.eval()
+
+    run = simclr.pretrain(SHORT, data=shapes, method=WithTeacher, eval_every_n_epochs=0.2)
+    assert state_of_method(run)["key_network.head.1.num_batches_tracked"] == 0
+    assert weights_of(run / "encoder.pt")["1.num_batches_tracked"] == 4
+    assert read_weights(run).settings["method_name"] == "WithTeacher"
+
+
+def test_unfreezing_a_parameter_that_the_optimizer_lacks_is_refused(shapes):
+    class Unfreezing(MoCo):
+        def after_step(self, outputs, batch):
+            self.key_network.requires_grad_()
+
+    with pytest.raises(UserError, match="unfrozen during the run"):
+        simclr.pretrain(SHORT, data=shapes, method=Unfreezing)
+
+
 class Flat(simclr.SimCLR):
     def forward(self, views):
         return super().forward(views).flatten(0, 1)
