@@ -1,6 +1,5 @@
 """Train a small, fast model to imitate a classifier, on the unlabelled images."""
 
-import argparse
 import sys
 import time
 from collections.abc import Sequence
@@ -8,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from feature_eval.core.call import Call, Location
-from simclr.io.command import DATA_HELP, RESUME_HELP, new_parser, run_command
+from feature_eval.core.call import Call, Location, run_call
+from simclr.io.command import DATA_HELP, RESUME_HELP, new_parser
 from simclr.io.errors import UserError
 
 if TYPE_CHECKING:
@@ -25,14 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--unlabeled", metavar="SOURCE", help="default: the teacher's")
     parser.add_argument("--out", metavar="DIR", help="default: runs/student")
     parser.add_argument("--resume", action="store_true", help=RESUME_HELP)
-    words = (*parser.prog.split(), *(sys.argv[1:] if argv is None else argv))
-
-    def run(given: argparse.Namespace) -> None:
-        started = time.monotonic()
-        call = Call.from_command_line(given).with_unlabeled(given.unlabeled)
-        _run(call, given.resume, started, words)
-
-    return run_command(parser, run, argv)
+    return run_call(parser, _run, argv)
 
 
 def distill_classifier(
@@ -65,45 +57,41 @@ def distill_classifier(
         >>> results = feature_eval.distill_classifier("runs/fit", max_minutes=5)
         >>> print(results["top1"], results["teacher"]["top1"], results["speedup"])
     """
-    started = time.monotonic()
-    call = Call.from_python(ckpt, data, out, settings).with_unlabeled(unlabeled)
-    return _run(call, resume, started, ())
+    call = Call.of(ckpt, data, out, settings).with_unlabeled(unlabeled)
+    return _run(replace(call, resume=resume))
 
 
-def _run(call: Call, resume: bool, started: float, words: tuple[str, ...]) -> dict[str, Any]:
-    """`started` is when the command began, and `words` is its command line, if there is one."""
+def _run(call: Call) -> dict[str, Any]:
     from feature_eval.core.settings import DistillSettings
     from simclr.engine import launch_job
 
     settings = call.settings(DistillSettings)
     if len(call.ckpts) != 1 or not isinstance(call.ckpts[0], str):
         raise UserError("a student has one teacher. Give the folder of a fit, probe or fine-tune.")
-    if resume and not call.out:
+    if call.resume and not call.out:
         raise UserError("--resume needs --out, the folder of the student to continue.")
-    return launch_job(partial(_train, call, resume, started, words), settings)
+    return launch_job(partial(_train, call), settings)
 
 
-def _train(
-    call: Call, resume: bool, started: float, words: tuple[str, ...], world: "World"
-) -> dict[str, Any]:
+def _train(call: Call, world: "World") -> dict[str, Any]:
     """The work of each process."""
     from feature_eval.core.output import print_how_to_predict, print_results, save_result
     from feature_eval.core.settings import DistillSettings
     from feature_eval.reporting.pages import REPORT, comparison_table, write_student_page
-    from feature_eval.search.rounds import EarlierFit
-    from feature_eval.train.distill.judging import compared, finished_student
-    from feature_eval.train.distill.plan import Plan, open_distill_data
+    from feature_eval.reporting.sections import errors
+    from feature_eval.search.job import EarlierFit
+    from feature_eval.train.distillation import DistillData, Plan, compared, finished_student
     from feature_eval.train.training import finished_results
     from simclr.engine import Request, Run, choose_frozen_precision, locked_run_dir, with_precision
     from simclr.io.console import say, table
     from simclr.io.files import unused_path
     from simclr.io.run_folder import MODEL, RUNS
 
-    given = call.settings(DistillSettings)
+    given, words, started = call.settings(DistillSettings), call.command_line, call.started
     out = call.out or world.on_rank_zero(lambda: unused_path(RUNS / "student"))
     if words and not call.out:
         words = (*words, "--out", str(out))
-    request = Request(given, set(call.layer), out, out, resume, words)
+    request = Request(given, set(call.layer), out, out, call.resume, words)
     with locked_run_dir(request, MODEL, world) as run_dir:
         # 1. Open the teacher and its images.
         if run_dir.saved:
@@ -111,25 +99,23 @@ def _train(
         settings, fit = with_precision(run_dir.settings, world), EarlierFit.among(call.ckpts)
         precision = choose_frozen_precision(settings.teacher_precision, world.device)
         world = replace(world, frozen_precision=precision)
-        opened = open_distill_data(call, settings, fit.recorded_splits if fit else None, world)
+        opened = DistillData(call, settings, fit.recorded_splits if fit else None, world)
         run_dir.check_inputs(opened.fingerprints)
         if run_dir.is_finished:
             return finished_results(out)
 
         # 2. Choose the student's initial weights, and compute the teacher's targets.
-        plan = Plan(
-            opened, settings, run_dir.folder.path, None if run_dir.saved else started, world
-        )
-        say(plan.describe(given, world))
+        plan = Plan(opened, run_dir.folder.path, None if run_dir.saved else started)
+        say(plan.describe(given))
 
         # 3. Train and calibrate the student, and compare it with its teacher.
         with Run(plan.training, run_dir, world) as run:
             run.train()
-            student, features = finished_student(plan, world)
+            student, features = finished_student(plan)
 
             def report() -> dict[str, Any]:
                 ours, theirs = compared(plan, features, student.head)
-                write_student_page(out, ours, theirs, plan.data, plan.inputs.images, student)
+                write_student_page(out, ours, theirs, errors(plan.images, plan.data, ours, student))
                 print_results("Student", [(ours.details["name"], ours)])
                 say(table(comparison_table(ours, theirs)))
                 agreement, seconds = ours.details["agreement"], time.monotonic() - started

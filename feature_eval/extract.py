@@ -4,17 +4,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from feature_eval.core.call import RUN_DATA_HELP, Call, Encoder, Location
-from simclr.io.command import CKPT_HELP, new_parser, run_command
+from feature_eval.core.call import Call, Encoder, Location, encoder_parser, run_call
 from simclr.io.console import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = new_parser("python -m feature_eval.extract", __doc__)
-    parser.add_argument("--ckpt", required=True, help=CKPT_HELP)
-    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
+    parser = encoder_parser("extract", __doc__)
     parser.add_argument("--out", metavar="DIR", help="default: eval/extract in the run folder")
-    return run_command(parser, lambda given: _run(Call.from_command_line(given)), argv)
+    return run_call(parser, _run, argv)
 
 
 def extract_features(
@@ -35,7 +32,7 @@ def extract_features(
     Example:
         >>> feature_eval.extract_features("runs/x", "new_images")["all"]["features"].shape
     """
-    return _run(Call.from_python(ckpt, data, out, settings))
+    return _run(Call.of(ckpt, data, out, settings))
 
 
 def _run(call: Call) -> dict[str, dict[str, Any]]:

@@ -2,37 +2,29 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from feature_eval.core.call import RUN_DATA_HELP, Call, Location
-from simclr.io.command import CKPT_HELP, RESUME_HELP, new_parser, run_command
+from feature_eval.core.call import Call, Location, encoder_parser, run_call
+from simclr.io.command import RESUME_HELP
 from simclr.io.errors import UserError
 
 if TYPE_CHECKING:
     import torch
 
     from feature_eval.core.settings import FinetuneSettings
-    from feature_eval.train.finetune.plan import CustomParts
+    from feature_eval.train.finetune.plan import Given
     from simclr.engine import Request, World
-    from simclr.training import DataSource, EncoderSource
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = new_parser("python -m feature_eval.finetune", __doc__)
-    parser.add_argument("--ckpt", required=True, help=CKPT_HELP)
-    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
+    parser = encoder_parser("finetune", __doc__)
     parser.add_argument("--out", metavar="DIR", help="default: eval/finetune in the run folder")
     parser.add_argument("--resume", action="store_true", help=RESUME_HELP)
-    words = (*parser.prog.split(), *(sys.argv[1:] if argv is None else argv))
-
-    def run(given: argparse.Namespace) -> None:
-        _run(Call.from_command_line(given), given.resume, words)
-
-    return run_command(parser, run, argv)
+    return run_call(parser, _run, argv)
 
 
 def fine_tune(
@@ -73,21 +65,21 @@ def fine_tune(
     """
     if isinstance(optimizer, str):
         settings["optimizer"], optimizer = optimizer, None
-    return _run(Call.from_python(ckpt, data, out, settings), resume, (), model, loss, optimizer)
+    return _run(replace(Call.of(ckpt, data, out, settings), resume=resume), model, loss, optimizer)
 
 
-def _run(call: Call, resume: bool, words: tuple[str, ...], *own_parts: Any) -> dict[str, Any]:
-    """Opens the encoder and starts the processes. `words` is the command line, if there is one."""
+def _run(call: Call, model: Any = None, loss: Any = None, optimizer: Any = None) -> dict[str, Any]:
+    """Opens the encoder and starts the processes."""
     from feature_eval.core.inputs import choose_source, open_encoder
     from feature_eval.core.output import RESULTS, check_out
     from feature_eval.core.settings import FinetuneSettings
     from feature_eval.probing.job import score_saved
-    from feature_eval.train.finetune.plan import CustomParts
+    from feature_eval.train.finetune.plan import Given
     from simclr.engine import Request, launch_job
     from simclr.io.run_folder import RUNS
 
-    settings, custom = call.settings(FinetuneSettings), CustomParts(*own_parts)
-    _check_parts(call, custom)
+    settings = call.settings(FinetuneSettings)
+    _check_parts(call, model, optimizer)
     if settings.score_only:
         check_out(call.out, [RESULTS])
         return launch_job(partial(score_saved, call, settings), settings)
@@ -95,23 +87,18 @@ def _run(call: Call, resume: bool, words: tuple[str, ...], *own_parts: Any) -> d
     source = choose_source(call, settings.dataset, [encoder] if encoder else [])
     settings = settings.updated(dataset=source.settings)
     default = encoder.default_out("finetune") if encoder else RUNS / "eval" / "finetune"
-    request = Request(settings, set(call.layer), call.out, default, resume, words)
-    rates = [group["lr"] for group in custom.optimizer.param_groups] if custom.optimizer else []
+    request = Request(settings, set(call.layer), call.out, default, call.resume, call.command_line)
+    given = Given(encoder, source, model, loss, optimizer)
+    rates = [group["lr"] for group in optimizer.param_groups] if optimizer else []
     try:
-        return launch_job(partial(_train, request, encoder, source, custom), settings)
+        return launch_job(partial(_train, request, given), settings)
     finally:
-        if custom.optimizer:  # the schedule has changed its learning rates
-            for group, rate in zip(custom.optimizer.param_groups, rates, strict=True):
+        if optimizer:  # the schedule has changed its learning rates
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
 
 
-def _train(
-    request: Request[FinetuneSettings],
-    encoder: EncoderSource | None,
-    source: DataSource,
-    custom: CustomParts,
-    world: World,
-) -> dict[str, Any]:
+def _train(request: Request[FinetuneSettings], given: Given, world: World) -> dict[str, Any]:
     """The work of each process."""
     from feature_eval.train.finetune.loop import finish, start_from_probe, train
     from feature_eval.train.finetune.plan import Plan, fingerprint_of
@@ -125,22 +112,22 @@ def _train(
     with locked_run_dir(request, MODEL, world) as run_dir:
         folder = run_dir.folder
         if run_dir.saved:
-            splits = RecordedSplits(
-                folder.recorded("test"), recorded_copies=folder.recorded("copies")
-            )
-            dataset, objects = run_dir.settings.dataset, source.python_data
+            test, copies = folder.recorded("test"), folder.recorded("copies")
+            splits = RecordedSplits(test, recorded_copies=copies)
+            dataset, objects = run_dir.settings.dataset, given.source.python_data
             source = DataSource(dataset, objects, recorded_splits=splits, resumed_from=folder.path)
+            given = given._replace(source=source)
         if run_dir.is_finished:
-            fingerprints = fingerprint_of(encoder)
+            fingerprints = fingerprint_of(given.encoder)
             if request.names_data:
-                fingerprints = Plan(run_dir, encoder, source, custom, world).training.fingerprints
+                fingerprints = Plan(run_dir, given, world).training.fingerprints
             run_dir.check_inputs(fingerprints)
-            if custom.model is not None and run_dir.saved:
-                custom.model.load_state_dict(run_dir.saved["state_dict"])
+            if given.model is not None and run_dir.saved:
+                given.model.load_state_dict(run_dir.saved["state_dict"])
             return world.on_rank_zero(partial(finished_results, folder.path))
 
         # 1. Open the labelled images, build the network, and resolve the `auto` settings.
-        plan = Plan(run_dir, encoder, source, custom, world)
+        plan = Plan(run_dir, given, world)
         say(plan.describe(request.settings))
 
         # 2. Fit a linear probe, and make it the head.
@@ -150,24 +137,24 @@ def _train(
         if plan.images:
             plan.images.store.keep_on(world.device)
         with Run(plan.training, run_dir, world) as run:
-            train(run, plan, probe_scores, world)
-            return finish(run, plan, world)
+            train(run, plan, probe_scores)
+            return finish(run, plan)
 
 
-def _check_parts(call: Call, custom: CustomParts) -> None:
-    if bool(call.ckpts) == (custom.model is not None):
+def _check_parts(call: Call, model: Any, optimizer: Any) -> None:
+    if bool(call.ckpts) == (model is not None):
         raise UserError("give either ckpt or model, and not both.")
     if not all(isinstance(ckpt, str) for ckpt in call.ckpts):
         raise UserError("ckpt is a module. Add a last layer for your labels, and give it as model.")
-    if custom.model is None and custom.optimizer:
-        raise UserError("your own optimizer needs your own model. Give that as model.")
-    if custom.model is None:
+    if model is None:
+        if optimizer:
+            raise UserError("your own optimizer needs your own model. Give that as model.")
         return
     if "dataset.source" not in call.layer:
         raise UserError("your own model comes with no data. Give it as data.")
     unused = {"from_scratch", "adapter_rank", "head_learning_rate", "score_only"}
     unused |= {"n_gpu", "gpu_ids"}
-    if custom.optimizer:
+    if optimizer:
         unused |= {"learning_rate", "weight_decay", "momentum"}
     if named := sorted(unused & call.layer.keys()):
         raise UserError(f"{named[0]} does not apply to your own model and optimizer. Drop it.")

@@ -1,15 +1,12 @@
 """From images and a few labels to the best classifier that a time budget allows."""
 
-import argparse
 import sys
-import time
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from feature_eval.core.call import Call, Location
-from simclr.io.command import CKPT_HELP, DATA_HELP, new_parser, run_command
-from simclr.io.errors import StoppedError, UserError
+from feature_eval.core.call import Call, Location, run_call
+from simclr.io.command import CKPT_HELP, DATA_HELP, new_parser
 
 if TYPE_CHECKING:
     from feature_eval.core.eval_data import EvalData
@@ -18,24 +15,14 @@ if TYPE_CHECKING:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m feature_eval.fit", __doc__)
-    parser.add_argument(
-        "--data", nargs="+", action="extend", metavar="LABELLED", help=f"{DATA_HELP}; or several"
-    )
+    data_help = f"{DATA_HELP}; or several"
+    ckpt_help = f"an earlier fit, for a next round; or, in the place of DINOv2, {CKPT_HELP}"
+    parser.add_argument("--data", nargs="+", action="extend", metavar="LABELLED", help=data_help)
     parser.add_argument("--unlabeled", metavar="SOURCE", help="more images, without labels")
-    parser.add_argument(
-        "--ckpt",
-        nargs="+",
-        action="extend",
-        help=f"an earlier fit, for a next round; or, in the place of DINOv2, {CKPT_HELP}",
-    )
+    parser.add_argument("--ckpt", nargs="+", action="extend", help=ckpt_help)
     parser.add_argument("--out", metavar="DIR", help="default: runs/fit")
     parser.add_argument("--resume", action="store_true", help="continue the fit in --out")
-
-    def run(given: argparse.Namespace) -> None:
-        started = time.monotonic()
-        _run(Call.from_command_line(given).with_unlabeled(given.unlabeled), given.resume, started)
-
-    return run_command(parser, run, argv)
+    return run_call(parser, _run, argv)
 
 
 def fit_classifier(
@@ -69,45 +56,14 @@ def fit_classifier(
         >>> results = feature_eval.fit_classifier("labelled", "my_images", max_minutes=2)
         >>> classifier = feature_eval.load_classifier(results["out"])
     """
-    started = time.monotonic()
-    call = Call.from_python(ckpt, data, out, settings).with_unlabeled(unlabeled)
-    return _run(call, resume, started)
+    call = Call.of(ckpt, data, out, settings).with_unlabeled(unlabeled)
+    return _run(replace(call, resume=resume))
 
 
-def _run(call: Call, resume: bool, started: float) -> dict[str, Any]:
-    """Opens or resumes the fit. `started` is when the command began, by `time.monotonic`."""
-    from feature_eval.core.features import inference_world
-    from feature_eval.core.output import RESULTS
-    from feature_eval.core.settings import FitSettings
-    from feature_eval.search import resume as resuming
-    from feature_eval.search.journal import Journal
-    from feature_eval.search.opening import open_job
-    from feature_eval.search.rounds import EarlierFit
-    from feature_eval.train.training import finished_results
-    from simclr.io.run_folder import RunFolder
+def _run(call: Call) -> dict[str, Any]:
+    from feature_eval.search.opening import start_or_resume
 
-    out = _choose_folder(call, resume)
-    journal, is_finished = Journal(out, started), (out / RESULTS).exists()
-    must_verify, call = resuming.names_inputs(call), resuming.with_original_settings(call, journal)
-    if is_finished and not must_verify:
-        return finished_results(out)
-    earlier = EarlierFit.among(call.ckpts)
-    call = earlier.inherited_by(call) if earlier else call
-    settings, folder = call.settings(FitSettings), RunFolder(out)
-    with inference_world(settings.device, settings.precision) as world:
-        job, data = open_job(call, settings, world, out, journal, earlier)
-        folder.lock()
-        try:
-            resuming.record_or_check_training(call, job, data)
-            if is_finished:
-                resuming.check_same_test_data(job, data)
-                return finished_results(out)
-            return _fit(job, data)
-        except StoppedError as stop:
-            message = f"to go on, run the same command with --out {out} --resume"
-            raise StoppedError(message, stop.exit_status - 128) from stop
-        finally:
-            folder.unlock()
+    return start_or_resume(call, _fit)
 
 
 def _fit(job: "FitJob", data: "EvalData") -> dict[str, Any]:
@@ -115,9 +71,8 @@ def _fit(job: "FitJob", data: "EvalData") -> dict[str, Any]:
     from feature_eval.reporting.pages import REPORT, candidate_table
     from feature_eval.reporting.verdict import refit_sentence
     from feature_eval.search.candidates import try_candidates
-    from feature_eval.search.first_stage import begin_search
     from feature_eval.search.last_stage import finish
-    from feature_eval.search.resume import record_test_data
+    from feature_eval.search.search import begin_search
     from simclr.io.console import say, table
 
     # 1. Evaluate the given encoders on held-out training labels.
@@ -128,7 +83,7 @@ def _fit(job: "FitJob", data: "EvalData") -> dict[str, Any]:
 
     # 3. Score the ensemble of the best heads on the test split, and save it with its report.
     result = finish(search, data.test)
-    record_test_data(job, data)
+    job.record_test_data(data)
     results = save_result(job.out, result.with_details(seconds=round(job.journal.spent, 1)))
 
     say(f"Candidates, judged by {search.folds.description}")
@@ -139,36 +94,6 @@ def _fit(job: "FitJob", data: "EvalData") -> dict[str, Any]:
     say(f"It took {results['seconds'] / 60:.1f} minutes. Report: {job.out / REPORT}")
     print_how_to_predict(job.out)
     return results
-
-
-def _choose_folder(call: Call, resume: bool) -> Path:
-    """Refuses a call that cannot work, before anything is read or written."""
-    from feature_eval.core.output import check_out
-    from feature_eval.core.settings import FitSettings
-    from feature_eval.search.candidates import CANDIDATES, check_names
-    from feature_eval.search.journal import JOURNAL
-    from feature_eval.search.last_stage import OUTPUT_FILES
-    from simclr.engine import job_size
-    from simclr.io.files import unused_path
-    from simclr.io.run_folder import RUNS
-
-    check_names(call.settings(FitSettings))
-    if job_size() > 1:
-        raise UserError("a fit is made by one process. Run it with python, not torchrun.")
-    if not all(isinstance(ckpt, str) for ckpt in call.ckpts):
-        raise UserError("fit cannot save your own module in its folder. Give a run as ckpt.")
-    if resume and not call.out:
-        raise UserError("--resume needs --out, the folder of the fit to continue.")
-    is_begun = bool(call.out and (call.out / JOURNAL).exists())
-    if is_begun and not resume:
-        raise UserError(
-            f"{call.out} already holds a fit. Add --resume to continue it, or choose another --out."
-        )
-    if not is_begun:
-        check_out(call.out, [*OUTPUT_FILES, *(each.name for each in CANDIDATES)])
-        if "dataset.source" not in call.layer:
-            raise UserError("fit needs labelled images. Give them as --data.")
-    return call.out or unused_path(RUNS / "fit")
 
 
 if __name__ == "__main__":

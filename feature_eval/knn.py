@@ -4,13 +4,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from feature_eval.core.call import Call, Encoders, Location, probe_parser
-from simclr.io.command import run_command
+from feature_eval.core.call import Call, Encoders, Location, probe_parser, run_call
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = probe_parser("knn", __doc__)
-    return run_command(parser, lambda given: _run(Call.from_command_line(given)), argv)
+    return run_call(parser, _run, argv)
 
 
 def knn_probe(
@@ -40,7 +39,7 @@ def knn_probe(
     Example:
         >>> feature_eval.knn_probe("runs/x", "labelled", k=[5, 20])["top1_by_k"]
     """
-    return _run(Call.from_python(ckpt, data, out, settings, train_features, test_features))
+    return _run(Call.of(ckpt, data, out, settings, train_features, test_features))
 
 
 def _run(call: Call) -> dict[str, Any]:

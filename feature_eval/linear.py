@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from feature_eval.core.call import Call, Encoders, Location, probe_parser
-from simclr.io.command import run_command
+from feature_eval.core.call import Call, Encoders, Location, probe_parser, run_call
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = probe_parser("linear", __doc__)
-    return run_command(parser, lambda given: _run(Call.from_command_line(given)), argv)
+    return run_call(parser, _run, argv)
 
 
 def linear_probe(
@@ -47,7 +46,7 @@ def linear_probe(
         >>> results = feature_eval.linear_probe("runs/x", "labelled", labels_per_class=10)
         >>> print(results["top1"], results["baselines"]["pixels"]["top1"])
     """
-    return _run(Call.from_python(ckpt, data, out, settings, train_features, test_features))
+    return _run(Call.of(ckpt, data, out, settings, train_features, test_features))
 
 
 def _run(call: Call) -> dict[str, Any]:

@@ -3,24 +3,27 @@
 import sys
 from collections.abc import Sequence
 
-from feature_eval.core.call import RUN_DATA_HELP, Call
-from simclr.io.command import CKPT_HELP, new_parser, run_command
+from feature_eval.core.call import Call, encoder_parser, run_call
+from simclr.io.command import CKPT_HELP
 from simclr.io.console import command, notice, say, some
 from simclr.io.errors import UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = new_parser("python -m feature_eval.pick", __doc__)
-    parser.add_argument("--ckpt", required=True, help=f"{CKPT_HELP}; or a classifier's folder")
-    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
+    parser = encoder_parser("pick", __doc__, f"{CKPT_HELP}; or a classifier's folder")
     parser.add_argument("--out", required=True, metavar="FILE.csv")
-    return run_command(parser, lambda given: _pick(Call.from_command_line(given)), argv)
+    return run_call(parser, _pick, argv)
 
 
 def _pick(call: Call) -> None:
-    from feature_eval.analysis.contact_sheets import sheet_paths, write_sheets
-    from feature_eval.analysis.image_files import as_files
-    from feature_eval.analysis.picking import candidate_pool, pick_by_kmeans, random_test_split
+    from feature_eval.analysis.picking import (
+        as_files,
+        candidate_pool,
+        pick_by_kmeans,
+        random_test_split,
+        sheet_paths,
+        write_sheets,
+    )
     from feature_eval.core.features import EncoderFeatures, inference_world
     from feature_eval.core.head import head_beside
     from feature_eval.core.inputs import choose_source, open_encoder, open_inputs

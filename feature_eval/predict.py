@@ -1,11 +1,10 @@
 """Label new images with the classifier that a probe, a fine-tune or a fit saved."""
 
-import argparse
 import sys
 from collections.abc import Sequence
 
-from feature_eval.core.call import Call
-from simclr.io.command import DATA_HELP, new_parser, run_command
+from feature_eval.core.call import Call, run_call
+from simclr.io.command import DATA_HELP, new_parser
 from simclr.io.console import print_notes
 from simclr.io.errors import UserError
 
@@ -19,10 +18,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--data", required=True, metavar="SOURCE", help=DATA_HELP)
     parser.add_argument("--out", required=True, metavar="FILE.csv")
-    return run_command(parser, _predict, argv)
+    return run_call(parser, _predict, argv)
 
 
-def _predict(arguments: argparse.Namespace) -> None:
+def _predict(call: Call) -> None:
     import torch
 
     from feature_eval.core.classifier import Classifier
@@ -33,7 +32,6 @@ def _predict(arguments: argparse.Namespace) -> None:
     from simclr.io.files import refuse_existing
     from simclr.training import DataSource, EncoderSource
 
-    call = Call.from_command_line(arguments)
     settings = call.settings(PredictSettings)
     if call.out is None:
         raise UserError("--out is empty. Give it the CSV file to write.")

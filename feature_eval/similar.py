@@ -3,22 +3,19 @@
 import sys
 from collections.abc import Sequence
 
-from feature_eval.core.call import RUN_DATA_HELP, Call
-from simclr.io.command import CKPT_HELP, new_parser, run_command
+from feature_eval.core.call import Call, encoder_parser, run_call
 from simclr.io.console import notice, print_notes, say
 from simclr.io.errors import UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = new_parser("python -m feature_eval.similar", __doc__)
-    parser.add_argument("--ckpt", required=True, help=CKPT_HELP)
-    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
+    parser = encoder_parser("similar", __doc__)
     parser.add_argument("--query", metavar="SOURCE", help="images to look up (default: the data)")
     parser.add_argument("--out", required=True, metavar="FILE.csv")
-    return run_command(parser, lambda x: _similar(Call.from_command_line(x), x.query), argv)
+    return run_call(parser, _similar, argv)
 
 
-def _similar(call: Call, query: str | None) -> None:
+def _similar(call: Call) -> None:
     import numpy as np
 
     from feature_eval.analysis.similarity import find_in, nearest_pairs
@@ -32,7 +29,7 @@ def _similar(call: Call, query: str | None) -> None:
     from simclr.training import DataSource
 
     settings, out = call.settings(SimilarSettings), new_csv(call.out)
-    if query == "":
+    if (query := call.query) == "":
         raise UserError("--query is empty. Give it the images to look up, or leave it out.")
     encoder = open_encoder(call, call.ckpts[0], settings.dataset)
     source = choose_source(call, settings.dataset, [encoder]).unsplit()
@@ -49,16 +46,14 @@ def _similar(call: Call, query: str | None) -> None:
         others = len(data.splits.train) - int((own_index >= 0).all())
         if not others:
             raise UserError("the data has only one image, so it has no neighbours. Give more.")
-        if others < settings.top_k:
-            notice(f"top_k is {settings.top_k}, but each image has only {others:,} neighbours")
+        if others < (top_k := settings.top_k):
+            notice(f"top_k is {top_k}, but each image has only {others:,} neighbours")
         sets = [data, queries] if query else [data]
         stores = [EncoderFeatures(weights, each, world, settings.dataset) for each in sets]
         features = [store.embed(store.images.splits.train) for store in stores]
 
         def write() -> None:
-            pairs = nearest_pairs(
-                features[-1], features[0], own_index, settings.top_k, world.device
-            )
+            pairs = nearest_pairs(features[-1], features[0], own_index, top_k, world.device)
             names, neighbours = (each.names(each.splits.train) for each in (queries, data))
             rows = ((names[i], neighbours[j], float(cosine)) for i, j, cosine in pairs)
             write_csv(out, ["path", "neighbour", "similarity"], rows)

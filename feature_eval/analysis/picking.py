@@ -1,7 +1,17 @@
-"""Active learning: chooses typical images from the clusters that have no labels yet."""
+"""Active learning: chooses images from the clusters without labels, and lays them out."""
+
+import io
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -9,16 +19,27 @@ from feature_eval.core.head import Head
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.pca import principal_axes
 from simclr.config.dataset import DatasetSettings
-from simclr.data import ImageSet, is_among, sample, split_units
+from simclr.data import ImageSet, in_batches, is_among, sample, split_units
+from simclr.images import open_image
+from simclr.ingest import manifest_of_files
 from simclr.io.console import notice
 from simclr.io.errors import UserError
+from simclr.io.files import atomic
+from simclr.manifest import file_of
 from simclr.neighbours import nearest
 from simclr.randomness import seeded
-from simclr.training import DataSource
+from simclr.training import DataSource, make_thumbnails
 
 _PCA_DIMENSIONS, _BATCH_SIZE = 64, 4096
 _TRIALS_PER_CENTRE, _KMEANS_ITERATIONS = 16, 10
 _EPSILON = 1e-9  # keeps weights positive, so that any image can be drawn when no other is left
+# What a path in a CSV list cannot contain: invalid UTF-8, a backslash or a line break.
+_UNLISTABLE = re.compile(r"[\ud800-\udfff\\\r\n]")
+_SUFFIXES = {b"\xff\xd8": ".jpg", b"\x89P": ".png", b"RI": ".webp", b"GI": ".gif", b"BM": ".bmp"}
+_SIDE, _GAP, _CAPTION = 160, 8, 34  # pixels
+_COLUMNS, _IMAGES_PER_SHEET = 10, 200
+_FIRST_ROW = 2  # row 1 of the spreadsheet is its header
+_MAX_NAME_LENGTH = 24
 
 
 def candidate_pool(inputs: Inputs, is_classifier: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -124,3 +145,81 @@ def _kmeans_plus_plus(points: Tensor, weights: Tensor, covered: Tensor, count: i
         centres.append(trials[best])
         covered = outcomes[best]
     return torch.stack(centres)
+
+
+def as_files(images: ImageSet, rows: Sequence[int], folder: Path) -> list[str]:
+    """Returns an absolute path for each row. Images without one are copied into `folder`."""
+    reader, files = images.manifest.reader, {}
+    for row in sorted(rows):  # some archives are slow to read out of order
+        file = file_of(reader, row)
+        if file is None or _UNLISTABLE.search(Path(file).as_posix()):
+            content = _encode(reader[row], images)
+            stem = re.sub(r"\W+", "_", os.path.splitext(images.manifest.names[row])[0])[-50:]
+            copy = folder / f"{row}_{stem}{_SUFFIXES.get(content[:2], '.tif')}"
+            with atomic(copy) as draft:
+                draft.write_bytes(content)
+            file = str(copy)
+        files[row] = os.path.abspath(file)
+    if folder.exists():
+        notice(f"some images have no path that a list can hold, so they were copied to {folder}")
+    return [files[row] for row in rows]
+
+
+def _encode(raw: Any, images: ImageSet) -> bytes:
+    """Encodes an image losslessly, so that the copy is recognised as the same image."""
+    if isinstance(raw, bytes):
+        return raw
+    import tifffile
+
+    with open_image(raw, images.preprocessing.band_axis, None) as opened:
+        (block,), file = opened.blocks, io.BytesIO()
+    if isinstance(block, np.ndarray) and block.shape[2] == 1:
+        block = block[:, :, 0]
+    if isinstance(block, Image.Image):
+        block.save(file, "png")
+    elif block.dtype == np.uint8 and block.shape[2:] in ((), (3,)):
+        Image.fromarray(block).save(file, "png")
+    else:
+        layout = "contig" if block.ndim == 3 else None
+        tifffile.imwrite(file, block, photometric="minisblack", planarconfig=layout)
+    return file.getvalue()
+
+
+def sheet_paths(out: Path, count: int) -> list[Path]:
+    later = range(2, math.ceil(count / _IMAGES_PER_SHEET) + 1)
+    return [out.with_suffix(".png"), *(out.with_name(f"{out.stem}-{n}.png") for n in later)]
+
+
+def write_sheets(out: Path, files: list[str], images: ImageSet, source: DataSource) -> None:
+    """Draws the files uncropped. They are decoded again, as the encoder may see only a crop."""
+    whole = replace(
+        images.preprocessing,
+        input_shape=(_SIDE, _SIDE, images.preprocessing.input_shape[2]),
+        stored_size=None,
+        center_crop=1.0,
+        resize_like="timm",
+        crop_mode="border",
+        interpolation="bicubic",
+    )
+    settings = source.unsplit().settings.updated(cache=False, num_workers=0)
+    shown = DataSource(settings).images(manifest_of_files(Path(), files), whole)
+    pages = in_batches(np.arange(len(files)), _IMAGES_PER_SHEET)
+    for path, rows in zip(sheet_paths(out, len(files)), pages, strict=True):
+        pictures = make_thumbnails(shown, rows, _SIDE).permute(0, 2, 3, 1).numpy()
+        names = [Path(files[row]).name for row in rows]
+        with atomic(path) as draft:
+            _sheet(pictures, names, _FIRST_ROW + int(rows[0])).save(draft, "png")
+
+
+def _sheet(pictures: np.ndarray, names: list[str], first_row: int) -> Image.Image:
+    width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
+    across, down = min(len(names), _COLUMNS), math.ceil(len(names) / _COLUMNS)
+    sheet = Image.new("RGB", (_GAP + across * width, _GAP + down * height), "white")
+    draw, large, small = ImageDraw.Draw(sheet), *map(ImageFont.load_default, (15, 11))
+    for index, (picture, name) in enumerate(zip(pictures, names, strict=True)):
+        left, top = _GAP + index % _COLUMNS * width, _GAP + index // _COLUMNS * height
+        sheet.paste(Image.fromarray(picture), (left, top))
+        short = name if len(name) <= _MAX_NAME_LENGTH else f"...{name[3 - _MAX_NAME_LENGTH :]}"
+        draw.text((left, top + _SIDE), f"row {first_row + index}", "black", large)
+        draw.text((left, top + _SIDE + 18), short, "dimgray", small)
+    return sheet

@@ -2,12 +2,14 @@
 
 import argparse
 import os
-from collections.abc import Mapping, Sequence
+import sys
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from simclr.io.command import CKPT_HELP, DATA_HELP, new_parser
+from simclr.io.command import CKPT_HELP, DATA_HELP, new_parser, run_command
 from simclr.io.errors import UserError
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ Location = str | os.PathLike[str]
 Encoder: TypeAlias = "Location | nn.Module"
 Encoders: TypeAlias = "Encoder | Sequence[Encoder] | None"
 Ckpt: TypeAlias = "str | nn.Module"
-RUN_DATA_HELP = f"{DATA_HELP} (default: the run's own)"
+_RUN_DATA_HELP = f"{DATA_HELP} (default: the run's own)"
 
 
 @dataclass(frozen=True)
@@ -36,25 +38,16 @@ class Call:
     out: Path | None
     train_features: Path | None = None
     test_features: Path | None = None
+    started: float = 0  # when the command began, by `time.monotonic`
+    resume: bool = False
+    command_line: tuple[str, ...] = ()  # empty for a call from Python
+    query: str | None = None  # the images that `similar` looks up
 
     @classmethod
-    def from_python(
-        cls, ckpt: Any, data: Any, out: Any, settings: Mapping[str, Any], *feature_files: Any
-    ) -> "Call":
-        from simclr.config.layers import from_python
-
-        return cls._of(ckpt, data, from_python(settings), out, *feature_files)
-
-    @classmethod
-    def from_command_line(cls, given: argparse.Namespace) -> "Call":
-        from simclr.config.layers import from_arguments
-
-        paths = map(vars(given).get, ("out", "train_features", "test_features"))
-        return cls._of(given.ckpt, given.data, from_arguments(given.settings), *paths)
-
-    @classmethod
-    def _of(cls, ckpt: Any, data: Any, layer: "Layer", *paths: Any) -> "Call":
-        from simclr.config.layers import from_data, from_python
+    def of(cls, ckpt: Any, data: Any, out: Any, settings: Any, *files: Any) -> "Call":
+        """`settings` is a dict or a list of `key=value` words. `files` are feature files."""
+        started = time.monotonic()
+        from simclr.config.layers import from_arguments, from_data, from_python
         from simclr.ingest import IMAGE_SUFFIXES
 
         def is_source(item: Any) -> bool:
@@ -62,13 +55,15 @@ class Call:
             is_path = isinstance(item, str | os.PathLike)
             return is_path and not str(item).lower().endswith(IMAGE_SUFFIXES)
 
+        layer = from_arguments(settings) if isinstance(settings, list) else from_python(settings)
         if isinstance(data, list | tuple) and data and all(map(is_source, data)):
             data, *more = map(os.fspath, data)
             layer = layer | (from_python({"dataset.more_sources": more}) if more else {})
         data_layer, python_data = from_data(data)
         ckpts = [] if ckpt is None else ckpt if isinstance(ckpt, list | tuple) else [ckpt]
-        expanded = (Path(path).expanduser() if path else None for path in paths)
-        return cls(list(map(_as_ckpt, ckpts)), layer | data_layer, python_data, *expanded)
+        paths: list[Any] = [Path(path).expanduser() if path else None for path in (out, *files)]
+        call = cls(list(map(_as_ckpt, ckpts)), layer | data_layer, python_data, *paths)
+        return replace(call, started=started)
 
     def with_unlabeled(self, images: Any) -> "Call":
         from simclr.config.layers import from_data
@@ -110,11 +105,37 @@ class Call:
             )
 
 
+def run_call(
+    parser: argparse.ArgumentParser, action: Callable[[Call], object], argv: Sequence[str] | None
+) -> int:
+    """Runs a command on the Call that its arguments describe, and returns its exit status."""
+    words = (*parser.prog.split(), *(sys.argv[1:] if argv is None else argv))
+
+    def run(given: argparse.Namespace) -> None:
+        option = vars(given).get
+        files = option("train_features"), option("test_features")
+        call = Call.of(given.ckpt, given.data, given.out, given.settings, *files)
+        call = replace(call, resume=option("resume", False), query=option("query"))
+        action(replace(call, command_line=words).with_unlabeled(option("unlabeled")))
+
+    return run_command(parser, run, argv)
+
+
+def encoder_parser(
+    command: str, description: str | None, ckpt_help: str = CKPT_HELP
+) -> argparse.ArgumentParser:
+    """The arguments of a command that takes one encoder, and by default that encoder's data."""
+    parser = new_parser(f"python -m feature_eval.{command}", description)
+    parser.add_argument("--ckpt", required=True, help=ckpt_help)
+    parser.add_argument("--data", metavar="SOURCE", help=_RUN_DATA_HELP)
+    return parser
+
+
 def probe_parser(command: str, description: str | None) -> argparse.ArgumentParser:
     """The arguments of `linear` and `knn`."""
     parser = new_parser(f"python -m feature_eval.{command}", description)
     parser.add_argument("--ckpt", nargs="+", action="extend", help=f"{CKPT_HELP}; or several")
-    parser.add_argument("--data", metavar="SOURCE", help=RUN_DATA_HELP)
+    parser.add_argument("--data", metavar="SOURCE", help=_RUN_DATA_HELP)
     parser.add_argument("--out", metavar="DIR", help=f"default: eval/{command} in the run folder")
     features_help = "a .pt, .npz or .npy file of features, in place of --ckpt"
     parser.add_argument("--train-features", metavar="FILE", help=features_help)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from feature_eval.core.eval_data import EvalData, Folds
+from feature_eval.core.features import FeatureStore
 from feature_eval.core.head import Head
-from feature_eval.core.result import Result
+from feature_eval.core.result import Result, evaluate
 from feature_eval.core.settings import DecisionSettings
 from feature_eval.core.tasks.metrics import tolerance_factor
 from simclr.io.console import some
@@ -21,8 +22,9 @@ from simclr.io.errors import UserError
 _RISK = 0.05  # the accepted probability that the true recall is below the target
 
 
-def with_decision_details(result: Result, head: Head) -> Result:
-    """Adds the head's decision settings to a result, if it has any."""
+def score_head(head: Head, features: FeatureStore, data: EvalData) -> Result:
+    """Scores a head on the test split. The result includes any decision settings of the head."""
+    result = evaluate(head.outputs(data.examples(features, data.test)), data)
     return result.with_details(decision=head.decision) if head.decision else result
 
 
@@ -94,7 +96,7 @@ def _needed(recall: float) -> int:
 
 def _held_out_positives(settings: DecisionSettings, data: EvalData, folds: Folds) -> int:
     """Counts the independent held-out images or groups of the target class."""
-    rows = np.unique(folds.held_out) if folds.pairs else data.train[:0]
+    rows = np.unique(folds.held_out)
     rows = rows[data.targets[rows] == data.task.classes.index(str(settings.target_class))]
     return len(np.unique(data.independent_units(rows))) if len(rows) else 0
 

@@ -35,7 +35,7 @@ class Folds(NamedTuple):
 
     @property
     def held_out(self) -> np.ndarray:
-        return np.concatenate([rows for _, rows in self.pairs])
+        return np.concatenate([rows for _, rows in self.pairs] or [np.empty(0, np.int64)])
 
 
 @dataclass(frozen=True, eq=False)

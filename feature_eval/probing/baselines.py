@@ -6,9 +6,6 @@ from dataclasses import replace
 import torch
 
 from feature_eval.core.features import EncoderFeatures, PixelFeatures
-from simclr.config.dataset import DatasetSettings
-from simclr.data import ImageSet
-from simclr.engine import World
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.models import (
@@ -24,19 +21,13 @@ from simclr.randomness import seeded
 Baseline = EncoderFeatures | PixelFeatures
 
 
-def baseline_features(
-    weights: Weights,
-    images: ImageSet,
-    world: World,
-    settings: DatasetSettings,
-    is_start_enough: bool = False,
-) -> dict[str, Baseline]:
+def baseline_features(own: EncoderFeatures, is_start_enough: bool = False) -> dict[str, Baseline]:
     """The weights that the encoder started from, the same network untrained, and raw pixels."""
-    start = starting_weights(weights)
+    start, images, world = starting_weights(own.weights), own.images, own.world
     encoders = {"start": start} if start else {}
     if not (start and is_start_enough):
-        encoders["random"] = untrained(weights)
-    found = {name: EncoderFeatures(x, images, world, settings) for name, x in encoders.items()}
+        encoders["random"] = untrained(own.weights)
+    found = {name: EncoderFeatures(x, images, world, own.settings) for name, x in encoders.items()}
     return {**found, "pixels": PixelFeatures(images, world)}
 
 

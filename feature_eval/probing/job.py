@@ -11,7 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 from feature_eval.core import output
 from feature_eval.core.call import Call
 from feature_eval.core.classifier import Classifier
-from feature_eval.core.decision import with_decision_details
+from feature_eval.core.decision import score_head
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.feature_files import open_feature_files
 from feature_eval.core.features import EncoderFeatures, FeatureStore
@@ -26,7 +26,7 @@ from feature_eval.core.inputs import (
     open_encoder,
     open_inputs,
 )
-from feature_eval.core.result import evaluate, name_with_size
+from feature_eval.core.result import name_with_size
 from feature_eval.core.settings import LabelSettings, LinearSettings, ProbeSettings
 from feature_eval.core.tasks import TASKS
 from feature_eval.probing.baselines import Baseline, baseline_features
@@ -106,13 +106,12 @@ class ProbeJob:
         for encoder in self.inputs.encoders:
             weights, images = encoder.weights, self.inputs.images_for(encoder)
             data = self.data.for_encoder(weights.history | (self.head_history or History()))
-            baselines = {}
-            if settings.baselines:
-                baselines = baseline_features(weights, images, world, settings.dataset)
+            features = EncoderFeatures(weights, images, world, settings.dataset)
+            baselines = baseline_features(features) if settings.baselines else {}
             if settings.by_group:
                 baselines.pop("pixels", None)  # the pixels of whole slides would fill memory
                 data = GroupData.over(data)
-            yield EncoderFeatures(weights, images, world, settings.dataset), data, baselines
+            yield features, data, baselines
 
     def new_folders(self, command: str) -> list[Path]:
         """The output folder, or for several encoders a numbered folder in it for each."""
@@ -197,8 +196,7 @@ def score_saved(
     data = GroupData.over(data) if by_group else data
 
     def score() -> dict[str, Any]:
-        outputs = head.outputs(data.examples(features, data.test))
-        result = with_decision_details(evaluate(outputs, data), head).with_details(selected={})
+        result = score_head(head, features, data).with_details(selected={})
         output.print_results(title, [(name, result)])
         saved = output.save_result(call.out or unused_path(default_out), result)
         say(f"Results: {saved['out']}")

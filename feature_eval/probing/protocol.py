@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feature_eval.core.decision import check_target, decide, with_decision_details
+from feature_eval.core.decision import check_target, decide, score_head
 from feature_eval.core.eval_data import EvalData, shared_groups
 from feature_eval.core.features import EncoderFeatures, FeatureStore, cache_key
 from feature_eval.core.head import Head
@@ -103,8 +103,8 @@ def _fit_and_score(
 ) -> Probe:
     folds, head = data.folds(settings.seed), None
     fitted = select_and_fit(estimator, features, data, folds)
-    test = data.examples(features, data.test)
     if isinstance(knn := fitted.model, Neighbours):
+        test = data.examples(features, data.test)
         task, ks = data.task, [params["k"] for params in fitted.grid]
         result = evaluate(knn.outputs(test), data)
         by_k = {str(k): task.metrics(knn.vote(test, k), test.targets)[task.main_metric] for k in ks}
@@ -112,7 +112,7 @@ def _fit_and_score(
     else:
         assert isinstance(settings, LinearSettings)
         head = decide(fitted.head, settings, data, folds, fitted.held_out_outputs)
-        result = with_decision_details(evaluate(head.outputs(test), data), head)
+        result = score_head(head, features, data)
     result = result.with_details(selected=fitted.params, selected_on=fitted.selected_on)
     return Probe(result, head, fitted.curves, data)
 

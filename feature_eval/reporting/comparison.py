@@ -1,71 +1,90 @@
-"""Judges an encoder by linear probes with more and more labels, and against a public encoder."""
+"""Judges an encoder by linear probes with more and more labels, or else by matching views."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
+
 from feature_eval.core.classifier import Classifier
-from feature_eval.core.eval_data import EvalData
-from feature_eval.core.features import EncoderFeatures
+from feature_eval.core.eval_data import EvalData, group_numbers, shared_groups
+from feature_eval.core.features import EncoderFeatures, small_pixels
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.output import baseline_name
 from feature_eval.core.result import MAJORITY, name_with_size
 from feature_eval.core.settings import DEFAULT_PUBLIC, LinearSettings, ReportSettings
-from feature_eval.probing.baselines import Baseline, starting_weights
+from feature_eval.core.tasks import TASKS
+from feature_eval.core.tasks.metrics import PerSampleScores
+from feature_eval.probing.baselines import Baseline, baseline_features, starting_weights
 from feature_eval.probing.protocol import Probe, run_probe
 from feature_eval.reporting import sections, verdict
+from simclr.augment import PairedViews
 from simclr.config.dataset import DatasetSettings
-from simclr.engine import World
+from simclr.config.schema import ResolvedAugment
+from simclr.data import in_batches, sample
 from simclr.io.console import print_notes
 from simclr.io.errors import UserError
-from simclr.models import Weights, adjusted, is_hub_name, read_weights
+from simclr.models import (
+    Encoder,
+    Weights,
+    adjusted,
+    inference_batch_size,
+    is_hub_name,
+    read_weights,
+)
+from simclr.neighbours import nearest
+from simclr.randomness import FIXED_VIEWS
 
 # The points of a curve before the last one, which uses all labels. Regression uses the fractions.
 _LABELS_PER_CLASS, _LABEL_FRACTIONS = (1, 5, 25, 100), (0.01, 0.1)
 _MIN_LABELS, _MAX_LABELS = 10, 2500
+_MAX_MATCHED, _MIN_HELD_OUT = 1000, 50  # images
+Baselines = Mapping[str, Baseline]
 
 
-def judge_with_labels(
-    inputs: Inputs,
-    data: EvalData,
-    features: EncoderFeatures,
-    baselines: Mapping[str, Baseline],
-    settings: ReportSettings,
-    world: World,
+def judge(
+    inputs: Inputs, features: EncoderFeatures, settings: ReportSettings
 ) -> tuple[verdict.Verdict, sections.Variables]:
     """Returns the verdict, and the template's variables for the sections that need labels."""
+    # A run that began from pretrained weights is compared with those, not with random ones.
+    weights, baselines = features.weights, baseline_features(features, is_start_enough=True)
+    lacks_start = bool(weights.settings.get("fine_tune_from")) and "start" not in baselines
+    try:
+        data = EvalData.open(inputs, TASKS[settings.task], purpose="evaluate")
+    except UserError as why:
+        found = _match_views(inputs, features, baselines, str(why))
+        return verdict.without_initial_weights(found) if lacks_start else found, {}
+    print_notes(data.notes)
     data = data.with_notes(data.known_label_notes())
     linear = LinearSettings(**{key: value for key, value in settings if key != "public"})
-    probes, choice = _label_curve(features, data, linear, world, baselines), settings.public
+    probes, choice = _label_curve(features, data, linear, baselines), settings.public
     curve, head = [each.result for each in probes], probes[-1].head
     assert head
-    name, advice, public = name_with_size("your encoder", features.weights), "", None
+    name, advice, public = name_with_size("your encoder", weights), "", None
     curves = {name: curve}
     for key, baseline in curve[0].baselines.items():
         if key != MAJORITY:
             curves[baseline_name(key, baseline)] = [result.baselines[key] for result in curve]
-    if choice.lower() != "none" and not (choice == "auto" and features.weights.is_public):
+    if choice.lower() != "none" and not (choice == "auto" and weights.is_public):
         try:
-            advice, public = _compare(choice, inputs, data, features, linear, world)
+            advice, public = _compare(choice, inputs, data, features, linear)
         except UserError as error:
             if choice != "auto" and not is_hub_name(choice):
                 raise UserError(f"public: {error}") from error
             advice = f"This report could not compare with a public encoder: {error}"
-    variables = sections.errors(inputs.images, data, curve[-1], Classifier(features.weights, head))
+    variables = sections.errors(inputs.images, data, curve[-1], Classifier(weights, head))
     variables |= {"by_labels": sections.scores_by_labels(curves), "public": public}
-    return verdict.on_pretraining(curve, name)._replace(advice=advice), variables
+    found = verdict.on_pretraining(curve, name)._replace(advice=advice)
+    return verdict.without_initial_weights(found) if lacks_start else found, variables
 
 
 def _label_curve(
-    features: EncoderFeatures,
-    data: EvalData,
-    settings: LinearSettings,
-    world: World,
-    baselines: Mapping[str, Baseline] | None = None,
+    features: EncoderFeatures, data: EvalData, settings: LinearSettings, baselines: Baselines
 ) -> list[Probe]:
     """Returns probes with an increasing number of labels. The last one has them all."""
     labels, classes = len(data.train), len(data.task.classes)
-    most = min(_MAX_LABELS, labels / 2)
+    most, world = min(_MAX_LABELS, labels / 2), features.world
     budgets: list[dict[str, Any]] = (
         [{"labels_per_class": x} for x in _LABELS_PER_CLASS if x * classes <= most]
         if classes
@@ -81,30 +100,23 @@ def _open_public(choice: str, inputs: Inputs) -> Weights:
     own = inputs.encoders[0].weights
     if choice == "auto" and own.start and own.kind.has_public_base:
         return starting_weights(own) or own.at_start()
-    public = adjusted(
-        read_weights(DEFAULT_PUBLIC if choice == "auto" else choice), DatasetSettings()
-    )
+    name = DEFAULT_PUBLIC if choice == "auto" else choice
+    public = adjusted(read_weights(name), DatasetSettings())
     print_notes(public.notes)
     ours, theirs = own.architecture.bands, public.architecture.bands
     if ours != theirs and {ours, theirs} != {1, 3}:
         raise UserError(f"{public.origin} takes {theirs} channels, but these images have {ours}.")
     if public.is_public:
-        public = replace(
-            public, preprocessing=public.preprocessing.with_value_scaling_of(own.preprocessing)
-        )
+        scaled = public.preprocessing.with_value_scaling_of(own.preprocessing)
+        public = replace(public, preprocessing=scaled)
     return inputs.source.measured(public, inputs.images.manifest)
 
 
 def _compare(
-    choice: str,
-    inputs: Inputs,
-    first: EvalData,
-    features: EncoderFeatures,
-    settings: LinearSettings,
-    world: World,
+    choice: str, inputs: Inputs, first: EvalData, features: EncoderFeatures, linear: LinearSettings
 ) -> tuple[str, sections.Variables]:
     """Probes both encoders and their join on one sample. Returns advice, and a chart and table."""
-    own, public = features.weights, _open_public(choice, inputs)
+    own, world, public = features.weights, features.world, _open_public(choice, inputs)
     seen, task = own.history | public.history, type(first.task)
     data = EvalData.open(inputs, task, purpose="evaluate", exclude=public.history, judged=seen)
     print_notes(note for note in data.notes if note not in first.notes)
@@ -124,8 +136,48 @@ def _compare(
     for name, weights in encoders.items():
         store = features
         if weights is not own:
-            store = EncoderFeatures(weights, features.images, world, settings.dataset)
-        curves[name] = [probe.result for probe in _label_curve(store, data, settings, world)]
+            store = EncoderFeatures(weights, features.images, world, linear.dataset)
+        curves[name] = [probe.result for probe in _label_curve(store, data, linear, {})]
     own_first = sorted(encoders, key=lambda name: encoders[name] is not own)
     shown = {name_with_size(name, encoders[name]): curves[name] for name in own_first}
     return verdict.advice(curves), sections.scores_by_labels(shown)
+
+
+@torch.no_grad()
+def _match_views(
+    inputs: Inputs, features: EncoderFeatures, baselines: Baselines, why: str
+) -> verdict.Verdict:
+    """Judges an encoder by how often a view's nearest neighbour is the other view of its image."""
+    images, preprocessing, held_out = inputs.images, inputs.images.preprocessing, _held_out(inputs)
+    is_held_out, device = len(held_out) >= _MIN_HELD_OUT, features.world.device
+    rows = sample(held_out if is_held_out else sections.all_rows(images), _MAX_MATCHED)
+    # These are not the run's own augmentations, or a run with weak ones would get an easy test.
+    augment = ResolvedAugment(view_scale=1, crop_scale=(0.3, 1.0), blur_probability=0)
+    transform = PairedViews.from_settings(augment, 0.5, preprocessing)
+    networks = {
+        name: Encoder(x.weights).to(device) if isinstance(x, EncoderFeatures) else small_pixels
+        for name, x in {"own": features, **baselines}.items()
+    }
+    outputs: dict[str, list[torch.Tensor]] = {name: [] for name in networks}
+    batches = in_batches(rows, max(1, inference_batch_size(preprocessing.input_shape, device) // 2))
+    for number, pixels in enumerate(images.load(batches, device)):
+        views = transform.make(pixels, (0, FIXED_VIEWS, number))
+        for name, network in networks.items():
+            outputs[name].append(network(views).cpu())
+    scores, groups = {}, shared_groups(group_numbers(images.manifest.groups), rows)
+    for name, parts in outputs.items():
+        centred = (whole := torch.cat(parts)) - whole.mean(dim=0)
+        found = nearest(centred[0::2], [centred[1::2]], 1)[1][:, 0].numpy()
+        scores[name] = PerSampleScores(rows, 100.0 * (found == np.arange(len(rows)))[None], groups)
+    return verdict.on_view_matching(scores.pop("own"), scores, is_held_out, why)
+
+
+def _held_out(inputs: Inputs) -> np.ndarray:
+    """Returns the rows that the run is known not to have trained on."""
+    images, source, run = inputs.images, inputs.source, inputs.encoders[0].run
+    if not (source.is_own and run):
+        return images.splits.train[:0]
+    names = {*(run.recorded("validation") or ()), *(source.recorded_splits.recorded_test or ())}
+    rows = np.flatnonzero([name in names for name in images.manifest.names])
+    given_test = np.setdiff1d(images.splits.test, images.splits.made_test)
+    return np.intersect1d(np.union1d(rows, given_test), sections.all_rows(images))

@@ -2,7 +2,6 @@
 
 import base64
 import io
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +9,13 @@ import jinja2
 from matplotlib.figure import Figure
 from PIL import Image
 
-from feature_eval.analysis.suspects import Suspect
-from feature_eval.core.classifier import Classifier
-from feature_eval.core.eval_data import EvalData
 from feature_eval.core.output import predict_command, save_figure
-from feature_eval.core.result import Result, name_with_size
-from feature_eval.reporting import charts, sections, verdict
-from simclr.data import ImageSet
+from feature_eval.core.result import Result
+from feature_eval.reporting import verdict
 from simclr.io.console import pluralize
 from simclr.io.files import write_text
-from simclr.io.run_folder import RunFolder
-from simclr.models import Weights
 
 REPORT = "report.html"
-_SUSPECTS_SHOWN = 12
 _CHART_OVERSAMPLING = 1.3  # image pixels for each CSS pixel, which keeps text sharp
 
 
@@ -44,44 +36,7 @@ def write_page(path: Path, template: str, **variables: Any) -> None:
     write_text(path, environment.get_template(template).render(variables))
 
 
-def write_fit_page(
-    out: Path,
-    result: Result,
-    data: EvalData,
-    images: ImageSet,
-    classifier: Classifier,
-    suspects: list[Suspect] | None,
-    encoders: Mapping[str, Weights],
-) -> None:
-    """Writes a fit's report. `classifier` is the one that was scored, before any refit."""
-    shown = (suspects or [])[:_SUSPECTS_SHOWN]
-    captions = [f"labelled {each.label}\nlooks like {each.suggested}" for each in shown]
-    trained = [name for name in encoders if (out / name).parent == out and (out / name).is_dir()]
-    write_page(
-        out / REPORT,
-        "fit.html",
-        title=f"Classifier report: {out.name}",
-        verdict=verdict.on_classifier(result),
-        suspects=shown and sections.tiles(images, [each.row for each in shown], captions),
-        n_suspects=len(suspects or []),
-        score_format=result.task.score_format,
-        candidates=candidate_table(result),
-        encoders={name: name_with_size(name, weights) for name, weights in encoders.items()},
-        curves={name: charts.training_curves(RunFolder(out / name)) for name in trained},
-        predict_command=predict_command(out),
-        **{key: result.figures()[key] for key in ("n_train", "half_labels", "selected_on")},
-        **sections.errors(images, data, result, classifier),
-    )
-
-
-def write_student_page(
-    out: Path,
-    result: Result,
-    teacher: Result,
-    data: EvalData,
-    images: ImageSet,
-    student: Classifier,
-) -> None:
+def write_student_page(out: Path, result: Result, teacher: Result, errors: dict[str, Any]) -> None:
     """Writes the report that compares a student with its teacher."""
     write_page(
         out / REPORT,
@@ -90,8 +45,8 @@ def write_student_page(
         verdict=verdict.on_student(result, teacher),
         comparison=comparison_table(result, teacher),
         predict_command=predict_command(out),
-        **{key: result.figures()[key] for key in ("n_train", "name", "agreement")},
-        **sections.errors(images, data, result, student),
+        result=result,
+        **errors,
     )
 
 

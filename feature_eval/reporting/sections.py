@@ -6,26 +6,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
+from torch.nn import functional as F
 
 from feature_eval.analysis.heat_maps import Explainer
 from feature_eval.core.classifier import Classifier
 from feature_eval.core.decision import class_margins
 from feature_eval.core.eval_data import EvalData
+from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.output import MAX_NAMED_CLASSES, confusion_figure
+from feature_eval.core.pca import principal_axes
 from feature_eval.core.result import Result
 from feature_eval.core.tasks.kinds import Classification
 from feature_eval.core.tasks.task import Task
 from feature_eval.probing.run_differences import format_setting
 from feature_eval.reporting import charts
-from feature_eval.reporting.survey import Survey, all_rows
 from simclr.augment import PairedViews
 from simclr.config.layers import from_python, load_settings
 from simclr.config.schema import PretrainSettings, ResolvedAugment
 from simclr.data import ImageSet, sample
 from simclr.io.console import command, pluralize
 from simclr.io.files import read_text, unused_path
+from simclr.neighbours import nearest
 from simclr.training import EncoderSource, make_thumbnails, view_grid
 
+_MAX_SURVEYED, _MAX_MAPPED = 20_000, 1500  # images
+_PCA_DIMENSIONS, _NEIGHBOURS = 128, 7
 Variables = dict[str, Any]
 _TILE_SIDE = 128  # pixels
 _MAX_QUERIES, _MAX_PAIRS, _MAX_OUTLIERS, _MAX_MISTAKES, _MAX_CLASSES = 6, 8, 18, 9, 20
@@ -33,6 +38,39 @@ _NEIGHBOURS_SHOWN = 6  # with the query, they fill one line of the page
 _MIN_IMAGES_FOR_RECALL = 10  # a class with fewer test images gives too coarse a curve
 _ACCURACY_GOALS = (95, 99)  # percent
 _SIGNIFICANCE = 0.1  # of the one-sided test that a cutoff reaches its goal
+
+
+class Survey:
+    """A sample of the images of all splits, with the nearest neighbours of each."""
+
+    def __init__(self, store: EncoderFeatures) -> None:
+        splits = list(store.images.splits.named().values())
+        fraction = min(1, _MAX_SURVEYED / sum(map(len, splits)))
+        parts = [sample(rows, max(1, int(fraction * len(rows)))) for rows in splits]
+        values, rows = store.locate(np.concatenate(parts))
+        features = values[rows]
+        features = features - features.mean(dim=0)
+        features = features @ principal_axes(features, _PCA_DIMENSIONS)[0]
+        similarities, found = map(np.asarray, nearest(features, [features], _NEIGHBOURS + 1))
+        # Drop each image from its own neighbours. Among exact copies, it need not come first.
+        order = np.argsort(found == np.arange(len(rows))[:, None], kind="stable")[:, :-1]
+        similarities, found = (np.take_along_axis(x, order, 1) for x in (similarities, found))
+        self.rows, self.features = rows, F.normalize(features)
+        self.neighbours, self.similarities = rows[found], similarities  # [N, k] rows and cosines
+        # Each image's mean distance to its neighbours.
+        self.isolation = (features[found] - features[:, None]).norm(dim=2).mean(dim=1).numpy()
+
+    def closest_pairs(self, count: int) -> list[tuple[int, int, float]]:
+        """Returns the two rows and the similarity of each of the most similar pairs."""
+        pairs: dict[tuple[int, int], float] = {}
+        for index in np.argsort(-self.similarities[:, 0], kind="stable")[: 2 * count]:
+            first, second = sorted((int(self.rows[index]), int(self.neighbours[index, 0])))
+            pairs[first, second] = float(self.similarities[index, 0])
+        return [(*pair, similarity) for pair, similarity in pairs.items()][:count]
+
+
+def all_rows(images: ImageSet) -> np.ndarray:
+    return np.sort(np.concatenate(list(images.splits.named().values())))
 
 
 class Tile(NamedTuple):
@@ -146,6 +184,8 @@ def scores_by_labels(curves: Mapping[str, Sequence[Result]]) -> Variables:
 
 def feature_space(images: ImageSet, survey: Survey, kind: type[Task]) -> Variables:
     """Shows nearest neighbours, the t-SNE map, near-duplicates and outliers."""
+    from sklearn.manifold import TSNE
+
     (task, targets), neighbours, pairs = kind.from_images(images), [], []
     for index in sample(np.arange(len(survey.rows)), _MAX_QUERIES, seed=1):
         rows = [survey.rows[index], *survey.neighbours[index, :_NEIGHBOURS_SHOWN]]
@@ -161,11 +201,15 @@ def feature_space(images: ImageSet, survey: Survey, kind: type[Task]) -> Variabl
         match = "same file" if digests[first] == digests[second] else f"{similarity:.1%} similar"
         captions = [f"{match}\n{split_of(first)}", split_of(second)]
         pairs.append(tiles(images, [first, second], captions))
-    outliers = survey.outliers(min(_MAX_OUTLIERS, max(1, len(survey.rows) // 4)))
-    mapped, coordinates = survey.tsne()
+    count = min(_MAX_OUTLIERS, max(1, len(survey.rows) // 4))
+    outliers = survey.rows[np.argsort(-survey.isolation, kind="stable")[:count]].tolist()
+    mapped = sample(np.arange(len(survey.rows)), _MAX_MAPPED)
+    perplexity = min(30, max(1, (len(mapped) - 1) / 3))
+    tsne = TSNE(perplexity=perplexity, init="random", max_iter=500, random_state=0)
+    points = tsne.fit_transform(survey.features[mapped].numpy())
     return {
         "neighbours": neighbours,
-        "map": charts.image_map(images, mapped, coordinates),
+        "map": charts.image_map(images, survey.rows[mapped], points),
         "pairs": pairs,
         "outliers": tiles(images, outliers, list(map(split_of, outliers))),
         "n_mapped": len(mapped),

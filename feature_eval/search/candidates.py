@@ -2,22 +2,83 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from feature_eval.core.settings import FitSettings
-from feature_eval.search import frozen
-from feature_eval.search.encoder import FitEncoder
-from feature_eval.search.search import Search
+from feature_eval.core.settings import DEFAULT_PUBLIC
+from feature_eval.search.search import MAX_UPSCALING, SMALL_SCALE, Search
+from feature_eval.search.trial import FitEncoder
 from feature_eval.search.tuning import tune
 from feature_eval.train.pretraining import pretrain_for
+from simclr.io.console import notice
 from simclr.io.errors import TrainingError, UserError
 from simclr.io.run_folder import RunFolder
+from simclr.models import is_resizable, squashed
+from simclr.training import EncoderSource
 
+_LARGE_SCALE = 1.5  # an input size, relative to the encoder's own
+_MIN_TESTED = 200  # an encoder must have time for this many test images, and for the labels
+# SigLIP was trained on captions, and so makes other errors than DINOv2.
+_SIGLIP, _LARGER = "hf:google/siglip-base-patch16-224", "hf:facebook/dinov2-base"
 _MIN_SECONDS, _MIN_SPARE_SECONDS = 2.0, 60  # for any candidate, and to pretrain in leftover time
 # Pretraining competes with a public encoder only if there are this many images, and if the free
 # time would be enough for that encoder to embed `_AMPLE_IMAGES`.
 _ENOUGH_IMAGES, _AMPLE_IMAGES = 500, 10_000
+
+
+def _resized(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
+    """The whole image at half size, or larger if the baseline had no time for all the labels."""
+    if not ((start := search.start) and is_resizable(start.weights)):
+        return None
+
+    def choose() -> float:
+        affordable = start.affordable_side(seconds, search.labels)
+        small = SMALL_SCALE * start.side
+        if len(search.trials[0].data.train) == len(search.data.train):
+            return small if affordable >= small else 0.0
+        largest = min(affordable, MAX_UPSCALING * search.job.image_side, start.side)
+        return max(largest, small)
+
+    side = search.job.journal.get_or_record("resized to", choose)
+    return FitEncoder(folder.name, squashed(start.weights, side), search.job) if side else None
+
+
+def _whole(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
+    """The whole image at the encoder's own size, or larger if the images and the time allow."""
+    if not ((start := search.start) and is_resizable(start.weights)):
+        return None
+    own = start.weights.preprocessing
+
+    def choose() -> float:
+        affordable = start.affordable_side(seconds, search.labels + _MIN_TESTED)
+        if min(affordable, search.job.image_side) >= _LARGE_SCALE * start.side:
+            return _LARGE_SCALE * start.side
+        is_cropped = own.center_crop < 1 or own.crop_mode != "squash"
+        return start.side if is_cropped and affordable >= start.side else 0
+
+    side = search.job.journal.get_or_record("whole at", choose)
+    return FitEncoder(folder.name, squashed(start.weights, side), search.job) if side else None
+
+
+def _public(name: str, factor: float, search: Search, seconds: float, _: Path) -> FitEncoder | None:
+    """Opens another public encoder, if there is time. It is `factor` times slower than DINOv2."""
+    job, start = search.job, search.start
+    if not (start and start.key == DEFAULT_PUBLIC):
+        return None
+    needed = (search.labels + _MIN_TESTED) * factor * start.cost
+    if not job.journal.get_or_record(f"affords {name}", lambda: needed <= seconds):
+        notice(f"there is no time to try {name}. A larger max_minutes would allow it")
+        return None
+    dataset = job.inputs.source.settings.updated(input_shape="auto")
+    try:
+        weights = EncoderSource.open(name, dataset).weights
+    except UserError as error:
+        notice(f"{name} is left out: {error}")
+        return None
+    scaled = weights.preprocessing.with_value_scaling_of(start.weights.preprocessing)
+    return FitEncoder(name, replace(weights, preprocessing=scaled), job)
 
 
 class Candidate(NamedTuple):
@@ -58,10 +119,6 @@ def _seconds_to_pretrain(search: Search) -> float:
     return search.seconds_free() - 2 * search.labels * search.trials[0].encoder.cost
 
 
-def _is_ample(search: Search) -> bool:
-    return bool(search.start and _seconds_to_pretrain(search) > _AMPLE_IMAGES * search.start.cost)
-
-
 def _gains_from_size(search: Search) -> bool:
     return search.start in search.kept or search.best.encoder.key != "resized"
 
@@ -76,9 +133,10 @@ def _suits_pretraining(search: Search) -> bool:
     That takes a long time, and images unlike those that a public encoder knows. A lead for the
     multi-layer readout is a sign of such images.
     """
-    if not _has_public_start(search):
+    if not (search.start and _has_public_start(search)):
         return True
-    return _has_enough_images(search) and bool(search.best.readout) and _is_ample(search)
+    is_ample = _seconds_to_pretrain(search) > _AMPLE_IMAGES * search.start.cost
+    return _has_enough_images(search) and bool(search.best.readout) and is_ample
 
 
 def _has_spare_time(search: Search) -> bool:
@@ -86,10 +144,10 @@ def _has_spare_time(search: Search) -> bool:
 
 
 CANDIDATES = (
-    Candidate("resized", frozen.resized, 0.8),
-    Candidate("siglip", frozen.siglip, 0.55),
-    Candidate("whole", frozen.whole, 0.25, _gains_from_size),
-    Candidate("larger", frozen.larger, 0.35, _gains_from_size),
+    Candidate("resized", _resized, 0.8),
+    Candidate("siglip", partial(_public, _SIGLIP, 3.0), 0.55),
+    Candidate("whole", _whole, 0.25, _gains_from_size),
+    Candidate("larger", partial(_public, _LARGER, 3.8), 0.35, _gains_from_size),
     Candidate("own", _pretrain, 0.2, _suits_pretraining),
     Candidate("adapted", _adapt, 0.5, _suits_pretraining),
     Candidate("tuned", tune, 1.0),
@@ -99,12 +157,6 @@ _LAST_CANDIDATES = (
     Candidate("adapted", _adapt, 0.55, _has_spare_time),
     Candidate("own", _pretrain, 0.7, _has_spare_time),
 )
-
-
-def check_names(settings: FitSettings) -> None:
-    names = [each.name for each in CANDIDATES]
-    if settings.candidates != "auto" and (unknown := {*settings.candidates} - {*names, "none"}):
-        raise UserError(f"candidates has {min(unknown)}. Name any of {', '.join(names)}, or none.")
 
 
 def try_candidates(search: Search) -> None:

@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from feature_eval.analysis.suspects import SUSPECTS, find_suspects, write_suspects
+from feature_eval.analysis.suspects import SUSPECTS, Suspect, find_suspects, write_suspects
 from feature_eval.core.classifier import Classifier
-from feature_eval.core.decision import decide, with_decision_details
+from feature_eval.core.decision import decide, score_head
 from feature_eval.core.eval_data import Folds
-from feature_eval.core.head import Head
+from feature_eval.core.features import FixedFeatures
 from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS, fit_novelty_detector
-from feature_eval.core.output import RESULTS
+from feature_eval.core.output import RESULTS, predict_command
 from feature_eval.core.result import Result, evaluate, name_with_size
-from feature_eval.reporting.pages import REPORT, write_fit_page
-from feature_eval.search.encoder import FitEncoder, cost_of, embed_for, joined_features
-from feature_eval.search.ensemble import Ensemble
-from feature_eval.search.rounds import record_members
+from feature_eval.reporting import charts, sections, verdict
+from feature_eval.reporting.pages import REPORT, candidate_table, write_page
+from feature_eval.search.job import MEMBERS
 from feature_eval.search.search import BASELINE_FRACTION, NOVELTY_FRACTION, Search
-from feature_eval.search.trial import Trial
+from feature_eval.search.trial import Ensemble, FitEncoder, Trial, cost_of, embed_for
 from simclr.io.run_folder import MODEL, RunFolder
 from simclr.models import Weights
 
 OUTPUT_FILES = (RESULTS, MODEL, REPORT, SUSPECTS, "splits.json", "confusion.png")
+_SUSPECTS_SHOWN = 12
 _MIN_TESTED = 100  # test images, even if the time has run out
 
 
@@ -40,11 +40,12 @@ def finish(search: Search, test: np.ndarray) -> Result:
     history = reduce(or_, (each.weights.history for each in encoders))
     order = job.inputs.images.shuffled(test)
     data = replace(search.data, test=_embed_test(search, encoders, order)).for_encoder(history)
-    features = joined_features(encoders, np.union1d(familiar, data.test))
-    head = _final_head(search, ensemble, test[:0])
-    result = with_decision_details(
-        evaluate(head.outputs(data.examples(features, data.test)), data), head
-    )
+    rows = np.union1d(familiar, data.test)
+    for encoder in encoders:
+        encoder.embed(rows)
+    features = FixedFeatures.joining([each.features for each in encoders], rows)
+    head = search.final_head(test[:0])
+    result = score_head(head, features, data)
     if search.start:
         result = result.with_baselines({"start": _score_baseline(search, order[: len(data.test)])})
 
@@ -54,25 +55,42 @@ def finish(search: Search, test: np.ndarray) -> Result:
     novelty = fit_novelty_detector(features, data, np.union1d(familiar, made), job.world)
     classifier = Classifier(weights, head, novelty)
     if len(made):  # a test split that the fit made itself now becomes training data
-        classifier = Classifier(weights, _final_head(search, ensemble, made), novelty, head)
+        classifier = Classifier(weights, search.final_head(made), novelty, head)
     shape = [*weights.preprocessing.input_shape]
     result = result.with_details(**details, input_shape=shape, n_refitted=len(made))
     result = result.with_notes(job.notes)
 
-    images, tried = job.inputs.images, search.encoders
+    images = job.inputs.images
     RunFolder(job.out).record_splits(images.names(images.splits.made_test), [])
     classifier.save(job.out)
     write_suspects(job.out, suspects, images.manifest.names)
-    by_name = {each.name: each.weights for each in tried}
-    write_fit_page(job.out, result, data, images, classifier.as_scored(), suspects, by_name)
-    members = ((x.key, x.weights, [each.weights for each in x.fold_models]) for x in tried)
-    record_members(job.journal, job.out, members)
+    errors = sections.errors(images, data, result, classifier.as_scored())
+    _write_report(search, result, suspects or [], errors)
+    job.journal.record(MEMBERS, {each.key: each.for_next_round() for each in search.encoders})
     return result
 
 
-def _final_head(search: Search, ensemble: Ensemble, more: np.ndarray) -> Head:
-    head = ensemble.head_with(more, search.job)
-    return decide(head, search.job.settings, search.data, search.folds, ensemble.outputs)
+def _write_report(
+    search: Search, result: Result, suspects: list[Suspect], errors: sections.Variables
+) -> None:
+    out, images, shown = search.job.out, search.job.inputs.images, suspects[:_SUSPECTS_SHOWN]
+    captions = [f"labelled {each.label}\nlooks like {each.suggested}" for each in shown]
+    names = {each.name: name_with_size(each.name, each.weights) for each in search.encoders}
+    trained = [name for name in names if (out / name).parent == out and (out / name).is_dir()]
+    write_page(
+        out / REPORT,
+        "fit.html",
+        title=f"Classifier report: {out.name}",
+        verdict=verdict.on_classifier(result),
+        result=result,
+        suspects=shown and sections.tiles(images, [each.row for each in shown], captions),
+        n_suspects=len(suspects),
+        candidates=candidate_table(result),
+        encoders=names,
+        curves={name: charts.training_curves(RunFolder(out / name)) for name in trained},
+        predict_command=predict_command(out),
+        **errors,
+    )
 
 
 def _best_frozen(search: Search) -> Trial:
@@ -89,7 +107,7 @@ def _with_half_the_labels(search: Search, trial: Trial) -> dict[str, float]:
     fitting = (np.intersect1d(rows, data.train) for rows, _ in search.folds.pairs)
     halves = [data.at_most(rows, max(2, len(rows) // 2), seed) for seed, rows in enumerate(fitting)]
     pairs = [(half, held) for half, (_, held) in zip(halves, search.folds.pairs, strict=True)]
-    half = Trial.of(trial.encoder, trial.readout, data, Folds(pairs, ""), search.job)
+    half = Trial.of(trial.encoder, trial.readout, data, Folds(pairs, ""))
     return {"all": trial.score, "half": half.score}
 
 

@@ -1,37 +1,102 @@
-"""Opens a fit's images, and the encoders that it is given: those of `--ckpt`, or a public one."""
+"""Opens a fit's folder, images and encoders, and makes sure that a resume has the same ones."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from feature_eval.core.call import Call
 from feature_eval.core.decision import check_target
 from feature_eval.core.eval_data import EvalData
+from feature_eval.core.features import inference_world
 from feature_eval.core.inputs import choose_source, labels_for, open_encoder, open_inputs_to_train
+from feature_eval.core.output import RESULTS, check_out
 from feature_eval.core.settings import DEFAULT_PUBLIC, FitSettings
 from feature_eval.core.tasks import TASKS
-from feature_eval.search.job import FitJob, encoder_key
-from feature_eval.search.journal import Journal
-from feature_eval.search.rounds import EarlierFit
+from feature_eval.search.candidates import CANDIDATES
+from feature_eval.search.job import JOURNAL, EarlierFit, FitJob, Journal, encoder_key
+from feature_eval.search.last_stage import OUTPUT_FILES
 from feature_eval.search.search import folds_for
+from feature_eval.train.training import finished_results
+from simclr.config.layers import flatten, from_python
 from simclr.data import History
-from simclr.engine import World
+from simclr.engine import World, job_size
+from simclr.ingest import with_absolute_paths
 from simclr.io.console import Notes, print_notes
-from simclr.io.errors import UserError
+from simclr.io.errors import StoppedError, UserError
+from simclr.io.files import unused_path
+from simclr.io.fingerprints import fingerprint
+from simclr.io.migrations import stored_settings
+from simclr.io.run_folder import RUNS, RunFolder
 from simclr.models import is_hub_name
 from simclr.training import EncoderSource, max_input_side
 
 _MIN_UNSEEN = 20  # labels that an encoder was not trained on, which its evaluation needs
+_CHANGEABLE = ("device", "dataset.cache", "dataset.cache_gb", "dataset.num_workers")
+# These may change, since the images are compared by content.
+_MOVABLE = ("dataset.source", "dataset.more_sources", "dataset.unlabeled", "dataset.root")
 
 
-def open_job(
-    call: Call,
-    settings: FitSettings,
-    world: World,
-    out: Path,
-    journal: Journal,
-    earlier: EarlierFit | None,
+def start_or_resume(
+    call: Call, fit: Callable[[FitJob, EvalData], dict[str, Any]]
+) -> dict[str, Any]:
+    """Opens the job and locks its folder. Calls `fit`, unless the folder holds a finished one."""
+    out = _choose_folder(call)
+    journal, is_finished = Journal(out, call.started), (out / RESULTS).exists()
+    names_inputs = call.ckpts or call.layer.keys() & _MOVABLE
+    call = _with_original_settings(call, journal)
+    if is_finished and not names_inputs:
+        return finished_results(out)
+    earlier = EarlierFit.among(call.ckpts)
+    call = earlier.inherited_by(call) if earlier else call
+    settings, folder = call.settings(FitSettings), RunFolder(out)
+    with inference_world(settings.device, settings.precision) as world:
+        job, data = _open_job(call, world, journal, earlier)
+        folder.lock()
+        try:
+            _record_or_check_training(call, job, data)
+            if not is_finished:
+                return fit(job, data)
+            what = "test images, their labels or the class names"
+            _compare(job, "scored on", job.test_fingerprint(data), what)
+            return finished_results(out)
+        except StoppedError as stop:
+            message = f"to go on, run the same command with --out {out} --resume"
+            raise StoppedError(message, stop.exit_status - 128) from stop
+        finally:
+            folder.unlock()
+
+
+def _choose_folder(call: Call) -> Path:
+    """Refuses a call that cannot work, before anything is read or written."""
+    names, named = [each.name for each in CANDIDATES], call.settings(FitSettings).candidates
+    if named != "auto" and (unknown := {*named} - {*names, "none"}):
+        raise UserError(f"candidates has {min(unknown)}. Name any of {', '.join(names)}, or none.")
+    if job_size() > 1:
+        raise UserError("a fit is made by one process. Run it with python, not torchrun.")
+    if not all(isinstance(ckpt, str) for ckpt in call.ckpts):
+        raise UserError("fit cannot save your own module in its folder. Give a run as ckpt.")
+    if call.resume and not call.out:
+        raise UserError("--resume needs --out, the folder of the fit to continue.")
+    is_begun = bool(call.out and (call.out / JOURNAL).exists())
+    if is_begun and not call.resume:
+        raise UserError(
+            f"{call.out} already holds a fit. Add --resume to continue it, or choose another --out."
+        )
+    if not is_begun:
+        check_out(call.out, [*OUTPUT_FILES, *names])
+        if "dataset.source" not in call.layer:
+            raise UserError("fit needs labelled images. Give them as --data.")
+    return call.out or unused_path(RUNS / "fit")
+
+
+def _open_job(
+    call: Call, world: World, journal: Journal, earlier: EarlierFit | None
 ) -> tuple[FitJob, EvalData]:
     """Opens and checks everything, and writes nothing."""
+    settings = call.settings(FitSettings)
     public = {"auto": [DEFAULT_PUBLIC], "none": []}.get(settings.public.lower(), [settings.public])
     # A next round needs only the first encoder of the earlier fit, as its baseline.
     names = earlier.journal.get("encoders")[:1] if earlier else call.ckpts or public
@@ -55,7 +120,7 @@ def open_job(
     data = EvalData.open(inputs, task, purpose="evaluate", exclude=seen, judged=History())
     print_notes(data.notes)
     (data,) = data.draws(settings)
-    job = FitJob(inputs, settings, world, out, journal, earlier, notes)
+    job = FitJob(inputs, settings, world, journal.folder, journal, earlier, notes)
     job = replace(job, inputs=replace(inputs, encoders=_usable_encoders(job, data)))
     check_target(settings, data, folds_for(data, settings))
     return job, data
@@ -88,3 +153,50 @@ def _check_unseen_labels(data: EvalData) -> None:
             f"it was trained on {len(data.train) - unseen:,} of these {len(data.train):,} labels, "
             "so too few are left to judge it. Give the encoder that it started from, or add labels."
         )
+
+
+def _with_original_settings(call: Call, journal: Journal) -> Call:
+    """Adds the settings of the first start, which a resume may omit but not change."""
+    if (first := journal.get("request")) is None:
+        return call
+    first = stored_settings(first)
+    now = _request(call)
+    was: dict[str, Any] = flatten(FitSettings()) | {"ckpt": []} | first
+    changed = [key for key in now if key not in (*_CHANGEABLE, *_MOVABLE) and now[key] != was[key]]
+    if changed:
+        conflicts = "; ".join(f"{key} is {now[key]}, but was {was[key]}" for key in changed)
+        raise UserError(
+            f"cannot resume with other settings: {conflicts}. Leave them out, or choose another "
+            "--out."
+        )
+    layer = from_python({key: value for key, value in first.items() if key != "ckpt"})
+    return replace(call, ckpts=was["ckpt"], layer=layer | call.layer)
+
+
+def _record_or_check_training(call: Call, job: FitJob, data: EvalData) -> None:
+    """Records the settings, the training data and the encoders, or checks them on a resume."""
+    labelled = np.union1d(data.train, data.valid)
+    images = job.inputs.images.fingerprint(np.union1d(labelled, data.unlabeled))
+    files = [x.weights.digest() for x in job.inputs.encoders if not is_hub_name(x.name)]
+    reading = {"dataset.infer": job.inputs.source.settings.infer}  # earlier releases omitted it
+    job.journal.get_or_record("request", lambda: reading | _request(call))
+    _compare(job, "data", fingerprint(images, data.targets[labelled]), "training images or labels")
+    job.journal.get_or_record(
+        "encoders", lambda: [encoder_key(each.name) for each in job.inputs.encoders]
+    )
+    _compare(job, "given weights", fingerprint(*files), "weights in --ckpt")
+
+
+def _compare(job: FitJob, key: str, found: str, what: str) -> None:
+    if job.journal.get_or_record(key, lambda: found) != found:
+        raise UserError(
+            f"cannot resume {job.out}, since the {what} have changed. Restore them, or choose "
+            "another --out."
+        )
+
+
+def _request(call: Call) -> dict[str, Any]:
+    settings = call.settings(FitSettings)
+    values = flatten(settings.updated(dataset=with_absolute_paths(settings.dataset)))
+    named = {key: values[key] for key in call.layer if key in values}
+    return named | ({"ckpt": [encoder_key(str(ckpt)) for ckpt in call.ckpts]} if call.ckpts else {})

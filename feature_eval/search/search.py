@@ -1,20 +1,22 @@
-"""Search: the trials of a fit so far, and the time that remains for more."""
+"""Search: the trials of a fit so far, starting with the given encoders, and the time for more."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from feature_eval.core.decision import check_target, decide
 from feature_eval.core.eval_data import EvalData, Folds
+from feature_eval.core.head import Head
 from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS
 from feature_eval.core.settings import FitSettings
 from feature_eval.core.tasks.kinds import Classification
-from feature_eval.search.encoder import FitEncoder, cost_of, embed_for
-from feature_eval.search.ensemble import Ensemble
-from feature_eval.search.job import FitJob
-from feature_eval.search.trial import Trial
+from feature_eval.search.job import FitJob, encoder_key
+from feature_eval.search.trial import Ensemble, FitEncoder, Trial, cost_of, embed_for
 from simclr.io.console import notice
 from simclr.io.errors import UserError
+from simclr.models import is_resizable
 
 # The largest fractions of the budget for testing the classifier, for testing its baseline, and for
 # fitting its novelty detector.
@@ -27,7 +29,11 @@ _PROPAGATION_SECONDS = 4  # to fit the heads after propagation
 _REPEATS, _REPEATED_UP_TO = 2, 500  # cross-validation is repeated with up to this many labels
 _ONE_FOLD_FROM = 1000  # labels
 _SAVING_SECONDS, _REPORT_IMAGES = 3.0, 45
+SMALL_SCALE, MAX_UPSCALING = 0.5, 2  # relative to an encoder's own size, and to a typical image
 _MARGIN = 0.03  # of the budget is kept free, so that a late stage does not cost test images
+# The largest fractions of the budget for embedding the labelled images, at full and at half size.
+_LABELLED_FRACTION, _RESIZED_FRACTION = 0.55, 0.4
+_MIN_LABELLED = 200
 
 
 class Search:
@@ -73,7 +79,7 @@ class Search:
             others = self.data.at_most(self.folds.pairs[0][0], count, self.job.settings.seed)
         train = np.union1d(held_out, others)
         data = replace(self.data, train=train, unlabeled=train[:0])
-        return [Trial.of(encoder, each, data, self.folds, self.job) for each in encoder.readouts]
+        return [Trial.of(encoder, each, data, self.folds) for each in encoder.readouts]
 
     def add(self, trials: Sequence[Trial]) -> None:
         keys = {trial.key for trial in trials}  # these replace earlier trials with fewer images
@@ -88,6 +94,12 @@ class Search:
 
     def ensemble_with(self, trials: Sequence[Trial]) -> Ensemble:
         return Ensemble.of([*self.trials, *trials], self.data, self.folds)
+
+    def final_head(self, more: np.ndarray) -> Head:
+        """The ensemble's head with its threshold, refitted with `more` labelled rows."""
+        assert self.ensemble
+        head = self.ensemble.head_with(more)
+        return decide(head, self.job.settings, self.data, self.folds, self.ensemble.outputs)
 
     # Time
 
@@ -140,9 +152,10 @@ class Search:
     ) -> Trial | None:
         encoder, rows, had = trial.encoder, self._unlabeled_rows(), len(trial.data.unlabeled)
         seconds -= _PROPAGATION_SECONDS
+        fewest = min(max(len(self.data.train), ENOUGH_NOVELTY_ROWS), len(rows))
 
         def embed() -> int:
-            if had + seconds / encoder.cost <= max(self._min_unlabeled(), 1.3 * had):
+            if had + seconds / encoder.cost <= max(fewest, 1.3 * had):
                 return had
             count = embed_for(seconds, [encoder], rows, had)
             # The encoder's speed has now been measured, so the free time is known better.
@@ -154,7 +167,7 @@ class Search:
             return None
         notice(f"label propagation over {count:,} unlabelled images, with {encoder.name}")
         data = replace(trial.data, unlabeled=np.sort(rows[:count]))
-        self.add([propagated := Trial.of(encoder, trial.readout, data, self.folds, self.job)])
+        self.add([propagated := Trial.of(encoder, trial.readout, data, self.folds)])
         return propagated
 
     def _can_propagate(self) -> bool:
@@ -162,14 +175,9 @@ class Search:
         is_enough = len(self._unlabeled_rows()) >= len(self.data.train)
         return is_enough and isinstance(self.data.task, Classification)
 
-    def _min_unlabeled(self) -> int:
-        return min(max(len(self.data.train), ENOUGH_NOVELTY_ROWS), len(self._unlabeled_rows()))
-
     def _unlabeled_rows(self) -> np.ndarray:
-        most = min(
-            _MAX_UNLABELED, max(ENOUGH_NOVELTY_ROWS, int(_UNLABELED_PER_SECOND * self.job.budget))
-        )
-        return self.job.inputs.images.shuffled(self.data.unlabeled)[:most]
+        most = max(ENOUGH_NOVELTY_ROWS, int(_UNLABELED_PER_SECOND * self.job.budget))
+        return self.job.inputs.images.shuffled(self.data.unlabeled)[: min(most, _MAX_UNLABELED)]
 
     def _trials_to_propagate(self) -> list[Trial]:
         """The best trial of each ensemble member that has no fold models, the fastest first."""
@@ -183,7 +191,10 @@ class Search:
 def folds_for(data: EvalData, settings: FitSettings, max_held_out: int | None = None) -> Folds:
     """The folds that all trials share. With many labels, or with a limit, there is only one."""
     count, seed = len(data.train), settings.seed
-    needs_every_label = settings.target_class and not _has_no_rare_class(data)  # for its threshold
+    needs_every_label = False
+    if settings.target_class:  # if a class is rare, the threshold needs all of its labels
+        sizes = np.unique(data.task.strata(data.targets[data.train]), return_counts=True)[1]
+        needs_every_label = sizes.min() < _ONE_FOLD_FROM / 3
     is_one_fold = max_held_out is not None or (count >= _ONE_FOLD_FROM and not needs_every_label)
     repeats = _REPEATS if count <= _REPEATED_UP_TO and not is_one_fold else 1
     folds = (
@@ -199,6 +210,50 @@ def folds_for(data: EvalData, settings: FitSettings, max_held_out: int | None = 
     return folds._replace(pairs=pairs)
 
 
-def _has_no_rare_class(data: EvalData) -> bool:
-    counts = np.bincount(data.task.strata(data.targets[data.train]))
-    return bool(counts[counts > 0].min() >= _ONE_FOLD_FROM / 3)
+def begin_search(job: FitJob, data: EvalData) -> Search:
+    """Starts a search with the given encoders and with those of an earlier round."""
+    given = [
+        FitEncoder(encoder_key(x.name), x.weights, job, name=x.name) for x in job.inputs.encoders
+    ]
+    keys = [each.key for each in given]
+    for weights, fold_models in job.earlier.members() if job.earlier else ():
+        if weights.origin not in keys:
+            models = [FitEncoder(each.origin, each, job) for each in fold_models]
+            given.append(FitEncoder(weights.origin, weights, job, models))
+    if given:  # a label cannot be held out if an encoder and all its fold models saw it
+        is_seen = [each.exposure(data).all(axis=0) for each in given]
+        data = replace(data, encoder_saw_label=np.any(is_seen, axis=0))
+    data, max_labels = _affordable(job, data, given)
+    folds = folds_for(data, job.settings, max_labels and max_labels // 2)
+    check_target(job.settings, data, folds)
+    search = Search(job, data, folds)
+    for encoder in given:
+        began, encoder.max_labels = time.monotonic(), max_labels
+        search.add(search.evaluate(encoder))
+        job.journal.finish_stage(encoder.key, 0, time.monotonic() - began)
+    return search
+
+
+def _affordable(
+    job: FitJob, data: EvalData, given: list[FitEncoder]
+) -> tuple[EvalData, int | None]:
+    """Samples the labels that there is time for. Also returns any limit for the given encoders.
+
+    If the first encoder can be resized, it gets few labels, so that its faster copy can get more.
+    """
+    cost = job.journal.get_or_record("seconds an image", lambda: cost_of(given))
+
+    def images_in(fraction: float) -> int:
+        minimum = max(_MIN_LABELLED, 2 * data.task.width)
+        return max(minimum, int(fraction * job.budget / max(cost, 1e-9)))
+
+    count, max_labels, seed = images_in(_LABELLED_FRACTION), None, job.settings.seed
+    if job.earlier or len(data.train) + len(data.valid) <= count:
+        return data, None
+    if job.settings.candidates == "auto" and is_resizable(given[0].weights):
+        count = images_in(_RESIZED_FRACTION / SMALL_SCALE**2)
+        max_labels = images_in(BASELINE_FRACTION)
+    valid = data.at_most(data.valid, (max_labels or count // 2) // 2, seed)
+    train = data.at_most(data.train, count - len(valid), seed)
+    job.warn_if_sampled(len(train), len(data.train), "training")
+    return replace(data, train=train, valid=valid), max_labels

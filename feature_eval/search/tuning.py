@@ -4,27 +4,44 @@ Two fold models are each trained on half of the labels, and evaluated on the oth
 enter the ensemble, one is trained further on all labels, and then on its own pseudo-labels too.
 """
 
+import copy
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
 
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.settings import LinearSettings
 from feature_eval.core.tasks.kinds import Classification
+from feature_eval.core.tasks.task import Task
 from feature_eval.estimators.solvers import Lda
-from feature_eval.search.adapter_run import BATCH, HEAD_INIT_IMAGES, train_adapters
-from feature_eval.search.encoder import FitEncoder, embed_for
-from feature_eval.search.frozen import MAX_UPSCALING, SMALL_SCALE
 from feature_eval.search.job import FitJob
-from feature_eval.search.search import Search
-from feature_eval.train.feeds import resized_for_training
-from simclr.data import CPU
+from feature_eval.search.search import MAX_UPSCALING, SMALL_SCALE, Search
+from feature_eval.search.trial import FitEncoder, embed_for
+from feature_eval.train.feeds import LightFeed, resized_for_training
+from feature_eval.train.supervised import BackboneWithHead, Supervised, is_small
+from feature_eval.train.training import Defaults, TrainingSet, build_training
+from simclr.config.schema import ResolvedTraining, TrainingSettings
+from simclr.data import CPU, History, in_batches
+from simclr.engine import Request, Run, locked_run_dir, with_precision
 from simclr.io.console import notice
-from simclr.models import SMALL, JoinedWeights, Weights, is_resizable, squashed
+from simclr.io.run_folder import ENCODER, RunFolder
+from simclr.io.tensor_files import FORMAT, save_tensors
+from simclr.models import (
+    DEFAULT_ADAPTER_RANK,
+    JoinedWeights,
+    Weights,
+    is_resizable,
+    read_weights,
+    squashed,
+)
 
 _TRAINING_COST = 2.5  # the time to train on an image, relative to embedding it
 _SETUP_SECONDS = 4  # to build, merge and save a network
@@ -38,6 +55,11 @@ _MAX_EPOCHS, _MAX_PSEUDO_EPOCHS, _EXTRA_STEPS = 12, 6, 40
 _ERRORS, _RATES, _FULL_RATE_STEPS = (0.15, 0.4), (0.002, 0.006), 400
 _MAX_PSEUDO_LABELS, _KEPT_FRACTION = 20_000, 0.6  # only the most confident are kept
 _MIN_HEAD_LABELS = 500  # labels, if there are as many
+_BATCH = 16
+_HEAD_INIT_IMAGES = 256  # the head is initialised from this many, or from two of each class
+_LOGIT_SCALE, _REGRESSION_SCALE = 16.0, 4.0  # of the cosine head
+_LABEL_SMOOTHING = 0.1
+_MIN_LABELLED_FRACTION = 0.3  # of a batch. The other images have pseudo-labels
 
 
 @dataclass(frozen=True)
@@ -52,10 +74,10 @@ class _Runs:
     def train(
         self, name: str, start: Weights, data: EvalData, pseudo_rows: np.ndarray, seconds: float
     ) -> Weights:
-        image_seconds = self.step_seconds / (BATCH * _TRAINING_COST)
-        seconds -= _SETUP_SECONDS + min(len(data.train), HEAD_INIT_IMAGES) * image_seconds
+        image_seconds = self.step_seconds / (_BATCH * _TRAINING_COST)
+        seconds -= _SETUP_SECONDS + min(len(data.train), _HEAD_INIT_IMAGES) * image_seconds
         views = _MAX_EPOCHS * len(data.train) + _MAX_PSEUDO_EPOCHS * len(pseudo_rows)
-        seconds = max(0.1, min(seconds, (views / BATCH + _EXTRA_STEPS) * self.step_seconds))
+        seconds = max(0.1, min(seconds, (views / _BATCH + _EXTRA_STEPS) * self.step_seconds))
         seconds = self.job.journal.get_or_record(f"seconds for {name}", lambda: seconds)
         notice(f"training adapters for {seconds:.0f} seconds, in {self.folder / name}")
         rate = self.rate * min(1, _FULL_RATE_STEPS * self.step_seconds / seconds) ** 0.5
@@ -70,7 +92,7 @@ def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
     base = next(each for each in search.encoders if each.key == plan["from"]).weights
     if plan["side"]:
         base = resized_for_training(base, plan["side"])
-    runs = _Runs(job, folder, BATCH * _TRAINING_COST * plan["cost"], _learning_rate(search))
+    runs = _Runs(job, folder, _BATCH * _TRAINING_COST * plan["cost"], _learning_rate(search))
     none = data.train[:0]
     max_labels = max(_MIN_HEAD_LABELS, int(_HEAD_FRACTION * seconds / plan["cost"]))
 
@@ -83,7 +105,8 @@ def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
         part, time_each = replace(data, train=rows), _FOLDS_FRACTION * seconds / len(parts)
         weights = runs.train(f"stand-in-{number}", base, part, none, time_each)
         fold_models.append(encoder_of(weights, []))
-    first, began = fold_models[0].with_fold_models(fold_models[1:]), time.monotonic()
+    first, began = copy.copy(fold_models[0]), time.monotonic()
+    first.fold_models = fold_models[1:]
     trials = search.evaluate(first)
     end -= (time.monotonic() - began) / len(fold_models)  # to evaluate the final encoder
     is_kept = first in search.ensemble_with(trials).encoders
@@ -98,7 +121,7 @@ def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
         return encoder_of(runs.train("all-labels", first.weights, data, none, left), fold_models)
     teacher = runs.train("all-labels", first.weights, data, none, _ALL_LABELS_FRACTION * left)
     labelled, left = replace(data, train=trials[0].data.train), end - time.monotonic()
-    targets, pseudo_rows = _pseudo_labels(encoder_of(teacher, []), labelled, job, left)
+    targets, pseudo_rows = _pseudo_labels(encoder_of(teacher, []), labelled, left)
     extended, left = replace(data, targets=targets), end - time.monotonic()
     return encoder_of(runs.train("self-trained", teacher, extended, pseudo_rows, left), fold_models)
 
@@ -112,9 +135,7 @@ def _learning_rate(search: Search) -> float:
 def _plan(search: Search, seconds: float) -> dict[str, Any] | None:
     """Chooses the encoder and its input size, and estimates its seconds per image."""
     start = search.start
-    if not start or isinstance(start.weights, JoinedWeights):
-        return None
-    if start.weights.architecture.base_model == SMALL:
+    if not start or isinstance(start.weights, JoinedWeights) or is_small(start.weights):
         return None
     base = next((each for each in search.kept if each.key == "adapted"), start)
     side, cost, image_side = 0, base.cost, search.job.image_side
@@ -122,25 +143,25 @@ def _plan(search: Search, seconds: float) -> dict[str, Any] | None:
         small = SMALL_SCALE * base.side
         largest = min(base.side, max(MAX_UPSCALING * image_side, small))
         smallest = min(small, max(image_side, _MIN_SCALE * base.side))
-        affordable = base.affordable_side(seconds, _WANTED_STEPS * BATCH * _TRAINING_COST)
+        affordable = base.affordable_side(seconds, _WANTED_STEPS * _BATCH * _TRAINING_COST)
         weights = squashed(base.weights, max(smallest, min(affordable, largest)))
         side = weights.preprocessing.input_shape[0]
         cost *= (side / base.side) ** 2
     if len(search.folds.pairs) > 1:  # both fold models and the final encoder embed all labels
         seconds -= 3 * search.labels * cost
-    is_too_short = seconds < _MIN_STEPS * BATCH * _TRAINING_COST * cost
+    is_too_short = seconds < _MIN_STEPS * _BATCH * _TRAINING_COST * cost
     return None if is_too_short else {"from": base.key, "side": side, "cost": cost}
 
 
 def _pseudo_labels(
-    teacher: FitEncoder, data: EvalData, job: FitJob, seconds_left: float
+    teacher: FitEncoder, data: EvalData, seconds_left: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the targets with pseudo-labels for some unlabelled rows, and those rows.
 
     The most confident are kept class by class, so that easy classes do not crowd out hard ones.
     """
+    job, seconds = teacher.job, _LABELLING_FRACTION * seconds_left
     rows = job.inputs.images.shuffled(data.unlabeled)[:_MAX_PSEUDO_LABELS]
-    seconds = _LABELLING_FRACTION * seconds_left
     rows = np.sort(rows[: job.count("guessed", lambda: embed_for(seconds, [teacher], rows, 1))])
     features = teacher.features_of(np.union1d(data.train, rows), teacher.width)
     train = data.examples(features, data.train)
@@ -153,3 +174,79 @@ def _pseudo_labels(
     targets = data.targets.copy()
     targets[rows[kept]] = predicted[kept]
     return targets, np.sort(rows[kept])
+
+
+def train_adapters(
+    job: FitJob,
+    start: Weights,
+    data: EvalData,
+    pseudo_labelled: np.ndarray,
+    seconds: float,
+    learning_rate: float,
+    folder: Path,
+) -> Weights:
+    """Trains on the rows `data.train` and `pseudo_labelled`, or resumes the run in the folder."""
+    if RunFolder(folder).encoder.exists():
+        return read_weights(folder)
+    world, task, seed, images = job.world, data.task, job.settings.seed, job.inputs.images
+    feed = LightFeed(job.inputs, start.preprocessing, job.views, world.device)
+    scale = task.target_scale(data.targets[data.train])
+    targets = task.as_tensor(data.targets, scale)
+    rows, probabilities = np.concatenate([data.train, pseudo_labelled]), None
+    if len(pseudo_labelled):
+        labelled = max(_MIN_LABELLED_FRACTION, len(data.train) / len(rows))
+        counts = np.array([len(data.train), len(pseudo_labelled)])
+        probabilities = np.repeat([labelled, 1 - labelled] / counts, counts)
+    fingerprints = {"training images": (len(rows), images.fingerprint(rows))}
+    examples = TrainingSet(feed, rows, targets, fingerprints, probabilities)
+
+    cosine_scale = _LOGIT_SCALE if task.classes else _REGRESSION_SCALE
+    network = BackboneWithHead(
+        start, task.width, seed, rank=DEFAULT_ADAPTER_RANK, cosine_scale=cosine_scale
+    )
+    network.eval().to(world.device).omit_backbone_from_checkpoints()
+    first = data.at_most(data.train, max(_HEAD_INIT_IMAGES, 2 * task.width), seed)
+    _initialise_head(network, feed, first, targets[first], task)
+    smooth = partial(F.cross_entropy, label_smoothing=_LABEL_SMOOTHING)
+    method = Supervised(network, task, scale, smooth if isinstance(task, Classification) else None)
+
+    given = TrainingSettings(
+        **job.settings.model_dump(include={"device", "precision", "seed"}),
+        epochs=None,
+        max_minutes=seconds / 60,
+        warmup_epochs="8%",
+        optimizer="adam",
+        weight_decay=0.01,
+        clip_grad_norm=1.0,
+        log_every_n_steps=5,
+        checkpoint_every_n_minutes=0.5,
+        compile=False,
+    )
+    request = Request(given, (), folder, folder, folder.exists())
+    with locked_run_dir(request, ENCODER, world) as run_dir:
+        settings = with_precision(run_dir.settings, world).updated(micro_batch_size=_BATCH)
+        defaults = Defaults(_BATCH, learning_rate, epochs=float)
+        training = build_training(
+            ResolvedTraining, settings, defaults, method, examples, lambda: FORMAT, world
+        )
+        with Run(training, run_dir, world) as run:
+            run.train()
+        unlabelled = History(pretrained_on=np.unique(images.contents(pseudo_labelled)))
+        history = start.history | data.history_of(data.train) | unlabelled
+        save_tensors(network.to_weights(start, history).to_content(), run_dir.folder.encoder)
+    return read_weights(folder)
+
+
+@torch.no_grad()
+def _initialise_head(
+    network: BackboneWithHead, feed: LightFeed, rows: np.ndarray, targets: Tensor, task: Task
+) -> None:
+    """Points each output's weights at the mean direction of its images, which saves many steps."""
+    batches = feed.plain(in_batches(rows, _BATCH))
+    features = torch.cat([network.backbone(batch).float().cpu() for batch in batches])
+    columns = F.one_hot(targets, task.width) if isinstance(task, Classification) else targets
+    columns = columns.view(len(rows), -1).float()
+    directions = (columns - columns.mean(dim=0)).T @ F.normalize(features - features.mean(dim=0))
+    network.centre.copy_(features.mean(dim=0))
+    network.head.weight.copy_(F.normalize(directions + 1e-6))
+    network.head.bias.copy_(task.guess(targets)[0])

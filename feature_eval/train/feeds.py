@@ -148,12 +148,8 @@ Feed = ImageFeed | TensorFeed
 
 def _checked_targets(inputs: Any, labels: Any) -> np.ndarray:
     targets = np.asarray([] if labels is None else labels)
-    if (
-        targets.shape[:1] != (len(inputs),)
-        or not targets.size
-        or targets.dtype.kind not in "biuf"
-        or not np.isfinite(targets).all()
-    ):
+    has_one_each = targets.size and targets.shape[:1] == (len(inputs),)
+    if not (has_one_each and targets.dtype.kind in "biuf" and np.isfinite(targets).all()):
         raise UserError(
             "each input needs a finite number as its target, or a row of them. Give (inputs, "
             "targets), or a Dataset of such pairs."

@@ -20,6 +20,10 @@ from simclr.randomness import seeded
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
+def is_small(weights: Weights | None) -> bool:
+    return weights is not None and weights.architecture.base_model == SMALL
+
+
 class BackboneWithHead(nn.Module):
     """A backbone and a linear head, which are trained together.
 
@@ -56,7 +60,7 @@ class BackboneWithHead(nn.Module):
         if cosine_scale:
             self.register_buffer("centre", torch.zeros(width))
         # The small network's features vary little around a large mean, which slows a linear head.
-        self.is_standardised = (architecture.base_model, architecture.norm) == (SMALL, "batch")
+        self.is_standardised = is_small(weights) and architecture.norm == "batch"
         self.centring = (
             nn.BatchNorm1d(width, affine=False) if self.is_standardised else nn.Identity()
         )
@@ -99,9 +103,8 @@ class BackboneWithHead(nn.Module):
         self.head.bias.copy_(((bias + weight @ mean - scale.shift) / scale.unit).float())
 
     def set_feature_statistics(self, variance: Tensor, mean: Tensor) -> None:
-        self.centring.load_state_dict(
-            self.centring.state_dict() | {"running_var": variance, "running_mean": mean}
-        )
+        statistics = {"running_var": variance, "running_mean": mean}
+        self.centring.load_state_dict(self.centring.state_dict() | statistics)
 
     def _standardisation(self) -> tuple[Tensor, Tensor]:
         if isinstance(self.centring, nn.Identity):

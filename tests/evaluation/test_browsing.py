@@ -11,9 +11,8 @@ from support import CLASSES, call, open_source, patterns, refusal, results, save
 
 import simclr
 from feature_eval import linear_probe
-from feature_eval.analysis import contact_sheets
-from feature_eval.analysis.image_files import as_files
-from feature_eval.analysis.picking import pick_by_kmeans
+from feature_eval.analysis import picking
+from feature_eval.analysis.picking import as_files, pick_by_kmeans
 from feature_eval.core.head import Head
 from feature_eval.core.tasks.kinds import Classification
 
@@ -106,7 +105,7 @@ def test_a_classifier_asks_for_each_cluster_that_it_doubts():
 def test_two_rounds_of_labelling_through_a_spreadsheet(run, monkeypatch, capsys):
     files = write_pool(30)
     shutil.copy(files[0], "pool/twin.png")
-    monkeypatch.setattr(contact_sheets, "_IMAGES_PER_SHEET", 12)
+    monkeypatch.setattr(picking, "_IMAGES_PER_SHEET", 12)
     first = pick(run, "lists/picks.csv", "--data", "pool", "count=20")
     sheet = np.asarray(Image.open("lists/picks-2.png"), float)
     shown = Image.open(first[13]).resize((160, 160), Image.Resampling.BICUBIC)

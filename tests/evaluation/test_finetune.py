@@ -197,7 +197,7 @@ def test_early_layers_learn_more_slowly():
     [({}, "muon"), ({"learning_rate": 1e-3}, "adam"), ({"coupled_weight_decay": True}, "adam")],
 )
 def test_settings_that_were_meant_for_adam_get_it(given, optimizer, run):
-    settings = recipe.with_optimizer(FinetuneSettings(**given), read_weights(str(run)))
+    settings = recipe.with_optimizer(FinetuneSettings(**given), read_weights(str(run)), 100)
     assert settings.optimizer == optimizer
 
 

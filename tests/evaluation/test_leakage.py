@@ -53,7 +53,7 @@ def tuned(run, tmp_path_factory):
 def test_eval_data_opens_without_leaks_and_returns_its_warnings(run, tuned, shapes, capsys):
     shutil.copytree(shapes / "train", "data/train")
     shutil.copytree(tuned.parent / "data", "data/test")
-    given = Call.from_python(run, "data", None, {})
+    given = Call.of(run, "data", None, {})
     dataset = given.settings(KnnSettings).dataset
     encoders = [open_encoder(given, str(run), dataset)]
     source = choose_source(given, dataset, encoders)

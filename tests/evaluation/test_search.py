@@ -26,9 +26,8 @@ from feature_eval import distill_classifier, fit_classifier, linear_probe, load_
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.tasks.kinds import Classification
 from feature_eval.search import candidates, tuning
-from feature_eval.search.encoder import FitEncoder
-from feature_eval.search.ensemble import Ensemble
 from feature_eval.search.search import Search
+from feature_eval.search.trial import Ensemble, FitEncoder
 from simclr.engine.step import Step
 from simclr.export import export_encoder
 from simclr.io.errors import StoppedError, UserError

@@ -17,7 +17,7 @@ from feature_eval.core.result import Result, evaluate, untested
 from feature_eval.core.tasks.task import Task
 from feature_eval.train.finetune.plan import Plan
 from simclr.data import in_batches, sample
-from simclr.engine import Run, World
+from simclr.engine import Run
 from simclr.io.console import say
 
 Metrics = dict[str, float]
@@ -33,39 +33,38 @@ def start_from_probe(plan: Plan) -> Metrics | None:
     if plan.method.network.is_standardised:
         plan.method.network.set_feature_statistics(*plan.probe.moments())
     plan.load_head(plan.probe.without_validation.head)
-    has_other_objective = plan.settings.balanced or plan.custom.loss is not None
+    has_other_objective = plan.settings.balanced or plan.given.loss is not None
     return None if has_other_objective else plan.probe.without_validation.result.metrics
 
 
-def train(run: Run, plan: Plan, start: Metrics | None, world: World) -> None:
+def train(run: Run, plan: Plan, start: Metrics | None) -> None:
     """Trains, and then restores the best weights. `start` is the result of `start_from_probe`."""
     valid, task = plan.data.valid, plan.data.task
     if start and len(valid):
-        run.record_initial_evaluation(
-            _logged(start), _score(task, start, margin=_MARGIN / len(valid) ** 0.5)
-        )
+        margin = _MARGIN / len(valid) ** 0.5
+        run.record_initial_evaluation(_logged(start), _score(task, start, margin))
     for values in run.steps():
         if len(valid) and run.is_evaluation_due():
             with run.evaluating() as step:
-                outputs = _outputs(plan, partial(step.call, plan.method), valid, world)
-            metrics = _validation_metrics(plan, outputs, world)
+                outputs = _outputs(plan, partial(step.call, plan.method), valid)
+            metrics = _validation_metrics(plan, outputs)
             values |= _logged(metrics)
             run.record_evaluation(_score(task, metrics))
     if len(valid) and run.best.score > -math.inf and run.best.step < run.clock.step:
         run.restore_best()
 
 
-def finish(run: Run, plan: Plan, world: World) -> dict[str, Any]:
+def finish(run: Run, plan: Plan) -> dict[str, Any]:
     """Calibrates the head, scores the test split, and saves and prints the results."""
-    data, folder = plan.data, run.folder
+    data, folder, world = plan.data, run.folder, plan.world
     with run.evaluating() as step:
 
         def network(inputs: Tensor) -> Tensor:
             """Runs without autocast, as the saved model will."""
             return plan.method(step.prepared(inputs))
 
-        validation = _finish_head(plan, run.clock.step, network, world)
-        outputs = _outputs(plan, network, data.test, world)
+        validation = _finish_head(plan, run.clock.step, network)
+        outputs = _outputs(plan, network, data.test)
     plan.method.eval()
     result = world.on_rank_zero(
         lambda: evaluate(outputs, data) if len(data.test) else untested(data)
@@ -78,12 +77,12 @@ def finish(run: Run, plan: Plan, world: World) -> dict[str, Any]:
         **({"probe": _probe_figures(plan)} if plan.is_from_probe else {}),
     )
     saved = world.on_rank_zero(lambda: save_result(folder.path, result))
-    run.save_final(folder.model, _novelty(plan, world))
+    run.save_final(folder.model, _novelty(plan))
     _print(plan, result, folder.path)
     return saved
 
 
-def _finish_head(plan: Plan, kept_step: int, network: Network, world: World) -> Metrics:
+def _finish_head(plan: Plan, kept_step: int, network: Network) -> Metrics:
     """Calibrates the head, and returns the validation scores from before the calibration."""
     valid, task = plan.data.valid, plan.data.task
     if not len(valid):
@@ -91,26 +90,24 @@ def _finish_head(plan: Plan, kept_step: int, network: Network, world: World) -> 
     if plan.probe and kept_step == 0:  # the probe won, so it may now use the validation labels
         plan.load_head(plan.probe.on_all_labels.head)
         return plan.probe.without_validation.result.metrics
-    outputs = _outputs(plan, network, valid, world)
+    outputs = _outputs(plan, network, valid)
     if plan.encoder and task.classes:
-        calibration = world.on_rank_zero(
-            lambda: task.calibration(outputs, plan.data.targets[valid])
-        )
+        targets = plan.data.targets[valid]
+        calibration = plan.world.on_rank_zero(lambda: task.calibration(outputs, targets))
         plan.load_head(plan.head().calibrated(calibration))
-    return _validation_metrics(plan, outputs, world)
+    return _validation_metrics(plan, outputs)
 
 
-def _outputs(plan: Plan, network: Network, rows: np.ndarray, world: World) -> Tensor:
+def _outputs(plan: Plan, network: Network, rows: np.ndarray) -> Tensor:
     """The network's outputs in the targets' units. Only rank 0 gets any."""
     batches = in_batches(rows, plan.settings.micro_batch_size)
-    parts = list(outputs_in_order(network, plan.feed.plain, batches, world))
+    parts = list(outputs_in_order(network, plan.feed.plain, batches, plan.world))
     return plan.method.scale.undo(torch.cat(parts or [torch.empty(0)]))
 
 
-def _validation_metrics(plan: Plan, outputs: Tensor, world: World) -> Metrics:
-    found = world.on_rank_zero(
-        lambda: plan.data.task.metrics(outputs, plan.data.targets[plan.data.valid])
-    )
+def _validation_metrics(plan: Plan, outputs: Tensor) -> Metrics:
+    data, world = plan.data, plan.world
+    found = world.on_rank_zero(lambda: data.task.metrics(outputs, data.targets[data.valid]))
     return {name: value for name, value in found.items() if isinstance(value, float)}
 
 
@@ -125,17 +122,15 @@ def _score(task: Task, metrics: Metrics, margin: float = 0) -> float:
     return metrics[task.main_metric] + (margin or -metrics["loss"] * 1e-6)
 
 
-def _novelty(plan: Plan, world: World) -> dict[str, Any]:
+def _novelty(plan: Plan) -> dict[str, Any]:
     """The novelty detector, as model.pt stores it."""
     if not (plan.encoder and plan.images and plan.data.task.classes):
         return {}
     weights, uncached = plan.encoder_weights(), plan.settings.dataset.updated(cache=False)
-    features = EncoderFeatures(weights, plan.images, world, uncached)
+    features = EncoderFeatures(weights, plan.images, plan.world, uncached)
     data = plan.data.for_encoder(weights.history)
-    samples = [
-        sample(each, ENOUGH_NOVELTY_ROWS) for each in (data.train, data.valid, data.unlabeled)
-    ]
-    novelty = fit_novelty_detector(features, data, np.unique(np.concatenate(samples)), world)
+    samples = [sample(x, ENOUGH_NOVELTY_ROWS) for x in (data.train, data.valid, data.unlabeled)]
+    novelty = fit_novelty_detector(features, data, np.unique(np.concatenate(samples)), plan.world)
     return novelty.to_content() if novelty else {}
 
 

@@ -1,23 +1,25 @@
 """Plans a fine-tune: opens the labelled data, builds the network and resolves every `auto`."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from feature_eval.core.classifier import Classifier
 from feature_eval.core.eval_data import EvalData
+from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.head import Head
 from feature_eval.core.inputs import LARGEST_SIDE, labels_for, open_inputs_to_train
-from feature_eval.core.settings import FinetuneSettings, ResolvedFinetune
+from feature_eval.core.settings import FinetuneSettings, LinearSettings, ResolvedFinetune
 from feature_eval.core.tasks import TASKS
 from feature_eval.core.tasks.task import TargetScale
+from feature_eval.probing.protocol import Probe, run_probe
 from feature_eval.train.feeds import Feed, ImageFeed, TensorFeed
 from feature_eval.train.finetune import recipe
-from feature_eval.train.finetune.starting_probe import StartingProbe
-from feature_eval.train.supervised import BackboneWithHead, Loss, Supervised
+from feature_eval.train.supervised import BackboneWithHead, Loss, Supervised, is_small
 from feature_eval.train.training import Defaults, TrainingSet, build_training
 from simclr.config.fields import if_auto
 from simclr.config.schema import ResolvedAugment
@@ -41,13 +43,17 @@ from simclr.io.tensor_files import FORMAT
 from simclr.models import InitialWeights, Weights, state_of
 from simclr.training import DataSource, EncoderSource, record_splits
 
+_IMAGES_FOR_MOMENTS = 2048
 
-class CustomParts(NamedTuple):
-    """The parts that a Python caller may supply."""
 
-    model: nn.Module | None = None
-    loss: Loss | None = None
-    optimizer: torch.optim.Optimizer | None = None
+class Given(NamedTuple):
+    """What a fine-tune starts from. Only a Python caller can supply the last three."""
+
+    encoder: EncoderSource | None
+    source: DataSource
+    model: nn.Module | None
+    loss: Loss | None
+    optimizer: torch.optim.Optimizer | None
 
 
 class Plan:
@@ -56,15 +62,9 @@ class Plan:
     With the caller's own model, `encoder` and `probe` are None. With tensors, so is `images`.
     """
 
-    def __init__(
-        self,
-        run_dir: LockedRunDir[FinetuneSettings],
-        encoder: EncoderSource | None,
-        source: DataSource,
-        custom: CustomParts,
-        world: World,
-    ) -> None:
-        self.encoder, self.custom, self._world = encoder, custom, world
+    def __init__(self, run_dir: LockedRunDir[FinetuneSettings], given: Given, world: World) -> None:
+        encoder = self.encoder = given.encoder
+        self.given, self.world = given, world
         weights = encoder.weights if encoder else None
         settings = with_precision(run_dir.settings, world)
         self.is_from_probe = encoder is not None and not settings.from_scratch
@@ -73,7 +73,7 @@ class Plan:
             settings = settings.updated(adapter_rank=stored_adapter_rank(run_dir.saved))
 
         # The data.
-        self.images, self.feed, data = _open_data(settings, encoder, source, world)
+        self.images, self.feed, data = _open_data(settings, given, world)
         print_notes(data.notes)
         train, valid = self._train_and_validation(data, settings)
         self.data = data.with_validation(train, valid)
@@ -93,7 +93,7 @@ class Plan:
             weights = replace(weights, architecture=weights.architecture.unmirrored())
 
         # The network and its optimizer.
-        settings = recipe.with_optimizer(recipe.with_rank(settings, weights, len(train)), weights)
+        settings = recipe.with_optimizer(settings, weights, len(train))
         rate, head_factor = recipe.default_learning_rates(settings, weights)
         head_rate = if_auto(settings.learning_rate, rate) * head_factor
         head_rate = if_auto(settings.head_learning_rate, head_rate)
@@ -117,11 +117,13 @@ class Plan:
             training,
             record_data=self._record_splits,
             min_steps_between_evaluations=interval,
-            custom_network=custom.model is not None,
+            custom_network=given.model is not None,
         )
         self.probe = None
         if weights and self.images:
-            self.probe = StartingProbe(weights, self.images, self.data, self.settings, world)
+            frozen = replace(weights, preprocessing=self.images.preprocessing)
+            features = EncoderFeatures(frozen, self.images, world, settings.dataset)
+            self.probe = StartingProbe(features, self.data, settings)
 
     def _train_and_validation(
         self, data: EvalData, settings: FinetuneSettings
@@ -156,7 +158,12 @@ class Plan:
         return np.asarray(1 / (np.bincount(strata)[strata] * len(np.unique(strata))))
 
     def _build_method(self, settings: FinetuneSettings, weights: Weights | None) -> Supervised:
-        (network, loss, _), data, device = self.custom, self.data, self._world.device
+        network, loss, data, device = (
+            self.given.model,
+            self.given.loss,
+            self.data,
+            self.world.device,
+        )
         scale = TargetScale()  # the caller's own model or loss gets unscaled targets
         if network is None:
             assert weights
@@ -172,12 +179,11 @@ class Plan:
     def _optimizer(self, settings: ResolvedFinetune) -> torch.optim.Optimizer:
         network, rate = self.method.network, settings.learning_rate
         if not self.encoder:
-            return self.custom.optimizer or build_optimizer([(network, rate)], settings)
+            return self.given.optimizer or build_optimizer([(network, rate)], settings)
         trained = network.backbone if network.adapters is None else network.adapters
         parts = [(trained, rate), (network.head, settings.head_learning_rate)]
         optimizer = build_optimizer(parts, settings)
-        is_small = recipe.is_small(self.encoder.weights)
-        if self.is_from_probe and not settings.adapter_rank and not is_small:
+        if self.is_from_probe and not settings.adapter_rank and not is_small(self.encoder.weights):
             recipe.slow_early_layers(optimizer, network.backbone)
         return optimizer
 
@@ -215,7 +221,7 @@ class Plan:
         assert head
         self.method.network.load_head(head, self.method.scale)
 
-    def describe(self, given: FinetuneSettings) -> str:
+    def describe(self, asked: FinetuneSettings) -> str:
         settings, data = self.settings, self.data
         splits = f"{len(data.train):,} training, {len(data.valid):,} validation, "
         splits += f"{len(data.test):,} test"
@@ -234,9 +240,9 @@ class Plan:
             ("splits", splits),
             *([("input", str(self.images.preprocessing))] if self.images else []),
             ("model", model),
-            *training_rows(settings, given, len(data.train), self._world),
+            *training_rows(settings, asked, len(data.train), self.world),
         ]
-        if self.custom.optimizer:
+        if self.given.optimizer:
             rows = [(name, "your own" if name == "optimizer" else text) for name, text in rows]
         return f"Plan\n{table(rows)}"
 
@@ -248,8 +254,9 @@ def fingerprint_of(encoder: EncoderSource | None) -> Fingerprints:
 
 
 def _open_data(
-    settings: FinetuneSettings, encoder: EncoderSource | None, source: DataSource, world: World
+    settings: FinetuneSettings, given: Given, world: World
 ) -> tuple[ImageSet | None, Feed, EvalData]:
+    encoder, source = given.encoder, given.source
     if not encoder and source.python_data is not None:
         tensors = TensorFeed(source.python_data, settings, world.device)
         return None, tensors, tensors.data
@@ -257,3 +264,40 @@ def _open_data(
     inputs = open_inputs_to_train(encoders, source, labels, world.device, LARGEST_SIDE, encoder)
     data = EvalData.open(inputs, TASKS[settings.task], purpose="train")
     return inputs.images, ImageFeed(inputs.images, world.device), data
+
+
+class StartingProbe:
+    """Linear probes of the frozen encoder, fitted on first use. Every process must take part."""
+
+    def __init__(
+        self, features: EncoderFeatures, data: EvalData, settings: FinetuneSettings
+    ) -> None:
+        self._features, self._data, self._world = features, data, features.world
+        self._settings = LinearSettings(task=settings.task, seed=settings.seed)
+
+    @cached_property
+    def on_all_labels(self) -> Probe:
+        """The probe that the command `linear` would give."""
+        data = self._data
+        if not np.isin(data.valid, self._features.images.splits.valid).all():  # we held it out
+            data = data.with_validation(np.union1d(data.train, data.valid), data.valid[:0])
+        # A probe needs some images to score. Without a test split, that score is not used.
+        data = data if len(data.test) else replace(data, test=data.train)
+        return run_probe(self._features, data, self._settings, self._world)
+
+    @cached_property
+    def without_validation(self) -> Probe:
+        """A probe that is scored on the validation images, if any, and not fitted on them."""
+        data = self._data
+        if not len(data.valid):
+            return self.on_all_labels
+        decay = self.on_all_labels.result.details["selected"]["weight_decay"]
+        data = replace(data, valid=data.valid[:0], test=data.valid)
+        settings = self._settings.updated(weight_decays=[decay])
+        return run_probe(self._features, data, settings, self._world)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The variance and the mean of each feature."""
+        self._features.prefetch(rows := self._data.at_most(self._data.train, _IMAGES_FOR_MOMENTS))
+        sample = self._data.examples(self._features, rows)
+        return self._world.on_rank_zero(lambda: torch.var_mean(sample.load(), dim=0))

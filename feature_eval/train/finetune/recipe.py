@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from feature_eval.core.settings import FinetuneSettings, LightAugmentSettings, ResolvedFinetune
+from feature_eval.train.supervised import is_small
 from simclr.config.fields import if_auto
 from simclr.config.schema import ResolvedAugment
 from simclr.engine import default_learning_rate, resolve_optimizer
-from simclr.models import DEFAULT_ADAPTER_RANK, SMALL, Weights
+from simclr.models import DEFAULT_ADAPTER_RANK, Weights
 
 BATCH, ADAPTER_BATCH = 64, 16
 _MIN_LABELS_FOR_ALL_WEIGHTS = 5000  # with fewer, a public encoder is trained through adapters
@@ -22,29 +23,17 @@ _STAGES, _LAYER_DECAY = 6, 0.6  # the learning rate falls by this factor from st
 _VALIDATION_FRACTION = 0.03  # the most of a run's computation that validation may take
 
 
-def is_small(weights: Weights | None) -> bool:
-    return weights is not None and weights.architecture.base_model == SMALL
-
-
-def with_rank(settings: FinetuneSettings, weights: Weights | None, labels: int) -> FinetuneSettings:
-    """Resolves `adapter_rank`. Whoever sets a learning rate or an optimizer trains all weights."""
+def with_optimizer(
+    settings: FinetuneSettings, weights: Weights | None, labels: int
+) -> FinetuneSettings:
+    """Resolves `adapter_rank` and `optimizer`. A given optimizer or rate trains all weights."""
     is_public = weights and weights.kind.has_public_base and not settings.from_scratch
     is_auto = settings.learning_rate == settings.head_learning_rate == settings.optimizer == "auto"
-    rank = (
-        DEFAULT_ADAPTER_RANK
-        if is_public and is_auto and labels < _MIN_LABELS_FOR_ALL_WEIGHTS
-        else 0
-    )
-    return settings.updated(adapter_rank=if_auto(settings.adapter_rank, rank))
-
-
-def with_optimizer(settings: FinetuneSettings, weights: Weights | None) -> FinetuneSettings:
-    suits_muon = (
-        is_small(weights)
-        and settings.head_learning_rate == "auto"
-        and not if_auto(settings.adapter_rank, 0)
-    )
-    return resolve_optimizer(settings, suits_muon)
+    has_few_labels = labels < _MIN_LABELS_FOR_ALL_WEIGHTS
+    rank = DEFAULT_ADAPTER_RANK if is_public and is_auto and has_few_labels else 0
+    rank = if_auto(settings.adapter_rank, rank)
+    suits_muon = is_small(weights) and settings.head_learning_rate == "auto" and not rank
+    return resolve_optimizer(settings.updated(adapter_rank=rank), suits_muon)
 
 
 def default_learning_rates(

@@ -1,15 +1,20 @@
-"""Chooses a student's initial weights: a public model, a run, or new SimCLR pretraining."""
+"""A student's initial weights, and the Method by which it learns (Hinton et al., 2015)."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.settings import DEFAULT_STUDENT, DistillSettings
+from feature_eval.core.tasks.task import Task
 from feature_eval.train.feeds import resized_for_training
 from feature_eval.train.pretraining import pretrain_for
-from simclr.engine import World
+from feature_eval.train.supervised import BackboneWithHead
+from simclr.engine import Batch, Measures, Method, World
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RUNS, RunFolder
@@ -26,6 +31,7 @@ from simclr.training import EncoderSource
 
 _OWN = "own"  # the subfolder of a student or a fit that holds its pretraining run
 _UPSCALING, _MIN_SIDE, _MAX_CPU_SIDE = 2, 96, 160  # the input is twice a typical image, in pixels
+_FEATURE_WEIGHT = 4.0  # of the loss on the features, relative to the loss on the outputs
 
 
 def starting_student(
@@ -44,11 +50,8 @@ def starting_student(
             return _opened(public, inputs, settings, world)
         except UserError as error:
             notice(f"the student starts from pretraining on your images, since {error}")
-    if (
-        name == "auto"
-        and teacher.run
-        and RunFolder(own := teacher.run.path / _OWN).encoder.exists()
-    ):
+    own = teacher.run and teacher.run.path / _OWN
+    if name == "auto" and own and RunFolder(own).encoder.exists():
         return _opened(str(own), inputs, settings, world)
     recipe = ["fast", {} if name == "auto" else {"model.base_model": name, "optimizer": "auto"}]
     return pretrain_for(inputs, settings, recipe, views, seconds, out / _OWN, world)
@@ -62,9 +65,8 @@ def _opened(name: str, inputs: Inputs, settings: DistillSettings, world: World) 
     if teachers.input_shape[2] != 3:  # its value ranges do not suit an RGB model
         weights = inputs.source.measured(weights, inputs.images.manifest)
     else:
-        weights = replace(
-            weights, preprocessing=weights.preprocessing.with_value_scaling_of(teachers)
-        )
+        scaled = weights.preprocessing.with_value_scaling_of(teachers)
+        weights = replace(weights, preprocessing=scaled)
     if not is_resizable(weights):
         return weights
     side = weights.preprocessing.input_shape[0]
@@ -73,3 +75,40 @@ def _opened(name: str, inputs: Inputs, settings: DistillSettings, world: World) 
         largest = _MAX_CPU_SIDE if world.device.type == "cpu" else side
         side = min(side, np.clip(typical, _MIN_SIDE, largest))
     return resized_for_training(weights, side)
+
+
+class StudentNetwork(nn.Module):
+    """A classifier, and a projection of its features that only training uses."""
+
+    def __init__(self, classifier: BackboneWithHead, teacher_width: int) -> None:
+        super().__init__()
+        self.classifier = classifier
+        self.projection = nn.Linear(classifier.head.in_features, teacher_width)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.classifier.centring(self.classifier.backbone(images))
+        return torch.cat([self.classifier.head(features), self.projection(features)], dim=1)
+
+
+class Distillation(Method):
+    """Each row of `batch.labels` holds the teacher's outputs, followed by its features."""
+
+    def __init__(self, network: StudentNetwork, task: Task) -> None:
+        super().__init__(network)
+        self.task = task
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.network(inputs)
+
+    def loss(self, student: Tensor, batch: Batch) -> Tensor:
+        task, ours, theirs = self.task, student[batch.own], batch.labels[batch.own]
+        soft_targets = task.loss_inputs(task.activate(theirs[:, : task.width]))
+        output_loss = task.loss(task.loss_inputs(ours[:, : task.width]), soft_targets)
+        return output_loss + _FEATURE_WEIGHT * (1 - self._similarity(ours, theirs))
+
+    def measure(self, student: Tensor, batch: Batch) -> Measures:
+        return {"feature_similarity": self._similarity(student, batch.labels)}
+
+    def _similarity(self, student: Tensor, teacher: Tensor) -> Tensor:
+        width = self.task.width
+        return F.cosine_similarity(student[:, width:], teacher[:, width:]).mean()

@@ -1,1 +1,0 @@
-"""The parts of `distill`: the lessons of a teacher, the student, and how it learns them."""
