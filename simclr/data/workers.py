@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from simclr.data.signatures import FREQUENCIES, signatures_of
 from simclr.images.decoding import decode
+from simclr.images.formats import file_content
 from simclr.images.raw_image import BandError, TooLargeError
 from simclr.images.spec import DEPTHS, DecodeSpec
 from simclr.io.errors import MissingExtraError, UserError, first_line
@@ -73,7 +74,7 @@ class Chunk(NamedTuple):
 def read_undecoded(reader: Reader, row: int) -> Any:
     """Returns a row's image as the reader gives it, or its path if the file is large."""
     path = file_of(reader, row)
-    return path if path and os.path.getsize(path) > _LARGE_FILE else reader[row]
+    return path if path and os.path.getsize(path) > _LARGE_FILE else file_content(reader[row])
 
 
 def workers_for(count: int, most: int) -> int:

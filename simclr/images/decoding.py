@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from simclr.images import raw_image
+from simclr.images import formats, raw_image
 from simclr.images.dicom import open_dicom
 from simclr.images.pillow import from_pillow, open_with_pillow, read_header, values_in_srgb
 from simclr.images.raw_image import Block, RawImage, from_array, plane, planes
@@ -21,7 +21,6 @@ from simclr.images.spec import DEPTHS, LUMA, BandAxis, DecodeSpec
 from simclr.images.values import LARGEST, ValueSummary, find_holes, has_zero_border
 from simclr.io.files import open_regular
 
-_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _STRIP_VALUES = 2**20  # alpha is composited in strips of this many values, to save memory
 # If the resized image would be over this many times the crop's area, only the crop is resized.
 _MAX_AREA_RATIO = 64
@@ -32,10 +31,11 @@ _MIN_DATA_WEIGHT = 1e-3  # an output pixel with less weight on valid input pixel
 def open_image(
     raw: Any, band_axis: BandAxis, at_least: int | None, use_metadata: bool = True
 ) -> Iterator[RawImage]:
-    """Opens a path, a file's bytes, a tuple of band files, a PIL image, an array or a tensor.
+    """Opens a path, an open file, bytes, a tuple of band files, a PIL image, an array or a tensor.
 
     A JPEG may be opened at a reduced size of `at_least` pixels a side or more, unless that is None.
     """
+    raw = formats.file_content(raw)
     if isinstance(raw, tuple) and isinstance(raw[0], bytes):
         yield _open_band_files(raw, use_metadata)
     elif isinstance(raw, Image.Image):
@@ -46,13 +46,13 @@ def open_image(
         yield from_array(raw_image.channels_last(np.asarray(raw), band_axis))
     else:
         with io.BytesIO(raw) if isinstance(raw, bytes) else open_regular(raw) as file:
-            head = file.read(132)
+            head = file.read(formats.HEAD_BYTES)
             file.seek(0)
             if not head:
                 raise ValueError("the file is empty")
-            if head[128:] == b"DICM":  # checked first, as a DICOM file may also be a valid TIFF
+            if formats.DICOM.match(head):  # checked first, as a DICOM file may also be a valid TIFF
                 yield open_dicom(file)
-            elif head[:4] in _TIFF_MAGIC:
+            elif formats.TIFF.match(head):
                 from simclr.images.tiff import open_tiff  # tifffile is slow to import
 
                 with open_tiff(file, band_axis, use_metadata) as opened:

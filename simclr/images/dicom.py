@@ -1,33 +1,59 @@
 """Reads single-frame DICOM files with pydicom, and scales them as a DICOM viewer would."""
 
 import io
+import re
+from collections.abc import Iterable
 from typing import IO, Any
 
 import numpy as np
 
+from simclr.images.formats import DICOM, head_of
 from simclr.images.raw_image import RawImage, check_size, from_array
 from simclr.io.errors import needs_extra
 from simclr.io.files import open_regular
 
 SUFFIXES = (".dcm", ".dicom")
+_PLACEHOLDER = re.compile(
+    r"[\W_0x]*|(anon|de-?id|unknown|removed|redacted|dummy)\D*|none|null|n/?a|no.?id|patient.?(id)?",
+    re.IGNORECASE,
+)
 _FAR = 1e12  # beyond either end of any window
 
 
+def patient_ids(sources: Iterable[str | bytes]) -> list[str]:
+    """Returns each file's patient ID, or "" if it is damaged or is not DICOM.
+
+    Anonymisers empty the ID, or give all files the same one. The study's UID then takes its place.
+    """
+    pairs = [_patient_and_study(source) for source in sources]
+    real = {patient for patient, _ in pairs if not _PLACEHOLDER.fullmatch(patient)}
+    is_constant = len({patient for patient, study in pairs if patient or study}) == 1
+    return [patient if patient in real and not is_constant else study for patient, study in pairs]
+
+
 def patient_id(source: str | bytes) -> str:
-    """Reads the patient ID from a file's header, or "" if it has none or is damaged."""
-    pydicom = _pydicom()
+    return _patient_and_study(source)[0]
+
+
+def _patient_and_study(source: str | bytes) -> tuple[str, str]:
+    if not DICOM.match(head_of(source)):
+        return "", ""
+    pydicom, tags = _pydicom(), ["PatientID", "StudyInstanceUID"]
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else open_regular(source) as file:
-            header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=["PatientID"])
-        return str(header.get("PatientID") or "").strip()
+            header = pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=tags)
+        patient, study = (str(header.get(tag) or "").strip() for tag in tags)
     except Exception:  # damaged files are reported when they are decoded
-        return ""
+        return "", ""
+    return patient, study
 
 
 def open_dicom(file: IO[bytes]) -> RawImage:
     """Opens a frame. Grey values are rescaled, windowed to [0, 1], and inverted if MONOCHROME1."""
     pydicom = _pydicom()
-    dataset = pydicom.dcmread(file)
+    dataset = pydicom.dcmread(file, force=True)
+    if "TransferSyntaxUID" not in dataset.file_meta:  # a file without the preamble
+        dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
     if "PixelData" not in dataset:
         raise ValueError("this DICOM file holds no image")
     if (frames := int(dataset.get("NumberOfFrames") or 1)) > 1:

@@ -13,7 +13,9 @@ from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
+from simclr.images.formats import HEAD_BYTES, HEIF
 from simclr.images.raw_image import MICRONS_KEY, RawImage, check_size, from_array, with_geotiff_tags
 
 _LIMIT_LOCK = threading.Lock()
@@ -40,7 +42,13 @@ def read_header(file: IO[bytes], page: int = 0) -> Image.Image:
             if page:
                 image.seek(page)
     except UnidentifiedImageError:
-        raise ValueError("it is not an image of a known format") from None
+        file.seek(0)
+        if not HEIF.match(file.read(HEAD_BYTES)):
+            raise ValueError("it is not an image of a known format") from None
+        from pillow_heif import HeifImageFile  # used directly, so the host's Pillow gets no plugin
+
+        file.seek(0)
+        image = HeifImageFile(file)  # it rotates the pixels, and resets the EXIF orientation
     if image.format == "EPS":
         raise ValueError("it is PostScript, which is a program and is not run")
     check_size(image.height, image.width)
@@ -52,7 +60,7 @@ def open_with_pillow(
 ) -> RawImage:
     image = read_header(file, page)
     size, is_tiff = image.size, image.format == "TIFF"
-    if at_least and min(size) >= 2 * at_least:
+    if at_least and isinstance(image, JpegImageFile) and min(size) >= 2 * at_least:
         image.draft(None, (at_least, at_least))
     with _without_pixel_limit() if is_tiff else nullcontext():  # a TIFF checks it again on load
         image.load()
