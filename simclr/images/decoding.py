@@ -257,6 +257,10 @@ def _composite(values: np.ndarray, alpha: np.ndarray, background: int) -> np.nda
 def _resize(image: Image.Image, spec: DecodeSpec, smooth: bool = False) -> Image.Image:
     """Resizes to `spec.shape`, or to less if the library pads. `smooth` forces bilinear."""
     height, width, _ = spec.shape
+    shorter, longer = sorted((image.height * width, image.width * height))
+    if spec.squash_above and longer > spec.squash_above * shorter:
+        name = spec.resize.interpolation if spec.resize and not smooth else "bilinear"
+        return image.resize((width, height), Image.Resampling[name.upper()])
     if spec.resize:
         return _resize_like_library(image, spec, smooth)
     box = None

@@ -42,6 +42,7 @@ class DecodeSpec:
     use_metadata: bool = True
     least_side: int = 0  # JPEG draft mode keeps at least this many pixels a side
     facts_only: bool = False  # decode a thumbnail for its facts, and keep only its first pixel
+    squash_above: float | None = None  # an image this many times too long is resized whole
 
     @property
     def has_signatures(self) -> bool:
@@ -51,4 +52,6 @@ class DecodeSpec:
     def thumbnail(self) -> "DecodeSpec":
         """Returns the smallest variant of this spec that has signatures."""
         shape = (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE, self.shape[2])
-        return replace(self, shape=shape, center_crop=None, resize=None, facts_only=False)
+        return replace(
+            self, shape=shape, center_crop=None, resize=None, facts_only=False, squash_above=None
+        )
