@@ -13,14 +13,13 @@ import zipfile
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from simclr.config.dataset import DatasetSettings
@@ -28,8 +27,8 @@ from simclr.config.fields import if_auto
 from simclr.data.workers import FACTS, Chunk, chunk_rows, decode_chunks, decode_rows, limit_workers
 from simclr.images.raw_image import BandError
 from simclr.images.spec import DEPTHS, DecodeSpec
-from simclr.io.cache import CacheEntry, unusable
-from simclr.io.console import Note, Notes, Progress, notice, some
+from simclr.io.cache import CacheEntry, acquire_lock, temporary_file, unusable
+from simclr.io.console import Note, Notes, Progress, some
 from simclr.io.errors import UserError
 from simclr.io.files import atomic, remove_drafts
 from simclr.io.processes import usable_cores
@@ -38,8 +37,10 @@ from simclr.preprocessing import Pixels, Preprocessing
 
 _DEVICE_SHARE = 0.25  # the fraction of a GPU's free memory that the whole data set may take
 _Loaded = Generator[tuple[np.ndarray, Tensor], None, None]  # the rows and pixels of each batch
-_VERSION = 5  # increase this whenever decoding gives different pixels
+_VERSION = 6  # increase this whenever decoding gives different pixels
 _DISK_SHARE = 0.8  # the fraction of the free disk space that decoded images may take
+_WAITING = "waiting for another process that is decoding the same images"
+_CHANGED = "its content differs; a Dataset must have no random transforms"
 
 
 @dataclass
@@ -73,6 +74,19 @@ class Store:
                 facts = self.facts[rows]
                 yield Pixels(values, _send(preprocessing.bounds(facts), device), facts["size"])
 
+    def decoded_as(self, spec: DecodeSpec, settings: DatasetSettings) -> "Store":
+        """The same images for another encoder. Those that were readable must still be so."""
+        store = self if spec == self.spec else open_store(self.manifest, spec, settings)
+        if lost := store.errors.keys() - self.errors.keys():
+            raise self._lost(min(lost), store.errors[min(lost)])
+        return store
+
+    def _lost(self, row: int, reason: object) -> UserError:
+        return UserError(
+            f"{self.manifest.names[row]} changed or became unreadable while it was in use "
+            f"({reason}). Put it back, or run this again without it."
+        )
+
     def keep_on(self, device: torch.device) -> None:
         """Copies the whole data set to a GPU, if it has room."""
         if self.pixels is None or device.type != "cuda":
@@ -99,11 +113,8 @@ class Store:
         with closing(chunks):
             for chunk in chunks:
                 changed = chunk.rows[chunk.facts["digest"] != self.facts["digest"][chunk.rows]]
-                if len(changed):
-                    raise UserError(
-                        f"{self.manifest.names[changed[0]]} changed or became unreadable while it "
-                        "was in use. Put it back, and keep random transforms out of a Dataset."
-                    )
+                for row in changed.tolist():
+                    raise self._lost(row, chunk.errors.get(row, _CHANGED))
                 parts.append(chunk.values)
                 if sum(map(len, parts)) == len(pending[0]):
                     yield pending.popleft(), _stage(np.concatenate(parts), device)
@@ -120,10 +131,9 @@ def open_store(manifest: Manifest, spec: DecodeSpec, settings: DatasetSettings) 
         try:
             return replace(decoder.decode(settings), notes=tuple(notes))
         except NoRoomError as error:
-            remedy = "Point XDG_CACHE_HOME at a larger disk, or lower dataset.stored_size"
             if settings.cache is True:
-                raise UserError(f"{error}. {remedy}, or set dataset.cache=false.") from error
-            notes.add(f"streaming, since {error}. {remedy}, to train faster.")
+                raise UserError(f"{error} Or set dataset.cache=false.") from error
+            notes.add(f"streaming, since {error}")
     if reader.sequential:
         notes.warn("streaming from Parquet or compressed tar files is slow; keep the cache on")
     # Thumbnails give the same unreadable files, value ranges and signatures as the cache would.
@@ -180,7 +190,7 @@ class Decoder:
     def decode(self, settings: DatasetSettings) -> Store:
         """Uses the cache, or a temporary file if caching is off or changes are undetectable."""
         if self.manifest.stamps is None or not settings.cache:
-            with tempfile.TemporaryFile() as file:
+            with temporary_file() as file:
                 return self._write(file, None, None)
         source = str(settings.source)
         if self.manifest.own_count < len(self.manifest):
@@ -188,7 +198,8 @@ class Decoder:
         name = f"{hash64(f'{_VERSION} {source} {self.spec}'):016x}"
         with CacheEntry("images", name, settings.cache_gb) as entry:
             try:
-                with _lock(entry.path):
+                entry.path.mkdir(exist_ok=True)
+                with acquire_lock(entry.path, _WAITING):
                     store = self._update(entry, self.manifest.stamps)
             except OSError as error:
                 raise unusable(entry.path, error) from error
@@ -245,7 +256,8 @@ class Decoder:
         if needed > _DISK_SHARE * (free := shutil.disk_usage(folder).free):
             raise NoRoomError(
                 f"the decoded images need {needed / 1e9:.1f} GB, and {folder} has "
-                f"{free / 1e9:.1f} GB free"
+                f"{free / 1e9:.1f} GB free. Point {'XDG_CACHE_HOME' if entry else 'TMPDIR'} at a "
+                "larger disk, or lower dataset.stored_size."
             )
         facts, errors = np.zeros(count, FACTS), dict[int, str]()
         with Progress("decoding", count) as progress, closing(self._chunks(old)) as chunks:
@@ -306,17 +318,6 @@ class Decoder:
             f"{problem}: {examples}. Repair or remove them, check dataset.root if they come from a "
             f"list, or raise dataset.max_unreadable from {self.max_unreadable:g}."
         )
-
-
-def _lock(folder: Path) -> AbstractContextManager[object]:
-    folder.mkdir(exist_ok=True)
-    lock = FileLock(folder / "lock")
-    try:
-        return lock.acquire(timeout=1)
-    except Timeout:
-        # This is progress, not a note: it must appear before the wait.
-        notice("waiting for another process that is decoding the same images")
-        return lock.acquire()
 
 
 def _remove_pixels_except(folder: Path, kept: str | Path | None) -> None:

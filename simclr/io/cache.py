@@ -7,21 +7,26 @@ however the process ends. Holds are taken, and entries evicted, under one lock.
 
 import os
 import shutil
+import tempfile
+import time
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import IO, NamedTuple, Self
 
 import numpy as np
 import platformdirs
 from filelock import BaseFileLock, FileLock, Timeout
 
+from simclr.io.console import notice
 from simclr.io.errors import UserError, first_line
 
 _EVICTABLE = ("images", "families", "features", "baselines")
 _TRIM_TIMEOUT_SECONDS = 2
+_IDLE_HOLDER_SECONDS = 60
+_HOLD_SECONDS = 30 * 86400  # without flock, nothing else ends a hold that another host has left
 
 
 def cache_folder(name: str) -> Path:
@@ -52,7 +57,7 @@ class CacheEntry:
                 folder.mkdir(parents=True, exist_ok=True)
             file = self._root / "holds" / f"{self.path.name}.{uuid.uuid4().hex}"
             hold = FileLock(file, thread_local=False)
-            with FileLock(self._root / "lock"):
+            with acquire_lock(self._root):
                 hold.acquire()
             self._held.callback(self._release, hold, os.getpid())
             self._mark_used()
@@ -63,7 +68,7 @@ class CacheEntry:
 
     def make_room(self, size: int, replacing: int = 0) -> None:
         """Evicts other entries so that `size` bytes fit, unless `size` alone exceeds the limit."""
-        with self._reporting_errors(), FileLock(self._root / "lock"):
+        with self._reporting_errors(), acquire_lock(self._root):
             _trim(self._root, self.limit, max(0, size - replacing) if size <= self.limit else 0)
 
     def hold_for(self, mapped: np.memmap) -> None:
@@ -91,6 +96,52 @@ class CacheEntry:
             yield
         except OSError as error:
             raise unusable(self._root, error) from error
+
+
+def acquire_lock(folder: Path, notice_text: str = "") -> AbstractContextManager[object]:
+    """Locks a folder of the cache, and waits for as long as the lock's holder changes that folder.
+
+    Without flock, as on some Lustre mounts, a job that is killed on another host keeps its lock for
+    ever. Taking it from a holder that was merely paused costs at most some decoding.
+    """
+    lock, seen = FileLock(folder / "lock"), None
+    with suppress(Timeout):
+        return lock.acquire(timeout=1)
+    if notice_text:
+        notice(notice_text)  # progress, and not a note: it must appear before the wait
+    while True:
+        with suppress(OSError):  # the holder has just removed a file, or Windows keeps the lock
+            last, seen = seen, {x: x.stat().st_mtime for x in folder.iterdir() if x.name != "lock"}
+            if seen == last:
+                (folder / "lock").unlink()
+        with suppress(Timeout):
+            return lock.acquire(timeout=_IDLE_HOLDER_SECONDS)
+
+
+@contextmanager
+def temporary_file() -> Iterator[IO[bytes]]:
+    """Yields a nameless file in the temporary folder, and reports a full disk as a UserError."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            yield file
+    except OSError as error:
+        raise UserError(
+            f"cannot write to the temporary folder {tempfile.tempdir or ''}: {error.strerror}. "
+            "Free some space or point TMPDIR at a larger disk, then run this again."
+        ) from error
+
+
+def scratch_matrix(rows: int, width: int) -> np.ndarray:
+    """A float32 matrix of zeros in a temporary file, which is deleted with the last view of it."""
+    size = 4 * rows * width
+    with temporary_file() as file:
+        # The space is reserved first, as a mapped write to a full disk kills the process.
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+        else:
+            file.writelines(bytes(4 * width) for _ in range(rows))
+            file.flush()
+        return np.memmap(file, np.float32, "r+", shape=(rows, width))
 
 
 def unusable(folder: Path, error: OSError) -> UserError:
@@ -127,7 +178,9 @@ def _held_names(root: Path) -> set[str]:
                 pass
             file.unlink(missing_ok=True)
         except Timeout:
-            names.add(file.stem)
+            with suppress(FileNotFoundError):
+                if time.time() - file.stat().st_mtime < _HOLD_SECONDS:
+                    names.add(file.stem)
     return names
 
 
