@@ -129,6 +129,8 @@ def pretend_gpu():
         "device_count": 1,
         "current_device": 0,
         "set_device": None,
+        "get_rng_state": None,
+        "set_rng_state": None,
         "synchronize": None,
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,

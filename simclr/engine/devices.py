@@ -3,6 +3,7 @@
 import copy
 import os
 import platform
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,9 @@ from simclr.io.console import warn
 from simclr.io.errors import UserError, first_line
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NEEDS_CUDA_BUILD = (
+    "This torch is built without CUDA, as PyPI's is on Windows. Install one from pytorch.org."
+)
 
 
 def job_size() -> int:
@@ -34,12 +38,17 @@ def device_kind(name: str) -> str:
     if kind not in available or (colon and not (kind == "cuda" and index.isdecimal())):
         raise UserError(f"device is {name!r}, but must be auto, cpu, mps, cuda or cuda:N.")
     if not available[kind]:
-        raise UserError(f"device is {name}, but torch finds none here. Set device=auto or cpu.")
+        cause = f" {_NEEDS_CUDA_BUILD}" if kind == "cuda" and not torch.version.cuda else ""
+        raise UserError(
+            f"device is {name}, but torch finds none here. Set device=auto or cpu.{cause}"
+        )
     return kind
 
 
 def choose_device(name: str, gpu_ids: Sequence[int] | None = None) -> torch.device:
     kind = device_kind(name)
+    if name == "auto" and kind == "cpu" and not torch.version.cuda and shutil.which("nvidia-smi"):
+        warn(f"this machine has an NVIDIA driver, but the CPU is used. {_NEEDS_CUDA_BUILD}")
     if kind != "cuda":
         return torch.device(kind)
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
@@ -59,7 +68,14 @@ def choose_device(name: str, gpu_ids: Sequence[int] | None = None) -> torch.devi
             "from 0. Change device, n_gpu or gpu_ids, or start fewer processes."
         )
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    try:
+        torch.ones(1, device=(device := torch.device("cuda", index))).cpu()
+    except RuntimeError as error:  # `is_available` is true even for a GPU without kernels
+        raise UserError(
+            f"torch cannot run on GPU {index} ({first_line(error)}). If the card is old, install a "
+            "torch that is built for it, from pytorch.org. Otherwise free it, or set device=cpu."
+        ) from error
+    return device
 
 
 def describe_device(device: torch.device) -> str:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from simclr.engine.core_sharing import sharing_cores
 from simclr.engine.devices import full_float32, job_size
-from simclr.io.errors import ReportedError, TrainingError, first_line
+from simclr.io.errors import ReportedError, TrainingError, UserError, first_line
 from simclr.io.processes import reusing_freed_memory
 
 T = TypeVar("T")
@@ -117,6 +117,12 @@ def joined_world(device: torch.device) -> Iterator[World]:
     """Prepares the device, and joins any distributed job that the environment describes."""
     alone = nullcontext(World(device))
     with (
+        # The caller's generators are restored, and its grad mode and autocast do not apply.
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
         reusing_freed_memory(),
         sharing_cores(),
         full_float32() if device.type == "cuda" else nullcontext(),
@@ -127,6 +133,11 @@ def joined_world(device: torch.device) -> Iterator[World]:
 
 @contextmanager
 def _process_group(device: torch.device) -> Iterator[World]:
+    if device.type == "cuda" and not dist.is_nccl_available():
+        raise UserError(
+            "several GPUs need NCCL, which this torch lacks, as it does on Windows. Use one GPU, "
+            "or run in WSL."
+        )
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_STEP_TIMEOUT)

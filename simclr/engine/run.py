@@ -2,14 +2,14 @@
 
 import math
 import signal
-import time
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from simclr.config.fields import parse_percentage
@@ -25,6 +25,7 @@ from simclr.engine.resume import LockedRunDir
 from simclr.engine.signals import listening_for_a_stop
 from simclr.engine.step import Step
 from simclr.engine.training import Training
+from simclr.io.clock import now, waiting
 from simclr.io.console import Progress, notice
 from simclr.io.errors import ReportedError, StoppedError
 from simclr.io.run_folder import RunFolder
@@ -47,15 +48,17 @@ class Run:
         self, training: Training, run_dir: LockedRunDir[TrainingSettings], world: World
     ) -> None:
         self._training, self._run_dir, self._world = training, run_dir, world
-        self._settings, self._step = training.settings, Step(training, world)
-        self._batches: Batches | Replay = training.batches
+        self._settings = training.settings
         schedule = Schedule.of(self._settings, training.batches.sampler.steps_per_epoch)
+        self.clock, self.best = Clock(schedule, training.optimizer), Best()
+        self._step = Step(training, world)  # after the scheduler, since apex wraps the optimizer
+        self._batches: Batches | Replay = training.batches
         if replay := training.replay:
             schedule.fresh_fraction = 1 / replay.passes
             schedule.fresh_time_fraction = replay.fresh_time_fraction
             frozen_outputs = partial(replay.frozen_outputs, self._step)
             self._batches = Replay(training.batches, frozen_outputs, schedule, replay.max_batches)
-        self.clock, self.best = Clock(schedule, training.optimizer), Best()
+        self._is_compiling = self._settings.compile  # torch compiles during the first step
         self.last_evaluation = [0, 0.0]  # its step and progress
         run_dir.check_inputs(training.fingerprints)
         if run_dir.saved:
@@ -95,15 +98,17 @@ class Run:
             listening_for_a_stop() as stop_signal,
             Progress("training", 1, clock.spent) as progress,
         ):
-            started = time.monotonic() - clock.seconds
+            started = now() - clock.seconds
             while clock.progress < 1 and self.best.evaluations_since < (patience or math.inf):
                 if number := int(world.largest([stop_signal()])[0]):
                     raise self._stopped(number)
-                waiting_since = time.monotonic()
+                if world.device.type == "mps":  # or the copy of the batch would wait for it
+                    torch.mps.synchronize()
+                waiting_since = now()
                 batch = next(batches)
-                speed.seconds_waited += time.monotonic() - waiting_since
+                speed.seconds_waited += now() - waiting_since
                 speed.images += len(batch.labels)
-                own_seconds = time.monotonic() - started if world.is_rank_zero else 0.0
+                own_seconds = now() - started if world.is_rank_zero else 0.0
                 clock.tick(world.largest([own_seconds])[0])  # all follow the time of rank 0
                 if values := self._take_step(replace(batch, progress=clock.progress)):
                     values |= speed.read()
@@ -126,7 +131,9 @@ class Run:
         """Gives the values to log. Only a logged step has any, since reading waits for the GPU."""
         is_first_or_last = batch.step == 1 or batch.progress == 1
         is_logged = is_first_or_last or batch.step % self._settings.log_every_n_steps == 0
-        measures = self._step(batch, is_logged)
+        with waiting() if self._is_compiling else nullcontext():
+            measures = self._step(batch, is_logged)
+        self._is_compiling = False
         if not is_logged:
             return {}
         self._step.check_loss()
@@ -153,10 +160,13 @@ class Run:
             steps_per_epoch = self._training.batches.sampler.steps_per_epoch
             return clock.step % max(1, round(every * steps_per_epoch)) == 0
         last_step, last_progress = self.last_evaluation
-        now, last = (
+        current, last = (
             int(each / parse_percentage(every) + 1e-9) for each in (clock.progress, last_progress)
         )
-        return now > last and clock.step - last_step >= self._training.min_steps_between_evaluations
+        return (
+            current > last
+            and clock.step - last_step >= self._training.min_steps_between_evaluations
+        )
 
     @contextmanager
     def evaluating(self) -> Iterator[Step]:

@@ -191,6 +191,12 @@ class Step:
         self.method.load_state_dict(saved)
         self._optimizer.zero_grad()  # apex makes its float32 weights here, and the state needs them
         self._optimizer.load_state_dict(state["optimizer"])
+        # Fused optimizers assume that a weight and its state share a memory format, and the
+        # checkpoint may come from a device that trains in another one.
+        for weight, its_state in self._optimizer.state.items():
+            for key, value in its_state.items():
+                if isinstance(value, Tensor) and value.ndim > 1 and value.shape == weight.shape:
+                    its_state[key] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
         self._precision.load_state_dict(state["scaler"])
 
 

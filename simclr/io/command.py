@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 from simclr.io.console import is_rank_zero
 from simclr.io.errors import ReportedError
@@ -35,6 +36,8 @@ def run_command(
             setattr(arguments, option, [word for word in words if word not in swallowed] or None)
             arguments.settings = swallowed + arguments.settings
     prepare_process()
+    # With this module present, TensorBoard does not import all of an installed TensorFlow.
+    sys.modules["tensorboard.compat.notf"] = ModuleType("notf")
     try:
         action(arguments)
     except ReportedError as error:

@@ -1,6 +1,7 @@
 """Prints results to standard output, and progress and warnings to standard error."""
 
 import os
+import re
 import shlex
 import sys
 import time
@@ -83,8 +84,16 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def command(*words: Any) -> str:
-    """A command line that can be pasted into a shell."""
-    return shlex.join(map(str, words))
+    """A command line that can be pasted into this system's shell."""
+    if sys.platform != "win32":
+        return shlex.join(map(str, words))
+    # cmd.exe knows no single quotes. Backslashes are doubled only before the closing quote.
+    return " ".join(
+        word
+        if re.fullmatch(r"[\w.:=+/\\-]+", word)
+        else '"' + re.sub(r"(\\+)$", r"\1\1", word) + '"'
+        for word in map(str, words)
+    )
 
 
 def pluralize(count: int, noun: str) -> str:

@@ -2,9 +2,11 @@
 
 import csv
 import errno
+import glob
 import json
 import os
 import re
+import shutil
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,10 +45,15 @@ def unwritable(path: Path, error: OSError) -> UserError:
     )
 
 
-def remove_drafts(folder: Path) -> None:
-    """Deletes the temporary files of killed processes. The caller must hold the folder's lock."""
-    for draft in folder.glob(".*.partial"):
-        draft.unlink()
+def remove_drafts(folder: Path, name: str = "*") -> None:
+    """Deletes the temporary files of other processes, which the caller knows to be dead."""
+    for draft in folder.glob(f".{name}.*.partial"):
+        if draft.name.endswith(f".{os.getpid()}.partial"):
+            continue
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
@@ -70,8 +77,10 @@ def unused_path(path: Path) -> Path:
 
 
 def refuse_existing(path: Path) -> None:
+    """Refuses an output that exists, and deletes what a killed command left of one."""
     if path.exists():
         raise UserError(f"{path} already exists. Choose another --out, or remove it first.")
+    remove_drafts(path.parent, glob.escape(path.name))
 
 
 def decode_text(

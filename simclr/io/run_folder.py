@@ -119,13 +119,14 @@ class RunFolder:
                     raise unwritable(candidate, error) from error
 
     def lock(self) -> None:
-        """Locks the folder. The system frees the lock when its process ends, however it ends."""
+        """Locks the folder. Where the disk has flock, the lock ends whenever its process does."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
         except Timeout:
             raise UserError(
-                f"another process is running in {self.path}. Stop it, or choose another --out."
+                f"another process is running in {self.path}. Stop it, or choose another --out. "
+                f"If it has died on another machine, delete {self._lock.lock_file}."
             ) from None
         except OSError as error:
             raise unwritable(self.path, error) from error

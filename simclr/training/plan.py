@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from simclr.io.console import warn
 from simclr.io.errors import UserError
 from simclr.io.fingerprints import fingerprint
 from simclr.model import ResNetSimCLR
+from simclr.models.architecture import TIMM_PREFIX, is_hub_name
 from simclr.models.inspection import count_features, state_of
 from simclr.models.weights import InitialWeights, Kind, Weights
 from simclr.preprocessing import Pixels
@@ -147,6 +149,8 @@ def make_plan(
 ) -> Plan:
     """Plans a new run, or one that resumes. `test` names the images of a caller's test split."""
     custom.check(run_dir.settings)
+    if not run_dir.saved:
+        run_dir = replace(run_dir, settings=_with_named_weights(run_dir.settings))
     origin, weights, initial = _open_weights(run_dir, custom)
 
     # `given` keeps its `auto` values, `settings` loses them one by one, and `resolved` has none.
@@ -199,6 +203,20 @@ def make_plan(
     )
     _check_custom_parts(plan, custom, world)
     return plan
+
+
+def _with_named_weights(settings: PretrainSettings) -> PretrainSettings:
+    """Moves a `model.base_model` that names published weights to `fine_tune_from`."""
+    name = settings.model.base_model
+    # timm's names of weights end in a tag, as resnet18.a1_in1k does.
+    if (
+        settings.fine_tune_from
+        or "model" in settings.own_parts
+        or not (is_hub_name(name) or "." in name)
+    ):
+        return settings
+    ckpt = name if is_hub_name(name) or Path(name).exists() else TIMM_PREFIX + name
+    return settings.updated(fine_tune_from=ckpt, model=settings.model.updated(base_model="auto"))
 
 
 def _open_weights(

@@ -98,6 +98,7 @@ def test_a_run_resumes_with_more_processes_that_it_launches_itself(shapes, monke
 @pytest.mark.slow
 def test_a_dead_rank_ends_the_job_and_the_resume_is_exact(shapes):
     settings = words(TINY | FAST | {"max_steps": 8, "checkpoint_every_n_steps": 3})
+    settings.append("eval_every_n_epochs=100")  # a best evaluation would save a checkpoint too
     command = ["simclr", "--data", shapes, *settings, "--resume", "--out"]
     finish(torchrun(2, INTERRUPTED, "SIGKILL", "step", 5, *command, "run"), status=1)
     assert saved("run/checkpoints/last.pt")["step"] == 3

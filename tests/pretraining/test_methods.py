@@ -5,6 +5,7 @@ import re
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import (
@@ -216,7 +217,19 @@ def test_the_plain_loop_example_learns(shapes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "out"), [("moco", "runs/moco"), ("two_sizes", "runs/sizes")])
-def test_the_method_examples_learn(name, out, shapes):
-    finish(start(ROOT / f"examples/{name}.py", shapes, 40))
-    losses = metrics(out, "train_loss")
-    assert losses[40] < max(losses.values()) - 0.3
+def test_the_method_examples_run_as_scripts(name, out, shapes):
+    finish(start(ROOT / f"examples/{name}.py", shapes, 2))
+    assert read_weights(out).settings["method_name"] == {"moco": "MoCo"}.get(name, "TwoSizes")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [partial(MoCo, queue_size=16, momentum=0.8), TwoSizes])
+def test_the_method_examples_learn(method, shapes):
+    trained, untrained = (
+        simclr.pretrain(SHORT, data=shapes, method=method, max_steps=60, learning_rate=lr)
+        for lr in ("auto", 1e-12)
+    )
+    last = [
+        np.mean(list(metrics(run, "train_loss").values())[-10:]) for run in (trained, untrained)
+    ]
+    assert last[0] < last[1] - 0.3

@@ -50,7 +50,7 @@ def test_the_run_folder_is_whole_and_its_config_repeats_it(run):
 @pytest.mark.slow
 def test_the_config_of_a_timed_run_has_no_auto_and_repeats_its_schedule(shapes, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: float(next(seconds)))
-    monkeypatch.setattr("simclr.engine.run.time", clock)
+    monkeypatch.setattr("simclr.io.clock.time", clock)
     seconds = itertools.count()
     timed = {"max_minutes": 1, "log_every_n_steps": 1, "monitor.patience": 99}
     first = simclr.pretrain([TINY, timed], data=shapes)
@@ -90,9 +90,13 @@ def test_it_says_its_plan_and_what_comes_next(shapes, capsys):
     assert "reduced from 500 to 84" in err and "\r" not in err
 
 
-def test_a_dry_run_only_saves_views(shapes):
+def test_a_dry_run_only_saves_views_and_the_data_set(shapes):
     assert call("simclr", "--data", shapes, "--out", "run", "--dry-run") == 0
-    assert [path.name for path in Path("run").iterdir()] == ["views.png"]
+    assert sorted(path.name for path in Path("run").iterdir()) == [
+        "dataset.csv",
+        "dataset.json",
+        "views.png",
+    ]
     assert np.asarray(Image.open("run/views.png")).std() > 10
 
 
@@ -123,14 +127,17 @@ def test_held_out_images_are_never_trained_on(monkeypatch):
 
 
 def test_the_test_split_is_not_even_looked_at(shapes, monkeypatch):
-    seen, batches = set(), ImageSet.batches
+    seen, batches = set(), ImageSet.load
 
-    def recording(self, *arguments):
-        for rows, pixels in batches(self, *arguments):
-            seen.update(name.split("/")[0] for name in self.names(rows))
-            yield rows, pixels
+    def recording(self, chosen, *arguments, **options):
+        def noted():
+            for rows in chosen:
+                seen.update(name.split("/")[0] for name in self.names(rows))
+                yield rows
 
-    monkeypatch.setattr(ImageSet, "batches", recording)
+        return batches(self, noted(), *arguments, **options)
+
+    monkeypatch.setattr(ImageSet, "load", recording)
     simclr.pretrain(TINY, data=shapes, max_steps=2)
     assert seen == {"train"}
 
@@ -186,7 +193,7 @@ def test_a_time_budget_is_kept(shapes, monkeypatch):
         return train(*arguments)
 
     monkeypatch.setattr(Step, "__call__", taking_seven_seconds)
-    monkeypatch.setattr("simclr.engine.run.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("simclr.io.clock.time", SimpleNamespace(monotonic=lambda: now[0]))
     run = simclr.pretrain(TINY, data=shapes, max_minutes=1)
     content = saved(run / "encoder.pt")
     assert (content["step"], content["seconds"]) == (10, 63)  # the first to start after the minute
