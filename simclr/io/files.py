@@ -17,6 +17,7 @@ from typing import Any, Literal, TextIO
 from simclr.io.console import Note
 from simclr.io.errors import UserError, first_line
 
+OUTPUT_MARKER = ".simclr-output"  # an empty file that keeps its folder out of any data set
 _NUMBERS = re.compile(r"\[\n[-+\d.,e\s]+\]")
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)'*(\s*[=+\-@＝＋－＠]|[\t\r])")
 
