@@ -11,6 +11,7 @@ from simclr.models.architecture import (
 )
 from simclr.models.backbones import build_backbone, import_timm
 from simclr.models.blocks import DEFAULT_ADAPTER_RANK, Adapters, blocks_in_order
+from simclr.models.downloads import HubUnreachableError
 from simclr.models.encoder import (
     EmbeddedRows,
     Encoder,

@@ -18,6 +18,7 @@ from simclr.io.files import read_text
 from simclr.models import backbones
 from simclr.models.architecture import HF_PREFIX, RESNETS, TIMM_PREFIX, Architecture
 from simclr.models.backbones import POOLER, import_timm, import_transformers, quietly, sides_of
+from simclr.models.downloads import HubUnreachableError
 from simclr.models.inspection import refuse_differences, state_of
 from simclr.models.weights import Kind, Weights, read_description, read_tensor_file
 from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
@@ -42,10 +43,10 @@ def _fetching(ckpt: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the libraries have many errors of their own
-        raise UserError(_explained(error, ckpt)) from error
+        raise _explained(error, ckpt) from error
 
 
-def _explained(error: BaseException, ckpt: str) -> str:
+def _explained(error: BaseException, ckpt: str) -> UserError:
     with needs_extra("hub", ckpt):
         from huggingface_hub import errors
 
@@ -81,13 +82,17 @@ def _explained(error: BaseException, ckpt: str) -> str:
     for kinds, message in messages.items():
         for cause in causes:
             if isinstance(cause, kinds):
-                return message.replace("{cause}", first_line(cause))
+                is_final = isinstance(cause, tuple(messages)[:4])
+                text = message.replace("{cause}", first_line(cause))
+                return UserError(text) if is_final else HubUnreachableError(text)
     if "loading state_dict" in str(error):
-        return (
+        return UserError(
             f"the weights of {ckpt} do not fit the network that its {CONFIG} describes. Build it "
             "in Python as its page shows, and give that module as `model` or as `ckpt`."
         )
-    return f"cannot load {ckpt}: {first_line(error)}. Fetch or copy it again, or use another."
+    return UserError(
+        f"cannot load {ckpt}: {first_line(error)}. Fetch or copy it again, or use another."
+    )
 
 
 def _preprocessing_of(processor: Any, channels: int, origin: str) -> Preprocessing:
