@@ -31,6 +31,7 @@ from simclr.config.fields import (
 LENGTH_KEYS = ("epochs", "max_steps", "max_minutes")
 AUTO_WARMUP, AUTO_EVAL_EVERY = "5%", "10%"
 VOTE_TEMPERATURE = 0.07  # of kNN, in the monitor and by default in evaluation
+_BLUR_SIGMA = (0.1, 2.0)
 Norm = Literal["batch", "group", "instance"]
 Stem = Literal["imagenet", "small"]
 Optimizer = Literal["adam", "sgd", "lars", "muon"]
@@ -68,8 +69,9 @@ class AugmentSettings(Section):
     grey_probability: Probability = 0.2
     """The probability that a view is converted to greyscale."""
     blur_probability: Auto | Probability = "auto"
-    """The probability of a Gaussian blur. `auto` is 0.5 for inputs of 96 px or more, and else 0."""
-    blur_sigma: PositiveInterval = (0.1, 2.0)
+    """The probability of a Gaussian blur. `auto` is 0.5 for inputs of 96 px or more, or if you
+    change `augment.blur_sigma`, and otherwise 0."""
+    blur_sigma: PositiveInterval = _BLUR_SIGMA
     """The range of the blur's standard deviation, in pixels."""
 
 
@@ -78,7 +80,8 @@ class ModelSettings(Section):
 
     base_model: Text = "auto"
     """The backbone: `resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm model.
-    `auto` is `resnet18` on CUDA, and `resnet_small` elsewhere."""
+    `auto` is `resnet18` on CUDA, and `resnet_small` elsewhere. A name of pretrained weights, such
+    as `timm:resnet18.a1_in1k` or `hf:NAME`, starts from them, as `fine_tune_from` does."""
     width: Auto | Annotated[Count, Field(multiple_of=8, le=2048)] = "auto"
     """The number of channels in the first layer of `resnet_small`. `auto` chooses more channels for
     a larger `max_minutes`."""
@@ -90,7 +93,7 @@ class ModelSettings(Section):
     resolution, and is what `auto` picks for small images."""
     readout: Auto | Literal["last", "layers", "mirrored", "root", "root_mirrored"] = "auto"
     """How `resnet_small` pools its layers into features; see docs/training.md. `auto` is
-    `root_mirrored`, or `root` if the views are not flipped."""
+    `root`. With `fine_tune_from` it is that run's readout, without averaging mirror images."""
     norm: Auto | Norm = "auto"
     """The backbone's normalisation layer. `auto` is `batch`. With any other kind, the projection
     head has no normalisation."""
@@ -263,7 +266,7 @@ class ResolvedAugment(AugmentSettings):
         crop_scale: tuple[float, float] = DEFAULT_CROP_SCALE,
     ) -> Self:
         """Resolves `auto` to these values. Views of an input whose `side` is large are blurred."""
-        blur = 0.5 if side >= _BLUR_FROM_SIDE else 0.0
+        blur = 0.5 if side >= _BLUR_FROM_SIDE or given.blur_sigma != _BLUR_SIGMA else 0.0
         chosen = {
             "crop_scale": if_auto(given.crop_scale, crop_scale),
             "view_scale": if_auto(given.view_scale, view_scale),

@@ -9,7 +9,7 @@ from simclr.models.architecture import UNMIRRORED
 
 DEFAULT_WIDTH = 64
 LAST_FEATURES = 1024
-DEFAULT_READOUT = "root_mirrored"
+DEFAULT_READOUT = "root"
 READOUTS = ("last", "layers", "mirrored", "root", "root_mirrored")
 _EXTRA_GAIN = 0.3  # an extra layer starts as a small change to its input
 _ROOT_EPSILON = 1e-4  # keeps the gradient finite at 0

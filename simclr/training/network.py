@@ -11,7 +11,7 @@ from simclr.config.schema import PretrainSettings
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.model import ResNetSimCLR
-from simclr.models.architecture import CUSTOM, SMALL, TORCHVISION, Architecture
+from simclr.models.architecture import CUSTOM, SMALL, TORCHVISION, UNMIRRORED, Architecture
 from simclr.models.backbones import needs_image_size, size_step
 from simclr.models.blocks import freeze_all_but
 from simclr.models.inspection import device_of, load_exactly
@@ -38,8 +38,12 @@ def build_network(
     blocks = stated.pop("train_blocks")
     options = (_inherited_options(source) if source else {}) | stated
     options["bands"] = shape[2]
+    if stated.get("head_norm") and options.get("norm", "batch") != "batch":
+        raise UserError("model.head_norm=true needs model.norm=batch. Drop one of the two.")
     if module is None:
         options = _with_backbone_options(options, settings, shape[:2], device)
+    elif stated.get("readout", "last") != "last":
+        raise UserError(f"model.readout is for {SMALL}, and the backbone is your own. Drop it.")
     else:
         options |= {"base_model": module, "image_size": shape[:2]}
     # A model from a hub is built from its stored config, not from its name.
@@ -135,9 +139,8 @@ def _with_backbone_options(
             wanted = auto.extra_layers(settings, side, stem, device)
             extra = options.setdefault("extra_layers", wanted)
             options["width"] = auto.width(settings, side, stem, extra, device)
-        readout = options.setdefault("readout", DEFAULT_READOUT)
-        if settings.model.readout == "auto" and not settings.augment.flip_probability:
-            options["readout"] = Architecture(SMALL, readout=readout).unmirrored().readout
+        readout = options.get("readout", DEFAULT_READOUT)
+        options["readout"] = if_auto(settings.model.readout, UNMIRRORED.get(readout, readout))
         return options
     if settings.model.width != "auto":
         raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
