@@ -15,6 +15,7 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # The names of the fields of Preprocessing that describe 16-bit (depth 1) and float (2) images.
 RANGES = {1: "uint16_range", 2: "float_range"}
 SEEN = {1: "uint16_seen", 2: "float_seen"}
+LONG_ASPECT = 1.55  # an image is long above this aspect ratio, which 3:2 photos stay below
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Preprocessing:
     crop_mode: spec.CropMode = "center"  # fit the short side, both (squash) or the long (border)
     interpolation: spec.Interpolation = "bilinear"
     bands: tuple[int, ...] | None = None  # the file's bands to keep, from 1; None keeps all
+    # An image whose aspect ratio differs from the input's by more than this factor is resized
+    # whole, without a crop. None crops every image.
+    squash_above: float | None = None
     # The fields below are not part of the fingerprint.
     use_metadata: bool = field(default=True, compare=False)
     # The typical 1st and 99th percentile of the training images, with white at 1. None if there
@@ -59,6 +63,8 @@ class Preprocessing:
             text += f", from the central {self.center_crop:.1%}"
         if self.resize_like and not self.stored_size:
             text += f", {self.interpolation} ({self.crop_mode})"
+        if self.squash_above and self.squash_above > 1:
+            text += ", long images uncropped"
         for name, values in (("mean", self.mean), ("std", self.std)):
             text += f"; {name} " + ", ".join(f"{x:.3g}" for x in values)
         if self.nodata not in ("auto", "none"):
@@ -84,6 +90,7 @@ class Preprocessing:
             resize=resize,
             bands=self.bands,
             use_metadata=self.use_metadata,
+            squash_above=None if stored or self.crop_mode == "border" else self.squash_above,
         )
 
     def with_value_scaling_of(self, other: "Preprocessing") -> "Preprocessing":

@@ -21,7 +21,7 @@ _LOWEST_UNNORMALISED = -0.75  # added noise seldom reaches this
 class CustomViews:
     """Views that the caller's augmentation makes.
 
-    An augmentation that resizes gets whole images. Any other gets the central crop of evaluation.
+    An augmentation that resizes gets images in their true shape. Any other gets evaluation's view.
     """
 
     def __init__(self, augment: Augment, count: int, preprocessing: Preprocessing) -> None:

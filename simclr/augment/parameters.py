@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from simclr.config.schema import ResolvedAugment
+from simclr.preprocessing import Preprocessing
 
 _CROP_ATTEMPTS = 10
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
@@ -74,12 +75,13 @@ def draw_parameters(
     return ViewParameters(*map(_tensor, columns))
 
 
-def center_boxes(
-    sizes: np.ndarray, stored_size: Sequence[int], output_size: Sequence[int], keep: float
-) -> Tensor:
-    """The largest central crop with the output's aspect, times `keep`, in stored pixels."""
-    output = np.array(output_size[:2])
-    extent = output * (sizes / output).min(axis=1, keepdims=True) * keep
+def center_boxes(sizes: np.ndarray, stored_size: Sequence[int], own: Preprocessing) -> Tensor:
+    """The part of each image that evaluation sees, in stored pixels."""
+    output = np.array(own.input_shape[:2])
+    extent = output * (sizes / output).min(axis=1, keepdims=True) * own.center_crop
+    if own.squash_above:
+        shorter, longer = np.sort(sizes * output[::-1]).T[:, :, None]
+        extent = np.where(longer > own.squash_above * shorter, sizes, extent)
     return _tensor(_to_stored(np.hstack([(sizes - extent) / 2, extent]), sizes, stored_size))
 
 

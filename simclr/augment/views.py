@@ -16,7 +16,7 @@ from simclr.augment.parameters import HUE, ViewParameters, center_boxes, draw_pa
 from simclr.config.layers import from_python, load_settings
 from simclr.config.schema import PretrainSettings, ResolvedAugment
 from simclr.io.errors import UserError
-from simclr.preprocessing import Pixels, Preprocessing
+from simclr.preprocessing import LONG_ASPECT, Pixels, Preprocessing
 
 # A CPU works through a batch in chunks of about this many values, which stay in its cache.
 _CHUNK_VALUES = 2**19
@@ -39,6 +39,7 @@ class PairedViews:
     image or a tensor `[C, H, W]`, it returns a tuple of views `[C, h, w]`. Given a batch
     `[N, C, H, W]`, it returns a tuple of batches, which is faster and also works on a GPU. Tensors
     hold uint8, uint16, or floats in [0, 1]. It draws from torch's global generator.
+    An image that is longer than 3:2 is cropped as if it were square, so that views reach its ends.
     `replace` makes a variant of it.
 
     Args:
@@ -93,6 +94,7 @@ class PairedViews:
         # The paper's kernel is a tenth of the side; beyond three deviations it adds nothing.
         side, widest = min(self.size), math.ceil(3 * self.settings.blur_sigma[1])
         self.blur_radius = min(max(1, side // 20), widest, side - 1)
+        self._squashes_long = True
 
     @classmethod
     def from_settings(
@@ -100,12 +102,16 @@ class PairedViews:
     ) -> Self:
         """The views that a run's settings describe, for an encoder's preprocessing."""
         size, mean, std = preprocessing.input_shape[:2], preprocessing.mean, preprocessing.std
-        return cls(size, mean=mean, std=std, s=strength, **dict(settings))
+        views = cls(size, mean=mean, std=std, s=strength, **dict(settings))
+        views._squashes_long = bool(preprocessing.squash_above)
+        return views
 
     def replace(self, **changes: Any) -> Self:
         """Gives a copy with some arguments changed, such as `size`, `views` or `crop_scale`."""
         unscaled: dict[str, Any] = {"view_scale": 1.0} if "size" in changes else {}
-        return type(self)(**self._arguments | unscaled | changes)
+        views = type(self)(**self._arguments | unscaled | changes)
+        views._squashes_long = self._squashes_long
+        return views
 
     def compiled(self) -> Self:
         """Gives a copy whose transforms run under `torch.compile`."""
@@ -132,9 +138,12 @@ class PairedViews:
         They depend only on `key` and on each image's position in the whole batch, so a run gets
         the same views after a resume and with any number of processes.
         """
-        values, views = pixels.values, self.count
+        values, views, sizes = pixels.values, self.count, pixels.sizes
+        if self._squashes_long:  # as in evaluation. A large crop would not fit the true shape
+            shorter, longer = np.sort(sizes).T[:, :, None]
+            sizes = np.where(longer > LONG_ASPECT * shorter, longer, sizes)
         parameters = draw_parameters(
-            self.settings, self.strength, pixels.sizes, values.shape[1:], key, first_position
+            self.settings, self.strength, sizes, values.shape[1:], key, first_position
         ).to(values.device)
         shape = (len(values) * views, values.shape[3], *self.size)
         result = torch.empty(shape, device=values.device, memory_format=torch.channels_last)
@@ -210,7 +219,7 @@ def center_view(pixels: Pixels, preprocessing: Preprocessing) -> Tensor:
     # Without a stored size, decoding has already cut out the centre.
     box = torch.tensor([[0.0, 0.0, *stored]]).expand(len(values), 4)
     if preprocessing.stored_size:
-        box = center_boxes(pixels.sizes, stored, size, preprocessing.center_crop)
+        box = center_boxes(pixels.sizes, stored, preprocessing)
     if stored == size and np.all(box[:, 2:].numpy() == size):
         views = values.permute(0, 3, 1, 2).to(torch.float32, copy=True)
     else:

@@ -39,6 +39,8 @@ def with_settings(base: Preprocessing, settings: DatasetSettings) -> Preprocessi
     stated: dict[str, Any] = {key: getattr(settings, key) for key in PREPROCESSING_KEYS}
     stated = {key: value for key, value in stated.items() if value != "auto"}
     stated |= {SEEN[depth]: () for depth, key in RANGES.items() if key in stated}
+    if "center_crop" in stated:
+        stated["squash_above"] = None
     if "bands" in stated:
         stated["bands"] = tuple(stated["bands"])
     if stated.get("input_shape", base.input_shape) != base.input_shape:
@@ -67,8 +69,8 @@ def open_for_training(
     typical = typical_image(manifest, band_axis)
     bands = typical.bands if settings.bands == "auto" else len(settings.bands)
     side = min(*typical.size, largest_side)
-    base = inherited or Preprocessing((side, side, bands), (0.0,), (1.0,), nodata=typical.nodata)
-    chosen = with_settings(base, settings)
+    fresh = Preprocessing((side, side, bands), (0.0,), (1.0,), nodata=typical.nodata)
+    chosen = with_settings(inherited or replace(fresh, squash_above=1.0), settings)
     stored = if_auto(settings.stored_size, _stored_size(typical.size, max(chosen.input_shape[:2])))
     chosen = replace(chosen, stored_size=stored, center_crop=min(1.0, chosen.center_crop))
     store = open_store(manifest, chosen.decode_spec(), settings)
@@ -97,7 +99,8 @@ def _stored_size(size: tuple[int, int], input_side: int) -> tuple[int, int]:
     """Chooses the size to decode to: larger than the input if possible, so crops keep detail."""
     wanted = min(1.5 * input_side, input_side + 32)
     scale = min(1.0, wanted / min(size), 2 * wanted / max(size))
-    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+    height, width = (max(min(side, input_side), round(side * scale)) for side in size)
+    return height, width
 
 
 def loss_notes(facts: np.ndarray, preprocessing: Preprocessing) -> list[Note]:

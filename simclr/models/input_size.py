@@ -11,6 +11,7 @@ from simclr.config.dataset import DatasetSettings
 from simclr.data.auto_preprocessing import with_settings
 from simclr.models.backbones import size_step
 from simclr.models.weights import Weights
+from simclr.preprocessing import LONG_ASPECT
 
 # Small images gain from being enlarged to twice their size, and little beyond that.
 _UPSCALING, _MIN_SIDE, _MAX_SIDE = 2, 112, 224
@@ -39,7 +40,7 @@ def choose_input_size(
     if settings.input_shape != "auto" or not weights.is_public:
         return weights
     if head_shape:
-        return at_size(weights, head_shape[:2], settings)
+        return _at_size(weights, head_shape[:2], settings)
     height, width, channels = weights.preprocessing.input_shape
     step = size_step(weights.architecture)
     if not step or height != width or height <= _MIN_SIDE:
@@ -65,14 +66,23 @@ def choose_input_size(
     )
 
 
+def seeing_long_images(weights: Weights, settings: DatasetSettings) -> Weights:
+    """Keeps a public or foreign encoder from cropping long images, unless a crop is stated."""
+    is_settled = weights.is_size_fixed or weights.kind.is_trained_here
+    if is_settled or weights.preprocessing.squash_above or settings.center_crop != "auto":
+        return weights
+    return replace(weights, preprocessing=replace(weights.preprocessing, squash_above=LONG_ASPECT))
+
+
 def at_size(weights: Weights, size: tuple[int, int], settings: DatasetSettings) -> Weights:
     """Fixes the input of each member at this height and width."""
+    return weights.mapped(lambda x: _at_size(seeing_long_images(x, settings), size, settings))
 
-    def resized(member: Weights) -> Weights:
-        stated = settings.updated(input_shape=(*size, member.architecture.bands), bands="auto")
-        return replace(member, preprocessing=with_settings(member.preprocessing, stated))
 
-    return weights.mapped(resized).with_fixed_size()
+def _at_size(weights: Weights, size: tuple[int, int], settings: DatasetSettings) -> Weights:
+    stated = settings.updated(input_shape=(*size, weights.architecture.bands), bands="auto")
+    preprocessing = with_settings(weights.preprocessing, stated)
+    return replace(weights, preprocessing=preprocessing, is_size_fixed=True)
 
 
 def is_resizable(weights: Weights) -> bool:

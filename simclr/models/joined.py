@@ -40,7 +40,8 @@ def common_input(members: Sequence[Preprocessing]) -> Preprocessing:
     bands = None if whole else tuple(dict.fromkeys(b for each in members for b in each.bands or ()))
     count = len(bands) if bands else max(whole)
     plain = Preprocessing((height, width, count), (0.0,) * count, (1.0,) * count)
-    common = replace(plain.with_value_scaling_of(members[0]), bands=bands)
+    limit = min((each.squash_above for each in members if each.squash_above), default=None)
+    common = replace(plain.with_value_scaling_of(members[0]), bands=bands, squash_above=limit)
     if not any(each.bands for each in members):
         return common
     spans: dict[str, Any] = dict.fromkeys(SEEN.values(), ())  # each member checks its own range

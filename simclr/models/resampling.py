@@ -88,6 +88,9 @@ def _decoding_weights(own: Preprocessing, height: int, width: int) -> list[Tenso
     else:
         resized = (size / ((size / wanted).min() * _doubles(own.center_crop))).maximum(wanted)
         skipped, interpolation = (resized - wanted) / 2, "bilinear"
+    if limit := own.decode_spec().squash_above:
+        is_long = _is_long(size, wanted, limit)
+        skipped, resized = skipped * ~is_long, torch.where(is_long, wanted, resized)
     matrices = []
     for axis, count in enumerate((height, width)):
         step, places = size[axis] / resized[axis], _centres(target[axis]) + skipped[axis]
@@ -115,6 +118,8 @@ def _cropping_weights(own: Preprocessing, height: int, width: int) -> list[Tenso
     size, stored = _doubles(height, width), _doubles(*own.stored_size)
     wanted = _doubles(*own.input_shape[:2])
     crop = wanted * (size / wanted).min() * _doubles(own.center_crop)
+    if own.squash_above:
+        crop = torch.where(_is_long(size, wanted, own.squash_above), size, crop)
     extent = (crop * stored / size).round().clamp(min=1).minimum(stored)
     start = ((size - crop) / 2 * stored / size).round().clamp(min=0).minimum(stored - extent)
     matrices = []
@@ -123,6 +128,11 @@ def _cropping_weights(own: Preprocessing, height: int, width: int) -> list[Tenso
         weights = _filter_weights(_centres(own.input_shape[axis]) * step, inputs, step, "bilinear")
         matrices.append(_normalised(weights * ((inputs > 0) & (inputs < extent[axis]))))
     return matrices
+
+
+def _is_long(size: Tensor, wanted: Tensor, limit: float) -> Tensor:
+    sides = size * wanted.flip(0)
+    return sides.max() > _doubles(limit) * sides.min()
 
 
 def _filter_weights(

@@ -99,7 +99,7 @@ def open_data(
     source.show(images)
     pool = np.union1d(images.splits.train, images.splits.unlabeled)
     train, valid = training_and_validation(
-        manifest, images.splits, pool, images.strata, settings, images.copies
+        images.manifest, images.splits, pool, images.strata, settings, images.copies
     )
     if len(pool) < _MIN_IMAGES or len(train) < 2:
         raise UserError(

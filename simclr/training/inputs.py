@@ -23,7 +23,7 @@ from simclr.io.errors import UserError
 from simclr.io.run_folder import RUNS, RunFolder
 from simclr.manifest import Manifest
 from simclr.models.encoder import Encoder
-from simclr.models.input_size import choose_input_size
+from simclr.models.input_size import choose_input_size, seeing_long_images
 from simclr.models.loading import adjusted, read_weights
 from simclr.models.weights import JoinedWeights, Weights
 from simclr.preprocessing import Preprocessing
@@ -124,9 +124,13 @@ class DataSource:
             return resume_manifest(self.resumed_from, self.settings, self.python_data)
         return open_manifest(self.settings, self.python_data)
 
+    def uncropped(self, weights: Weights) -> Weights:
+        """Applies `seeing_long_images` to each member."""
+        return weights.mapped(partial(seeing_long_images, settings=self.settings))
+
     def measured(self, weights: Weights, manifest: Manifest) -> Weights:
-        """Fits the weights' value ranges, and their scale for slide tiles, to these images."""
-        return _changed(weights, lambda member: _measured(member, manifest))
+        """Fits the `uncropped` weights' value ranges, and their tile scale, to these images."""
+        return _changed(self.uncropped(weights), partial(_measured, manifest=manifest))
 
     def sized(
         self,
@@ -135,13 +139,15 @@ class DataSource:
         device: torch.device,
         fitting: bool = False,
         head_shape: tuple[int, int, int] | None = None,
+        head_crops: bool = False,
     ) -> Weights:
         """Applies `choose_input_size` to each member, and prints what it chose.
 
         With `fitting`, something is about to be fitted to these images, so the weights are also
-        `measured`.
+        `measured`. They are `uncropped`, unless a saved head was fitted on crops (`head_crops`).
         """
-        weights = self.measured(weights, manifest) if fitting else weights
+        weights = weights if head_crops else self.uncropped(weights)
+        weights = _changed(weights, partial(_measured, manifest=manifest)) if fitting else weights
         if not any(member.is_public for member in weights.members()):
             return weights
         choose = partial(

@@ -28,6 +28,10 @@ WAYS = {
     "border": TIMM | {"crop_mode": "border"},
     "transformers": TIMM | {"resize_like": "transformers"},
     "squash": {"resize_like": "transformers", "crop_mode": "squash", "center_crop": 0.9},
+    "long ones whole": TIMM | {"squash_above": 1.6},
+    "long ones whole, stored": TIMM | {"squash_above": 1.6, "stored_size": (24, 32)},
+    "all whole": {"squash_above": 1.0, "input_shape": (12, 20, 3)},
+    "border, not squashed": TIMM | {"squash_above": 1.6, "crop_mode": "border"},
     **{name: TIMM | {"interpolation": name} for name in ("nearest", "box", "hamming", "lanczos")},
 }
 SIZES = [(7, 11), (17, 17), (53, 31), (29, 83), (5, 397)]
@@ -69,7 +73,8 @@ class LargeValue(nn.Module):
 @pytest.mark.slow
 def test_onnx_takes_any_size_in_grey_or_colour_for_each_member():
     runtime = pytest.importorskip("onnxruntime")
-    weights = Weights.joined([pixels_as_features(**WAYS[way]) for way in ("stored", "border")])
+    ways = "long ones whole, stored", "border", "long ones whole"
+    weights = Weights.joined([pixels_as_features(**WAYS[way]) for way in ways])
     write_export(weights, "onnx", Path("out.onnx"), LargeValue())
     session = runtime.InferenceSession("out.onnx")
     for size, bands in zip([*SIZES, (32, 32)], [3, 1] * 3, strict=True):
@@ -80,7 +85,7 @@ def test_onnx_takes_any_size_in_grey_or_colour_for_each_member():
         session.run(None, {"images": noise((9, 9), bands=4)})
     stated = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
     assert "interpolation" not in stated
-    assert [part["interpolation"] for part in stated["parts"]] == ["bilinear", "bicubic"]
+    assert [part["interpolation"] for part in stated["parts"]] == ["bilinear", *["bicubic"] * 2]
 
 
 @pytest.mark.slow
