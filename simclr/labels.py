@@ -1,5 +1,6 @@
 """Normalises class and group names, and represents the label sets of multilabel data."""
 
+import csv
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -13,7 +14,7 @@ import numpy as np
 
 from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError
-from simclr.io.files import read_text
+from simclr.io.workbooks import read_sheets, refuse_uncomputed
 
 SEPARATOR = "|"  # between several labels in one cell
 # Spreadsheet errors such as #N/A and #DIV/0! in any language, and other spellings of "no value".
@@ -101,8 +102,11 @@ def in_class_order(names: set[str]) -> list[str]:
 
 
 def read_class_list(path: Path, encoding: str | None, notes: Notes | None = None) -> list[str]:
-    lines = (tidy(line.strip("\x1a")) for line in read_text(path, encoding, notes).splitlines())
-    classes = list(filter(None, lines))
+    """Reads a name from each line of a text file, or each row of a workbook's first sheet."""
+    title, text = next(iter(read_sheets(path, encoding, notes).items()))
+    refuse_uncomputed(lines := text.splitlines(), path)
+    names = map(" ".join, csv.reader(lines)) if title else lines
+    classes = list(filter(None, (tidy(name.strip("\x1a")) for name in names)))
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise UserError(f"{path} lists the class {repeated[0]} twice. Keep one.")
     return classes

@@ -111,6 +111,7 @@ class Manifest:
     notes: tuple[Note, ...] = ()  # what was inferred or skipped, for the command to print
     class_order: list[str] | None = None  # all class names, if the source defines their order
     label_hint: str | None = None  # tells the user where labels may be, if none were found
+    label_conflict: str = ""  # says which rows of a list give one image different labels
     may_hold_tags: bool = False  # spaces, commas or semicolons may separate several labels
     is_multilabel: bool = False  # the task uses `label_sets` instead of `labels`
 

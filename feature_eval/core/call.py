@@ -3,12 +3,12 @@
 import argparse
 import os
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from simclr.io.clock import now
 from simclr.io.command import CKPT_HELP, DATA_HELP, new_parser, run_command
 from simclr.io.errors import UserError
 
@@ -38,7 +38,7 @@ class Call:
     out: Path | None
     train_features: Path | None = None
     test_features: Path | None = None
-    started: float = 0  # when the command began, by `time.monotonic`
+    started: float = 0  # when the command began, by `simclr.io.clock.now`
     resume: bool = False
     command_line: tuple[str, ...] = ()  # empty for a call from Python
     query: str | None = None  # the images that `similar` looks up
@@ -46,14 +46,15 @@ class Call:
     @classmethod
     def of(cls, ckpt: Any, data: Any, out: Any, settings: Any, *files: Any) -> "Call":
         """`settings` is a dict or a list of `key=value` words. `files` are feature files."""
-        started = time.monotonic()
+        started = now()
         from simclr.config.layers import from_arguments, from_data, from_python
-        from simclr.ingest import IMAGE_SUFFIXES
+        from simclr.ingest import IMAGE_SUFFIXES, holds_image
+        from simclr.io.files import open_regular
 
         def is_source(item: Any) -> bool:
             """Whether it is a folder or a table, as opposed to an image."""
             is_path = isinstance(item, str | os.PathLike)
-            return is_path and not str(item).lower().endswith(IMAGE_SUFFIXES)
+            return is_path and not holds_image(str(item), open_regular, IMAGE_SUFFIXES)
 
         layer = from_arguments(settings) if isinstance(settings, list) else from_python(settings)
         if isinstance(data, list | tuple) and data and all(map(is_source, data)):

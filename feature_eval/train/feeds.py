@@ -4,7 +4,7 @@ Each feed has `load` and `views` for training, and `plain` for inputs without au
 """
 
 import hashlib
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,7 +20,8 @@ from feature_eval.core.tasks import TASKS
 from simclr.augment import PairedViews, eval_view
 from simclr.config.schema import ResolvedAugment
 from simclr.data import ImageSet, divide
-from simclr.ingest import JoinedReader, python_parts
+from simclr.ingest import JoinedReader, is_column, is_table, python_parts, values_of
+from simclr.io.console import Notes
 from simclr.io.errors import UserError, first_line
 from simclr.manifest import TRAIN, Manifest
 from simclr.models import Weights, squashed
@@ -72,7 +73,12 @@ class LightFeed(ImageFeed):
     """Feeds whole images with mild crops and colour jitter, which do not change their label."""
 
     def __init__(
-        self, inputs: Inputs, preprocessing: Preprocessing, views: str, device: torch.device
+        self,
+        inputs: Inputs,
+        preprocessing: Preprocessing,
+        views: str,
+        device: torch.device,
+        **overrides: Any,
     ) -> None:
         height, width, _ = preprocessing.input_shape
         self._is_squashed = not preprocessing.stored_size and preprocessing.crop_mode == "squash"
@@ -80,7 +86,7 @@ class LightFeed(ImageFeed):
         preprocessing = replace(preprocessing, stored_size=preprocessing.stored_size or decoded)
         super().__init__(inputs.images.seen_as(preprocessing, inputs.source.settings), device)
         flips = _PHOTOS if views == "photos" else _TILES | {"quarter_turns": height == width}
-        self.augment_with(ResolvedAugment(**_LIGHT, **flips), 1.0)
+        self.augment_with(ResolvedAugment(**_LIGHT | flips | overrides), 1.0)
 
     def load(self, batches: Iterable[np.ndarray]) -> Generator[Pixels, None, None]:
         with closing(super().load(batches)) as loaded:
@@ -110,12 +116,13 @@ class TensorFeed:
     """Feeds tensors of any shape to the caller's own model, unchanged."""
 
     def __init__(self, data: Any, settings: FinetuneSettings, device: torch.device) -> None:
-        parts, class_names = python_parts(data)
+        parts, class_names = python_parts(data, Notes())
+        inputs = [values_of(x.images) if is_column(x.images) else x.images for x in parts]
         values = np.concatenate([_checked_targets(part.images, part.labels) for part in parts])
         task, targets = TASKS[settings.task].from_tensors(values, class_names)
         splits = [part.split or TRAIN for part in parts for _ in range(len(part.images))]
         names = [f"{part.split}/{row}" for part in parts for row in range(len(part.images))]
-        reader, rows = JoinedReader([part.images for part in parts]), np.arange(len(targets))
+        reader, rows = JoinedReader(inputs), np.arange(len(targets))
         self.manifest, self._device = Manifest.of(reader, names, splits=splits), device
         self.splits = divide(self.manifest, rows, task.strata(targets), settings.dataset)
         divided = self.splits.train, self.splits.valid, self.splits.test
@@ -144,6 +151,16 @@ class TensorFeed:
 
 
 Feed = ImageFeed | TensorFeed
+
+
+def takes_tensors(data: Any) -> bool:
+    """Whether the caller's own model gets this data unchanged. A table is read as images."""
+    if isinstance(data, Mapping):
+        return all(map(takes_tensors, data.values()))
+    inputs = data[0] if isinstance(data, tuple) and len(data) == 2 else data
+    if is_column(inputs):
+        return all(hasattr(value, "dtype") for value in values_of(inputs))
+    return data is not None and not is_table(inputs)
 
 
 def _checked_targets(inputs: Any, labels: Any) -> np.ndarray:

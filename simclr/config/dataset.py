@@ -49,12 +49,13 @@ class DatasetSettings(Section):
     """Whether to use file and folder names to infer splits and groups, to skip segmentation masks
     and duplicated folders, and to join files that each hold one band of an image."""
     suffixes: Auto | Annotated[list[Text], Field(min_length=1), Listed] = "auto"
-    """The file types to read from folders and archives, such as `.png`. `auto` reads all."""
+    """The file types to read from folders and archives, such as `.png`. `auto` reads all,
+    and recognises a file without a known suffix by its content."""
     encoding: Text | None = None
     """The text encoding, such as `cp1251`, of CSV files, other image lists and the names inside zip
     files, if they are not Unicode."""
     classes: Text | None = None
-    """A text file with one class name per line, which sets the order of the classes."""
+    """A text file or workbook with a class name per line, which sets the order of the classes."""
     path_column: Text | None = None
     """The column of paths or images, by name or by number from 1. Set it if the column is not found
     automatically."""
@@ -85,8 +86,9 @@ class DatasetSettings(Section):
     stored_size: Auto | Annotated[tuple[Side, Side], Listed] = "auto"
     """Height and width that images are decoded to, before views are cropped from them."""
     center_crop: Auto | Fraction = "auto"
-    """The size of the central crop for evaluation, as a fraction of the image's short side. `auto`
-    is 1, or the value that a public encoder was published with."""
+    """The size of the central crop for evaluation, as a fraction of the image's short side. With
+    `auto`, a new run sees whole images, and a public encoder keeps its published crop except on
+    long images; see docs/training.md."""
     mean: Auto | Reals = "auto"
     """The mean that is subtracted from each channel, for pixel values in [0, 1]. `auto` computes it
     from the training images."""
@@ -124,7 +126,7 @@ class DatasetSettings(Section):
     cache_gb: Annotated[float, Field(gt=0, le=1e6), Number] = 20.0
     """The size limit of the cache in GB. The least recently used entries are evicted."""
     num_workers: Auto | Annotated[int, Field(ge=0, le=512), Number] = "auto"
-    """The number of processes that decode images. 0 decodes in the training process."""
+    """The number of threads that decode images. 0 decodes in the calling thread."""
 
     @property
     def may_cache(self) -> bool:

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -25,7 +25,7 @@ _MAX_BYTES = 256 * 1024
 _MAX_DEPTH = 8
 FROM_PYTHON = "<python>"  # the value of dataset.source when the data is a Python object
 _MAX_VALUES = 10_000  # aliases can make a small file expand without bound
-_NULLS = {"", "~", "null", "none"}
+_NULLS = {"", "~", "null"}
 # No-break spaces in text pasted from a web page. Those inside a value, such as a path, are kept.
 _PASTED_SPACE = re.compile(r"(?<![^\s:,])[\u00a0\u202f]|[\u00a0\u202f](?![^\s#])")
 RECIPES = Path(__file__).parent.parent / "recipes"
@@ -221,6 +221,7 @@ def named_keys(layers: Sequence[Layer]) -> set[str]:
 
 def _known_entries(layer: Layer, fields: dict[str, FieldInfo]) -> Layer:
     sections = {key.partition(".")[0] for key in fields if "." in key}
+    layer = {key: _with_none_read(key, entry, layer, fields) for key, entry in layer.items()}
     for key, entry in layer.items():
         if key in fields or (key in sections and entry.value is None):
             continue
@@ -231,6 +232,19 @@ def _known_entries(layer: Layer, fields: dict[str, FieldInfo]) -> Layer:
             raise UserError(f"{entry.origin}: {parent} must be {describe(fields[parent])}.")
         raise UserError(f"{entry.origin}: unknown setting {key}. {_suggest_key(key, list(fields))}")
     return {key: entry for key, entry in layer.items() if key in fields}
+
+
+def _with_none_read(key: str, entry: Entry, layer: Layer, fields: dict[str, FieldInfo]) -> Entry:
+    """Reads `none` as null if the setting may be null, and otherwise as that word.
+
+    Beside `target_recall`, which needs a class, it is the name of `target_class`.
+    """
+    is_class = key == "target_class" and layer.get("target_recall", Entry(None, "")).value
+    is_literal = is_class or entry.origin in ("--data", "the arguments")
+    if is_literal or not isinstance(entry.value, str) or entry.value.lower() != "none":
+        return entry
+    may_be_null = key not in fields or type(None) in get_args(fields[key].annotation)
+    return entry._replace(value=None if may_be_null else "none")
 
 
 def _suggest_key(key: str, known: list[str]) -> str:

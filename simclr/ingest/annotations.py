@@ -39,6 +39,7 @@ def annotate(manifest: Manifest, rows: Rows, settings: DatasetSettings) -> Manif
         targets = targets or fractions
     if labels:
         manifest = with_label_cells(manifest, labels, rows.table, settings)
+        manifest = replace(manifest, label_conflict=rows.conflict)
     if targets:
         numbers = parse_numbers(targets, rows.delimiter, rows.table, rows.lines)
         manifest = manifest.with_columns(targets=numbers)

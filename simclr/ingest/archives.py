@@ -15,13 +15,21 @@ import numpy as np
 
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.companions import band_sets, is_colour_file, without_companions
-from simclr.ingest.files import LastOpened, image_suffixes, is_clutter, reading
+from simclr.ingest.files import (
+    EveryImage,
+    LastOpened,
+    holds_image,
+    image_suffixes,
+    is_clutter,
+    reading,
+    without_outputs,
+)
 from simclr.ingest.groups import group_noun, with_id_columns
 from simclr.ingest.labels import labels_or_targets, with_label_cells
 from simclr.ingest.layout import with_layout
 from simclr.ingest.splits import COMPANION_WORDS, IMAGE_WORDS, parse_name, splits_of_shards
 from simclr.ingest.tree import hint_at_tables, read_tree, unsupported_images
-from simclr.io.console import Note, some
+from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError
 from simclr.manifest import Location, Manifest, SourceReader
 
@@ -66,13 +74,15 @@ def read_zip(path: Path, settings: DatasetSettings) -> Manifest:
     with reading(path), _open_zip(path, settings.encoding) as archive:
         members = {name.replace("\\", "/").removeprefix("./"): name for name in archive.namelist()}
         files = sorted(name for name in members if not any(map(is_clutter, name.split("/"))))
+        files = without_outputs(files, members, notes := Notes())
 
         def reader_of(names: list[str], bands: dict[str, list[str]]) -> SourceReader:
             stored = [[members[file] for file in bands.get(name, (name,))] for name in names]
             return _ZipReader(path, settings.encoding, stored)
 
         suffixes = image_suffixes(settings)
-        return read_tree(files, reader_of, lambda n: archive.open(members[n]), settings, suffixes)
+        found = read_tree(files, reader_of, lambda n: archive.open(members[n]), settings, suffixes)
+        return found.with_notes(notes)
 
 
 class _TarReader(SourceReader):
@@ -113,21 +123,24 @@ class _Shard:
         self.images: dict[str, tuple[int, int]] = {}  # offset and size
         self.labels: _Values = {}
         self.groups: dict[str, _Values] = defaultdict(dict)  # by column title
-        self.others: list[str] = []
+        self.others, self.notes = list[str](), Notes()
         self.fields: set[str] = set()  # what dataset.label_column could name
         with reading(path), tarfile.open(path) as archive:
             stream: Any = archive.fileobj
+            extract: Any = archive.extractfile
             for member in archive:
                 name = member.name.removeprefix("./")
                 if not member.isfile() or any(map(is_clutter, name.split("/"))):
                     continue
-                if name.lower().endswith(image_suffixes(settings)):
+                if name.lower().endswith((*_LABEL_WORDS, ".json", ".txt")):
+                    self._record_values(name, extract(member).read(), settings)
+                elif holds_image(name, lambda _, at=member: extract(at), image_suffixes(settings)):  # type: ignore[misc]
                     self.images[name] = (member.offset_data, member.size)
-                elif name.lower().endswith((*_LABEL_WORDS, ".json", ".txt")):
-                    file: Any = archive.extractfile(member)
-                    self._record_values(name, file.read(), settings)
                 else:
                     self.others.append(name)
+            names = [name.removeprefix("./") for name in archive.getnames()]
+            kept = without_outputs(list(self.images), names, self.notes)
+            self.images = {name: self.images[name] for name in kept}
             stream.seek(archive.offset)  # tarfile does not report a file that ends inside a header
             if stream.read(512) != bytes(512):
                 raise EOFError("its end marker is missing")
@@ -167,7 +180,7 @@ def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> 
     """Reads tar shards. Members named alike up to the first dot form one sample."""
     members, places, values, others = list[str](), [], [], []
     groups: dict[str, dict[int, Any]] = defaultdict(dict)
-    fields, extras = set[str](), set[str]()
+    fields, extras, notes = set[str](), set[str](), Notes()
     for index, path in enumerate(shards):
         shard = _Shard(path, settings)
         samples = _samples(list(shard.images), path, settings)
@@ -178,6 +191,7 @@ def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> 
         places += [(index, *shard.images[name]) for name in samples]
         values += [_value_for(name, shard.labels) for name in samples]
         others += shard.others
+        notes += shard.notes
         fields |= shard.fields
     choices = some(sorted(fields), 8) or "none"
     is_found = {"label": set(values) - {None}, "group": settings.group_column in groups}
@@ -187,15 +201,15 @@ def read_tars(shards: Sequence[Path], root: Path, settings: DatasetSettings) -> 
                 f"{shards[0]} has no part or JSON key {name}. Set dataset.{role}_column to one "
                 f"that it has: {choices}."
             )
-    notes = unsupported_images(others)
+    notes += unsupported_images(others)
     if extras:
         notes.append(Note(f"skipped the parts {some(sorted(extras))}, which accompany the images"))
 
     reader = _TarReader(shards, members, places)
     manifest = Manifest.of(reader, members, member_index=np.arange(len(members))).with_notes(notes)
-    if settings.infer:
-        manifest = _without_companions(manifest)
-    manifest = with_layout(manifest, settings)
+    if not isinstance(settings, EveryImage):
+        manifest = _without_companions(manifest) if settings.infer else manifest
+        manifest = with_layout(manifest, settings)
     rows = np.asarray(manifest.columns["member_index"]).tolist()  # of the members that remain
     manifest = manifest.with_columns(member_index=None)
     if manifest.splits is None and (splits := splits_of_shards(shards, root, settings)):
@@ -258,6 +272,8 @@ def _samples(images: list[str], shard: Path, settings: DatasetSettings) -> list[
                 f"{some(sorted(set(parts)), 8)}."
             )
         return chosen
+    if isinstance(settings, EveryImage):
+        return images
     by_key: dict[str, dict[str, str]] = defaultdict(dict)
     for name in images:
         key, part = _key_and_part(name)

@@ -1,20 +1,25 @@
 """Reads images from .npy and .npz files, from data sets known by name, and from Python objects."""
 
+import os
 import sys
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
+from simclr.images import file_content
 from simclr.ingest.files import reading
 from simclr.ingest.groups import group_noun, with_id_columns
 from simclr.ingest.labels import labels_or_targets, with_class_names
 from simclr.ingest.splits import SPLIT_WORDS, parse_name, splits_of_names, splits_of_words
+from simclr.ingest.untransformed import is_torch, untransformed
 from simclr.io.cache import cache_folder
 from simclr.io.console import Notes, some
 from simclr.io.errors import UserError, first_line
@@ -22,6 +27,7 @@ from simclr.labels import LabelSets
 from simclr.manifest import TEST, TRAIN, UNLABELED, Location, Manifest, SourceReader
 
 _IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
+_MISSING = ("NAType", "NaTType")  # of pandas
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 _NPZ_SPLITS = [word for word in SPLIT_WORDS if word != "pred"]  # y_pred holds no images
 BUNDLED = Path(__file__).parent / "bundled" / "fashion-mnist.npz"
@@ -72,27 +78,50 @@ class JoinedReader(SourceReader):
         return Location(file, [f"{name}/{row - self._starts[part]}"])
 
 
-def _is_torch(value: Any, class_name: str) -> bool:
-    """Whether a value is an instance of the named torch class, without importing torch."""
-    bases = type(value).__mro__
-    return any(x.__name__ == class_name and x.__module__.startswith("torch") for x in bases)
+def is_image(value: Any) -> bool:
+    """Whether a value is one image or its path. A stack of grey images also passes."""
+    is_array = hasattr(value, "dtype") and getattr(value, "ndim", 0) in (2, 3)
+    is_file = isinstance(value, str | os.PathLike | bytes | bytearray | memoryview)
+    return is_array or is_file or isinstance(value, Image.Image) or hasattr(type(value), "read")
+
+
+def is_table(data: Any) -> bool:
+    return hasattr(type(data), "columns") and hasattr(data, "shape")
+
+
+def is_column(data: Any) -> bool:
+    """Whether data is a column of a table, whose `[n]` may go by an index and not by position."""
+    if isinstance(data, np.ndarray):
+        return data.ndim == 1 and data.dtype.kind in "OU"
+    return hasattr(data, "to_numpy") and getattr(data, "ndim", 1) == 1 and not is_table(data)
+
+
+def values_of(column: Any) -> list[Any]:
+    """Lists a column by position, with None for each missing value."""
+    method = next(filter(partial(hasattr, column), ("to_pylist", "to_list", "tolist")), None)
+    values = getattr(column, method)() if method else column
+    return [None if _is_missing(value) else value for value in values]
+
+
+def _is_missing(value: Any) -> bool:
+    return value != value if isinstance(value, float) else type(value).__name__ in _MISSING
 
 
 def image_and_label(item: Any) -> tuple[Any, Any]:
     """Unpacks a Dataset's item: an image, a tuple that starts with one, or a dict."""
     if isinstance(item, Mapping):
-        image = next((item[key] for key in (*_IMAGE_KEYS, "img") if key in item), None)
+        image = next((item[key] for key in (*_IMAGE_KEYS, "img", "bytes") if key in item), None)
         return image, next((item[key] for key in _LABEL_KEYS if key in item), None)
     if isinstance(item, tuple | list):
         return item[0], item[1] if len(item) > 1 else None
     return item, None
 
 
-def _manifest_of_parts(parts: Sequence[Part], origin: str, file: str = "") -> Manifest:
+def manifest_of_parts(parts: Sequence[Part], origin: str, file: str = "") -> Manifest:
     """Joins the parts into a manifest. `origin` names the data in messages, `file` holds it."""
     names, splits, values, notes = [], list[str](), [], Notes()
     for part in parts:
-        is_array = isinstance(part.images, np.ndarray) or _is_torch(part.images, "Tensor")
+        is_array = isinstance(part.images, np.ndarray) or is_torch(part.images, "Tensor")
         if is_array and part.images.ndim not in (3, 4):
             raise UserError(
                 f"{origin} has the shape {part.images.shape}. Images must be [N, H, W], "
@@ -122,7 +151,7 @@ def _manifest_of_parts(parts: Sequence[Part], origin: str, file: str = "") -> Ma
 def _label_values(labels: Any, count: int, origin: str, notes: Notes) -> list[Any]:
     if labels is None:
         return [None] * count
-    array = np.asarray(labels)
+    array = np.asarray(values_of(labels) if is_column(labels) else labels)
     if array.shape[:1] != (count,):
         raise UserError(
             f"{origin} has {count:,} images but labels of shape {array.shape}. Give one each."
@@ -159,7 +188,7 @@ def read_array_file(path: Path, with_groups: bool = True) -> Manifest:
             f"{path} holds {', '.join(content)}. Name the arrays images and labels, "
             "or train_images, train_labels, test_images and so on."
         )
-    manifest = _manifest_of_parts(parts, str(path), str(path))
+    manifest = manifest_of_parts(parts, str(path), str(path))
     if isinstance(content, dict) or any(part.labels is not None for part in parts):
         return manifest
     hint = f"{path} holds {some(list(content), 8)}; name its labels `labels` or `train_labels`."
@@ -193,17 +222,11 @@ def _npz_parts(content: Mapping[str, np.ndarray]) -> list[Part]:
     return [found._replace(split=splits[found.split]) for found in parts] or part("")
 
 
-def read_python_data(data: Any) -> Manifest:
-    notes = Notes()
-    parts, classes = python_parts(data, notes)
-    return with_class_names(_manifest_of_parts(parts, "the data"), classes).with_notes(notes)
-
-
-def python_parts(data: Any, notes: Notes | None = None) -> tuple[list[Part], list[str]]:
-    """Unpacks an array, a Dataset, an (images, labels) pair, or a dict of those by split.
+def python_parts(data: Any, notes: Notes, is_raw: bool = False) -> tuple[list[Part], list[str]]:
+    """Unpacks an array, a Dataset, a table, an (images, labels) pair, or a dict of those by split.
 
     Returns the parts and the class names. If Datasets name their classes, their labels become
-    indices into that one list.
+    indices into that one list. `is_raw` reads Datasets without their transforms.
     """
     by_split = data if isinstance(data, Mapping) else {"": data}
     splits = splits_of_names(by_split)
@@ -211,7 +234,10 @@ def python_parts(data: Any, notes: Notes | None = None) -> tuple[list[Part], lis
         raise UserError(f"{unknown[0]!r} is not a split. Use train, val, test or unlabeled.")
     parts, positions = [], dict[str, int]()
     for name, part in by_split.items():
-        images, labels = _images_and_labels(part, Notes() if notes is None else notes)
+        images, labels = part if isinstance(part, tuple) and len(part) == 2 else (part, None)
+        images = collection_of(images, notes, is_raw)
+        if not (isinstance(part, tuple) and len(part) == 2 or is_tabular(images)):
+            labels = _labels_of(images, notes)
         own = [positions.setdefault(each, len(positions)) for each in _classes_of(part)]
         if own and labels is not None and np.isin(labels, range(-1, len(own))).all():
             labels = np.array([*own, -1])[np.asarray(labels).astype(np.int64)]
@@ -220,7 +246,7 @@ def python_parts(data: Any, notes: Notes | None = None) -> tuple[list[Part], lis
 
 
 def _classes_of(data: Any) -> list[str]:
-    while _is_torch(data, "Subset"):
+    while is_torch(data, "Subset"):
         data = data.dataset
     classes = getattr(data, "classes", None)
     if not isinstance(classes, Sequence | np.ndarray) or getattr(data, "target_transform", None):
@@ -228,24 +254,56 @@ def _classes_of(data: Any) -> list[str]:
     return list(map(str, classes))
 
 
-def _images_and_labels(data: Any, notes: Notes) -> tuple[Any, Any]:
-    if isinstance(data, tuple) and len(data) == 2:
+def collection_of(data: Any, notes: Notes, is_raw: bool) -> Any:
+    """Returns one image, or a sequence or stream of them, as a table or as something to index."""
+    if is_tabular(data) or hasattr(data, "dtype"):
         return data
-    if _is_torch(data, "IterableDataset"):
-        data = list(data)
+    if is_image(data):
+        return [file_content(data)]
+    given, data = data, untransformed(data) if is_raw else data
+    try:
+        if is_torch(data, "IterableDataset"):
+            data = list(data)
+        if data is not given and len(data) and not is_image(image_and_label(data[0])[0]):
+            raise TypeError("its items are no images")
+    except (TypeError, AttributeError, KeyError) as error:
+        raise UserError(
+            f"cannot read the {type(given).__name__} without its transforms ({first_line(error)}). "
+            "Give one that does not resize, augment or normalise its images, or give their files."
+        ) from error
+    is_stream = isinstance(data, Iterable) and not hasattr(data, "__getitem__")
+    if is_stream or isinstance(data, list | tuple):
+        data = list(map(file_content, data))  # an open file may be readable only once
     if not hasattr(data, "__len__") or not hasattr(data, "__getitem__"):
         raise UserError(
             f"cannot take images from a {type(data).__name__}. Give a path, an array or a Dataset."
         )
+    if is_raw and len(data) and is_torch(data, "Dataset"):
+        one, two = (image_and_label(data[0])[0] for _ in range(2))
+        if getattr(one, "ndim", 0) and (one.shape != two.shape or (abs(one * 1.0 - two) > 0).any()):
+            raise UserError(
+                f"the {type(data).__name__} changes its images at random. Give one that does not "
+                "augment them, or that keeps its augmentation in the attribute `transform`."
+            )
+    if data is not given and is_torch(data, "Dataset"):
+        notes.add("the Dataset's transforms are not applied, since image files do not get them")
+    return data
+
+
+def is_tabular(data: Any) -> bool:
+    return is_table(data) or is_column(data)
+
+
+def _labels_of(data: Any, notes: Notes) -> Any:
     if len(data) == 0 or (first := image_and_label(data[0])[1]) is None:
-        return data, None
+        return None
     if not np.isscalar(first) and getattr(first, "shape", None) not in ((), (1,)):
         notes.add("the Dataset's items hold no single class or number, so it counts as unlabelled")
-        return data, None
+        return None
     labels = getattr(data, "targets", None)  # avoids loading each image just for its label
     if labels is None or len(labels) != len(data) or getattr(data, "target_transform", None):
         labels = [np.asarray(image_and_label(data[row])[1]) for row in range(len(data))]
-    return data, labels
+    return labels
 
 
 def read_bundled() -> Manifest:
@@ -275,4 +333,4 @@ def read_named(name: str, root: str | None) -> Manifest:
             f"could not download {name} ({first_line(error)}). Put {files} in "
             f"{folder / subfolder}, or set dataset.root to where the data set is."
         ) from error
-    return with_class_names(_manifest_of_parts(parts, name, str(folder / name)), data.classes)
+    return with_class_names(manifest_of_parts(parts, name, str(folder / name)), data.classes)

@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 import numpy as np
 from PIL import Image
 
-from simclr.ingest.files import Opener, spread
+from simclr.ingest.files import Opener, spread, stem_of
 from simclr.ingest.splits import COMPANION_WORDS, parse_name
 from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError
@@ -71,7 +71,7 @@ def _masks(names: list[str], open_file: Opener) -> set[str]:
         return False
 
     def is_mask(name: str, original: str) -> bool:
-        stem, own = _stem(original), _stem(name)
+        stem, own = stem_of(original), stem_of(name)
         if own.startswith(stem) and _WORD.search(own[len(stem) :]):  # x_mask.png beside x.png
             return is_flat(name) or not is_colour_file(name, open_file)
         return is_flat(name) and not is_flat(original)
@@ -94,8 +94,8 @@ def _paired_kinds(names: list[str]) -> list[dict[str, str | None]]:
     by_stem, by_id = defaultdict[str, list[str]](list), dict[str, str]()
     worded: dict[str, tuple[str, str]] = {}  # name -> (mask word or folder, remaining id)
     for name in names:
-        folder, _, stem = _stem(name)[top:].rpartition("/")
-        by_stem[_stem(name)].append(name)
+        folder, _, stem = stem_of(name)[top:].rpartition("/")
+        by_stem[stem_of(name)].append(name)
         if match := _WORD.search(stem):
             rest = stem[: match.start()].strip(_SEPARATORS) or stem[match.end() :]
             worded[name] = match[0], rest.strip(_SEPARATORS)
@@ -111,11 +111,11 @@ def _paired_kinds(names: list[str]) -> list[dict[str, str | None]]:
         if name in worded:
             stems = (f"{name[: name.rfind('/') + 1]}{worded[name][1]}", *stems)
         beside = next((o for stem in stems for o in by_stem.get(stem, ()) if o != name), None)
-        suffix = name.rpartition(".")[2]
+        suffix = name.removeprefix(stem_of(name))
         if name in worded:
             kinds[worded[name][0], suffix][name] = beside or by_id.get(worded[name][1])
         elif beside:
-            kinds[re.sub(r"\d+", "", _stem(name)[len(_stem(beside)) :]), suffix][name] = beside
+            kinds[re.sub(r"\d+", "", stem_of(name)[len(stem_of(beside)) :]), suffix][name] = beside
     return list(kinds.values())
 
 
@@ -129,17 +129,14 @@ def _may_hold_masks(names: list[str], top: int) -> bool:
     places = (at for word in _WORDS if word in lower for at in re.finditer(word, files, re.I))
     neighbours = ((names[row - 1], names[row]) for row in spread(range(1, len(names))))
     return any(_WORD.match(files, at.start()) for at in places) or any(
-        _stem(one) in _shortened(two) or _stem(two) in _shortened(one) for one, two in neighbours
+        stem_of(one) in _shortened(two) or stem_of(two) in _shortened(one)
+        for one, two in neighbours
     )
-
-
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0]
 
 
 def _shortened(name: str) -> tuple[str, ...]:
     """Returns `x_m` and `x` for `x_m.png`."""
-    return _stem(name), _LAST_PART.sub("", _stem(name))
+    return stem_of(name), _LAST_PART.sub("", stem_of(name))
 
 
 @lru_cache(maxsize=4096)

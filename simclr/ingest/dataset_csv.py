@@ -22,6 +22,7 @@ import numpy as np
 
 from simclr.config.dataset import DatasetSettings
 from simclr.config.layers import FROM_PYTHON
+from simclr.images import is_image_file
 from simclr.ingest.archives import open_tar_members, open_zip_members
 from simclr.ingest.arrays import NAMED, open_arrays, read_named
 from simclr.ingest.files import IMAGE_SUFFIXES, SHARD_SUFFIXES, TAR_SUFFIXES, FileReader
@@ -31,7 +32,8 @@ from simclr.ingest.splits import split_column
 from simclr.ingest.tables import Table, chosen_name, find_columns, parse_numbers, plain, read_table
 from simclr.io.console import Notes, some
 from simclr.io.errors import UserError
-from simclr.io.files import open_regular, read_bytes, read_text, unescape_formula, write_csv
+from simclr.io.files import open_regular, read_bytes, unescape_formula, write_csv
+from simclr.io.workbooks import WORKBOOK_SUFFIXES, Sheets, read_sheets, refuse_uncomputed
 from simclr.labels import SEPARATOR, LabelSets, clean_names, identity, in_class_order
 from simclr.manifest import (
     LEFT_OUT,
@@ -101,17 +103,26 @@ def write_dataset_csv(manifest: Manifest, table: Path) -> None:
 
 def is_dataset_csv(path: Path) -> bool:
     """Whether a file has the header of a dataset.csv, whatever its name and encoding."""
+    if path.suffix.lower() in WORKBOOK_SUFFIXES and os.path.isfile(path):
+        return any(map(is_dataset_text, read_sheets(path, None).values()))
     if not (path.suffix.lower() in (".csv", ".tsv", ".txt") and os.path.isfile(path)):
         return False
     with suppress(OSError), open_regular(path) as file:  # the list reader reports any error
-        return bool(_HEADER.search(file.read(2**13).replace(b"\0", b"").decode("latin-1")))
+        return is_dataset_text(file.read(2**13).replace(b"\0", b"").decode("latin-1"))
     return False
 
 
-def read_dataset_csv(path: Path, settings: DatasetSettings) -> Manifest:
+def is_dataset_text(text: str) -> bool:
+    return bool(_HEADER.search(text[: 2**13]))
+
+
+def read_dataset_csv(
+    path: Path, settings: DatasetSettings, sheets: Sheets | None = None
+) -> Manifest:
     """Reads a dataset.csv that a user may have edited and saved from a spreadsheet."""
     notes = Notes()
-    text = re.sub(r"\r\n?", "\n", read_text(path, settings.encoding, notes))
+    texts = filter(_HEADER.search, (sheets or read_sheets(path, settings.encoding, notes)).values())
+    text = re.sub(r"\r\n?", "\n", next(texts, ""))
     if not (title_line := _HEADER.search(text)):
         raise UserError(f"cannot read the header of {path}. Save it as UTF-8.")
     delimiter = max(",;\t|", key=title_line[0].count)
@@ -122,6 +133,7 @@ def read_dataset_csv(path: Path, settings: DatasetSettings) -> Manifest:
     positions = _column_positions(table.header, settings, table.name)
     _keep_image_rows(table, positions, notes)
     cells = {title: table.column(at) for title, at in positions.items()}
+    refuse_uncomputed(chain(*cells.values()), path)
     ids = [title for title in table.header if group_noun(title) and plain(title) != "group"]
     if ids and not any(cells.get("group", ())) and settings.groups == "auto":
         notes.warn(
@@ -168,6 +180,7 @@ def _keep_image_rows(table: Table, positions: dict[str, int], notes: Notes) -> N
         row += [""] * (len(table.header) - len(row))
         path, name, *_ = key = tuple(row[at] for at in identifying)
         is_image = path.lower().endswith(IMAGE_SUFFIXES) or (path and any(key[1:]))
+        is_image = is_image or is_image_file(Path(table.name).parent / path)
         if not (path or name) and any(row[at] for at in indices):  # a class without images
             keys.append((str(line),))
         else:

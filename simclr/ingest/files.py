@@ -4,10 +4,11 @@ import glob
 import os
 import random
 import re
+import threading
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -18,21 +19,44 @@ from zipfile import BadZipFile
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
-from simclr.io.console import Notes
+from simclr.images import HEAD_BYTES, is_image_file
+from simclr.io.console import Notes, some
 from simclr.io.errors import UserError, first_line
-from simclr.io.files import read_bytes
+from simclr.io.files import OUTPUT_MARKER, read_bytes
+from simclr.io.workbooks import WORKBOOK_SUFFIXES
 from simclr.manifest import Location, Manifest, SourceReader, hash64
 
 # Pillow's still-image formats and DICOM, without suffixes such as .pcd that usually mean no image.
-IMAGE_SUFFIXES = (
+_EARLIER_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif", ".dcm", ".dicom"),
     *(".jfif", ".jpe", ".mpo", ".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx", ".apng", ".dib"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".pfm", ".tga", ".pcx", ".dcx", ".qoi", ".psd", ".dds"),
     *(".sgi", ".rgb", ".rgba", ".ras", ".xbm", ".xpm", ".ico", ".icns", ".blp", ".pxr"),
 )
+IMAGE_SUFFIXES = (*_EARLIER_SUFFIXES, ".heic", ".heif", ".hif", ".ima")
+SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vsi", ".bif", ".isyntax", ".qptiff")
+UNSUPPORTED_SUFFIXES = (
+    *SLIDE_SUFFIXES,
+    *(".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mp4", ".mov", ".avi", ".mkv"),
+    *(".czi", ".nd2", ".lif", ".lsm", ".oib", ".ims", ".mrc", ".dm3", ".dm4", ".fits", ".fit"),
+    *(".jxl", ".exr", ".hdr", ".svg", ".btf", ".ecw", ".sid", ".ntf", ".pef", ".srw", ".nrw"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".raw"),
+)
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SHARD_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
-LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl")
+LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl", *WORKBOOK_SUFFIXES)
+# These files are not opened to see if they are images. The last are previews and stale copies.
+_NO_IMAGES = (
+    *(*UNSUPPORTED_SUFFIXES, *SHARD_SUFFIXES, *LIST_SUFFIXES, ".json", ".xml", ".yaml", ".cls"),
+    *(".npy", ".npz", ".pt", ".mat", ".zip", ".pdf", ".html", ".wav", ".tfw", ".xmp", ".aae"),
+    *(".ovr", ".msk", ".thm", ".bak", ".part", ".crdownload", "~"),
+)
+# Our pictures that need no marker, by the name of a file that is written beside them.
+_PICTURE_BESIDE = {
+    "environment.json": "views.png",
+    "dataset.csv": "views.png",
+    "results.json": "confusion.png",
+}
 _COPY_AGAIN = "It may be cut short; copy it again."
 # A RuntimeError means a password, or an unknown compression.
 _DAMAGED = (OSError, EOFError, ValueError, RuntimeError, BadZipFile, TarError, zlib.error)
@@ -41,15 +65,62 @@ Opener = Callable[[str], IO[bytes]]  # opens a file of a source by its relative 
 T = TypeVar("T")
 
 
+class EveryImage(DatasetSettings):
+    """Settings under which a reader lists all images in order, without labels or splits."""
+
+
+class EarlierRules(DatasetSettings):
+    """The settings of a resumed run that began when files were known by their suffixes alone.
+
+    Such a run also indexed Python objects as they were given, with their transforms.
+    """
+
+
 def image_suffixes(settings: DatasetSettings) -> tuple[str, ...]:
     if settings.suffixes == "auto":
-        return IMAGE_SUFFIXES
+        return _EARLIER_SUFFIXES if isinstance(settings, EarlierRules) else IMAGE_SUFFIXES
     return tuple(f".{suffix.lower().lstrip('.')}" for suffix in settings.suffixes)
 
 
 def is_clutter(name: str) -> bool:
     """Whether a file or folder is hidden, or was created by the operating system."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")
+    system = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")
+    return name.startswith((".", "~$")) or name in system  # Excel locks a workbook with ~$NAME
+
+
+def holds_image(name: str, open_file: Opener, suffixes: tuple[str, ...]) -> bool:
+    """Decides by the suffix, or by the first bytes if all types are read and it says nothing."""
+    if (lower := name.lower()).endswith(suffixes):
+        return True
+    if suffixes is IMAGE_SUFFIXES and not lower.endswith(_NO_IMAGES):
+        with suppress(*_DAMAGED), open_file(name) as file:
+            return is_image_file(file.read(HEAD_BYTES))
+    return False
+
+
+def stem_of(name: str) -> str:
+    """Removes a path's suffix. The last number of a DICOM UID is no suffix."""
+    stem, dot, suffix = name.rpartition(".")
+    return stem if dot and suffix[:1].isalpha() and "/" not in suffix else name
+
+
+def without_outputs(names: list[str], hidden: Iterable[str], notes: Notes) -> list[str]:
+    """Leaves out what our own commands wrote, by the markers among the `hidden` files.
+
+    A marker lies in an output folder, or beside an output file as `.NAME.simclr-output`.
+    """
+    folders, files, signs = set[str](), set[str](), (OUTPUT_MARKER, *_PICTURE_BESIDE)
+    for name in (name for name in (*names, *hidden) if name.endswith(signs)):
+        folder = name.removesuffix(file := name.rpartition("/")[2])
+        if file == OUTPUT_MARKER:
+            folders.add(folder)
+        files.add(folder + _PICTURE_BESIDE.get(file, file[1:].removesuffix(OUTPUT_MARKER)))
+    starts = tuple(folders - {""})  # an output folder that is itself the source is read
+    ours = {name for name in names if name in files or name.startswith(starts)}
+    if len(ours) in (0, len(names)):
+        return names
+    notes.add(f"skipped the output of earlier commands: {some(sorted(ours))}")
+    return [name for name in names if name not in ours]
 
 
 def is_image_path(path: str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> bool:
@@ -113,13 +184,13 @@ def manifest_of_files(root: Path, names: list[str]) -> Manifest:
     return with_stamps(Manifest.of(FileReader(str(root), names), names))
 
 
-def list_files(root: Path, notes: Notes | None = None) -> list[str]:
-    """Lists the files under `root` as sorted relative paths.
+def list_files(root: Path, notes: Notes | None = None, with_outputs: bool = False) -> list[str]:
+    """Lists the files under `root` as sorted relative paths, by default without our own output.
 
     Symbolic links are followed, and no folder is entered twice. Skipped entries go in `notes`.
     """
     names, seen, notes = [], set(), Notes() if notes is None else notes
-    queue, links = deque([""]), deque[str]()
+    queue, links, hidden = deque([""]), deque[str](), list[str]()
     while queue or links:
         prefix = (queue or links).popleft()  # real folders first, so they keep their names
         folder = root / prefix
@@ -132,6 +203,7 @@ def list_files(root: Path, notes: Notes | None = None) -> list[str]:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         for entry in entries:
             if is_clutter(entry.name):
+                hidden.append(prefix + entry.name)
                 continue
             linked = entry.is_symlink()
             if os.path.isdir(entry) if linked else entry.is_dir():
@@ -141,11 +213,11 @@ def list_files(root: Path, notes: Notes | None = None) -> list[str]:
                 names.append(prefix + entry.name)
             else:
                 notes.warn(f"skipped {entry.path}, which is not a regular file")
-    return sorted(names)
+    return sorted(names) if with_outputs else without_outputs(sorted(names), hidden, notes)
 
 
-class LastOpened:
-    """Caches the latest result of `opener`. The cache does not survive a fork or pickling."""
+class LastOpened(threading.local):
+    """Caches each thread's latest result of `opener`, until a fork or pickling."""
 
     def __init__(self, opener: Callable[..., Any]) -> None:
         self._opener = opener

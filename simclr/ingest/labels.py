@@ -142,6 +142,11 @@ def with_label_sets(manifest: Manifest) -> Manifest:
 
 def refuse_label_sets(manifest: Manifest, settings: DatasetSettings) -> None:
     """Refuses cells with several labels, for a task that takes one class per image."""
+    if manifest.label_conflict:
+        raise UserError(
+            f"{manifest.label_conflict}. If an image may have several labels, set "
+            "task=multilabel. Otherwise, keep one row."
+        )
     if not manifest.labels or not settings.infer or settings.label_separator == "none":
         return
     _refuse_records(manifest)

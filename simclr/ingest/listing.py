@@ -5,25 +5,34 @@ import re
 from pathlib import Path
 from typing import IO
 
+import numpy as np
+
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import annotate
 from simclr.ingest.companions import band_sets, joined_bands, second_copies
-from simclr.ingest.files import IMAGE_SUFFIXES, FileReader, list_files
+from simclr.ingest.files import IMAGE_SUFFIXES, EveryImage, FileReader, holds_image, list_files
 from simclr.ingest.rows import Finder, first_cells, merge_rows, read_rows
 from simclr.ingest.splits import splits_of_paths
 from simclr.io.console import Notes
 from simclr.io.errors import UserError
-from simclr.io.files import open_regular, read_text
+from simclr.io.files import open_regular
+from simclr.io.workbooks import Sheets, read_sheets
 from simclr.manifest import Manifest
 
 
 def read_listing(
-    path: Path, settings: DatasetSettings, suffixes: tuple[str, ...] = IMAGE_SUFFIXES
+    path: Path,
+    settings: DatasetSettings,
+    suffixes: tuple[str, ...] = IMAGE_SUFFIXES,
+    sheets: Sheets | None = None,
 ) -> Manifest:
-    """Reads a list of images, whose paths start from `dataset.root` or from the list's folder."""
+    """Reads a list of images, whose paths start from `dataset.root` or from the list's folder.
+
+    `sheets` is the content of a list that is no file.
+    """
     root = Path(settings.root).expanduser() if settings.root else path.parent
     notes = Notes()
-    text, bands = read_text(path, settings.encoding, notes), dict[str, list[str]]()
+    texts, bands = sheets or read_sheets(path, settings.encoding, notes), dict[str, list[str]]()
 
     def open_file(name: str) -> IO[bytes]:
         return open_regular(root / name)
@@ -44,18 +53,18 @@ def read_listing(
 
     def list_all() -> list[str]:
         # A second source inherits the first one's root, where unrelated files may share its names.
-        cells = first_cells(text) if settings.is_unlabeled_source else ()
+        cells = first_cells("".join(texts.values())) if settings.is_unlabeled_source else ()
         is_beside = any(os.path.isfile(path.parent / cell) for cell in cells)
         if not settings.infer or not root.is_dir() or is_beside:
             return []
-        files = [file for file in list_files(root, notes) if file.lower().endswith(suffixes)]
+        files = [x for x in list_files(root, notes, True) if holds_image(x, open_file, suffixes)]
         copies = second_copies(files, open_file)
         return with_band_sets([file for file in files if file not in copies])
 
     finder = Finder(
         lambda name: os.path.isfile(os.path.join(root, name)), list_folder, list_all, suffixes
     )
-    rows = read_rows(text, str(path), finder, settings, notes)
+    rows = read_rows(texts, str(path), finder, settings, notes)
     if rows is None or not rows.names:
         raise UserError(
             f"{path} lists no images in {root}. Each row needs a file's path or id. "
@@ -72,6 +81,8 @@ def read_listing(
         remedy = "They are read as its bands. If they are two images, set dataset.infer=false."
         rows = merge_rows([rows._replace(names=names)], list(dict.fromkeys(names)), remedy)
     manifest = Manifest.of(FileReader(str(root), rows.names, sets), rows.names)
+    if isinstance(settings, EveryImage):
+        return manifest.with_columns(lines=np.array(rows.lines)).with_notes(notes)
     manifest = annotate(manifest, rows, settings)
     if settings.infer and settings.layout != "classes" and not manifest.splits:
         manifest = manifest.with_columns(splits=splits_of_paths(rows.names, notes))

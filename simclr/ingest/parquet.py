@@ -15,7 +15,7 @@ import numpy as np
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import with_class_columns, with_label_lists, with_splits_and_places
 from simclr.ingest.arrays import JoinedReader
-from simclr.ingest.files import LastOpened, reading
+from simclr.ingest.files import EveryImage, LastOpened, reading
 from simclr.ingest.groups import group_noun
 from simclr.ingest.labels import labels_or_targets, with_class_names, with_label_cells
 from simclr.ingest.rows import Rows
@@ -90,6 +90,8 @@ def read_parquet(files: Sequence[Path], root: Path, settings: DatasetSettings) -
 
     reader = open_columns([(str(path), columns["path"]) for path in files])
     manifest, table = Manifest.of(reader, names), str(files[0])
+    if isinstance(settings, EveryImage):
+        return manifest
     if "split" not in cells and (splits := splits_of_shards(files, root, settings)):
         manifest = manifest.with_columns(splits=[*np.array(splits, object).repeat(counts)])
     by_role = {role: as_cells(values) for role, values in cells.items()}

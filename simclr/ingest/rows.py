@@ -7,12 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from itertools import chain
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.groups import is_stated
-from simclr.ingest.splits import are_numbered_splits, parse_name, split_tables
+from simclr.ingest.files import EveryImage, stem_of
+from simclr.ingest.groups import group_noun, is_stated
+from simclr.ingest.splits import PLAIN_SPLITS, are_numbered_splits, parse_name, split_tables
 from simclr.ingest.tables import (
     SAMPLE_ROWS,
     USUAL_NAMES,
@@ -27,7 +29,8 @@ from simclr.ingest.tables import (
 from simclr.io.console import Notes, some
 from simclr.io.errors import UserError
 from simclr.io.files import unescape_formula
-from simclr.labels import as_cells, cell_of
+from simclr.io.workbooks import Sheets, refuse_uncomputed
+from simclr.labels import as_cells, cell_of, identity, is_no_number
 
 LISTS = "labels[]"  # the spare column that holds the lists of labels in JSON Lines
 _TOTAL = re.compile(r"\b((sub)?totals?|sum|count|average|mean)\b[^./\\]*$", re.IGNORECASE)
@@ -35,6 +38,7 @@ _Lines = list[tuple[int, list[str]]]  # rows, each with its line number
 _ABSOLUTE = re.compile(r"(\w+:|~)?/")
 # The `.0` that pandas appends to a numeric id, and the prefix that Label Studio gives uploads.
 _ADDED = re.compile(r"(?<=\d)\.0$|(?<=/)[0-9a-f]{8}-(?=[^/]*$)")
+_NO_CLASS_NAME = re.compile(r"[\[{]|[+-]?\d*[.,]\d+$")  # a list, or a fraction
 _URL = re.compile(r"\w\w+://|/.*\?\w+=")
 
 
@@ -140,12 +144,11 @@ class Finder:
         """Maps each ending of a path, with or without extension, to images; and lists folders."""
         by_ending, folders = defaultdict[str, list[str]](list), set[str]()
         for name in self._list_all():
-            if name.lower().endswith(self.suffixes):
-                parts = _composed(name).split("/")
-                folders.update(parts[:-1])
-                for ending in ("/".join(parts[start:]) for start in range(len(parts))):
-                    by_ending[ending].append(name)
-                    by_ending[ending.rpartition(".")[0]].append(name)
+            parts = _composed(name).split("/")
+            folders.update(parts[:-1])
+            for ending in ("/".join(parts[start:]) for start in range(len(parts))):
+                for key in {ending, stem_of(ending)}:
+                    by_ending[key].append(name)
         return by_ending, folders
 
 
@@ -158,12 +161,34 @@ class Rows(NamedTuple):
     spare: dict[str, list[str]]  # the other columns, by name
     lines: list[int]
     delimiter: str
+    conflict: str = ""  # says which rows give one image different labels
 
 
 def read_rows(
+    sheets: Sheets, name: str, finder: Finder, settings: DatasetSettings, notes: Notes
+) -> Rows | None:
+    """Reads the rows of a list that name images, on all its sheets. Returns None without any."""
+    if len(sheets) == 1:
+        return _read_sheet(next(iter(sheets.values())), name, finder, settings, notes)
+    # Ids are tried second, because a count in a summary looks like the id of 1.png.
+    with_paths = [x for x in sheets if any(map(finder.path_score, first_cells(sheets[x])))]
+    parts, sheet_of = [], dict[str, str]()
+    for title in with_paths or sheets:
+        if rows := _read_sheet(sheets[title], f"{name} (sheet {title})", finder, settings, notes):
+            if twice := [x for x in rows.names if sheet_of.setdefault(x, title) != title]:
+                raise UserError(
+                    f"the sheets {sheet_of[twice[0]]} and {title} of {name} both list {twice[0]}. "
+                    "List each image on one sheet, or hide the sheet that is not to be read."
+                )
+            if split := PLAIN_SPLITS.get(title.strip().lower()):
+                rows.by_role.setdefault("split", [split] * len(rows.names))
+            parts.append(rows)
+    return merge_rows(parts, list(sheet_of)) if parts else None
+
+
+def _read_sheet(
     text: str, name: str, finder: Finder, settings: DatasetSettings, notes: Notes
 ) -> Rows | None:
-    """Reads the rows of a list that name images. Returns None if there are none."""
     records = _json_lines(text, name, settings) if name.lower().endswith(".jsonl") else None
     above: _Lines = []  # titles and the header, before any image
 
@@ -185,6 +210,7 @@ def read_rows(
         finder.searches = True
         table = table or table_by(finder.id_score)
     if table is None:
+        refuse_uncomputed(text.splitlines()[1:3], name)
         return None
     if not records:
         table.header, above = _header(table, above, settings)
@@ -199,11 +225,42 @@ def read_rows(
     early = {n: row for n, row in above if len(row) > at and (has_ids or finder.id_score(row[at]))}
     table.lines[:0], table.rows[:0] = early, early.values()
     keys = _image_keys(table, at, finder, has_ids)
+    conflict = ""
+    if isinstance(settings, EveryImage):
+        keys = [key and (*key, str(row)) for row, key in enumerate(keys)]
+    elif "label" in found:
+        conflict = _join_labels(table, keys, found, notes)
     names = table.keep_distinct(keys, partial(_agree, table.header, found), notes)
     by_role = {role: list(map(unescape_formula, table.column(x))) for role, x in found.items()}
     unused = (x for x, title in enumerate(table.header) if title and x not in (at, *found.values()))
     spare = {table.header[position]: table.column(position) for position in unused}
-    return Rows(name, names, by_role, spare, table.lines, table.delimiter)
+    used = (x for title, x in spare.items() if group_noun(title) or "label" not in found)
+    refuse_uncomputed(chain(names, *by_role.values(), *used), name)
+    return Rows(name, names, by_role, spare, table.lines, table.delimiter, conflict)
+
+
+def _join_labels(
+    table: Table, keys: list[tuple[str, ...]], found: dict[str, int], notes: Notes
+) -> str:
+    """Gives each row of an image the labels of all its rows. Describes the first that differ."""
+    rows_of, conflict, at = defaultdict(list), "", found["label"]
+    if len(set(keys)) == len(keys):
+        return conflict
+    for row, key in enumerate(keys):
+        rows_of[key].append(row)
+    cells = table.column(at)
+    for key, rows in rows_of.items():
+        named = {identity(cells[row]): row for row in rows[::-1] if not is_no_number(cells[row])}
+        if key and len(named) > 1 and not any(map(_NO_CLASS_NAME.match, named)):
+            own = sorted(named.values())
+            lines = f"lines {table.lines[own[0]]} and {table.lines[own[1]]}"
+            conflict = conflict or f"{table.name}, {lines} disagree about the label of {key[0]}"
+            for row in rows:
+                table.rows[row] += [""] * (at + 1 - len(table.rows[row]))
+                table.rows[row][at] = cell_of([cells[each] for each in own])
+    if conflict:
+        notes.add(f"{conflict}, so each image has the labels of all its rows")
+    return conflict
 
 
 def _json_lines(text: str, name: str, settings: DatasetSettings) -> Table:
@@ -343,7 +400,8 @@ def merge_rows(parts: list[Rows], names: list[str], remedy: str = "Keep one.") -
 
     by_role, spare = joined(lambda part: part.by_role), joined(lambda part: part.spare)
     lines = [part.lines[at] for part, at in found]
-    return Rows(some([x.table for x in parts]), names, by_role, spare, lines, parts[0].delimiter)
+    table, conflict = some([x.table for x in parts]), max(part.conflict for part in parts)
+    return Rows(table, names, by_role, spare, lines, parts[0].delimiter, conflict)
 
 
 def first_cells(text: str) -> set[str]:

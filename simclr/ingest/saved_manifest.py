@@ -20,8 +20,8 @@ from simclr.io.files import open_regular, read_bytes, write_json
 from simclr.manifest import Manifest
 
 _TABLE, _RECORD = "dataset.csv", "dataset.json"
-_FORMAT = 1
-_DESCRIBING_SUFFIXES = (".csv", ".tsv", ".jsonl", *SHARD_SUFFIXES)  # files that hold labels
+_FORMAT, _RULES = 1, 2
+_DESCRIBING_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx", *SHARD_SUFFIXES)  # these hold labels
 
 
 def save_manifest(manifest: Manifest, settings: DatasetSettings, run: Path) -> None:
@@ -33,7 +33,15 @@ def save_manifest(manifest: Manifest, settings: DatasetSettings, run: Path) -> N
         return
     write_dataset_csv(manifest, table)
     record = {"format": _FORMAT, "table": _digest(table), "listing": _listing(settings)}
-    write_json(run / _RECORD, record | {"places": _places(settings)})
+    write_json(run / _RECORD, record | {"places": _places(settings), "rules": _RULES})
+
+
+def has_earlier_rules(run: Path) -> bool:
+    """Whether a run began before files were recognised by their content."""
+    try:
+        return "rules" not in json.loads(read_bytes(run / _RECORD))
+    except (OSError, ValueError):
+        return not (run / _TABLE).exists()
 
 
 def recorded_manifest(run: Path, settings: DatasetSettings, notes: Notes) -> Manifest | None:
@@ -93,7 +101,7 @@ def _listing(settings: DatasetSettings) -> str:
     found: list[Any] = [settings.labels, settings.layout, settings.encoding]
     for source in _sources(settings):
         if os.path.isdir(source):
-            names = list_files(Path(source))
+            names = list_files(Path(source), with_outputs=True)
             files = [Path(source, x) for x in names if x.lower().endswith(_DESCRIBING_SUFFIXES)]
             found.append([names, *map(_digest, files)])
         else:

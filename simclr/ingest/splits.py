@@ -53,7 +53,7 @@ NUMBERED_BATCH = re.compile(
     r"(19|20)\d\d|(batch|part|set|chunk|shard|images|v)[-_ ]?\d+|\d+x", re.IGNORECASE
 )
 _JOINED = re.compile(rf"({'|'.join(SPLIT_WORDS)})(set|data|dataset|images|imgs|annot)")
-_LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".jsonl")
+_LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".jsonl", ".xlsx")
 _FLAG_WORDS = {"is", "in", "for", "use", "used", "flag", "sample"}
 _LIST_WORDS = {"list", "ids", "names", "paths", "file", "filelist", "filenames", "labels"}
 _HOLDOUT = re.compile(r"h[eo]ld[-_ ]?out", re.IGNORECASE)

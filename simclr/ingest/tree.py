@@ -13,29 +13,28 @@ from pathlib import Path
 from simclr.config.dataset import DatasetSettings
 from simclr.ingest.annotations import annotate
 from simclr.ingest.companions import joined_bands, with_joined_bands, without_companions
-from simclr.ingest.files import FileReader, Opener
+from simclr.ingest.files import (
+    SLIDE_SUFFIXES,
+    UNSUPPORTED_SUFFIXES,
+    EveryImage,
+    FileReader,
+    Opener,
+    holds_image,
+)
 from simclr.ingest.layout import with_layout
 from simclr.ingest.rows import Finder, Rows, merge_rows, read_rows
 from simclr.ingest.splits import parse_name, split_lists, split_tables, splits_of_lists
 from simclr.ingest.tables import MissingColumnError
 from simclr.io.console import Note, Notes, some
 from simclr.io.errors import UserError
-from simclr.io.files import decode_text, open_regular
+from simclr.io.files import open_regular
+from simclr.io.workbooks import Sheets, sheets_of
 from simclr.manifest import TEST, VALID, Manifest, SourceReader
 
-_METADATA = ("metadata.csv", "metadata.jsonl")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".json", ".xlsx")
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.xlsx")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx", ".txt", ".json")
 _LABEL_FILE = re.compile("label|class|annot|truth|meta|train")
 CUT_SLIDES = "Cut slides into tiles with python -m simclr.tile"
-SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vsi", ".bif", ".isyntax", ".qptiff")
-_OTHER_IMAGE_SUFFIXES = (
-    *SLIDE_SUFFIXES,
-    *(".ima", ".nii", ".nii.gz", ".nrrd", ".mha", ".mhd"),
-    *(".czi", ".nd2", ".lif", ".lsm", ".oib", ".ims", ".mrc", ".dm3", ".dm4", ".fits", ".fit"),
-    *(".heic", ".heif", ".jxl", ".exr", ".hdr", ".svg", ".btf", ".ecw", ".sid", ".ntf"),
-    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".raw"),
-    *(".mp4", ".mov", ".avi", ".mkv"),
-)
 
 
 def read_folder(
@@ -57,14 +56,17 @@ def read_tree(
 
     `reader_of` makes a reader from image names and the band files of each name.
     """
-    images = [name for name in files if name.lower().endswith(suffixes)]
+    images = [name for name in files if holds_image(name, open_file, suffixes)]
     others, tables = sorted(set(files).difference(images)), _Tables(open_file, settings, suffixes)
     manifest = Manifest.of(reader_of(images, {}), images).with_notes(unsupported_images(others))
     if settings.infer:
-        manifest = without_companions(manifest, open_file)
+        if not isinstance(settings, EveryImage):
+            manifest = without_companions(manifest, open_file)
         if bands := joined_bands(manifest.names, open_file, tables.notes):
             images = with_joined_bands(manifest.names, bands)
             manifest = Manifest.of(reader_of(images, bands), images).with_notes(manifest.notes)
+    if isinstance(settings, EveryImage):
+        return manifest.with_notes(tables.notes)
     manifest = with_layout(manifest, settings)
 
     usual = (*_METADATA, "_classes.csv") if settings.infer and not manifest.labels else _METADATA
@@ -91,10 +93,10 @@ def _adding_remedy(remedy: str) -> Iterator[None]:
 
 def unsupported_images(files: Iterable[str]) -> list[Note]:
     """Returns a warning about image files that are skipped because of their type, if any."""
-    others = [name for name in files if name.lower().endswith(_OTHER_IMAGE_SUFFIXES)]
+    others = [name for name in files if name.lower().endswith(UNSUPPORTED_SUFFIXES)]
     if not others:
         return []
-    kinds = Counter(next(filter(name.lower().endswith, _OTHER_IMAGE_SUFFIXES)) for name in others)
+    kinds = Counter(next(filter(name.lower().endswith, UNSUPPORTED_SUFFIXES)) for name in others)
     counts = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common())
     remedy = CUT_SLIDES if kinds.keys() & SLIDE_SUFFIXES else "Convert them to PNG, JPEG or TIFF"
     text = f"skipped files of unsupported types ({counts}): {some(others)}. {remedy}"
@@ -108,7 +110,7 @@ def hint_at_tables(files: Iterable[str]) -> str | None:
         return bool(_LABEL_FILE.search(os.path.basename(name).lower()))
 
     tables = [name for name in files if name.lower().endswith(_TABLE_SUFFIXES)]
-    tables = [x for x in tables if x.lower().endswith(_TABLE_SUFFIXES[:3]) or is_named_so(x)]
+    tables = [x for x in tables if x.lower().endswith(_TABLE_SUFFIXES[:4]) or is_named_so(x)]
     if not tables:
         return None
     tables.sort(key=lambda name: (not name.lower().endswith(".csv"), not is_named_so(name)))
@@ -158,7 +160,7 @@ class _Tables:
             # Sorted paths with a common prefix are contiguous.
             below = images[bisect_left(images, start) : bisect_left(images, start + "\U0010ffff")]
             finder = Finder.among([name.removeprefix(start) for name in below], self.suffixes)
-            rows = read_rows(self._text(table), table, finder, self.settings, self.notes)
+            rows = read_rows(self._sheets(table), table, finder, self.settings, self.notes)
             names = [start + name for name in rows.names] if rows else []
             if missing := [name for name in names if name not in known]:
                 self.notes.warn(f"{table} lists {len(missing):,} missing images: {some(missing)}")
@@ -223,7 +225,10 @@ class _Tables:
             manifest = annotate(manifest, merge_rows(parts, manifest.names), settings)
         if tables and not manifest.splits and settings.test_size:
             for table in tables:
-                if abs(len(self._text(table).splitlines()) - len(manifest)) <= 2:
+                if (
+                    abs(len("".join(self._sheets(table).values()).splitlines()) - len(manifest))
+                    <= 2
+                ):
                     raise UserError(
                         f"{table} has a line for each image, but no readable paths and splits. To "
                         "keep this split, give --data a list with the columns path and split."
@@ -233,14 +238,15 @@ class _Tables:
 
     def _read_list(self, table: str, images: list[str], settings: DatasetSettings) -> list[Rows]:
         """Returns the table's rows in a list, which is empty if it names none of the images."""
-        finder, text = Finder.among(images, self.suffixes), self._text(table)
-        rows = finder.is_named_in(text) and read_rows(text, table, finder, settings, self.notes)
+        finder, sheets = Finder.among(images, self.suffixes), self._sheets(table)
+        is_named = any(map(finder.is_named_in, sheets.values()))
+        rows = is_named and read_rows(sheets, table, finder, settings, self.notes)
         return [rows] if rows else []
 
-    def _text(self, name: str) -> str:
+    def _sheets(self, name: str) -> Sheets:
         try:
             with self.open_file(name) as file:
-                return decode_text(file.read(), name, self.settings.encoding, self.notes)
+                return sheets_of(file.read(), name, self.settings.encoding, self.notes)
         except OSError as error:
             raise UserError(f"cannot read {name}: {error.strerror}. Check the file.") from error
 

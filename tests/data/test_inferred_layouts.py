@@ -257,7 +257,14 @@ def test_colour_variants_are_no_bands():
 
 def test_pillow_reads_each_suffix():
     formats = Image.registered_extensions()
-    assert set(IMAGE_SUFFIXES) - formats.keys() == {".dcm", ".dicom"}
+    assert set(IMAGE_SUFFIXES) - formats.keys() == {
+        ".dcm",
+        ".dicom",
+        ".ima",
+        ".heic",
+        ".heif",
+        ".hif",
+    }
     names = write("{}.avif", count=1) + write("{}.ppm", count=1)
     touch("d/a.h5", "d/a.pdf", "d/a.mpg")
     assert manifest_of("d").names == names

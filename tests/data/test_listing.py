@@ -115,7 +115,7 @@ def test_named_columns_and_a_root():
     ("text", "settings", "message"),
     [
         (CLEAN, {"label_column": "kind"}, "no column kind"),
-        (CLEAN + "im/b.png,cat\n", {}, "lines 3 and 5 disagree"),
+        ("path,split\nim/b.png,train\nim/b.png,test\n", {}, "lines 2 and 3 disagree"),
         ("path,split\nim/b.png,tran\n", {}, "line 2: 'tran' is not a split"),
         ("path,target\nim/b.png,1.5\nim/é.png,2x\n", {}, "line 3: the target '2x'"),
         ('path,target\nim/b.png,"1,234"\n', {}, "may be a fraction or thousands"),
