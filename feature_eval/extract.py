@@ -1,5 +1,6 @@
 """Write an encoder's features to files, one for each split."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +40,7 @@ def _run(call: Call) -> dict[str, dict[str, Any]]:
     import numpy as np
 
     from feature_eval.core import feature_writers
+    from feature_eval.core.claim import claim_output
     from feature_eval.core.features import EncoderFeatures
     from feature_eval.core.inputs import (
         choose_source,
@@ -47,18 +49,18 @@ def _run(call: Call) -> dict[str, dict[str, Any]]:
         open_encoder,
         open_inputs,
     )
-    from feature_eval.core.output import check_out
     from feature_eval.core.settings import ExtractSettings
     from feature_eval.core.tasks import TASKS
-    from simclr.io.files import unused_path
+    from simclr.io.files import refuse_existing
 
-    # 1. Open the encoder and the images. No test split is made unless the run or the user has one.
     settings = call.settings(ExtractSettings)
-    encoder = open_encoder(call, call.ckpts[0], settings.dataset)
-    source = choose_source(call, settings.dataset, [encoder])
-    if not source.recorded_splits.recorded_test and "dataset.test_size" not in call.layer:
-        source = source.unsplit()
-    with frozen_world(call, settings) as world:
+    with frozen_world(call, settings) as world, claim_output(call.out, world, files=[]) as output:
+        # 1. Open the encoder and the images. They are split only if the run or the user says so.
+        encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+        folder = output.or_default(encoder.default_out("extract"))
+        source = choose_source(call, settings.dataset, [encoder])
+        if not source.recorded_splits.recorded_test and "dataset.test_size" not in call.layer:
+            source = source.unsplit()
         labels = labels_for(settings.task, source.settings)
         # Channels that are new to the encoder need a value range, which these images supply.
         has_new_bands = any(each.is_unscaled for each in encoder.weights.members())
@@ -70,20 +72,18 @@ def _run(call: Call) -> dict[str, dict[str, Any]]:
         task, targets = TASKS["regression" if is_numeric else settings.task].from_images(images)
 
         # 2. List the files to write, and refuse to overwrite them before any work is done.
-        folder = call.out or unused_path(encoder.default_out("extract"))
         form, manifest = settings.format, images.manifest
         if form in ("pt", "npy"):
             writers = feature_writers.split_writers(form, folder, splits, task)
         else:
             writers = feature_writers.bag_writers(form, folder, manifest, splits, task, targets)
-        is_finished = all(path.exists() for path in writers)  # or else a run was interrupted
-        names = [str(path.relative_to(folder)) for path in writers if is_finished]
-        world.on_rank_zero(lambda: check_out(folder, names))
+        if world.on_rank_zero(lambda: all(map(os.path.exists, writers))):
+            world.on_rank_zero(lambda: refuse_existing(next(iter(writers))))
 
         # 3. Embed each split, and write the files.
         features = EncoderFeatures(encoder.weights, images, world, settings.dataset)
         contents = feature_writers.embed_splits(features, encoder, splits, task, targets)
-        world.on_rank_zero(lambda: feature_writers.write_files(writers, contents))
+        world.on_rank_zero(lambda: feature_writers.write_files(writers, contents, output))
     for split, content in contents.items():
         count, width = content["features"].shape
         path = folder / f"{split}.{form}"

@@ -43,22 +43,27 @@ def knn_probe(
 
 
 def _run(call: Call) -> dict[str, Any]:
+    from feature_eval.core.claim import claim_output
+    from feature_eval.core.inputs import frozen_world
     from feature_eval.core.settings import KnnSettings
-    from feature_eval.probing.job import ProbeJob, probe_world
+    from feature_eval.probing.job import PROBE_FILES, ProbeJob
     from feature_eval.probing.protocol import run_probe
 
     settings = call.settings(KnnSettings)
     call.check_probe_inputs(settings)
-    with probe_world(call, settings) as world:
+    with (
+        frozen_world(call, settings) as world,
+        claim_output(call.out, world, files=PROBE_FILES) as output,
+    ):
         # 1. Open the encoders and the labelled images, with leaks removed from the splits.
-        job = ProbeJob.open(call, settings, world)
+        job = ProbeJob.open(call, settings, world, output)
         # 2. Embed the images, select k, and score the test split. Do the same for each baseline.
         probes = [
             run_probe(features, data, settings, world, baselines)
             for features, data, baselines in job.feature_sets()
         ]
         # 3. Print the scores, and save them.
-        return world.on_rank_zero(lambda: job.report("kNN", probes, job.new_folders("knn")))
+        return world.on_rank_zero(lambda: job.report("kNN", probes))
 
 
 if __name__ == "__main__":

@@ -51,22 +51,28 @@ def linear_probe(
 
 def _run(call: Call) -> dict[str, Any]:
     from feature_eval.analysis.suspects import SUSPECTS, find_suspects, write_suspects
+    from feature_eval.core.claim import claim_output
+    from feature_eval.core.features import EncoderFeatures
     from feature_eval.core.head import read_head
+    from feature_eval.core.inputs import frozen_world
     from feature_eval.core.novelty import novelty_for_probe
-    from feature_eval.core.output import print_how_to_predict
     from feature_eval.core.settings import LinearSettings
-    from feature_eval.probing.job import ProbeJob, probe_world, score_saved
+    from feature_eval.probing.job import PROBE_FILES, ProbeJob, score_saved
     from feature_eval.probing.protocol import run_probe
 
     settings = call.settings(LinearSettings)
     call.check_probe_inputs(settings, needs_train=not settings.score_only)
     saved_head = read_head(settings.head, call.named_task(settings)) if settings.head else None
-    with probe_world(call, settings, SUSPECTS) as world:
-        if settings.score_only:
+    if settings.score_only:
+        with frozen_world(call, settings) as world:
             return score_saved(call, settings, world, saved_head)
 
+    with (
+        frozen_world(call, settings) as world,  # the device, and the processes under torchrun
+        claim_output(call.out, world, files=[*PROBE_FILES, SUSPECTS]) as output,
+    ):
         # 1. Open the encoders and the labelled images, with leaks removed from the splits.
-        job = ProbeJob.open(call, settings, world, saved_head)
+        job = ProbeJob.open(call, settings, world, output, saved_head)
 
         probes, suspects = [], []
         for features, data, baselines in job.feature_sets():
@@ -74,24 +80,21 @@ def _run(call: Call) -> dict[str, Any]:
             # split. Then do the same for each baseline.
             probe = run_probe(features, data, settings, world, baselines, saved_head)
 
-            # 3. Fit the detector of unfamiliar images, and look for wrong training labels.
-            if job.inputs:  # feature files have no images
+            # 3. Fit the detector of unfamiliar images, and look for wrong training labels. Both
+            # are skipped for features that were read from files, which come without images.
+            if isinstance(features, EncoderFeatures):
                 images = probe.data.as_images()
                 probe = probe._replace(novelty=novelty_for_probe(features, images, world))
                 if not settings.by_group:
                     find = partial(find_suspects, features, images, settings.seed)
-                    suspects.append((world.on_rank_zero(find), job.inputs.images.manifest.names))
+                    suspects.append((world.on_rank_zero(find), features.images.manifest.names))
             probes.append(probe)
 
         # 4. Print the scores, and save them with the classifier.
         def save() -> dict[str, Any]:
-            folders = job.new_folders("linear")
-            for folder, (found, names) in zip(folders, suspects, strict=False):
-                write_suspects(folder, found, names)
-            results = job.report("Linear probe", probes, folders)
-            if job.inputs and len(probes) == 1 and not job.inputs.encoders[0].weights.is_custom:
-                print_how_to_predict(folders[0], *(["level=group"] if settings.by_group else []))
-            return results
+            for folder, (found, names) in zip(job.folders, suspects, strict=False):
+                write_suspects(output.add(folder / SUSPECTS).parent, found, names)
+            return job.report("Linear probe", probes)
 
         return world.on_rank_zero(save)
 

@@ -24,23 +24,27 @@ def _pick(call: Call) -> None:
         sheet_paths,
         write_sheets,
     )
+    from feature_eval.core.claim import claim_output
     from feature_eval.core.features import EncoderFeatures, inference_world
     from feature_eval.core.head import head_beside
     from feature_eval.core.inputs import choose_source, open_encoder, open_inputs
-    from feature_eval.core.output import new_csv
+    from feature_eval.core.output import csv_path
     from feature_eval.core.settings import PickSettings
     from simclr.ingest import source_name
     from simclr.io.files import refuse_existing, write_csv
     from simclr.manifest import TEST, TRAIN
 
-    settings, out = call.settings(PickSettings), new_csv(call.out)
+    settings, out = call.settings(PickSettings), csv_path(call.out)
     copies = out.with_name(f"{out.stem}_images")
-    for path in (*sheet_paths(out, settings.count), copies):
-        refuse_existing(path)
-    encoder = open_encoder(call, call.ckpts[0], settings.dataset)
-    head = head_beside(encoder.weights.origin)
-    source = choose_source(call, settings.dataset, [encoder])
-    with inference_world(settings.device, settings.precision) as world:
+    with (
+        inference_world(settings.device, settings.precision) as world,
+        claim_output(out, world) as output,
+    ):
+        for path in (*sheet_paths(out, settings.count), copies):
+            refuse_existing(path)
+        encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+        head = head_beside(encoder.weights.origin)
+        source = choose_source(call, settings.dataset, [encoder])
         inputs = open_inputs(
             [encoder], source, lambda x: x, world.device, head=head, may_adapt_input=not head
         )
@@ -64,13 +68,14 @@ def _pick(call: Call) -> None:
 
         def write() -> None:
             train = rows[pick_by_kmeans(features, is_labelled, head, count, settings.seed)].tolist()
-            files = as_files(images, train + test, copies)
-            write_sheets(out, files, images, source)
+            files = as_files(images, train + test, copies, output)
+            write_sheets(output, files, images, source)
             columns = {"path": files, "label": [""] * len(files)}
             if groups := images.manifest.groups:  # so that later splits keep each group whole
                 columns["group"] = [groups[row] for row in train + test]
             columns["split"] = [TRAIN] * count + [TEST] * len(test)
-            write_csv(out, list(columns), zip(*columns.values(), strict=True))
+            write_csv(output.add(out), list(columns), zip(*columns.values(), strict=True))
+            output.finish()
 
         world.on_rank_zero(write)
 

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 
 from feature_eval.core.call import Call, run_call
 from simclr.io.command import DATA_HELP, new_parser
@@ -24,35 +26,38 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _predict(call: Call) -> None:
     import torch
 
+    from feature_eval.core.claim import claim_output
     from feature_eval.core.classifier import Classifier
     from feature_eval.core.features import inference_world
     from feature_eval.core.groups import note_other_level
     from feature_eval.core.settings import PredictSettings
     from feature_eval.prediction.predictor import Predictor
-    from simclr.io.files import refuse_existing
     from simclr.training import DataSource, EncoderSource
 
     settings = call.settings(PredictSettings)
     if call.out is None:
         raise UserError("--out is empty. Give it the CSV file to write.")
-    refuse_existing(call.out)
+    with inference_world(settings.device, settings.precision) as world, ExitStack() as stack:
+        # `maps` and `explain` may name one folder, which is then claimed once.
+        folders = {Path(x).expanduser().resolve() for x in (settings.maps, settings.explain) if x}
+        pictures = {x: stack.enter_context(claim_output(x, world, files=[])) for x in folders}
+        stack.enter_context(claim_output(call.out, world))
 
-    classifier = Classifier.load(str(call.ckpts[0]), settings.dataset)
-    head = classifier.head
-    # An empty table, to refuse a top_k or all_scores that does not suit the task before any work.
-    head.task.columns(torch.empty(0, head.task.width), settings.top_k, settings.all_scores)
-    note_other_level(head, settings.by_group)
+        classifier = Classifier.load(str(call.ckpts[0]), settings.dataset)
+        head = classifier.head
+        # An empty table, to refuse a top_k or all_scores that does not suit the task before work.
+        head.task.columns(torch.empty(0, head.task.width), settings.top_k, settings.all_scores)
+        note_other_level(head, settings.by_group)
 
-    encoder = EncoderSource(head.name, classifier.weights, None)
-    source = DataSource.choose(settings.dataset, call.layer, None, encoder).unsplit()
-    manifest = source.manifest()
-    print_notes(manifest.notes)
-    dataset = source.settings.updated(more_sources=settings.dataset.more_sources)
-    if "dataset.max_unreadable" not in call.layer:  # unreadable images get a row that says so
-        dataset = dataset.updated(max_unreadable=1)
-
-    with inference_world(settings.device, settings.precision) as world:
-        Predictor(classifier, manifest, settings.updated(dataset=dataset), world).write(call.out)
+        encoder = EncoderSource(head.name, classifier.weights, None)
+        source = DataSource.choose(settings.dataset, call.layer, None, encoder).unsplit()
+        manifest = source.manifest()
+        print_notes(manifest.notes)
+        dataset = source.settings.updated(more_sources=settings.dataset.more_sources)
+        if "dataset.max_unreadable" not in call.layer:  # unreadable images get a row that says so
+            dataset = dataset.updated(max_unreadable=1)
+        settings = settings.updated(dataset=dataset)
+        Predictor(classifier, manifest, settings, world, pictures).write(call.out)
 
 
 if __name__ == "__main__":

@@ -19,21 +19,22 @@ def _similar(call: Call) -> None:
     import numpy as np
 
     from feature_eval.analysis.similarity import find_in, nearest_pairs
+    from feature_eval.core.claim import claim_output
     from feature_eval.core.features import EncoderFeatures, inference_world
     from feature_eval.core.inputs import choose_source, no_labels, open_encoder, open_inputs
-    from feature_eval.core.output import new_csv
+    from feature_eval.core.output import csv_path
     from feature_eval.core.settings import SimilarSettings
     from simclr.data import overview
     from simclr.ingest import source_name, with_absolute_paths
     from simclr.io.files import write_csv
     from simclr.training import DataSource
 
-    settings, out = call.settings(SimilarSettings), new_csv(call.out)
+    settings, out = call.settings(SimilarSettings), csv_path(call.out)
     if (query := call.query) == "":
         raise UserError("--query is empty. Give it the images to look up, or leave it out.")
-    encoder = open_encoder(call, call.ckpts[0], settings.dataset)
-    source = choose_source(call, settings.dataset, [encoder]).unsplit()
-    with inference_world(settings.device, settings.precision) as world:
+    with inference_world(settings.device, settings.precision) as world, claim_output(out, world):
+        encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+        source = choose_source(call, settings.dataset, [encoder]).unsplit()
         inputs = open_inputs([encoder], source, no_labels, world.device)
         weights, data = inputs.encoders[0].weights, inputs.images
         queries, own_index = data, np.arange(len(data.splits.train))

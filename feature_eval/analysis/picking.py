@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torch.nn import functional as F
 
+from feature_eval.core.claim import Output
 from feature_eval.core.head import Head
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.pca import principal_axes
@@ -147,7 +148,7 @@ def _kmeans_plus_plus(points: Tensor, weights: Tensor, covered: Tensor, count: i
     return torch.stack(centres)
 
 
-def as_files(images: ImageSet, rows: Sequence[int], folder: Path) -> list[str]:
+def as_files(images: ImageSet, rows: Sequence[int], folder: Path, output: Output) -> list[str]:
     """Returns an absolute path for each row. Images without one are copied into `folder`."""
     reader, files = images.manifest.reader, {}
     for row in sorted(rows):  # some archives are slow to read out of order
@@ -156,7 +157,7 @@ def as_files(images: ImageSet, rows: Sequence[int], folder: Path) -> list[str]:
             content = _encode(reader[row], images)
             stem = re.sub(r"\W+", "_", os.path.splitext(images.manifest.names[row])[0])[-50:]
             copy = folder / f"{row}_{stem}{_SUFFIXES.get(content[:2], '.tif')}"
-            with atomic(copy) as draft:
+            with atomic(output.add(copy)) as draft:
                 draft.write_bytes(content)
             file = str(copy)
         files[row] = os.path.abspath(file)
@@ -190,7 +191,7 @@ def sheet_paths(out: Path, count: int) -> list[Path]:
     return [out.with_suffix(".png"), *(out.with_name(f"{out.stem}-{n}.png") for n in later)]
 
 
-def write_sheets(out: Path, files: list[str], images: ImageSet, source: DataSource) -> None:
+def write_sheets(output: Output, files: list[str], images: ImageSet, source: DataSource) -> None:
     """Draws the files uncropped. They are decoded again, as the encoder may see only a crop."""
     whole = replace(
         images.preprocessing,
@@ -204,10 +205,10 @@ def write_sheets(out: Path, files: list[str], images: ImageSet, source: DataSour
     settings = source.unsplit().settings.updated(cache=False, num_workers=0)
     shown = DataSource(settings).images(manifest_of_files(Path(), files), whole)
     pages = in_batches(np.arange(len(files)), _IMAGES_PER_SHEET)
-    for path, rows in zip(sheet_paths(out, len(files)), pages, strict=True):
+    for path, rows in zip(sheet_paths(output.path, len(files)), pages, strict=True):
         pictures = make_thumbnails(shown, rows, _SIDE).permute(0, 2, 3, 1).numpy()
         names = [Path(files[row]).name for row in rows]
-        with atomic(path) as draft:
+        with atomic(output.add(path)) as draft:
             _sheet(pictures, names, _FIRST_ROW + int(rows[0])).save(draft, "png")
 
 

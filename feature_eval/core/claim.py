@@ -58,7 +58,8 @@ class Output:
             raise UserError(f"{path} holds a training run. Choose another folder, or one in it.")
         if os.path.isfile(folder):
             raise UserError(f"{folder} is a file. Choose a folder for the output.")
-        lock, self._journal = FileLock(folder / f"{prefix}.lock"), folder / f"{prefix}.unfinished"
+        lock = FileLock(folder / f"{prefix}.lock")
+        self._journal = folder / f"{prefix}.simclr-journal"
         try:
             self._stack.callback(_remove, _missing_folders(folder))
             folder.mkdir(parents=True, exist_ok=True)
@@ -106,8 +107,8 @@ class Output:
     def _remove_unfinished(self) -> None:
         if self._journal.is_file():
             names = map(Path, os.fsdecode(self._journal.read_bytes()).split("\0")[:-1])
-            inside = [self._journal.parent / x for x in names if not x.anchor and ".." not in x.parts]
-            _remove([self._journal, *inside])
+            inside = (name for name in names if not name.anchor and ".." not in name.parts)
+            _remove([self._journal, *(self._journal.parent / name for name in inside)])
 
 
 def _missing_folders(folder: Path) -> list[Path]:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from feature_eval.core import groups
+from feature_eval.core.claim import Output
 from feature_eval.core.feature_files import place_columns
 from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.groups import Members
@@ -101,7 +102,7 @@ def split_writers(form: str, folder: Path, splits: Iterable[str], task: Task) ->
     return {folder / f"{split}.{suffix}": write for split in splits for suffix in suffixes}
 
 
-def write_files(writers: Writers, contents: Contents) -> None:
+def write_files(writers: Writers, contents: Contents, output: Output) -> None:
     """Writes the missing files, after checking that the existing ones have the same content."""
     found = set(filter(Path.exists, writers))
     with Progress("writing", len(writers)) as progress:
@@ -112,8 +113,9 @@ def write_files(writers: Writers, contents: Contents) -> None:
                     if not filecmp.cmp(path, again, shallow=False):
                         refuse_existing(path)
             else:
-                writers[path](path, contents)
+                writers[path](output.add(path), contents)
             progress.advance(1)
+    output.finish()
 
 
 class _Bag(NamedTuple):

@@ -1,6 +1,5 @@
 """Feature stores: the features of a data set's rows, computed on demand and cached on disk."""
 
-import tempfile
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -19,7 +18,7 @@ from torch.nn import functional as F
 from simclr.config.dataset import DatasetSettings
 from simclr.data import ImageSet, in_batches
 from simclr.engine import World, choose_device, choose_frozen_precision, joined_world
-from simclr.io.cache import CacheEntry
+from simclr.io.cache import CacheEntry, scratch_matrix, unusable
 from simclr.io.console import Progress, notice
 from simclr.io.files import atomic
 from simclr.io.fingerprints import fingerprint
@@ -37,7 +36,7 @@ PerBatch = Callable[[list[np.ndarray]], Generator[Output, None, None]]  # one ou
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072  # the most that the raw-pixel baseline keeps of an image
 _ROWS_PER_SHARD = 4096
 _SECONDS_PER_SHARD = 20  # the most work that is lost if the process is killed
-_VERSION = 3  # raise it whenever the same weights and images give other features or baselines
+_VERSION = 4  # raise it whenever the same weights and images give other features or baselines
 
 
 class FeatureStore(ABC):
@@ -88,7 +87,7 @@ class _ComputedFeatures(FeatureStore):
 
     @cached_property
     def _values(self) -> np.ndarray:
-        return _scratch(len(self._is_computed), sum(self.widths))
+        return scratch_matrix(len(self._is_computed), sum(self.widths))
 
     def count_missing(self, rows: np.ndarray) -> int:
         return int((~self._is_computed[rows]).sum())
@@ -106,7 +105,7 @@ class _ComputedFeatures(FeatureStore):
 
     def embed(self, rows: np.ndarray) -> Tensor:
         """Returns features [N, D] that are backed by a temporary file, and does not keep them."""
-        values = _scratch(len(rows), sum(self.widths))
+        values = scratch_matrix(len(rows), sum(self.widths))
         self._write(rows, values, np.arange(len(rows)))
         return torch.from_numpy(values)
 
@@ -249,12 +248,6 @@ def small_pixels(inputs: Tensor) -> Tensor:
     return F.adaptive_avg_pool2d(inputs.cpu(), size).flatten(1)
 
 
-def _scratch(rows: int, width: int) -> np.ndarray:
-    """A zero matrix in a sparse temporary file, which is deleted with the last view of it."""
-    with tempfile.TemporaryFile() as file:
-        return np.memmap(file, np.float32, "w+", shape=(rows, width))
-
-
 def _scatter(batches: Iterable[Tensor], into: np.ndarray, places: np.ndarray) -> None:
     done = 0
     for batch in batches:
@@ -290,7 +283,10 @@ class _FeatureCache:
             is_due = time.monotonic() - written_at > _SECONDS_PER_SHARD
             if is_due or not len(keys) or sum(map(len, pending)) >= _ROWS_PER_SHARD:
                 with atomic(self._folder / f"{time.time_ns()}-{uuid.uuid4().hex}.piece") as draft:
-                    np.concatenate(pending).tofile(draft)
+                    try:
+                        draft.write_bytes(np.concatenate(pending).tobytes())
+                    except OSError as error:
+                        raise unusable(self._folder.parents[1], error) from error
                 pending, written_at = [], time.monotonic()
 
     def read(self, keys: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:

@@ -99,6 +99,7 @@ class Head:
     name: str = ""  # of its file, for messages
     input_shape: tuple[int, int, int] | None = None  # the encoder's, if the file states it
     decision: dict[str, Any] | None = None  # the settings by which its bias was shifted, if any
+    crops: bool = False  # its encoder cropped even long images
 
     def __call__(self, features: Tensor) -> Tensor:
         self._check_width(features.shape[1])
@@ -169,9 +170,10 @@ class Head:
     @classmethod
     def from_content(cls, content: Any, name: str, task_name: str | None = None) -> Self:
         """Reads a model.pt, or an nn.Linear state dict, where one output implies regression."""
-        shape = query = None
+        shape, query, crops = None, None, False
         if is_simclr_file(content):
             check_version(content, name)
+            crops = "preprocessing" in content and not content["preprocessing"].get("squash_above")
             if "preprocessing" in content and not content.get("parts"):
                 shape = tuple(content["preprocessing"]["input_shape"])
             query, content = content.get("pooling", {}).get("query"), content.get("predictor")
@@ -191,8 +193,8 @@ class Head:
         fitted_on = np.asarray(found.get("fitted_on", ()), np.int64)
         sketches = np.asarray(found.get("fitted_sketches", ()), np.int64).reshape(-1, WORDS)
         history = History(fitted_on, fitted_sketches=sketches)
-        decision = found.get("decision")
-        return cls(task, weight.detach(), bias.detach(), history, query, name, shape, decision)
+        weight, bias, decision = weight.detach(), bias.detach(), found.get("decision")
+        return cls(task, weight, bias, history, query, name, shape, decision, crops)
 
 
 def read_head(name: str, task_name: str | None = None) -> Head:

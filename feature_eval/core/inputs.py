@@ -23,6 +23,7 @@ from simclr.ingest import refuse_label_sets, source_name, with_absolute_paths
 from simclr.io.console import Note, notice, print_notes
 from simclr.io.errors import UserError
 from simclr.manifest import Manifest
+from simclr.model import ResNetSimCLR
 from simclr.models import (
     CUSTOM,
     UNLISTED_LABELS,
@@ -68,6 +69,8 @@ def open_encoder(call: Call, ckpt: Ckpt, dataset: DatasetSettings) -> EncoderSou
     if isinstance(ckpt, str | Encoder):
         return EncoderSource.open(ckpt, dataset)
     name = type(ckpt).__name__
+    if isinstance(ckpt, ResNetSimCLR):
+        raise UserError(f"a {name} gives both features and projections. Give its .backbone.")
     if "dataset.source" not in call.layer:
         raise UserError(f"your {name} comes with no data. Give the images as data.")
     stated = dataset.updated(mean=if_auto(dataset.mean, [0.0]), std=if_auto(dataset.std, [1.0]))
@@ -140,10 +143,10 @@ def open_inputs(
     `may_adapt_input` lets an encoder take its value ranges and tile scale from these images,
     which a saved classifier must not do. A public encoder takes the input size of `head`.
     """
-    shape = head.input_shape if head else None
+    of_head = (head.input_shape, head.crops) if head else (None, False)
     manifest = _read_manifest(source, read_labels)
     encoders = [
-        replace(x, weights=source.sized(x.weights, manifest, device, may_adapt_input, shape))
+        replace(x, weights=source.sized(x.weights, manifest, device, may_adapt_input, *of_head))
         for x in encoders
     ]
     images = source.images(manifest, encoders[0].weights.preprocessing)

@@ -17,7 +17,7 @@ from simclr.io.tensor_files import FORMAT
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-RESULTS = "results.json"
+RESULTS, CONFUSION = "results.json", "confusion.png"
 _BASELINE_NAMES = {
     "start": "starting weights",
     "random": "untrained network",
@@ -56,18 +56,17 @@ def check_out(folder: Path | None, names: Iterable[str]) -> None:
         refuse_existing(folder / name)
 
 
-def new_csv(out: Path | None) -> Path:
-    """Checks that `--out` names a CSV file that does not exist yet."""
+def csv_path(out: Path | None) -> Path:
+    """Checks that `--out` names a CSV file."""
     if out is None or out.suffix.lower() != ".csv":
         raise UserError(f"--out is {out or 'empty'}. Give it a file that ends with .csv.")
-    refuse_existing(out)
     return out
 
 
 def save_result(folder: Path, result: Result) -> dict[str, Any]:
     """Writes results.json and confusion.png, and returns the content of results.json."""
     if "confusion" in result.tables:
-        with atomic(folder / "confusion.png") as draft:
+        with atomic(folder / CONFUSION) as draft:
             save_figure(confusion_figure(result), draft)
     return write_results_json(folder, result.to_json())
 

@@ -76,6 +76,8 @@ class Result:
         # A shifted threshold trades accuracy for recall. The recalls of any guess sum to 1.
         tested = self._tested_classes.values()
         recalls, counts = (np.array([rates[key] for rates in tested]) for key in ("recall", "n"))
+        if (groups := self.per_sample.groups) is not None:  # a group's images are not independent
+            counts = counts * len(np.unique(groups)) / len(groups)
         smoothed = (recalls / 100 * counts + 1) / (counts + 2)
         error = np.sqrt(np.sum(smoothed * (1 - smoothed) / counts))
         return bool(recalls.sum() / 100 - 1 > 2 * error)
@@ -83,7 +85,8 @@ class Result:
     @property
     def caveats(self) -> list[str]:
         """What a reader must know to interpret the score, the most serious first."""
-        return list(map(_sentence, dict.fromkeys((*self.doubts, *self.warnings))))
+        found = (*self.details.get("substitutions", ()), *self.doubts, *self.warnings)
+        return list(map(_sentence, dict.fromkeys(found)))
 
     @property
     def doubts(self) -> list[str]:

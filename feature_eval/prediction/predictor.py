@@ -4,14 +4,14 @@ import glob
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PureWindowsPath
 from typing import Self
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 
+from feature_eval.core.claim import Output
 from feature_eval.core.classifier import Classifier, status_columns, with_gaps
 from feature_eval.core.feature_files import place_columns
 from feature_eval.core.features import map_batches
@@ -53,6 +53,7 @@ class Predictor:
     manifest: Manifest
     settings: PredictSettings
     world: World
+    pictures: dict[Path, Output]  # the claimed folders of `maps` and `explain`, by resolved path
 
     def write(self, out: Path) -> None:
         query = self.classifier.head.query
@@ -82,6 +83,7 @@ class Predictor:
                 outputs = classifier.head(batch.features)
                 novelties = classifier.novelties(batch.features, outputs)
                 table.add(self._image_table(batch.rows, batch.is_readable, outputs, novelties, {}))
+                self._keep_pictures()  # a resumed command does not draw these again
         say(f"Wrote {pluralize(len(manifest.names), 'prediction')} to {out}")
 
     def _write_at_once(self, out: Path, has_attention: bool) -> None:
@@ -94,7 +96,8 @@ class Predictor:
         if settings.maps:
             from simclr.slides import Maps  # matplotlib is slow to import
 
-            folder, slides = Path(settings.maps).expanduser(), manifest.slides or manifest.groups
+            folder = Path(settings.maps).expanduser().resolve()
+            slides = manifest.slides or manifest.groups
             maps = Maps(settings.dataset.source, folder, slides, manifest.positions)
         is_readable, found = np.zeros(len(rows), bool), [np.empty(0)]
 
@@ -119,12 +122,19 @@ class Predictor:
                 extra["attention"] = scores.attention(groups.values()).round(4).tolist()
             table = self._image_table(rows, is_readable, scores.outputs, novelties, extra)
             written = pluralize(len(rows), "prediction")
-        write_csv(out, list(table), zip(*table.values(), strict=True))
-        say(f"Wrote {written} to {out}")
         if maps and is_readable.any():
+            for name in (f"{x}{suffix}" for x in set(slides or ()) for suffix in (".png", ".tif")):
+                self.pictures[folder].add(folder / name)
             values, task = head.task.activate(scores.outputs).numpy(), head.task
             files = maps.write(rows[is_readable], values, task.classes, task.name == "multilabel")
             say(f"Wrote {pluralize(len(files), 'map')} to {settings.maps}")
+        write_csv(out, list(table), zip(*table.values(), strict=True))
+        self._keep_pictures()
+        say(f"Wrote {written} to {out}")
+
+    def _keep_pictures(self) -> None:
+        for output in self.pictures.values():
+            output.finish()
 
     def _embed(self, first_row: int) -> Iterator[EmbeddedRows]:
         """Streams the features, and saves each image's heat map on the way if `explain` is set."""
@@ -135,18 +145,23 @@ class Predictor:
             return
         from feature_eval.analysis.heat_maps import Explainer  # matplotlib is slow to import
 
-        explainer = Explainer(self.classifier)
+        explainer, output = Explainer(self.classifier), self.pictures[self._heat_map_folder]
         for batch in batches:
             for row in batch.rows[batch.is_readable].tolist():
-                with atomic(self._heat_map_path(manifest.names[row])) as draft:
+                path = self._heat_map_path(manifest.names[row])
+                with atomic(path if path.exists() else output.add(path)) as draft:
                     explainer.picture(manifest.reader, row).save(draft, "PNG")
             yield batch
+
+    @cached_property
+    def _heat_map_folder(self) -> Path:
+        return Path(str(self.settings.explain)).expanduser().resolve()
 
     def _heat_map_path(self, name: str) -> Path:
         """`EXPLAIN/NAME.png`. An absolute name or a `..` cannot lead out of that folder."""
         path = PureWindowsPath(name)  # this class parses both kinds of slash, and drive letters
         parts = ["__" if part == ".." else part for part in path.parts[bool(path.anchor) :]]
-        return Path(str(self.settings.explain)).expanduser() / f"{'/'.join(parts)}.png"
+        return self._heat_map_folder / f"{'/'.join(parts)}.png"
 
     def _refuse_existing_heat_maps(self) -> None:
         for path in map(self._heat_map_path, self.manifest.names if self.settings.explain else ()):
@@ -241,19 +256,12 @@ class GrowingCsv:
 
     def __init__(self, path: Path, key: str) -> None:
         self._path, self._draft = path, path.with_name(f"{path.name}.{key[:12]}.partial")
-        self._lock = FileLock(path.with_name(f".{path.name}.lock"))
         self.was_begun, self.rows_done = self._draft.exists(), 0  # by an earlier command
 
     def __enter__(self) -> Self:
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(blocking=False)
             self.rows_done = max(0, _keep_whole_lines(self._draft) - 1)
             self._file = open_csv(self._draft, "a" if self.rows_done else "w")
-        except Timeout:
-            raise UserError(
-                f"another process is writing {self._path}. Stop it, or choose another --out."
-            ) from None
         except OSError as error:
             raise unwritable(self._path, error) from error
         return self
@@ -280,9 +288,6 @@ class GrowingCsv:
                 self._draft.unlink()  # the images were refused, so its rows may be wrong
         except OSError as failure:
             raise unwritable(self._path, failure) from failure
-        finally:
-            self._lock.release()
-            Path(self._lock.lock_file).unlink(missing_ok=True)
 
 
 def _keep_whole_lines(path: Path) -> int:

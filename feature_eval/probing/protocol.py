@@ -39,9 +39,9 @@ class Probe(NamedTuple):
     """A model that was fitted on frozen features, and its result."""
 
     result: Result
-    head: Head | None  # fitted on the first draw of the labels; kNN has none
+    head: Head | None  # fitted on the first subset of the labels; kNN has none
     curves: Curves
-    data: EvalData  # of the first draw
+    data: EvalData  # with that first subset
     novelty: Novelty | None = None
 
 
@@ -54,42 +54,45 @@ def run_probe(
     initial_head: Head | None = None,
 ) -> Probe:
     """Probes the features, and then each baseline in the same way. Every rank must call it."""
+    # `label_fraction` and `labels_per_class` set a budget of labels. The probe is then repeated on
+    # several random subsets of that size. Otherwise there is one subset, which has all labels.
+    subsets = data.draws(settings, settings.repeats)
     if settings.has_budget:
         print_notes(notes := data.known_label_notes())
-        data = data.with_notes(notes)
-    draws = data.draws(settings, settings.repeats)
-    if settings.spreads and not len(draws[0].unlabeled):
+        subsets = [subset.with_notes(notes) for subset in subsets]
+    # `unlabeled=spread` runs label propagation, which needs training images without labels.
+    if settings.spreads and not len(subsets[0].unlabeled):
         raise UserError(
             "unlabeled=spread has no images to spread to, since every training image has a "
             "label. Give more as dataset.unlabeled, or drop the setting."
         )
     if isinstance(settings, LinearSettings) and settings.target_class:
-        check_target(settings, draws[0], draws[0].folds(settings.seed))
-    probe = _probe_draws(features, draws, settings, world, initial_head)
+        check_target(settings, subsets[0], subsets[0].folds(settings.seed))
+    probe = _probe_subsets(features, subsets, settings, world, initial_head)
     results = {
-        name: _baseline_result(name, baseline, draws, settings, world)
+        name: _baseline_result(name, baseline, subsets, settings, world)
         for name, baseline in (baselines or {}).items()
     }
     return probe._replace(result=probe.result.with_baselines(results))
 
 
-def _probe_draws(
+def _probe_subsets(
     features: FeatureStore,
-    draws: Sequence[EvalData],
+    subsets: Sequence[EvalData],
     settings: ProbeSettings,
     world: World,
     initial_head: Head | None = None,
 ) -> Probe:
-    """Embeds the images on all ranks. Rank 0 then fits each draw of the labels, and averages."""
-    first, train = draws[0], [data.train for data in draws]
-    if settings.spreads:
+    """Embeds the images on all ranks. Rank 0 then fits each subset of the labels, and averages."""
+    first, train = subsets[0], [data.train for data in subsets]
+    if settings.spreads:  # label propagation also needs the features of the unlabelled images
         train.append(first.unlabeled)
     for rows in (np.unique(np.concatenate(train)), first.test, first.valid):
         features.prefetch(first.image_rows(rows))
 
     def on_rank_zero() -> Probe:
         estimator = choose_estimator(settings, features, first, world.device, initial_head)
-        probes = [_fit_and_score(estimator, features, data, settings) for data in draws]
+        probes = [_fit_and_score(estimator, features, data, settings) for data in subsets]
         head = probes[0].head
         if head and initial_head:
             head = replace(head, history=head.history | initial_head.history)
@@ -118,20 +121,22 @@ def _fit_and_score(
 
 
 def _baseline_result(
-    name: str, baseline: Baseline, draws: list[EvalData], settings: ProbeSettings, world: World
+    name: str, baseline: Baseline, subsets: list[EvalData], settings: ProbeSettings, world: World
 ) -> Result:
     """Scores a baseline on a sample of the data, unless it is cached. Every rank calls it."""
     weights = baseline.weights if isinstance(baseline, EncoderFeatures) else None
     is_public = weights and any(each.kind.has_public_base for each in weights.members())
     is_slow = is_public and world.device.type == "cpu"
-    draws = _subsampled(draws, *(_MAX_IMAGES_IF_SLOW[name] if is_slow else _MAX_IMAGES))
+    subsets = _subsampled(subsets, *(_MAX_IMAGES_IF_SLOW[name] if is_slow else _MAX_IMAGES))
     if not settings.dataset.may_cache or (weights and weights.is_custom):
-        result = _probe_draws(baseline, draws, settings, world).result
+        result = _probe_subsets(baseline, subsets, settings, world).result
     else:
-        key = _cache_key(baseline, draws, settings, world)
+        key = _cache_key(baseline, subsets, settings, world)
         with CacheEntry("baselines", f"{key}.json", settings.dataset.cache_gb) as entry:
-            cached = world.on_rank_zero(lambda: _read(entry.path, draws[0]))
-            result = cached or _probe_draws(baseline, draws, settings, world).result.as_baseline()
+            cached = world.on_rank_zero(lambda: _read(entry.path, subsets[0]))
+            result = (
+                cached or _probe_subsets(baseline, subsets, settings, world).result.as_baseline()
+            )
             if not cached:
                 content = {field: getattr(result, field) for field in _CACHED_FIELDS}
                 content["per_sample"] = result.per_sample.values.tolist()
@@ -143,22 +148,22 @@ def _baseline_result(
     return result.with_details(name=title, input_shape=[*weights.preprocessing.input_shape])
 
 
-def _subsampled(draws: Sequence[EvalData], most_train: int, most_test: int) -> list[EvalData]:
-    draws = [data.with_labels_of(data.at_most(data.train, most_train)) for data in draws]
-    first, labelled = draws[0], np.unique(np.concatenate([data.train for data in draws]))
+def _subsampled(subsets: Sequence[EvalData], most_train: int, most_test: int) -> list[EvalData]:
+    subsets = [data.with_labels_of(data.at_most(data.train, most_train)) for data in subsets]
+    first, labelled = subsets[0], np.unique(np.concatenate([data.train for data in subsets]))
     valid, test = first.at_most(first.valid, most_test), first.at_most(first.test, most_test)
     pool = np.union1d(labelled, sample(np.setdiff1d(first.unlabeled, labelled), most_train))
     return [
         replace(data, valid=valid, test=test, unlabeled=np.setdiff1d(pool, data.train))
-        for data in draws
+        for data in subsets
     ]
 
 
 def _cache_key(
-    baseline: Baseline, draws: list[EvalData], settings: ProbeSettings, world: World
+    baseline: Baseline, subsets: list[EvalData], settings: ProbeSettings, world: World
 ) -> str:
-    data, images = draws[0], baseline.images
-    splits = [data.test, data.valid, *(each.train for each in draws)]
+    data, images = subsets[0], baseline.images
+    splits = [data.test, data.valid, *(each.train for each in subsets)]
     if settings.spreads:
         splits.append(data.unlabeled)
     image_rows = np.concatenate([data.image_rows(rows) for rows in splits])

@@ -166,7 +166,7 @@ def embed_rows(
     networks: Any = encoder.backbone.parts if is_joined else [encoder]
     specs = (replace(each.decode_spec(), digest_pixels=False) for each in members)
     with ExitStack() as stack:
-        decoders = (closing(decode_chunks(reader, x, batches, workers, False)) for x in specs)
+        decoders = (closing(decode_chunks(reader, x, batches, workers)) for x in specs)
         for chunks in zip(*map(stack.enter_context, decoders), strict=True):
             is_readable = np.all([chunk.facts["bands"] > 0 for chunk in chunks], axis=0)
             parts, features = [], torch.empty(0, encoder.num_features)
@@ -228,7 +228,7 @@ def whole_image(reader: Reader, row: int, preprocessing: Preprocessing) -> Tenso
     def decoded(height: int, width: int) -> tuple[Chunk, Preprocessing]:
         shape: Any = {"input_shape": (height, width, channels), "stored_size": (height, width)}
         plain = replace(preprocessing, **shape, center_crop=1.0, mean=(0.0,), std=(1.0,))
-        return next(decode_chunks(reader, plain.decode_spec(), [np.array([row])], 0, False)), plain
+        return next(decode_chunks(reader, plain.decode_spec(), [np.array([row])])), plain
 
     if (first := decoded(1, 1)[0]).errors:  # this first pass only finds the image's size
         return None
