@@ -63,6 +63,7 @@ def _parse_number(value: Any) -> Any:
 def _as_list(value: Any) -> Any:
     """Splits text such as `(96,96,3)` or `(0)`, as the original SimCLR configs write lists."""
     if isinstance(value, str):
+        value = "" if value == "none" else value
         return [part.strip() for part in value.strip("()[] ").split(",") if part.strip()]
     return [value] if isinstance(value, int | float) else value
 

@@ -156,7 +156,8 @@ def test_none_is_a_name_wherever_it_cannot_mean_null():
     found = load(LinearSettings, "target_class=none", "target_recall=0.9", "head=None")
     assert (found.target_class, found.head) == ("none", None)
     assert load(LinearSettings, "target_class=none").target_class is None
-    assert load(FitSettings, "public=None", "candidates=none").public == "none"
+    found = load(FitSettings, "public=None", "candidates=none")
+    assert (found.public, found.candidates) == ("none", [])
     assert load_settings(FitSettings, [from_data("none")[0]]).dataset.source == "none"
     assert class_names(open_source(write_classes("d", 1, classes=["None", "some"])))[0] == "None"
     assert manifest_of(listing(label=["none", "1", "2"])).labels == ["none", "1", "2"]
