@@ -18,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(call: Call) -> None:
+    from feature_eval.core.claim import claim_output
     from feature_eval.core.features import EncoderFeatures, inference_world
     from feature_eval.core.inputs import choose_source, labels_for, open_encoder, open_inputs
     from feature_eval.core.settings import ReportSettings
@@ -26,35 +27,30 @@ def _report(call: Call) -> None:
     from feature_eval.reporting.comparison import judge
     from feature_eval.reporting.pages import write_page
     from simclr.engine import job_size
-    from simclr.io.files import refuse_existing, unused_path
 
     settings = call.settings(ReportSettings)
     if job_size() > 1:
         raise UserError("the report runs in one process. Start it with python, not torchrun.")
-    if call.out:
-        refuse_existing(call.out)
-    encoder = open_encoder(call, call.ckpts[0], settings.dataset)
-    source = replace(choose_source(call, settings.dataset, [encoder]), keeps_own_size=True)
-    task, read_labels = TASKS[settings.task], labels_for(settings.task, source.settings)
-    with inference_world(settings.device, settings.precision) as world:
-        inputs = open_inputs([encoder], source, read_labels, world.device)
-        (encoder,), images = inputs.encoders, inputs.images
-        if len(sections.all_rows(images)) < _MIN_IMAGES:
-            raise UserError(f"a report needs at least {_MIN_IMAGES} images. Give more as --data.")
-        features = EncoderFeatures(encoder.weights, images, world, settings.dataset)
-        verdict, probes = judge(inputs, features, settings)
-        survey = sections.Survey(features)
-
-    out = call.out or unused_path(encoder.default_out("report.html"))
-    write_page(
-        out,
-        "encoder.html",
-        title=f"SimCLR report: {encoder.name}",
-        verdict=verdict,
-        **probes,
-        **sections.training(encoder, images),
-        **sections.feature_space(images, survey, task),
-    )
+    with claim_output(call.out) as output:
+        encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+        out = output.or_default(encoder.default_out("report.html"))
+        source = replace(choose_source(call, settings.dataset, [encoder]), keeps_own_size=True)
+        task, read_labels = TASKS[settings.task], labels_for(settings.task, source.settings)
+        with inference_world(settings.device, settings.precision) as world:
+            inputs = open_inputs([encoder], source, read_labels, world.device)
+            (encoder,), images = inputs.encoders, inputs.images
+            if len(sections.all_rows(images)) < _MIN_IMAGES:
+                raise UserError(
+                    f"a report needs at least {_MIN_IMAGES} images. Give more as --data."
+                )
+            features = EncoderFeatures(encoder.weights, images, world, settings.dataset)
+            verdict, variables = judge(inputs, features, settings)
+            survey = sections.Survey(features)
+        variables |= sections.training(encoder, images) | sections.feature_space(
+            images, survey, task
+        )
+        title = f"SimCLR report: {encoder.name}"
+        write_page(out, "encoder.html", title=title, verdict=verdict, **variables)
     say(f"{verdict.title} {verdict.sentences[0]}")
     if verdict.advice:
         say(verdict.advice)

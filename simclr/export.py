@@ -73,6 +73,16 @@ def export_encoder(
 def _export(
     ckpt: "str | os.PathLike[str] | Encoder", format: str, out: Path, layer: "Layer", int8: bool
 ) -> None:
+    from feature_eval.core.claim import claim_output
+
+    has_sidecar = format in ("torchvision", "legacy") and out.suffix != ".json"
+    with claim_output(out), claim_output(out.with_suffix(".json") if has_sidecar else None):
+        _write(ckpt, format, out, layer, int8)
+
+
+def _write(
+    ckpt: "str | os.PathLike[str] | Encoder", format: str, out: Path, layer: "Layer", int8: bool
+) -> None:
     from feature_eval.core.classifier import Classifier
     from feature_eval.core.head import head_beside
     from feature_eval.prediction.int8 import export_int8

@@ -23,14 +23,13 @@ from simclr.augment import PairedViews
 from simclr.config.dataset import DatasetSettings
 from simclr.config.schema import ResolvedAugment
 from simclr.data import in_batches, sample
-from simclr.io.console import print_notes
+from simclr.io.console import print_notes, warn
 from simclr.io.errors import UserError
 from simclr.models import (
     Encoder,
     Weights,
     adjusted,
     inference_batch_size,
-    is_hub_name,
     read_weights,
 )
 from simclr.neighbours import nearest
@@ -47,6 +46,12 @@ def judge(
     inputs: Inputs, features: EncoderFeatures, settings: ReportSettings
 ) -> tuple[verdict.Verdict, sections.Variables]:
     """Returns the verdict, and the template's variables for the sections that need labels."""
+    choice, other, advice, public, failures = settings.public, None, "", None, []
+    if is_named := choice.lower() not in ("auto", "none"):
+        try:  # first, so that a wrong name costs no time
+            other = _open_public(choice, inputs)
+        except UserError as error:
+            raise UserError(f"public: {error}") from error
     # A run that began from pretrained weights is compared with those, not with random ones.
     weights, baselines = features.weights, baseline_features(features, is_start_enough=True)
     lacks_start = bool(weights.settings.get("fine_tune_from")) and "start" not in baselines
@@ -58,24 +63,28 @@ def judge(
     print_notes(data.notes)
     data = data.with_notes(data.known_label_notes())
     linear = LinearSettings(**{key: value for key, value in settings if key != "public"})
-    probes, choice = _label_curve(features, data, linear, baselines), settings.public
+    probes = _label_curve(features, data, linear, baselines)
     curve, head = [each.result for each in probes], probes[-1].head
     assert head
-    name, advice, public = name_with_size("your encoder", weights), "", None
+    name = name_with_size("your encoder", weights)
     curves = {name: curve}
     for key, baseline in curve[0].baselines.items():
         if key != MAJORITY:
             curves[baseline_name(key, baseline)] = [result.baselines[key] for result in curve]
-    if choice.lower() != "none" and not (choice == "auto" and weights.is_public):
-        try:
-            advice, public = _compare(choice, inputs, data, features, linear)
-        except UserError as error:
-            if choice != "auto" and not is_hub_name(choice):
-                raise UserError(f"public: {error}") from error
-            advice = f"This report could not compare with a public encoder: {error}"
+    try:
+        if choice.lower() == "auto" and not weights.is_public:
+            other = _open_public("auto", inputs)
+        if other:
+            advice, public = _compare(other, inputs, data, features, linear)
+    except UserError as error:
+        if is_named:
+            raise UserError(f"public: {error}") from error
+        warn(failure := f"this report could not compare with a public encoder: {error}")
+        failures.append(failure)
     variables = sections.errors(inputs.images, data, curve[-1], Classifier(weights, head))
     variables |= {"by_labels": sections.scores_by_labels(curves), "public": public}
-    found = verdict.on_pretraining(curve, name)._replace(advice=advice)
+    found = verdict.on_pretraining(curve, name)
+    found = found._replace(advice=advice, caveats=[*failures, *found.caveats])
     return verdict.without_initial_weights(found) if lacks_start else found, variables
 
 
@@ -95,13 +104,12 @@ def _label_curve(
     return [*fewer, full]
 
 
-def _open_public(choice: str, inputs: Inputs) -> Weights:
+def _open_public(name: str, inputs: Inputs) -> Weights:
     """Opens the encoder to compare with. For a run that adapted a public one, `auto` is that."""
     own = inputs.encoders[0].weights
-    if choice == "auto" and own.start and own.kind.has_public_base:
+    if name == "auto" and own.start and own.kind.has_public_base:
         return starting_weights(own) or own.at_start()
-    name = DEFAULT_PUBLIC if choice == "auto" else choice
-    public = adjusted(read_weights(name), DatasetSettings())
+    public = adjusted(read_weights(DEFAULT_PUBLIC if name == "auto" else name), DatasetSettings())
     print_notes(public.notes)
     ours, theirs = own.architecture.bands, public.architecture.bands
     if ours != theirs and {ours, theirs} != {1, 3}:
@@ -113,10 +121,10 @@ def _open_public(choice: str, inputs: Inputs) -> Weights:
 
 
 def _compare(
-    choice: str, inputs: Inputs, first: EvalData, features: EncoderFeatures, linear: LinearSettings
+    public: Weights, inputs: Inputs, first: EvalData, ours: EncoderFeatures, linear: LinearSettings
 ) -> tuple[str, sections.Variables]:
     """Probes both encoders and their join on one sample. Returns advice, and a chart and table."""
-    own, world, public = features.weights, features.world, _open_public(choice, inputs)
+    own, world = ours.weights, ours.world
     seen, task = own.history | public.history, type(first.task)
     data = EvalData.open(inputs, task, purpose="evaluate", exclude=public.history, judged=seen)
     print_notes(note for note in data.notes if note not in first.notes)
@@ -134,9 +142,9 @@ def _compare(
     }
     curves = {}
     for name, weights in encoders.items():
-        store = features
+        store = ours
         if weights is not own:
-            store = EncoderFeatures(weights, features.images, world, linear.dataset)
+            store = EncoderFeatures(weights, ours.images, world, linear.dataset)
         curves[name] = [probe.result for probe in _label_curve(store, data, linear, {})]
     own_first = sorted(encoders, key=lambda name: encoders[name] is not own)
     shown = {name_with_size(name, encoders[name]): curves[name] for name in own_first}

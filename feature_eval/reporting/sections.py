@@ -124,17 +124,24 @@ def errors(images: ImageSet, data: EvalData, result: Result, classifier: Classif
         "confusion": has_matrix and confusion_figure(result),
         "hardest_classes": hardest_classes[:_MAX_CLASSES],
         "mistakes": mistakes,
+        "sources": classifier.weights.licences,
     }
 
 
-def cutoff_for(confidences: np.ndarray, is_correct: np.ndarray, goal: float) -> Cutoff | None:
-    """Returns the lowest threshold whose Clopper-Pearson bound on the accuracy reaches `goal`."""
+def cutoff_for(
+    confidences: np.ndarray, is_correct: np.ndarray, goal: float, weight: float = 1.0
+) -> Cutoff | None:
+    """Returns the lowest threshold whose Clopper-Pearson bound on the accuracy reaches `goal`.
+
+    Each image counts as `weight` of an independent sample.
+    """
     from scipy.stats import beta
 
     order = np.argsort(-confidences, kind="stable")
     ranked, hits, counts = confidences[order], is_correct[order].cumsum(), np.arange(len(order)) + 1
     is_last_of_ties = np.append(ranked[1:] < ranked[:-1], True)
-    is_enough = is_last_of_ties & (beta.ppf(_SIGNIFICANCE, hits, counts - hits + 1) >= goal)
+    bounds = beta.ppf(_SIGNIFICANCE, weight * hits, weight * (counts - hits) + 1)
+    is_enough = is_last_of_ties & (bounds >= goal)
     if not is_enough.any():
         return None
     last = np.flatnonzero(is_enough)[-1]
@@ -145,9 +152,12 @@ def _review(result: Result, targets: np.ndarray) -> Variables:
     """Shows how the accuracy rises as more of the least confident predictions are reviewed."""
     assert result.outputs is not None
     confidences, predicted = (x.numpy() for x in result.outputs.double().softmax(dim=1).max(dim=1))
-    is_correct = predicted == targets
+    is_correct, groups = predicted == targets, result.per_sample.groups
+    weight = 1.0 if groups is None else len(np.unique(groups)) / len(groups)
     return {
-        "cutoffs": {x: cutoff_for(confidences, is_correct, x / 100) for x in _ACCURACY_GOALS},
+        "cutoffs": {
+            x: cutoff_for(confidences, is_correct, x / 100, weight) for x in _ACCURACY_GOALS
+        },
         "figure": charts.review_curve(is_correct[np.argsort(-confidences, kind="stable")]),
     }
 
@@ -239,6 +249,7 @@ def training(encoder: EncoderSource, images: ImageSet) -> Variables:
         "bands": images.preprocessing.input_shape[2],
         "summary": f"{weights.architecture}. Input: {weights.preprocessing}. Images: {counts}.",
         "repeat": repeat,
+        "sources": weights.licences,
         "settings": [[key, format_setting(value)] for key, value in weights.settings.items()],
         "environment": run and run.environment.is_file() and read_text(run.environment),
     }

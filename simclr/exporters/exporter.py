@@ -20,11 +20,10 @@ from simclr.io.console import notice, say
 from simclr.io.errors import TrainingError, UserError
 from simclr.io.files import refuse_existing, unwritable, write_json
 from simclr.io.tensor_files import load_tensors, write_tensors
-from simclr.models import backbones
+from simclr.models import backbones, hub
 from simclr.models.architecture import DENSENETS, RESNETS, TORCHVISION, Architecture
 from simclr.models.encoder import Encoder
 from simclr.models.foreign import POSITIONS, read_foreign
-from simclr.models.hub import CONFIG, DESCRIPTION, TENSORS, processor_for, read_library_folder
 from simclr.models.inspection import State, state_of
 from simclr.models.loading import read_weights
 from simclr.models.weights import METADATA_KEY, Weights, public_description
@@ -73,6 +72,8 @@ def write_export(
         written = [path.with_name(file.name) for file in sorted(draft.parent.iterdir())]
     say(f"Wrote {' and '.join(map(str, written))}.")
     say(compared)
+    for name, licence in weights.licences.items():
+        say(f"It contains or was taught by {name} (licence: {licence}).")
     _describe_input(weights.preprocessing, form)
     if len(weights.history.fitted_on):
         notice(
@@ -144,7 +145,8 @@ def _torchvision(weights: Weights, draft: Path) -> Reloaded:
 
 def _safetensors(weights: Weights, draft: Path) -> Reloaded:
     description = public_description(weights)
-    metadata = {key: json.dumps(description[key]) for key in ("architecture", "preprocessing")}
+    plain = "architecture", "preprocessing", "sources"
+    metadata = {key: json.dumps(description[key]) for key in plain}
     metadata[METADATA_KEY] = json.dumps(description)
     save_file(_plain_state(weights.build()[0]), draft, metadata)
     return Encoder(replace(read_weights(draft), module=weights.module))
@@ -197,22 +199,22 @@ def _library_folder(weights: Weights, folder: Path) -> Reloaded:
         )
     if architecture.is_transformers:
         weights = _with_library_defaults(weights)
-    write_json(folder / DESCRIPTION, public_description(weights))
+    write_json(folder / hub.DESCRIPTION, public_description(weights))
     library = "transformers" if architecture.is_transformers else "timm"
     is_square = preprocessing.input_shape[0] == preprocessing.input_shape[1]
     is_exact = preprocessing.resize_like == library and not preprocessing.stored_size
     if not (is_exact and (is_square or library == "timm" or preprocessing.crop_mode == "squash")):
         notice(
             f"{library} resizes images differently, so its features will be close to simclr's but "
-            f"not equal. Given as --ckpt, the folder gives equal ones, thanks to {DESCRIPTION}."
+            f"not equal. Given as --ckpt, the folder gives equal ones, thanks to {hub.DESCRIPTION}."
         )
     if library == "timm":
         return _write_timm(weights, folder).eval()
     backbone: Any = weights.build()[0]
     with backbones.quietly():
         backbone.model.save_pretrained(folder)
-        processor_for(preprocessing).save_pretrained(folder)
-    return read_library_folder(folder).build()[0].eval()
+        hub.processor_for(preprocessing).save_pretrained(folder)
+    return hub.read_library_folder(folder).build()[0].eval()
 
 
 def _with_library_defaults(weights: Weights) -> Weights:
@@ -247,14 +249,14 @@ def _write_timm(weights: Weights, folder: Path) -> nn.Module:
         "mean": preprocessing.mean,
         "std": preprocessing.std,
         "crop_pct": preprocessing.center_crop,
-        "crop_mode": preprocessing.crop_mode,
+        "crop_mode": hub.library_crop_mode(preprocessing),
         "interpolation": preprocessing.interpolation,
         "num_classes": 0,
     }
     config = {"architecture": architecture.name.partition(".")[0], "num_classes": 0}
     config |= {"num_features": features, "model_args": backbones.timm_options(architecture)}
-    write_json(folder / CONFIG, config | {"pretrained_cfg": stated})
-    save_file(_plain_state(backbone), folder / TENSORS, {"format": "pt"})
+    write_json(folder / hub.CONFIG, config | {"pretrained_cfg": stated})
+    save_file(_plain_state(backbone), folder / hub.TENSORS, {"format": "pt"})
     return timm.create_model(f"local-dir:{folder}", pretrained=True)
 
 

@@ -22,7 +22,7 @@ from simclr.models.weights import JoinedWeights, Weights
 # The fields of Preprocessing in which joined encoders may differ.
 _RESAMPLING = (
     *("input_shape", "stored_size", "center_crop", "resize_like", "crop_mode", "interpolation"),
-    *("mean", "std"),
+    *("squash_above", "mean", "std"),
 )
 
 
@@ -71,7 +71,7 @@ def write_onnx(
     runtime, graph = import_onnxruntime(), _Graph(weights, head).eval()
     program = _traced(graph, weights)
     stated = {"preprocessing": json.dumps(_stated_preprocessing(weights)), **metadata}
-    program.model.metadata_props.update(stated)
+    program.model.metadata_props.update(stated, sources=json.dumps(weights.licences))
     program.save(path)  # weights that are too large for one file go beside it, in NAME.data
     del program
 

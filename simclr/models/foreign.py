@@ -16,6 +16,7 @@ from simclr.io.console import Note, some
 from simclr.io.errors import UserError
 from simclr.models.architecture import DENSENETS, RESNETS, SMALL, SOLO_STEM, Architecture, HeadShape
 from simclr.models.backbones import build_backbone
+from simclr.models.downloads import UNKNOWN
 from simclr.models.inspection import State, differences, under
 from simclr.models.weights import Weights
 from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
@@ -110,7 +111,8 @@ def read_foreign(content: Any, path: Path) -> Weights:
         preprocessing = replace(preprocessing, mean=mean, std=std, center_crop=crop)
     shape = HeadShape(len(head["2.bias"]), 2, len(head["0.bias"]), norm=False) if head else None
     weights = Weights(architecture, preprocessing, backbone, shape, head, origin=str(path))
-    return replace(weights, notes=tuple(notes), is_preprocessing_assumed=True)
+    sources = {f"another tool's {architecture.base_model}": UNKNOWN}
+    return replace(weights, sources=sources, notes=tuple(notes), is_preprocessing_assumed=True)
 
 
 def _assumptions(found: Candidate, architecture: Architecture, heads: list[str]) -> Iterator[str]:

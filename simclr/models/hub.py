@@ -3,28 +3,31 @@
 import difflib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
+from urllib.error import URLError
 
 import torch
 from PIL import Image
 from torch import nn
 
 from simclr.images.spec import CropMode, Interpolation
+from simclr.io.clock import waiting
 from simclr.io.errors import UserError, first_line, needs_extra
 from simclr.io.files import read_text
 from simclr.models import backbones
 from simclr.models.architecture import HF_PREFIX, RESNETS, TIMM_PREFIX, Architecture
 from simclr.models.backbones import POOLER, import_timm, import_transformers, quietly, sides_of
-from simclr.models.downloads import HubUnreachableError
+from simclr.models.downloads import CARD, UNKNOWN, HubFiles, HubUnreachableError, stated_licence
 from simclr.models.inspection import refuse_differences, state_of
 from simclr.models.weights import Kind, Weights, read_description, read_tensor_file
 from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 
 CONFIG, DESCRIPTION, TENSORS = "config.json", "simclr.json", "model.safetensors"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_PICKLE, _INDEX = "pytorch_model.bin", ".index.json"  # an index lists the shards of large weights
 _DEFAULT_SIDE = 224
 # Image processors that only resize, crop, rescale and normalise.
 _PLAIN = ("Beit", "Bit", "CLIP", "ConvNext", "DINOv3ViT", "DeiT", "MobileNetV2", "Siglip", "ViT")
@@ -57,34 +60,26 @@ def _explained(error: BaseException, ckpt: str) -> UserError:
             "`hf auth login` or set HF_TOKEN."
         ),
         errors.RevisionNotFoundError: (
-            f"{ckpt} names a revision that the model does not have. After the @, give one of its "
-            "branches, tags or commits, or leave that out."
+            f"{ckpt} names a revision, or is pinned to one, that the hub does not have. After an "
+            "@, give one of the model's branches, tags or commits."
         ),
         (errors.RepositoryNotFoundError, errors.HFValidationError): (
             f"the hub has no model called {ckpt}. Check the spelling, as in "
             "hf:facebook/dinov2-small. For a private model, set HF_TOKEN."
-        ),
-        errors.RemoteEntryNotFoundError: (
-            f"the hub lacks a file that {ckpt} needs. Check the spelling, and that it is a model "
-            "of that library."
-        ),
-        errors.HfHubHTTPError: (
-            f"the hub did not give {ckpt} ({{cause}}). Check the name and HF_TOKEN, or try later."
-        ),
-        (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled): (
-            f"{ckpt} has not been downloaded, and the hub is out of reach or HF_HUB_OFFLINE is "
-            "set. Connect to the network, or point HF_HOME at an earlier download."
         ),
     }
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
     for kinds, message in messages.items():
-        for cause in causes:
-            if isinstance(cause, kinds):
-                is_final = isinstance(cause, tuple(messages)[:4])
-                text = message.replace("{cause}", first_line(cause))
-                return UserError(text) if is_final else HubUnreachableError(text)
+        if any(isinstance(cause, kinds) for cause in causes):
+            return UserError(message)
+    failures = errors.HTTPError, errors.FileMetadataError, ConnectionError, TimeoutError, URLError
+    if failure := next((cause for cause in causes if isinstance(cause, failures)), None):
+        return HubUnreachableError(
+            f"the hub is out of reach, or did not give {ckpt} ({first_line(failure)}). Check the "
+            "network, HF_HUB_OFFLINE and HF_TOKEN, or point HF_HOME at an earlier download."
+        )
     if "loading state_dict" in str(error):
         return UserError(
             f"the weights of {ckpt} do not fit the network that its {CONFIG} describes. Build it "
@@ -140,11 +135,16 @@ def _geometry(processor: Any, kind: str) -> tuple[tuple[int, int], float, CropMo
     return None
 
 
+def library_crop_mode(preprocessing: Preprocessing) -> CropMode:
+    """The crop mode of timm or transformers that comes closest to this preprocessing."""
+    return "squash" if preprocessing.squash_above == 1 else preprocessing.crop_mode
+
+
 def processor_for(preprocessing: Preprocessing) -> Any:
     """The transformers image processor that comes closest to this preprocessing."""
     height, width, channels = preprocessing.input_shape
     rows, columns = (int(side / preprocessing.center_crop + 1e-6) for side in (height, width))
-    keeps_aspect = preprocessing.crop_mode == "center" and height == width
+    keeps_aspect = library_crop_mode(preprocessing) == "center" and height == width
     return import_transformers().BitImageProcessor(
         size={"shortest_edge": rows} if keeps_aspect else {"height": rows, "width": columns},
         crop_size={"height": height, "width": width},
@@ -157,33 +157,44 @@ def processor_for(preprocessing: Preprocessing) -> Any:
 
 @dataclass(frozen=True)
 class _Repository:
-    """A model's folder, or its name on the hub."""
+    """A model's folder. For a model on the hub, `files` fills it."""
 
-    source: str | Path
+    source: Path
     origin: str  # as the user named it
-    revision: str | None = None
+    files: HubFiles | None = None
     keep_pooler: bool = False  # even if it looks untrained
 
     def read(self) -> Weights:
         """Reads the model with the library that its config is for."""
         with _fetching(self.origin):
-            stated = json.loads(read_text(self._file(CONFIG)))
+            stated = json.loads(read_text(self.source / CONFIG))
             if "architecture" in stated:
-                return self._read_timm(stated["architecture"], stated.get("model_args") or {})
-            with quietly():
-                return self._read_transformers(_vision_values(stated, self.origin))
+                weights = self._read_timm(stated)
+            else:
+                with quietly():
+                    weights = self._read_transformers(_vision_values(stated, self.origin))
+        if self.files:
+            return replace(weights, sources={self.origin: self.files.licence()})
+        # Exports show this name. Only a folder with a model card is taken to have a public one.
+        card, licence = self.source / CARD, UNKNOWN
+        name = self.source.absolute().name if card.is_file() else f"a {weights.architecture}"
+        with suppress(Exception):  # a model loads even if its card cannot be parsed
+            licence = stated_licence(card)
+        return replace(weights, sources={name: licence})
 
-    def _read_timm(self, family: str, arguments: dict[str, Any]) -> Weights:
-        name = f"{'local-dir' if isinstance(self.source, Path) else 'hf-hub'}:{self.source}"
-        name += f"@{self.revision}" if self.revision else ""
+    def _read_timm(self, stated: dict[str, Any]) -> Weights:
+        family, arguments = stated["architecture"], stated.get("model_args") or {}
+        timm, name = import_timm(family), f"local-dir:{self.source}"
+        if self.files:
+            _timm_file(self.files, stated.get("pretrained_cfg", stated).get("hf_hub_filename"))
         # Load the checkpoint's classifier too, or timm would ignore weights that do not fit.
         try:
-            model = import_timm(family).create_model(name, pretrained=True)
+            model = timm.create_model(name, pretrained=True)
         except RuntimeError as error:
             if "blocks.0.ls1.gamma" not in str(error).partition("Unexpected key")[2]:
                 raise
             arguments = arguments | {"init_values": 1.0}  # UNI's config omits its LayerScale
-            model = import_timm(family).create_model(name, pretrained=True, init_values=1.0)
+            model = timm.create_model(name, pretrained=True, init_values=1.0)
         model.reset_classifier(0)
         kept = {key: value for key, value in arguments.items() if key not in _OUR_TIMM_ARGUMENTS}
         return _timm_weights(model, family, kept, self.origin)
@@ -192,9 +203,9 @@ class _Repository:
         model, channels = self._load_model(values), values.get("num_channels", 3)
         if values["model_type"] in _OPTIONAL_POOLER:
             values[POOLER] = model.pooler is not None
-        if is_stated := any(map(self._has, _PROCESSOR_FILES)):
+        if is_stated := self._has_processor():
             processor = import_transformers().AutoImageProcessor.from_pretrained(
-                self.source, revision=self.revision, trust_remote_code=False
+                self.source, trust_remote_code=False
             )
             preprocessing = _preprocessing_of(processor, channels, self.origin)
         else:
@@ -211,9 +222,12 @@ class _Repository:
 
     def _load_model(self, values: dict[str, Any]) -> Any:
         """Loads a transformers model, and refuses weights that do not fit it."""
+        names = TENSORS, TENSORS + _INDEX, _PICKLE, _PICKLE + _INDEX
+        if self.files and (file := self.files.require(*names)).name.endswith(_INDEX):
+            for shard in sorted(set(json.loads(read_text(file))["weight_map"].values())):
+                self.files.require(shard)
         model, report = import_transformers().AutoModel.from_pretrained(
             self.source,
-            revision=self.revision,
             config=backbones.library_config(values),
             dtype=torch.float32,
             trust_remote_code=False,
@@ -235,33 +249,17 @@ class _Repository:
         refuse_differences(faults, f"the weights of {self.origin} do not fit its {CONFIG}")
         return model
 
-    def _file(self, name: str) -> Path:
-        if isinstance(self.source, Path):
-            return self.source / name
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(self.source, name, revision=self.revision))
-
-    def _has(self, name: str) -> bool:
-        """Whether it has a file. Offline, only the hub's cache can show that one is absent."""
-        import huggingface_hub as hub
-
+    def _has_processor(self) -> bool:
+        if not self.files:
+            return any((self.source / name).is_file() for name in _PROCESSOR_FILES)
         try:
-            return self._file(name).is_file()
-        except hub.errors.RemoteEntryNotFoundError:
-            return False
-        except hub.errors.LocalEntryNotFoundError as error:
-            cached = hub.try_to_load_from_cache(self.source, name, revision=self.revision)
-            is_absent = cached is hub._CACHED_NO_EXIST
-            with suppress(hub.errors.CachedRepoTreeNotFoundError):
-                files = hub.get_cached_repo_tree(self.source, revision=self.revision)
-                is_absent = name not in {file.path for file in files}
-            if is_absent:
-                return False
-            raise UserError(
-                f"{self.source} was downloaded without {name}, and the hub is out of reach, so its "
-                "preprocessing is not known. Load it once with a connection. If it has no such "
-                f"file, give its folder: {self._file(CONFIG).parent}"
+            with _fetching(self.origin):
+                return bool(self.files.find(*_PROCESSOR_FILES))
+        except HubUnreachableError as error:
+            raise HubUnreachableError(
+                f"{self.origin} was downloaded without {_PROCESSOR_FILES[0]}, and the hub is out "
+                "of reach, so its preprocessing is not known. Load it once with a connection. If "
+                f"it has no such file, give its folder: {self.source}"
             ) from error
 
 
@@ -319,7 +317,9 @@ def read_hub(ckpt: str) -> Weights:
             return _read_timm(name, revision, ckpt)
         name = name.partition(":")[2]
     if not (name and (folder := Path(name).expanduser()).is_dir()):
-        return _Repository(name, ckpt, revision or None).read()
+        with _fetching(ckpt):
+            files = HubFiles(name, revision, ckpt)
+            return _Repository(files.require(CONFIG).parent, ckpt, files).read()
     if revision:  # the libraries would take the folder, and ignore the revision
         raise UserError(f"{name} is a folder here, which has no revisions. Leave out @{revision}.")
     return read_library_folder(folder)
@@ -332,12 +332,22 @@ def _read_timm(name: str, revision: str, ckpt: str) -> Weights:
     if not published or ("." in name and name not in published):
         close = difflib.get_close_matches(name, published or timm.list_pretrained(), 1, cutoff=0)
         raise UserError(f"timm has no weights called {name}. Did you mean {TIMM_PREFIX}{close[0]}?")
+    config, overlay = timm.models.get_pretrained_cfg(name), {}
     with _fetching(ckpt):
-        overlay = {}
-        if revision:
-            overlay["hf_hub_id"] = f"{timm.models.get_pretrained_cfg(name).hf_hub_id}@{revision}"
-        model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, num_classes=0)
-    return _timm_weights(model, name, {}, ckpt)
+        files = config.hf_hub_id and HubFiles(config.hf_hub_id, revision, ckpt)
+        if files:
+            file = _timm_file(files, config.hf_hub_filename)
+            overlay = {"file": str(file), "custom_load": config.custom_load == "hf"}
+        with nullcontext() if files else waiting():  # timm fetches a few models from elsewhere
+            model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, num_classes=0)
+    sources = {ckpt: files.licence() if files else UNKNOWN}
+    return replace(_timm_weights(model, name, {}, ckpt), sources=sources)
+
+
+def _timm_file(files: HubFiles, name: str | None) -> Path:
+    """Downloads a timm model's weights, as safetensors if the repository has them so."""
+    name = name or _PICKLE
+    return files.require(name.replace("pytorch_", "").replace(".bin", ".safetensors"), name)
 
 
 def _timm_weights(model: nn.Module, name: str, arguments: dict[str, Any], origin: str) -> Weights:

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -26,6 +27,7 @@ from simclr.io.tensor_files import FORMAT, check_version, is_simclr_file, load_t
 from simclr.models.architecture import DEPTHS, JOINED, Architecture, HeadShape
 from simclr.models.backbones import build_backbone
 from simclr.models.blocks import add_multi_layer_readout
+from simclr.models.downloads import PINNED, PINNED_LICENCE, UNKNOWN
 from simclr.models.inspection import State, count_features, example_for, load_exactly, under
 from simclr.models.joined import JoinedBackbone, common_input
 from simclr.preprocessing import Preprocessing
@@ -41,7 +43,8 @@ _SHARED_SETTINGS = (
     *("optimizer", "learning_rate", "weight_decay", "batch_size", "epochs", "max_steps"),
     *("loss.temperature", "dataset.test_size", "dataset.split_seed", UNLISTED_LABELS),
 )
-_DESCRIBED_KEYS = ("format_version", "kind", "preprocessing", "settings", "history")
+_PUBLIC_NAME = re.compile(r"((hf|timm:hf.hub):\w[\w.-]*/|timm:[\w-]+\.)[\w.@-]+")  # never a path
+_DESCRIBED_KEYS = ("format_version", "kind", "preprocessing", "settings", "history", "sources")
 
 
 class Kind(StrEnum):
@@ -98,6 +101,8 @@ class Weights:
     kind: Kind = Kind.FOREIGN
     history: History = field(default_factory=History)
     start: InitialWeights | None = None
+    # The public models that it contains or was taught by, each with its licence.
+    sources: dict[str, str] = field(default_factory=dict)
     module: nn.Module | None = None  # the user's own backbone, which `build` loads the tensors into
     notes: tuple[Note, ...] = ()  # what was assumed or chosen while reading, for a command to print
     is_preprocessing_assumed: bool = False  # the file did not state it
@@ -121,6 +126,7 @@ class Weights:
             origin="+".join(encoder.origin for encoder in encoders),
             kind=Kind.JOINED,
             history=reduce(or_, (encoder.history for encoder in encoders)),
+            sources=reduce(or_, (encoder.sources for encoder in encoders)),
             notes=tuple(note for encoder in encoders for note in encoder.notes),
             parts=tuple(replace(each, backbone={}, head_shape=None, head={}) for each in members),
         )
@@ -160,6 +166,12 @@ class Weights:
         """Whether it contains a user's module, which must run without caching or layout changes."""
         return any(each.module is not None for each in (self, *self.members()))
 
+    @property
+    def licences(self) -> dict[str, str]:
+        """The `sources` as exports and reports name them. A user's module may hide more."""
+        is_custom = any(each.architecture.is_custom for each in self.members())
+        return self.sources | ({"any weights in your module": UNKNOWN} if is_custom else {})
+
     def description(self) -> dict[str, Any]:
         """The metadata that files store. Exports store less: see `public_description`."""
         return {
@@ -170,6 +182,7 @@ class Weights:
             "head_shape": self.head_shape and asdict(self.head_shape),
             "settings": self.settings,
             "history": self.history.to_content(),
+            "sources": self.sources,
             "parts": [],
         }
 
@@ -194,6 +207,7 @@ class Weights:
                 Kind(stored_kind(content)),
                 History.from_content(stored_history(content)),
                 InitialWeights(**content["start"]) if content.get("start") else None,
+                content["sources"] if "sources" in content else _inferred_sources(content),
                 is_size_fixed=bool(content["settings"]),  # a run or a probe has chosen the size
             )
             parts = tuple(
@@ -210,7 +224,7 @@ class Weights:
     def described_by(self, description: dict[str, Any]) -> "Weights":
         """Adds what only an export's description can tell to the weights read from its tensors."""
         content = self.to_content()
-        del content["kind"]  # the description states it, or in an earlier release implies it
+        del content["kind"], content["sources"]  # the description states or implies them
         content |= {key: description[key] for key in _DESCRIBED_KEYS if key in description}
         return replace(Weights.from_content(content, self.origin), notes=self.notes)
 
@@ -280,6 +294,23 @@ def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: tuple(x) if isinstance(x, list) else x for key, x in values.items()}
 
 
+def _inferred_sources(content: Mapping[str, Any]) -> dict[str, str]:
+    """The sources of a file that does not record them, as far as its names and settings tell."""
+    if parts := content.get("parts"):
+        return reduce(or_, map(_inferred_sources, parts))
+    settings, start = content["settings"], content.get("start") or {}
+    is_student, first = "student" in settings, settings.get("fine_tune_from")
+    if settings.get("from_scratch") or ("fine_tune_from" in settings and not first):
+        return {}
+    network = content["architecture"]["base_model"]
+    names = first, start.get("name"), content.get("name"), settings.get("student"), network
+    is_public = Kind(stored_kind(content)).has_public_base
+    unnamed = f"a public {network}" if is_public else "any model that it started from"
+    name = next((x for x in names if x and _PUBLIC_NAME.fullmatch(x)), unnamed)
+    sources = {name: PINNED_LICENCE if name in PINNED else UNKNOWN}
+    return sources | ({"its teacher": UNKNOWN} if is_student else {})
+
+
 def public_description(weights: Weights) -> dict[str, Any]:
     """Metadata that is safe to share: it has no paths, data set names or image digests."""
     settings = {key: value for key, value in weights.settings.items() if key in _SHARED_SETTINGS}
@@ -288,7 +319,8 @@ def public_description(weights: Weights) -> dict[str, Any]:
     members = weights.parts if isinstance(weights, JoinedWeights) else ()
     parts = [public_description(each) | {"name": str(each.architecture)} for each in members]
     network = {key: weights.description()[key] for key in ("kind", "architecture", "preprocessing")}
-    return {**FORMAT, **network, "head_shape": None, "settings": settings, "parts": parts}
+    shared = {"settings": settings, "sources": weights.licences, "parts": parts}
+    return {**FORMAT, **network, "head_shape": None, **shared}
 
 
 def read_tensor_file(path: Path) -> Any:

@@ -18,7 +18,7 @@ from feature_eval.core.tasks.kinds import Classification
 from feature_eval.core.tasks.metrics import PerSampleScores, paired_gap
 from feature_eval.probing import baselines as _baselines
 from feature_eval.reporting import comparison, verdict
-from simclr.io.errors import UserError
+from simclr.models import HubUnreachableError
 from simclr.training.thumbnails import make_thumbnails
 
 HOSTILE = ["<img src=x onerror=document.title=1>", 'a&b "$\\frac$"', "_猫"]
@@ -200,12 +200,15 @@ def test_it_compares_with_the_start_and_with_another_encoder(run, capsys, monkey
 @pytest.mark.slow
 def test_it_says_when_it_could_not_compare(run, monkeypatch, capsys):
     def offline(name):
-        raise UserError(f"cannot reach the hub for {name}.")
+        raise HubUnreachableError(f"cannot reach the hub for {name}.")
 
     words = ("--ckpt", run, "public=absent")
     assert "public: there are no weights" in refusal(capsys, "feature_eval.report", *words)
     monkeypatch.setattr(comparison, "read_weights", offline)
-    assert "could not compare with a public encoder: cannot reach" in report(run, "public=auto")
+    words = ("--ckpt", run, "public=hf:someone/encoder")
+    assert "public: cannot reach" in refusal(capsys, "feature_eval.report", *words)
+    first_caveat = re.search("<li>(.*?)</li>", report(run, "public=auto"))[1]
+    assert "could not compare with a public encoder: cannot reach" in first_caveat
 
 
 def test_dark_images_look_as_in_their_files_unless_they_are_deeper():
