@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -29,10 +29,6 @@ def patient_ids(sources: Iterable[str | bytes]) -> list[str]:
     real = {patient for patient, _ in pairs if not _PLACEHOLDER.fullmatch(patient)}
     is_constant = len({patient for patient, study in pairs if patient or study}) == 1
     return [patient if patient in real and not is_constant else study for patient, study in pairs]
-
-
-def patient_id(source: str | bytes) -> str:
-    return _patient_and_study(source)[0]
 
 
 def _patient_and_study(source: str | bytes) -> tuple[str, str]:
@@ -64,11 +60,11 @@ def open_dicom(file: IO[bytes]) -> RawImage:
     check_size(dataset.Rows, dataset.Columns)
     model, values = dataset.PhotometricInterpretation, _stored_values(dataset)
     if model == "PALETTE COLOR":
-        values = pydicom.pixels.apply_color_lut(values, dataset)[..., :3]
-        values = values / np.float32(np.iinfo(values.dtype).max)
+        values = _palette_colours(values, dataset)
     elif model.startswith("MONOCHROME"):
         values = _windowed(values, dataset)
-        values = 1 - values if model == "MONOCHROME1" else values
+        if model == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
+            values = 1 - values
     elif values.dtype != np.uint8:
         values = values / np.float32(2**dataset.BitsStored - 1)
     return from_array(np.atleast_3d(values))
@@ -97,19 +93,70 @@ def _stored_values(dataset: Any) -> np.ndarray:
 
 def _windowed(stored: np.ndarray, dataset: Any) -> np.ndarray:
     """Maps values to [0, 1] by the window or lookup table, the bit depth, or their own range."""
-    pixels = _pydicom().pixels
-    values = pixels.apply_modality_lut(stored, dataset)
+    pixels, values = _pydicom().pixels, _rescaled(stored, dataset)
     if dataset.get("WindowCenter") is not None and dataset.get("WindowWidth"):
         values = pixels.apply_windowing(values, dataset)
         with np.errstate(over="ignore"):
             black, white = pixels.apply_windowing(np.array([-_FAR, _FAR]), dataset)
-    elif tables := dataset.get("VOILUTSequence"):
-        values = pixels.apply_voi(values.round().astype(np.int32), dataset)
-        black, white = 0, 2 ** tables[0].LUTDescriptor[2] - 1
+    elif (tables := dataset.get("VOILUTSequence")) and tables[0].get("LUTData"):
+        is_signed = _rescaled(_stored_range(dataset), dataset).min() < 0
+        entries = _entries(tables[0].LUTDescriptor, tables[0].LUTData, dataset)
+        values = _looked_up(values, entries, tables[0].LUTDescriptor, is_signed)
+        black, white = 0, _white(entries, tables[0].LUTDescriptor)
     elif (bits := dataset.BitsStored) < 16 and stored.max() >= 2**bits / 8:  # or it would be black
-        ends = np.array([0, 2**bits - 1]) - 2 ** (bits - 1) * dataset.PixelRepresentation
-        black, white = np.sort(pixels.apply_modality_lut(ends, dataset))
+        black, white = np.sort(_rescaled(_stored_range(dataset), dataset))
     else:
         black, white = np.quantile(values, (0.001, 0.999))
     unit = (values - float(black)) / (float(white) - float(black) or 1)
     return unit.clip(0, 1).astype(np.float32)
+
+
+def _stored_range(dataset: Any) -> np.ndarray:
+    count = 2**dataset.BitsStored
+    return np.array([0, count - 1]) - count // 2 * dataset.PixelRepresentation
+
+
+def _rescaled(stored: np.ndarray, dataset: Any) -> np.ndarray:
+    """Applies the modality's lookup table, or else its slope and intercept."""
+    if tables := dataset.get("ModalityLUTSequence"):
+        entries = _entries(tables[0].LUTDescriptor, tables[0].LUTData, dataset)
+        return _looked_up(stored, entries, tables[0].LUTDescriptor, dataset.PixelRepresentation)
+    slope, intercept = dataset.get("RescaleSlope") or 1, dataset.get("RescaleIntercept") or 0
+    return stored * float(slope) + float(intercept)
+
+
+def _palette_colours(stored: np.ndarray, dataset: Any) -> np.ndarray:
+    descriptor = dataset.RedPaletteColorLookupTableDescriptor
+    if "RedPaletteColorLookupTableData" in dataset:
+        tables = (dataset[f"{x}PaletteColorLookupTableData"] for x in ("Red", "Green", "Blue"))
+        entries = np.stack([_entries(descriptor, x.value, dataset) for x in tables], axis=1)
+    else:  # a segmented palette
+        inputs = descriptor[1] + np.arange(descriptor[0] or 2**16)
+        entries = _pydicom().pixels.apply_color_lut(inputs, dataset)[:, :3]
+    colours = _looked_up(stored, entries, descriptor, dataset.PixelRepresentation)
+    return colours / np.float32(_white(entries, descriptor))
+
+
+def _entries(descriptor: Sequence[int], data: Any, dataset: Any) -> np.ndarray:
+    """A table's entries. Its descriptor holds their count, the first input, and their bits."""
+    order = "<" if dataset.file_meta.TransferSyntaxUID.is_little_endian else ">"
+    words = np.frombuffer(data, f"{order}u2") if isinstance(data, bytes) else np.array(data)
+    words, count = words.astype("<u2"), descriptor[0] % 2**16 or 2**16
+    is_packed = descriptor[2] == 8 and len(words) < count  # two entries in each word
+    return (words.view(np.uint8) if is_packed else words)[:count]
+
+
+def _looked_up(
+    values: np.ndarray, entries: np.ndarray, descriptor: Sequence[int], is_signed: bool
+) -> np.ndarray:
+    """Applies a table. pydicom's own functions overflow the index of long or signed tables."""
+    first = descriptor[1] % 2**16  # files often store it with the wrong signedness
+    if is_signed and first >= 2**15:
+        first -= 2**16
+    return entries.take(values.round().astype(np.int64) - first, axis=0, mode="clip")
+
+
+def _white(entries: np.ndarray, descriptor: Sequence[int]) -> int:
+    """The entry that means white. Some tables declare far more bits than they use, or fewer."""
+    used = max(8, int(entries.max()).bit_length())
+    return 2 ** (descriptor[2] if descriptor[2] == used + 1 else used) - 1
