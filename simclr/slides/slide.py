@@ -4,10 +4,11 @@ import math
 import re
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from itertools import product
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -27,7 +28,9 @@ _MICRONS_AT_1X = 10.0  # the convention by which 20x is 0.5 microns a pixel
 _COARSEST_SCAN = 16.0  # microns per pixel; anything coarser is a placeholder such as 72 dpi
 _TOLERANCE = 0.05  # a pyramid level this close to the requested scale is used without resizing
 _MAX_UPSCALE = 1.25  # some scanners' 20x is nearer to 0.6 microns
-_OME_UNITS = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}  # in microns, the default unit
+# In microns. Other units of OME-XML are taken as microns, its default.
+_UNITS = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6, "inch": 25400.0}
+_MICRON = re.compile(r"microns?|micromet(er|re)s?|(u|\W+|\\u00b5|\\u03bc|[µμ])m", re.IGNORECASE)
 
 _DEFAULT_GLASS = (245, 245, 245)
 _DARKEST_GLASS, _MAX_GLASS_TINT = 170, 14  # glass is at least this bright and nearly grey
@@ -44,7 +47,8 @@ def _tile_scale(slide: openslide.OpenSlide, settings: TileSettings) -> tuple[flo
     """Returns the factor by which tiles are downsampled, and their microns per pixel."""
     stated = slide.properties.get
     objective = max(0.0, float(stated("openslide.objective-power", 0)))  # 0 if it is unknown
-    microns = _ome_microns(stated("openslide.comment", "")) or float(stated("openslide.mpp-x", 0))
+    microns = _ome_microns(stated("openslide.comment", "")) or _imagej_microns(stated)
+    microns = microns or float(stated("openslide.mpp-x", 0))
     microns = microns if 0 < microns < _COARSEST_SCAN else settings.scan_microns or 0
     power, max_upscale = microns and _MICRONS_AT_1X / microns, 1 + _TOLERANCE
     if not power or settings.scale_by == "objective":
@@ -82,7 +86,15 @@ def _ome_microns(description: str) -> float | None:
     stated = dict(re.findall(r"(\w+)=[\"']([^\"']*)", pixels[0])) if pixels else {}
     if "PhysicalSizeX" not in stated:
         return None
-    return float(stated["PhysicalSizeX"]) * _OME_UNITS.get(stated.get("PhysicalSizeXUnit", ""), 1)
+    return float(stated["PhysicalSizeX"]) * _UNITS.get(stated.get("PhysicalSizeXUnit", ""), 1)
+
+
+def _imagej_microns(stated: Callable[..., Any]) -> float | None:
+    """ImageJ keeps the unit in the description, and the pixels per unit in the resolution tag."""
+    unit = re.search(r"\AImageJ=(?s:.*)^unit=(.+)", stated("openslide.comment", ""), re.MULTILINE)
+    if not unit or not (pixels := float(stated("tiff.XResolution", 0))):
+        return None
+    return _UNITS.get(unit[1], 1 if _MICRON.fullmatch(unit[1]) else 0) / pixels
 
 
 def _glass_colour(thumbnail: np.ndarray) -> np.ndarray:

@@ -366,3 +366,21 @@ def test_the_slides_of_one_patient_stay_in_one_split():
     assert [row["patient"] for row in rows] == [f"p{n // 6}" for n in range(24)]
     assert len({rows[row]["patient"] for row in images.splits.test}) == 1
     assert len(images.splits.test) == 6
+
+
+@pytest.mark.parametrize(
+    ("unit", "pixels", "tag"),
+    [
+        ("micron", 4, "NONE"),
+        ("um", 4, "NONE"),
+        ("\\u00B5m", 4, "NONE"),
+        ("mm", 4000, "NONE"),
+        ("cm", 40_000, "CENTIMETER"),
+    ],
+)
+def test_a_scale_that_imagej_states(unit, pixels, tag):
+    description = f"ImageJ=1.54f\nunit={unit}\nmin=0.0\n"
+    write_slide(
+        "a.tif", stained(64, 128), description, resolution=(pixels,) * 2, resolutionunit=tag
+    )
+    assert corners(cut("a.tif")) == [(0, 0), (64, 0)]  # 0.25 microns a pixel, so it is halved
