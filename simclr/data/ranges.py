@@ -39,7 +39,8 @@ def fit_value_ranges(
             continue
         if is_open and len(unstated := found[found["white"] == 0]):
             _refuse_marker(_likely_nodata(unstated), f"state the range as dataset.{key}=LOW,HIGH")
-            black, white = _full_range(unstated) if from_scratch else _photo_range(unstated)
+            measure = _full_range if from_scratch else _photo_range
+            black, white = _byte_range(unstated) or measure(unstated)
             # The default range is kept if it is close enough. Selected bands must be closer.
             ratio = white / getattr(preprocessing, key)[1]
             if from_scratch or black or not (0.5 if preprocessing.bands else 0.25) < ratio <= 2:
@@ -97,6 +98,17 @@ def check_zero_borders(facts: np.ndarray) -> None:
 def _of_depth(facts: np.ndarray, depth: int) -> np.ndarray:
     """The facts of the images of one depth, without those that hold only no-data and zeros."""
     return facts[(facts["depth"] == depth) & facts["percentiles"].any(axis=1)]
+
+
+def _byte_range(facts: np.ndarray) -> tuple[float, float] | None:
+    """The range of 8-bit images that were converted to floats, so that they match their files."""
+    is_photo = (facts["depth"] == 2) & np.isin(facts["bands"], (1, 3)) & (facts["low"] >= 0)
+    for white in (1.0, 255.0):
+        levels = facts["percentiles"] * (255 / white)
+        is_whole = np.allclose(levels, levels.round(), rtol=1e-6, atol=0)
+        if is_photo.all() and is_whole and facts["high"].max() <= white:
+            return 0.0, white
+    return None
 
 
 def _full_range(facts: np.ndarray) -> tuple[float, float]:

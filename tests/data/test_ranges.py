@@ -188,3 +188,9 @@ def test_an_earlier_model_of_dark_images_still_takes_them_as_it_was_trained():
     write_png_of_twelve_bits("a", of_bits(12)[0])
     encoder = simclr.load_encoder("earlier.pt")
     torch.testing.assert_close(encoder.embed("a"), encoder.embed(of_bits(12)[0] / 65535))
+
+
+@pytest.mark.parametrize("convert", [lambda x: x / np.float32(255), np.float32, np.int64])
+def test_dark_images_in_another_type_get_the_features_of_their_bytes(convert):
+    encoder = fitted_on(convert(dark := BYTES // 6))
+    torch.testing.assert_close(encoder.embed(convert(dark)), encoder.embed(dark))
