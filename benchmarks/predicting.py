@@ -27,7 +27,7 @@ def rates_alone(ckpt: Path, files: list[Path]) -> tuple[float, float]:
     (weights,) = load_classifier(ckpt).weights.members()
     spec = replace(weights.preprocessing.decode_spec(), digest_pixels=False)
     rows = in_batches(np.arange(_DECODED) % len(files), chunk_rows(spec))
-    chunks = decode_chunks(FileReader("", list(map(str, files))), spec, rows, usable_cores(), False)
+    chunks = decode_chunks(FileReader("", list(map(str, files))), spec, rows, usable_cores())
     encoder = Encoder(weights, choose_frozen_precision("auto", CPU))
     height, width, bands = spec.shape
     batch = torch.randn(encoder.batch_size, height, width, bands).permute(0, 3, 1, 2)

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import if_auto
-from simclr.data.workers import FACTS, Chunk, chunk_rows, decode_chunks, decode_rows, limit_workers
+from simclr.data.workers import FACTS, Chunk, chunk_rows, decode_chunks, decode_rows
 from simclr.images.raw_image import BandError
 from simclr.images.spec import DEPTHS, DecodeSpec
 from simclr.io.cache import CacheEntry, acquire_lock, temporary_file, unusable
@@ -109,7 +109,7 @@ class Store:
 
         parts: list[np.ndarray] = []
         spec = replace(self.spec, digest_pixels=False)  # the first pass has done that
-        chunks = decode_chunks(self.manifest.reader, spec, chunked(), self.workers, shared=True)
+        chunks = decode_chunks(self.manifest.reader, spec, chunked(), self.workers)
         with closing(chunks):
             for chunk in chunks:
                 changed = chunk.rows[chunk.facts["digest"] != self.facts["digest"][chunk.rows]]
@@ -139,8 +139,7 @@ def open_store(manifest: Manifest, spec: DecodeSpec, settings: DatasetSettings) 
     # Thumbnails give the same unreadable files, value ranges and signatures as the cache would.
     decoder.spec = replace(spec.thumbnail(), shape=(1, 1, spec.shape[2]), facts_only=True)
     store = decoder.decode(settings)
-    workers = if_auto(settings.num_workers, limit_workers(workers))
-    return replace(store, spec=spec, workers=workers, pixels=None, notes=tuple(notes))
+    return replace(store, spec=spec, pixels=None, notes=tuple(notes))
 
 
 def _stage(values: np.ndarray, device: torch.device) -> Tensor:

@@ -1,29 +1,35 @@
-"""Decodes images in chunks, either in DataLoader workers or in the calling process."""
+"""Decodes images in chunks: in the calling thread, in other threads, or in forked processes."""
 
 import hashlib
+import io
+import multiprocessing
 import os
-import shutil
+import threading
 import warnings
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from itertools import islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from simclr.data.signatures import FREQUENCIES, signatures_of
 from simclr.images.decoding import decode
 from simclr.images.formats import file_content
+from simclr.images.pillow import read_header, unread_jpeg
 from simclr.images.raw_image import BandError, TooLargeError
 from simclr.images.spec import DEPTHS, DecodeSpec
-from simclr.io.errors import MissingExtraError, UserError, first_line
+from simclr.io.errors import MissingExtraError, first_line
 from simclr.io.files import open_regular
-from simclr.io.processes import main_hidden, prepare_worker
-from simclr.manifest import Reader, file_of, hash64
+from simclr.io.processes import prepare_worker
+from simclr.manifest import Reader, SourceReader, file_of, hash64
 
 # The "facts": what decoding learns about each original image.
 FACTS = np.dtype(
@@ -52,13 +58,9 @@ FACTS = np.dtype(
 _decoder_fields = itemgetter(*list(FACTS.fields or ())[1:-1])  # all but the digest and signature
 Batches = Iterable[np.ndarray]  # each is an array of rows
 _FEW_IMAGES = 64  # this many are decoded faster than workers start
-_CHUNKS_AHEAD = 4  # prefetched by each worker
-_CHUNK_BYTES = 4 * 2**20
-_SHARED_MEMORY = "/dev/shm"
-_TOO_LITTLE_MEMORY = (
-    f"there is too little shared memory in {_SHARED_MEMORY} for the workers. Give the container "
-    "more (docker run --shm-size=2g), or lower dataset.num_workers; 0 needs none."
-)
+_CHUNKS_AHEAD = 2  # for each thread
+_CHUNK_VALUES = 4 * 2**20
+_DATASET_LOCK = threading.Lock()
 _LARGE_FILE = 2**25  # a file of more bytes is decoded from disk, not read into memory first
 
 
@@ -74,7 +76,11 @@ class Chunk(NamedTuple):
 def read_undecoded(reader: Reader, row: int) -> Any:
     """Returns a row's image as the reader gives it, or its path if the file is large."""
     path = file_of(reader, row)
-    return path if path and os.path.getsize(path) > _LARGE_FILE else file_content(reader[row])
+    if path and os.path.getsize(path) > _LARGE_FILE:
+        return path
+    # The digest loads the pixels, after which the caller's own image would be decoded differently.
+    content = unread_jpeg(raw := reader[row])
+    return read_header(io.BytesIO(content)) if content else file_content(raw)
 
 
 def workers_for(count: int, most: int) -> int:
@@ -84,50 +90,26 @@ def workers_for(count: int, most: int) -> int:
 
 def chunk_rows(spec: DecodeSpec) -> int:
     """How many images a chunk holds."""
-    return int(np.clip(_CHUNK_BYTES // np.prod(spec.shape), 1, 256))
+    return int(np.clip(_CHUNK_VALUES // np.prod(spec.shape), 1, 256))
 
 
-@dataclass
-class _Chunks(Dataset[Chunk]):
-    reader: Reader
-    spec: DecodeSpec
-    shared: bool
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Uses cloudpickle, because a spawned worker cannot import the caller's script."""
+def _decode_chunk(
+    read: Callable[[int], Any], spec: DecodeSpec, stop: threading.Event, rows: np.ndarray
+) -> Chunk:
+    spec = spec.thumbnail() if spec.facts_only else spec
+    facts, errors = np.zeros(len(rows), FACTS), dict[int, Exception]()
+    images = [np.zeros(spec.shape, np.uint8)] * len(rows)
+    for position, row in enumerate(rows.tolist()):
+        if stop.is_set():
+            break
         try:
-            return _unpickled, (cloudpickle.dumps((self.reader, self.spec, self.shared)),)
-        except Exception as error:  # pickling can raise any exception
-            raise UserError(
-                f"the data cannot be sent to the processes that decode it: {first_line(error)}. "
-                "Set dataset.num_workers=0."
-            ) from error
-
-    def __getitem__(self, rows: np.ndarray) -> Chunk:
-        facts, errors = np.zeros(len(rows), FACTS), dict[int, Exception]()
-        spec = self.spec.thumbnail() if self.spec.facts_only else self.spec
-        images = [np.zeros(spec.shape, np.uint8)] * len(rows)
-        for position, row in enumerate(rows.tolist()):
-            try:
-                raw = read_undecoded(self.reader, row)
-                images[position], found = decode(raw, spec)
-                facts[position] = (_digest(raw), *_decoder_fields(found), 0)
-            except (TooLargeError, BandError, MissingExtraError) as error:
-                errors[row] = error
-            except Exception as error:  # a damaged file can raise any exception
-                errors[row] = ValueError(getattr(error, "strerror", None) or first_line(error))
-        values = np.stack(images, dtype=DEPTHS[facts["depth"].max(initial=0)])
-        if spec.has_signatures and spec.digest_pixels:
-            coverage = np.where(facts["coverage"] > 0, facts["coverage"], 1)  # 0 if it failed
-            facts["signature"] = signatures_of(values, coverage)
-        if self.spec.facts_only:
-            values = values[:, :1, :1].copy()
-        # A tensor reaches the training process through shared memory, without a copy.
-        return Chunk(rows, torch.from_numpy(values) if self.shared else values, facts, errors)
-
-
-def _unpickled(content: bytes) -> _Chunks:
-    return _Chunks(*cloudpickle.loads(content))
+            images[position], found = decode(raw := read(row), spec)
+            facts[position] = (_digest(raw), *_decoder_fields(found), 0)
+        except (TooLargeError, BandError, MissingExtraError) as error:
+            errors[row] = error
+        except Exception as error:  # a damaged file can raise any exception
+            errors[row] = ValueError(getattr(error, "strerror", None) or first_line(error))
+    return Chunk(rows, np.stack(images, dtype=DEPTHS[facts["depth"].max(initial=0)]), facts, errors)
 
 
 def _digest(raw: Any) -> int:
@@ -144,57 +126,68 @@ def _digest(raw: Any) -> int:
     return hash64(raw)
 
 
-def decode_chunks(
-    reader: Reader, spec: DecodeSpec, chunks: Batches, workers: int = 0, shared: bool = False
-) -> Generator[Chunk, None, None]:
-    """Decodes each array of rows in `chunks`, in order.
+def _with_signatures(spec: DecodeSpec, chunk: Chunk) -> Chunk:
+    if spec.digest_pixels and (spec.has_signatures or spec.facts_only):
+        coverage = chunk.facts["coverage"]  # 0 if decoding failed
+        chunk.facts["signature"] = signatures_of(chunk.values, coverage + (coverage == 0))
+    return chunk._replace(values=chunk.values[:, :1, :1].copy()) if spec.facts_only else chunk
 
-    With `workers=0` it is thread-safe. `shared` sends the workers' pixels through shared memory.
-    """
+
+def decode_chunks(
+    reader: Reader, spec: DecodeSpec, chunks: Batches, workers: int = 0
+) -> Generator[Chunk, None, None]:
+    """Decodes each array of rows in `chunks`, in order, in that many threads or in the caller's."""
+    read = partial(_read_in_thread if workers else read_undecoded, reader)
+    work = partial(_decode_chunk, read, spec, stop := threading.Event())
     if not workers:
-        yield from map(_Chunks(reader, spec, False).__getitem__, chunks)
+        yield from (_with_signatures(spec, work(rows)) for rows in chunks)
         return
-    if shared and workers > limit_workers(workers):
-        raise UserError(_TOO_LITTLE_MEMORY)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        loader = DataLoader(
-            _Chunks(reader, spec, shared),
-            batch_size=None,
-            sampler=chunks,
-            collate_fn=Chunk._make,  # the default would turn every array into a tensor
-            num_workers=workers,
-            prefetch_factor=_CHUNKS_AHEAD,
-            worker_init_fn=prepare_worker,
-            generator=torch.Generator(),  # leaves the global random state alone
-        )
-        with main_hidden():
-            results = iter(loader)
-    try:
-        for chunk in results:
-            yield chunk._replace(values=np.asarray(chunk.values))
-    except RuntimeError as error:
-        if "shared memory" not in str(error):
-            raise
-        raise UserError(_TOO_LITTLE_MEMORY) from error
-    finally:
-        del results  # stops the workers now, even if a traceback keeps this frame
+    with ThreadPoolExecutor(workers) as pool, ExitStack() as stack:
+        stack.callback(stop.set)
+        coming = (pool.submit(work, rows) for rows in chunks)  # they may be endless
+        pending = deque(islice(coming, _CHUNKS_AHEAD * workers))
+        while pending:
+            pending.extend(islice(coming, 1))
+            # The signatures are computed here, as torch would start more threads in each thread.
+            yield _with_signatures(spec, pending.popleft().result())
+
+
+def _read_in_thread(reader: Reader, row: int) -> Any:
+    """Reads a row. A user's Dataset may not be thread-safe, so threads take turns at those."""
+    is_stored = isinstance(reader, SourceReader) and reader.locate(row).members
+    with nullcontext() if is_stored else _DATASET_LOCK:
+        return read_undecoded(reader, row)
 
 
 def decode_rows(
     reader: Reader, spec: DecodeSpec, rows: np.ndarray, most_workers: int = 0
 ) -> Generator[Chunk, None, None]:
-    """Decodes rows in order, in chunks that are small enough to keep every worker busy."""
+    """Decodes rows in order, in chunks that are small enough to keep every worker busy.
+
+    The GIL holds threads back on small images, so processes are used where they can be forked. A
+    spawned process would first spend seconds importing torch.
+    """
     workers, step = workers_for(len(rows), most_workers), chunk_rows(spec)
     if workers:
         step = min(step, max(1, len(rows) // (4 * workers)))
-    chunks = (rows[start : start + step] for start in range(0, len(rows), step))
-    return decode_chunks(reader, spec, chunks, workers)
-
-
-def limit_workers(wanted: int) -> int:
-    """Limits a number of workers to what fits in shared memory, which is 64 MB in Docker."""
-    if not os.path.isdir(_SHARED_MEMORY):
-        return wanted
-    each = (_CHUNKS_AHEAD + 1) * _CHUNK_BYTES
-    return min(wanted, shutil.disk_usage(_SHARED_MEMORY).free // each)
+    chunks = [rows[start : start + step] for start in range(0, len(rows), step)]
+    if not workers or multiprocessing.get_start_method() != "fork":
+        yield from decode_chunks(reader, spec, chunks, workers)
+        return
+    batches: Any = chunks
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        results = iter(
+            DataLoader(
+                batches,
+                batch_size=None,
+                collate_fn=lambda some: next(decode_chunks(reader, spec, [some])),
+                num_workers=workers,
+                worker_init_fn=prepare_worker,
+                generator=torch.Generator(),  # leaves the global random state alone
+            )
+        )
+    try:
+        yield from results  # arrays come through a pipe, and need no shared memory
+    finally:
+        del results  # stops the workers now, even if a traceback keeps this frame

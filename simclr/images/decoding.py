@@ -15,7 +15,13 @@ from PIL import ExifTags, Image
 
 from simclr.images import formats, raw_image
 from simclr.images.dicom import open_dicom
-from simclr.images.pillow import from_pillow, open_with_pillow, read_header, values_in_srgb
+from simclr.images.pillow import (
+    from_pillow,
+    open_with_pillow,
+    read_header,
+    unread_jpeg,
+    values_in_srgb,
+)
 from simclr.images.raw_image import Block, RawImage, from_array, plane, planes
 from simclr.images.spec import DEPTHS, LUMA, BandAxis, DecodeSpec
 from simclr.images.values import LARGEST, ValueSummary, find_holes, has_zero_border
@@ -35,7 +41,7 @@ def open_image(
 
     A JPEG may be opened at a reduced size of `at_least` pixels a side or more, unless that is None.
     """
-    raw = formats.file_content(raw)
+    raw = unread_jpeg(raw) or formats.file_content(raw)
     if isinstance(raw, tuple) and isinstance(raw[0], bytes):
         yield _open_band_files(raw, use_metadata)
     elif isinstance(raw, Image.Image):

@@ -9,13 +9,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from simclr.images.formats import HEAD_BYTES, HEIF
+from simclr.images.formats import HEAD_BYTES, HEIF, file_content
 from simclr.images.raw_image import MICRONS_KEY, RawImage, check_size, from_array, with_geotiff_tags
 
 _LIMIT_LOCK = threading.Lock()
@@ -65,6 +65,13 @@ def open_with_pillow(
     with _without_pixel_limit() if is_tiff else nullcontext():  # a TIFF checks it again on load
         image.load()
     return from_pillow(image, image.size if is_tiff else size, use_metadata)
+
+
+def unread_jpeg(image: Any) -> bytes | None:
+    """The file behind a PIL JPEG that is not loaded yet, and so cannot have been edited."""
+    if not isinstance(image, JpegImageFile) or image.decoderconfig or image.tell():
+        return None  # the caller may have chosen a draft size, or a later frame
+    return file_content(image.fp) if image.tile else None
 
 
 def from_pillow(image: Image.Image, size: tuple[int, int], use_metadata: bool) -> RawImage:

@@ -61,15 +61,12 @@ def test_streaming_gives_the_pixels_of_the_cache(count):
     np.testing.assert_array_equal(unit_pixels(streamed, [4, 0, 2]), unit_pixels(cached, [4, 0, 2]))
 
 
-def test_a_small_disk_streams_and_small_shared_memory_is_explained(monkeypatch):
+def test_a_small_disk_streams(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5000))
     assert_current(images := open_source(write_classes("data", 4)))
     assert "streaming, since" in said(images)
     with pytest.raises(UserError, match="XDG_CACHE_HOME"):
         open_source("data", cache=True)
-    if Path("/dev/shm").is_dir():
-        with pytest.raises(UserError, match="--shm-size"):
-            open_source("data", num_workers=2)
 
 
 @pytest.mark.slow
@@ -89,33 +86,13 @@ def test_killed_and_simultaneous_builds_leave_a_right_cache():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_a_script_needs_no_main_guard(method):
-    shutil.make_archive("data", "zip", write_classes("data", 4))
-    Path("script.py").write_text(
-        "import multiprocessing, numpy, support, torch\n"
-        f"multiprocessing.set_start_method({method!r}, force=True)\n"
-        "images = support.open_source('data.zip', cache=False, num_workers=1, mean=0, std=1)\n"
-        "numpy.save('pixels.npy', support.unit_pixels(images))\n"
-        "class Own(torch.utils.data.Dataset):\n"
-        "    def __len__(self): return 70\n"
-        "    def __getitem__(self, row): return numpy.full((4, 4), range(70)[row], 'u1')\n"
-        "numpy.save('own.npy', support.open_source(Own(), num_workers=1).store.pixels)\n"
-    )
-    finish(start("script.py"))
-    np.testing.assert_array_equal(np.load("pixels.npy"), unit_pixels(open_source("data")))
-    np.testing.assert_array_equal(np.load("own.npy")[:, 0, 0, 0], range(70))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
-def test_decoders_end_when_their_parent_is_killed(method):
+def test_decoders_end_when_their_parent_is_killed():
     Path("script.py").write_text(
         "import multiprocessing, numpy, os\n"
-        "from simclr.data.workers import DecodeSpec, decode_chunks\n"
-        f"multiprocessing.set_start_method({method!r})\n"
+        "from simclr.data.workers import DecodeSpec, decode_rows\n"
+        "multiprocessing.set_start_method('fork')\n"
         "images, spec = [numpy.zeros((8, 8))], DecodeSpec((512, 512, 1), (0, 0, 0), 'auto')\n"
-        "chunks = decode_chunks(images, spec, [numpy.array([0])] * 99, 2, shared=False)\n"
+        "chunks = decode_rows(images, spec, numpy.zeros(999, int), 2)\n"
         "next(chunks), next(chunks), os.kill(os.getpid(), 9)\n"
     )
     process = start("script.py", start_new_session=True)

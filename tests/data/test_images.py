@@ -157,7 +157,7 @@ def test_one_picture_has_one_pixel_digest_in_any_form(bands):
     files = [save_image(f"a.{kind}", picture).read_bytes() for kind in ("png", "tif")]
     forms = [*files, Image.fromarray(picture), picture, other, picture.reshape(8, 32, -1)]
     spec = DecodeSpec((8, 8, bands), (255, 255, 255), "auto")
-    (chunk,) = decode_chunks(forms, spec, [np.arange(6)], 0, False)
+    (chunk,) = decode_chunks(forms, spec, [np.arange(6)])
     assert not chunk.errors
     assert len(set(chunk.facts["pixels"][:4])) == 1 and len(set(chunk.facts["pixels"])) == 3
 

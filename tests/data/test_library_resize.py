@@ -28,7 +28,7 @@ def files():
 
 def ours(files, preprocessing):
     spec = preprocessing.decode_spec()
-    (chunk,) = decode_chunks(files, spec, [np.arange(len(files))], 0, False)
+    (chunk,) = decode_chunks(files, spec, [np.arange(len(files))])
     return preprocessing.normalise_(torch.from_numpy(chunk.values).permute(0, 3, 1, 2) / 255)
 
 
