@@ -78,13 +78,13 @@ def class_margins(logits: Tensor, target: int) -> np.ndarray:
 
 def _lower_limit(margins: np.ndarray, count: int, recall: float) -> float:
     """A lower tolerance limit that `recall` of new margins exceed. `count` are independent."""
-    from scipy.optimize import brentq
-    from scipy.stats import beta
+    from scipy.stats import binom
 
+    # Repeated folds and groups give more margins than that, and each would count as evidence.
+    margins = np.sort(margins)[(2 * np.arange(count) + 1) * len(margins) // (2 * count)]
     if count >= _needed(recall):
-        # The fraction of the population below a sample's k-th lowest value is beta-distributed.
-        rank = brentq(lambda k: beta.sf(1 - recall, k, count + 1 - k) - _RISK, 1e-3, count + 0.999)
-        return float(np.quantile(margins, rank / (count + 1), method="weibull"))
+        # The number of margins that lie below the true limit is binomially distributed.
+        return float(margins[int(binom.ppf(_RISK, count, 1 - recall)) - 1])
     factor = tolerance_factor(count, recall, 1 - _RISK)
     return float(min(margins.min(), margins.mean() - factor * margins.std(ddof=1)))
 
@@ -95,10 +95,14 @@ def _needed(recall: float) -> int:
 
 
 def _held_out_positives(settings: DecisionSettings, data: EvalData, folds: Folds) -> int:
-    """Counts the independent held-out images or groups of the target class."""
+    """The effective number of held-out images of the target class.
+
+    A group counts as one image, and groups of unequal sizes count as fewer, by Kish's formula.
+    """
     rows = np.unique(folds.held_out)
     rows = rows[data.targets[rows] == data.task.classes.index(str(settings.target_class))]
-    return len(np.unique(data.independent_units(rows))) if len(rows) else 0
+    sizes = np.unique(data.independent_units(rows), return_counts=True)[1] if len(rows) else rows
+    return len(sizes) if len(sizes) < 2 else max(2, round(len(rows) ** 2 / (sizes @ sizes)))
 
 
 def _too_few(settings: DecisionSettings, data: EvalData, folds: Folds) -> str:

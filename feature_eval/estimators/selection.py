@@ -110,7 +110,7 @@ def select_and_fit(
 
     if folds.pairs:
         pairs = [(examples(fitting), examples(held_out)) for fitting, held_out in folds.pairs]
-        params, calibration, outputs = _select(estimator, pairs, curves)
+        params, calibration, outputs = _select(estimator, pairs, each_once(folds), curves)
     model = estimator.fit(train, params).calibrated(calibration)
     if isinstance(model, Head):
         model = replace(model, history=data.history_of(data.train))
@@ -119,15 +119,20 @@ def select_and_fit(
     return Fitted(model, params, calibration, estimator.grid, selected_on, outputs, curves)
 
 
+def each_once(folds: Folds) -> np.ndarray:
+    """Each image's first place among the held-out rows. A repeat would inflate the confidence."""
+    return np.sort(np.unique(folds.held_out, return_index=True)[1])
+
+
 def _select(
-    estimator: Estimator, pairs: list[tuple[Examples, Examples]], curves: Curves
+    estimator: Estimator, pairs: list[tuple[Examples, Examples]], once: np.ndarray, curves: Curves
 ) -> tuple[Params, Calibration, Tensor]:
     """Selects by the calibrated loss, which is less noisy than accuracy and rarely ties."""
     task, targets = estimator.task, np.concatenate([held_out.targets for _, held_out in pairs])
     by_params = zip(*(estimator.validate(*pair) for pair in pairs), strict=True)
     losses: list[float] = []
     for params, pieces in zip(estimator.grid, by_params, strict=False):
-        calibration = estimator.calibration(outputs := torch.cat(pieces), targets)
+        calibration = estimator.calibration((outputs := torch.cat(pieces))[once], targets[once])
         found = task.selection_metrics(outputs := calibration(outputs), targets)
         losses.append(found["loss"] if math.isfinite(found["loss"]) else math.inf)
         curves += [(f"selection/held_out_{name}", len(losses), found[name]) for name in found]

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial, reduce
@@ -21,8 +20,9 @@ from feature_eval.core.settings import LinearSettings
 from feature_eval.core.tasks.calibration import Calibration
 from feature_eval.core.tasks.kinds import Classification
 from feature_eval.estimators.estimator import CrossFitted, MakeEstimator
-from feature_eval.estimators.selection import Fitted, choose_estimator, select_and_fit
+from feature_eval.estimators.selection import Fitted, choose_estimator, each_once, select_and_fit
 from feature_eval.search.job import FitJob
+from simclr.io.clock import now
 from simclr.models import DEPTHS, SMALL, Architecture, JoinedWeights, Weights, build_backbone
 
 _MIN_TIMED = 64  # a timing of fewer images would mostly measure overhead
@@ -98,9 +98,9 @@ class FitEncoder:
     def embed(self, rows: np.ndarray) -> None:
         if not (count := self.features.count_missing(rows)):
             return
-        expected, began = count * self._timed_cost, time.monotonic()
+        expected, began = count * self._timed_cost, now()
         self.features.prefetch(rows)
-        seconds = time.monotonic() - began
+        seconds = now() - began
         if count >= _MIN_TIMED and seconds > expected / 2:  # otherwise they were cached
             self._measured_cost = seconds / count
 
@@ -133,9 +133,9 @@ def embed_for(
     seconds: float, encoders: Sequence[FitEncoder], rows: np.ndarray, minimum: int
 ) -> int:
     """Embeds rows in order for this long, but at least `minimum`. Returns how many it embedded."""
-    end, done = time.monotonic() + seconds, 0
+    end, done = now() + seconds, 0
     while done < len(rows):
-        affordable = int(_CHUNK_FRACTION * (end - time.monotonic()) / cost_of(encoders))
+        affordable = int(_CHUNK_FRACTION * (end - now()) / cost_of(encoders))
         if done >= minimum and affordable < min(_MIN_CHUNK, len(rows) - done):
             break
         done = min(len(rows), max(minimum, done + affordable))
@@ -165,14 +165,14 @@ class Trial:
             theirs = [x.features_of(rows, *features.widths).locate(rows)[0] for x in models]
             chosen = encoder.exposure(data)[:, rows].argmin(axis=0)
             estimator = partial(CrossFitted, make=estimator, features=theirs, judges=chosen)
-        began, task = time.monotonic(), data.task
+        began, task = now(), data.task
         pairs = [(np.intersect1d(fitting, data.train), held) for fitting, held in folds.pairs]
         fitted = select_and_fit(estimator, features, data, folds._replace(pairs=pairs))
         outputs, targets = fitted.held_out_outputs, data.targets[folds.held_out]
         assert outputs is not None
         loss = task.selection_metrics(outputs, targets)["loss"]
         score = float(task.per_sample_scores(outputs, targets).mean())
-        return cls(encoder, readout, data, fitted, outputs, loss, score, time.monotonic() - began)
+        return cls(encoder, readout, data, fitted, outputs, loss, score, now() - began)
 
     @property
     def name(self) -> str:
@@ -235,11 +235,11 @@ class Ensemble:
         floor = _FLOOR * data.task.selection_metrics(constant, targets)["loss"]
         shares = weights_for([trial.loss + floor for trial in trials], units)
         kept = {trial: share for trial, share in zip(trials, shares, strict=True) if share}
-        best = cls._mixing(kept, data, targets)
+        best = cls._mixing(kept, data, folds)
         for _ in range(_ADDITIONS):
-            now = best.weights
-            mixes = (now | {trial: now.get(trial, 0) + _ADDED_WEIGHT} for trial in trials)
-            other = min((cls._mixing(mix, data, targets) for mix in mixes), key=lambda x: x.loss)
+            old = best.weights
+            mixes = (old | {trial: old.get(trial, 0) + _ADDED_WEIGHT} for trial in trials)
+            other = min((cls._mixing(mix, data, folds) for mix in mixes), key=lambda x: x.loss)
             if not other.loss < best.loss * (1 - 2 / units):
                 break
             best = other
@@ -247,15 +247,17 @@ class Ensemble:
         # Prune each encoder without which the loss is no higher, from the smallest weight upwards.
         for encoder in [each for each in best.encoders[:0:-1] if each is not baseline]:
             others = {x: weight for x, weight in best.weights.items() if x.encoder is not encoder}
-            best = min(cls._mixing(others, data, targets), best, key=lambda each: each.loss)
+            best = min(cls._mixing(others, data, folds), best, key=lambda each: each.loss)
         return best
 
     @classmethod
-    def _mixing(cls, weights: dict[Trial, float], data: EvalData, targets: np.ndarray) -> Self:
+    def _mixing(cls, weights: dict[Trial, float], data: EvalData, folds: Folds) -> Self:
+        targets, once, calibration = data.targets[folds.held_out], each_once(folds), Calibration()
         ranked = sorted(weights, key=lambda trial: (-weights[trial], trial.loss))
         weights = {trial: weights[trial] / sum(weights.values()) for trial in ranked}
         outputs = torch.stack([weight * x.outputs for x, weight in weights.items()]).sum(dim=0)
-        calibration = data.task.calibration(outputs, targets) if len(ranked) > 1 else Calibration()
+        if len(ranked) > 1:
+            calibration = data.task.calibration(outputs[once], targets[once])
         outputs = calibration(outputs)
         loss = data.task.selection_metrics(outputs, targets)["loss"]
         return cls(weights, calibration, outputs, loss)
