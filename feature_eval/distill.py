@@ -1,7 +1,6 @@
 """Train a small, fast model to imitate a classifier, on the unlabelled images."""
 
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -83,6 +82,7 @@ def _train(call: Call, world: "World") -> dict[str, Any]:
     from feature_eval.train.distillation import DistillData, Plan, compared, finished_student
     from feature_eval.train.training import finished_results
     from simclr.engine import Request, Run, choose_frozen_precision, locked_run_dir, with_precision
+    from simclr.io.clock import now
     from simclr.io.console import say, table
     from simclr.io.files import unused_path
     from simclr.io.run_folder import MODEL, RUNS
@@ -118,7 +118,7 @@ def _train(call: Call, world: "World") -> dict[str, Any]:
                 write_student_page(out, ours, theirs, errors(plan.images, plan.data, ours, student))
                 print_results("Student", [(ours.details["name"], ours)])
                 say(table(comparison_table(ours, theirs)))
-                agreement, seconds = ours.details["agreement"], time.monotonic() - started
+                agreement, seconds = ours.details["agreement"], now() - started
                 say(f"They agree on {agreement:.1f}% of them. Report: {out / REPORT}")
                 return save_result(out, ours.with_details(seconds=round(seconds, 1)))
 

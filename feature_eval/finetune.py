@@ -71,7 +71,6 @@ def fine_tune(
 def _run(call: Call, model: Any = None, loss: Any = None, optimizer: Any = None) -> dict[str, Any]:
     """Opens the encoder and starts the processes."""
     from feature_eval.core.inputs import choose_source, open_encoder
-    from feature_eval.core.output import RESULTS, check_out
     from feature_eval.core.settings import FinetuneSettings
     from feature_eval.probing.job import score_saved
     from feature_eval.train.finetune.plan import Given
@@ -81,7 +80,6 @@ def _run(call: Call, model: Any = None, loss: Any = None, optimizer: Any = None)
     settings = call.settings(FinetuneSettings)
     _check_parts(call, model, optimizer)
     if settings.score_only:
-        check_out(call.out, [RESULTS])
         return launch_job(partial(score_saved, call, settings), settings)
     encoder = open_encoder(call, call.ckpts[0], settings.dataset) if call.ckpts else None
     source = choose_source(call, settings.dataset, [encoder] if encoder else [])

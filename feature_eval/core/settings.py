@@ -15,6 +15,7 @@ from simclr.config.fields import (
     Natural,
     NoneAsText,
     NonNegative,
+    Number,
     Plural,
     Positive,
     Positives,
@@ -36,7 +37,7 @@ from simclr.config.schema import (
 
 DEFAULT_PUBLIC = "hf:facebook/dinov2-small"  # what `public=auto` stands for
 DEFAULT_STUDENT = "timm:mobilenetv3_large_100.ra_in1k"
-Views = Literal["auto", "photos", "satellite", "pathology"]
+CANDIDATE_NAMES = ("resized", "siglip", "whole", "larger", "own", "adapted", "tuned")
 ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 
 
@@ -109,7 +110,7 @@ class DecisionSettings(TaskSettings):
     """`balanced` gives every class the same weight, however few labels it has."""
     target_class: ClassName | None = None
     """A class that must not be missed, such as a defect. Set `target_recall` with it."""
-    target_recall: Annotated[Fraction, Field(lt=1)] | None = None
+    target_recall: Annotated[float, Field(gt=0, lt=1), Number] | None = None
     """Lower the threshold for `target_class` until this fraction of its images is found."""
 
     @property
@@ -216,20 +217,30 @@ class SimilarSettings(FrozenSettings):
     """The number of nearest neighbours to list for each image."""
 
 
-class FitSettings(DecisionSettings, LabelSettings, FrozenSettings):
+class ViewSettings(Section):
+    views: Auto | Literal["photos", "satellite", "pathology"] = "auto"
+    """The kind of images, which decides how they are augmented in training. `satellite` and
+    `pathology` images are also flipped upside down and rotated. `auto` is `satellite` if the images
+    have no upright orientation, and otherwise `photos`."""
+    avoid: Auto | Annotated[list[Literal["mirror", "flip", "turn", "crop"]], Listed] = "auto"
+    """The augmentations to leave out: `mirror` swaps left and right, `flip` swaps up and down,
+    `turn` rotates by quarter turns, and `crop` cuts off edges. `auto` leaves out those that may
+    change a training label, or none if you set `views`."""
+
+
+class FitSettings(ViewSettings, DecisionSettings, LabelSettings, FrozenSettings):
     max_minutes: Positive = 10.0
     """The wall-clock time for the whole command."""
     precision: Literal["fp32", "bf16", "auto"] = "auto"
     """The precision in which encoders train and embed. `auto` is the fastest that the device
     supports."""
     public: Annotated[Text, NoneAsText] = "auto"
-    """The public encoder to start with, or `none`. `auto` is DINOv2-small. `--ckpt` replaces it."""
+    """The public encoder to start with, or `none`. `auto` is DINOv2-small, or none if you give
+    `--ckpt`."""
     candidates: Auto | Annotated[list[Text], Listed] = "auto"
-    """Which of `resized`, `whole`, `siglip`, `larger`, `own`, `adapted` and `tuned` to try. `auto`
-    chooses by the numbers of labels and images, and by the time."""
-    views: Views = "auto"
-    """The augmentations to train with. `auto` is `satellite`, which flips and rotates, if the
-    images have no upright orientation, and otherwise `photos`."""
+    """The encoders to try after the starting one: any of `resized`, `whole`, `siglip`, `larger`,
+    `own`, `adapted` and `tuned`, or `none`. The command stops if it cannot try one that you name.
+    `auto` tries those that suit the data and the time."""
 
 
 class LightAugmentSettings(AugmentSettings):
@@ -239,7 +250,9 @@ class LightAugmentSettings(AugmentSettings):
     """The side of a view, as a fraction of the input size."""
     crop_scale: Auto | FractionInterval = "auto"
     """The smallest and largest fraction of the image's area in a random crop. `auto` is 0.6 to 1,
-    and does not crop tiny images."""
+    or no crop if the images are tiny or their labels depend on their edges."""
+    flip_probability: Auto | Probability = "auto"  # type: ignore[assignment]
+    """The probability of a horizontal flip. `auto` is 0.5, or 0 if a flip may change a label."""
     jitter_probability: Probability = 0.0
     """The probability of colour jitter."""
     grey_probability: Probability = 0.0
@@ -285,11 +298,11 @@ class ResolvedFinetune(ResolvedTraining, FinetuneSettings):
     augmented: bool
 
 
-class DistillSettings(TrainingSettings):
+class DistillSettings(ViewSettings, TrainingSettings):
     student: Text = "auto"
-    """The network to train: a timm or torchvision name, or an encoder such as a run folder. `auto`
-    is MobileNetV3-Large. Without the hub, or for images that are not RGB or grey, it is a small
-    network that SimCLR pretrains."""
+    """The network to train: an encoder such as a run folder, or a timm or torchvision name, which
+    starts from its published weights. `auto` is MobileNetV3-Large. Without the hub, or for images
+    that are not RGB or grey, `auto` is a small network that SimCLR pretrains."""
     epochs: Auto | Count | None = None
     """The number of passes over the images, instead of `max_minutes`."""
     max_minutes: Positive | None = 10.0
@@ -298,11 +311,8 @@ class DistillSettings(TrainingSettings):
     """The precision in which the teacher runs. `auto` is the fastest that the device supports, as
     in `fit`, so the features that `fit` cached are reused."""
     max_images: Auto | Plural = "auto"
-    """The number of images that the teacher labels. `auto` is as many as it can in 30% of the
-    time."""
-    views: Views = "auto"
-    """The augmentations to train with. All but `photos` flip and rotate. `auto` checks whether the
-    images have an upright orientation."""
+    """The largest number of images that the student trains on. The teacher must first predict each
+    of them, so `auto` is as many as the teacher can predict in 30% of `max_minutes`."""
 
 
 class ResolvedDistill(ResolvedTraining, DistillSettings):

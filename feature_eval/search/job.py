@@ -1,10 +1,9 @@
 """What all stages of a fit share: its inputs, its time budget, its journal and an earlier round."""
 
 import json
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -13,12 +12,13 @@ import numpy as np
 from feature_eval.core.call import Call
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.inputs import Inputs
-from feature_eval.core.orientation import resolve_views
+from feature_eval.core.orientation import Views, resolve_views
 from feature_eval.core.output import RESULTS
-from feature_eval.core.settings import FitSettings
+from feature_eval.core.settings import CANDIDATE_NAMES, FitSettings
 from simclr.config.layers import from_python
 from simclr.data import History, RecordedSplits
 from simclr.engine import World
+from simclr.io.clock import now
 from simclr.io.console import Notes, warn
 from simclr.io.errors import UserError
 from simclr.io.files import read_text, write_json
@@ -32,7 +32,7 @@ T = TypeVar("T")
 _TEST_IMAGES, MEMBERS = "test images", "members"  # names in the journal
 _NOT_INHERITED = (
     *("ckpt", "dataset.source", "dataset.more_sources", "dataset.infer", "device"),
-    *("labels_per_class", "label_fraction", "candidates", "max_minutes"),
+    *("labels_per_class", "label_fraction", "public", "candidates", "max_minutes"),
 )
 
 
@@ -43,7 +43,7 @@ class Journal:
     """
 
     def __init__(self, folder: Path, started: float) -> None:
-        """`started` is when this process began its work, by `time.monotonic`."""
+        """`started` is when this process began its work, by `clock.now`."""
         self.folder, self._path, self._started = folder, folder / JOURNAL, started
         self._content: dict[str, Any] = {**FORMAT, "decided": {}, "seconds": {}}
         if self._path.exists():
@@ -58,7 +58,7 @@ class Journal:
     @property
     def spent(self) -> float:
         """The seconds spent so far, including the stages that were finished before a resume."""
-        return time.monotonic() - self._started
+        return now() - self._started
 
     def get(self, name: str) -> Any:
         return self._content["decided"].get(name)
@@ -142,6 +142,11 @@ class FitJob:
     journal: Journal
     earlier: EarlierFit | None = None  # the fit of the previous round of labelling
     notes: Notes = field(default_factory=Notes)  # the warnings that become the result's caveats
+    left_out: dict[str, str] = field(default_factory=dict)  # why a default encoder is missing
+
+    def names(self, candidate: str) -> bool:
+        """Whether the user has asked for this candidate."""
+        return self.settings.candidates != "auto" and candidate in self.settings.candidates
 
     def warn(self, text: str) -> None:
         warn(text)
@@ -191,13 +196,21 @@ class FitJob:
         sizes = self.inputs.images.store.facts["size"][self.inputs.images.splits.train]
         return int(np.median(sizes.min(axis=1)))
 
-    @cached_property
-    def views(self) -> str:
-        """The setting `views`, with `auto` resolved."""
-        choose = partial(resolve_views, self.inputs.images, self.settings.views)
-        return self.journal.get_or_record("views", choose)
+    def views(self, data: EvalData) -> Views:
+        """The augmentations to train with. Earlier releases recorded only their kind."""
+        images, settings = self.inputs.images, self.settings
+        found = self.journal.get_or_record("views", lambda: resolve_views(images, data, settings))
+        return Views(found) if isinstance(found, str) else Views(*found)
 
 
 def encoder_key(ckpt: str) -> str:
     """Identifies a given encoder from any working directory: its absolute path, or its hub name."""
-    return str(Path(ckpt).resolve()) if Path(ckpt).exists() else ckpt
+    if Path(ckpt).exists():
+        return str(Path(ckpt).resolve())
+    return str((RUNS / ckpt).resolve()) if ckpt in CANDIDATE_NAMES else ckpt
+
+
+def leave_out(name: str, why: object) -> dict[str, str]:
+    """Warns that a default encoder is missing, and returns its entry for `FitJob.left_out`."""
+    warn(f"{name} is left out: {why}")
+    return {name: str(why)}

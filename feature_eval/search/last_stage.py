@@ -172,9 +172,16 @@ def _details(search: Search, ensemble: Ensemble) -> dict[str, Any]:
         }
         for trial in trials
     ]
+    names = " + ".join(each.name for each in ensemble.encoders)
+    used = "own, an encoder pretrained from scratch on your images," if names == "own" else names
+    substitutions = [
+        f"the classifier uses {used} in place of {name}, which is left out: {why}"
+        for name, why in search.job.left_out.items()
+    ]
     return {
+        **({"substitutions": substitutions} if substitutions else {}),
         "selected": {"name": trials[0].name, **trials[0].fitted.params},
         "selected_on": search.folds.description,
         "candidates": candidates,
-        "ckpt": " + ".join(each.name for each in ensemble.encoders),
+        "ckpt": names,
     }

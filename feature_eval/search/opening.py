@@ -1,22 +1,23 @@
 """Opens a fit's folder, images and encoders, and makes sure that a resume has the same ones."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feature_eval.core.call import Call
+from feature_eval.core.claim import claim_output
 from feature_eval.core.decision import check_target
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.features import inference_world
 from feature_eval.core.inputs import choose_source, labels_for, open_encoder, open_inputs_to_train
-from feature_eval.core.output import RESULTS, check_out
-from feature_eval.core.settings import DEFAULT_PUBLIC, FitSettings
+from feature_eval.core.output import RESULTS
+from feature_eval.core.settings import CANDIDATE_NAMES, DEFAULT_PUBLIC, FitSettings
 from feature_eval.core.tasks import TASKS
 from feature_eval.search.candidates import CANDIDATES
-from feature_eval.search.job import JOURNAL, EarlierFit, FitJob, Journal, encoder_key
+from feature_eval.search.job import JOURNAL, EarlierFit, FitJob, Journal, encoder_key, leave_out
 from feature_eval.search.last_stage import OUTPUT_FILES
 from feature_eval.search.search import folds_for
 from feature_eval.train.training import finished_results
@@ -24,12 +25,12 @@ from simclr.config.layers import flatten, from_python
 from simclr.data import History
 from simclr.engine import World, job_size
 from simclr.ingest import with_absolute_paths
-from simclr.io.console import Notes, print_notes
+from simclr.io.console import command, print_notes
 from simclr.io.errors import StoppedError, UserError
-from simclr.io.files import unused_path
+from simclr.io.files import refuse_existing, remove_drafts
 from simclr.io.fingerprints import fingerprint
 from simclr.io.migrations import stored_settings
-from simclr.io.run_folder import RUNS, RunFolder
+from simclr.io.run_folder import RUNS
 from simclr.models import is_hub_name
 from simclr.training import EncoderSource, max_input_side
 
@@ -42,19 +43,20 @@ _MOVABLE = ("dataset.source", "dataset.more_sources", "dataset.unlabeled", "data
 def start_or_resume(
     call: Call, fit: Callable[[FitJob, EvalData], dict[str, Any]]
 ) -> dict[str, Any]:
-    """Opens the job and locks its folder. Calls `fit`, unless the folder holds a finished one."""
-    out = _choose_folder(call)
-    journal, is_finished = Journal(out, call.started), (out / RESULTS).exists()
-    names_inputs = call.ckpts or call.layer.keys() & _MOVABLE
-    call = _with_original_settings(call, journal)
-    if is_finished and not names_inputs:
-        return finished_results(out)
-    earlier = EarlierFit.among(call.ckpts)
-    call = earlier.inherited_by(call) if earlier else call
-    settings, folder = call.settings(FitSettings), RunFolder(out)
-    with inference_world(settings.device, settings.precision) as world:
+    """Locks the folder and opens the job. Calls `fit`, unless the folder holds a finished one."""
+    with claim_output(call.out, files=[]) as output, ExitStack() as stack:
+        _check_call(call)
+        remove_drafts(out := output.or_default(RUNS / "fit"))
+        journal, is_finished = Journal(out, call.started), (out / RESULTS).exists()
+        names_inputs = call.ckpts or call.layer.keys() & _MOVABLE
+        call = _with_original_settings(call, journal)
+        if is_finished and not names_inputs:
+            return finished_results(out)
+        earlier = EarlierFit.among(call.ckpts)
+        call = earlier.inherited_by(call) if earlier else call
+        settings = call.settings(FitSettings)
+        world = stack.enter_context(inference_world(settings.device, settings.precision))
         job, data = _open_job(call, world, journal, earlier)
-        folder.lock()
         try:
             _record_or_check_training(call, job, data)
             if not is_finished:
@@ -63,15 +65,13 @@ def start_or_resume(
             _compare(job, "scored on", job.test_fingerprint(data), what)
             return finished_results(out)
         except StoppedError as stop:
-            message = f"to go on, run the same command with --out {out} --resume"
+            message = f"to go on, run the same command with {command('--out', out, '--resume')}"
             raise StoppedError(message, stop.exit_status - 128) from stop
-        finally:
-            folder.unlock()
 
 
-def _choose_folder(call: Call) -> Path:
+def _check_call(call: Call) -> None:
     """Refuses a call that cannot work, before anything is read or written."""
-    names, named = [each.name for each in CANDIDATES], call.settings(FitSettings).candidates
+    names, named = CANDIDATE_NAMES, call.settings(FitSettings).candidates
     if named != "auto" and (unknown := {*named} - {*names, "none"}):
         raise UserError(f"candidates has {min(unknown)}. Name any of {', '.join(names)}, or none.")
     if job_size() > 1:
@@ -86,10 +86,10 @@ def _choose_folder(call: Call) -> Path:
             f"{call.out} already holds a fit. Add --resume to continue it, or choose another --out."
         )
     if not is_begun:
-        check_out(call.out, [*OUTPUT_FILES, *names])
+        for path in [call.out / name for name in (*OUTPUT_FILES, *names)] if call.out else ():
+            refuse_existing(path)
         if "dataset.source" not in call.layer:
             raise UserError("fit needs labelled images. Give them as --data.")
-    return call.out or unused_path(RUNS / "fit")
 
 
 def _open_job(
@@ -97,18 +97,23 @@ def _open_job(
 ) -> tuple[FitJob, EvalData]:
     """Opens and checks everything, and writes nothing."""
     settings = call.settings(FitSettings)
-    public = {"auto": [DEFAULT_PUBLIC], "none": []}.get(settings.public.lower(), [settings.public])
-    # A next round needs only the first encoder of the earlier fit, as its baseline.
-    names = earlier.journal.get("encoders")[:1] if earlier else call.ckpts or public
-    given, notes = [], Notes()
-    for name in map(str, names):
+    public = [] if settings.public.lower() in ("auto", "none") else [settings.public]
+    named = [*map(str, [] if earlier else call.ckpts), *public]
+    defaults = [DEFAULT_PUBLIC] if settings.public.lower() == "auto" and not call.ckpts else []
+    if earlier:  # a next round needs only the first encoder of the earlier fit, as its baseline
+        defaults = earlier.journal.get("encoders")[:1]
+    # A resumed fit needs exactly the encoders that it began with.
+    given, left_out, planned = [], dict[str, str](), journal.get("encoders")
+    for key, name in {encoder_key(name): name for name in (*defaults, *named)}.items():
+        if planned is not None and key not in planned:
+            left_out |= leave_out(name, "it could not be used when this fit began")
+            continue
         try:
             given.append(open_encoder(call, name, settings.dataset))
         except UserError as error:
-            if not (earlier or is_hub_name(name)):  # a hub may be unreachable, but a file may not
+            if planned or name in named:
                 raise
-            notes.warn(f"{name} is left out: {error}")
-    print_notes(notes)
+            left_out |= leave_out(name, error)
 
     source, seen = choose_source(call, settings.dataset, given), None
     if earlier:
@@ -120,29 +125,34 @@ def _open_job(
     data = EvalData.open(inputs, task, purpose="evaluate", exclude=seen, judged=History())
     print_notes(data.notes)
     (data,) = data.draws(settings)
-    job = FitJob(inputs, settings, world, journal.folder, journal, earlier, notes)
-    job = replace(job, inputs=replace(inputs, encoders=_usable_encoders(job, data)))
+    job = FitJob(inputs, settings, world, journal.folder, journal, earlier, left_out=left_out)
+    job = replace(job, inputs=replace(inputs, encoders=_usable_encoders(job, data, named)))
+    if unfit := [x.name for x in CANDIDATES if job.names(x.name) and not x.applies_to(job)]:
+        start = next((each.name for each in job.inputs.encoders), "none")
+        raise UserError(
+            f"the candidate {unfit[0]} cannot be made from this fit's starting encoder ({start}). "
+            f"Drop it from candidates, or start from a public encoder such as {DEFAULT_PUBLIC}."
+        )
     check_target(settings, data, folds_for(data, settings))
     return job, data
 
 
-def _usable_encoders(job: FitJob, data: EvalData) -> list[EncoderSource]:
+def _usable_encoders(job: FitJob, data: EvalData, named: list[str]) -> list[EncoderSource]:
     """The given encoders that can take these images, and that these labels can evaluate."""
     inputs, encoders = job.inputs, []
-    # An encoder that was unreachable at the first start has no time planned for it on a resume.
-    planned = job.journal.get("encoders")
     for encoder in inputs.encoders:
-        if planned is not None and encoder_key(encoder.name) not in planned:
-            continue
         try:
             weights = inputs.source.measured(encoder.weights, inputs.images.manifest)
             inputs.images.seen_as(weights.members()[0].preprocessing, inputs.source.settings)
             _check_unseen_labels(data.for_encoder(weights.history))
         except UserError as error:
-            job.warn(f"{encoder.name} is left out: {error}")
+            if encoder.name in named:
+                raise UserError(f"{encoder.name} cannot be used: {error}") from error
+            job.left_out.update(leave_out(encoder.name, error))
         else:
             job.notes.extend(weights.notes)  # they were printed when they were added
-            encoders.append(replace(encoder, weights=weights.with_fixed_size()))
+            name = encoder_key(encoder.name) if encoder.name in CANDIDATE_NAMES else encoder.name
+            encoders.append(replace(encoder, name=name, weights=weights.with_fixed_size()))
     return encoders
 
 

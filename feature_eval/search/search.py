@@ -1,6 +1,5 @@
 """Search: the trials of a fit so far, starting with the given encoders, and the time for more."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ from feature_eval.core.settings import FitSettings
 from feature_eval.core.tasks.kinds import Classification
 from feature_eval.search.job import FitJob, encoder_key
 from feature_eval.search.trial import Ensemble, FitEncoder, Trial, cost_of, embed_for
+from simclr.io.clock import now
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.models import is_resizable
@@ -217,7 +217,7 @@ def begin_search(job: FitJob, data: EvalData) -> Search:
     ]
     keys = [each.key for each in given]
     for weights, fold_models in job.earlier.members() if job.earlier else ():
-        if weights.origin not in keys:
+        if weights.origin not in keys and not job.names(weights.origin):  # that one is made anew
             models = [FitEncoder(each.origin, each, job) for each in fold_models]
             given.append(FitEncoder(weights.origin, weights, job, models))
     if given:  # a label cannot be held out if an encoder and all its fold models saw it
@@ -228,9 +228,9 @@ def begin_search(job: FitJob, data: EvalData) -> Search:
     check_target(job.settings, data, folds)
     search = Search(job, data, folds)
     for encoder in given:
-        began, encoder.max_labels = time.monotonic(), max_labels
+        began, encoder.max_labels = now(), max_labels
         search.add(search.evaluate(encoder))
-        job.journal.finish_stage(encoder.key, 0, time.monotonic() - began)
+        job.journal.finish_stage(encoder.key, 0, now() - began)
     return search
 
 

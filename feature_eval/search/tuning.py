@@ -6,7 +6,6 @@ enter the ensemble, one is trained further on all labels, and then on its own ps
 
 import copy
 import math
-import time
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,17 +25,17 @@ from feature_eval.search.job import FitJob
 from feature_eval.search.search import MAX_UPSCALING, SMALL_SCALE, Search
 from feature_eval.search.trial import FitEncoder, embed_for
 from feature_eval.train.feeds import LightFeed, resized_for_training
-from feature_eval.train.supervised import BackboneWithHead, Supervised, is_small
+from feature_eval.train.supervised import BackboneWithHead, Supervised
 from feature_eval.train.training import Defaults, TrainingSet, build_training
 from simclr.config.schema import ResolvedTraining, TrainingSettings
 from simclr.data import CPU, History, in_batches
 from simclr.engine import Request, Run, locked_run_dir, with_precision
+from simclr.io.clock import now
 from simclr.io.console import notice
 from simclr.io.run_folder import ENCODER, RunFolder
 from simclr.io.tensor_files import FORMAT, save_tensors
 from simclr.models import (
     DEFAULT_ADAPTER_RANK,
-    JoinedWeights,
     Weights,
     is_resizable,
     read_weights,
@@ -86,7 +85,7 @@ class _Runs:
 
 def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
     """Trains the first given encoder, or the adapted one if that is in the ensemble."""
-    job, data, end = search.job, search.data, time.monotonic() + seconds
+    job, data, end = search.job, search.data, now() + seconds
     if not (plan := job.journal.get_or_record("tuning", lambda: _plan(search, seconds))):
         return None
     base = next(each for each in search.encoders if each.key == plan["from"]).weights
@@ -94,6 +93,7 @@ def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
         base = resized_for_training(base, plan["side"])
     runs = _Runs(job, folder, _BATCH * _TRAINING_COST * plan["cost"], _learning_rate(search))
     none = data.train[:0]
+    job.views(data)  # they are chosen with all the labels, before any run sees half of them
     max_labels = max(_MIN_HEAD_LABELS, int(_HEAD_FRACTION * seconds / plan["cost"]))
 
     def encoder_of(weights: Weights, fold_models: list[FitEncoder]) -> FitEncoder:
@@ -105,24 +105,24 @@ def tune(search: Search, seconds: float, folder: Path) -> FitEncoder | None:
         part, time_each = replace(data, train=rows), _FOLDS_FRACTION * seconds / len(parts)
         weights = runs.train(f"stand-in-{number}", base, part, none, time_each)
         fold_models.append(encoder_of(weights, []))
-    first, began = copy.copy(fold_models[0]), time.monotonic()
+    first, began = copy.copy(fold_models[0]), now()
     first.fold_models = fold_models[1:]
     trials = search.evaluate(first)
-    end -= (time.monotonic() - began) / len(fold_models)  # to evaluate the final encoder
+    end -= (now() - began) / len(fold_models)  # to evaluate the final encoder
     is_kept = first in search.ensemble_with(trials).encoders
     if not job.journal.get_or_record("tuning goes on", lambda: is_kept):
         notice("the fold models score below the other encoders, so tuning stops")
         return first
 
-    left = end - time.monotonic()
+    left = end - now()
     has_unlabeled = isinstance(data.task, Classification) and len(data.unlabeled) >= len(data.train)
     has_time = left > _MIN_STEPS * 1.5 * runs.step_seconds
     if not job.journal.get_or_record("self-training", lambda: has_unlabeled and has_time):
         return encoder_of(runs.train("all-labels", first.weights, data, none, left), fold_models)
     teacher = runs.train("all-labels", first.weights, data, none, _ALL_LABELS_FRACTION * left)
-    labelled, left = replace(data, train=trials[0].data.train), end - time.monotonic()
+    labelled, left = replace(data, train=trials[0].data.train), end - now()
     targets, pseudo_rows = _pseudo_labels(encoder_of(teacher, []), labelled, left)
-    extended, left = replace(data, targets=targets), end - time.monotonic()
+    extended, left = replace(data, targets=targets), end - now()
     return encoder_of(runs.train("self-trained", teacher, extended, pseudo_rows, left), fold_models)
 
 
@@ -134,10 +134,8 @@ def _learning_rate(search: Search) -> float:
 
 def _plan(search: Search, seconds: float) -> dict[str, Any] | None:
     """Chooses the encoder and its input size, and estimates its seconds per image."""
-    start = search.start
-    if not start or isinstance(start.weights, JoinedWeights) or is_small(start.weights):
-        return None
-    base = next((each for each in search.kept if each.key == "adapted"), start)
+    assert search.start
+    base = next((each for each in search.kept if each.key == "adapted"), search.start)
     side, cost, image_side = 0, base.cost, search.job.image_side
     if is_resizable(base.weights):
         small = SMALL_SCALE * base.side
@@ -189,7 +187,8 @@ def train_adapters(
     if RunFolder(folder).encoder.exists():
         return read_weights(folder)
     world, task, seed, images = job.world, data.task, job.settings.seed, job.inputs.images
-    feed = LightFeed(job.inputs, start.preprocessing, job.views, world.device)
+    views = job.views(data)
+    feed = LightFeed(job.inputs, start.preprocessing, views.kind, world.device, **views.overrides)
     scale = task.target_scale(data.targets[data.train])
     targets = task.as_tensor(data.targets, scale)
     rows, probabilities = np.concatenate([data.train, pseudo_labelled]), None

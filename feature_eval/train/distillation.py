@@ -1,7 +1,6 @@
 """Plans a distillation, computes the teacher's targets, and judges the trained student."""
 
 import math
-import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -21,7 +20,12 @@ from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS, fit_novelty_detector
 from feature_eval.core.orientation import resolve_views
 from feature_eval.core.pca import principal_axes
 from feature_eval.core.result import Result, name_with_size
-from feature_eval.core.settings import DecisionSettings, DistillSettings, ResolvedDistill
+from feature_eval.core.settings import (
+    DEFAULT_STUDENT,
+    DecisionSettings,
+    DistillSettings,
+    ResolvedDistill,
+)
 from feature_eval.core.tasks.task import TargetScale
 from feature_eval.train.feeds import LightFeed
 from feature_eval.train.student import Distillation, StudentNetwork, starting_student
@@ -36,6 +40,7 @@ from simclr.engine import (
     resolve_optimizer,
     training_rows,
 )
+from simclr.io.clock import now
 from simclr.io.console import notice, print_notes, table
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RunFolder
@@ -117,10 +122,13 @@ class Plan:
         budget = 60 * (settings.max_minutes or math.inf)
 
         # The student's initial weights. It is not tested on any label that those were trained on.
-        views = resolve_views(images, settings.views)
+        views = world.on_rank_zero(lambda: resolve_views(images, data, settings))
         seconds = _PRETRAINING_FRACTION * (budget if settings.max_minutes else _DEFAULT_SECONDS)
         start = starting_student(inputs, settings, views, seconds, out, world)
+        start = replace(start, sources=start.sources | teacher.weights.sources)
         self._start = start = replace(start, architecture=start.architecture.unmirrored())
+        if settings.student == "auto" and start.kind.has_public_base:  # a resume then needs it
+            settings = settings.updated(student=DEFAULT_STUDENT)
         self.data = EvalData.open(
             inputs, teacher.head, purpose="evaluate", exclude=start.history, judged=History()
         )
@@ -144,17 +152,18 @@ class Plan:
         self._history = start.history | teacher.weights.history | teacher.head.history | trained_on
 
         # The student trains for the time that is left.
-        feed = LightFeed(inputs, start.preprocessing, views, world.device)
+        feed = LightFeed(inputs, start.preprocessing, views.kind, world.device, **views.overrides)
         self._classifier = BackboneWithHead(start, data.task.width, settings.seed)
         with seeded(settings.seed):
             network = StudentNetwork(self._classifier, targets.shape[1] - data.task.width)
         network.to(world.device).to(memory_format=memory_format(world.device, custom_network=False))
         dataset = inputs.source.settings.updated(input_shape=settings.dataset.input_shape)
-        settings = settings.updated(max_images=len(rows), dataset=dataset, views=views)
+        settings = settings.updated(max_images=len(rows), dataset=dataset)
+        settings = settings.updated(views=views.kind, avoid=views.avoid)
         if settings.max_minutes and started is not None:
             cost = EncoderFeatures(start, images, world, dataset).seconds_per_image()
             finishing = _FINISHING_SECONDS + (_FINISHING_IMAGES + len(test)) * cost
-            left = world.on_rank_zero(lambda: started + budget - time.monotonic() - finishing)
+            left = world.on_rank_zero(lambda: started + budget - now() - finishing)
             minutes = max(left, _MIN_TRAINING_FRACTION * budget) / 60
             settings = settings.updated(max_minutes=round(minutes, 4))
         settings = resolve_optimizer(settings, is_small(start))
@@ -211,11 +220,11 @@ def _pool_of(data: EvalData, held_out: np.ndarray) -> np.ndarray:
 
 def _embed_for(seconds: float, teacher: EncoderFeatures, rows: np.ndarray) -> int:
     """Embeds rows in order for this long, and returns how many it embedded."""
-    end, done, world = time.monotonic() + seconds, 0, teacher.world
+    end, done, world = now() + seconds, 0, teacher.world
     cost, count = world.on_rank_zero(teacher.seconds_per_image) + 1e-9, _CHUNK
 
     def next_count() -> int:
-        affordable = int(min(len(rows), max(0.0, end - time.monotonic()) / cost))
+        affordable = int(min(len(rows), max(0.0, end - now()) / cost))
         return affordable if affordable < _CHUNK else min(affordable // 2, 8 * _CHUNK)
 
     while done < len(rows) and count >= min(_CHUNK // 8, len(rows) - done):
@@ -286,6 +295,12 @@ def compared(plan: Plan, features: EncoderFeatures, head: Head) -> tuple[Result,
     ours = _result_of(features, head, data, data.test)
     ours = replace(ours, counts=ours.counts | {"n_train": len(plan.rows)})
     theirs = _result_of(plan.teacher_features, plan.teacher.head, data, teacher_rows)
+    if plan.training.settings.model_dump()["student"] == "auto":
+        text = (
+            "the student starts from a small network that was pretrained on your images, in place "
+            f"of {DEFAULT_STUDENT}, which could not be downloaded or does not take these images"
+        )
+        ours = ours.with_details(substitutions=[text])
     assert ours.outputs is not None and theirs.outputs is not None
     agrees = data.task.agree(ours.outputs[np.searchsorted(data.test, teacher_rows)], theirs.outputs)
     return ours.with_details(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from feature_eval.core.inputs import Inputs
+from feature_eval.core.orientation import Views
 from simclr.config.dataset import DatasetSettings
 from simclr.config.schema import CommonSettings
 from simclr.engine import World
@@ -21,7 +22,7 @@ def pretrain_for(
     inputs: Inputs,
     command: CommonSettings,
     recipe: list[Any],
-    views: str,
+    views: Views,
     seconds: float,
     folder: Path,
     world: World,
@@ -44,8 +45,9 @@ def pretrain_for(
         "checkpoint_every_n_minutes": 1,
     }
     height, width, _ = images.preprocessing.input_shape
-    if views != "photos":
-        recipe = [*recipe, views, {"augment.quarter_turns": height == width}]
+    if views.kind != "photos":
+        recipe = [*recipe, views.kind, {"augment.quarter_turns": height == width}]
+    recipe = [*recipe, {f"augment.{key}": value for key, value in views.overrides.items()}]
     configs, made_test = [*recipe, settings], images.names(images.splits.made_test)
     with redirect_stdout(io.StringIO()):  # the run's own train.log keeps its plan
         pretrain_without(made_test, configs, inputs.source.python_data, folder, world)

@@ -9,24 +9,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feature_eval.core.inputs import Inputs
+from feature_eval.core.orientation import Views
 from feature_eval.core.settings import DEFAULT_STUDENT, DistillSettings
 from feature_eval.core.tasks.task import Task
 from feature_eval.train.feeds import resized_for_training
 from feature_eval.train.pretraining import pretrain_for
 from feature_eval.train.supervised import BackboneWithHead
 from simclr.engine import Batch, Measures, Method, World
-from simclr.io.console import notice
+from simclr.io.console import warn
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RUNS, RunFolder
-from simclr.models import (
-    SMALL,
-    TIMM_PREFIX,
-    TORCHVISION,
-    Weights,
-    import_timm,
-    is_hub_name,
-    is_resizable,
-)
+from simclr.models import SMALL, TIMM_PREFIX, Weights, import_timm, is_hub_name, is_resizable
 from simclr.training import EncoderSource
 
 _OWN = "own"  # the subfolder of a student or a fit that holds its pretraining run
@@ -35,21 +28,22 @@ _FEATURE_WEIGHT = 4.0  # of the loss on the features, relative to the loss on th
 
 
 def starting_student(
-    inputs: Inputs, settings: DistillSettings, views: str, seconds: float, out: Path, world: World
+    inputs: Inputs, settings: DistillSettings, views: Views, seconds: float, out: Path, world: World
 ) -> Weights:
-    """If no suitable weights can be opened, it pretrains a network for `seconds`."""
+    """If there are no weights to start from, it pretrains a network for `seconds`."""
     name, teacher = settings.student, inputs.encoders[0]
     if name != "auto" and (is_hub_name(name) or Path(name).exists() or (RUNS / name).exists()):
         return _opened(name, inputs, settings, world)
-    if name not in ("auto", SMALL, *TORCHVISION):
-        import_timm(name)  # this refuses an unknown name
-    channels = teacher.weights.preprocessing.input_shape[2]
-    if not (out / _OWN).exists() and name != SMALL and channels in (1, 3):
+    is_new, channels = not (out / _OWN).exists(), teacher.weights.preprocessing.input_shape[2]
+    if name not in ("auto", SMALL):
+        is_published = import_timm(name).is_model_pretrained(name.partition(".")[0])
+        if is_published and is_new:
+            return _opened(TIMM_PREFIX + name, inputs, settings, world)
+    elif name == "auto" and is_new and channels in (1, 3):
         try:
-            public = DEFAULT_STUDENT if name == "auto" else TIMM_PREFIX + name
-            return _opened(public, inputs, settings, world)
+            return _opened(DEFAULT_STUDENT, inputs, settings, world)
         except UserError as error:
-            notice(f"the student starts from pretraining on your images, since {error}")
+            warn(f"the student starts from pretraining on your images, since {error}")
     own = teacher.run and teacher.run.path / _OWN
     if name == "auto" and own and RunFolder(own).encoder.exists():
         return _opened(str(own), inputs, settings, world)
@@ -58,7 +52,7 @@ def starting_student(
 
 
 def _opened(name: str, inputs: Inputs, settings: DistillSettings, world: World) -> Weights:
-    weights = EncoderSource.open(name, settings.dataset).single()
+    weights = inputs.source.uncropped(EncoderSource.open(name, settings.dataset).single())
     if not weights.is_public:
         return weights
     teachers = inputs.encoders[0].weights.members()[0].preprocessing

@@ -91,7 +91,7 @@ def test_without_a_public_encoder_it_says_so_and_goes_on_after_a_stop(monkeypatc
         "own",
         "own, label propagation",
     }
-    assert "out of reach" in Path("fit/report.html").read_text()
+    assert "in place of hf:facebook/dinov2-small" in Path("fit/report.html").read_text()
     assert call(FIT, *words) == 0 and "nothing to do" in capsys.readouterr().out
 
 
@@ -131,9 +131,10 @@ def out_of_reach():
 @pytest.mark.slow
 def test_numbers_are_fitted_from_arrays_that_no_public_encoder_takes(run, monkeypatch):
     briefly(monkeypatch)
+    monkeypatch.setattr("feature_eval.search.opening.DEFAULT_PUBLIC", str(run))
     images = patterns(range(60), bands=5)
     data = images[:40], np.arange(40) % 3 * 100 + 0.5
-    found = fit_classifier(data, images[40:], ckpt=run, out="fit", task="regression")
+    found = fit_classifier(data, images[40:], out="fit", task="regression")
     assert [each["name"] for each in found["candidates"]] == ["own"] and found["r2"] > 0.5
     assert len(json.loads(Path("fit/own/splits.json").read_text())["test"]) == found["n_test"]
     assert found["n_test_pretrained"] == 0
@@ -175,10 +176,8 @@ def test_an_encoder_is_not_judged_on_labels_that_it_was_trained_on(run):
     )
     assert found["candidates"][0]["validation"] < 72
     assert "chance" in found["caveats"][0] and "chance" in Path("a/report.html").read_text()
-    with pytest.MonkeyPatch.context() as patch:
-        briefly(patch)
-        found = fit_classifier(parts, ckpt="tuned", out="b")
-    assert found["ckpt"] == "own" and "too few are left to judge" in " ".join(found["caveats"])
+    with pytest.raises(UserError, match="too few are left to judge"):
+        fit_classifier(parts, ckpt="tuned", out="b")
 
 
 def test_tiles_can_be_turned_and_pictures_with_a_sky_cannot():

@@ -110,7 +110,7 @@ def test_it_falls_back_on_the_start_as_its_makers_intend_it(public, monkeypatch)
         return FitEncoder("blind", broken, search.job)
 
     monkeypatch.setattr(
-        "feature_eval.search.candidates.CANDIDATES", [candidates.Candidate("x", blind, 1)]
+        "feature_eval.search.candidates.CANDIDATES", [candidates.Candidate("x", blind, 1, None)]
     )
     data = split(300, 90)
     found = fit_classifier(data, ckpt=public, out="fit", **EXACT)

@@ -22,7 +22,7 @@ from simclr.io.console import say
 
 Metrics = dict[str, float]
 Network = Callable[[Tensor], Tensor]
-# To replace the probe, a step must beat it by this many points / sqrt(validation images).
+# To replace the probe, a step must beat it by this many points / sqrt(validation images or groups).
 _MARGIN = 40
 
 
@@ -41,7 +41,7 @@ def train(run: Run, plan: Plan, start: Metrics | None) -> None:
     """Trains, and then restores the best weights. `start` is the result of `start_from_probe`."""
     valid, task = plan.data.valid, plan.data.task
     if start and len(valid):
-        margin = _MARGIN / len(valid) ** 0.5
+        margin = _MARGIN / len(np.unique(plan.data.independent_units(valid))) ** 0.5
         run.record_initial_evaluation(_logged(start), _score(task, start, margin))
     for values in run.steps():
         if len(valid) and run.is_evaluation_due():

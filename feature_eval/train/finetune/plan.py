@@ -17,7 +17,7 @@ from feature_eval.core.settings import FinetuneSettings, LinearSettings, Resolve
 from feature_eval.core.tasks import TASKS
 from feature_eval.core.tasks.task import TargetScale
 from feature_eval.probing.protocol import Probe, run_probe
-from feature_eval.train.feeds import Feed, ImageFeed, TensorFeed
+from feature_eval.train.feeds import Feed, ImageFeed, TensorFeed, takes_tensors
 from feature_eval.train.finetune import recipe
 from feature_eval.train.supervised import BackboneWithHead, Loss, Supervised, is_small
 from feature_eval.train.training import Defaults, TrainingSet, build_training
@@ -83,8 +83,9 @@ class Plan:
             self.data = data.with_validation(train, valid[:0])
 
         # The augmentation. Without flips, the features must not be averaged over mirror images.
-        side = max(self.images.preprocessing.input_shape[:2]) if self.images else 0
-        settings = recipe.with_views(settings, weights, side)
+        settings = world.on_rank_zero(
+            lambda: recipe.with_views(settings, weights, self.images, self.data)
+        )
         if self.images:
             settings = settings.updated(dataset=self.images.settings_used(settings.dataset))
         if isinstance(self.feed, ImageFeed) and settings.augmented:
@@ -210,7 +211,8 @@ class Plan:
         if not is_new:
             initial = InitialWeights(self.encoder.name, start.backbone)
             weights = replace(weights, start=initial.against(weights.backbone))
-        return replace(weights, preprocessing=self.images.preprocessing)
+        sources = {} if is_new else start.sources
+        return replace(weights, preprocessing=self.images.preprocessing, sources=sources)
 
     def head(self) -> Head:
         head: Head = self.method.network.to_head(self.data.task, self.method.scale)
@@ -257,7 +259,7 @@ def _open_data(
     settings: FinetuneSettings, given: Given, world: World
 ) -> tuple[ImageSet | None, Feed, EvalData]:
     encoder, source = given.encoder, given.source
-    if not encoder and source.python_data is not None:
+    if not encoder and takes_tensors(source.python_data):
         tensors = TensorFeed(source.python_data, settings, world.device)
         return None, tensors, tensors.data
     encoders, labels = [encoder] if encoder else [], labels_for(settings.task, source.settings)

@@ -1,22 +1,24 @@
 """A fine-tune's defaults for each kind of backbone: optimizer, learning rates, crops and length."""
 
 import math
-from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
+from feature_eval.core.eval_data import EvalData
+from feature_eval.core.orientation import Views, unsafe_augmentations
 from feature_eval.core.settings import FinetuneSettings, LightAugmentSettings, ResolvedFinetune
 from feature_eval.train.supervised import is_small
 from simclr.config.fields import if_auto
 from simclr.config.schema import ResolvedAugment
+from simclr.data import ImageSet
 from simclr.engine import default_learning_rate, resolve_optimizer
 from simclr.models import DEFAULT_ADAPTER_RANK, Weights
 
 BATCH, ADAPTER_BATCH = 64, 16
 _MIN_LABELS_FOR_ALL_WEIGHTS = 5000  # with fewer, a public encoder is trained through adapters
-_LIGHT_CROPS = (0.6, 1.0)  # the range of a crop's area
+_LIGHT_VIEWS = {"flip_probability": 0.5, "crop_scale": (0.6, 1.0)}
 _MAX_UNCROPPED_SIDE = 40  # pixels. A crop of a smaller image is blurred when it is enlarged
 _EPOCHS, _MIN_STEPS, _MAX_EPOCHS = 10, 300, 200
 _STAGES, _LAYER_DECAY = 6, 0.6  # the learning rate falls by this factor from stage to stage
@@ -51,15 +53,30 @@ def default_learning_rates(
     return default_learning_rate(settings, 0.2 if has_batch_norm else 0.03), 10
 
 
-def with_views(settings: FinetuneSettings, weights: Weights | None, side: int) -> FinetuneSettings:
-    """Resolves `augmented` and the section `augment`, for inputs of this size."""
-    resolve = partial(ResolvedAugment.of, crop_scale=_LIGHT_CROPS)
-    is_changed = resolve(settings.augment) != resolve(LightAugmentSettings())
+def with_views(
+    settings: FinetuneSettings, weights: Weights | None, images: ImageSet | None, data: EvalData
+) -> FinetuneSettings:
+    """Resolves `augmented` and the section `augment`, without what may change a label."""
+
+    def resolve(given: LightAugmentSettings, avoid: list[str]) -> ResolvedAugment:
+        chosen = _LIGHT_VIEWS | Views("", avoid).overrides
+        values = {key: if_auto(getattr(given, key), value) for key, value in chosen.items()}
+        return ResolvedAugment.of(given.updated(**values))
+
+    given = settings.augment
+    is_changed = resolve(given, []) != resolve(LightAugmentSettings(), [])
     # Crops and flips may change a regression target.
     augmented = if_auto(settings.augmented, settings.task != "regression" or is_changed)
-    if is_small(weights) and not settings.from_scratch and side <= _MAX_UNCROPPED_SIDE:
-        resolve = partial(ResolvedAugment.of, crop_scale=(1.0, 1.0))
-    return settings.updated(augmented=augmented, augment=dict(resolve(settings.augment)))
+    side = max(images.preprocessing.input_shape[:2]) if images else 0
+    is_tiny = is_small(weights) and not settings.from_scratch and side <= _MAX_UNCROPPED_SIDE
+    avoid, stated = (
+        ["crop"] if is_tiny else [],
+        {"mirror": given.flip_probability, "crop": given.crop_scale},
+    )
+    wanted = [name for name, value in stated.items() if value == "auto" and name not in avoid]
+    if images and augmented and wanted:
+        avoid += unsafe_augmentations(images, data, wanted)
+    return settings.updated(augmented=augmented, augment=dict(resolve(given, avoid)))
 
 
 def default_epochs(steps_per_epoch: int) -> int:
