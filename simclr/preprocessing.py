@@ -44,6 +44,7 @@ class Preprocessing:
     # An image whose aspect ratio differs from the input's by more than this factor is resized
     # whole, without a crop. None crops every image.
     squash_above: float | None = None
+    draft_side: int = 0  # a JPEG is decoded at a reduced size only if this many pixels remain
     # The fields below are not part of the fingerprint.
     use_metadata: bool = field(default=True, compare=False)
     # The typical 1st and 99th percentile of the training images, with white at 1. None if there
@@ -90,6 +91,7 @@ class Preprocessing:
             resize=resize,
             bands=self.bands,
             use_metadata=self.use_metadata,
+            least_side=self.draft_side,
             squash_above=None if stored or self.crop_mode == "border" else self.squash_above,
         )
 

@@ -30,6 +30,7 @@ PREPROCESSING_KEYS = tuple(
     key for key in Preprocessing.__dataclass_fields__ if key in DatasetSettings.model_fields
 )
 _MOST_SHRINKING = 8  # downscaling by more than this factor gets a note
+_DRAFT_SIDE = 256  # from here on, a JPEG's draft mode barely changes a small input
 _SAMPLE_SIZE = 48  # the number of images from which the typical image is found
 _STATISTICS_VALUES = 2**23  # about this many pixel values are sampled for the mean and deviation
 
@@ -70,7 +71,8 @@ def open_for_training(
     bands = typical.bands if settings.bands == "auto" else len(settings.bands)
     side = min(*typical.size, largest_side)
     fresh = Preprocessing((side, side, bands), (0.0,), (1.0,), nodata=typical.nodata)
-    chosen = with_settings(inherited or replace(fresh, squash_above=1.0), settings)
+    fresh = replace(fresh, squash_above=1.0, draft_side=_DRAFT_SIDE)
+    chosen = with_settings(inherited or fresh, settings)
     stored = if_auto(settings.stored_size, _stored_size(typical.size, max(chosen.input_shape[:2])))
     chosen = replace(chosen, stored_size=stored, center_crop=min(1.0, chosen.center_crop))
     store = open_store(manifest, chosen.decode_spec(), settings)
