@@ -1,8 +1,10 @@
 """Decoding in threads, which needs no other process on any system."""
 
+import multiprocessing
 import shutil
 import threading
 import time
+from contextlib import closing
 from itertools import repeat
 from pathlib import Path
 
@@ -83,3 +85,9 @@ def test_no_command_starts_a_process_under_spawn():
     ]
     finish(start("script.py", *lines))
     assert len(Path("answers.csv").read_text().splitlines()) == 91
+
+
+def test_streaming_starts_no_process_and_so_needs_no_shared_memory():
+    images = open_source(write_classes("data", 4), cache=False, num_workers=4)
+    with closing(images.load(repeat(np.arange(5)))) as batches:
+        assert len(next(batches).values) == 5 and not multiprocessing.active_children()

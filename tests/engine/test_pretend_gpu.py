@@ -1,18 +1,16 @@
 """Pretraining on a pretend CUDA device, which fails wherever devices are mixed."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from pretend_gpu import CUDA, DeviceError, pretend_gpu
-from support import TINY, assert_similar_change, open_source, patterns, stop_after
+from support import TINY, assert_similar_change, patterns, stop_after
 
 import simclr
 from simclr.augment.parameters import ViewParameters
 from simclr.config.schema import ResolvedTraining, TrainingSettings
-from simclr.data import store, workers
 from simclr.engine.clock import total_steps
 from simclr.engine.distributed import World
 from simclr.engine.planning import Workload, resolve
@@ -147,11 +145,3 @@ def test_a_frozen_encoder_halves_its_batch_when_memory_runs_out(run, gpu, monkey
     for _ in range(2):
         torch.testing.assert_close(frozen(images).cpu(), expected, atol=1e-4, rtol=1e-4)
     assert sizes == [9, 4, 4, 1, 4, 4, 1]
-
-
-def test_streaming_takes_the_workers_that_dockers_shared_memory_holds(shapes, monkeypatch):
-    monkeypatch.setattr(store, "usable_cores", lambda: 16)
-    monkeypatch.setattr(workers, "_SHARED_MEMORY", ".")
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=64 * 2**20))
-    images = open_source(shapes / "test", cache=False, num_workers="auto")
-    assert images.store.workers == 3 and len(images.pixels(np.arange(5)).values) == 5
