@@ -136,10 +136,13 @@ def read_dataset_csv(
     refuse_uncomputed(chain(*cells.values()), path)
     ids = [title for title in table.header if group_noun(title) and plain(title) != "group"]
     if ids and not any(cells.get("group", ())) and settings.groups == "auto":
-        notes.warn(
-            f"{path} has no groups. To keep the images of each {ids[0]} in one split, copy that "
-            f"column into group, or set dataset.group_column={ids[0]}"
-        )
+        if len(ids) > 1:
+            raise UserError(
+                f"{path} has no groups, but the columns {some(ids)}. Set dataset.group_column to "
+                "the one whose images must stay in one split, or set dataset.groups=none."
+            )
+        cells["group"] = table.column(table.header.index(ids[0]))
+        notes.add(f"images that share {ids[0]} stay in one split. If not, set dataset.groups=none")
     pairs = zip(cells.get("label", ()), cells.get("split", ()), strict=False)
     if count := sum(bool(label) and split == UNLABELED for label, split in pairs):
         notes.add(f"{count:,} labels are not used, because their split in {path} is {UNLABELED}")

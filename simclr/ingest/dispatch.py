@@ -3,7 +3,6 @@
 import glob
 import os
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -135,17 +134,15 @@ def list_images(
     settings = settings or DatasetSettings()
     if isinstance(data, str | os.PathLike):
         settings, data = settings.updated(source=os.path.expanduser(data)), None
-    ignored = _NO_LABELS | {"layout": "classes", "split_column": None, "group_column": None}
-    manifest = _read(EveryImage(**dict(settings) | ignored), data)
-    if with_places and not _is_stated(settings, data):
-        for changes in ({}, _NO_LABELS | {"layout": "classes"}):
-            with suppress(UserError) if not changes or _infers_groups(settings) else nullcontext():
-                return with_stamps(_placed(manifest, _open_one(settings.updated(**changes), data)))
+    plain = settings.updated(**_NO_LABELS, layout="classes", split_column=None)
+    manifest = _read(EveryImage(**dict(plain)), data)
+    for rules in (settings, plain) if with_places else ():
+        try:
+            return with_stamps(_placed(manifest, _open_one(rules, data)))
+        except UserError:  # it matters only if the user has asked for groups
+            if rules is plain and (settings.groups == "folder" or settings.group_column):
+                raise
     return with_stamps(manifest) if with_places else manifest
-
-
-def _infers_groups(settings: DatasetSettings) -> bool:
-    return settings.groups != "folder" and not settings.group_column
 
 
 def _placed(manifest: Manifest, inferred: Manifest) -> Manifest:
@@ -166,11 +163,6 @@ def _open_further(settings: DatasetSettings, python_data: Any) -> Manifest:
         return manifest
     is_found = any(os.path.exists(x) for row in range(len(manifest)) for x in manifest.files(row))
     return manifest if is_found else _open_one(settings.updated(root=None), python_data)
-
-
-def _is_stated(settings: DatasetSettings, python_data: Any) -> bool:
-    """Whether the source is a dataset.csv, from which nothing is inferred."""
-    return python_data is None and is_dataset_csv(Path(settings.source or ""))
 
 
 def _read(settings: DatasetSettings, python_data: Any) -> Manifest:
@@ -229,8 +221,8 @@ def _without_labels(data: Any) -> list[Any]:
 def _open_one(settings: DatasetSettings, python_data: Any) -> Manifest:
     """Reads one source, and then applies each inference step to its table."""
     manifest = _read(settings, python_data)
-    if is_stated := _is_stated(settings, python_data):
-        settings = settings.updated(infer=False)
+    if is_stated := python_data is None and is_dataset_csv(Path(settings.source or "")):
+        settings = settings.updated(infer=False)  # nothing is inferred from a dataset.csv
     is_open = settings.float_range == "auto" and not isinstance(settings, EarlierRules)
     if manifest.reader.in_memory and is_open:
         refuse_normalised(manifest)

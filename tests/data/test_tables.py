@@ -186,3 +186,12 @@ def test_workbooks_as_metadata_classes_and_dataset_csv():
     Path("l.xlsx").write_text("no workbook")
     with pytest.raises(UserError, match="Save it as .xlsx"):
         manifest_of("l.xlsx")
+
+
+def test_a_patient_column_that_is_added_to_dataset_csv_gives_the_groups():
+    write_dataset_csv(read(shuffled()), Path("dataset.csv"))
+    table = pd.read_csv("dataset.csv").assign(patient=list("aabbc"))
+    table.to_csv("edited.csv", index=False)
+    assert manifest_of("edited.csv").groups == list("aabbc")
+    with pytest.raises(UserError, match="Set dataset.group_column"):
+        read(table.assign(lesion_id=list("vwxyz")))
