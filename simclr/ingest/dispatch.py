@@ -38,6 +38,7 @@ from simclr.ingest.files import (
     EarlierRules,
     EveryImage,
     FileReader,
+    RefusingReader,
     holds_image,
     image_suffixes,
     list_files,
@@ -136,6 +137,7 @@ def list_images(
         settings, data = settings.updated(source=os.path.expanduser(data)), None
     plain = settings.updated(**_NO_LABELS, layout="classes", split_column=None)
     manifest = _read(EveryImage(**dict(plain)), data)
+    manifest = replace(manifest, reader=RefusingReader(manifest))
     for rules in (settings, plain) if with_places else ():
         try:
             return with_stamps(_placed(manifest, _open_one(rules, data)))
@@ -200,10 +202,10 @@ def _read_python_data(data: Any, settings: DatasetSettings) -> Manifest:
     if is_earlier or not any(is_tabular(part.images) for part in parts):
         manifest = with_class_names(manifest_of_parts(parts, "the data"), classes)
     else:
-        names = np.array([*classes, ""])  # a Dataset beside a table gives indices into these
+        known = np.array([*classes, ""])  # a Dataset beside a table gives indices into these
         for at, part in enumerate(parts):
             if classes and part.labels is not None and not is_tabular(part.images):
-                parts[at] = part._replace(labels=names[part.labels])
+                parts[at] = part._replace(labels=known[part.labels])
         manifest = read_frames(parts, settings)
     if not manifest.names:
         raise UserError("the data from Python holds no images.")

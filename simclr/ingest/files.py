@@ -24,7 +24,7 @@ from simclr.io.console import Notes, some
 from simclr.io.errors import UserError, first_line
 from simclr.io.files import OUTPUT_MARKER, read_bytes
 from simclr.io.workbooks import WORKBOOK_SUFFIXES
-from simclr.manifest import Location, Manifest, SourceReader, hash64
+from simclr.manifest import CombinedReader, Location, Manifest, SourceReader, hash64
 
 # Pillow's still-image formats and DICOM, without suffixes such as .pcd that usually mean no image.
 _EARLIER_SUFFIXES = (
@@ -35,13 +35,25 @@ _EARLIER_SUFFIXES = (
 )
 IMAGE_SUFFIXES = (*_EARLIER_SUFFIXES, ".heic", ".heif", ".hif", ".ima")
 SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vsi", ".bif", ".isyntax", ".qptiff")
-UNSUPPORTED_SUFFIXES = (
+UNREADABLE_SUFFIXES = (
     *SLIDE_SUFFIXES,
-    *(".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mp4", ".mov", ".avi", ".mkv"),
-    *(".czi", ".nd2", ".lif", ".lsm", ".oib", ".ims", ".mrc", ".dm3", ".dm4", ".fits", ".fit"),
-    *(".jxl", ".exr", ".hdr", ".svg", ".btf", ".ecw", ".sid", ".ntf", ".pef", ".srw", ".nrw"),
-    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".raw"),
+    *(".nii", ".nii.gz", ".nrrd", ".mha", ".mhd"),
+    *(".czi", ".nd2", ".lif", ".lsm", ".oib", ".ims", ".mrc", ".dm3", ".dm4", ".fits"),
+    *(".jxl", ".exr", ".svg", ".ecw", ".sid", ".ntf", ".pef", ".srw", ".nrw"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
 )
+# Videos, and suffixes that are as often no image.
+UNSUPPORTED_SUFFIXES = (
+    *UNREADABLE_SUFFIXES,
+    ".mp4",
+    ".mov",
+    ".avi",
+    ".mkv",
+    ".fit",
+    ".hdr",
+    ".raw",
+)
+_EVERY_SUFFIX = (*IMAGE_SUFFIXES, *UNREADABLE_SUFFIXES)
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SHARD_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl", *WORKBOOK_SUFFIXES)
@@ -78,7 +90,8 @@ class EarlierRules(DatasetSettings):
 
 def image_suffixes(settings: DatasetSettings) -> tuple[str, ...]:
     if settings.suffixes == "auto":
-        return _EARLIER_SUFFIXES if isinstance(settings, EarlierRules) else IMAGE_SUFFIXES
+        special = {EarlierRules: _EARLIER_SUFFIXES, EveryImage: _EVERY_SUFFIX}
+        return special.get(type(settings), IMAGE_SUFFIXES)
     return tuple(f".{suffix.lower().lstrip('.')}" for suffix in settings.suffixes)
 
 
@@ -92,7 +105,7 @@ def holds_image(name: str, open_file: Opener, suffixes: tuple[str, ...]) -> bool
     """Decides by the suffix, or by the first bytes if all types are read and it says nothing."""
     if (lower := name.lower()).endswith(suffixes):
         return True
-    if suffixes is IMAGE_SUFFIXES and not lower.endswith(_NO_IMAGES):
+    if suffixes in (IMAGE_SUFFIXES, _EVERY_SUFFIX) and not lower.endswith(_NO_IMAGES):
         with suppress(*_DAMAGED), open_file(name) as file:
             return is_image_file(file.read(HEAD_BYTES))
     return False
@@ -177,6 +190,19 @@ class FileReader(SourceReader):
     def locate(self, row: int) -> Location:
         name = self.names[row]
         return Location("", [os.path.join(self.root, x) for x in self.bands.get(name, (name,))])
+
+
+class RefusingReader(CombinedReader):
+    """Fails on raw photos and slides, which start as TIFF and would be read as their thumbnail."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__([manifest.reader])
+        self._names = manifest.names
+
+    def __getitem__(self, row: int) -> Any:
+        if self._names[row].lower().endswith(UNREADABLE_SUFFIXES):
+            raise OSError("its type cannot be read; convert it to PNG, JPEG or TIFF")
+        return super().__getitem__(row)
 
 
 def manifest_of_files(root: Path, names: list[str]) -> Manifest:

@@ -259,7 +259,7 @@ def test_corrections_that_would_have_no_effect_are_named():
     rows = [row | {"PatientID": f"p{at // 2}"} for at, row in enumerate(rows_of())]
     rewrite([rows[0] | {"split": "unlabeled"}, *rows[1:]])
     notes = said(manifest_of(TABLE))
-    assert "dataset.group_column=PatientID" in notes and "1 labels are not used" in notes
+    assert "images that share PatientID stay" in notes and "1 labels are not used" in notes
     assert manifest_of(TABLE, group_column="PatientID").groups[:3] == ["p0", "p0", "p1"]
 
 

@@ -89,6 +89,16 @@ def test_prediction_applies_no_rule_about_folders_masks_or_copies(kind):
         assert sorted(list_images(packed(kind), with_places=with_places).names) == sorted(names)
 
 
+@KINDS
+def test_prediction_lists_what_it_cannot_read_as_unreadable(kind):
+    for name in ("a.nef", "b.btf", "c.mov"):
+        save_image(f"d/{name}", PIXELS[0], format="TIFF")
+    manifest = list_images(packed(kind))
+    assert manifest.names == ["a.nef", "b.btf"] and manifest.reader[1].startswith(b"II")
+    with pytest.raises(OSError, match="its type cannot be read"):
+        manifest.reader[0]
+
+
 def test_prediction_keeps_groups_and_positions():
     touch(*(f"d/{label}/p{n}/{tile}.png" for n, label in enumerate("aabb") for tile in "xy"))
     assert list_images("d", with_places=True).groups == manifest_of("d").groups is not None
