@@ -55,8 +55,7 @@ class Plan:
     method: Method
     views: Sequence[RandomViews]
     uses_labels: bool
-    history: History
-    kind: Kind
+    lineage: dict[str, Any]  # the saved encoder's `history`, `kind` and `sources`
     initial: InitialWeights | None  # None for a run from scratch
 
     def training(self, world: World, min_steps_between_evaluations: float) -> Training:
@@ -123,8 +122,7 @@ class Plan:
             backbone,
             network.head_shape,
             state_of(network.head),
-            history=self.history,
-            kind=self.kind,
+            **self.lineage,
             start=self.initial.against(backbone) if self.initial else None,
         ).to_content()
 
@@ -194,13 +192,13 @@ def make_plan(
         resolved = resolved.updated(method_name=type(method).__name__)
     transforms = list(method.view_transforms(views))
     uses_labels = method.uses_labels or resolved.loss.positives == "labels"
-    history = (weights.history if weights else History()) | _history_of(data, uses_labels)
-    kind = weights.kind.after_training() if weights else Kind.TRAINED
+    lineage: dict[str, Any] = {"history": _history_of(data, uses_labels), "kind": Kind.TRAINED}
+    if weights:
+        history, kind = weights.history | lineage["history"], weights.kind.after_training()
+        lineage = {"history": history, "kind": kind, "sources": weights.sources}
     if run_dir.saved:  # a checkpoint's settings do not show which values were `auto`
         given = run_dir.request.settings
-    plan = Plan(
-        resolved, given, data, network, method, transforms, uses_labels, history, kind, initial
-    )
+    plan = Plan(resolved, given, data, network, method, transforms, uses_labels, lineage, initial)
     _check_custom_parts(plan, custom, world)
     return plan
 
