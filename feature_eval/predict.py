@@ -30,9 +30,10 @@ def _predict(call: Call) -> None:
     from feature_eval.core.classifier import Classifier
     from feature_eval.core.features import inference_world
     from feature_eval.core.groups import note_other_level
+    from feature_eval.core.inputs import choose_source, every_image
     from feature_eval.core.settings import PredictSettings
     from feature_eval.prediction.predictor import Predictor
-    from simclr.training import DataSource, EncoderSource
+    from simclr.training import EncoderSource
 
     settings = call.settings(PredictSettings)
     if call.out is None:
@@ -50,13 +51,9 @@ def _predict(call: Call) -> None:
         note_other_level(head, settings.by_group)
 
         encoder = EncoderSource(head.name, classifier.weights, None)
-        source = DataSource.choose(settings.dataset, call.layer, None, encoder).unsplit()
-        manifest = source.manifest()
+        source, manifest = every_image(call, choose_source(call, settings.dataset, [encoder]))
         print_notes(manifest.notes)
-        dataset = source.settings.updated(more_sources=settings.dataset.more_sources)
-        if "dataset.max_unreadable" not in call.layer:  # unreadable images get a row that says so
-            dataset = dataset.updated(max_unreadable=1)
-        settings = settings.updated(dataset=dataset)
+        settings = settings.updated(dataset=source.settings)
         Predictor(classifier, manifest, settings, world, pictures).write(call.out)
 
 

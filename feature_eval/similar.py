@@ -21,7 +21,13 @@ def _similar(call: Call) -> None:
     from feature_eval.analysis.similarity import find_in, nearest_pairs
     from feature_eval.core.claim import claim_output
     from feature_eval.core.features import EncoderFeatures, inference_world
-    from feature_eval.core.inputs import choose_source, no_labels, open_encoder, open_inputs
+    from feature_eval.core.inputs import (
+        choose_source,
+        every_image,
+        no_labels,
+        open_encoder,
+        open_inputs,
+    )
     from feature_eval.core.output import csv_path
     from feature_eval.core.settings import SimilarSettings
     from simclr.data import overview
@@ -34,14 +40,16 @@ def _similar(call: Call) -> None:
         raise UserError("--query is empty. Give it the images to look up, or leave it out.")
     with inference_world(settings.device, settings.precision) as world, claim_output(out, world):
         encoder = open_encoder(call, call.ckpts[0], settings.dataset)
-        source = choose_source(call, settings.dataset, [encoder]).unsplit()
-        inputs = open_inputs([encoder], source, no_labels, world.device)
+        source, listed = choose_source(call, settings.dataset, [encoder]).unsplit(), None
+        if "dataset.source" in call.layer:  # otherwise, the images are those of the run
+            source, listed = every_image(call, source)
+        inputs = open_inputs([encoder], source, no_labels, world.device, listed=listed)
         weights, data = inputs.encoders[0].weights, inputs.images
         queries, own_index = data, np.arange(len(data.splits.train))
         if query:
-            dataset = with_absolute_paths(settings.dataset.updated(source=query))
-            other = DataSource(dataset).unsplit()
-            queries = other.images(no_labels(other.manifest()), weights.preprocessing)
+            dataset = with_absolute_paths(settings.dataset.updated(source=query, more_sources=[]))
+            other, listed = every_image(call, DataSource(dataset))
+            queries = other.images(listed, weights.preprocessing)
             print_notes([*queries.notes, overview(queries, source_name(dataset))])
             own_index = find_in(data, queries)
         others = len(data.splits.train) - int((own_index >= 0).all())

@@ -25,7 +25,7 @@ from simclr.images import open_image
 from simclr.ingest import manifest_of_files
 from simclr.io.console import notice
 from simclr.io.errors import UserError
-from simclr.io.files import atomic
+from simclr.io.files import OUTPUT_MARKER, atomic, write_text
 from simclr.manifest import file_of
 from simclr.neighbours import nearest
 from simclr.randomness import seeded
@@ -208,6 +208,9 @@ def write_sheets(output: Output, files: list[str], images: ImageSet, source: Dat
     for path, rows in zip(sheet_paths(output.path, len(files)), pages, strict=True):
         pictures = make_thumbnails(shown, rows, _SIDE).permute(0, 2, 3, 1).numpy()
         names = [Path(files[row]).name for row in rows]
+        marker = path.with_name(f".{path.name}{OUTPUT_MARKER}")  # keeps the sheet out of data sets
+        if not marker.exists():
+            write_text(output.add(marker), "")
         with atomic(output.add(path)) as draft:
             _sheet(pictures, names, _FIRST_ROW + int(rows[0])).save(draft, "png")
 

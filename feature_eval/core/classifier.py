@@ -119,7 +119,7 @@ class Classifier:
         """Computes the probability of each class for each image.
 
         Args:
-            images: A folder, or one or many paths, PIL images or arrays.
+            images: A folder, a table, or one or many images, as for `Encoder.embed`.
 
         Returns:
             A tensor [N, len(classes)]. With `task=multilabel`, a row need not sum to 1.
@@ -137,7 +137,7 @@ class Classifier:
         """Labels images, as the command `predict` does.
 
         Args:
-            images: A folder, or one or many paths, PIL images or arrays.
+            images: A folder, a table, or one or many images, as for `Encoder.embed`.
             top_k: The number of classes to give for each image, the likeliest first.
             all_scores: Whether to add each class's probability, as `score_NAME`.
 

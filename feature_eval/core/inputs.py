@@ -19,7 +19,7 @@ from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import if_auto
 from simclr.data import History, ImageSet, open_for_training, overview
 from simclr.engine import World
-from simclr.ingest import refuse_label_sets, source_name, with_absolute_paths
+from simclr.ingest import list_images, refuse_label_sets, source_name, with_absolute_paths
 from simclr.io.console import Note, notice, print_notes
 from simclr.io.errors import UserError
 from simclr.manifest import Manifest
@@ -125,6 +125,22 @@ def labels_for(task: str, dataset: DatasetSettings) -> LabelReader:
     return read
 
 
+def every_image(call: Call, source: DataSource) -> tuple[DataSource, Manifest]:
+    """Lists the images that a call names, without the rules that training applies to them.
+
+    The returned source allows any number of unreadable images, unless the call sets a limit.
+    """
+    dataset = source.unsplit().settings
+    if "dataset.max_unreadable" not in call.layer:
+        dataset = dataset.updated(max_unreadable=1)
+    manifest = list_images(None, dataset, with_places=True)
+    for name in dataset.more_sources if "dataset.more_sources" in call.layer else ():
+        more = list_images(name, dataset, with_places=True)
+        names = [f"{name}/{each}" for each in more.names]
+        manifest = manifest.concatenate(more.with_columns(names=names))
+    return DataSource(dataset), no_labels(manifest)
+
+
 def no_labels(manifest: Manifest) -> Manifest:
     return manifest.with_columns(labels=None, targets=None, label_sets=None, splits=None)
 
@@ -137,14 +153,16 @@ def open_inputs(
     *,
     head: Head | None = None,
     may_adapt_input: bool = True,
+    listed: Manifest | None = None,
 ) -> Inputs:
     """Opens the images for frozen encoders, and prints how they were read.
 
     `may_adapt_input` lets an encoder take its value ranges and tile scale from these images,
     which a saved classifier must not do. A public encoder takes the input size of `head`.
+    `listed` takes the place of the source's own manifest.
     """
     of_head = (head.input_shape, head.crops) if head else (None, False)
-    manifest = _read_manifest(source, read_labels)
+    manifest = _with_notes_printed(read_labels(listed or source.manifest()))
     encoders = [
         replace(x, weights=source.sized(x.weights, manifest, device, may_adapt_input, *of_head))
         for x in encoders
@@ -162,7 +180,7 @@ def open_inputs_to_train(
     start: EncoderSource | None = None,
 ) -> Inputs:
     """Like `open_inputs`, for a network that will be trained from `start` or from scratch."""
-    manifest, inherited = _read_manifest(source, read_labels), None
+    manifest, inherited = _with_notes_printed(read_labels(source.manifest())), None
     if start:
         inherited = source.sized(start.single(), manifest, device, fitting=True).preprocessing
     settings, recorded = source.settings, source.recorded_splits
@@ -170,9 +188,8 @@ def open_inputs_to_train(
     return _inputs(encoders, source, images, None)
 
 
-def _read_manifest(source: DataSource, read_labels: LabelReader) -> Manifest:
+def _with_notes_printed(manifest: Manifest) -> Manifest:
     """Prints the manifest's notes at once, since they may explain an error in a later step."""
-    manifest = read_labels(source.manifest())
     print_notes(manifest.notes)
     return manifest
 

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from simclr.augment.views import eval_view
 from simclr.data.image_set import in_batches
 from simclr.data.ranges import check_images
 from simclr.data.workers import Chunk, decode_chunks
-from simclr.ingest.arrays import image_and_label
-from simclr.ingest.files import is_image_path, list_files
+from simclr.ingest.arrays import is_image
+from simclr.ingest.dispatch import list_images
+from simclr.ingest.files import LIST_SUFFIXES, SHARD_SUFFIXES
 from simclr.io.errors import MissingExtraError, UserError
-from simclr.manifest import Reader
+from simclr.manifest import Manifest, Reader
 from simclr.models.inspection import count_features, device_of, in_eval_mode, state_of
 from simclr.models.joined import JoinedBackbone, join_features
 from simclr.models.kernels import Int8Linears, PlainAttention
@@ -30,6 +30,7 @@ from simclr.models.weights import Weights
 from simclr.preprocessing import Pixels, Preprocessing
 
 _MAX_WHOLE_SIDE = 512
+_SOURCE_SUFFIXES = (*LIST_SUFFIXES, *SHARD_SUFFIXES, ".zip", ".npy", ".npz")
 _PIXELS_PER_BATCH = {"cpu": 2**19, "cuda": 2**23, "mps": 2**21}
 _KERNELS: dict[str, Any] = {"fp32": nullcontext, "bf16": PlainAttention, "int8": Int8Linears}
 
@@ -77,8 +78,9 @@ class Encoder(nn.Module):
         It prints nothing. In eval mode, several threads may call it at once.
 
         Args:
-            images: A folder, one image, or a sequence or Dataset of images. An image is a path,
-                encoded bytes, a PIL image, an array or a tensor. A folder is searched
+            images: One image, a sequence or Dataset of them, a DataFrame or Series, or the path of
+                a folder, list or archive. An image is a path, an open file, encoded bytes, a PIL
+                image, an array or a tensor. A table is read by position. A folder is searched
                 recursively, and its images are taken in the order of their relative paths.
 
         Returns:
@@ -191,23 +193,24 @@ class Embedded(NamedTuple):
 
 def embed_readable(encoder: Encoder, images: Any, strict: bool = False) -> Embedded:
     """Like `Encoder.embed`, but skips unreadable images unless `strict` is set."""
-    items = _named_images(images, encoder.preprocessing)
     features, facts = [torch.empty(0, encoder.num_features)], list[list[np.ndarray]]()
     names, errors = list[str](), dict[int, str]()
     with in_eval_mode(encoder):
-        while batch := list(islice(items, encoder.batch_size)):
-            (found,) = embed_rows(encoder, [image for _, image in batch], [np.arange(len(batch))])
-            for row, error in sorted(found.errors.items()):
-                if isinstance(error, MissingExtraError):  # a missing library, and not a bad image
-                    raise error
-                if strict:
-                    name = batch[row][0]
-                    raise UserError(f"cannot embed image {name}: {error}. Fix it or leave it out.")
-                errors[len(names) + row] = str(error)
-            names += [name for name, _ in batch]
-            if found.is_readable.any():
-                features.append(found.features)
-                facts.append(found.facts)
+        for listed in _listed(images, encoder):
+            first, batches = len(names), in_batches(np.arange(len(listed)), encoder.batch_size)
+            # An image without a path is named by its position, which continues through a stream.
+            names += [str(first + at) if x == str(at) else x for at, x in enumerate(listed.names)]
+            for found in embed_rows(encoder, listed.reader, batches):
+                for row, error in sorted(found.errors.items()):
+                    if isinstance(error, MissingExtraError):  # a missing library, not a bad image
+                        raise error
+                    if strict:
+                        problem = f"cannot embed image {names[first + row]}: {error}"
+                        raise UserError(f"{problem}. Fix it or leave it out.")
+                    errors[first + row] = str(error)
+                if found.is_readable.any():
+                    features.append(found.features)
+                    facts.append(found.facts)
     for member, its_facts in zip(encoder.member_inputs, zip(*facts, strict=True), strict=False):
         check_images(np.concatenate(its_facts), member)
     return Embedded(torch.cat(features), names, errors)
@@ -244,22 +247,20 @@ def inference_batch_size(shape: Sequence[int], device: torch.device) -> int:
     return int(np.clip(_PIXELS_PER_BATCH[device.type] // (shape[0] * shape[1]), 4, 1024))
 
 
-def _named_images(images: Any, preprocessing: Preprocessing) -> Iterator[tuple[str, Any]]:
-    """Yields each image of a folder, a collection or a single image, with its name."""
-    if isinstance(images, str | os.PathLike) and (folder := Path(images).expanduser()).is_dir():
-        if not (names := list(filter(is_image_path, list_files(folder)))):
-            raise UserError(f"{folder} holds no images. Check the path.")
-        yield from ((name, folder / name) for name in names)
-        return
-    if isinstance(images, np.ndarray | Tensor) and images.ndim == 3:
+def _listed(images: Any, encoder: Encoder) -> Iterator[Manifest]:
+    """Lists the images at once, or a batch at a time if they are a stream, to save memory."""
+    preprocessing = encoder.preprocessing
+    if isinstance(images, str | os.PathLike):
+        is_folder = Path(images).expanduser().is_dir()
+        is_one = not (is_folder or os.fspath(images).lower().endswith(_SOURCE_SUFFIXES))
+    elif isinstance(images, np.ndarray | Tensor) and images.ndim == 3:
         # This is [H, W, C] or [C, H, W], or else a stack of grey images.
         first, last, channels = images.shape[0], images.shape[2], preprocessing.input_shape[2]
         is_one = last in (1, 3, 4, channels) or (channels > 1 and first in (1, channels))
         is_one |= bool(preprocessing.bands)
-    elif isinstance(images, np.ndarray | Tensor):
-        is_one = images.ndim == 2
     else:
-        is_one = isinstance(images, str | os.PathLike | bytes | Image.Image)
-    for position, item in enumerate([images] if is_one else images):
-        image = image_and_label(item)[0]
-        yield os.fspath(image) if isinstance(image, str | os.PathLike) else str(position), image
+        is_one = is_image(images)
+    if isinstance(images, Iterator) and not is_one:
+        yield from map(list_images, iter(lambda: list(islice(images, encoder.batch_size)), []))
+    else:
+        yield list_images([images] if is_one else images)

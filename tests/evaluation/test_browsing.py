@@ -13,6 +13,7 @@ import simclr
 from feature_eval import linear_probe
 from feature_eval.analysis import picking
 from feature_eval.analysis.picking import as_files, pick_by_kmeans
+from feature_eval.core.claim import claim_output
 from feature_eval.core.head import Head
 from feature_eval.core.tasks.kinds import Classification
 
@@ -141,7 +142,9 @@ def test_pick_leaves_labels_test_images_and_files_alone(run, shapes, capsys):
 def test_images_of_an_array_come_back_as_the_same_images(bands, kind):
     np.save("all.npy", patterns(range(4), bands=bands).transpose(0, 3, 1, 2).astype(kind))
     images, rows = open_source("all.npy"), np.array([2, 0, 3])
-    Path("list.txt").write_text("\n".join(as_files(images, rows, Path("copies"))))
+    with claim_output(Path("list.txt")) as output:
+        output.path.write_text("\n".join(as_files(images, rows, Path("copies"), output)))
+        output.finish()
     assert (open_source("list.txt").contents()[:, 1] == images.contents(rows)[:, 1]).all()
 
 

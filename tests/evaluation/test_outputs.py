@@ -73,7 +73,8 @@ def test_a_second_command_with_the_same_output_is_refused(name, probe, few, monk
     assert call(*words) == 0 and "another process is writing" in refusals[0]
     written = listing()
     hidden = [x for x in written if "/." in x]
-    assert hidden == (["new/out/.simclr-output"] if "new/out" in words else [])
+    markers = ["new/.out.png.simclr-output"] if name == "pick" else []
+    assert hidden == (["new/out/.simclr-output"] if "new/out" in words else markers)
     assert "already exists" in refusal(capsys, *words) and listing() == written
 
 
