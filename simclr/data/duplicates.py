@@ -4,8 +4,7 @@ Signatures propose candidate pairs, and a comparison of the pixels confirms each
 identified by the family's first row.
 """
 
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,28 +16,35 @@ from simclr.data.signatures import close_pairs, max_family_size
 from simclr.data.store import Store
 from simclr.data.workers import Chunk, chunk_rows, decode_rows
 from simclr.images.spec import DecodeSpec
-from simclr.io.cache import CacheEntry
+from simclr.io.cache import CacheEntry, temporary_file
 from simclr.io.console import Progress
 from simclr.io.files import atomic
 from simclr.io.fingerprints import fingerprint
 
-_VERSION = 3  # part of the cache key: raise it whenever the detector's results change
+_VERSION = 3  # part of the cache key: raise it whenever the families or the related images change
 _SIDE = 96  # images are compared at this size, or at that of the smaller one
 
 
 def families_of(store: Store, settings: DatasetSettings) -> np.ndarray:
-    """Returns each row's family. The result is cached, and shared between encoders."""
+    """Returns each row's family."""
+    return cached_rows(store, settings, lambda: _find_families(store))
+
+
+def cached_rows(
+    store: Store, settings: DatasetSettings, find: Callable[[], np.ndarray], *key: object
+) -> np.ndarray:
+    """Caches an int64 for each row, and shares the result between encoders."""
     if not settings.cache or store.manifest.stamps is None:
-        return _find_families(store)
+        return find()
     digests = np.ascontiguousarray(store.facts["digest"])
-    name = fingerprint(_VERSION, digests, store.spec.bands, store.spec.band_axis)
+    name = fingerprint(_VERSION, digests, store.spec.bands, store.spec.band_axis, *key)
     with CacheEntry("families", name, settings.cache_gb) as entry:
         if entry.path.is_file() and entry.path.stat().st_size == digests.nbytes:
             return np.fromfile(entry.path, np.int64)
-        families = _find_families(store)
+        found = find()
         with atomic(entry.path) as draft:
-            families.tofile(draft)
-        return families
+            found.tofile(draft)
+        return found
 
 
 def families_from_names(names: list[str], copies: Sequence[Sequence[str]]) -> np.ndarray:
@@ -81,8 +87,8 @@ def _merge_pairs(store: Store, pairs: np.ndarray, largest: int) -> np.ndarray:
     rows, sides = np.unique(pairs), store.facts["size"].min(axis=1)
     side = min(_SIDE, int(sides.max()))
     first_of, members = np.arange(len(sides), dtype=np.int64), {row: [row] for row in rows}
-    with tempfile.TemporaryFile() as file, Progress("looking for copies", len(pairs)) as progress:
-        for levels in _comparison_images(store, rows, side):
+    with temporary_file() as file, Progress("looking for copies", len(pairs)) as progress:
+        for levels in comparison_images(store, rows, side):
             file.write(levels.tobytes())
         file.flush()
         images = np.memmap(file, np.float16, "r", shape=(len(rows), side, side, 3))
@@ -101,7 +107,7 @@ def _merge_pairs(store: Store, pairs: np.ndarray, largest: int) -> np.ndarray:
     return first_of
 
 
-def _comparison_images(store: Store, rows: np.ndarray, side: int) -> Iterator[np.ndarray]:
+def comparison_images(store: Store, rows: np.ndarray, side: int) -> Iterator[np.ndarray]:
     """Yields chunks of whole images as float16 [n, side, side, 3], with values from 0 to 255."""
     channels = 3 if store.spec.shape[2] == 1 else store.spec.shape[2]
     spec = replace(store.spec.thumbnail(), shape=(side, side, channels), digest_pixels=False)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
@@ -17,9 +17,11 @@ from simclr.config.dataset import DatasetSettings
 from simclr.data.duplicates import families_from_names, families_of, signatures_in
 from simclr.data.history import sketches_of
 from simclr.data.ranges import check_images
+from simclr.data.related import related_names
 from simclr.data.splits import NO_RECORDED_SPLITS, Copies, RecordedSplits, Splits, divide
 from simclr.data.store import Store, open_store
 from simclr.data.workers import Batches
+from simclr.ingest.groups import with_related
 from simclr.io.console import Note, Notes, some, table
 from simclr.io.errors import UserError
 from simclr.labels import identity, in_class_order, read_class_list
@@ -44,6 +46,7 @@ class ImageSet:
     splits: Splits
     copies: Copies  # as used for splitting; on a resume, those that the run recorded
     find_families: Callable[[], np.ndarray]  # the near-copy search; lazy and cached
+    related: Sequence[Sequence[str]] = ()  # the names in each group that names and pixels gave
     notes: tuple[Note, ...] = ()  # the manifest's, and those of decoding and splitting
 
     @property
@@ -72,8 +75,7 @@ class ImageSet:
 
     def seen_as(self, preprocessing: Preprocessing, settings: DatasetSettings) -> "ImageSet":
         """Returns the same images, labels and splits with another encoder's preprocessing."""
-        spec = preprocessing.decode_spec()
-        store = self.store if spec == self.store.spec else open_store(self.manifest, spec, settings)
+        store = self.store.decoded_as(preprocessing.decode_spec(), settings)
         check_images(store.facts, preprocessing)
         notes = tuple(dict.fromkeys([*self.notes, *store.notes]))
         return replace(self, store=store, preprocessing=preprocessing, notes=notes)
@@ -98,11 +100,14 @@ class ImageSet:
         return replace(manifest, class_order=self.classes)
 
     def names_of_copies(self) -> list[list[str]]:
-        """Lists the names in each set of near-copies, which a run records in order to resume."""
+        """Lists the names in each set of near-copies, which a run records in order to resume.
+
+        The `related` groups follow, each marked by an empty first name.
+        """
         families, members = self.copies.families(), defaultdict(list)
         for row in np.flatnonzero(np.bincount(families)[families] > 1).tolist():
             members[families[row]].append(self.manifest.names[row])
-        return list(members.values())
+        return [*members.values(), *(["", *names] for names in self.related)]
 
     def unreadable(self) -> list[str]:
         errors = sorted(self.store.errors.items())
@@ -111,6 +116,8 @@ class ImageSet:
     def settings_used(self, settings: DatasetSettings) -> DatasetSettings:
         """Returns the settings with each `auto` resolved to the value in use."""
         used = asdict(self.preprocessing) | {"bands": self.preprocessing.bands or "auto"}
+        if used.get("squash_above"):  # a stated crop would also apply to long images
+            used["center_crop"] = "auto"
         return settings.updated(
             **{key: value for key, value in used.items() if key in dict(settings)},
             cache=self.store.pixels is not None,
@@ -167,15 +174,19 @@ def open_images(
             order = _listed(set(sets.classes), settings.classes, settings.encoding, notes)
             manifest = manifest.with_columns(label_sets=sets.as_classes(*order))
     families = known = cache(partial(families_of, store, settings))
-    if recorded_splits.recorded_copies is not None:
-        known = cache(partial(families_from_names, manifest.names, recorded_splits.recorded_copies))
+    if (recorded := recorded_splits.recorded_copies) is None:
+        related: Sequence[Sequence[str]] = related_names(store, strata, settings)
+    else:
+        related = [names[1:] for names in recorded if not names[0]]
+        known = cache(partial(families_from_names, manifest.names, [x for x in recorded if x[0]]))
+    manifest = with_related(manifest, related, settings, notes)
     digests = np.stack([store.facts["digest"], store.facts["pixels"]], axis=1).astype(np.int64)
     copies = Copies(digests, known)
     splits = divide(manifest, readable, strata, settings, recorded_splits, copies)
     images = ImageSet(
         manifest, store, preprocessing, classes, labels, targets, strata, splits, copies, families
     )
-    return replace(images, notes=(*notes, *splits.notes))
+    return replace(images, related=related, notes=(*notes, *splits.notes))
 
 
 def overview(images: ImageSet, source: str) -> Note:

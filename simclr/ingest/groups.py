@@ -5,10 +5,13 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from simclr.config.dataset import DatasetSettings
-from simclr.ingest.files import TAR_SUFFIXES, is_image_path, spread
+from simclr.ingest.files import TAR_SUFFIXES, spread
 from simclr.ingest.splits import (
     NUMBERED_BATCH,
     NUMBERED_GROUP,
@@ -24,6 +27,8 @@ from simclr.manifest import LEFT_OUT, TEST, TRAIN, UNLABELED, VALID, Manifest
 
 # Readers add each possible source of groups as a column named with this prefix and its title.
 ID_PREFIX = "id:"
+MAY_BE_RELATED = "may_be_related"  # marks the images that pixels may still put in a group
+GROUP_WORDS = {*PATIENT_WORDS, "person", "slide", "video"}  # before a number, in a file name
 _SLIDES = ("group", "slide", "wsi", "scene")
 _NOUNS = (*PATIENT_WORDS, *_SLIDES, "lesion", "study", "exam", "accession", "specimen", "video")
 # These need a word such as `id`, since alone they often name a class or a kind of image.
@@ -82,8 +87,31 @@ def with_groups(manifest: Manifest, settings: DatasetSettings) -> Manifest:
         manifest = _group_by_columns(manifest, columns, chosen, settings, notes)
     named = [group for group in manifest.groups or () if group]
     if settings.infer and not chosen and len(set(named)) == len(named):  # no two images are linked
-        manifest = _group_by_path(manifest, settings, notes)
+        manifest = _group_by_path(manifest, notes)
+    # Without a source, the images are the bundled sample.
+    if settings.source and settings.infer and not (chosen or any(map(is_stated, columns))):
+        sizes = Counter(groups := manifest.groups or [""] * len(manifest))
+        is_loose = np.array([not group or sizes[group] == 1 for group in groups])
+        manifest = manifest.with_columns(**{MAY_BE_RELATED: is_loose})
     return manifest.with_notes(notes)
+
+
+def with_related(
+    manifest: Manifest, related: Sequence[Sequence[str]], settings: DatasetSettings, notes: Notes
+) -> Manifest:
+    """Adds groups that are given as lists of image names, and names each after its first."""
+    manifest = manifest.with_columns(**{MAY_BE_RELATED: None})
+    if not (group_of := {name: names[0] for names in related for name in names}):
+        return manifest
+    notes.add(
+        f"{len(group_of):,} images form {len(related):,} groups by their names and looks, "
+        f"such as {some(related[0], 2)}, so each stays in one split. If they are independent, set "
+        "dataset.groups=none"
+    )
+    groups = list(map(group_of.get, manifest.names, manifest.groups or [""] * len(manifest)))
+    found = without_shared_groups(manifest.with_columns(groups=groups), settings)
+    notes += found.notes[len(manifest.notes) :]
+    return replace(found, notes=manifest.notes)
 
 
 def _group_by_columns(
@@ -126,7 +154,7 @@ def without_shared_groups(manifest: Manifest, settings: DatasetSettings) -> Mani
         return manifest
     if any(map(is_stated, id_columns(manifest))):
         return manifest
-    seen = {g for g, split in zip(groups, splits, strict=True) if split in (TRAIN, UNLABELED)}
+    seen = {groups[row] for row in range(manifest.own_count) if splits[row] in (TRAIN, UNLABELED)}
     for split in (VALID, TEST):
         rows = [row for row, own in enumerate(splits) if own == split]
         if shared := [row for row in rows if groups[row] and groups[row] in seen]:
@@ -214,7 +242,7 @@ def _linked(columns: Sequence[list[str]]) -> list[str]:
 def _folders(manifest: Manifest) -> list[str] | None:
     """Returns each image's folder, or None if the images are rows of an array or a table."""
     names, are_files = manifest.names, bool(manifest.files(0))
-    if not (are_files or any(is_image_path(name.rpartition("/")[2]) for name in spread(names))):
+    if not are_files and all(name.rpartition("/")[2].isdecimal() for name in spread(names)):
         return None
     paths = [name.rpartition("/")[0] for name in names]
     own = {path: posixpath.normpath(_SHARD.sub("", path, 1)) for path in set(paths)}
@@ -244,7 +272,7 @@ def _folder_groups(manifest: Manifest, settings: DatasetSettings, notes: Notes) 
     return [top if folder == "." else folder for folder in folders]
 
 
-def _group_by_path(manifest: Manifest, settings: DatasetSettings, notes: Notes) -> Manifest:
+def _group_by_path(manifest: Manifest, notes: Notes) -> Manifest:
     """Groups labelled images by the folders inside their classes, or by a `patient12` in paths."""
     if not manifest.has_labels or not (folders := _folders(manifest)):
         return manifest
@@ -253,12 +281,19 @@ def _group_by_path(manifest: Manifest, settings: DatasetSettings, notes: Notes) 
     places = Counter(zip(splits, labels, folders, strict=True))
     is_split_made = not any(split == TEST and label for split, label, _ in places)
     groups = None
-    if manifest.labels and (names := _subfolder_names(places, is_split_made, settings, notes)):
+    if manifest.labels and (names := _subfolder_names(places)):
         groups = [names[folder] for folder in folders]
     # Publishers restart file numbers in each split, so names are not comparable across splits.
-    elif is_split_made and any(map(NUMBERED_GROUP.search, spread(manifest.names))):
+    elif any(map(NUMBERED_GROUP.search, spread(manifest.names))):
         found = (NUMBERED_GROUP.findall(name) for name in manifest.names)
         groups = _first_that_varies(list(found), labels, splits)
+        if groups and not is_split_made:  # the pixels decide, once they are decoded
+            pairs, groups = set(zip(splits, groups, strict=True)), None
+            if both := sorted(x for at, x in pairs if x and at == TEST and (TRAIN, x) in pairs):
+                notes.warn(
+                    f"{some(both)} occur in both the training and the test split. Unless they look "
+                    "alike, the numbering is taken to restart. If it does not, scores are too high"
+                )
     if not groups:
         return manifest
     notes.add(
@@ -283,13 +318,11 @@ def _first_that_varies(
     return groups if recur and _most_classes_have_several(pairs, labels) else None
 
 
-def _subfolder_names(
-    places: Counter[_Place], is_split_made: bool, settings: DatasetSettings, notes: Notes
-) -> dict[str, str] | None:
+def _subfolder_names(places: Counter[_Place]) -> dict[str, str] | None:
     """Maps each folder to its group: its name at the first depth where ids subdivide classes."""
     parts = {folder: folder.split("/") for _, _, folder in places}
     sizes = {key[1:]: size for key, size in places.items() if key[0] == TRAIN and key[1]}
-    rejected = set[str]()
+    by_words = None
     for depth in range(max(map(len, parts.values()))):
         names = {folder: "".join(own[depth : depth + 1]) for folder, own in parts.items()}
         names = {f: "" if is_container(name) or name == "." else name for f, name in names.items()}
@@ -301,8 +334,6 @@ def _subfolder_names(
         if not _most_classes_have_several(pairs, [label for label, _ in sizes]):
             continue
         distinct = {name for _, name in pairs}
-        rejected = rejected or distinct
-        is_few = len(pairs) < _FEW * len({label for label, _ in pairs})
         are_batches = all(map(NUMBERED_BATCH.fullmatch, distinct))
         if len(distinct) < 3 or (are_batches and len(distinct) < _FEW):
             continue
@@ -310,20 +341,11 @@ def _subfolder_names(
         are_ids = _have_digits(distinct) and not are_batches
         if are_ids or 2 * len(held & distinct) < len(held):  # the given splits keep them whole
             return names
-        if held or is_few:
-            continue  # subclasses, such as animal/cat, or settings, such as cat/night
-        if is_split_made and settings.test_size:
-            raise UserError(
-                f"the images of a class lie in the folders {some(sorted(distinct), 4)}. If each is "
-                "a patient, a slide or a scene, set dataset.groups=folder, so that it stays in one "
-                "split. If they are subclasses, set dataset.groups=none."
-            )
-    if rejected and is_split_made:
-        notes.add(
-            f"the folders {some(sorted(rejected))} count as parts of their classes. If they are "
-            "patients, set dataset.groups=folder. If they are classes, set dataset.layout=groups"
-        )
-    return None
+        # Fewer names are settings, such as cat/night, or too few to split a class by.
+        are_many = len(distinct) >= _FEW and len(pairs) >= 3 * len({label for label, _ in sizes})
+        if are_many and not held and all(names[folder] for _, folder in sizes):
+            by_words = by_words or names  # unless ids follow, as in animal/cat/p17
+    return by_words
 
 
 def _most_classes_have_several(pairs: Collection[tuple[str, str]], labels: Sequence[str]) -> bool:

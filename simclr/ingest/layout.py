@@ -4,8 +4,10 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from unicodedata import normalize
 
 from simclr.config.dataset import DatasetSettings
+from simclr.ingest.files import stem_of
 from simclr.ingest.groups import ID_PREFIX, TOP_FOLDER, group_noun
 from simclr.ingest.splits import (
     COMPANION_WORDS,
@@ -21,10 +23,14 @@ from simclr.ingest.splits import (
 )
 from simclr.io.console import Notes, some
 from simclr.io.errors import UserError
+from simclr.labels import identity
 from simclr.manifest import TRAIN, UNLABELED, VALID, Manifest
 
 Folder = tuple[str, ...]  # the components of a relative path
 _DECIDE = "Set dataset.layout=classes or dataset.layout=splits."
+# Spaces and hyphens between words. Those of -1, A- and 1-10 carry meaning.
+_JOINER = re.compile(r"(?<=[^\W\d])[\s\u2010-\u2015-]+(?=\w)|(?<=\w)[\s\u2010-\u2015-]+(?=[^\W\d])")
+_MANY = 5  # fewer top folders than this, without digits, are classes
 _DOWNLOAD = re.compile(r"(images|imgs)[-_ ]?(part[-_ ]?)?\d+$", re.IGNORECASE)
 _PATIENT = re.compile(r"(p|pt|pat|sub|subj|id)[-_ ]?\d+", re.IGNORECASE)
 
@@ -59,12 +65,44 @@ def with_layout(manifest: Manifest, settings: DatasetSettings) -> Manifest:
         kind = _kind_of_top_folders({(*places[folder], below[folder]) for folder in places}, notes)
     if kind in ("groups", "parts"):
         labels = [below[folders[row]] for row in rows]
+    if settings.infer and settings.labels != "none":
+        parents = splits if labels is tops else tops
+        usual = _usual_spellings(set(zip(splits, parents, labels, strict=True)), settings, notes)
+        labels = [usual.get(label, label) for label in labels]
     columns = {
         "labels": labels if len(set(labels) - {""}) > 1 else None,
         "splits": splits if found else None,
         ID_PREFIX + TOP_FOLDER: tops if kind == "groups" else None,
     }
     return manifest.take(rows).with_columns(**columns).with_notes(notes)
+
+
+def _usual_spellings(
+    places: set[tuple[str, str, str]], settings: DatasetSettings, notes: Notes
+) -> dict[str, str]:
+    """Maps class folders such as `Leaf Rust` and `leaf_rust` to the spelling that training has.
+
+    `places` holds the split, any patient's folder and the class of each image folder.
+    """
+    found = defaultdict(list)
+    for place in sorted(places, key=lambda place: (place[0] not in ("", TRAIN), place)):
+        found[identity(_JOINER.sub("", normalize("NFKC", place[2]).replace("_", "-")))].append(
+            place
+        )
+    usual: dict[str, str] = {}
+    for own in found.values():
+        names = list(dict.fromkeys(name for _, _, name in own))
+        if len({place[:2] for place in own}) == len(own):
+            usual |= dict.fromkeys(names[1:], names[0])
+        elif not settings.classes:
+            raise UserError(
+                f"the folders {some(list(map(repr, names)))} lie side by side, and differ only in "
+                "spelling. If they are one class, merge them. If not, rename one, or list all "
+                "classes in the file that dataset.classes names."
+            )
+    if usual:
+        notes.add(f"these folders are one class: {some([f'{x} = {usual[x]}' for x in usual])}")
+    return usual
 
 
 def _folder_below(folder: Folder, top: str) -> str:
@@ -83,19 +121,21 @@ def _kind_of_top_folders(places: set[tuple[str, str, str]], notes: Notes) -> str
     `places` holds the split, the top folder and the folder below it for each image folder.
     """
     tops, below = ({place[at] for place in places} - {""} for at in (1, 2))
-    if len(tops) < 2 or not all(re.search(r"\d", name) for name in tops):
+    are_numbered = all(re.search(r"\d", name) for name in tops)
+    if len(tops) < (2 if are_numbered else _MANY):
         return "classes"
     splits = {split for split, top, _ in places if top}
     are_apart = len(splits) > 1 and len({place[:2] for place in places if place[1]}) == len(tops)
     hold_classes = 1 < len(below) < min(len(tops), len({p[1:] for p in places if p[2]}))
     are_patients = all(NUMBERED_GROUP.search(name) or _PATIENT.fullmatch(name) for name in tops)
+    may_be_people = (are_apart or len(splits) < 2) and all(x for _, top, x in places if top)
     listed = some(sorted(tops))
     otherwise = f"set dataset.layout={'splits' if any(splits) else 'classes'}"
     if all(map(_DOWNLOAD.search, tops)):
         kind = "parts"
     elif are_patients and (hold_classes or are_apart):  # otherwise, people may be the classes
         kind = "groups"
-    elif hold_classes and max(map(len, tops)) > 1:
+    elif hold_classes and max(map(len, tops)) > 1 and (are_numbered or may_be_people):
         raise UserError(
             f"the folders {listed} hold {some(sorted(below))}. If they are patients or slides "
             f"that hold the classes, set dataset.layout=groups. If they are classes, {otherwise}."
@@ -158,7 +198,7 @@ def _companion_folders(
         """Whether the folder has exactly one file of the same stem for each other image."""
         if not stems:
             for path, folder in zip(names, folders, strict=True):
-                stem = path.rpartition("/")[2].rpartition(".")[0]
+                stem = stem_of(path.rpartition("/")[2])
                 for depth in range(len(folder) + 1):
                     stems[folder[:depth]][stem] += 1
         return stems[parent] == Counter(dict.fromkeys(stems[(*parent, name)], 2))

@@ -115,7 +115,8 @@ def groups_of(folders, **dataset):
         ("a/2023 a/2024 b/2023 b/2024", None),
         ("a/images b/images", None),
         ("a/batch1 a/batch2 a/batch3 b/batch1 b/batch2", None),
-        ("fish/cod fish/eel fish/ray tree/elm tree/fir tree/oak", None),
+        ("fish/cod fish/eel tree/elm tree/fir tree/oak", None),
+        ("a/day a/dusk a/night b/day b/dusk b/night", None),
         ("a/oak/p1 a/oak/p2 a/elm/p3 b/cod/p4 b/eel/p5", "p3 p1 p2 p4 p5"),
         ("p1/a p1/b p2/a p3/b", "p1 p1 p2 p3"),
         ("test/case3/study1 train/case1/study1 train/case2/study2", "case3 case1 case2"),
@@ -127,9 +128,9 @@ def test_folders_inside_classes(folders, expected):
     assert groups_of(folders, infer=False) is None
 
 
-def test_folders_that_may_be_people_or_settings_are_refused():
-    with pytest.raises(UserError, match="dataset.groups=folder"):
-        groups_of("a/ann a/bob a/cy a/di a/ed b/ann b/bob b/cy b/di b/ed")
+def test_people_in_every_class_are_groups():
+    found = groups_of("a/ann a/bob a/cy a/di a/ed b/ann b/bob b/cy b/di b/ed")
+    assert found == "ann bob cy di ed ann bob cy di ed"
     assert groups_of("", groups="none") is None
 
 
