@@ -1,7 +1,7 @@
 """Writes a Result to its folder, and prints it."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,7 @@ import numpy as np
 from feature_eval.core.result import MAJORITY, Result
 from simclr.io.console import command, say, table, warn
 from simclr.io.errors import UserError
-from simclr.io.files import atomic, refuse_existing, write_json
-from simclr.io.run_folder import RunFolder
+from simclr.io.files import atomic, write_json
 from simclr.io.tensor_files import FORMAT
 
 if TYPE_CHECKING:
@@ -42,18 +41,6 @@ _COLUMNS = {
 MAX_NAMED_CLASSES, _MOST_NUMBERED = 40, 16
 
 # Files
-
-
-def check_out(folder: Path | None, names: Iterable[str]) -> None:
-    """Refuses an output folder that holds a training run, or any of these files."""
-    if folder is None:
-        return
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. Give --out a folder.")
-    if RunFolder(folder).environment.exists():
-        raise UserError(f"{folder} holds a training run. Give --out another folder, or one in it.")
-    for name in names:
-        refuse_existing(folder / name)
 
 
 def csv_path(out: Path | None) -> Path:

@@ -30,7 +30,7 @@ def paths():
 
 
 def test_python_and_the_command_give_the_same_row_for_every_image(probe, paths):
-    for name in ("test/broken.png",):
+    for name in ("test/broken.png", "test/camera.nef"):
         Path("new", name).write_text("x")
     Path("new/notes.txt").write_text("no image")
     classifier = load_classifier(probe)
@@ -38,7 +38,7 @@ def test_python_and_the_command_give_the_same_row_for_every_image(probe, paths):
     expected = {x: row["class"] for x, row in zip(NAMES, classifier.predict(PIXELS), strict=True)}
     for rows in (rows_in("p.csv"), classifier.predict("new")):
         assert {x["path"]: x["class"] for x in rows if x["status"] != "unreadable"} == expected
-        assert [x["path"] for x in rows if not x["class"]] == ["test/broken.png"]
+        assert [x["path"] for x in rows if not x["class"]] == ["test/broken.png", "test/camera.nef"]
 
 
 def test_similar_looks_up_every_image(probe, paths):
@@ -87,12 +87,11 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("dimming", [1])
 @pytest.mark.parametrize("form", FORMS)
-def test_files_get_the_score_that_another_form_of_them_got(form, dimming, run):
+def test_files_get_the_score_that_another_form_of_them_got(form, run):
     data, labels = {}, [0, 1, 2] * 6
     for seed, split in enumerate(("train", "test")):
-        pixels = patterns(labels, seed=20 + seed) // dimming
+        pixels = patterns(labels, seed=20 + seed) // 5  # dark, so a measured range would differ
         files = [save_image(f"{split}/{labels[n]}/{n}.png", x) for n, x in enumerate(pixels)]
         convert = FORMS[form]
         folder = datasets.ImageFolder(split, NORMALISE)
