@@ -34,6 +34,7 @@ VOTE_TEMPERATURE = 0.07  # of kNN, in the monitor and by default in evaluation
 _BLUR_SIGMA = (0.1, 2.0)
 Norm = Literal["batch", "group", "instance"]
 Stem = Literal["imagenet", "small"]
+Readout = Literal["last", "layers", "mirrored", "root", "root_mirrored", "directed"]
 Optimizer = Literal["adam", "sgd", "lars", "muon"]
 LayerWidth = Annotated[Count, Field(le=65536)]
 
@@ -91,9 +92,9 @@ class ModelSettings(Section):
     stem: Auto | Stem = "auto"
     """The first layer. `imagenet` is the stock one, which downsamples. `small` keeps the
     resolution, and is what `auto` picks for small images."""
-    readout: Auto | Literal["last", "layers", "mirrored", "root", "root_mirrored"] = "auto"
+    readout: Auto | Readout = "auto"
     """How `resnet_small` pools its layers into features; see docs/training.md. `auto` is
-    `root`. With `fine_tune_from` it is that run's readout, without averaging mirror images."""
+    `directed`, or `root` if the views are not flipped. Both tell left from right."""
     norm: Auto | Norm = "auto"
     """The backbone's normalisation layer. `auto` is `batch`. With any other kind, the projection
     head has no normalisation."""

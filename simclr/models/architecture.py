@@ -17,8 +17,8 @@ RESNETS = (
 DENSENETS = tuple(f"densenet{depth}" for depth in (121, 161, 169, 201))
 TORCHVISION = RESNETS + DENSENETS
 DEPTHS = "depths"  # the multi-layer readout; see blocks.py
-# Readouts of resnet_small that average over a horizontal flip, each with its plain version.
-UNMIRRORED = {"mirrored": "layers", "root_mirrored": "root"}
+# Readouts of resnet_small that also embed the mirror image, each with its plain version.
+UNMIRRORED = {"mirrored": "layers", "root_mirrored": "root", "directed": "root"}
 SOLO_STEM = "solo-learn"  # like `small`, but padded by 2
 
 
@@ -42,7 +42,7 @@ class Architecture:
     extra_layers: int = 0  # of resnet_small
 
     def unmirrored(self) -> "Architecture":
-        """A copy that does not average over flips, for images where left and right differ."""
+        """A copy that does not embed the mirror image, for a network that labels will train."""
         return replace(self, readout=UNMIRRORED.get(self.readout, self.readout))
 
     @property

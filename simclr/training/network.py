@@ -139,8 +139,8 @@ def _with_backbone_options(
             wanted = auto.extra_layers(settings, side, stem, device)
             extra = options.setdefault("extra_layers", wanted)
             options["width"] = auto.width(settings, side, stem, extra, device)
-        readout = options.get("readout", DEFAULT_READOUT)
-        options["readout"] = if_auto(settings.model.readout, UNMIRRORED.get(readout, readout))
+        if settings.model.readout == "auto" and options.get("readout") in (None, *UNMIRRORED):
+            options["readout"] = DEFAULT_READOUT if settings.augment.flip_probability else "root"
         return options
     if settings.model.width != "auto":
         raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
