@@ -174,14 +174,18 @@ def decode_rows(
     if not workers or multiprocessing.get_start_method() != "fork":
         yield from decode_chunks(reader, spec, chunks, workers)
         return
-    batches: Any = chunks
+
+    def decoded(some: Any) -> Chunk:
+        return next(decode_chunks(reader, spec, [some]))
+
+    batches: Any = chunks  # a list serves as a Dataset
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         results = iter(
             DataLoader(
                 batches,
                 batch_size=None,
-                collate_fn=lambda some: next(decode_chunks(reader, spec, [some])),
+                collate_fn=decoded,
                 num_workers=workers,
                 worker_init_fn=prepare_worker,
                 generator=torch.Generator(),  # leaves the global random state alone
