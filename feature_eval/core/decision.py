@@ -102,7 +102,7 @@ def _held_out_positives(settings: DecisionSettings, data: EvalData, folds: Folds
     rows = np.unique(folds.held_out)
     rows = rows[data.targets[rows] == data.task.classes.index(str(settings.target_class))]
     sizes = np.unique(data.independent_units(rows), return_counts=True)[1] if len(rows) else rows
-    return len(sizes) if len(sizes) < 2 else max(2, round(len(rows) ** 2 / (sizes @ sizes)))
+    return len(sizes) if len(sizes) < 2 else max(2, round(len(rows) ** 2 / int(sizes @ sizes)))
 
 
 def _too_few(settings: DecisionSettings, data: EvalData, folds: Folds) -> str:

@@ -18,7 +18,8 @@ _HOW_THEY_LOOK = {"satellite": "have no up and down", "photos": "may have an up 
 _SAMPLE_SIZE, _STRIPS = 1000, 8
 # The accuracy of telling top from bottom is about 0.5 for tiles, and at least 0.63 for photos.
 _MAX_TILE_ACCURACY, _STANDARD_ERRORS = 0.6, 1.5
-_SIDE, _EDGE, _FILTERS = 32, 4, 48  # of the thumbnails, of what a crop cuts off, and of a network
+_SIDE, _EDGE = 32, 4  # in pixels: a thumbnail, and what a crop cuts off each of its sides
+_FILTERS = 48
 # A rise in a target's squared error counts from this fraction of its variance, and from this many
 # standard errors. Crops need more evidence, since SimCLR learns much less without them.
 _FOR_FLIPS, _FOR_CROPS = (0.1, 2.0), (0.25, 3.0)
@@ -68,7 +69,7 @@ def unsafe_augmentations(images: ImageSet, data: EvalData, wanted: Sequence[str]
     targets = data.targets[rows]
     if data.task.name == "classification":
         targets = targets[:, None] == np.unique(targets)
-    truth = torch.from_numpy(targets.reshape(count, -1) - targets.mean(axis=0))
+    truth = torch.from_numpy(targets.reshape(count, -1) - targets.mean(axis=0)).double()
     units = torch.from_numpy(data.independent_units(rows))
     same_unit = (units[:, None] == units).double()
 

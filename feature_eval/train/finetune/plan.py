@@ -90,7 +90,8 @@ class Plan:
             settings = settings.updated(dataset=self.images.settings_used(settings.dataset))
         if isinstance(self.feed, ImageFeed) and settings.augmented:
             self.feed.augment_with(ResolvedAugment(**dict(settings.augment)), settings.dataset.s)
-        if weights and not (settings.augmented and settings.augment.flip_probability):
+        is_flipped = settings.augmented and settings.augment.flip_probability
+        if weights and (weights.architecture.readout == "directed" or not is_flipped):
             weights = replace(weights, architecture=weights.architecture.unmirrored())
 
         # The network and its optimizer.

@@ -69,10 +69,8 @@ def with_views(
     augmented = if_auto(settings.augmented, settings.task != "regression" or is_changed)
     side = max(images.preprocessing.input_shape[:2]) if images else 0
     is_tiny = is_small(weights) and not settings.from_scratch and side <= _MAX_UNCROPPED_SIDE
-    avoid, stated = (
-        ["crop"] if is_tiny else [],
-        {"mirror": given.flip_probability, "crop": given.crop_scale},
-    )
+    avoid = ["crop"] if is_tiny else []
+    stated = {"mirror": given.flip_probability, "crop": given.crop_scale}
     wanted = [name for name, value in stated.items() if value == "auto" and name not in avoid]
     if images and augmented and wanted:
         avoid += unsafe_augmentations(images, data, wanted)
