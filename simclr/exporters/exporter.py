@@ -203,6 +203,7 @@ def _library_folder(weights: Weights, folder: Path) -> Reloaded:
     library = "transformers" if architecture.is_transformers else "timm"
     is_square = preprocessing.input_shape[0] == preprocessing.input_shape[1]
     is_exact = preprocessing.resize_like == library and not preprocessing.stored_size
+    is_exact &= not preprocessing.squash_above  # the libraries treat long images like any other
     if not (is_exact and (is_square or library == "timm" or preprocessing.crop_mode == "squash")):
         notice(
             f"{library} resizes images differently, so its features will be close to simclr's but "

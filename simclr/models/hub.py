@@ -31,6 +31,10 @@ _PICKLE, _INDEX = "pytorch_model.bin", ".index.json"  # an index lists the shard
 _DEFAULT_SIDE = 224
 # Image processors that only resize, crop, rescale and normalise.
 _PLAIN = ("Beit", "Bit", "CLIP", "ConvNext", "DINOv3ViT", "DeiT", "MobileNetV2", "Siglip", "ViT")
+_NORMALISATIONS = {  # of the model types that never use ImageNet's
+    "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
+    "siglip": ((0.5,) * 3,) * 2,
+}
 _CONVNEXT_SQUASHES_FROM = 384
 _OPTIONAL_POOLER = ("deit", "vit")  # without a trained pooler, these give their class token
 # Arguments of timm.create_model that this package sets itself.
@@ -210,7 +214,9 @@ class _Repository:
             preprocessing = _preprocessing_of(processor, channels, self.origin)
         else:
             size = sides_of(values.get("image_size", _DEFAULT_SIDE))
-            mean, std = (IMAGENET_MEAN, IMAGENET_STD) if channels == 3 else ((0.5,) * channels,) * 2
+            kind = values["model_type"].removesuffix("_vision_model")
+            usual = _NORMALISATIONS.get(kind, (IMAGENET_MEAN, IMAGENET_STD))
+            mean, std = usual if channels == 3 else ((0.5,) * channels,) * 2
             preprocessing = Preprocessing((*size, channels), mean, std, resize_like="transformers")
         config = json.dumps(values, sort_keys=True)
         with torch.device("meta"):

@@ -67,7 +67,7 @@ def test_the_page_in_a_browser(browser):
     shutil.copy(data / "_猫/000.png", data / "_猫/<b>twin.png")
     save_image(data / "_猫/blank.png", np.zeros((16, 16, 3), np.uint8))
     run = simclr.pretrain(TINY, data=data, max_steps=20)
-    assert len(sections(report(run))) == 11
+    assert len(sections(report(run))) == 12
     browser.get(Path("report.html").resolve().as_uri())
 
     def text(name):
@@ -114,6 +114,7 @@ def test_without_labels_it_shows_all_that_needs_none(bands):
         "duplicates",
         "outliers",
         "settings",
+        "licences",
     ]
     assert "Only labels can show" in page
 

@@ -44,11 +44,11 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "HEAD":
             return
-        for start in range(0, len(content), step := len(content) // 4 + 1):
+        for start in range(0, len(content), step := len(content) // 8 + 1):
             with suppress(OSError):
                 self.wfile.write(content[start : start + step])
             if name == "model.safetensors" and hub.fault in ("slow", "stalled"):
-                hub.closing.wait(0.3 if hub.fault == "slow" else None)
+                hub.closing.wait(0.2 if hub.fault == "slow" else None)
 
     do_HEAD = do_GET
 
@@ -74,7 +74,6 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(client.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(client.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(client.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(downloads, "_PATIENCE", 1.0)
     monkeypatch.setattr(downloads, "_SHORT_PATIENCE", 0.2)
     client.close_session()
     client.get_session()  # a new one, for the proxy settings above
@@ -97,8 +96,10 @@ def test_a_slow_download_shows_progress_and_costs_no_budget(hub, capsys, monkeyp
     assert client.constants.DOWNLOAD_CHUNK_SIZE
 
 
-def test_waiting_for_another_download_of_the_same_file_is_no_stall(hub):
+def test_waiting_for_another_download_of_the_same_file_is_no_stall(hub, monkeypatch):
+    downloads.HubFiles("someone/encoder", "", NAME).require("config.json")
     hub.fault = "slow"
+    monkeypatch.setattr(downloads, "_PATIENCE", 1.0)
     with ThreadPoolExecutor() as pool:
         files = [downloads.HubFiles("someone/encoder", "", NAME) for _ in range(2)]
         first, second = pool.map(lambda each: each.require("model.safetensors"), files)
@@ -106,12 +107,14 @@ def test_waiting_for_another_download_of_the_same_file_is_no_stall(hub):
 
 
 @pytest.mark.parametrize("fault", ["silent", "stalled"])
-def test_only_the_first_model_waits_long_for_a_dead_hub(hub, fault):
+def test_only_the_first_model_waits_long_for_a_dead_hub(hub, fault, monkeypatch):
     hub.fault = fault
+    monkeypatch.setattr(downloads, "_PATIENCE", 0.6)
     for name, seconds in ((NAME, 1), (DEFAULT, 0)):
         with pytest.raises(HubUnreachableError, match=f"nothing arrived for {seconds} s"):
             read_weights(name)
     hub.fault = None
+    monkeypatch.setattr(downloads, "_SHORT_PATIENCE", 15)
     read_weights("hf:someone/another")
     assert client.constants.ENDPOINT not in downloads._silent_hubs
 

@@ -156,6 +156,15 @@ def test_preprocessing_that_is_odd_or_unstated_is_told(capsys):
     assert "this is assumed" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["CLIPModel", "SiglipModel"])
+def test_a_model_without_its_processor_gets_the_normalisation_of_its_type(name):
+    save_model(name)
+    stated = read_weights("model").preprocessing
+    Path("model/preprocessor_config.json").unlink()
+    assumed = read_weights("model").preprocessing
+    assert assumed.mean + assumed.std == pytest.approx(stated.mean + stated.std)
+
+
 @pytest.mark.parametrize(
     "name", ["Dinov2ForImageClassification", "ViTForImageClassification", "ResNetModel"]
 )
