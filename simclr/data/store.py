@@ -75,11 +75,15 @@ class Store:
                 yield Pixels(values, _send(preprocessing.bounds(facts), device), facts["size"])
 
     def decoded_as(self, spec: DecodeSpec, settings: DatasetSettings) -> "Store":
-        """The same images for another encoder. Those that were readable must still be so."""
+        """The same images, as another encoder takes them."""
         store = self if spec == self.spec else open_store(self.manifest, spec, settings)
-        if lost := store.errors.keys() - self.errors.keys():
-            raise self._lost(min(lost), store.errors[min(lost)])
+        self.check_none_lost(store)
         return store
+
+    def check_none_lost(self, later: "Store") -> None:
+        """Raises a UserError if a later pass could not read an image that this one has read."""
+        if lost := later.errors.keys() - self.errors.keys():
+            raise self._lost(min(lost), later.errors[min(lost)])
 
     def _lost(self, row: int, reason: object) -> UserError:
         return UserError(

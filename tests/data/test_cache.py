@@ -40,7 +40,8 @@ def test_only_what_changed_is_decoded_again(monkeypatch, own_cache):
     save_image("data/bars/000a.png", patterns([1], seed=8)[0])
     Path("data/checks/000.png").unlink()
     assert_current(open_source("data"))
-    stored = [spec for spec in decoded if not spec.has_signatures]  # the rest look for copies
+    # The other passes look for copies and related images.
+    stored = [spec for spec in decoded if spec.digest_pixels and not spec.has_signatures]
     assert len(stored) == 2 and len(list(own_cache.rglob("*.pixels"))) == 1
 
 
