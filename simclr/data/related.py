@@ -186,16 +186,18 @@ class _Search:
         return bool((ranks - limit).sum() < 0) if usual < _CLEAR else _is_below(ranks, limit)
 
     def _ranks(self, pairs: np.ndarray, peers: _Peers) -> np.ndarray:
-        own, others = self._distances(pairs, peers)
+        own, others = self._distances(pairs, peers, tint=1)
         closer = (others < own[:, None]).sum(axis=1) + (others == own[:, None]).sum(axis=1) / 2
         return np.asarray((closer + 0.5) / (np.isfinite(others).sum(axis=1) + 1))
 
     def _are_close(self, pairs: np.ndarray, peers: _Peers) -> np.ndarray:
-        own, others = self._distances(pairs, peers)
+        own, others = self._distances(pairs, peers, tint=0.3)  # colours can match by chance
         is_far = own[:, None] < _CLOSE * others
         return np.asarray(2 * is_far.sum(axis=1) > np.isfinite(others).sum(axis=1))
 
-    def _distances(self, pairs: np.ndarray, peers: _Peers) -> tuple[np.ndarray, np.ndarray]:
+    def _distances(
+        self, pairs: np.ndarray, peers: _Peers, tint: float
+    ) -> tuple[np.ndarray, np.ndarray]:
         """From each pair's first image to its second, and to its peers, with NaN for none."""
         (among, unit), first = peers, pairs[:, :1]
         order = np.argsort(among, kind="stable")
@@ -210,12 +212,12 @@ class _Search:
             chunks = comparison_images(self._store, self._rows[new], _SIDE)
             self._thumbnails[new], self._is_decoded[new] = np.concatenate(list(chunks)), True
         batches = np.array_split(rows, 1 + len(rows) // 256)
-        found = np.concatenate([_apart(self._thumbnails[batch]) for batch in batches])
+        found = np.concatenate([_apart(self._thumbnails[batch], tint) for batch in batches])
         return found[:, 0], np.where(is_peer, found[:, 1:], np.nan)
 
 
-def _apart(images: np.ndarray) -> np.ndarray:
-    """How far the first of each set [n, m, S, S, 3] is from the others, in layout and in colour."""
+def _apart(images: np.ndarray, tint: float) -> np.ndarray:
+    """How far the first of each set [n, m, S, S, 3] is from the others. `tint` weights the colour."""
     images = images.astype(np.float32)
     means = images.mean(axis=(2, 3), keepdims=True)
     colour = np.linalg.norm((means[:, 1:] - means[:, :1])[:, :, 0, 0], axis=2)
@@ -225,7 +227,7 @@ def _apart(images: np.ndarray) -> np.ndarray:
     turns = np.stack([np.rot90(side, n, (1, 2)) for side in sides for n in range(4)], axis=4)
     flat = images.reshape(*images.shape[:2], 3 * _SIDE**2)[:, 1:]
     cosines = (flat @ turns.reshape(len(turns), 3 * _SIDE**2, 8)).max(axis=2)
-    return np.asarray(np.sqrt((1 - cosines).clip(0)) * (colour + 10) ** 0.3)
+    return np.asarray(np.sqrt((1 - cosines).clip(0)) * (colour + 10) ** tint)
 
 
 def _is_below(ranks: np.ndarray, limit: np.ndarray | float) -> bool:

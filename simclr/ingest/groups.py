@@ -86,7 +86,9 @@ def with_groups(manifest: Manifest, settings: DatasetSettings) -> Manifest:
     if columns:
         manifest = _group_by_columns(manifest, columns, chosen, settings, notes)
     named = [group for group in manifest.groups or () if group]
-    if settings.infer and not chosen and len(set(named)) == len(named):  # no two images are linked
+    # An anonymised file may tell only its study, and a patient can have several.
+    is_open = len(set(named)) == len(named) or list(columns) == ["DICOM patient id"]
+    if settings.infer and not chosen and is_open:
         manifest = _group_by_path(manifest, notes)
     # Without a source, the images are the bundled sample.
     if settings.source and settings.infer and not (chosen or any(map(is_stated, columns))):
@@ -303,6 +305,7 @@ def _group_by_path(manifest: Manifest, notes: Notes) -> Manifest:
     slides = manifest.slides
     if not slides and len(set(folders)) >= len(set(groups)):
         slides = [group and folder for group, folder in zip(groups, folders, strict=True)]
+    groups = _linked([groups, manifest.groups]) if manifest.groups else groups
     return manifest.with_columns(groups=groups, slides=slides)
 
 

@@ -10,13 +10,16 @@ import numpy as np
 import pytest
 from listed import manifest_of, touch
 from PIL import Image
-from support import open_source, save_image
+from support import TINY, open_source, save_image
 
+import feature_eval
+import simclr
 from simclr.config.dataset import DatasetSettings
 from simclr.data.image_set import open_images
 from simclr.data.splits import RecordedSplits
 from simclr.ingest.dispatch import open_manifest
 from simclr.io.errors import UserError
+from simclr.io.run_folder import RunFolder
 from simclr.preprocessing import Preprocessing
 
 
@@ -195,3 +198,27 @@ def test_named_patients_need_no_likeness_and_may_restart_in_the_test_split():
     images = open_source("d")
     assert groups_in(images) == true_groups(subject_of)
     assert any(note.is_warning and "person0" in note.text for note in images.notes)
+
+
+def test_the_anonymised_studies_in_a_patients_folder_are_one_group():
+    pydicom = pytest.importorskip("pydicom")
+    for row in range(16):
+        header = pydicom.Dataset()
+        header.PatientID, header.StudyInstanceUID = "", f"1.2.{row // 2}"
+        header.preamble, path = bytes(128), Path(f"d/{'ab'[row // 8]}/p{row // 4}/{row}.dcm")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        header.save_as(path, implicit_vr=True, little_endian=True)
+    assert manifest_of("d").groups == [f"p{row // 4}" for row in range(16)]
+    assert manifest_of("d/a/p0").groups == ["1.2.0", "1.2.0", "1.2.1", "1.2.1"]
+
+
+def test_a_run_lists_its_groups_and_a_probe_agrees():
+    subject_of = write(NAMES["slices"])
+    run = simclr.pretrain({"max_steps": 1, "monitor.enabled": False, **TINY}, data="d", out="run")
+    with open("run/dataset.csv", newline="") as file:
+        rows = {row["name_in_source"]: row for row in csv.DictReader(file)}
+    assert partition({name: row["group"] for name, row in rows.items()}) == true_groups(subject_of)
+    valid = RunFolder(Path("run")).recorded("validation")
+    assert len(valid) == 6 * len({subject_of[name] for name in valid}) > 0
+    paths = feature_eval.extract_features(run, "d", out="features")["test"]["paths"]
+    assert set(paths) == {name for name, row in rows.items() if row["split"] == "test"}
