@@ -176,7 +176,7 @@ def try_candidates(search: Search) -> None:
         if candidate is CANDIDATES[0]:
             search.try_propagation()
     search.propagate("spread")
-    for candidate in _LAST_CANDIDATES if search.job.settings.candidates == "auto" else ():
+    for candidate in _LAST_CANDIDATES:
         _try(candidate, search, "spare seconds")
     search.propagate("last spread")
 
@@ -185,7 +185,7 @@ def _try(candidate: Candidate, search: Search, stage: str) -> None:
     """Makes and evaluates a candidate, if it is promising or requested and the time allows."""
     job, name, folder = search.job, candidate.name, search.job.out / candidate.name
     seconds = job.journal.get_or_record(f"{stage} for {name}", lambda: _allotted(candidate, search))
-    if seconds < _MIN_SECONDS and not job.names(name):
+    if seconds < _MIN_SECONDS and (candidate in _LAST_CANDIDATES or not job.names(name)):
         return
     began, is_resumed = now(), folder.exists()
     # A frozen encoder is as good without time as with it, so a named one may overrun the budget.

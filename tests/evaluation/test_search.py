@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -118,7 +119,8 @@ def test_it_falls_back_on_the_start_as_its_makers_intend_it(public, monkeypatch)
     probe = linear_probe(public, data, out="probe", solver="lda", baselines=False)
     assert found["baselines"]["start"]["top1"] == pytest.approx(probe["top1"], abs=5)
     (member,) = load_classifier("fit").weights.members()
-    assert member.preprocessing == simclr.load_encoder(public).preprocessing
+    published = simclr.load_encoder(public).preprocessing
+    assert member.preprocessing == replace(published, squash_above=1.55)  # for long images
 
 
 def test_a_flawless_score_on_few_labels_does_not_drop_the_start():
