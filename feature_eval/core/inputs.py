@@ -60,6 +60,7 @@ class Inputs:
         if encoder.weights.preprocessing == self.images.preprocessing:
             return self.images
         images = self.source.images(self.images.manifest, encoder.weights.preprocessing)
+        self.images.store.check_none_lost(images.store)
         print_notes(note for note in images.notes if note not in self.notes)
         return images
 
