@@ -92,7 +92,7 @@ def test_predict_python_and_onnx_decide_alike_and_flag_alike(run):
     found = linear_probe(run, data, out="keen", target_class="1", target_recall=0.9, **BARE)
     assert found["decision"]["threshold"] < 0.5
     new = np.concatenate(
-        [patterns(range(60), seed=3, noise=0.5), np.zeros((3, 16, 16, 3), np.uint8)]
+        [patterns(range(60), seed=3, noise=0.5), np.full((3, 16, 16, 3), 128, np.uint8)]
     )
     np.save("new.npy", new)
     assert (
