@@ -17,11 +17,10 @@ from simclr.config.dataset import DatasetSettings
 from simclr.data.duplicates import families_from_names, families_of, signatures_in
 from simclr.data.history import sketches_of
 from simclr.data.ranges import check_images
-from simclr.data.related import related_names
+from simclr.data.related import related_names, with_related
 from simclr.data.splits import NO_RECORDED_SPLITS, Copies, RecordedSplits, Splits, divide
 from simclr.data.store import Store, open_store
 from simclr.data.workers import Batches
-from simclr.ingest.groups import with_related
 from simclr.io.console import Note, Notes, some, table
 from simclr.io.errors import UserError
 from simclr.labels import identity, in_class_order, read_class_list

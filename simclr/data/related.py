@@ -8,7 +8,7 @@ thumbnails for that are decoded here, so the result is the same for every encode
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,12 +16,14 @@ import numpy as np
 from simclr.config.dataset import DatasetSettings
 from simclr.data.duplicates import cached_rows, comparison_images, first_occurrence
 from simclr.data.store import Store
-from simclr.ingest.groups import GROUP_WORDS, MAY_BE_RELATED
-from simclr.manifest import LEFT_OUT, TEST, TRAIN, VALID, hash64
+from simclr.io.console import Notes, some
+from simclr.io.errors import UserError
+from simclr.manifest import LEFT_OUT, TEST, TRAIN, VALID, Manifest, hash64
 
 _TOKEN = re.compile(
     r"(?<![^\W_])[0-9a-f]{8,}(?![^\W_])|\d+|[^\W\d_]+"
 )  # a hash, a number or a word
+_NOUNS = {"patient", "subject", "participant", "person", "donor", "case", "slide", "video"}
 _SIDE, _PAIRS, _PEERS = 8, 100, 16  # the thumbnails' side, and how many pairs and peers are sampled
 _DEEPEST = 12  # the most tokens in a stem
 # A pair's rank is the share of the peers that are closer than the partner: 0.5 by chance.
@@ -39,7 +41,7 @@ def related_names(store: Store, strata: np.ndarray, settings: DatasetSettings) -
     """Lists the image names in each group. The first is a training image's, if it has any."""
     manifest = store.manifest
     given = np.array(manifest.splits or [TRAIN] * len(manifest))
-    is_free = manifest.columns.get(MAY_BE_RELATED, False) & (store.facts["bands"] > 0)
+    is_free = np.asarray(manifest.columns.get("may_be_related", False)) & (store.facts["bands"] > 0)
     if not len(rows := np.flatnonzero(is_free & (given != LEFT_OUT))):
         return []
     splits = (given == VALID) + 2 * (given == TEST)
@@ -50,6 +52,37 @@ def related_names(store: Store, strata: np.ndarray, settings: DatasetSettings) -
     for row in np.flatnonzero(leaders != np.arange(len(leaders))).tolist():
         members[leaders[row]].append(manifest.names[row])
     return [[manifest.names[leader], *names] for leader, names in members.items()]
+
+
+def with_related(
+    manifest: Manifest, related: Sequence[Sequence[str]], settings: DatasetSettings, notes: Notes
+) -> Manifest:
+    """Names each group after its first image, and leaves out its images in later splits."""
+    manifest, remedy = manifest.with_columns(may_be_related=None), "set dataset.groups=none"
+    if not (group_of := {name: names[0] for names in related for name in names}):
+        return manifest
+    notes.add(
+        f"{len(group_of):,} images form {len(related):,} groups by their names and looks, such as "
+        f"{some(related[0], 2)}, so each stays in one split. If they are independent, {remedy}"
+    )
+    split_of = dict(zip(manifest.names, manifest.splits or (), strict=False))
+    for split in (VALID, TEST):
+        held = [name for name, own in split_of.items() if own == split]
+        if shared := [x for x in held if split_of.get(group_of.get(x, x), split) != split]:
+            cause = (
+                f"{len(shared):,} of the {len(held):,} {split} images share a group with training "
+                f"images, as {shared[0]} does with {group_of[shared[0]]}, which inflates scores"
+            )
+            if 2 * len(shared) > len(held) and settings.test_size:
+                raise UserError(
+                    f"{cause}. Move each group into one split, or give the images without splits. "
+                    f"If they are independent, {remedy}."
+                )
+            notes.warn(f"{cause}. They are left out of {split}. If they are independent, {remedy}")
+            split_of |= dict.fromkeys(shared, LEFT_OUT)
+    groups = list(map(group_of.get, manifest.names, manifest.groups or [""] * len(manifest)))
+    splits = manifest.splits and list(map(split_of.get, manifest.names, manifest.splits))
+    return manifest.with_columns(groups=groups, splits=splits)
 
 
 def _find(store: Store, rows: np.ndarray, strata: np.ndarray, splits: np.ndarray) -> np.ndarray:
@@ -84,7 +117,7 @@ class _Search:
         self._is_decoded = np.zeros(len(rows), bool)
         self.leaders = np.arange(len(rows))
 
-    def link_stems(self, tokens: list[tuple[str, ...]], may_trust: bool = False) -> None:
+    def link_stems(self, tokens: Sequence[tuple[str, ...]], may_trust: bool = False) -> None:
         """Tries the first token of the names as their group, then the first two, and so on."""
         lengths, stem = np.array(list(map(len, tokens))), np.zeros(len(tokens), np.int64)
         has_number = after_noun = np.zeros(len(tokens), bool)
@@ -101,14 +134,15 @@ class _Search:
             np.maximum.at(longest, stem, lengths)
             is_id = is_number & np.isin(longest[stem] - depth, (2, 3, 4))  # unlike random letters
             is_trusted = may_trust & (after_noun & is_number | is_id & (share <= _SMALL_SHARE))
-            after_noun = np.array([word in GROUP_WORDS for word in words])
+            after_noun = np.array([word in _NOUNS for word in words])
+            following = _firsts(own[depth + 1 : depth + 2] for own in tokens)
             # Names of different forms may share a folder, so each form is tried on its own.
             form = 2 * longest[stem] + is_number
             for each in np.unique(form[is_free]):
                 rows = np.flatnonzero(is_free & (form == each))
                 # Pairs differ in the next token, so that they say nothing about a longer stem.
-                ends = ((cell[x], self._folder[x], tokens[x][depth + 1 : depth + 2]) for x in rows)
-                branches = rows[np.unique(_firsts(ends)[~self._is_held[rows]])]
+                ends = _joint(_joint(cell[rows], self._folder[rows]), following[rows])
+                branches = rows[np.unique(ends[~self._is_held[rows]])]
                 self._try_stems(rows, branches, stem, cell, share, is_trusted)
 
     def _try_stems(
@@ -127,7 +161,8 @@ class _Search:
             pairs = _neighbours(branches[part], cell)[:_PAIRS]
             found, limit = self._ranks(pairs, peers), _ALIKE - share[pairs[:, 0]] / 2
             is_sure |= (trusts := bool(2 * is_trusted[pairs].sum() > pairs.size))
-            if trusts or _is_below(found, limit):  # large groups cost more, so they need more proof
+            # Large groups cost more, so they need more proof, unless small ones have given it.
+            if trusts or _is_below(found, limit) or (ranks and (found - _ALIKE).sum() < 0):
                 members = train[np.isin(cell[train], cell[branches[part]])]
                 self.leaders[members], ranks = cell[members], [*ranks, *found]
         cells = train[cell[train] == train]
@@ -217,7 +252,7 @@ class _Search:
 
 
 def _apart(images: np.ndarray, tint: float) -> np.ndarray:
-    """How far the first of each set [n, m, S, S, 3] is from the others. `tint` weights the colour."""
+    """How far the first of each set [n, m, S, S, 3] is from the others. `tint` weights colour."""
     images = images.astype(np.float32)
     means = images.mean(axis=(2, 3), keepdims=True)
     colour = np.linalg.norm((means[:, 1:] - means[:, :1])[:, :, 0, 0], axis=2)

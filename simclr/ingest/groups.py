@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,8 +26,6 @@ from simclr.manifest import LEFT_OUT, TEST, TRAIN, UNLABELED, VALID, Manifest
 
 # Readers add each possible source of groups as a column named with this prefix and its title.
 ID_PREFIX = "id:"
-MAY_BE_RELATED = "may_be_related"  # marks the images that pixels may still put in a group
-GROUP_WORDS = {*PATIENT_WORDS, "person", "slide", "video"}  # before a number, in a file name
 _SLIDES = ("group", "slide", "wsi", "scene")
 _NOUNS = (*PATIENT_WORDS, *_SLIDES, "lesion", "study", "exam", "accession", "specimen", "video")
 # These need a word such as `id`, since alone they often name a class or a kind of image.
@@ -94,26 +91,8 @@ def with_groups(manifest: Manifest, settings: DatasetSettings) -> Manifest:
     if settings.source and settings.infer and not (chosen or any(map(is_stated, columns))):
         sizes = Counter(groups := manifest.groups or [""] * len(manifest))
         is_loose = np.array([not group or sizes[group] == 1 for group in groups])
-        manifest = manifest.with_columns(**{MAY_BE_RELATED: is_loose})
+        manifest = manifest.with_columns(may_be_related=is_loose)  # for data/related.py
     return manifest.with_notes(notes)
-
-
-def with_related(
-    manifest: Manifest, related: Sequence[Sequence[str]], settings: DatasetSettings, notes: Notes
-) -> Manifest:
-    """Adds groups that are given as lists of image names, and names each after its first."""
-    manifest = manifest.with_columns(**{MAY_BE_RELATED: None})
-    if not (group_of := {name: names[0] for names in related for name in names}):
-        return manifest
-    notes.add(
-        f"{len(group_of):,} images form {len(related):,} groups by their names and looks, "
-        f"such as {some(related[0], 2)}, so each stays in one split. If they are independent, set "
-        "dataset.groups=none"
-    )
-    groups = list(map(group_of.get, manifest.names, manifest.groups or [""] * len(manifest)))
-    found = without_shared_groups(manifest.with_columns(groups=groups), settings)
-    notes += found.notes[len(manifest.notes) :]
-    return replace(found, notes=manifest.notes)
 
 
 def _group_by_columns(
@@ -156,7 +135,7 @@ def without_shared_groups(manifest: Manifest, settings: DatasetSettings) -> Mani
         return manifest
     if any(map(is_stated, id_columns(manifest))):
         return manifest
-    seen = {groups[row] for row in range(manifest.own_count) if splits[row] in (TRAIN, UNLABELED)}
+    seen = {g for g, split in zip(groups, splits, strict=True) if split in (TRAIN, UNLABELED)}
     for split in (VALID, TEST):
         rows = [row for row, own in enumerate(splits) if own == split]
         if shared := [row for row in rows if groups[row] and groups[row] in seen]:
