@@ -96,7 +96,10 @@ def test_a_ruinous_rate_leaves_what_the_linear_command_gives(budget, run, capsys
     hard = {"train": noisy(150, 0, signal=0.4), "test": noisy(60, 1, signal=0.4)}
     found = fine_tune(run, hard, out="out", **QUICK | RUINOUS | budget)
     assert "so the probe is kept" in capsys.readouterr().out
-    linear = linear_probe(run, hard, out="linear", baselines=False, repeats=1, **budget)
+    content = saved(run / "encoder.pt")
+    content["architecture"]["readout"] = "root"  # a fine-tune makes no mirrored pass
+    torch.save(content, "root.pt")
+    linear = linear_probe("root.pt", hard, out="linear", baselines=False, repeats=1, **budget)
     assert found["selected"] == {"step": 0} and found["probe"]["n_train"] == linear["n_train"]
     assert found["confusion"] == linear["confusion"] and found["probe"]["top1"] == linear["top1"]
     images = hard["test"][0]
@@ -122,8 +125,8 @@ def test_the_probe_does_not_compete_with_another_aim(aim, run):
     ids=str,
 )
 @pytest.mark.slow
-def test_only_tiny_images_of_a_trained_network_stay_whole(stated, crops, augmented, run, hard):
-    fine_tune(run, hard, out="out", **QUICK | {"max_steps": 1} | stated)
+def test_only_tiny_images_of_a_trained_network_stay_whole(stated, crops, augmented, run):
+    fine_tune(run, noisy(90, 0, signal=1), out="out", **QUICK | {"max_steps": 1} | stated)
     used = yaml.safe_load(Path("out/config.yaml").read_text())
     assert (used["augment"]["crop_scale"], used["augmented"]) == (crops, augmented)
 
@@ -175,8 +178,7 @@ def test_the_first_weights_are_the_probes(task, run, hard):
     head, (images, truth) = first["predictor"], data["val"]
     assert (first["step"], head["task"]) == (0, task)
     encoder = simclr.load_encoder(run)
-    if task == "regression":  # it is not flipped, since left and right may matter to it
-        encoder.backbone.readout = "root"
+    encoder.backbone.readout = "root"  # a fine-tune makes no mirrored pass
     assert first["architecture"]["readout"] == encoder.backbone.readout
     outputs = encoder.embed(images) @ head["weight"].T + head["bias"]
     loss = TASKS[task](head["classes"]).selection_metrics(outputs, truth)["loss"]
