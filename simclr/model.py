@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from simclr.io.errors import UserError
-from simclr.models.architecture import CUSTOM, SMALL, Architecture, HeadShape
+from simclr.models.architecture import CUSTOM, SMALL, Architecture, HeadShape, names_weights
 from simclr.models.backbones import build_backbone
 from simclr.models.inspection import count_features
 from simclr.models.small_resnet import DEFAULT_WIDTH, LAST_FEATURES, SmallResNet
@@ -62,6 +62,11 @@ class ResNetSimCLR(nn.Module):
         readout: str = "last",
     ) -> None:
         super().__init__()
+        if names_weights(base_model):
+            raise UserError(
+                f"{base_model} names published weights, and ResNetSimCLR starts from random ones. "
+                "Give it the module simclr.load_encoder(NAME).backbone, or a bare network name."
+            )
         if isinstance(base_model, nn.Module):
             self.architecture, self.backbone = Architecture(CUSTOM, bands, norm=norm), base_model
             features = (

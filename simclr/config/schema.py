@@ -34,7 +34,7 @@ VOTE_TEMPERATURE = 0.07  # of kNN, in the monitor and by default in evaluation
 _BLUR_SIGMA = (0.1, 2.0)
 Norm = Literal["batch", "group", "instance"]
 Stem = Literal["imagenet", "small"]
-Readout = Literal["last", "layers", "mirrored", "root", "root_mirrored", "directed"]
+Readout = Literal["last", "layers", "mirrored", "root", "root_mirrored"]
 Optimizer = Literal["adam", "sgd", "lars", "muon"]
 LayerWidth = Annotated[Count, Field(le=65536)]
 
@@ -94,7 +94,7 @@ class ModelSettings(Section):
     resolution, and is what `auto` picks for small images."""
     readout: Auto | Readout = "auto"
     """How `resnet_small` pools its layers into features; see docs/training.md. `auto` is
-    `directed`, or `root` if the views are not flipped. Both tell left from right."""
+    `root`, which tells an image from its mirror image."""
     norm: Auto | Norm = "auto"
     """The backbone's normalisation layer. `auto` is `batch`. With any other kind, the projection
     head has no normalisation."""

@@ -60,7 +60,7 @@ def _supervise(job: Callable[[World], Any], settings: TrainingSettings, count: i
         ranks[receiver] = rank
         arguments = (pickled, settings, rank, count, port, sender)
         processes.append(context.Process(target=_child, args=arguments))
-        with main_hidden("spawn"):
+        with main_hidden():
             processes[-1].start()
         sender.close()
 

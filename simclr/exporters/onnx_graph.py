@@ -22,7 +22,7 @@ from simclr.models.weights import JoinedWeights, Weights
 # The fields of Preprocessing in which joined encoders may differ.
 _RESAMPLING = (
     *("input_shape", "stored_size", "center_crop", "resize_like", "crop_mode", "interpolation"),
-    *("squash_above", "mean", "std"),
+    *("squash_above", "draft_side", "mean", "std"),
 )
 
 

@@ -51,11 +51,8 @@ def usable_cores() -> int:
 
 
 @contextmanager
-def main_hidden(start_method: str | None = None) -> Iterator[None]:
+def main_hidden() -> Iterator[None]:
     """Keeps spawned processes from importing the user's script, so that it needs no main guard."""
-    if (start_method or multiprocessing.get_start_method()) == "fork":
-        yield
-        return
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     try:
         yield

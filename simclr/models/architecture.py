@@ -17,14 +17,19 @@ RESNETS = (
 DENSENETS = tuple(f"densenet{depth}" for depth in (121, 161, 169, 201))
 TORCHVISION = RESNETS + DENSENETS
 DEPTHS = "depths"  # the multi-layer readout; see blocks.py
-# Readouts of resnet_small that also embed the mirror image, each with its plain version.
-UNMIRRORED = {"mirrored": "layers", "root_mirrored": "root", "directed": "root"}
+# Readouts of resnet_small that average over a horizontal flip, each with its plain version.
+UNMIRRORED = {"mirrored": "layers", "root_mirrored": "root"}
 SOLO_STEM = "solo-learn"  # like `small`, but padded by 2
 
 
 def is_hub_name(ckpt: str) -> bool:
     """Whether a `--ckpt` names a model of timm or transformers."""
     return ckpt.startswith((TIMM_PREFIX, HF_PREFIX))
+
+
+def names_weights(base_model: object) -> bool:
+    """Whether it names published weights, as `hf:NAME` and timm's `resnet18.a1_in1k` do."""
+    return isinstance(base_model, str) and (is_hub_name(base_model) or "." in base_model)
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Architecture:
     extra_layers: int = 0  # of resnet_small
 
     def unmirrored(self) -> "Architecture":
-        """A copy that does not embed the mirror image, for a network that labels will train."""
+        """A copy that does not average over flips, for images where left and right differ."""
         return replace(self, readout=UNMIRRORED.get(self.readout, self.readout))
 
     @property

@@ -9,10 +9,8 @@ from simclr.models.architecture import UNMIRRORED
 
 DEFAULT_WIDTH = 64
 LAST_FEATURES = 1024
-DEFAULT_READOUT = "directed"
-READOUTS = ("last", "layers", "mirrored", "root", "root_mirrored", "directed")
-# More direction features would cost a linear probe accuracy, and weaker ones would not sway kNN.
-_DIRECTION_FEATURES, _DIRECTION_GAIN = 64, 2
+DEFAULT_READOUT = "root"
+READOUTS = ("last", "layers", "mirrored", "root", "root_mirrored")
 _EXTRA_GAIN = 0.3  # an extra layer starts as a small change to its input
 _ROOT_EPSILON = 1e-4  # keeps the gradient finite at 0
 
@@ -31,8 +29,6 @@ class SmallResNet(nn.Module):
     - `root`: also the last layer's central mean, and all under a square root, so that the maxima
       do not dominate a cosine similarity.
     - `mirrored`, `root_mirrored`: `layers` and `root`, averaged over a horizontal flip.
-    - `directed`: `root`, whose last features give way to sums of its difference from the mirror
-      image's. Flipped views teach the network to all but ignore that difference.
     """
 
     def __init__(
@@ -75,14 +71,9 @@ class SmallResNet(nn.Module):
         if self.readout == "last":
             return self.last_features(images)
         features = self._of_all_layers(images)
-        if self.readout == "directed":
-            difference = _root(features) - _root(self._of_all_layers(images.flip(3)))
-            padded = nn.functional.pad(difference, (0, -self.num_features % _DIRECTION_FEATURES))
-            direction = _DIRECTION_GAIN * padded.unflatten(1, (-1, _DIRECTION_FEATURES)).sum(dim=1)
-            return torch.cat([_root(features[:, :-_DIRECTION_FEATURES]), direction], dim=1)
         if self.readout in UNMIRRORED and not self.training:
             features = (features + self._of_all_layers(images.flip(3))) / 2
-        return _root(features) if self._is_root else features
+        return (features.relu() + _ROOT_EPSILON).sqrt() if self._is_root else features
 
     def last_features(self, images: Tensor) -> Tensor:
         """The input of the projection head, whatever the readout."""
@@ -107,10 +98,6 @@ class SmallResNet(nn.Module):
         for extra in self.layer3:
             deepest = deepest + extra(deepest)
         return [first, second, third, self.expansion(deepest)]
-
-
-def _root(features: Tensor) -> Tensor:
-    return (features.relu() + _ROOT_EPSILON).sqrt()
 
 
 def _mean(maps: Tensor) -> Tensor:

@@ -11,7 +11,14 @@ from simclr.config.schema import PretrainSettings
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.model import ResNetSimCLR
-from simclr.models.architecture import CUSTOM, SMALL, TORCHVISION, UNMIRRORED, Architecture
+from simclr.models.architecture import (
+    CUSTOM,
+    SMALL,
+    TORCHVISION,
+    UNMIRRORED,
+    Architecture,
+    names_weights,
+)
 from simclr.models.backbones import needs_image_size, size_step
 from simclr.models.blocks import freeze_all_but
 from simclr.models.inspection import device_of, load_exactly
@@ -48,7 +55,7 @@ def build_network(
         options |= {"base_model": module, "image_size": shape[:2]}
     # A model from a hub is built from its stored config, not from its name.
     config, base = options.pop("config", None), options["base_model"]
-    if config and source and base == source.architecture.base_model:
+    if (config or names_weights(base)) and source and base == source.architecture.base_model:
         keys = ("bands", "stem", "norm", "readout", "extra_layers")
         options["base_model"] = replace(source.architecture, **{key: options[key] for key in keys})
     with seeded(settings.seed):
@@ -139,8 +146,9 @@ def _with_backbone_options(
             wanted = auto.extra_layers(settings, side, stem, device)
             extra = options.setdefault("extra_layers", wanted)
             options["width"] = auto.width(settings, side, stem, extra, device)
-        if settings.model.readout == "auto" and options.get("readout") in (None, *UNMIRRORED):
-            options["readout"] = DEFAULT_READOUT if settings.augment.flip_probability else "root"
+        if settings.model.readout == "auto":  # an average over mirror images is not inherited
+            inherited = options.get("readout", DEFAULT_READOUT)
+            options["readout"] = UNMIRRORED.get(inherited, inherited)
         return options
     if settings.model.width != "auto":
         raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")

@@ -29,7 +29,7 @@ from simclr.io.console import warn
 from simclr.io.errors import UserError
 from simclr.io.fingerprints import fingerprint
 from simclr.model import ResNetSimCLR
-from simclr.models.architecture import TIMM_PREFIX, is_hub_name
+from simclr.models.architecture import TIMM_PREFIX, is_hub_name, names_weights
 from simclr.models.inspection import count_features, state_of
 from simclr.models.weights import InitialWeights, Kind, Weights
 from simclr.preprocessing import Pixels
@@ -206,12 +206,7 @@ def make_plan(
 def _with_named_weights(settings: PretrainSettings) -> PretrainSettings:
     """Moves a `model.base_model` that names published weights to `fine_tune_from`."""
     name = settings.model.base_model
-    # timm's names of weights end in a tag, as resnet18.a1_in1k does.
-    if (
-        settings.fine_tune_from
-        or "model" in settings.own_parts
-        or not (is_hub_name(name) or "." in name)
-    ):
+    if settings.fine_tune_from or "model" in settings.own_parts or not names_weights(name):
         return settings
     ckpt = name if is_hub_name(name) or Path(name).exists() else TIMM_PREFIX + name
     return settings.updated(fine_tune_from=ckpt, model=settings.model.updated(base_model="auto"))

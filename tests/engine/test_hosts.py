@@ -95,6 +95,8 @@ def test_a_backbone_that_names_published_weights_starts_from_them(public, shapes
     for name in ("timm:resnet18.a1_in1", "resnet18.a1_in1"):
         with pytest.raises(UserError, match="Did you mean timm:resnet18.a1_in1k"):
             simclr.pretrain(model={"base_model": name}, **settings)
+        with pytest.raises(UserError, match="starts from random"):
+            simclr.ResNetSimCLR(name)
 
 
 def test_a_torch_without_cuda_is_named_as_the_cause(monkeypatch, capsys):

@@ -308,7 +308,7 @@ def test_close_ups_are_taken_only_where_the_views_are_left_open(
 @pytest.mark.parametrize(
     ("stated", "optimizer", "readout"),
     [
-        ({}, "adam", "directed"),
+        ({}, "adam", "root"),
         ({"learning_rate": 0.01, "model.readout": "last"}, "adam", "last"),
         ({"coupled_weight_decay": True, "augment.flip_probability": 0}, "adam", "root"),
     ],

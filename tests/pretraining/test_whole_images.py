@@ -50,21 +50,6 @@ def test_mirror_images_are_told_apart(positives):
         save_image(f"data/{'ab'[number % 2]}/{number}.png", pixels[:, :: (1, -1)[number % 2]])
     run = simclr.pretrain(SHORT, data="data", out="run", loss={"positives": positives})
     assert feature_eval.linear_probe(run, out="linear", baselines=False)["top1"] == 100
-    assert feature_eval.knn_probe(run, out="knn", baselines=False)["top1"] == 100
-
-
-def test_the_default_readout_adds_the_difference_from_the_mirror_image():
-    plain, directed = (
-        simclr.ResNetSimCLR("resnet_small", width=8, readout=name).eval()
-        for name in ("root", "directed")
-    )
-    directed.load_state_dict(plain.state_dict())
-    images = torch.rand(3, 3, 16, 16)
-    (features, projections), (found, same) = plain(images), directed(images)
-    difference = features - plain(images.flip(3))[0]
-    sums = torch.stack([difference[:, start::64].sum(dim=1) for start in range(64)], dim=1)
-    torch.testing.assert_close(found, torch.cat([features[:, :-64], 2 * sums], dim=1))
-    torch.testing.assert_close(same, projections)
 
 
 def test_a_run_from_mirrored_weights_does_not_average_mirror_images(shapes):
