@@ -18,7 +18,8 @@ batch_size: auto
 # The learning rate at the end of the warm-up. `auto` depends on the optimizer and backbone.
 learning_rate: auto
 # The backbone: `resnet_small`, a torchvision ResNet, ResNeXt or DenseNet, or a timm model. `auto`
-# is `resnet18` on CUDA, and `resnet_small` elsewhere.
+# is `resnet18` on CUDA, and `resnet_small` elsewhere. A name of pretrained weights, such as
+# `timm:resnet18.a1_in1k` or `hf:NAME`, starts from them, as `fine_tune_from` does.
 model.base_model: auto
 # Start from these weights: a run folder, a weights file, `hf:NAME` or `timm:NAME`. A run also
 # passes on its data, views, loss and optimizer settings, unless you set others.
@@ -114,12 +115,13 @@ dataset:
   # Whether to use file and folder names to infer splits and groups, to skip segmentation masks and
   # duplicated folders, and to join files that each hold one band of an image.
   infer: true
-  # The file types to read from folders and archives, such as `.png`. `auto` reads all.
+  # The file types to read from folders and archives, such as `.png`. `auto` reads all, and
+  # recognises a file without a known suffix by its content.
   suffixes: auto
   # The text encoding, such as `cp1251`, of CSV files, other image lists and the names inside zip
   # files, if they are not Unicode.
   encoding: null
-  # A text file with one class name per line, which sets the order of the classes.
+  # A text file or workbook with a class name per line, which sets the order of the classes.
   classes: null
   # The column of paths or images, by name or by number from 1. Set it if the column is not found
   # automatically.
@@ -146,8 +148,9 @@ dataset:
   split_seed: 0
   # Height and width that images are decoded to, before views are cropped from them.
   stored_size: auto
-  # The size of the central crop for evaluation, as a fraction of the image's short side. `auto` is
-  # 1, or the value that a public encoder was published with.
+  # The size of the central crop for evaluation, as a fraction of the image's short side. With
+  # `auto`, a new run sees whole images, and a public encoder keeps its published crop except on
+  # long images; see docs/training.md.
   center_crop: auto
   # The mean that is subtracted from each channel, for pixel values in [0, 1]. `auto` computes it
   # from the training images.
@@ -182,7 +185,7 @@ dataset:
   cache: auto
   # The size limit of the cache in GB. The least recently used entries are evicted.
   cache_gb: 20.0
-  # The number of processes that decode images. 0 decodes in the training process.
+  # The number of threads that decode images. 0 decodes in the calling thread.
   num_workers: auto
 
 model:
@@ -195,8 +198,8 @@ model:
   # The first layer. `imagenet` is the stock one, which downsamples. `small` keeps the resolution,
   # and is what `auto` picks for small images.
   stem: auto
-  # How `resnet_small` pools its layers into features; see docs/training.md. `auto` is
-  # `root_mirrored`, or `root` if the views are not flipped.
+  # How `resnet_small` pools its layers into features; see docs/training.md. `auto` is `root`, which
+  # tells an image from its mirror image.
   readout: auto
   # The backbone's normalisation layer. `auto` is `batch`. With any other kind, the projection head
   # has no normalisation.
@@ -239,7 +242,8 @@ augment:
   hue: 0.2
   # The probability that a view is converted to greyscale.
   grey_probability: 0.2
-  # The probability of a Gaussian blur. `auto` is 0.5 for inputs of 96 px or more, and else 0.
+  # The probability of a Gaussian blur. `auto` is 0.5 for inputs of 96 px or more, or if you change
+  # `augment.blur_sigma`, and otherwise 0.
   blur_probability: auto
   # The range of the blur's standard deviation, in pixels.
   blur_sigma: [0.1, 2.0]
