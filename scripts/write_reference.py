@@ -35,6 +35,9 @@ python run.py --data my_images max_minutes=10 loss.temperature=0.1 dataset.input
 Most runs need only a few settings. [config.yaml](../config.yaml) starts with the dozen that matter
 most. A value of `auto` is chosen to suit the data and the machine, and the choice is printed.
 
+`none` means `null` for a setting that can be null, an empty list for a list, and otherwise the word
+itself. If `target_recall` is set, `target_class=none` names a class called `none`.
+
 ## Config files and recipes
 
 Pretraining also reads settings from YAML files. Later sources override earlier ones, in this order:
