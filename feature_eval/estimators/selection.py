@@ -132,8 +132,8 @@ def _select(
     by_params = zip(*(estimator.validate(*pair) for pair in pairs), strict=True)
     losses: list[float] = []
     for params, pieces in zip(estimator.grid, by_params, strict=False):
-        calibration = estimator.calibration((outputs := torch.cat(pieces))[once], targets[once])
-        found = task.selection_metrics(outputs := calibration(outputs), targets)
+        calibration = estimator.calibration(outputs := torch.cat(pieces), targets)
+        found = task.selection_metrics(calibration(outputs), targets)
         losses.append(found["loss"] if math.isfinite(found["loss"]) else math.inf)
         curves += [(f"selection/held_out_{name}", len(losses), found[name]) for name in found]
         since_best = len(losses) - 1 - np.argmin(losses)
@@ -141,4 +141,7 @@ def _select(
             best = params, calibration, outputs
         if estimator.patience and since_best >= estimator.patience:
             break
-    return best
+    params, calibration, outputs = best
+    if len(once) < len(targets):  # repeats make the selection less noisy, but are no more evidence
+        calibration = estimator.calibration(outputs[once], targets[once])
+    return params, calibration, calibration(outputs)
