@@ -96,10 +96,7 @@ def test_a_ruinous_rate_leaves_what_the_linear_command_gives(budget, run, capsys
     hard = {"train": noisy(150, 0, signal=0.4), "test": noisy(60, 1, signal=0.4)}
     found = fine_tune(run, hard, out="out", **QUICK | RUINOUS | budget)
     assert "so the probe is kept" in capsys.readouterr().out
-    content = saved(run / "encoder.pt")
-    content["architecture"]["readout"] = "root"  # a fine-tune makes no mirrored pass
-    torch.save(content, "root.pt")
-    linear = linear_probe("root.pt", hard, out="linear", baselines=False, repeats=1, **budget)
+    linear = linear_probe(run, hard, out="linear", baselines=False, repeats=1, **budget)
     assert found["selected"] == {"step": 0} and found["probe"]["n_train"] == linear["n_train"]
     assert found["confusion"] == linear["confusion"] and found["probe"]["top1"] == linear["top1"]
     images = hard["test"][0]
@@ -178,7 +175,6 @@ def test_the_first_weights_are_the_probes(task, run, hard):
     head, (images, truth) = first["predictor"], data["val"]
     assert (first["step"], head["task"]) == (0, task)
     encoder = simclr.load_encoder(run)
-    encoder.backbone.readout = "root"  # a fine-tune makes no mirrored pass
     assert first["architecture"]["readout"] == encoder.backbone.readout
     outputs = encoder.embed(images) @ head["weight"].T + head["bias"]
     loss = TASKS[task](head["classes"]).selection_metrics(outputs, truth)["loss"]

@@ -90,8 +90,7 @@ class Plan:
             settings = settings.updated(dataset=self.images.settings_used(settings.dataset))
         if isinstance(self.feed, ImageFeed) and settings.augmented:
             self.feed.augment_with(ResolvedAugment(**dict(settings.augment)), settings.dataset.s)
-        is_flipped = settings.augmented and settings.augment.flip_probability
-        if weights and (weights.architecture.readout == "directed" or not is_flipped):
+        if weights and not (settings.augmented and settings.augment.flip_probability):
             weights = replace(weights, architecture=weights.architecture.unmirrored())
 
         # The network and its optimizer.
