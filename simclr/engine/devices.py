@@ -122,8 +122,23 @@ def choose_frozen_precision(name: str, device: torch.device) -> str:
     return name if name == "int8" else choose_precision(name, device)
 
 
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, _DTYPES.get(precision), enabled=precision in _DTYPES)
+@contextmanager
+def autocast(device: torch.device, precision: str) -> Iterator[None]:
+    with torch.autocast(device.type, _DTYPES.get(precision), enabled=precision in _DTYPES):
+        yield
+    # Inside a caller's autocast, torch would keep its casts of weights that are about to change.
+    torch.clear_autocast_cache()
+
+
+@contextmanager
+def without_autocast(device_type: str) -> Iterator[None]:
+    """Suspends a caller's autocast. `torch.autocast(enabled=False)` would keep casts cached."""
+    was_enabled = torch.is_autocast_enabled(device_type)
+    torch.set_autocast_enabled(device_type, False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device_type, was_enabled)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import distributed as dist
 from torch.nn import functional as F
 
 from simclr.engine.core_sharing import sharing_cores
-from simclr.engine.devices import full_float32, job_size
+from simclr.engine.devices import full_float32, job_size, without_autocast
 from simclr.io.errors import ReportedError, TrainingError, UserError, first_line
 from simclr.io.processes import reusing_freed_memory
 
@@ -121,8 +121,8 @@ def joined_world(device: torch.device) -> Iterator[World]:
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast(device.type, enabled=False),
+        without_autocast("cpu"),
+        without_autocast(device.type),
         reusing_freed_memory(),
         sharing_cores(),
         full_float32() if device.type == "cuda" else nullcontext(),

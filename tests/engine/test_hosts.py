@@ -22,6 +22,7 @@ SHORT = TINY | {"max_steps": 4, "monitor.enabled": False}
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.slow
 def test_a_resume_reads_the_optimizers_state_in_any_memory_format(optimizer, shapes, monkeypatch):
     stop_after(monkeypatch, 2)
     with pytest.raises(StoppedError):
@@ -41,6 +42,7 @@ def test_a_resume_reads_the_optimizers_state_in_any_memory_format(optimizer, sha
 @pytest.mark.parametrize(
     "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
 )
+@pytest.mark.slow
 def test_the_callers_modes_change_no_result(mode, shapes):
     def work():
         run = simclr.pretrain(SHORT, data=shapes)
@@ -50,6 +52,15 @@ def test_the_callers_modes_change_no_result(mode, shapes):
     with mode():
         found = work()
     torch.testing.assert_close(found, work(), rtol=0, atol=0)
+
+
+def test_bf16_steps_use_the_newest_weights_inside_a_callers_autocast(shapes):
+    settings = SHORT | {"precision": "bf16", "batch_size": 2, "max_steps": 3}
+    with torch.autocast("cpu"):
+        inside = simclr.pretrain(settings, data=shapes)
+    assert_same_weights(
+        inside / "encoder.pt", simclr.pretrain(settings, data=shapes) / "encoder.pt"
+    )
 
 
 def test_the_callers_random_numbers_are_left_alone(shapes):
@@ -87,6 +98,7 @@ def test_nested_waits_stop_the_clock_once(monkeypatch):
     assert clock.now() == 104
 
 
+@pytest.mark.slow
 def test_a_backbone_that_names_published_weights_starts_from_them(public, shapes):
     settings = {"data": shapes, "max_steps": 1, "batch_size": 8, "precision": "fp32"}
     named = simclr.pretrain(model={"base_model": f"hf:{public}"}, out="named", **settings)
