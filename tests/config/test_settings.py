@@ -121,6 +121,7 @@ def test_each_recipe_trains(recipe, shapes, run):
     ],
     ids=lambda value: value[:20],
 )
+@pytest.mark.slow
 def test_a_bad_file_gets_its_key_and_line(text, message):
     with pytest.raises(UserError, match=message):
         load(text)

@@ -180,6 +180,7 @@ if sys.platform == "linux":
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.slow
 def test_each_source_reads_back_from_another_directory_and_on_a_resume(kind, monkeypatch):
     source, dataset = made if isinstance(made := SOURCES[kind](), tuple) else (made, {})
     expected, settings = described(saved(source, **dataset)), settings_of(source, **dataset)

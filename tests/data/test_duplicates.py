@@ -149,6 +149,7 @@ def test_a_run_that_was_split_without_regard_to_copies_resumes(photos, monkeypat
     data, dataset = write_with_copies(photos[:24]), {"valid_size": 0.3}
     with monkeypatch.context() as earlier:
         earlier.setattr(image_set, "families_of", lambda *_: np.arange(48))
+        earlier.setattr(image_set, "related_names", lambda *_: [])
         stop_after(earlier, 1)
         with pytest.raises(StoppedError):
             simclr.pretrain(TINY, data=data, out="run", max_steps=3, dataset=dataset)

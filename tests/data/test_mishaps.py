@@ -56,6 +56,7 @@ def test_an_image_that_is_deleted_while_in_use_is_named(is_cached):
         images.store.decoded_as(spec, DatasetSettings(source="data"))
 
 
+@pytest.mark.slow
 def test_locks_of_a_job_that_was_killed_on_another_host(monkeypatch):
     monkeypatch.setattr(cache, "FileLock", SoftFileLock)  # as on a file system without flock
     monkeypatch.setattr(cache, "_IDLE_HOLDER_SECONDS", 0.05)

@@ -71,6 +71,7 @@ NAMES = {
 
 
 @pytest.mark.parametrize("form", NAMES)
+@pytest.mark.slow
 def test_related_images_are_one_group_in_one_split(form):
     subject_of = write(NAMES[form])
     images = open_source("d")

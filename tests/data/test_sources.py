@@ -274,6 +274,7 @@ def test_a_failed_download_says_where_the_files_go(monkeypatch):
         open_source("cifar10", root="root")
 
 
+@pytest.mark.slow
 def test_the_bundled_sample():
     images = open_source(None)
     assert (len(images.splits.train), len(images.splits.test)) == (10_000, 5_000)

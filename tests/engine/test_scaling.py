@@ -56,6 +56,7 @@ def assert_same_training(found, expected):
     [{}, FAST, {"clip_grad_norm": 0.1}, SUPERVISED],
     ids=["plain", "fast", "clipped", "supervised"],
 )
+@pytest.mark.slow
 def test_micro_batches_give_one_passs_gradients(extra, shapes):
     runs = (simclr.pretrain(PLAIN | extra, data=shapes, micro_batch_size=size) for size in (4, 15))
     assert_same_training(*runs)

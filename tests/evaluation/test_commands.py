@@ -40,6 +40,7 @@ def embedded(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 def test_the_probe_prints_and_writes_its_results(run, capsys):
     shutil.copytree(run, "runs/x")
     assert call("feature_eval.linear", "--ckpt", "runs/x") == 0

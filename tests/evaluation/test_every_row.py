@@ -88,6 +88,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_files_get_the_score_that_another_form_of_them_got(form, run):
     data, labels = {}, [0, 1, 2] * 6
     for seed, split in enumerate(("train", "test")):

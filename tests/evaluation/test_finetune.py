@@ -138,6 +138,7 @@ def test_the_probe_still_competes_after_a_resume(run, hard, monkeypatch):
     assert found["top1"] == found["probe"]["top1"]
 
 
+@pytest.mark.slow
 def test_step_0_is_not_fitted_on_the_images_that_judge_it(run, hard):
     images, labels = hard["train"]
     settings = QUICK | {"max_steps": 1, "dataset": {"valid_size": 0.4, "test_size": 0}}
@@ -164,6 +165,7 @@ def test_it_beats_the_probe_and_is_calibrated_on_validation(run, capsys):
 
 
 @pytest.mark.parametrize("task", ["classification", "regression", "multilabel"])
+@pytest.mark.slow
 def test_the_first_weights_are_the_probes(task, run, hard):
     targets = {"classification": np.arange(3), "regression": np.array([500.5, 900, 700])}
     targets["multilabel"] = np.array([[1, 0], [1, 1], [0, 1]])
@@ -200,6 +202,7 @@ def test_settings_that_were_meant_for_adam_get_it(given, optimizer, run):
 
 
 @pytest.mark.parametrize("from_scratch", [False, True])
+@pytest.mark.slow
 def test_the_head_has_its_own_rate(from_scratch, run):
     rates = {"learning_rate": 1e-30, "head_learning_rate": 0.01} | LAST_STEP
     assert fine_tune(run, out="out", from_scratch=from_scratch, **QUICK | rates)["top1"] > 50
@@ -213,6 +216,7 @@ def test_the_head_has_its_own_rate(from_scratch, run):
     ("budget", "count"),
     [({"label_fraction": 0.5}, 45), ({"max_samples": 30}, 30), ({"labels_per_class": 4}, 12)],
 )
+@pytest.mark.slow
 def test_validation_comes_out_of_the_label_budget(budget, count, run, trained_on):
     found = fine_tune(run, out="out", **QUICK | budget | {"max_steps": 12})
     assert found["n_train"] + found["n_validation"] == count

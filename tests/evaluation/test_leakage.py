@@ -86,6 +86,7 @@ def test_a_made_split_avoids_fitted_images_in_any_source(tuned):
 
 
 @pytest.mark.parametrize("way", ["itself", "pretrained on", "tuned on", "files"])
+@pytest.mark.slow
 def test_fitted_images_are_left_out_of_a_given_split(way, tuned, shapes):
     shutil.copytree(shapes / "train", "data/train")
     shutil.copytree(tuned.parent / "data", "data/test")

@@ -120,7 +120,9 @@ def test_from_a_list_to_predictions(run, lit, capsys):
     folder, marks = lit
     found = linear_probe(run, folder / "cells.csv", out="probe", **QUICK)
     assert found["classes"] == CLASSES and found["map"] > 95 and "mAP" in capsys.readouterr().out
-    assert linear_probe(run, folder / "columns.csv", **QUICK)["loss"] == found["loss"]
+    assert (
+        linear_probe(run, folder / "columns.csv", out="columns", **QUICK)["loss"] == found["loss"]
+    )
     assert linear_probe("probe", score_only=True)["loss"] == pytest.approx(found["loss"], abs=1e-5)
     for form in ("pt", "npy"):
         extract_features(run, folder / "columns.csv", out=form, task="multilabel", format=form)

@@ -79,6 +79,7 @@ def test_a_second_command_with_the_same_output_is_refused(name, probe, few, monk
 
 
 @pytest.mark.parametrize("name", ["linear", "extract", "pick"])
+@pytest.mark.slow
 def test_a_command_runs_again_after_a_full_disk_or_a_kill(name, probe, few, monkeypatch, capsys):
     arguments, last = COMMANDS[name]
     words = (f"feature_eval.{name}", "--ckpt", probe, "--data", few, *arguments)
@@ -122,21 +123,26 @@ def test_heat_maps_of_a_failed_command_are_removed(probe, few, monkeypatch, caps
 
 
 def test_probes_in_two_threads_keep_their_own_folders_and_caveats(run, few):
-    shutil.copytree(run, "run")
+    shutil.copytree(run, "run", ignore=shutil.ignore_patterns("eval"))
     write_classes("damaged", 8, seed=8)
     Path("damaged/bars/broken.png").write_text("x")
     quick = {"baselines": False, "solver": "lda"}
     other = threading.Thread(target=linear_probe, args=("run", "damaged"), kwargs=quick)
 
-    class Waiting(list):
+    labels = [0, 1] * 8
+    images = patterns(labels)
+
+    class Waiting:
+        def __len__(self):
+            return len(images)
+
         def __getitem__(self, row):
             if not other.ident:
                 other.start()
                 other.join()
-            return super().__getitem__(row)
+            return images[row]
 
-    labels = [0, 1] * 8
-    ours = linear_probe("run", (Waiting(patterns(labels)), labels), **quick)
+    ours = linear_probe("run", (Waiting(), labels), **quick)
     assert (ours["out"], ours["classes"]) == ("run/eval/linear", ["0", "1"])
     assert "broken.png" in str(results("run/eval/linear-2")["caveats"])
     assert "broken.png" not in str(ours["caveats"])

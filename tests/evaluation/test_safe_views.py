@@ -109,6 +109,7 @@ def test_a_fine_tune_mirrors_arrows_only_if_that_is_stated(run, stated, expected
     assert (augment["flip_probability"], augment["crop_scale"]) == (expected, [0.6, 1])
 
 
+@pytest.mark.slow
 def test_a_fine_tune_keeps_the_edges_and_reads_no_test_label(run):
     data = {"train": (marked_at_the_edge(), LABELS), "test": (drawn(sideways)[:60], LABELS[:60])}
     fine_tune(run, data, out="tuned", from_scratch=True, max_steps=1, precision="fp32")

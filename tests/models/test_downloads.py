@@ -107,6 +107,7 @@ def test_waiting_for_another_download_of_the_same_file_is_no_stall(hub, monkeypa
 
 
 @pytest.mark.parametrize("fault", ["silent", "stalled"])
+@pytest.mark.slow
 def test_only_the_first_model_waits_long_for_a_dead_hub(hub, fault, monkeypatch):
     hub.fault = fault
     monkeypatch.setattr(downloads, "_PATIENCE", 0.6)

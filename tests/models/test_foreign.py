@@ -193,6 +193,7 @@ def lightning(state, *groups):
         (1, ["classifier.", "projector.0."], ["all"]),
     ],
 )
+@pytest.mark.slow
 def test_only_solo_learns_whole_layout_gives_its_stem(padding, heads, groups, capsys):
     model = resnet(padding=padding)
     state = keys("backbone.", model) | {k: v for name in heads for k, v in linear(name).items()}
@@ -267,6 +268,7 @@ def test_lightlys_generator_is_refused_by_name_where_it_differs(generator):
         ({"hyper_parameters": {"maxpool1": False}}, "maxpool1=False"),
     ],
 )
+@pytest.mark.slow
 def test_networks_that_only_look_like_torchvisions_are_refused(extra, message):
     with pytest.raises(UserError, match=message):
         read(keys("") | extra).build()

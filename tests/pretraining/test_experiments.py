@@ -39,7 +39,7 @@ def test_the_settings_are_in_the_hparams_tab_of_the_run_itself(run):
         0.15,
         "adam",
     )
-    assert len(list(run.rglob("events.*"))) == 1
+    assert not list(run.glob("*/events.*"))
 
 
 def test_the_validation_curve_has_ten_points(shapes):

@@ -85,6 +85,7 @@ def test_a_methods_own_weights_get_the_gradient_of_plain_autograd(shapes):
 
 
 @pytest.mark.parametrize("method", [MoCo, Learning, TwoSizes])
+@pytest.mark.slow
 def test_a_method_resumes_exactly_and_needs_to_be_given_again(method, shapes, monkeypatch):
     whole = simclr.pretrain(SHORT, data=shapes, method=method)
     stop_after(monkeypatch, 2)
@@ -99,6 +100,7 @@ def test_a_method_resumes_exactly_and_needs_to_be_given_again(method, shapes, mo
 
 
 @pytest.mark.parametrize("method", [MoCo, Learning, TwoSizes])
+@pytest.mark.slow
 def test_micro_batches_change_no_methods_result(method, shapes):
     runs = (simclr.pretrain(PLAIN, data=shapes, method=method, micro_batch_size=n) for n in (5, 16))
     assert_close_runs(*runs)

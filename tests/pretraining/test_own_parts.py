@@ -207,6 +207,7 @@ def test_the_run_needs_its_module_and_then_evaluates_and_exports(shapes, capsys)
     torch.testing.assert_close(again.embed(shapes / "test"), found["features"])
 
 
+@pytest.mark.slow
 def test_a_bare_module_gets_plain_pixels_and_is_left_as_it_was():
     labels = np.arange(60) % 3
     images = patterns(labels)

@@ -264,6 +264,7 @@ def test_the_network_and_the_views_grow_with_the_budget(capsys):
         (32, {"model.width": 80}, "width 80, "),  # as in the settings of an earlier run
     ],
 )
+@pytest.mark.slow
 def test_a_long_run_gets_extra_layers(side, stated, network, capsys, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     settings = {"max_minutes": 10, "device": "cpu", "precision": "bf16"} | stated

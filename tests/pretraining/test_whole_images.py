@@ -43,6 +43,7 @@ def sees_the_top(encoder):
 
 
 @pytest.mark.parametrize("positives", ["views", "labels"])
+@pytest.mark.slow
 def test_mirror_images_are_told_apart(positives):
     for number in range(80):
         pixels = noise(16, 16, number)
@@ -70,6 +71,7 @@ def test_a_run_sees_the_ends_of_long_images(cache):
 
 
 @pytest.mark.parametrize("crop", ["auto", 1])
+@pytest.mark.slow
 def test_a_resume_and_a_stored_config_keep_the_choice(crop, monkeypatch):
     arguments = {"data": write_marked(), "out": "run", "dataset": {"center_crop": crop}}
     stop_after(monkeypatch, 1)
@@ -104,6 +106,7 @@ def test_a_public_encoder_keeps_its_crop_for_photos_only(public):
 
 @pytest.mark.parametrize("kind", ["public", "foreign", "joined"])
 @pytest.mark.parametrize("command", ["probe", "finetune"])
+@pytest.mark.slow
 def test_a_classifier_on_other_weights_sees_a_minority_of_long_images(kind, command, public):
     foreign = write_encoder(Preprocessing((16, 16, 3), (0.0,) * 3, (1.0,) * 3, center_crop=0.875))
     ckpt = {"public": str(public), "foreign": foreign, "joined": f"{public}+{foreign}"}[kind]

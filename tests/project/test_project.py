@@ -140,7 +140,7 @@ def test_the_commands_and_snippets_of_the_guides_run(run, monkeypatch):
 
     assert used == set(COMMANDS)
     answers = rows_of("answers.csv")
-    assert len(answers) == len(list(Path("why").iterdir())) == 3
+    assert len(answers) == len(list(Path("why").glob("*.png"))) == 3
     for line, row, chances in zip(printed, answers, names["probabilities"], strict=True):
         path, label, confidence, status = line.split()
         assert (path, label, status) == (row["path"], row["class"], row["status"])
