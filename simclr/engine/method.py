@@ -41,6 +41,7 @@ class Method(nn.Module, ABC):
         >>> class Invariance(simclr.Method):
         ...     def forward(self, views):
         ...         return self.network.project(views)
+        ...
         ...     def loss(self, z, batch):
         ...         return (z[:, 0] - z[:, 1]).square().mean() + (1 - z.std(dim=0)).relu().mean()
         >>> simclr.pretrain(data="my_images", method=Invariance)
