@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from simclr.io.console import warn
 from simclr.io.errors import UserError, first_line
+from simclr.io.processes import node_processes
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NEEDS_CUDA_BUILD = (
@@ -52,7 +53,7 @@ def choose_device(name: str, gpu_ids: Sequence[int] | None = None) -> torch.devi
     if kind != "cuda":
         return torch.device(kind)
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    processes = node_processes()
     if ":" in name and processes > 1:
         raise UserError(f"several processes cannot share {name}. Set device=cuda.")
     if gpu_ids and len(gpu_ids) < processes:
@@ -217,7 +218,7 @@ def _memory_for_activations(device: torch.device) -> float:
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # absent, or "max"
             total = min(total, int(Path(path).read_text()))
-    return _CPU_SHARE * total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return _CPU_SHARE * total / node_processes()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -45,9 +45,14 @@ def reusing_freed_memory() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def node_processes() -> int:
+    """How many of the job's processes run on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    return max(1, (cores or 1) // node_processes())
 
 
 @contextmanager
