@@ -14,11 +14,11 @@ from benchmarks.measuring import show
 from feature_eval.analysis.picking import pick_by_kmeans
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.feature_files import read_features
-from feature_eval.core.features import FixedFeatures
 from feature_eval.core.settings import LinearSettings
 from feature_eval.core.tasks.kinds import Classification
 from feature_eval.probing.protocol import Probe, run_probe
 from simclr.engine.distributed import World
+from simclr.features import FixedFeatures
 
 HELD_OUT = 1000  # test images
 BUDGETS = ((0, 20), (0, 100), (30, 30), (100, 100))  # (initial random labels, labels to add)

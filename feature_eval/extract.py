@@ -41,7 +41,6 @@ def _run(call: Call) -> dict[str, dict[str, Any]]:
 
     from feature_eval.core import feature_writers
     from feature_eval.core.claim import claim_output
-    from feature_eval.core.features import EncoderFeatures
     from feature_eval.core.inputs import (
         choose_source,
         frozen_world,
@@ -51,6 +50,7 @@ def _run(call: Call) -> dict[str, dict[str, Any]]:
     )
     from feature_eval.core.settings import ExtractSettings
     from feature_eval.core.tasks import TASKS
+    from simclr.features import EncoderFeatures
     from simclr.io.files import refuse_existing
 
     settings = call.settings(ExtractSettings)

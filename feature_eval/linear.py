@@ -52,13 +52,13 @@ def linear_probe(
 def _run(call: Call) -> dict[str, Any]:
     from feature_eval.analysis.suspects import SUSPECTS, find_suspects, write_suspects
     from feature_eval.core.claim import claim_output
-    from feature_eval.core.features import EncoderFeatures
     from feature_eval.core.head import read_head
     from feature_eval.core.inputs import frozen_world
     from feature_eval.core.novelty import novelty_for_probe
     from feature_eval.core.settings import LinearSettings
     from feature_eval.probing.job import PROBE_FILES, ProbeJob, score_saved
     from feature_eval.probing.protocol import run_probe
+    from simclr.features import EncoderFeatures
 
     settings = call.settings(LinearSettings)
     call.check_probe_inputs(settings, needs_train=not settings.score_only)

@@ -25,11 +25,11 @@ def _pick(call: Call) -> None:
         write_sheets,
     )
     from feature_eval.core.claim import claim_output
-    from feature_eval.core.features import EncoderFeatures, inference_world
     from feature_eval.core.head import head_beside
     from feature_eval.core.inputs import choose_source, open_encoder, open_inputs
     from feature_eval.core.output import csv_path
     from feature_eval.core.settings import PickSettings
+    from simclr.features import EncoderFeatures, inference_world
     from simclr.ingest import source_name
     from simclr.io.files import refuse_existing, write_csv
     from simclr.manifest import TEST, TRAIN

@@ -28,11 +28,11 @@ def _predict(call: Call) -> None:
 
     from feature_eval.core.claim import claim_output
     from feature_eval.core.classifier import Classifier
-    from feature_eval.core.features import inference_world
     from feature_eval.core.groups import note_other_level
     from feature_eval.core.inputs import choose_source, every_image
     from feature_eval.core.settings import PredictSettings
     from feature_eval.prediction.predictor import Predictor
+    from simclr.features import inference_world
     from simclr.training import EncoderSource
 
     settings = call.settings(PredictSettings)

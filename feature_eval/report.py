@@ -19,7 +19,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _report(call: Call) -> None:
     from feature_eval.core.claim import claim_output
-    from feature_eval.core.features import EncoderFeatures, inference_world
     from feature_eval.core.inputs import choose_source, labels_for, open_encoder, open_inputs
     from feature_eval.core.settings import ReportSettings
     from feature_eval.core.tasks import TASKS
@@ -27,6 +26,7 @@ def _report(call: Call) -> None:
     from feature_eval.reporting.comparison import judge
     from feature_eval.reporting.pages import write_page
     from simclr.engine import job_size
+    from simclr.features import EncoderFeatures, inference_world
 
     settings = call.settings(ReportSettings)
     if job_size() > 1:

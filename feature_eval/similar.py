@@ -20,7 +20,6 @@ def _similar(call: Call) -> None:
 
     from feature_eval.analysis.similarity import find_in, nearest_pairs
     from feature_eval.core.claim import claim_output
-    from feature_eval.core.features import EncoderFeatures, inference_world
     from feature_eval.core.inputs import (
         choose_source,
         every_image,
@@ -31,6 +30,7 @@ def _similar(call: Call) -> None:
     from feature_eval.core.output import csv_path
     from feature_eval.core.settings import SimilarSettings
     from simclr.data import overview
+    from simclr.features import EncoderFeatures, inference_world
     from simclr.ingest import source_name, with_absolute_paths
     from simclr.io.files import write_csv
     from simclr.training import DataSource

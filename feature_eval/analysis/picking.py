@@ -18,7 +18,6 @@ from torch.nn import functional as F
 from feature_eval.core.claim import Output
 from feature_eval.core.head import Head
 from feature_eval.core.inputs import Inputs
-from feature_eval.core.pca import principal_axes
 from simclr.config.dataset import DatasetSettings
 from simclr.data import ImageSet, in_batches, is_among, sample, split_units
 from simclr.images import open_image
@@ -28,6 +27,7 @@ from simclr.io.errors import UserError
 from simclr.io.files import OUTPUT_MARKER, atomic, write_text
 from simclr.manifest import file_of
 from simclr.neighbours import nearest
+from simclr.pca import principal_axes
 from simclr.randomness import seeded
 from simclr.training import DataSource, make_thumbnails
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.features import FeatureStore
 from feature_eval.core.settings import LinearSettings
 from feature_eval.core.tasks.kinds import Classification
 from feature_eval.estimators.selection import select_and_fit
 from feature_eval.estimators.solvers import Lda
 from simclr.data import CPU
+from simclr.features import FeatureStore
 from simclr.io.files import write_csv
 
 SUSPECTS = "suspects.csv"

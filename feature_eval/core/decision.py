@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from feature_eval.core.eval_data import EvalData, Folds
-from feature_eval.core.features import FeatureStore
 from feature_eval.core.head import Head
 from feature_eval.core.result import Result, evaluate
 from feature_eval.core.settings import DecisionSettings
 from feature_eval.core.tasks.metrics import tolerance_factor
+from simclr.features import FeatureStore
 from simclr.io.console import some
 from simclr.io.errors import UserError
 

@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
-from feature_eval.core.features import FeatureStore
 from feature_eval.core.head import Examples, Head
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.leakage import Identities, Leaks, find_leaks, is_repeat
 from feature_eval.core.settings import LabelSettings
 from feature_eval.core.tasks.task import Task
 from simclr.data import History, first_occurrence, is_among, linked
+from simclr.features import FeatureStore
 from simclr.ingest import source_name
 from simclr.io.console import Note, notice, some
 from simclr.io.errors import UserError

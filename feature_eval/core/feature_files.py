@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from feature_eval.core.eval_data import EvalData, group_numbers
-from feature_eval.core.features import FixedFeatures
 from feature_eval.core.head import Head
 from feature_eval.core.leakage import Identities
 from feature_eval.core.tasks.kinds import Classification, Regression
 from feature_eval.core.tasks.task import Columns, Task
 from simclr.config.dataset import DatasetSettings
 from simclr.data import WORDS, resembles
+from simclr.features import FixedFeatures
 from simclr.io.console import some
 from simclr.io.errors import UserError, first_line
 from simclr.io.files import read_text, unescape_formula

@@ -17,11 +17,11 @@ import torch
 from feature_eval.core import groups
 from feature_eval.core.claim import Output
 from feature_eval.core.feature_files import place_columns
-from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.groups import Members
 from feature_eval.core.leakage import Identities
 from feature_eval.core.tasks.kinds import Classification
 from feature_eval.core.tasks.task import Task
+from simclr.features import EncoderFeatures
 from simclr.io.console import Progress, warn
 from simclr.io.errors import UserError, needs_extra
 from simclr.io.files import atomic, refuse_existing, write_csv

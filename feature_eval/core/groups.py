@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.features import FeatureStore
 from feature_eval.core.head import Bags, Head
 from feature_eval.core.tasks.task import Task
 from simclr.data import History
+from simclr.features import FeatureStore
 from simclr.io.console import notice, some
 from simclr.io.errors import UserError
 

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from feature_eval.core.call import Call, Ckpt
-from feature_eval.core.features import inference_world
 from feature_eval.core.head import Head
 from feature_eval.core.settings import FrozenSettings
 from feature_eval.core.tasks import TASKS
@@ -19,6 +18,7 @@ from simclr.config.dataset import DatasetSettings
 from simclr.config.fields import if_auto
 from simclr.data import History, ImageSet, open_for_training, overview
 from simclr.engine import World
+from simclr.features import inference_world
 from simclr.ingest import list_images, refuse_label_sets, source_name, with_absolute_paths
 from simclr.io.console import Note, notice, print_notes
 from simclr.io.errors import UserError

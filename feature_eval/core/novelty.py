@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.features import FeatureStore
-from feature_eval.core.pca import principal_axes
 from feature_eval.core.tasks.metrics import tolerance_factor
 from simclr.data import sample
 from simclr.engine import World
+from simclr.features import FeatureStore
+from simclr.pca import principal_axes
 
 ENOUGH_NOVELTY_ROWS = (
     300  # with fewer labelled images, unlabelled ones are embedded for the detector

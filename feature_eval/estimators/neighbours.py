@@ -12,7 +12,6 @@ from scipy import sparse
 from torch import Tensor
 
 from feature_eval.core.head import Examples
-from feature_eval.core.pca import principal_axes
 from feature_eval.core.tasks.calibration import Calibration
 from feature_eval.core.tasks.task import Task
 from feature_eval.estimators.estimator import (
@@ -25,6 +24,7 @@ from feature_eval.estimators.estimator import (
 )
 from simclr.data import in_batches
 from simclr.neighbours import nearest
+from simclr.pca import principal_axes
 
 _CHUNK = 8192  # queries and training examples are compared in chunks of this many
 _VOTERS = 256  # images whose neighbours' targets are gathered at once

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from feature_eval.core.eval_data import EvalData, Folds
-from feature_eval.core.features import FeatureStore
 from feature_eval.core.head import Examples, Head
 from feature_eval.core.settings import KnnSettings, LinearSettings, ProbeSettings
 from feature_eval.core.tasks.calibration import Calibration
 from feature_eval.estimators.estimator import Curves, Estimator, MakeEstimator, Model, Params
 from feature_eval.estimators.neighbours import Graph, Knn, LabelPropagation
 from feature_eval.estimators.solvers import SOLVERS, Attention, Lbfgs
+from simclr.features import FeatureStore
 
 _FEWEST_GPU_VALUES = 2**21  # with fewer feature values, kernel launches make a GPU slower
 

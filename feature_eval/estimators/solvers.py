@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from feature_eval.core.head import Bags, Examples, Head, attention_pool
-from feature_eval.core.pca import principal_axes
 from feature_eval.core.tasks.calibration import Calibration, prior_scaling
 from feature_eval.estimators.estimator import Linear, LinearEstimator, Params, Standardization
 from simclr.config.fields import if_auto
 from simclr.data import in_batches
 from simclr.io.console import Progress
 from simclr.io.errors import UserError
+from simclr.pca import principal_axes
 
 _Chunks = Iterable[tuple[Tensor, Tensor]]  # standardised features and targets
 _DECAYS = [10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6]

@@ -14,7 +14,6 @@ import torch
 from feature_eval.core.claim import Output
 from feature_eval.core.classifier import Classifier, status_columns, with_gaps
 from feature_eval.core.feature_files import place_columns
-from feature_eval.core.features import map_batches
 from feature_eval.core.groups import members_of
 from feature_eval.core.head import TileScores
 from feature_eval.core.settings import PredictSettings
@@ -32,6 +31,7 @@ from simclr.data import (
     workers_for,
 )
 from simclr.engine import World
+from simclr.features import map_batches
 from simclr.io.console import Progress, notice, pluralize, print_notes, say, some, warn
 from simclr.io.errors import UserError
 from simclr.io.files import atomic, open_csv, refuse_existing, unwritable, write_csv, write_rows

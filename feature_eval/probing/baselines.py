@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from feature_eval.core.features import EncoderFeatures, PixelFeatures
+from simclr.features import EncoderFeatures, PixelFeatures
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.models import (

@@ -16,7 +16,6 @@ from feature_eval.core.classifier import Classifier
 from feature_eval.core.decision import score_head
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.feature_files import open_feature_files
-from feature_eval.core.features import EncoderFeatures, FeatureStore
 from feature_eval.core.groups import GroupData, note_other_level
 from feature_eval.core.head import Head, read_head
 from feature_eval.core.inputs import (
@@ -43,6 +42,7 @@ from feature_eval.probing.protocol import Probe
 from feature_eval.probing.run_differences import differing_settings, print_differing_settings
 from simclr.data import History
 from simclr.engine import World
+from simclr.features import EncoderFeatures, FeatureStore
 from simclr.io.console import print_notes, say
 from simclr.io.errors import UserError
 from simclr.io.files import atomic, refuse_existing

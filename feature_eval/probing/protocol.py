@@ -11,7 +11,6 @@ import numpy as np
 
 from feature_eval.core.decision import check_target, decide, score_head
 from feature_eval.core.eval_data import EvalData, shared_groups
-from feature_eval.core.features import EncoderFeatures, FeatureStore, cache_key
 from feature_eval.core.head import Head
 from feature_eval.core.novelty import Novelty
 from feature_eval.core.result import Result, evaluate, mean_of_draws, name_with_size
@@ -23,6 +22,7 @@ from feature_eval.estimators.selection import choose_estimator, select_and_fit
 from feature_eval.probing.baselines import Baseline
 from simclr.data import sample
 from simclr.engine import World
+from simclr.features import EncoderFeatures, FeatureStore, cache_key
 from simclr.io.cache import CacheEntry
 from simclr.io.console import print_notes
 from simclr.io.errors import UserError

@@ -9,7 +9,6 @@ import torch
 
 from feature_eval.core.classifier import Classifier
 from feature_eval.core.eval_data import EvalData, group_numbers, shared_groups
-from feature_eval.core.features import EncoderFeatures, small_pixels
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.output import baseline_name
 from feature_eval.core.result import MAJORITY, name_with_size
@@ -23,6 +22,7 @@ from simclr.augment import PairedViews
 from simclr.config.dataset import DatasetSettings
 from simclr.config.schema import ResolvedAugment
 from simclr.data import in_batches, sample
+from simclr.features import EncoderFeatures, small_pixels
 from simclr.io.console import print_notes, warn
 from simclr.io.errors import UserError
 from simclr.models import (

@@ -12,9 +12,7 @@ from feature_eval.analysis.heat_maps import Explainer
 from feature_eval.core.classifier import Classifier
 from feature_eval.core.decision import class_margins
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.output import MAX_NAMED_CLASSES, confusion_figure
-from feature_eval.core.pca import principal_axes
 from feature_eval.core.result import Result
 from feature_eval.core.tasks.kinds import Classification
 from feature_eval.core.tasks.task import Task
@@ -24,9 +22,11 @@ from simclr.augment import PairedViews
 from simclr.config.layers import from_python, load_settings
 from simclr.config.schema import PretrainSettings, ResolvedAugment
 from simclr.data import ImageSet, sample
+from simclr.features import EncoderFeatures
 from simclr.io.console import command, pluralize
 from simclr.io.files import read_text, unused_path
 from simclr.neighbours import nearest
+from simclr.pca import principal_axes
 from simclr.training import EncoderSource, make_thumbnails, view_grid
 
 _MAX_SURVEYED, _MAX_MAPPED = 20_000, 1500  # images

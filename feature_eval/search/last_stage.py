@@ -11,7 +11,6 @@ from feature_eval.analysis.suspects import SUSPECTS, Suspect, find_suspects, wri
 from feature_eval.core.classifier import Classifier
 from feature_eval.core.decision import decide, score_head
 from feature_eval.core.eval_data import Folds
-from feature_eval.core.features import FixedFeatures
 from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS, fit_novelty_detector
 from feature_eval.core.output import RESULTS, predict_command
 from feature_eval.core.result import Result, evaluate, name_with_size
@@ -20,6 +19,7 @@ from feature_eval.reporting.pages import REPORT, candidate_table, write_page
 from feature_eval.search.job import MEMBERS
 from feature_eval.search.search import BASELINE_FRACTION, NOVELTY_FRACTION, Search
 from feature_eval.search.trial import Ensemble, FitEncoder, Trial, cost_of, embed_for
+from simclr.features import FixedFeatures
 from simclr.io.run_folder import MODEL, RunFolder
 from simclr.models import Weights
 

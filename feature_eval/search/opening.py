@@ -11,7 +11,6 @@ from feature_eval.core.call import Call
 from feature_eval.core.claim import claim_output
 from feature_eval.core.decision import check_target
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.features import inference_world
 from feature_eval.core.inputs import choose_source, labels_for, open_encoder, open_inputs_to_train
 from feature_eval.core.output import RESULTS
 from feature_eval.core.settings import CANDIDATE_NAMES, DEFAULT_PUBLIC, FitSettings
@@ -24,6 +23,7 @@ from feature_eval.train.training import finished_results
 from simclr.config.layers import flatten, from_python
 from simclr.data import History
 from simclr.engine import World, job_size
+from simclr.features import inference_world
 from simclr.ingest import with_absolute_paths
 from simclr.io.console import command, print_notes
 from simclr.io.errors import StoppedError, UserError

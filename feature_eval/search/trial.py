@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from feature_eval.core.eval_data import EvalData, Folds
-from feature_eval.core.features import EncoderFeatures, FixedFeatures
 from feature_eval.core.head import Head
 from feature_eval.core.settings import LinearSettings
 from feature_eval.core.tasks.calibration import Calibration
@@ -22,6 +21,7 @@ from feature_eval.core.tasks.kinds import Classification
 from feature_eval.estimators.estimator import CrossFitted, MakeEstimator
 from feature_eval.estimators.selection import Fitted, choose_estimator, each_once, select_and_fit
 from feature_eval.search.job import FitJob
+from simclr.features import EncoderFeatures, FixedFeatures
 from simclr.io.clock import now
 from simclr.models import DEPTHS, SMALL, Architecture, JoinedWeights, Weights, build_backbone
 

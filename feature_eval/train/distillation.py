@@ -13,12 +13,10 @@ from feature_eval.core.call import Call
 from feature_eval.core.classifier import Classifier
 from feature_eval.core.decision import can_set_threshold, decide, score_head
 from feature_eval.core.eval_data import EvalData, Folds
-from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.head import Head
 from feature_eval.core.inputs import choose_source, open_inputs
 from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS, fit_novelty_detector
 from feature_eval.core.orientation import resolve_views
-from feature_eval.core.pca import principal_axes
 from feature_eval.core.result import Result, name_with_size
 from feature_eval.core.settings import (
     DEFAULT_STUDENT,
@@ -40,10 +38,12 @@ from simclr.engine import (
     resolve_optimizer,
     training_rows,
 )
+from simclr.features import EncoderFeatures
 from simclr.io.clock import now
 from simclr.io.console import notice, print_notes, table
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RunFolder
+from simclr.pca import principal_axes
 from simclr.randomness import seeded
 from simclr.training import EncoderSource
 

@@ -11,8 +11,8 @@ from support import call, events, patterns, refusal, results, write_classes
 
 import simclr
 from feature_eval import linear_probe
-from feature_eval.core.features import EncoderFeatures
 from feature_eval.prediction.predictor import Predictor
+from simclr.features import EncoderFeatures
 from simclr.io.errors import UserError
 
 BARE = "baselines=false"

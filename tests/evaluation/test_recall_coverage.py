@@ -7,12 +7,12 @@ from scipy.stats import norm
 
 from feature_eval.core.decision import decide
 from feature_eval.core.eval_data import EvalData, Folds
-from feature_eval.core.features import FixedFeatures
 from feature_eval.core.head import Head
 from feature_eval.core.settings import DecisionSettings, LinearSettings
 from feature_eval.core.tasks.kinds import Classification
 from feature_eval.estimators.selection import choose_estimator, select_and_fit
 from simclr.data import CPU
+from simclr.features import FixedFeatures
 
 TASK = Classification(["good", "bad"])
 

@@ -19,7 +19,7 @@ from feature_eval import (
     fit_classifier,
     linear_probe,
 )
-from feature_eval.core import features
+from simclr import features
 from simclr.io.fingerprints import fingerprint
 from simclr.models import weights
 from simclr.models.architecture import Architecture

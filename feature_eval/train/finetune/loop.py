@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feature_eval.core.features import EncoderFeatures, outputs_in_order
 from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS, fit_novelty_detector
 from feature_eval.core.output import print_how_to_predict, print_results, save_result
 from feature_eval.core.result import Result, evaluate, untested
@@ -18,6 +17,7 @@ from feature_eval.core.tasks.task import Task
 from feature_eval.train.finetune.plan import Plan
 from simclr.data import in_batches, sample
 from simclr.engine import Run
+from simclr.features import EncoderFeatures, outputs_in_order
 from simclr.io.console import say
 
 Metrics = dict[str, float]

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from feature_eval.core.classifier import Classifier
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.features import EncoderFeatures
 from feature_eval.core.head import Head
 from feature_eval.core.inputs import LARGEST_SIDE, labels_for, open_inputs_to_train
 from feature_eval.core.settings import FinetuneSettings, LinearSettings, ResolvedFinetune
@@ -33,6 +32,7 @@ from simclr.engine import (
     training_rows,
     with_precision,
 )
+from simclr.features import EncoderFeatures
 from simclr.ingest import source_name
 from simclr.io.console import notice, print_notes, table
 from simclr.io.errors import UserError
