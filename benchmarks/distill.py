@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.domains import kept, run
 from benchmarks.measuring import show
-from feature_eval.core.settings import DEFAULT_STUDENT
+from simclr.config.schema import DEFAULT_STUDENT
 from simclr.models.loading import read_weights
 
 COLUMNS = ["teacher", "student", "labels alone", "agreement", "speed-up", "minutes", "int8 MB"]

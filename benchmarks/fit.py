@@ -11,40 +11,23 @@ from statistics import mean
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
-from sklearn.linear_model import LogisticRegression
 
-from benchmarks.domains import Draw, draw, kept, labels_of, lay_out, run, usual_labels
+from benchmarks.domains import Draw, draw, kept, lay_out, run, usual_labels
+from benchmarks.frozen import PEERS, frozen_features, logistic_top1
 from benchmarks.measuring import show
 
-PUBLIC = "facebook/dinov2-small"
+PUBLIC = PEERS["DINOv2-small"]
 # Minutes, draws, and whether the labels are few.
 ROWS = {"ten-minutes": (10, 2, True), "two-minutes": (2, 1, True), "all-labels": (10, 1, False)}
 COLUMNS = ["peer", "fit", "gain", "start", "calibration error", "minutes", "GB"]
 
 
-@torch.no_grad()
-def peer_features(files: Sequence[Path]) -> np.ndarray:
-    from transformers import AutoImageProcessor, AutoModel
-
-    processor, model = AutoImageProcessor.from_pretrained(PUBLIC), AutoModel.from_pretrained(PUBLIC)
-    batches = (
-        [Image.open(file).convert("RGB") for file in files[at : at + 8]]
-        for at in range(0, len(files), 8)
-    )
-    outputs = [model(**processor(batch, return_tensors="pt")).pooler_output for batch in batches]
-    return torch.cat(outputs).numpy()
-
-
 def peer(found: Draw, test_features: Path) -> dict[str, float]:
     if not test_features.exists():
         test_features.parent.mkdir(parents=True, exist_ok=True)
-        np.save(test_features, peer_features(found.test))
-    model = LogisticRegression(max_iter=1000).fit(
-        peer_features(found.labelled), labels_of(found.labelled)
-    )
-    return {"peer": 100 * model.score(np.load(test_features), labels_of(found.test))}
+        np.save(test_features, frozen_features(PUBLIC, found.test))
+    train = frozen_features(PUBLIC, found.labelled)
+    return {"peer": logistic_top1(found, train, np.load(test_features))}
 
 
 def peer_apart(found: Draw, test_features: Path) -> dict[str, float]:

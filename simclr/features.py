@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from statistics import median
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from simclr.config.dataset import DatasetSettings
 from simclr.data import ImageSet, in_batches
 from simclr.engine import World, choose_device, choose_frozen_precision, joined_world
 from simclr.io.cache import CacheEntry, scratch_matrix, unusable
+from simclr.io.clock import now
 from simclr.io.console import Progress, notice
 from simclr.io.files import atomic
 from simclr.io.fingerprints import fingerprint
@@ -34,6 +36,8 @@ from simclr.models import (
 Output = TypeVar("Output")
 PerBatch = Callable[[list[np.ndarray]], Generator[Output, None, None]]  # one output for each batch
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072  # the most that the raw-pixel baseline keeps of an image
+_CHUNK = 128  # the images that are embedded before the time is first checked
+_TIMINGS, _FAST_SECONDS = 7, 0.03  # a model that needs less for an image is timed several times
 _ROWS_PER_SHARD = 4096
 _SECONDS_PER_SHARD = 20  # the most work that is lost if the process is killed
 _VERSION = 4  # raise it whenever the same weights and images give other features or baselines
@@ -134,6 +138,27 @@ class EncoderFeatures(_ComputedFeatures):
     def seconds_per_image(self) -> float:
         """The time that the networks need for an image that is not cached."""
         return sum(member.encoder.seconds_per_image() for member in self._members)
+
+    def images_per_second(self) -> float:
+        """The speed of the networks, without decoding. A fast one is timed several times."""
+        timings = [self.seconds_per_image()]
+        while len(timings) < _TIMINGS and timings[0] < _FAST_SECONDS:
+            timings.append(self.seconds_per_image())
+        return 1 / median(timings)
+
+    def prefetch_for(self, seconds: float, rows: np.ndarray) -> int:
+        """Embeds rows in order for this long, and returns how many it embedded."""
+        end, done, world = now() + seconds, 0, self.world
+        cost, count = world.on_rank_zero(self.seconds_per_image) + 1e-9, _CHUNK
+
+        def next_count() -> int:
+            affordable = int(min(len(rows), max(0.0, end - now()) / cost))
+            return affordable if affordable < _CHUNK else min(affordable // 2, 8 * _CHUNK)
+
+        while done < len(rows) and count >= min(_CHUNK // 8, len(rows) - done):
+            self.prefetch(np.sort(rows[done : done + count]))
+            done, count = min(len(rows), done + count), world.on_rank_zero(next_count)
+        return done
 
     def _write(self, rows: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
         parts = np.split(into, np.cumsum(self.widths)[:-1], axis=1)

@@ -88,7 +88,7 @@ class ResNetSimCLR(nn.Module):
         named_widths = {"auto": min(widest, _MAX_AUTO_HEAD_WIDTH), "features": widest}
         hidden = named_widths[head_width] if isinstance(head_width, str) else head_width
         self.head_shape = HeadShape(out_dim, head_layers, hidden, head_norm and norm == "batch")
-        self.feature_dim, self.head = features, _projection_head(features, self.head_shape)
+        self.feature_dim, self.head = features, projection_head(features, self.head_shape)
         self.frozen_modules: list[str] = []  # names, since SyncBatchNorm replaces some modules
 
     def train(self, mode: bool = True) -> Self:
@@ -133,7 +133,7 @@ class ResNetSimCLR(nn.Module):
         return projections.unflatten(0, images.shape[:2]) if images.ndim == 5 else projections
 
 
-def _projection_head(features: int, shape: HeadShape) -> nn.Sequential:
+def projection_head(features: int, shape: HeadShape) -> nn.Sequential:
     def linear(inputs: int, outputs: int, bias: bool) -> nn.Module:
         return nn.Linear(inputs, outputs, bias) if inputs else nn.LazyLinear(outputs, bias)
 

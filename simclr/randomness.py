@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 # The independent random streams that start from a run's seed.
-ORDER, VIEWS, FIXED_VIEWS, NETWORK, REPLAY = range(5)
+ORDER, VIEWS, FIXED_VIEWS, NETWORK, REPLAY, QUOTAS = range(6)
 
 
 def seed_of(*key: int) -> int:

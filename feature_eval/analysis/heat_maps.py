@@ -5,9 +5,8 @@ blocks. Patches are coarse, so the result is sharpened by the image's local cont
 works for ResNets, ViTs and joined encoders.
 """
 
-import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,14 @@ from torch.overrides import TorchFunctionMode
 from feature_eval.core.classifier import Classifier
 from feature_eval.core.tasks.kinds import Classification
 from simclr.manifest import Reader
-from simclr.models import JoinedBackbone, Preprocess, blocks_in_order, whole_image
+from simclr.models import (
+    BlockRecorder,
+    JoinedBackbone,
+    Preprocess,
+    as_maps,
+    blocks_in_order,
+    whole_image,
+)
 from simclr.training import as_rgb
 
 _MIN_PICTURE_SIDE = 224  # smaller images are enlarged until their longer side has this many pixels
@@ -43,9 +49,10 @@ class Explainer:
             backbone if is_joined else nn.Sequential(Preprocess(self._preprocessing), backbone)
         )
         parts = backbone.parts if isinstance(backbone, JoinedBackbone) else [backbone]
-        self._blocks = {}
+        self._blocks, self._architectures = {}, {}
         for part, member in zip(parts, weights.members(), strict=True):
             self._blocks[part] = blocks_in_order(part, member.example_for(part)[:1])
+            self._architectures[part] = member.architecture
 
     def picture(self, reader: Reader, row: int) -> Image.Image:
         """Returns the image in grey with its heat map drawn over it. The image must be readable."""
@@ -65,29 +72,25 @@ class Explainer:
     def heat(self, image: Tensor) -> Tensor:
         """Returns [H, W]: how much each pixel supports the predicted class, or a higher value."""
         image = image.clone().requires_grad_()
-        passes: list[tuple[nn.Module, Tensor, list[Tensor]]] = []
-
-        def start_pass(part: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            passes.append((part, inputs[0], []))
-
-        def record(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
-            # A ViT's class token attends to a block's input. In a CNN, the output is what counts.
-            output = output[0] if isinstance(output, tuple) else output
-            passes[-1][2].append(inputs[0] if inputs and inputs[0].ndim == 3 else output)
-
-        with ExitStack() as hooks, _LinearGradients():
-            for part, blocks in self._blocks.items():
-                hooks.enter_context(part.register_forward_pre_hook(start_pass))
-                for block in blocks:
-                    hooks.enter_context(block.register_forward_hook(record))
+        modules = [each for part, blocks in self._blocks.items() for each in (part, *blocks)]
+        with BlockRecorder(modules) as recorder, _LinearGradients():
             outputs = self._head(self._network(image))[0]
+        passes, found = [], list[Tensor]()
+        for module, taken, given in recorder.take():
+            if module in self._blocks:  # a whole backbone, which returns after its blocks
+                passes.append((module, taken, found))
+                found = []
+            else:  # a ViT's class token attends to a block's input. In a CNN, the output counts
+                found.append(taken if taken.ndim == 3 else given)
         is_softmax = isinstance(self._head.task, Classification)
         answer = outputs.max() - outputs.mean() if is_softmax else outputs.max()
         activations = [each for *_, found in passes for each in found]
         gradients = iter(torch.autograd.grad(answer, activations, retain_graph=True))
         heats = []
         for part, inputs, found in passes:
-            maps = [_relevance(part, each, next(gradients), inputs.shape[2:]) for each in found]
+            size, architecture = inputs.shape[2:], self._architectures[part]
+            shaped = partial(as_maps, backbone=part, architecture=architecture, size=size)
+            maps = [_relevance(shaped(x.detach()), shaped(next(gradients)), size) for x in found]
             count = len(self._blocks[part])  # further maps come from the mirrored image
             maps[count:] = [each.flip(3) for each in maps[count:]]
             heats.append(torch.stack(maps).sum(dim=0).expand_as(inputs))
@@ -128,17 +131,7 @@ def _contrast(image: Tensor) -> Tensor:
     return torch.from_numpy(found + _CONTRAST_FLOOR * found.mean() + 1e-6)
 
 
-def _relevance(part: nn.Module, activation: Tensor, gradient: Tensor, size: torch.Size) -> Tensor:
+def _relevance(activation: Tensor, gradient: Tensor, size: torch.Size) -> Tensor:
     """Returns a map [1, 1, H, W] that sums to the contribution of one block's patches."""
-    activation, gradient = (_as_maps(each.detach(), part, size) for each in (activation, gradient))
     found = (gradient * (activation - activation.mean(dim=(2, 3), keepdim=True))).sum(1, True)
     return F.interpolate(found, size, mode="bilinear") * found.numel() / size.numel()
-
-
-def _as_maps(values: Tensor, part: nn.Module, size: torch.Size) -> Tensor:
-    """Reshapes a block's output to [1, C, h, w], dropping any class and register tokens."""
-    if values.ndim == 4:
-        return values.permute(0, 3, 1, 2) if getattr(part, "output_fmt", "") == "NHWC" else values
-    height = math.isqrt(values.shape[1] * size[0] // size[1])
-    width = height * size[1] // size[0]
-    return values[:, -height * width :].mT.unflatten(2, (height, width))

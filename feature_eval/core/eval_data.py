@@ -19,6 +19,7 @@ from simclr.io.errors import UserError
 
 # `evaluate` needs training and test labels, `train` only the first, and `score` only the second.
 Purpose = Literal["evaluate", "train", "score"]
+ALL_LABELS_SEEN = "nothing: the model was trained on all of these labels"  # describes Folds
 _FOLDS = 5
 _MIN_LABELS_FOR_ONE_FOLD = 5000  # with this many, one held-out fold replaces cross-validation
 _HOW_TO_LABEL = (
@@ -341,7 +342,7 @@ class EvalData:
         if known := self.identities:  # only the first of a set of duplicates adds evidence
             pairs = [(x, held_out[~is_repeat(known.families[held_out])]) for x, held_out in pairs]
         if not (pairs := [pair for pair in pairs if len(pair[1])]):
-            return Folds([], "nothing: the model was trained on all of these labels")
+            return Folds([], ALL_LABELS_SEEN)
         return Folds(pairs, "cross-validation" if len(used) > 1 else "held-out training images")
 
     def halves(self, seed: int) -> list[np.ndarray]:

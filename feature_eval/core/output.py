@@ -36,6 +36,7 @@ _COLUMNS = {
     "mae": "MAE",
     "rmse": "RMSE",
     "r2": "R2",
+    "images_per_second": "images/s",
 }
 # With more classes than these, the confusion matrix is drawn without names, or without counts.
 MAX_NAMED_CLASSES, _MOST_NUMBERED = 40, 16
@@ -77,7 +78,7 @@ def print_results(title: str, results: Sequence[tuple[str, Result]]) -> None:
                 label = baseline_name(key, baseline) + _sample_sizes(baseline, result)
                 lines.append((f"  {label}", baseline))
     lines.append((f"  {baseline_name(MAJORITY, first)}", first.baselines[MAJORITY]))
-    columns = [key for key in _COLUMNS if key in first.metrics or key in first.tables]
+    columns = [key for key in _COLUMNS if key in first.figures()]
     cells = [[name, *(_cell(result, key) for key in columns)] for name, result in lines]
     trained = f"{first.n_train:,} training and " if first.n_train else ""
     repeats = first.details.get("repeats")
@@ -117,6 +118,8 @@ def _sample_sizes(baseline: Result, result: Result) -> str:
 def _cell(result: Result, key: str) -> str:
     if key in result.tables:
         return "{:.1f} to {:.1f}".format(*result.tables[key])
+    if key in result.details:
+        return f"{result.details[key]:,.0f}"
     metrics, form = result.metrics, ".4g" if key in ("auroc", "mae", "rmse", "r2") else ".2f"
     spread = f" ± {metrics[f'{key}_std']:{form}}" if f"{key}_std" in metrics else ""
     return f"{metrics[key]:{form}}{spread}" if key in metrics else ""

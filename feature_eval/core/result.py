@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feature_eval.core.eval_data import EvalData, shared_groups
+from feature_eval.core.eval_data import ALL_LABELS_SEEN, EvalData, shared_groups
 from feature_eval.core.tasks.metrics import Gap, PerSampleScores, accuracy_interval, paired_gap
 from feature_eval.core.tasks.task import Task
 from simclr.io.console import Note, some
@@ -103,6 +103,11 @@ class Result:
             found.append(
                 f"its {task.main_metric_title} of {ours} is not clearly above chance: always "
                 f"answering {task.constant_answer} gives {theirs}"
+            )
+        if self.details.get("selected_on") == ALL_LABELS_SEEN:
+            found.append(
+                "its confidence is not calibrated, since the encoder was trained on all of these "
+                "labels. Add some that it has not seen, as a validation split"
             )
         if doubt := self.details.get("decision", {}).get("doubt"):
             found.append(doubt)

@@ -36,7 +36,6 @@ from simclr.config.schema import (
 )
 
 DEFAULT_PUBLIC = "hf:facebook/dinov2-small"  # what `public=auto` stands for
-DEFAULT_STUDENT = "timm:mobilenetv3_large_100.ra_in1k"
 CANDIDATE_NAMES = ("resized", "siglip", "whole", "larger", "own", "adapted", "tuned")
 ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 
@@ -307,6 +306,10 @@ class DistillSettings(ViewSettings, TrainingSettings):
     """The number of passes over the images, instead of `max_minutes`."""
     max_minutes: Positive | None = 10.0
     """The wall-clock time for the whole command."""
+    contrastive: Auto | bool = "auto"
+    """Train on two strongly cropped views of each image, with SimCLR's loss beside the teacher's.
+    `false` trains on one mild view. `auto` is true for `task=classification`, since a strong crop
+    may change a number, or cut off one of several classes."""
     teacher_precision: Literal["fp32", "auto"] = "auto"
     """The precision in which the teacher runs. `auto` is the fastest that the device supports, as
     in `fit`, so the features that `fit` cached are reused."""

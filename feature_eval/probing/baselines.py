@@ -17,6 +17,7 @@ from simclr.models import (
     state_of,
 )
 from simclr.randomness import seeded
+from simclr.training import read_teacher, teacher_features
 
 Baseline = EncoderFeatures | PixelFeatures
 
@@ -29,6 +30,20 @@ def baseline_features(own: EncoderFeatures, is_start_enough: bool = False) -> di
         encoders["random"] = untrained(own.weights)
     found = {name: EncoderFeatures(x, images, world, own.settings) for name, x in encoders.items()}
     return {**found, "pixels": PixelFeatures(images, world)}
+
+
+def teacher_baseline(own: EncoderFeatures) -> dict[str, Baseline]:
+    """The encoder that taught this run, at the size at which it did, if it can still be read."""
+    weights = own.weights
+    if isinstance(weights, JoinedWeights) or not (name := weights.settings.get("teacher")):
+        return {}
+    dataset = own.settings.updated(bands=weights.settings["dataset.bands"])
+    try:
+        teacher, side = read_teacher(name, dataset), weights.settings["teacher_side"]
+        return {"teacher": teacher_features(teacher, side, own.images, dataset, own.world)}
+    except UserError as error:
+        notice(f"{weights.origin} cannot be compared with its {error}")
+        return {}
 
 
 def starting_weights(weights: Weights) -> Weights | None:

@@ -37,7 +37,7 @@ from feature_eval.core.output import (
 from feature_eval.core.result import name_with_size
 from feature_eval.core.settings import LabelSettings, LinearSettings, ProbeSettings
 from feature_eval.core.tasks import TASKS
-from feature_eval.probing.baselines import Baseline, baseline_features
+from feature_eval.probing.baselines import Baseline, baseline_features, teacher_baseline
 from feature_eval.probing.protocol import Probe
 from feature_eval.probing.run_differences import differing_settings, print_differing_settings
 from simclr.data import History
@@ -125,7 +125,9 @@ class ProbeJob:
             weights, images = encoder.weights, self.inputs.images_for(encoder)
             data = self.data.for_encoder(weights.history | (self.head_history or History()))
             features = EncoderFeatures(weights, images, world, settings.dataset)
-            baselines = baseline_features(features) if settings.baselines else {}
+            baselines = {}
+            if settings.baselines:
+                baselines = teacher_baseline(features) | baseline_features(features)
             if settings.by_group:
                 baselines.pop("pixels", None)  # the pixels of whole slides would fill memory
                 data = GroupData.over(data)

@@ -30,7 +30,7 @@ from simclr.io.files import write_json
 
 # The most (training, test) images for a baseline. A public network on a CPU gets fewer.
 _MAX_IMAGES = (50_000, 20_000)
-_MAX_IMAGES_IF_SLOW = {"random": (1000, 500), "start": (2000, 600)}
+_MAX_IMAGES_IF_SLOW = {"random": (1000, 500), "start": (2000, 600), "teacher": (2000, 600)}
 _NOT_IN_CACHE_KEY = {"dataset", "device", "head", "input_sizes", "precision"}
 _CACHED_FIELDS = ("metrics", "tables", "counts", "details")
 
@@ -73,7 +73,16 @@ def run_probe(
         name: _baseline_result(name, baseline, subsets, settings, world)
         for name, baseline in (baselines or {}).items()
     }
-    return probe._replace(result=probe.result.with_baselines(results))
+    result = probe.result
+    if isinstance(teacher := (baselines or {}).get("teacher"), EncoderFeatures):
+        assert isinstance(features, EncoderFeatures)
+        title = name_with_size(f"its teacher, {teacher.weights.origin}", teacher.weights)
+        speeds = world.on_rank_zero(lambda: [x.images_per_second() for x in (features, teacher)])
+        result = result.with_details(images_per_second=speeds[0])
+        results["teacher"] = results["teacher"].with_details(
+            name=title, images_per_second=speeds[1]
+        )
+    return probe._replace(result=result.with_baselines(results))
 
 
 def _probe_subsets(

@@ -11,7 +11,7 @@ from feature_eval.core.classifier import Classifier
 from feature_eval.core.eval_data import EvalData, group_numbers, shared_groups
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.output import baseline_name
-from feature_eval.core.result import MAJORITY, name_with_size
+from feature_eval.core.result import MAJORITY, Result, name_with_size
 from feature_eval.core.settings import DEFAULT_PUBLIC, LinearSettings, ReportSettings
 from feature_eval.core.tasks import TASKS
 from feature_eval.core.tasks.metrics import PerSampleScores
@@ -46,7 +46,7 @@ def judge(
     inputs: Inputs, features: EncoderFeatures, settings: ReportSettings
 ) -> tuple[verdict.Verdict, sections.Variables]:
     """Returns the verdict, and the template's variables for the sections that need labels."""
-    choice, other, advice, public, failures = settings.public, None, "", None, []
+    choice, other, compared, public, failures = settings.public, None, {}, None, []
     if is_named := choice.lower() not in ("auto", "none"):
         try:  # first, so that a wrong name costs no time
             other = _open_public(choice, inputs)
@@ -75,7 +75,7 @@ def judge(
         if choice.lower() == "auto" and not weights.is_public:
             other = _open_public("auto", inputs)
         if other:
-            advice, public = _compare(other, inputs, data, features, linear)
+            compared, public = _compare(other, inputs, data, features, linear)
     except UserError as error:
         if is_named:
             raise UserError(f"public: {error}") from error
@@ -84,8 +84,13 @@ def judge(
     variables = sections.errors(inputs.images, data, curve[-1], Classifier(weights, head))
     variables |= {"by_labels": sections.scores_by_labels(curves), "public": public}
     found = verdict.on_pretraining(curve, name)
-    found = found._replace(advice=advice, caveats=[*failures, *found.caveats])
-    return verdict.without_initial_weights(found) if lacks_start else found, variables
+    found = found._replace(caveats=[*failures, *found.caveats])
+    found = verdict.without_initial_weights(found) if lacks_start else found
+    if compared:
+        (public_name, theirs), (_, ours), _ = compared.items()
+        found = verdict.behind_public(found, ours[-1], theirs[-1], public_name)
+        found = found._replace(advice=verdict.advice(compared))
+    return found, variables
 
 
 def _label_curve(
@@ -122,8 +127,8 @@ def _open_public(name: str, inputs: Inputs) -> Weights:
 
 def _compare(
     public: Weights, inputs: Inputs, first: EvalData, ours: EncoderFeatures, linear: LinearSettings
-) -> tuple[str, sections.Variables]:
-    """Probes both encoders and their join on one sample. Returns advice, and a chart and table."""
+) -> tuple[dict[str, list[Result]], sections.Variables]:
+    """Probes both encoders and their join on one sample. Returns their curves, and a chart."""
     own, world = ours.weights, ours.world
     seen, task = own.history | public.history, type(first.task)
     data = EvalData.open(inputs, task, purpose="evaluate", exclude=public.history, judged=seen)
@@ -148,7 +153,7 @@ def _compare(
         curves[name] = [probe.result for probe in _label_curve(store, data, linear, {})]
     own_first = sorted(encoders, key=lambda name: encoders[name] is not own)
     shown = {name_with_size(name, encoders[name]): curves[name] for name in own_first}
-    return verdict.advice(curves), sections.scores_by_labels(shown)
+    return curves, sections.scores_by_labels(shown)
 
 
 @torch.no_grad()

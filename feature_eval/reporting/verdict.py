@@ -14,6 +14,7 @@ _BASELINE_NAMES = {
     "pixels": "raw pixels",
 }
 _TONES = {1: "good", 0: "unclear", -1: "bad"}  # by the sign of a difference; 0 is within noise
+_FAR_AHEAD = 0.05  # of the best possible score
 _REMEDY = "Train for longer, add images, and check that the views below preserve what matters."
 
 
@@ -121,6 +122,21 @@ def without_initial_weights(verdict: Verdict) -> Verdict:
     caution = "The run's initial weights are not available, and they may explain the whole score."
     title = "It is not known whether pretraining helped."
     return verdict._replace(tone="unclear", title=title, sentences=[verdict.sentences[0], caution])
+
+
+def behind_public(verdict: Verdict, own: Result, public: Result, name: str) -> Verdict:
+    """Leads with both scores if the public encoder `name` is far ahead, on the same labels."""
+    gap, form = public.gap_to(own), own.task.score_format.format
+    if gap.sign <= 0 or gap.mean < _FAR_AHEAD * own.task.best_score:
+        return verdict
+    title = (
+        f"{name[0].upper()}{name[1:]} scores {form(public.score)} and your encoder "
+        f"{form(own.score)}, so use it, or pretrain with it as the teacher (--config teacher)."
+    )
+    first, *others = verdict.sentences
+    return verdict._replace(
+        tone="bad", title=title, sentences=[f"{verdict.title} {first}", *others]
+    )
 
 
 def advice(curves: Mapping[str, Sequence[Result]]) -> str:

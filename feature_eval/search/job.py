@@ -12,9 +12,9 @@ import numpy as np
 from feature_eval.core.call import Call
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.inputs import Inputs
-from feature_eval.core.orientation import Views, resolve_views
 from feature_eval.core.output import RESULTS
 from feature_eval.core.settings import CANDIDATE_NAMES, FitSettings
+from feature_eval.core.views import resolve_views
 from simclr.config.layers import from_python
 from simclr.data import History, RecordedSplits
 from simclr.engine import World
@@ -26,6 +26,7 @@ from simclr.io.fingerprints import fingerprint
 from simclr.io.run_folder import RUNS, RunFolder
 from simclr.io.tensor_files import FORMAT, check_version
 from simclr.models import Weights, read_weights
+from simclr.training import Views
 
 JOURNAL = "fit.json"
 T = TypeVar("T")

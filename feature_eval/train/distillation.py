@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import torch
@@ -16,19 +15,20 @@ from feature_eval.core.eval_data import EvalData, Folds
 from feature_eval.core.head import Head
 from feature_eval.core.inputs import choose_source, open_inputs
 from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS, fit_novelty_detector
-from feature_eval.core.orientation import resolve_views
 from feature_eval.core.result import Result, name_with_size
 from feature_eval.core.settings import (
-    DEFAULT_STUDENT,
     DecisionSettings,
     DistillSettings,
     ResolvedDistill,
 )
 from feature_eval.core.tasks.task import TargetScale
+from feature_eval.core.views import resolve_views
 from feature_eval.train.feeds import LightFeed
-from feature_eval.train.student import Distillation, StudentNetwork, starting_student
+from feature_eval.train.student import StudentNetwork, starting_student, student_method
 from feature_eval.train.supervised import BackboneWithHead, is_small
 from feature_eval.train.training import Defaults, TrainingSet, build_training
+from simclr.config.fields import if_auto
+from simclr.config.schema import DEFAULT_STUDENT
 from simclr.data import History, RecordedSplits, in_batches, sample
 from simclr.engine import (
     Fingerprints,
@@ -53,10 +53,9 @@ _MIN_TRAINING_FRACTION = 0.2
 _DEFAULT_SECONDS = 600  # the budget that pretraining assumes if `max_minutes` is not set
 _FINISHING_SECONDS, _FINISHING_IMAGES = 8, 1500  # the work after training, apart from testing
 _CPU_BATCH, _GPU_BATCH, _EPOCHS = 32, 128, 30
+_CONTRASTIVE_VIEWS = {"views": 2, "crop_scale": (0.35, 1.0), "saturation": 0.2, "hue": 0.02}
 _PCA_COMPONENTS, _PCA_ROWS = 128, 1500
 _HELD_OUT_FRACTION, _MAX_HELD_OUT = 0.15, 600  # of all the images that could be trained on
-_CHUNK = 128  # the images that are embedded before the time is first checked
-_TIMINGS, _FAST_SECONDS = 7, 0.03  # a model that needs less for an image is timed several times
 
 
 class DistillData:
@@ -137,10 +136,10 @@ class Plan:
         # The teacher embeds as many test and training images as the time allows.
         features = EncoderFeatures(teacher.weights, images, world, inputs.source.settings)
         test = images.shuffled(self.data.test)
-        tested = _embed_for(_TEST_FRACTION * budget, features, test)
+        tested = features.prefetch_for(_TEST_FRACTION * budget, test)
         self.teacher_features, self.teacher_test_rows = features, np.sort(test[:tested])
         if (count := settings.max_images) == "auto":
-            count = _embed_for(_TARGETS_FRACTION * budget, features, pool)
+            count = features.prefetch_for(_TARGETS_FRACTION * budget, pool)
         self.rows = rows = np.sort(pool[:count])
         features.prefetch(rows)
         if len(rows) < len(pool):
@@ -152,14 +151,18 @@ class Plan:
         self._history = start.history | teacher.weights.history | teacher.head.history | trained_on
 
         # The student trains for the time that is left.
-        feed = LightFeed(inputs, start.preprocessing, views.kind, world.device, **views.overrides)
+        contrastive = if_auto(settings.contrastive, data.task.name == "classification")
+        augment = (_CONTRASTIVE_VIEWS if contrastive else {}) | views.overrides
+        feed = LightFeed(inputs, start.preprocessing, views.kind, world.device, **augment)
         self._classifier = BackboneWithHead(start, data.task.width, settings.seed)
         with seeded(settings.seed):
-            network = StudentNetwork(self._classifier, targets.shape[1] - data.task.width)
+            network = StudentNetwork(
+                self._classifier, targets.shape[1] - data.task.width, contrastive
+            )
         network.to(world.device).to(memory_format=memory_format(world.device, custom_network=False))
         dataset = inputs.source.settings.updated(input_shape=settings.dataset.input_shape)
         settings = settings.updated(max_images=len(rows), dataset=dataset)
-        settings = settings.updated(views=views.kind, avoid=views.avoid)
+        settings = settings.updated(views=views.kind, avoid=views.avoid, contrastive=contrastive)
         if settings.max_minutes and started is not None:
             cost = EncoderFeatures(start, images, world, dataset).seconds_per_image()
             finishing = _FINISHING_SECONDS + (_FINISHING_IMAGES + len(test)) * cost
@@ -168,15 +171,16 @@ class Plan:
             settings = settings.updated(max_minutes=round(minutes, 4))
         settings = resolve_optimizer(settings, is_small(start))
         batch = _CPU_BATCH if world.device.type == "cpu" else _GPU_BATCH
-        self.training = build_training(
+        training = build_training(
             ResolvedDistill,
             settings,
             Defaults(batch, default_learning_rate(settings, 2), lambda _: _EPOCHS),
-            Distillation(network, data.task),
+            student_method(network, data.task),
             TrainingSet(feed, rows, targets, opened.fingerprints),
             lambda: self.student().to_content(),
             world,
         )
+        self.training = replace(training, views=feed.views_by_image)
 
     def student(self) -> Classifier:
         """The student in its current state, not yet calibrated."""
@@ -216,21 +220,6 @@ def _pool_of(data: EvalData, held_out: np.ndarray) -> np.ndarray:
     units = data.independent_units(everything)
     is_excluded = np.isin(units, units[np.isin(everything, np.union1d(held_out, data.test))])
     return np.intersect1d(rows, everything[~is_excluded])
-
-
-def _embed_for(seconds: float, teacher: EncoderFeatures, rows: np.ndarray) -> int:
-    """Embeds rows in order for this long, and returns how many it embedded."""
-    end, done, world = now() + seconds, 0, teacher.world
-    cost, count = world.on_rank_zero(teacher.seconds_per_image) + 1e-9, _CHUNK
-
-    def next_count() -> int:
-        affordable = int(min(len(rows), max(0.0, end - now()) / cost))
-        return affordable if affordable < _CHUNK else min(affordable // 2, 8 * _CHUNK)
-
-    while done < len(rows) and count >= min(_CHUNK // 8, len(rows) - done):
-        teacher.prefetch(np.sort(rows[done : done + count]))
-        done, count = min(len(rows), done + count), world.on_rank_zero(next_count)
-    return done
 
 
 def _teacher_targets_of(
@@ -312,12 +301,10 @@ def compared(plan: Plan, features: EncoderFeatures, head: Head) -> tuple[Result,
 
 def _result_of(features: EncoderFeatures, head: Head, data: EvalData, rows: np.ndarray) -> Result:
     """Scores a model, and adds its size in float32 and its speed without decoding."""
-    weights, timings = features.weights, [features.seconds_per_image()]
-    while len(timings) < _TIMINGS and timings[0] < _FAST_SECONDS:
-        timings.append(features.seconds_per_image())
+    weights = features.weights
     scored = replace(data, test=rows).for_encoder(weights.history)
     return score_head(head, features, scored).with_details(
         name=name_with_size(weights.origin, weights),
         megabytes=sum(4 * x.numel() for x in (*weights.backbone.values(), head.weight)) / 1e6,
-        images_per_second=1 / median(timings),
+        images_per_second=features.images_per_second(),
     )

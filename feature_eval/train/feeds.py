@@ -65,6 +65,10 @@ class ImageFeed:
             return self._transform.make(images, key, position)
         return eval_view(images, self._images.preprocessing)
 
+    def views_by_image(self, images: Pixels, key: tuple[int, ...], position: int) -> Tensor:
+        """The views as [N, V, C, H, W], which is how SimCLR takes them."""
+        return self.views(images, key, position).unflatten(0, (len(images.values), -1))
+
     def plain(self, batches: Iterable[np.ndarray]) -> Generator[Tensor, None, None]:
         return self._images.plain(batches, self._device)
 
@@ -76,7 +80,7 @@ class LightFeed(ImageFeed):
         self,
         inputs: Inputs,
         preprocessing: Preprocessing,
-        views: str,
+        kind: str,
         device: torch.device,
         **overrides: Any,
     ) -> None:
@@ -85,7 +89,7 @@ class LightFeed(ImageFeed):
         decoded = round(_DECODED_SCALE * height), round(_DECODED_SCALE * width)
         preprocessing = replace(preprocessing, stored_size=preprocessing.stored_size or decoded)
         super().__init__(inputs.images.seen_as(preprocessing, inputs.source.settings), device)
-        flips = _PHOTOS if views == "photos" else _TILES | {"quarter_turns": height == width}
+        flips = _PHOTOS if kind == "photos" else _TILES | {"quarter_turns": height == width}
         self.augment_with(ResolvedAugment(**_LIGHT | flips | overrides), 1.0)
 
     def load(self, batches: Iterable[np.ndarray]) -> Generator[Pixels, None, None]:

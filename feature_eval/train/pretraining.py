@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from feature_eval.core.inputs import Inputs
-from feature_eval.core.orientation import Views
 from simclr.config.dataset import DatasetSettings
 from simclr.config.schema import CommonSettings
 from simclr.engine import World
 from simclr.io.console import notice
 from simclr.io.run_folder import RunFolder
 from simclr.models import Weights, read_weights
-from simclr.training import pretrain_without
+from simclr.training import Views, pretrain_without
 
 _SETUP_SECONDS, _MIN_TRAINING_SECONDS = 8.0, 2.0
 

@@ -23,18 +23,20 @@ from simclr.config.fields import (
     Seed,
     SettingError,
     Share,
+    Side,
     Temperature,
     Text,
     if_auto,
 )
 
+DEFAULT_STUDENT = "timm:mobilenetv3_large_100.ra_in1k"
 LENGTH_KEYS = ("epochs", "max_steps", "max_minutes")
 AUTO_WARMUP, AUTO_EVAL_EVERY = "5%", "10%"
 VOTE_TEMPERATURE = 0.07  # of kNN, in the monitor and by default in evaluation
 _BLUR_SIGMA = (0.1, 2.0)
 Norm = Literal["batch", "group", "instance"]
 Stem = Literal["imagenet", "small"]
-Readout = Literal["last", "layers", "mirrored", "root", "root_mirrored"]
+Readout = Literal["last", "layers", "mirrored", "root", "root_mirrored", "depths"]
 Optimizer = Literal["adam", "sgd", "lars", "muon"]
 LayerWidth = Annotated[Count, Field(le=65536)]
 
@@ -94,7 +96,8 @@ class ModelSettings(Section):
     resolution, and is what `auto` picks for small images."""
     readout: Auto | Readout = "auto"
     """How `resnet_small` pools its layers into features; see docs/training.md. `auto` is
-    `root`, which tells an image from its mirror image."""
+    `root`, which tells an image from its mirror image. Other backbones have `last`, and `depths`,
+    which adds four pooled blocks to it."""
     norm: Auto | Norm = "auto"
     """The backbone's normalisation layer. `auto` is `batch`. With any other kind, the projection
     head has no normalisation."""
@@ -119,6 +122,11 @@ class LossSettings(Section):
     learning). An unlabelled image has only its own views as positives."""
     use_cosine_similarity: bool = True
     """`false` uses the dot product of the projections without normalising them."""
+    teacher_weight: Positive = 2.0
+    """The weight of the agreement with `teacher`, relative to NT-Xent."""
+    label_weight: NonNegative = 0.0
+    """The weight of the cross-entropy on labels and pseudo-labels, relative to NT-Xent. 0 leaves
+    the labels unused, and `--config semi` sets 2."""
 
 
 class MonitorSettings(Section):
@@ -220,6 +228,15 @@ class PretrainSettings(TrainingSettings):
     fine_tune_from: Text | None = None
     """Start from these weights: a run folder, a weights file, `hf:NAME` or `timm:NAME`. A run
     also passes on its data, views, loss and optimizer settings, unless you set others."""
+    teacher: Text | None = None
+    """Also learn from the features of this frozen encoder, which is anything that `--ckpt` takes.
+    The time to compute them counts towards `max_minutes`."""
+    teacher_side: Auto | Side = "auto"
+    """The input size of a public teacher, in pixels. `auto` is 112, or more if the images are
+    larger and there is time to embed them all."""
+    teacher_images: Auto | Plural = "auto"
+    """The largest number of training images that the teacher embeds. `auto` is as many as take 30%
+    of `max_minutes`, or without a time limit 5,000 on a CPU and 200,000 on CUDA."""
     replay_passes: Auto | Count = "auto"
     """With `model.train_blocks`: cache the frozen blocks' output for each view, and train on it
     this many times. `auto` is 4 in a short run with `max_minutes` on a CPU, and otherwise 1."""
@@ -244,6 +261,11 @@ class PretrainSettings(TrainingSettings):
         if self.replay_passes not in ("auto", 1) and self.model.train_blocks == "all":
             raise SettingError("replay_passes", "no block is frozen; set model.train_blocks")
         return self
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether the loss has terms besides NT-Xent."""
+        return bool(self.teacher or self.loss.label_weight)
 
 
 DEFAULT_CROP_SCALE = (0.3, 1.0)

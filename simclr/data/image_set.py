@@ -53,6 +53,12 @@ class ImageSet:
         """For each row, the first row that is a copy or near-copy of it."""
         return self.find_families()
 
+    @property
+    def typical_side(self) -> int:
+        """The median of the readable images' shorter sides, in pixels."""
+        facts = self.store.facts
+        return int(np.median(facts["size"][facts["bands"] > 0].min(axis=1)))
+
     @cached_property
     def sketches(self) -> np.ndarray:
         """A compact signature per row, with which a model recognises near-copies in other data."""

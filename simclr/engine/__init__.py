@@ -1,6 +1,6 @@
 """Trains any Method: steps, mixed precision, several processes, checkpoints and resumes."""
 
-from simclr.engine.batches import Batches, Sampler
+from simclr.engine.batches import Batches, Quota, Sampler
 from simclr.engine.devices import choose_device, choose_frozen_precision, job_size
 from simclr.engine.distributed import World, joined_world
 from simclr.engine.launch import launch_job

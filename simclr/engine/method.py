@@ -19,6 +19,7 @@ class Batch:
     labels: Tensor  # [N], for the whole batch; -1 is no class
     own: slice  # where this process's slice lies in the whole batch
     progress: float = 0.0  # the fraction of the run that has passed
+    rows: Tensor | None = None  # [N], each image's row in the data set
 
 
 class Method(nn.Module, ABC):

@@ -16,6 +16,7 @@ from simclr.io.files import unwritable
 from simclr.io.migrations import stored_settings, with_training_record
 from simclr.io.run_folder import RunFolder
 from simclr.io.tensor_files import load_tensors
+from simclr.models.weights import UNLISTED_LABELS
 
 S = TypeVar("S", bound=TrainingSettings, covariant=True)
 Fingerprints = Mapping[str, tuple[int, str]]  # the size and the digest of each part of the inputs
@@ -165,4 +166,5 @@ def _resumed_settings(request: Request[S], saved: Mapping[str, Any]) -> S:
             f"cannot resume with other settings: {'; '.join(conflicts)}. Leave them out, or "
             "start a new run from these weights (fine_tune_from, or --ckpt) with another --out."
         )
+    used.pop(UNLISTED_LABELS, None)
     return load_settings(schema, [from_python(used | changed)])

@@ -31,6 +31,8 @@ from simclr.io.errors import ReportedError, StoppedError
 from simclr.io.run_folder import RunFolder
 from simclr.io.tensor_files import load_tensors, save_tensors
 
+_MIN_TRAINING_FRACTION = 0.2  # of `max_minutes`, however long the work before the first step took
+
 
 @dataclass
 class Best:
@@ -50,6 +52,9 @@ class Run:
         self._training, self._run_dir, self._world = training, run_dir, world
         self._settings = training.settings
         schedule = Schedule.of(self._settings, training.batches.sampler.steps_per_epoch)
+        if schedule.seconds:
+            left = schedule.seconds - training.seconds_spent
+            schedule.seconds = max(left, _MIN_TRAINING_FRACTION * schedule.seconds)
         self.clock, self.best = Clock(schedule, training.optimizer), Best()
         self._step = Step(training, world)  # after the scheduler, since apex wraps the optimizer
         self._batches: Batches | Replay = training.batches
@@ -226,7 +231,7 @@ class Run:
 
     def _snapshot(self, state: dict[str, Any]) -> dict[str, Any]:
         return self._training.weights() | {
-            "settings": flatten(self._settings),
+            "settings": flatten(self._settings) | self._training.marks,
             "requested": self._run_dir.requested,
             "step": self.clock.step,
             "seconds": self.clock.seconds,

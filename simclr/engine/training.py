@@ -1,7 +1,7 @@
 """Training: all that a run needs. Pretraining, fine-tuning and distillation each build one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -35,6 +35,8 @@ class Training:
     custom_network: bool = False  # the caller's module, which may rely on the usual memory format
     custom_method: bool = False  # the caller's Method, which may leave weights unused
     replay: ReplayPlan | None = None
+    marks: dict[str, Any] = field(default_factory=dict)  # are stored among the settings
+    seconds_spent: float = 0.0  # of `max_minutes`, before the first step
 
 
 def memory_format(device: torch.device, custom_network: bool) -> torch.memory_format:

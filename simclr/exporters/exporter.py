@@ -21,7 +21,7 @@ from simclr.io.errors import TrainingError, UserError
 from simclr.io.files import refuse_existing, unwritable, write_json
 from simclr.io.tensor_files import load_tensors, write_tensors
 from simclr.models import backbones, hub
-from simclr.models.architecture import DENSENETS, RESNETS, TORCHVISION, Architecture
+from simclr.models.architecture import DENSENETS, DEPTHS, RESNETS, TORCHVISION, Architecture
 from simclr.models.encoder import Encoder
 from simclr.models.foreign import POSITIONS, read_foreign
 from simclr.models.inspection import State, state_of
@@ -50,6 +50,11 @@ def write_export(
     if form not in (*WRITERS, "onnx"):
         raise UserError(f"there is no format called {form}. Use {', '.join(WRITERS)} or onnx.")
     refuse_existing(path)
+    if weights.architecture.readout == DEPTHS and form not in ("onnx", "safetensors"):
+        notice(
+            f"the {form} format has no multi-layer readout, so it gives the last layer's features"
+        )
+        weights = weights.with_readout("last")
     encoder = Encoder(weights)  # this also refuses an input size that the network cannot take
     generator, errors = torch.Generator().manual_seed(0), []
     with _draft_beside(path) as draft:

@@ -14,13 +14,15 @@ def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The flat settings of a run to resume.
 
     The first release read sources without inference and knew fewer file types. It also did not mix
-    the initial weights into the final ones.
+    the initial weights into the final ones. Students used to train without the contrastive loss.
     """
-    unmixed = {"start_share": 0} if "fine_tune_from" in settings else {}
+    earlier = {"start_share": 0} if "fine_tune_from" in settings else {}
+    if "student" in settings:
+        earlier["contrastive"] = False
     if settings.get("dataset.infer") is not None:
-        return {**unmixed, **settings}
+        return {**earlier, **settings}
     first_rules = {"dataset.infer": False, "dataset.suffixes": list(FIRST_IMAGE_SUFFIXES)}
-    return {**unmixed, **settings, **first_rules}
+    return {**earlier, **settings, **first_rules}
 
 
 def stored_preprocessing(content: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,10 +7,11 @@ from simclr.models.architecture import (
     TIMM_PREFIX,
     TORCHVISION,
     Architecture,
+    HeadShape,
     is_hub_name,
 )
 from simclr.models.backbones import build_backbone, import_timm
-from simclr.models.blocks import DEFAULT_ADAPTER_RANK, Adapters, blocks_in_order
+from simclr.models.blocks import DEFAULT_ADAPTER_RANK, Adapters, blocks_in_order, freeze_all_but
 from simclr.models.downloads import HubUnreachableError
 from simclr.models.encoder import (
     EmbeddedRows,
@@ -21,6 +22,7 @@ from simclr.models.encoder import (
     inference_batch_size,
     whole_image,
 )
+from simclr.models.feature_maps import BlockRecorder, as_maps
 from simclr.models.input_size import at_size, is_resizable, squashed
 from simclr.models.inspection import (
     count_features,

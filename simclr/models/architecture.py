@@ -16,7 +16,7 @@ RESNETS = (
 )
 DENSENETS = tuple(f"densenet{depth}" for depth in (121, 161, 169, 201))
 TORCHVISION = RESNETS + DENSENETS
-DEPTHS = "depths"  # the multi-layer readout; see blocks.py
+DEPTHS = "depths"  # the multi-layer readout; see feature_maps.py
 # Readouts of resnet_small that average over a horizontal flip, each with its plain version.
 UNMIRRORED = {"mirrored": "layers", "root_mirrored": "root"}
 SOLO_STEM = "solo-learn"  # like `small`, but padded by 2

@@ -1,9 +1,7 @@
-"""Finds a backbone's blocks, to freeze them, split between them, pool them or adapt them."""
+"""Finds a backbone's blocks, to freeze them, split between them or adapt them."""
 
 import copy
-import math
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -11,7 +9,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
 from simclr.io.errors import UserError
@@ -19,7 +16,6 @@ from simclr.models.inspection import State, in_eval_mode, state_of
 
 # Matches the class names of the repeated blocks in torchvision, timm and transformers.
 _BLOCK = re.compile(r".*(Block|Bottleneck|Layer|Residual)(V\d)?")
-_DEPTHS = 4  # the number of blocks that the multi-layer readout pools
 Layer = nn.Linear | nn.Conv2d
 _ADAPTED_FRACTION = 0.75  # of the blocks get adapters. The earlier ones need no backward pass
 _CONV_OPTIONS = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
@@ -120,34 +116,6 @@ class Cut:
     def entering(self, middle: Tensor) -> RemovableHandle:
         """A context in which a forward pass on `blank` continues from `middle` at the cut."""
         return self.block.register_forward_pre_hook(lambda _, inputs: (middle, *inputs[1:]))
-
-
-def add_multi_layer_readout(backbone: nn.Module, example: Tensor) -> None:
-    """Adds hooks that append four blocks' pooled outputs to the features, each L2-normalised.
-
-    Early blocks keep the texture and fine shape that a public encoder's last layer has dropped.
-    """
-    blocks, this_pass = blocks_in_order(backbone, example), threading.local()
-    # Read here: a hook that referred to the backbone would form a cycle, and delay freeing it.
-    layout = getattr(backbone, "output_fmt", "")
-
-    def pool(_: nn.Module, __: Any, output: Any) -> None:
-        output = output[0] if isinstance(output, tuple) else output
-        if output.ndim == 3:  # tokens, of which the first is the class token
-            patches = output[:, min(1, output.shape[1] - 1) :]
-        else:
-            patches = (output if layout == "NHWC" else output.permute(0, 2, 3, 1)).flatten(1, 2)
-        patches = F.layer_norm(patches.float(), patches.shape[-1:])
-        this_pass.pooled += [patches.mean(dim=1), patches.amax(dim=1)]
-
-    def join(_: nn.Module, __: Any, features: Tensor) -> Tensor:
-        parts, this_pass.pooled = [features.float(), *this_pass.pooled], []
-        return torch.cat([F.normalize(part, dim=1) for part in parts], dim=1)
-
-    backbone.register_forward_pre_hook(lambda *_: setattr(this_pass, "pooled", []))
-    for depth in {math.ceil(len(blocks) * step / _DEPTHS) for step in range(1, _DEPTHS + 1)}:
-        blocks[depth - 1].register_forward_hook(pool)
-    backbone.register_forward_hook(join)
 
 
 class Adapters(nn.ModuleList):

@@ -47,9 +47,11 @@ class HubFiles:
     def __init__(self, repository: str, revision: str, ckpt: str) -> None:
         with needs_extra("hub", ckpt):
             import huggingface_hub as hub
+            from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
         self._hub, self._repository, self._ckpt = hub, repository, ckpt
+        self._is_commit = REGEX_COMMIT_HASH.fullmatch
         self._revision = PINNED.get(ckpt, revision or "main")
-        name = hub.file_download.repo_folder_name(repo_id=repository, repo_type="model")
+        name = repo_folder_name(repo_id=repository, repo_type="model")
         self._cache, self._was_cached = Path(hub.constants.HF_HUB_CACHE, name), True
 
     def find(self, *names: str) -> Path | None:
@@ -57,7 +59,7 @@ class HubFiles:
         hub, repository, revision = self._hub, self._repository, self._revision
         known = {x: hub.try_to_load_from_cache(repository, x, revision=revision) for x in names}
         found = next((Path(x) for x in known.values() if isinstance(x, str)), None)
-        if hub.file_download.REGEX_COMMIT_HASH.fullmatch(revision):
+        if self._is_commit(revision):
             names = () if found else tuple(name for name in names if known[name] is None)
             with suppress(hub.errors.CachedRepoTreeNotFoundError):
                 listed = {x.path for x in hub.get_cached_repo_tree(repository, revision=revision)}

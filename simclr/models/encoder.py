@@ -6,6 +6,7 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from simclr.ingest.dispatch import list_images
 from simclr.ingest.files import LIST_SUFFIXES, SHARD_SUFFIXES
 from simclr.io.errors import MissingExtraError, UserError
 from simclr.manifest import Manifest, Reader
+from simclr.models.feature_maps import FeatureMaps
 from simclr.models.inspection import count_features, device_of, in_eval_mode, state_of
 from simclr.models.joined import JoinedBackbone, join_features
 from simclr.models.kernels import Int8Linears, PlainAttention
@@ -46,6 +48,8 @@ class Encoder(nn.Module):
     Attributes:
         backbone: The network itself.
         num_features: D, the number of features of an image.
+        feature_channels: The number of channels in each of the `feature_maps`.
+        feature_strides: The side of a cell in each of the `feature_maps`, in pixels.
         preprocessing: The `input_shape`, `mean`, `std` and value ranges that it expects.
 
     Example:
@@ -71,6 +75,43 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         # A user's module may rely on the default memory layout.
         return self.backbone(images.contiguous() if self._is_custom else images)
+
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        """Gives the backbone's feature maps, for detection and segmentation. It keeps gradients.
+
+        A CNN gives the last map at each of its resolutions. A ViT gives the patches after each
+        quarter of its blocks. `feature_channels` and `feature_strides` describe the maps.
+
+        Args:
+            images: A normalised batch `[N, C, H, W]`, which need not be square. For a ViT, the
+                height and the width must be multiples of the patch size.
+
+        Returns:
+            A list of maps `[N, channels, H / stride, W / stride]`, the finest first.
+
+        Raises:
+            UserError: If this is several encoders joined.
+
+        Example:
+            >>> encoder = simclr.load_encoder("timm:resnet18.a1_in1k")
+            >>> [tuple(x.shape[1:]) for x in encoder.feature_maps(torch.zeros(1, 3, 64, 96))]
+            [(64, 16, 24), (128, 8, 12), (256, 4, 6), (512, 2, 3)]
+        """
+        return self._feature_maps(images.contiguous() if self._is_custom else images)
+
+    @property
+    def feature_channels(self) -> list[int]:
+        return list(self._feature_maps.channels)
+
+    @property
+    def feature_strides(self) -> list[int]:
+        return list(self._feature_maps.strides)
+
+    @cached_property
+    def _feature_maps(self) -> FeatureMaps:
+        if isinstance(self.backbone, JoinedBackbone):
+            raise UserError("joined encoders have no feature maps in common. Load one of them.")
+        return FeatureMaps(self.backbone, self._source.architecture, self.preprocessing.input_shape)
 
     def embed(self, images: Any) -> Tensor:
         """Decodes, preprocesses and embeds images, in batches and without gradients.

@@ -50,7 +50,7 @@ def choose_input_size(
 
     side, reason = min(height, _MAX_SIDE, max(_MIN_SIDE, _UPSCALING * min(image_size()))), "images"
     if device.type == "cpu" and (side > _MIN_SIDE or images_to_score is not None):
-        cost = _flops_per_pixel(weights) / torch.get_num_threads()
+        cost = flops_per_pixel(weights) / torch.get_num_threads()
         if images_to_score is not None and images_to_score * height * width * cost <= _TOTAL_FLOPS:
             return weights
         budget = _IMAGE_FLOPS * (_PUBLISHED_SIZE_ALLOWANCE if side == height else 1)
@@ -106,7 +106,7 @@ def _rounded_down(side: int, step: int) -> int:
 
 
 @torch.no_grad()
-def _flops_per_pixel(weights: Weights) -> float:
+def flops_per_pixel(weights: Weights) -> float:
     side = _rounded_down(_MIN_SIDE, size_step(weights.architecture) or 1)
     backbone = weights.build()[0].eval().requires_grad_(False)
     with FlopCounterMode(display=False) as counter:

@@ -26,8 +26,8 @@ from simclr.io.migrations import stored_history, stored_kind, stored_preprocessi
 from simclr.io.tensor_files import FORMAT, check_version, is_simclr_file, load_tensors
 from simclr.models.architecture import DEPTHS, JOINED, Architecture, HeadShape
 from simclr.models.backbones import build_backbone
-from simclr.models.blocks import add_multi_layer_readout
 from simclr.models.downloads import PINNED, PINNED_LICENCE, UNKNOWN
+from simclr.models.feature_maps import add_multi_layer_readout
 from simclr.models.inspection import State, count_features, example_for, load_exactly, under
 from simclr.models.joined import JoinedBackbone, common_input
 from simclr.preprocessing import Preprocessing

@@ -5,21 +5,24 @@ views. The rules use nominal speeds, not measured ones, so that one command alwa
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from simclr.config.fields import if_auto
 from simclr.config.layers import flatten, from_python, load_settings
-from simclr.config.schema import PretrainSettings, ResolvedAugment
+from simclr.config.schema import DEFAULT_STUDENT, PretrainSettings, ResolvedAugment
+from simclr.data.image_set import ImageSet
 from simclr.engine import planning
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.model import ResNetSimCLR
-from simclr.models.architecture import SMALL, Architecture
+from simclr.models.architecture import DEPTHS, SMALL, Architecture
 from simclr.models.backbones import size_step
+from simclr.models.input_size import flops_per_pixel
 from simclr.models.weights import Weights
 from simclr.training.inputs import EncoderSource
 
@@ -52,10 +55,12 @@ def small_stem(settings: PretrainSettings, side: int) -> str:
 
 
 def extra_layers(settings: PretrainSettings, side: int, stem: str, device: torch.device) -> int:
-    """A long run gets a deeper network, but only under Muon, for which that was tuned."""
+    """Long and guided runs get a deeper network, but only under Muon, for which that was tuned."""
     needed = _EXTRA_LAYERS_FROM_SECONDS * _relative_cost(side, stem, _CLOSE_UP_SIDE)
+    if settings.optimizer != "muon":
+        return 0
     is_long = _compute_seconds(settings, device) >= needed
-    return _EXTRA_LAYERS if is_long and settings.optimizer == "muon" else 0
+    return _EXTRA_LAYERS if is_long else int(settings.is_guided)
 
 
 def width(
@@ -63,7 +68,8 @@ def width(
 ) -> int:
     minutes = _budget(settings, side, stem, extra, device) / 60
     ideal = _WIDTH_STEP * round(_WIDTH_AT_ONE_MINUTE * minutes**0.2 / _WIDTH_STEP)
-    return int(np.clip(ideal, _MIN_WIDTH_WITH_EXTRA_LAYERS if extra else _MIN_WIDTH, _MAX_WIDTH))
+    least = _MIN_WIDTH_WITH_EXTRA_LAYERS if extra >= _EXTRA_LAYERS else _MIN_WIDTH
+    return int(np.clip(ideal, least, _MAX_WIDTH))
 
 
 def _compute_seconds(settings: PretrainSettings, device: torch.device) -> float:
@@ -200,6 +206,70 @@ def start_share(settings: PretrainSettings, weights: Weights | None) -> float:
     is_adapting = is_public and settings.model.train_blocks != "all"
     is_photos = not settings.augment.vertical_flip_probability
     return if_auto(settings.start_share, _START_SHARE if is_adapting and is_photos else 0.0)
+
+
+# A teacher and labels
+
+TEACHER_FRACTION = 0.3  # of `max_minutes`, for computing the teacher's features
+_TEACHER_IMAGES = {"cpu": 5_000, "mps": 10_000, "cuda": 200_000}  # without a time limit
+_MAX_TEACHER_IMAGES = 1_000_000
+_FLOPS = 3e11  # a second, on two cores in bf16
+_MIN_TEACHER_SIDE, _UPSCALING = 112, 2  # enlarging an image beyond twice its size gains little
+_STUDENT_SIDES = {240: 128, 1800: 160, math.inf: 224}  # by the largest budget, in seconds
+_STUDENT_BLOCKS = 8  # are trained on a CPU. The earlier ones are slow, and suit any image
+
+
+def max_teacher_images(settings: PretrainSettings, device: torch.device) -> int:
+    most = _MAX_TEACHER_IMAGES if settings.max_minutes else _TEACHER_IMAGES[device.type]
+    return if_auto(settings.teacher_images, most)
+
+
+def teacher_side(
+    settings: PretrainSettings,
+    teachers: Sequence[Weights],
+    images: ImageSet,
+    count: int,
+    device: torch.device,
+) -> int:
+    """The largest side at which the teachers have time for `count` images, within their own."""
+    own = min(each.preprocessing.input_shape[0] for each in teachers)
+    flops = TEACHER_FRACTION * _compute_seconds(settings, device) * _FLOPS / count
+    affordable = math.sqrt(flops / sum(map(flops_per_pixel, teachers)))
+    return int(min(own, max(_MIN_TEACHER_SIDE, min(affordable, _UPSCALING * images.typical_side))))
+
+
+def student_side(settings: PretrainSettings, images: ImageSet, device: torch.device) -> int:
+    budget = _compute_seconds(settings, device)
+    affordable = next(side for limit, side in _STUDENT_SIDES.items() if budget <= limit)
+    return min(affordable, max(min(_STUDENT_SIDES.values()), _UPSCALING * images.typical_side))
+
+
+def guided_defaults(
+    settings: PretrainSettings, has_pretrained_student: bool, device: torch.device
+) -> dict[str, Any]:
+    """The settings that suit the network of a run with a teacher or labels, by dotted key."""
+    is_cuda = device.type == "cuda"
+    batch = {} if is_cuda else {"batch_size": 64}
+    if has_pretrained_student:
+        return batch | {
+            "fine_tune_from": DEFAULT_STUDENT,
+            "learning_rate": 7e-4,
+            "start_share": 0,
+            "model.train_blocks": "all" if is_cuda else _STUDENT_BLOCKS,
+            "model.readout": DEPTHS,
+            "augment.view_scale": 1 if is_cuda else 0.75,
+            "augment.crop_scale": (0.4, 1),
+            "augment.blur_probability": 0,
+        }
+    if settings.fine_tune_from or "model" in settings.own_parts:
+        return {}
+    is_small = settings.model.base_model == SMALL or (
+        settings.model.base_model == "auto" and not is_cuda
+    )
+    # A learning rate or a weight decay that is set alone is meant for Adam.
+    is_free = settings.learning_rate == settings.weight_decay == "auto"
+    optimizer = {"optimizer": "muon"} if is_free and not settings.coupled_weight_decay else {}
+    return optimizer | (batch | {"augment.views": 4, "loss.teacher_weight": 1} if is_small else {})
 
 
 # fine_tune_from=RUN

@@ -15,12 +15,14 @@ from simclr.augment.custom import Augment
 from simclr.config.schema import PretrainSettings
 from simclr.engine.distributed import World
 from simclr.engine.method import Batch, Measures, Method
+from simclr.guided import GuidedSimCLR
 from simclr.io.console import notice, some
 from simclr.io.errors import UserError
 from simclr.method import SimCLR
 from simclr.model import ResNetSimCLR
 from simclr.models.inspection import in_eval_mode
 from simclr.randomness import NETWORK, seed_of, seeded
+from simclr.training.guidance import Guidance
 
 PairLoss = Callable[[Tensor, Tensor], Tensor]
 
@@ -74,13 +76,16 @@ class CustomParts:
     def _method_class(self) -> Any:
         return getattr(self.method, "func", self.method) or SimCLR  # it may be a partial
 
-    def build_method(self, network: ResNetSimCLR, settings: PretrainSettings) -> Method:
+    def build_method(
+        self, network: ResNetSimCLR, settings: PretrainSettings, guidance: Guidance | None = None
+    ) -> Method:
         network.train()  # a copy that the method makes starts in this mode too
         if self.loss is not None:
             return _WithPairLoss(network, settings, self.loss)
-        with seeded(
-            seed_of(settings.seed, NETWORK)
-        ):  # its own weights must not repeat the network's
+        # Its own weights must not repeat the network's.
+        with seeded(seed_of(settings.seed, NETWORK)):
+            if terms := guidance and guidance.terms(settings, network.feature_dim):
+                return GuidedSimCLR(network, settings, terms)
             method = (self.method or SimCLR)(network, settings)
         if getattr(method, "network", None) is not network:
             raise UserError("a method's __init__ must call super().__init__(network, settings).")
@@ -108,6 +113,11 @@ class CustomParts:
             raise UserError("model must be an nn.Module, or a dict of settings. Make one first.")
         if self.method is not None and self.loss is not None:
             raise UserError("a method has its own loss. Give either method or loss.")
+        if settings.is_guided and (self.method is not None or self.loss is not None):
+            raise UserError(
+                "teacher and loss.label_weight add terms to SimCLR's own loss, so they do not "
+                "combine with your own method or loss. Drop one or the other."
+            )
         kind = self._method_class
         if not (isinstance(kind, type) and issubclass(kind, Method)):
             raise UserError(

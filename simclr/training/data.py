@@ -1,8 +1,8 @@
 """Opens the images of a pretraining run, and holds some out for validation."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,20 +12,21 @@ from simclr.config.dataset import DatasetSettings
 from simclr.config.schema import PretrainSettings
 from simclr.data.auto_preprocessing import open_for_training, typical_image
 from simclr.data.image_set import ImageSet
-from simclr.data.splits import RecordedSplits, training_and_validation
-from simclr.engine.resume import LockedRunDir
+from simclr.data.splits import RecordedSplits, split_units, training_and_validation
+from simclr.engine.resume import Fingerprints, LockedRunDir
 from simclr.ingest.dispatch import source_name
 from simclr.ingest.labels import with_label_sets
 from simclr.ingest.saved_manifest import save_manifest
 from simclr.io.console import notice
 from simclr.io.errors import UserError
+from simclr.io.fingerprints import fingerprint
 from simclr.io.run_folder import RunFolder
 from simclr.manifest import Manifest
 from simclr.preprocessing import Preprocessing
 from simclr.training.auto import max_input_side
 from simclr.training.inputs import DataSource, EncoderSource
 
-_MIN_IMAGES = 4
+_MIN_IMAGES, _MIN_VALID_LABELS = 4, 30
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,21 @@ class PretrainingData:
 
     def record(self, folder: RunFolder) -> None:
         record_splits(self.images, self.valid, folder, self.settings)
+
+    def decoded_for(self, preprocessing: Preprocessing, given: DatasetSettings) -> Self:
+        """The same images and splits, decoded to train an encoder that has this preprocessing."""
+        unsplit = given.updated(test_size=0), 0, preprocessing, RecordedSplits(recorded_copies=[])
+        opened = open_for_training(self.images.manifest, *unsplit)
+        self.images.store.check_none_lost(opened.store)
+        images = replace(self.images, store=opened.store, preprocessing=opened.preprocessing)
+        return replace(self, settings=images.settings_used(given), images=images)
+
+    def fingerprints(self, with_labels: bool) -> Fingerprints:
+        parts = {"training images": self.train, "validation images": self.valid}
+        found = {name: (len(rows), self.images.fingerprint(rows)) for name, rows in parts.items()}
+        if with_labels:
+            found["labels"] = len(self.train), fingerprint(self.images.labels[self.train])
+        return found
 
 
 def record_splits(
@@ -89,6 +105,7 @@ def open_data(
     inherited: Preprocessing | None,
     augment: Augment | None,
     device: torch.device,
+    trains_on_labels: bool = False,
 ) -> PretrainingData:
     settings = source.settings
     largest_side = max_input_side(device)
@@ -101,6 +118,8 @@ def open_data(
     train, valid = training_and_validation(
         images.manifest, images.splits, pool, images.strata, settings, images.copies
     )
+    if trains_on_labels and not len(images.splits.valid):
+        train, valid = _with_scarce_labels(images, train, valid)
     if len(pool) < _MIN_IMAGES or len(train) < 2:
         raise UserError(
             f"too few images: {source_name(settings)} leaves {len(train)} to train on, "
@@ -108,6 +127,18 @@ def open_data(
             "hundreds to learn much. Add images."
         )
     return PretrainingData(images.settings_used(settings), images, train, valid)
+
+
+def _with_scarce_labels(
+    images: ImageSet, train: np.ndarray, valid: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the validation labels to training, if they are too few to judge anything by."""
+    labelled = valid[images.labels[valid] >= 0]
+    if len(labelled) >= max(_MIN_VALID_LABELS, 2 * len(images.classes)):
+        return train, valid
+    units = split_units(images.manifest, images.copies.families())
+    is_returned = np.isin(units[valid], units[labelled])
+    return np.union1d(train, valid[is_returned]), valid[~is_returned]
 
 
 def _with_multilabel_split(manifest: Manifest, recorded: RecordedSplits) -> Manifest:

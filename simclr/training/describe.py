@@ -1,5 +1,6 @@
 """What a pretraining run prints: its plan at the start, and its result at the end."""
 
+from simclr.config.schema import DEFAULT_STUDENT
 from simclr.data.image_set import ImageSet
 from simclr.engine.distributed import World
 from simclr.engine.planning import because, training_rows
@@ -11,6 +12,7 @@ from simclr.training.plan import Plan
 _SUMMARY_PHRASES = {
     "train_loss": ": loss {:.3f}",
     "chance_loss": " (chance is {:.3f})",
+    "teacher_similarity": ", similarity to the teacher {:.2f}",
     "validation_loss": ", validation loss {:.3f}",
     "validation_chance_loss": " (chance is {:.3f})",
     "knn_top1": ", validation kNN {:.1f}%",
@@ -22,6 +24,7 @@ def describe(plan: Plan, world: World) -> str:
     length_rule = auto.describe_default_length(world.device, plan.settings.precision)
     rows = [
         *_data_rows(plan),
+        *_guidance_rows(plan),
         ("views", _views(plan)),
         ("model", _model(plan, world)),
         ("head", str(plan.network.head_shape)),
@@ -51,6 +54,38 @@ def _data_rows(plan: Plan) -> list[tuple[str, str]]:
         ("splits", splits),
         ("input", f"{images.preprocessing}{_value_ranges(images)}{chosen}"),
     ]
+
+
+def _guidance_rows(plan: Plan) -> list[tuple[str, str]]:
+    settings, guidance, rows = plan.settings, plan.guidance, []
+    if teacher := guidance.teacher:
+        side = f" at {settings.teacher_side} px" if settings.teacher_side != "auto" else ""
+        text = (
+            f"{settings.teacher}{side} has embedded {len(teacher.rows):,} of the training images, "
+            f"in {teacher.seconds:.0f} s"
+        )
+        rows.append(("teacher", text + because(plan.given.teacher_images, "suits the length")))
+    if count := len(guidance.labelled):
+        others = len(plan.data.train) - count
+        rows.append(
+            ("labels", f"{count:,} are trained on, and {others:,} images get pseudo-labels")
+        )
+    if settings.is_guided and "augment" not in settings.own_parts:
+        judge = "labels" if count else "teacher"
+        rows.append(("augment", f"{_augmentations(plan)}  (measured on the {judge}, unless set)"))
+    return rows
+
+
+def _augmentations(plan: Plan) -> str:
+    augment = plan.settings.augment
+    used = {
+        "crops of {:.0%} to {:.0%}".format(*augment.crop_scale): augment.crop_scale[0] < 1,
+        "mirrors": augment.flip_probability,
+        "vertical flips": augment.vertical_flip_probability,
+        "quarter turns": augment.quarter_turns,
+        f"colour jitter of strength {plan.settings.dataset.s:g}": augment.jitter_probability,
+    }
+    return ", ".join(name for name, is_used in used.items() if is_used) or "none"
 
 
 def _value_ranges(images: ImageSet) -> str:
@@ -87,6 +122,8 @@ def _model(plan: Plan, world: World) -> str:
     reason = "a stock ResNet for CUDA" if world.device.type == "cuda" else "sized for this device"
     if settings.fine_tune_from:
         text, reason = f"{text}; from {settings.fine_tune_from}", "as in those weights"
+        if not plan.given.fine_tune_from and settings.fine_tune_from == DEFAULT_STUDENT:
+            reason = "a pretrained student; model.base_model=resnet_small starts from scratch"
     if settings.start_share:
         text += f", which makes up {settings.start_share:.0%} of the result"
     if "model" in settings.own_parts:

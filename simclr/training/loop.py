@@ -31,7 +31,7 @@ from simclr.io.console import command, notice, pluralize, say
 from simclr.io.errors import UserError
 from simclr.io.files import atomic
 from simclr.io.run_folder import ENCODER, RUNS, RunFolder
-from simclr.models.loading import read_weights
+from simclr.models.loading import joined_names, read_weights
 from simclr.training.custom_parts import CustomParts
 from simclr.training.describe import describe, summary
 from simclr.training.health import HealthCheck
@@ -118,6 +118,12 @@ def make_request(
     """Bundles the settings, the folder and the keys that the user set, for `start_pretraining`."""
     named = _edited_keys(settings).union(*layers)  # of run.py's config.yaml, only edits count
     settings = settings.updated(dataset=with_absolute_paths(settings.dataset))
+    if settings.teacher:  # a probe opens it again, from any working directory
+        names = (
+            str(Path(x).resolve()) if Path(x).exists() else x
+            for x in joined_names(settings.teacher)
+        )
+        settings = settings.updated(teacher="+".join(names))
     folder, default = Path(out).expanduser() if out else None, RUNS / time.strftime("%Y%m%d-%H%M%S")
     return Request(settings, named, folder, default, resume, command_line)
 
@@ -176,6 +182,9 @@ def _train(run: Run, monitor: Monitor, plan: Plan, world: World) -> None:
             with run.evaluating() as step:
                 values |= world.on_rank_zero(lambda: monitor.evaluate(step, run))
             run.record_evaluation(monitor.score(values))
+        # Only NT-Xent has a chance level, so further terms are left out of what is judged.
+        if "contrastive_loss" in values:
+            values = values | {"train_loss": values["contrastive_loss"]}
         health.check(values, clock.step, clock.progress)
         latest |= values
 
@@ -220,7 +229,9 @@ def _print_next_steps(plan: Plan, folder: RunFolder, requested: dict[str, Any]) 
     say("  " + command("tensorboard", "--logdir", folder.path))
     keys = ("optimizer", "learning_rate", "model.base_model")
     is_default_recipe = all(requested[key] == "auto" for key in keys)
-    if is_default_recipe and not (settings.fine_tune_from or settings.own_parts):
+    if is_default_recipe and not (
+        settings.fine_tune_from or settings.own_parts or settings.is_guided
+    ):
         say("For more accuracy in the same time, try --config fast (Muon and four views).")
 
 

@@ -99,7 +99,7 @@ class Monitor:
         board.add_image("views", picture, 0, dataformats="HWC")
         # Chance depends on the batch size, and validation may have fewer images than a batch.
         charts = {
-            "training": ["Multiline", ["^train_loss$", "^chance_loss$"]],
+            "training": ["Multiline", ["^(train|contrastive)_loss$", "^chance_loss$"]],
             "validation": ["Multiline", ["^validation_loss$", "^validation_chance_loss$"]],
         }
         board.add_custom_scalars({"loss and its chance level": charts})

@@ -13,6 +13,7 @@ from simclr.io.errors import UserError
 from simclr.model import ResNetSimCLR
 from simclr.models.architecture import (
     CUSTOM,
+    DEPTHS,
     SMALL,
     TORCHVISION,
     UNMIRRORED,
@@ -93,7 +94,7 @@ def with_model_settings(settings: PretrainSettings, network: ResNetSimCLR) -> Pr
         extra_layers=architecture.extra_layers if is_small else "auto",
         stem=architecture.stem if architecture.stem in ("imagenet", "small") else "auto",
         norm=architecture.norm,
-        readout=architecture.readout if is_small else "auto",
+        readout=architecture.readout if is_small or architecture.readout == DEPTHS else "auto",
         out_dim=head.out_dim,
         head_layers=head.layers,
         head_width=head.width,
@@ -152,7 +153,7 @@ def _with_backbone_options(
         return options
     if settings.model.width != "auto":
         raise UserError(f"model.width is for {SMALL}, and the backbone is {base}. Drop one.")
-    options["readout"] = if_auto(settings.model.readout, "last")
+    options.setdefault("readout", "last")
     options["extra_layers"] = if_auto(settings.model.extra_layers, 0)
     has_small_stem = side <= _SMALL_STEM_MAX_SIDE and base in TORCHVISION
     options.setdefault("stem", "small" if has_small_stem else "imagenet")

@@ -4,7 +4,8 @@ import copy
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from simclr.augment.custom import CustomViews
 from simclr.augment.views import PairedViews, RandomViews
 from simclr.config.fields import if_auto
+from simclr.config.layers import flatten
 from simclr.config.schema import PretrainSettings, ResolvedPretraining
 from simclr.data.history import History
 from simclr.engine import planning
@@ -25,21 +27,24 @@ from simclr.engine.optimizers import ADAM_BETAS, build_optimizer
 from simclr.engine.resume import Fingerprints, LockedRunDir
 from simclr.engine.training import Training, memory_format
 from simclr.ingest.dispatch import source_name
+from simclr.io.clock import now
 from simclr.io.console import warn
 from simclr.io.errors import UserError
-from simclr.io.fingerprints import fingerprint
+from simclr.io.run_folder import RunFolder
 from simclr.model import ResNetSimCLR
 from simclr.models.architecture import TIMM_PREFIX, is_hub_name, names_weights
 from simclr.models.inspection import count_features, state_of
-from simclr.models.weights import InitialWeights, Kind, Weights
+from simclr.models.weights import UNLISTED_LABELS, InitialWeights, Kind, Weights
 from simclr.preprocessing import Pixels
 from simclr.randomness import VIEWS
 from simclr.training import auto
 from simclr.training.custom_parts import CustomParts
 from simclr.training.data import PretrainingData, choose_data_source, open_data
-from simclr.training.inputs import EncoderSource
+from simclr.training.guidance import Guidance, with_defaults
+from simclr.training.inputs import DataSource, EncoderSource
 from simclr.training.network import build_network, with_model_settings
 from simclr.training.replay_plan import choose_replay_passes, with_replay
+from simclr.training.teacher import TeacherTargets, consult_teacher, read_teacher
 
 _HEAD_LR_FACTOR = 3  # with `model.train_blocks`, the head's learning rate relative to the blocks'
 
@@ -50,13 +55,18 @@ class Plan:
 
     settings: ResolvedPretraining
     given: PretrainSettings  # before any `auto` was resolved
-    data: PretrainingData
+    guidance: Guidance
     network: ResNetSimCLR
     method: Method
     views: Sequence[RandomViews]
     uses_labels: bool
     lineage: dict[str, Any]  # the saved encoder's `history`, `kind` and `sources`
     initial: InitialWeights | None  # None for a run from scratch
+    marks: dict[str, Any]  # what the saved settings must say of the weights that it learnt from
+
+    @property
+    def data(self) -> PretrainingData:
+        return self.guidance.data
 
     def training(self, world: World, min_steps_between_evaluations: float) -> Training:
         """Adds the optimizer and the batches."""
@@ -66,7 +76,8 @@ class Plan:
         if settings.model.train_blocks != "all":
             parts = [(self.network.backbone, lr), (self.method, _HEAD_LR_FACTOR * lr)]
         betas = auto.SMALL_ADAM_BETAS if auto.is_small_under_adam(settings) else ADAM_BETAS
-        sampler = Sampler(self.data.train, settings.batch_size, settings.seed)
+        quotas, teacher = self.guidance.quotas, self.guidance.teacher
+        sampler = Sampler(self.data.train, settings.batch_size, settings.seed, quotas=quotas)
         load = partial(images.load, device=world.device)
         # The monitor's views are not compiled, since their shapes and devices vary.
         views = [
@@ -81,10 +92,12 @@ class Plan:
             partial(make_views, views),
             self._weights,
             self.fingerprints(),
-            self.data.record,
+            self._record_data,
             min_steps_between_evaluations,
             custom_network="model" in settings.own_parts,
             custom_method="method" in settings.own_parts,
+            marks=self.marks,
+            seconds_spent=teacher.seconds if teacher else 0,
         )
         if settings.replay_passes == 1:
             return training
@@ -104,12 +117,12 @@ class Plan:
                     tensor.lerp_(self.initial.changed[key].to(tensor), share)
 
     def fingerprints(self) -> Fingerprints:
-        data = self.data
-        parts = {"training images": data.train, "validation images": data.valid}
-        found = {name: (len(rows), data.images.fingerprint(rows)) for name, rows in parts.items()}
-        if self.uses_labels:
-            found["labels"] = len(data.train), fingerprint(data.images.labels[data.train])
-        return found
+        return self.data.fingerprints(self.uses_labels)
+
+    def _record_data(self, folder: RunFolder) -> None:
+        self.data.record(folder)
+        if self.guidance.teacher:
+            self.guidance.teacher.save(folder.path)
 
     def _weights(self) -> dict[str, Any]:
         network, preprocessing = self.network, self.data.images.preprocessing
@@ -150,6 +163,10 @@ def make_plan(
     if not run_dir.saved:
         run_dir = replace(run_dir, settings=_with_named_weights(run_dir.settings))
     origin, weights, initial = _open_weights(run_dir, custom)
+    teacher, began = None, now()
+    if (name := run_dir.settings.teacher) and not run_dir.saved:
+        teacher = read_teacher(name, run_dir.settings.dataset)
+    reading_seconds = now() - began
 
     # `given` keeps its `auto` values, `settings` loses them one by one, and `resolved` has none.
     given, device = run_dir.settings, world.device
@@ -160,10 +177,29 @@ def make_plan(
 
     # The data.
     source = choose_data_source(settings.dataset, run_dir, origin, python_data, test)
+    if teacher and not source.recorded_splits.recorded_test:  # test on images that it has not seen
+        history = teacher.history | (source.recorded_splits.history or History())
+        source = replace(source, recorded_splits=source.recorded_splits._replace(history=history))
     manifest = source.manifest()
     weights = weights and source.sized(weights, manifest, device)
     inherited = weights.preprocessing if weights else None
-    data = open_data(source, manifest, inherited, custom.augment, device)
+    data = open_data(
+        source, manifest, inherited, custom.augment, device, bool(settings.loss.label_weight)
+    )
+
+    # The teacher's targets and the labels, and the student and the views that suit them.
+    guidance = Guidance.of_labels(settings, data)
+    if run_dir.saved and settings.teacher:
+        run_dir.check_inputs(data.fingerprints(with_labels=False))
+        guidance = replace(guidance, teacher=TeacherTargets.load(run_dir.folder.path))
+    elif settings.is_guided and not run_dir.saved:
+        stated = _stated_keys(run_dir, origin)
+        settings, guidance, student = _choose_guidance(
+            settings, stated, guidance, teacher, source, world, now() - reading_seconds
+        )
+        if student:
+            weights, initial = student, InitialWeights(student.origin, student.backbone)
+    data = guidance.data
     preprocessing = data.images.preprocessing
     shape = preprocessing.input_shape
 
@@ -187,20 +223,61 @@ def make_plan(
     resolved = resolved.updated(replay_passes=choose_replay_passes(resolved, network, views, world))
 
     # The method.
-    method = custom.build_method(network, resolved).to(device)
+    method = custom.build_method(network, resolved, guidance).to(device)
     if custom.method is not None:
         resolved = resolved.updated(method_name=type(method).__name__)
     transforms = list(method.view_transforms(views))
     uses_labels = method.uses_labels or resolved.loss.positives == "labels"
-    lineage: dict[str, Any] = {"history": _history_of(data, uses_labels), "kind": Kind.TRAINED}
-    if weights:
-        history, kind = weights.history | lineage["history"], weights.kind.after_training()
-        lineage = {"history": history, "kind": kind, "sources": weights.sources}
+    uses_labels |= bool(len(guidance.labelled))
+    parents = [each for each in (weights, teacher) if each]
+    lineage = {
+        "history": reduce(or_, (x.history for x in parents), _history_of(data, uses_labels)),
+        "kind": weights.kind.after_training() if weights else Kind.TRAINED,
+        "sources": reduce(or_, (each.sources for each in parents), dict[str, str]()),
+    }
+    is_unlisted = any(UNLISTED_LABELS in y.settings for x in parents for y in (x, *x.members()))
+    marks = {UNLISTED_LABELS: True} if is_unlisted else {}
     if run_dir.saved:  # a checkpoint's settings do not show which values were `auto`
         given = run_dir.request.settings
-    plan = Plan(resolved, given, data, network, method, transforms, uses_labels, lineage, initial)
+    plan = Plan(
+        resolved, given, guidance, network, method, transforms, uses_labels, lineage, initial, marks
+    )
     _check_custom_parts(plan, custom, world)
     return plan
+
+
+def _stated_keys(run_dir: LockedRunDir[PretrainSettings], origin: EncoderSource | None) -> set[str]:
+    """The keys whose values come from the user, or from the run in `fine_tune_from`."""
+    values = flatten(run_dir.settings)
+    named = {key for key in run_dir.request.named if values.get(key) != "auto"}
+    return named.union(origin.weights.settings if origin else ())
+
+
+def _choose_guidance(
+    settings: PretrainSettings,
+    stated: set[str],
+    guidance: Guidance,
+    teacher: Weights | None,
+    source: DataSource,
+    world: World,
+    began: float,
+) -> tuple[PretrainSettings, Guidance, Weights | None]:
+    """Consults the teacher, and chooses the views and any pretrained student to start from."""
+    if teacher:
+        data, labelled = guidance.data, guidance.labelled
+        settings, targets = consult_teacher(teacher, settings, data, labelled, world, began)
+        guidance = replace(guidance, teacher=targets)
+    views, is_pretrained = world.on_rank_zero(
+        lambda: (guidance.views(), guidance.wants_pretrained_student(settings, stated))
+    )
+    defaults = auto.guided_defaults(settings, is_pretrained, world.device)
+    settings, student = with_defaults(settings, stated, defaults | views), None
+    if is_pretrained:
+        guidance, student = guidance.with_pretrained_student(settings, source, world.device)
+    data = replace(guidance.data, settings=guidance.data.settings.updated(s=settings.dataset.s))
+    seconds = world.on_rank_zero(lambda: now() - began)
+    taught = guidance.teacher and replace(guidance.teacher, seconds=seconds)
+    return settings, replace(guidance, data=data, teacher=taught), student
 
 
 def _with_named_weights(settings: PretrainSettings) -> PretrainSettings:

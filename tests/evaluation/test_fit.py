@@ -21,11 +21,11 @@ from support import (
 )
 
 from feature_eval import fine_tune, fit_classifier, linear_probe
-from feature_eval.core.orientation import lacks_orientation
 from feature_eval.search.trial import weights_for
 from simclr.features import EncoderFeatures
 from simclr.io.errors import UserError
 from simclr.models.encoder import Encoder
+from simclr.training import lacks_orientation
 
 FIT = "feature_eval.fit"
 

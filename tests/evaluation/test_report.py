@@ -220,3 +220,13 @@ def test_dark_images_look_as_in_their_files_unless_they_are_deeper():
     deep = open_source(dark.astype(np.uint16), uint16_range=(0, 255))
     alone, among = (make_thumbnails(deep, np.arange(count), 16) for count in (1, 6))
     assert np.array_equal(alone[0], among[0]) and among.max() > 240
+
+
+@pytest.mark.parametrize(("public", "leads"), [(99, True), (57, False), (40, False)])
+def test_a_public_encoder_that_is_far_ahead_leads_the_verdict(public, leads):
+    plain = verdict.Verdict("good", "Pretraining helped.", ["It scores 54%."])
+    found = verdict.behind_public(plain, probed(54), probed(public), "the frozen P")
+    assert (found != plain) == leads
+    if leads:
+        assert found.title.startswith("The frozen P scores 99.0% and your encoder 54.0%, so use it")
+        assert "--config teacher" in found.title and found.tone == "bad"

@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from support import assert_same_weights, briefly, open_source, patterns, stop_after
+from support import TINY, assert_same_weights, briefly, open_source, patterns, stop_after
 
+import simclr
 from feature_eval import distill_classifier, fine_tune, fit_classifier, linear_probe
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.orientation import unsafe_augmentations
 from feature_eval.core.tasks.kinds import Classification, Regression
+from feature_eval.core.views import unsafe_for_labels
 from simclr.io.errors import StoppedError
 
 ALL = ["mirror", "flip", "turn", "crop"]
@@ -63,7 +64,7 @@ def unsafe(images, targets=LABELS, groups=None):
     rows, names = np.arange(len(images)), list(map(str, np.unique(targets)))
     task = Regression() if targets.dtype.kind == "f" else Classification(names)
     data = EvalData(task, targets, rows, rows[:0], rows[:0], groups=groups)
-    return unsafe_augmentations(open_source(images), data, ALL)
+    return unsafe_for_labels(open_source(images), data, ALL)
 
 
 def used(folder):
@@ -120,7 +121,7 @@ def test_a_fine_tune_keeps_the_edges_and_reads_no_test_label(run):
 @pytest.mark.slow
 def test_a_student_learns_up_from_down_and_resumes_with_the_same_views(run, monkeypatch):
     data = drawn(up_or_down), LABELS
-    monkeypatch.setattr("feature_eval.core.orientation.lacks_orientation", lambda *_: True)
+    monkeypatch.setattr("feature_eval.core.views.lacks_orientation", lambda *_: True)
     linear_probe(run, data, out="probe", baselines=False, weight_decays=0.01)
     settings = {"student": str(run), "max_steps": 40, "precision": "fp32"}
     assert distill_classifier("probe", data, out="whole", **settings)["top1"] > 90
@@ -128,7 +129,7 @@ def test_a_student_learns_up_from_down_and_resumes_with_the_same_views(run, monk
     stop_after(monkeypatch, 2)
     with pytest.raises(StoppedError):
         distill_classifier("probe", data, out="parts", **settings)
-    monkeypatch.setattr("feature_eval.core.orientation.unsafe_augmentations", None)
+    monkeypatch.setattr("feature_eval.core.views.unsafe_augmentations", None)
     distill_classifier("probe", data, out="parts", resume=True)
     assert_same_weights("whole/model.pt", "parts/model.pt")
 
@@ -136,9 +137,33 @@ def test_a_student_learns_up_from_down_and_resumes_with_the_same_views(run, monk
 @pytest.mark.slow
 def test_a_fit_pretrains_with_the_views_that_it_recorded(monkeypatch):
     briefly(monkeypatch)
-    monkeypatch.setattr("feature_eval.core.orientation.lacks_orientation", lambda *_: True)
+    monkeypatch.setattr("feature_eval.core.views.lacks_orientation", lambda *_: True)
     fit_classifier((drawn(sideways), LABELS), out="fit", public="none")
     recorded = json.loads(Path("fit/fit.json").read_text())["decided"]["views"]
     augment = used("fit/own")["augment"]
     assert recorded == ["satellite", ["mirror", "turn"]] and not augment["quarter_turns"]
     assert (augment["flip_probability"], augment["vertical_flip_probability"]) == (0, 0.5)
+
+
+def chosen_by_semi(images, **settings):
+    quick = TINY | {"max_steps": 1, "monitor.enabled": False}
+    return used(simclr.pretrain(["semi", quick, settings], data=(images, LABELS)))
+
+
+@pytest.mark.slow
+def test_pretraining_with_labels_measures_its_views_unless_they_are_stated(capsys):
+    found = chosen_by_semi(drawn(ring_or_disc))["augment"]
+    assert found["quarter_turns"] and found["flip_probability"] == 0.5
+    assert "mirrors, vertical flips, quarter turns" in capsys.readouterr().out
+    found = chosen_by_semi(drawn(sideways))["augment"]
+    assert not found["quarter_turns"] and found["flip_probability"] == 0
+    stated = chosen_by_semi(drawn(sideways), augment={"flip_probability": 0.5}, dataset={"s": 0.9})
+    assert (stated["augment"]["flip_probability"], stated["dataset"]["s"]) == (0.5, 0.9)
+
+
+@pytest.mark.slow
+def test_colours_are_jittered_strongly_only_if_the_lighting_is_noise():
+    light = np.random.default_rng(1).uniform(0.05, 1, (160, 1, 1, 1))
+    assert chosen_by_semi((drawn(ring_or_disc) * light).astype(np.uint8))["dataset"]["s"] == 0.6
+    dimmed = drawn(ring_or_disc, 0 * LABELS) // (1 + LABELS.astype(np.uint8)[:, None, None, None])
+    assert chosen_by_semi(dimmed)["dataset"]["s"] == 0.3

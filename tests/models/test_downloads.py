@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import support
 from tiny_models import PICTURES, assert_same, library_features, library_pixels, save_model
 
 import simclr
@@ -148,6 +149,15 @@ def test_a_default_model_is_pinned_and_then_needs_no_request(hub):
     assert {x for x, name in hub.requests if "." in name} == {downloads.PINNED[DEFAULT]}
     hub.requests.clear()
     assert read_weights(DEFAULT).origin == DEFAULT and not hub.requests
+
+
+@pytest.mark.slow
+def test_a_new_process_loads_a_cached_model_as_its_first_act(hub, tmp_path, monkeypatch):
+    read_weights(DEFAULT)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    code = f"import simclr; print(simclr.load_encoder({DEFAULT!r}).num_features)"
+    assert support.finish(support.start("-c", code)).split()[-1] == "16"
 
 
 def test_every_default_model_is_pinned():

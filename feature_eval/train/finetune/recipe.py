@@ -7,14 +7,15 @@ import torch
 from torch import nn
 
 from feature_eval.core.eval_data import EvalData
-from feature_eval.core.orientation import Views, unsafe_augmentations
 from feature_eval.core.settings import FinetuneSettings, LightAugmentSettings, ResolvedFinetune
+from feature_eval.core.views import unsafe_for_labels
 from feature_eval.train.supervised import is_small
 from simclr.config.fields import if_auto
 from simclr.config.schema import ResolvedAugment
 from simclr.data import ImageSet
 from simclr.engine import default_learning_rate, resolve_optimizer
 from simclr.models import DEFAULT_ADAPTER_RANK, Weights
+from simclr.training import Views
 
 BATCH, ADAPTER_BATCH = 64, 16
 _MIN_LABELS_FOR_ALL_WEIGHTS = 5000  # with fewer, a public encoder is trained through adapters
@@ -73,7 +74,7 @@ def with_views(
     stated = {"mirror": given.flip_probability, "crop": given.crop_scale}
     wanted = [name for name, value in stated.items() if value == "auto" and name not in avoid]
     if images and augmented and wanted:
-        avoid += unsafe_augmentations(images, data, wanted)
+        avoid += unsafe_for_labels(images, data, wanted)
     return settings.updated(augmented=augmented, augment=dict(resolve(given, avoid)))
 
 

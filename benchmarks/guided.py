@@ -1,0 +1,96 @@
+"""Measures what a teacher and a few labels add to SimCLR, and compares with frozen encoders.
+
+DATA has a folder for each data set, with `train` and `test` class folders in it. Every run starts
+with an empty cache. Finished measurements in `--out` are kept, so the tables can be made in parts.
+"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from benchmarks.domains import draw, kept, lay_out, run, usual_labels
+from benchmarks.frozen import frozen_scores
+from benchmarks.measuring import show
+
+SETS = {
+    "linear": ["cifar10", "imagenette"],
+    "few-labels": ["eurosat", "blood", "gtsrb", "chest_xray", "grocery", "trashnet"],
+    "semi": ["blood", "gtsrb", "eurosat", "chest_xray"],
+}
+_SEMI_DRAW = 1  # the draw of labels on which docs/measurements.md has `fit` in bf16
+
+
+def measure(
+    folder: Path, minutes: float, pretraining: Sequence[Any], probing: Sequence[Any]
+) -> dict[str, Any]:
+    """Pretrains in `folder`, and scores the encoder with `feature_eval.linear`."""
+    cache, out, probe = folder / "cache", folder / "run", folder / "probe"
+
+    def pretrain() -> dict[str, Any]:
+        words = *pretraining, "--out", out, f"max_minutes={minutes}"
+        return {"minutes": run(cache, "simclr", *words)[0]}
+
+    def score() -> dict[str, Any]:
+        run(
+            cache, "feature_eval.linear", "--ckpt", out, "--out", probe, "baselines=false", *probing
+        )
+        top1 = json.loads((probe / "results.json").read_text())["top1"]
+        return {"top1": top1, "MB": (probe / "model.pt").stat().st_size / 1e6}
+
+    return kept(folder / "pretraining.json", pretrain) | kept(folder / "probe.json", score)
+
+
+def without_labels(data: Path, out: Path, minutes: float, is_few: bool) -> dict[str, float]:
+    few = [f"labels_per_class={usual_labels(data)}", "repeats=5"] if is_few else []
+    source = "--data", data / "train", "dataset.test_size=0"
+    fast, taught = (
+        measure(out / name, minutes, ["--config", name, *source], ["--data", data, *few])
+        for name in ("fast", "teacher")
+    )
+    scores = {"fast": fast["top1"], "teacher": taught["top1"]}
+    return scores | {"gain": taught["top1"] - fast["top1"], "minutes in all": taught["minutes"]}
+
+
+def with_labels(data: Path, out: Path, minutes: float) -> dict[str, float]:
+    drawn = draw(data, usual_labels(data), _SEMI_DRAW)
+    _, labelled, _, pool = lay_out(drawn, out / "draw")
+    semi = ["--config", "semi", "--data", labelled, f"dataset.unlabeled={pool}"]
+    alone = measure(out / "semi", minutes, semi, [])
+    taught = measure(out / "semi-teacher", minutes, [*semi, "--config", "teacher"], [])
+    peers = kept(out / "frozen.json", partial(frozen_scores, drawn))
+    ours = {"semi": alone["top1"], "gain over the best": alone["top1"] - max(peers.values())}
+    return peers | ours | {"with a teacher": taught["top1"], "its MB": taught["MB"]}
+
+
+TABLES = {
+    "linear": partial(without_labels, is_few=False),
+    "few-labels": partial(without_labels, is_few=True),
+    "semi": partial(with_labels),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--sets", nargs="+", help="the data sets, if not each table's own")
+    parser.add_argument("--minutes", type=float, default=5)
+    given = parser.parse_args()
+    for table in given.tables:
+        found = {
+            name: TABLES[table](given.data / name, given.out / name, given.minutes)
+            for name in given.sets or SETS[table]
+        }
+        columns = list(next(iter(found.values())))
+        found["mean"] = {key: mean(row[key] for row in found.values()) for key in columns}
+        rows = [[name, *(f"{row[key]:.1f}" for key in columns)] for name, row in found.items()]
+        show([table, *columns], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,178 @@
+"""SimCLR that also learns from whatever else is at hand: a teacher, or a few labels.
+
+    loss = NT-Xent between views
+         + agreement with a teacher's cached features         TeacherTerm
+         + cross-entropy on labels and on pseudo-labels       LabelTerm
+
+Shapes: N images, V views of each, D features, and K classes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from simclr.engine.method import Batch, Measures
+from simclr.method import SimCLR
+
+_TEACHER_TEMPERATURE, _STUDENT_TEMPERATURE = 0.07, 0.1
+_BANK_SIZE = 4096  # the most cached features that a view is compared with, besides its batch's
+_LOGIT_SCALE, _LABEL_SMOOTHING = 10, 0.1
+_SHARPENING, _BALANCING, _PSEUDO_WEIGHT = 2, 0.75, 0.5
+
+
+class Term(nn.Module, ABC):
+    """A further term of the loss. Its `forward` is a head from features to `width` outputs."""
+
+    width: int
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The weighted term, for the outputs [N, V, width] of the whole batch."""
+
+    @abstractmethod
+    def measure(self, outputs: Tensor, batch: Batch) -> Measures:
+        """The values to log."""
+
+
+class GuidedSimCLR(SimCLR):
+    """SimCLR with further terms. They are left out of validation, whose images have no targets."""
+
+    def __init__(self, network: nn.Module, settings: Any, terms: Mapping[str, Term]) -> None:
+        super().__init__(network, settings)
+        self.terms = nn.ModuleDict(terms)
+        self._terms = list(terms.values())
+
+    def forward(self, *views: Any) -> Tensor:
+        """Gives each view's projection, followed by the outputs of each term."""
+        if not self.training:
+            return super().forward(*views)
+        (x,) = views  # [N, V, C, H, W]
+        features = self.network.features(x.flatten(0, 1))
+        outputs = [head(features) for head in (self.network.head, *self._terms)]
+        return torch.cat(outputs, dim=1).unflatten(0, x.shape[:2])
+
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        z, parts = self._split(outputs)
+        losses = [term.loss(its_outputs, batch) for term, its_outputs in parts]
+        if z.shape[1] > 1:  # a single view has no positive
+            losses.append(super().loss(z, batch))
+        return torch.stack(losses).sum()
+
+    def measure(self, outputs: Tensor, batch: Batch) -> Measures:
+        z, parts = self._split(outputs)
+        values = {k: v for term, its in parts for k, v in term.measure(its, batch).items()}
+        if z.shape[1] > 1:
+            values |= {"contrastive_loss": super().loss(z, batch), **super().measure(z, batch)}
+        return values
+
+    def _split(self, outputs: Tensor) -> tuple[Tensor, list[tuple[Term, Tensor]]]:
+        terms = self._terms if self.training else []
+        widths = [term.width for term in terms]
+        z, *parts = outputs.split([outputs.shape[2] - sum(widths), *widths], dim=2)
+        return z, list(zip(terms, parts, strict=True))
+
+
+class Targets(nn.Module):
+    """A teacher's values for some rows of a data set. They are not saved in checkpoints."""
+
+    values: Tensor
+    places: Tensor
+
+    def __init__(self, rows: Tensor, values: Tensor, row_count: int) -> None:
+        super().__init__()
+        places = torch.full((row_count,), -1).index_put_((rows,), torch.arange(len(rows)))
+        self.register_buffer("values", values, persistent=False)
+        self.register_buffer("places", places, persistent=False)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Gives a row of values for each image of the batch, and whether the teacher saw it."""
+        places = self.places[batch.rows]
+        return self.values[places], places >= 0
+
+
+def mean_where(values: Tensor, counts: Tensor) -> Tensor:
+    """The mean of values [N, V] over the images that count. It is 0 if none does."""
+    return (values.mean(dim=1) * counts).sum() / counts.sum().clamp(min=1)
+
+
+class TeacherTerm(Term):
+    """Each view must be similar to the same images as the teacher finds its whole image to be.
+
+    A linear layer maps the view into the teacher's space. Its similarities to the cached features
+    then take cross-entropy against the teacher's own similarities.
+    """
+
+    def __init__(self, features: int, targets: Targets, weight: float) -> None:
+        """The `targets` are centred unit vectors, in a random order."""
+        super().__init__()
+        self.targets, self.weight, self.width = targets, weight, targets.values.shape[1]
+        self.head = nn.Sequential(_centring(features), nn.Linear(features, self.width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.head(features)
+
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        theirs, is_taught = self.targets(batch)  # [N, width]
+        bank = self.targets.values
+        if len(bank) > _BANK_SIZE:
+            bank = torch.cat([theirs, bank[:_BANK_SIZE]])
+        wanted = (theirs @ bank.T / _TEACHER_TEMPERATURE).softmax(dim=1)
+        found = (F.normalize(outputs, dim=2) @ bank.T / _STUDENT_TEMPERATURE).log_softmax(dim=2)
+        return self.weight * mean_where(-(found * wanted[:, None]).sum(dim=2), is_taught)
+
+    def measure(self, outputs: Tensor, batch: Batch) -> Measures:
+        theirs, is_taught = self.targets(batch)
+        similarities = F.cosine_similarity(outputs, theirs[:, None], dim=2)
+        return {"teacher_similarity": mean_where(similarities, is_taught)}
+
+
+class LabelTerm(Term):
+    """Cross-entropy on the labels, and on pseudo-labels for the images that have none."""
+
+    def __init__(self, features: int, classes: int, weight: float) -> None:
+        super().__init__()
+        self.weight, self.width = weight, classes
+        self.centring, self.classes = _centring(features), nn.Linear(features, classes, bias=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        directions = F.normalize(self.centring(features))
+        return _LOGIT_SCALE * F.linear(directions, F.normalize(self.classes.weight))
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        is_labelled = batch.labels >= 0
+        one_hot = batch.labels[:, None] == torch.arange(self.width, device=logits.device)
+        smoothed = (1 - _LABEL_SMOOTHING) * one_hot + _LABEL_SMOOTHING / self.width
+        targets = torch.where(is_labelled[:, None], smoothed, pseudo_labels(logits, ~is_labelled))
+        losses = -(logits.log_softmax(dim=2) * targets[:, None]).sum(dim=2)  # [N, V]
+        trust = min(1, 2 * batch.progress)  # early pseudo-labels are little more than noise
+        pseudo_loss = trust * _PSEUDO_WEIGHT * mean_where(losses, ~is_labelled)
+        return self.weight * (mean_where(losses, is_labelled) + pseudo_loss)
+
+    def measure(self, logits: Tensor, batch: Batch) -> Measures:
+        is_right = logits.argmax(dim=2) == batch.labels[:, None]
+        confidence = logits.softmax(dim=2).amax(dim=2)
+        return {
+            "label_top1": 100 * mean_where(is_right.float(), batch.labels >= 0),
+            "pseudo_label_confidence": mean_where(confidence, batch.labels < 0),
+        }
+
+
+@torch.no_grad()
+def pseudo_labels(logits: Tensor, is_unlabelled: Tensor) -> Tensor:
+    """Soft targets [N, K]: the sharpened consensus of each image's views.
+
+    Dividing by a class's share of the batch would force the classes to be equal, and not dividing
+    would let one class take every image. Dividing by a root of that share does neither.
+    """
+    probabilities = (_SHARPENING * logits.mean(dim=1)).softmax(dim=1)
+    shares = (probabilities * is_unlabelled[:, None]).sum(dim=0) + 1e-6
+    return F.normalize(probabilities / shares**_BALANCING, p=1)
+
+
+def _centring(features: int) -> nn.Module:
+    """Pooled features vary little around a large mean, which would slow a linear head."""
+    return nn.BatchNorm1d(features, affine=False, track_running_stats=False)

@@ -1,0 +1,134 @@
+"""Plans what a run learns from besides its views: a teacher, labels, or both (see guided.py)."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from simclr.config.layers import flatten, from_python, load_settings
+from simclr.config.schema import DEFAULT_STUDENT, PretrainSettings
+from simclr.data.splits import split_units
+from simclr.engine.batches import Quota
+from simclr.guided import LabelTerm, Targets, TeacherTerm, Term
+from simclr.ingest.dispatch import source_name
+from simclr.io.errors import UserError
+from simclr.models.architecture import is_hub_name
+from simclr.models.input_size import squashed
+from simclr.models.loading import joined_names
+from simclr.models.weights import Weights
+from simclr.training import auto
+from simclr.training.data import PretrainingData
+from simclr.training.inputs import DataSource, EncoderSource
+from simclr.training.teacher import TeacherTargets
+from simclr.training.view_choice import Evidence, choose_views
+
+# The least fractions of a batch that have a label, and that the teacher has seen.
+_LABELLED_FRACTION, _TAUGHT_FRACTION = 0.25, 0.5
+_JUDGED_COMPONENTS = 16  # the teacher's largest principal components, by which views are chosen
+# Stating any of these means that the user has chosen the network.
+_NETWORK_KEYS = {
+    *("fine_tune_from", "model.base_model", "model.width", "model.extra_layers", "model.stem"),
+    *("model.norm", "model.readout"),
+}
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """The targets of a run. Plain SimCLR has none."""
+
+    data: PretrainingData
+    labelled: np.ndarray  # the training rows whose labels enter the cross-entropy
+    teacher: TeacherTargets | None = None
+
+    @classmethod
+    def of_labels(cls, settings: PretrainSettings, data: PretrainingData) -> "Guidance":
+        if not settings.loss.label_weight:
+            return cls(data, data.train[:0])
+        labelled = data.train[data.images.labels[data.train] >= 0]
+        if len(np.unique(data.images.labels[labelled])) < 2:
+            raise UserError(
+                "--config semi (loss.label_weight) needs training images of at least two classes, "
+                f"with one class an image, and {source_name(data.settings)} has fewer. Give the "
+                "labelled images as --data, and the others as dataset.unlabeled."
+            )
+        return cls(data, labelled)
+
+    def terms(self, settings: PretrainSettings, features: int) -> dict[str, Term]:
+        images, loss, terms = self.data.images, settings.loss, dict[str, Term]()
+        if self.teacher:
+            rows = torch.from_numpy(self.teacher.rows)
+            targets = Targets(rows, self.teacher.features, len(images.manifest))
+            terms["teacher"] = TeacherTerm(features, targets, loss.teacher_weight)
+        if len(self.labelled):
+            terms["labels"] = LabelTerm(features, len(images.classes), loss.label_weight)
+        return terms
+
+    @property
+    def quotas(self) -> list[Quota]:
+        quotas = [Quota(self.labelled, _LABELLED_FRACTION)] if len(self.labelled) else []
+        return quotas + ([Quota(self.teacher.rows, _TAUGHT_FRACTION)] if self.teacher else [])
+
+    def views(self) -> dict[str, Any]:
+        """The settings of the views that keep what the labels, or else the teacher, show."""
+        return choose_views(self._evidence, self.data.train, has_labels=bool(len(self.labelled)))
+
+    def wants_pretrained_student(self, settings: PretrainSettings, stated: Collection[str]) -> bool:
+        """Whether to start from a public student, unless the user has chosen the network.
+
+        It learns far faster on images like those that public models know. If the labels show that
+        the teacher is no better than random filters, these are not such images.
+        """
+        is_free = not (_NETWORK_KEYS & {*stated} or "model" in settings.own_parts)
+        is_free &= "optimizer" not in stated or settings.optimizer == "adam"
+        has_hub = any(map(is_hub_name, joined_names(settings.teacher or "")))
+        channels = self.data.images.preprocessing.input_shape[2]
+        takes_images = channels == 3 or (channels == 1 and "dataset.input_shape" not in stated)
+        if not (self.teacher and is_free and has_hub and takes_images):
+            return False
+        if not len(self.labelled):
+            return True
+        order = np.argsort(self.teacher.rows)
+        places = order[np.searchsorted(self.teacher.rows[order], self._evidence.rows)]
+        return self._evidence.is_better(self.teacher.features[places])
+
+    def with_pretrained_student(
+        self, settings: PretrainSettings, source: DataSource, device: torch.device
+    ) -> tuple["Guidance", Weights]:
+        """Gives the student's initial weights, and the same images as it takes them."""
+        try:
+            weights = EncoderSource.open(DEFAULT_STUDENT, source.settings).single()
+        except UserError as error:
+            raise UserError(
+                f"the default student cannot be loaded: {error} To train a small network from "
+                "scratch instead, set model.base_model=resnet_small."
+            ) from error
+        weights = source.measured(weights, self.data.images.manifest)
+        if source.settings.input_shape == "auto":
+            weights = squashed(weights, auto.student_side(settings, self.data.images, device))
+        data = self.data.decoded_for(weights.preprocessing, source.settings)
+        return replace(self, data=data), weights
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        images, rows = self.data.images, self.labelled
+        if len(rows):
+            rows = np.intersect1d(rows, self.teacher.rows) if self.teacher else rows
+            strata = images.labels[rows]
+            targets = strata[:, None] == np.unique(strata)
+        else:
+            assert self.teacher
+            rows, strata = self.teacher.rows, np.zeros(len(self.teacher.rows), np.int64)
+            targets = self.teacher.features[:, -_JUDGED_COMPONENTS:].numpy()
+        units = split_units(images.manifest, images.copies.families())
+        return Evidence(images, rows, targets, strata, units[rows])
+
+
+def with_defaults(
+    settings: PretrainSettings, stated: Collection[str], defaults: dict[str, Any]
+) -> PretrainSettings:
+    """Applies those of the `defaults` whose keys are not `stated`."""
+    changes = {key: value for key, value in defaults.items() if key not in stated}
+    return load_settings(PretrainSettings, [from_python(flatten(settings) | changes)])

@@ -1,0 +1,126 @@
+"""Opens a run's teacher, and computes the features that the run learns from."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from simclr.config.dataset import DatasetSettings
+from simclr.config.schema import PretrainSettings
+from simclr.data.image_set import ImageSet, in_batches
+from simclr.engine.devices import choose_frozen_precision
+from simclr.engine.distributed import World
+from simclr.features import EncoderFeatures
+from simclr.io.clock import now
+from simclr.io.console import notice
+from simclr.io.errors import UserError
+from simclr.io.tensor_files import FORMAT, load_tensors, save_tensors
+from simclr.models.input_size import is_resizable, squashed
+from simclr.models.weights import Weights
+from simclr.pca import principal_axes
+from simclr.training import auto
+from simclr.training.data import PretrainingData
+from simclr.training.inputs import DataSource, EncoderSource
+
+_FILE = "teacher.pt"
+_COMPONENTS, _PCA_ROWS = 128, 4096
+_NOT_THE_TEACHERS = ("input_shape", "stored_size", "center_crop", "mean", "std")
+
+
+@dataclass(frozen=True)
+class TeacherTargets:
+    """A teacher's features of some training images. A run stores them, to resume exactly."""
+
+    rows: np.ndarray  # any labelled ones first, and otherwise in a random order
+    features: Tensor  # the principal components, as unit vectors
+    seconds: float  # that they took, which count towards `max_minutes`
+
+    def save(self, folder: Path) -> None:
+        content = {"rows": torch.from_numpy(self.rows), "features": self.features}
+        save_tensors(FORMAT | content | {"seconds": self.seconds}, folder / _FILE)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        if not (folder / _FILE).exists():
+            raise UserError(
+                f"cannot resume {folder} without its {_FILE}. Restore that file, or start a new "
+                "run from these weights with fine_tune_from and another --out."
+            )
+        content = load_tensors(folder / _FILE)
+        return cls(content["rows"].numpy(), content["features"], content["seconds"])
+
+
+def read_teacher(name: str, dataset: DatasetSettings) -> Weights:
+    """Reads a teacher. It keeps its own size and normalisation, whatever the student's are."""
+    try:
+        own = dataset.updated(**dict.fromkeys(_NOT_THE_TEACHERS, "auto"))
+        return EncoderSource.open(name, own).weights
+    except UserError as error:
+        raise UserError(f"teacher: {error}") from error
+
+
+def teacher_features(
+    teacher: Weights, side: int | str, images: ImageSet, dataset: DatasetSettings, world: World
+) -> EncoderFeatures:
+    """The teacher's features, on demand. A `side` applies to each public model that takes any."""
+    teacher = DataSource(dataset).measured(teacher, images.manifest)
+    if isinstance(side, int):
+        teacher = teacher.mapped(lambda x: squashed(x, side) if _takes_any_side(x) else x)
+    return EncoderFeatures(teacher, images, world, dataset)
+
+
+def consult_teacher(
+    teacher: Weights,
+    settings: PretrainSettings,
+    data: PretrainingData,
+    first: np.ndarray,
+    world: World,
+    began: float,
+) -> tuple[PretrainSettings, TeacherTargets]:
+    """Embeds the training images that the budget allows, starting with the rows `first`.
+
+    Also returns the settings with the teacher's `auto` values resolved.
+    """
+    images, side = data.images, settings.teacher_side
+    resizable = [each for each in teacher.members() if _takes_any_side(each)]
+    if side == "auto" and resizable:
+        side = auto.teacher_side(settings, resizable, images, len(data.train), world.device)
+    elif side != "auto" and not resizable:
+        raise UserError(f"{settings.teacher} has a fixed input size. Drop teacher_side.")
+    world = replace(world, frozen_precision=choose_frozen_precision("auto", world.device))
+    store = teacher_features(teacher, side, images, data.settings, world)
+    if resizable:  # the side was rounded to suit its patches
+        members = zip(teacher.members(), store.weights.members(), strict=True)
+        side = max(x.preprocessing.input_shape[0] for y, x in members if _takes_any_side(y))
+    rows = np.concatenate([images.shuffled(x) for x in (first, np.setdiff1d(data.train, first))])
+    rows = rows[: auto.max_teacher_images(settings, world.device)]
+    seconds = math.inf
+    if settings.max_minutes and settings.teacher_images == "auto":
+        seconds = auto.TEACHER_FRACTION * 60 * settings.max_minutes - (now() - began)
+    notice(f"computing the features of the teacher, {settings.teacher}")
+    rows = rows[: store.prefetch_for(seconds, rows)]
+
+    def targets() -> TeacherTargets:
+        values, places = store.locate(rows)
+        sample = values[places[:_PCA_ROWS]]
+        if not (sample != sample[0]).any():
+            raise UserError(
+                f"the teacher {settings.teacher} gives every image the same features. Check the "
+                "images with --dry-run, or name another teacher."
+            )
+        mean = sample.mean(dim=0)
+        axes, _ = principal_axes(sample - mean, _COMPONENTS)
+        parts = [(values[some] - mean) @ axes for some in in_batches(places, _PCA_ROWS)]
+        return TeacherTargets(rows, F.normalize(torch.cat(parts)), now() - began)
+
+    found = world.on_rank_zero(targets)
+    return settings.updated(teacher_side=side, teacher_images=len(rows)), found
+
+
+def _takes_any_side(weights: Weights) -> bool:
+    return weights.is_public and is_resizable(weights)
