@@ -56,6 +56,8 @@ Pass that file as `--config` to repeat the run.
 | recipe | what it is for |
 | --- | --- |
 | `fast` | the best accuracy in a given time, with four views and the Muon optimizer |
+| `teacher`, `semi` | also learning from [a public encoder, or from a few labels](guided.md) |
+| `backbone` | a stock network for [detection and segmentation](backbone.md) |
 | `adapt` | training the last block of a [public encoder](encoders.md) with SimCLR |
 | `pathology`, `satellite` | views for tissue or aerial images: `--config fast --config satellite` |
 | `classic`, `dsmil` | the models and preprocessing of sthalles/SimCLR and of dsmil-wsi |

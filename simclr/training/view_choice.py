@@ -25,9 +25,13 @@ _WITHOUT: dict[str, dict[str, Any]] = {
     "crop": {"crop_scale": (1.0, 1.0)},
 }
 _TURNED = {"vertical_flip_probability": 0.5, "quarter_turns": True}
-_MIN_LIGHTING_GAIN = 0.015  # of the variance. It is 0.02 to 0.07 on road signs, and else below 0.01
-_STRONG_COLOUR = {"dataset.s": 0.6}
-_MILD_COLOUR = {"dataset.s": 0.3, "augment.hue": 0.1, "augment.grey_probability": 0.05}
+# With labels or a teacher to say what matters, hue need not be hidden as much as in plain SimCLR.
+_COLOUR = {"augment.hue": 0.1, "augment.saturation": 0.4, "augment.grey_probability": 0.05}
+_STRONG_JITTER, _MILD_JITTER = 0.6, 0.3
+# Images that seem upright are turned all the same, if that explains this fraction of the variance
+# by this many standard errors. Blood cells, which are lit unevenly, gain 0.15, and photos 0.06.
+_FOR_TURNS = (0.1, 3.0)
+_LIGHTING_ERRORS = 1.5
 
 
 class Views(NamedTuple):
@@ -84,7 +88,7 @@ class Evidence:
     def is_better(self, features: Tensor) -> bool:
         """Whether an encoder's features of `rows` predict the targets better than random ones."""
         centred = (features - features.mean(dim=0)).double()
-        return self.gain(self._held_out(centred / (centred.std() + 1e-9))) > 0
+        return self.gain(self._held_out(centred / (centred.std() + 1e-9)))[0] > 0
 
     def _held_out(self, scaled: Tensor) -> Tensor:
         inverse = (scaled @ scaled.T / scaled.shape[1] + 1 + torch.eye(len(scaled))).inverse()
@@ -94,9 +98,10 @@ class Evidence:
         products = (outputs * self._truth).sum(dim=1)
         return bool(products.mean() > _FOR_FLIPS[1] * self._standard_error(products))
 
-    def gain(self, outputs: Tensor) -> float:
-        """How much more of the targets' variance is explained than with the plain features."""
-        return -float(self._rise(outputs).mean() / self._truth.square().mean())
+    def gain(self, outputs: Tensor) -> tuple[float, float]:
+        """The variance explained beyond the plain features, as a fraction, and its standard error."""
+        gains = -self._rise(outputs).mean(dim=1) / self._truth.square().mean()
+        return float(gains.mean()), float(self._standard_error(gains - gains.mean()))
 
     def _rise(self, outputs: Tensor) -> Tensor:
         """How much larger each squared error is than with the plain features."""
@@ -117,22 +122,35 @@ class Evidence:
 def choose_views(evidence: Evidence, rows: np.ndarray, has_labels: bool) -> dict[str, Any]:
     """The pretraining settings, by dotted key, that suit the training images in `rows`."""
     height, width, _ = evidence.images.preprocessing.input_shape
-    views = Views("satellite" if lacks_orientation(evidence.images, rows) else "photos")
+    is_upright = not (lacks_orientation(evidence.images, rows) or _gains_from_turns(evidence))
+    views = Views("photos" if is_upright else "satellite")
     avoid = unsafe_augmentations(evidence, views.augmentations)
-    if views.kind == "photos" and not has_labels:
+    if is_upright and not has_labels:
         avoid.append("mirror")  # most teachers are blind to mirroring, so they cannot vouch for it
     if height != width:
         avoid.append("turn")
-    augment = ({} if views.kind == "photos" else _TURNED) | views._replace(avoid=avoid).overrides
-    colour = _STRONG_COLOUR if _is_lighting_noise(evidence) else _MILD_COLOUR
-    return colour | {f"augment.{key}": value for key, value in augment.items()}
+    augment = ({} if is_upright else _TURNED) | views._replace(avoid=avoid).overrides
+    strength = _MILD_JITTER if _needs_lighting(evidence) else _STRONG_JITTER
+    return _COLOUR | {"dataset.s": strength} | {f"augment.{key}": x for key, x in augment.items()}
 
 
-def _is_lighting_noise(evidence: Evidence) -> bool:
-    """Whether the targets are easier to predict without each image's brightness and contrast."""
+def _gains_from_turns(evidence: Evidence) -> bool:
+    """Whether the targets are far easier to predict from features that no flip or turn changes."""
+    sides = evidence.pixels, evidence.pixels.flip(3)
+    features = [_random_features(x.rot90(turns, (2, 3))) for x in sides for turns in range(4)]
+    gain, error = evidence.gain(evidence.outputs(torch.stack(features).sum(dim=0)))
+    return gain > max(_FOR_TURNS[0], _FOR_TURNS[1] * error)
+
+
+def _needs_lighting(evidence: Evidence) -> bool:
+    """Whether the targets are clearly harder to predict without brightness and contrast.
+
+    In doubt they are not, since mild jitter can cost far more accuracy than strong jitter.
+    """
     deviation, mean = torch.std_mean(evidence.pixels, dim=(1, 2, 3), keepdim=True)
     features = _random_features((evidence.pixels - mean) / (deviation + 1e-6))
-    return evidence.gain(evidence.outputs(features)) > _MIN_LIGHTING_GAIN
+    gain, error = evidence.gain(evidence.outputs(features))
+    return gain < -_LIGHTING_ERRORS * error
 
 
 def unsafe_augmentations(evidence: Evidence, wanted: Sequence[str]) -> list[str]:

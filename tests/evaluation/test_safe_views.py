@@ -162,7 +162,7 @@ def test_pretraining_with_labels_measures_its_views_unless_they_are_stated(capsy
 
 
 @pytest.mark.slow
-def test_colours_are_jittered_strongly_only_if_the_lighting_is_noise():
+def test_colours_are_jittered_mildly_only_if_the_lighting_tells_the_class():
     light = np.random.default_rng(1).uniform(0.05, 1, (160, 1, 1, 1))
     assert chosen_by_semi((drawn(ring_or_disc) * light).astype(np.uint8))["dataset"]["s"] == 0.6
     dimmed = drawn(ring_or_disc, 0 * LABELS) // (1 + LABELS.astype(np.uint8)[:, None, None, None])

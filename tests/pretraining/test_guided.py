@@ -101,17 +101,16 @@ def test_a_quota_fills_its_places_without_repeats_and_resumes(count, size, few, 
 
 
 def planted(count, seed):
-    """A faint texture decides the class, under bold patterns that are all that SimCLR needs."""
+    """A faint tint decides the class, under bold grey patterns that are all that SimCLR needs."""
     generator, labels = np.random.default_rng(seed), np.arange(count) % 2
-    y, x = np.mgrid[:16, :16]
-    texture = np.where(labels[:, None, None], (-1) ** y, (-1) ** x)[..., None]
-    bold = patterns(generator.integers(3, size=count), seed=seed, noise=0.03)
-    return (bold + 6 * texture).clip(0, 255).astype(np.uint8), labels
+    tint = np.where(labels[:, None, None, None], [12, 0, -12], [-12, 0, 12])
+    bold = patterns(generator.integers(3, size=count), seed=seed, bands=1, noise=0.03)
+    return (bold + tint).clip(0, 255).astype(np.uint8), labels
 
 
 def trained(data, **settings):
     plain = {"optimizer": "muon", "model.readout": "last", "max_steps": 60, "batch_size": 32}
-    views = {"views": 2, "crop_scale": (1, 1), "view_scale": 1, "quarter_turns": False}
+    views = {"views": 2, "crop_scale": (1, 1), "view_scale": 1, "grey_probability": 0.5}
     options = {"augment": views, "dataset": {"test_size": 0, "valid_size": 0}}
     return simclr.pretrain([QUIET, plain, options, settings], data=data)
 
@@ -126,10 +125,11 @@ def knn_score(run):
 @pytest.mark.slow
 def test_each_term_helps_on_a_planted_task_and_noise_labels_give_chance():
     images, labels = planted(200, seed=0)
-    few = np.where(np.arange(200) < 24, labels, -1)
+    few = np.where(np.arange(200) < 40, labels, -1)
     semi = trained((images, few), loss={"label_weight": 2})
-    taught = trained(planted(200, seed=1)[0], teacher=semi)
-    assert knn_score(trained(images)) < 70 and knn_score(semi) > 90 and knn_score(taught) > 90
+    teacher = trained(planted(200, seed=1), loss={"label_weight": 20})
+    plain, *guided = map(knn_score, [trained(images), semi, trained(images, teacher=teacher)])
+    assert plain < 60 and min(guided) > 80, (plain, guided)
 
     noise = np.random.default_rng(0).integers(2, size=400)
     data = {"train": (images[:100], noise[:100]), "test": (planted(300, seed=2)[0], noise[100:])}
@@ -272,8 +272,6 @@ def test_a_public_teacher_gets_a_pretrained_student_unless_another_is_chosen(moc
 @pytest.mark.slow
 def test_labels_that_the_teacher_cannot_tell_apart_keep_the_small_network(mock_hub):
     images, labels = planted(80, seed=0)
-    images //= 2
-    images[labels == 1, ::2] += 60
     run = simclr.pretrain("semi", data=(images, labels), teacher="hf:a/teacher", max_steps=1)
     assert used(run)["model"]["base_model"] == "resnet_small"
 

@@ -60,6 +60,9 @@ def write_the_guides_folders():
     for name, image in zip("abc", patterns(range(3), seed=1), strict=True):
         size = {"a": (16, 16), "b": (31, 20), "c": (24, 45)}[name]
         save_image(f"new_images/{name}.jpg", Image.fromarray(image).resize(size))
+    for number, image in enumerate(patterns(range(3))):
+        save_image(f"annotated/images/{number}.jpg", image)
+        save_image(f"annotated/masks/{number}.png", image[..., 0] // 100)
     write_classes("labelled", 10, seed=2)
     shutil.copytree("my_images", "cells"), shutil.copytree("new_images", "new_cells")
     write_classes("other_labelled", 3, seed=3)
@@ -97,6 +100,10 @@ def cut_down(name, arguments, public):
         small = ["dataset.input_shape=16,16,3"]
     if "adapt" in arguments:
         small = [f"fine_tune_from={public}"]
+    if "backbone" in arguments:
+        small = ["fine_tune_from=null", "batch_size=4"]
+    if "teacher" in arguments:
+        small += [f"teacher={public}"]
     if "--data" not in arguments:
         small += ["--data", "labelled"]  # the wheel's test runs on the bundled images
     extra = {
@@ -128,6 +135,7 @@ def test_the_commands_and_snippets_of_the_guides_run(run, monkeypatch):
                 printed = finish(start("-c", WITHOUT_TORCH + block)).splitlines()
             elif language == "python":
                 code = re.sub(r"max_minutes=\d+", "max_steps=2", block)
+                code = code.replace("192, 100", "64, 1")
                 exec(re.sub(r"(linear_probe\([^)]*)", r"\1, weight_decays=[0.1]", code), names)
             for name, arguments in commands_in(block):
                 assert call(name, *cut_down(name, arguments, run)) == 0, f"{page}: {arguments}"
@@ -138,7 +146,7 @@ def test_the_commands_and_snippets_of_the_guides_run(run, monkeypatch):
             shutil.rmtree("runs")
             Path("predictions.csv").unlink(), Path("student.onnx").unlink()
 
-    assert used == set(COMMANDS)
+    assert used == set(COMMANDS) and Image.open("segmented.png").size == (64, 64)
     answers = rows_of("answers.csv")
     assert len(answers) == len(list(Path("why").glob("*.png"))) == 3
     for line, row, chances in zip(printed, answers, names["probabilities"], strict=True):
