@@ -22,7 +22,8 @@ learning_rate: auto
 # `timm:resnet18.a1_in1k` or `hf:NAME`, starts from them, as `fine_tune_from` does.
 model.base_model: auto
 # Start from these weights: a run folder, a weights file, `hf:NAME` or `timm:NAME`. A run also
-# passes on its data, views, loss and optimizer settings, unless you set others.
+# passes on its data, views, loss and optimizer settings, unless you set others. `auto` is the
+# published weights of `model.base_model`, or of ResNet-18.
 fine_tune_from: null
 # The temperature of NT-Xent. Similarities are divided by it, so a lower one gives more weight to
 # the hardest negatives.
@@ -87,6 +88,15 @@ eval_every_n_epochs: auto
 checkpoint_every_n_steps: null
 # Save the checkpoint last.pt after this many minutes.
 checkpoint_every_n_minutes: 5.0
+# Also learn from the features of this frozen encoder, which is anything that `--ckpt` takes. The
+# time to compute them counts towards `max_minutes`.
+teacher: null
+# The input size of a public teacher, in pixels. `auto` is 112, or more if the images are larger and
+# there is time to embed them all.
+teacher_side: auto
+# The largest number of training images that the teacher embeds. `auto` is as many as take 30% of
+# `max_minutes`, or without a time limit 5,000 on a CPU and 200,000 on CUDA.
+teacher_images: auto
 # With `model.train_blocks`: cache the frozen blocks' output for each view, and train on it this
 # many times. `auto` is 4 in a short run with `max_minutes` on a CPU, and otherwise 1.
 replay_passes: auto
@@ -199,7 +209,8 @@ model:
   # and is what `auto` picks for small images.
   stem: auto
   # How `resnet_small` pools its layers into features; see docs/training.md. `auto` is `root`, which
-  # tells an image from its mirror image.
+  # tells an image from its mirror image. Other backbones have `last`, and `depths`, which adds four
+  # pooled blocks to it.
   readout: auto
   # The backbone's normalisation layer. `auto` is `batch`. With any other kind, the projection head
   # has no normalisation.
@@ -254,6 +265,15 @@ loss:
   positives: views
   # `false` uses the dot product of the projections without normalising them.
   use_cosine_similarity: true
+  # The weight of the agreement with `teacher`, relative to NT-Xent.
+  teacher_weight: 2.0
+  # The weight of NT-Xent between the places that two views share, which suits detection and
+  # segmentation. Above 0, as in `--config backbone`, `auto` also picks a network and a size for
+  # those tasks.
+  dense_weight: 0.0
+  # The weight of the cross-entropy on labels and pseudo-labels, relative to NT-Xent. 0 leaves the
+  # labels unused, and `--config semi` sets 2.
+  label_weight: 0.0
 
 monitor:
   # `false` logs the losses, but no kNN accuracy, other feature metrics or pictures.

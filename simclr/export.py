@@ -21,7 +21,7 @@ __all__ = ["export_encoder"]
 def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m simclr.export", __doc__)
     parser.add_argument("--ckpt", required=True, help=CKPT_HELP)
-    formats = ("torchvision", "safetensors", "onnx", "transformers", "legacy")
+    formats = ("torchvision", "detectron2", "safetensors", "onnx", "transformers", "legacy")
     parser.add_argument("--format", required=True, choices=formats)
     parser.add_argument(
         "--out", required=True, metavar="PATH", help="a file; for transformers, a folder"
@@ -54,8 +54,8 @@ def export_encoder(
 
     Args:
         ckpt: Anything that `simclr.load_encoder` accepts, or an `Encoder` that it returned.
-        format: `safetensors`, `onnx`, `transformers`, `torchvision` or `legacy`. If `ckpt` is a
-            saved classifier, `onnx` includes its head.
+        format: `safetensors`, `onnx`, `transformers`, `torchvision`, `detectron2` or `legacy`. If
+            `ckpt` is a saved classifier, `onnx` includes its head.
         out: The file to write, or the folder for `transformers`. It must not exist yet.
         int8: Quantise a classifier's ONNX file, and check its predictions on real images.
         **settings: `dataset` settings. They override the stored preprocessing, and their `source`
@@ -75,7 +75,7 @@ def _export(
 ) -> None:
     from feature_eval.core.claim import claim_output
 
-    has_sidecar = format in ("torchvision", "legacy") and out.suffix != ".json"
+    has_sidecar = format in ("torchvision", "detectron2", "legacy") and out.suffix != ".json"
     with claim_output(out), claim_output(out.with_suffix(".json") if has_sidecar else None):
         _write(ckpt, format, out, layer, int8)
 

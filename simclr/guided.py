@@ -1,31 +1,47 @@
-"""SimCLR that also learns from whatever else is at hand: a teacher, or a few labels.
+"""SimCLR that also learns from whatever else is at hand: a teacher, labels, or places.
 
     loss = NT-Xent between views
          + agreement with a teacher's cached features         TeacherTerm
          + cross-entropy on labels and on pseudo-labels       LabelTerm
+         + NT-Xent between the places that the views share    DenseTerm
 
 Shapes: N images, V views of each, D features, and K classes.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from simclr.augment.parameters import PLACES
 from simclr.engine.method import Batch, Measures
+from simclr.loss import nt_xent
 from simclr.method import SimCLR
+from simclr.model import projection_head
+from simclr.models.architecture import HeadShape
+from simclr.models.feature_maps import FeatureMaps
 
 _TEACHER_TEMPERATURE, _STUDENT_TEMPERATURE = 0.07, 0.1
 _BANK_SIZE = 4096  # the most cached features that a view is compared with, besides its batch's
+_DENSE_LEVELS, _MAX_DENSE_STRIDE = 2, 16  # coarser maps are left to the loss on pooled features
+_DENSE_HEAD = HeadShape(out_dim=64, layers=2, width=256, norm=True)
 _LOGIT_SCALE, _LABEL_SMOOTHING = 10, 0.1
 _SHARPENING, _BALANCING, _PSEUDO_WEIGHT = 2, 0.75, 0.5
 
 
+class Encoded(NamedTuple):
+    """What the encoder made of M views."""
+
+    features: Tensor  # [M, D]
+    maps: Sequence[Tensor] = ()  # each [M, C, h, w], if there is a DenseTerm
+    places: Tensor | None = None  # [M, points, 2], see `PairedViews.shared_places`
+
+
 class Term(nn.Module, ABC):
-    """A further term of the loss. Its `forward` is a head from features to `width` outputs."""
+    """A further term of the loss. Its `forward` is a head from an `Encoded` to [M, width]."""
 
     width: int
 
@@ -43,17 +59,20 @@ class GuidedSimCLR(SimCLR):
 
     def __init__(self, network: nn.Module, settings: Any, terms: Mapping[str, Term]) -> None:
         super().__init__(network, settings)
-        self.terms = nn.ModuleDict(terms)
+        self.terms: Any = nn.ModuleDict(terms)
         self._terms = list(terms.values())
 
     def forward(self, *views: Any) -> Tensor:
         """Gives each view's projection, followed by the outputs of each term."""
         if not self.training:
-            return super().forward(*views)
-        (x,) = views  # [N, V, C, H, W]
-        features = self.network.features(x.flatten(0, 1))
-        outputs = [head(features) for head in (self.network.head, *self._terms)]
-        return torch.cat(outputs, dim=1).unflatten(0, x.shape[:2])
+            return super().forward(views[0])
+        x, *places = (each.flatten(0, 1) for each in views)  # [N * V, ...]
+        if places:
+            encoded = Encoded(*self.terms["dense"].maps.beside(self.network.features, x), *places)
+        else:
+            encoded = Encoded(self.network.features(x))
+        outputs = [self.network.head(encoded.features), *(term(encoded) for term in self._terms)]
+        return torch.cat(outputs, dim=1).unflatten(0, views[0].shape[:2])
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         z, parts = self._split(outputs)
@@ -112,8 +131,8 @@ class TeacherTerm(Term):
         self.targets, self.weight, self.width = targets, weight, targets.values.shape[1]
         self.head = nn.Sequential(_centring(features), nn.Linear(features, self.width))
 
-    def forward(self, features: Tensor) -> Tensor:
-        return self.head(features)
+    def forward(self, encoded: Encoded) -> Tensor:
+        return self.head(encoded.features)
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         theirs, is_taught = self.targets(batch)  # [N, width]
@@ -138,8 +157,8 @@ class LabelTerm(Term):
         self.weight, self.width = weight, classes
         self.centring, self.classes = _centring(features), nn.Linear(features, classes, bias=False)
 
-    def forward(self, features: Tensor) -> Tensor:
-        directions = F.normalize(self.centring(features))
+    def forward(self, encoded: Encoded) -> Tensor:
+        directions = F.normalize(self.centring(encoded.features))
         return _LOGIT_SCALE * F.linear(directions, F.normalize(self.classes.weight))
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -171,6 +190,48 @@ def pseudo_labels(logits: Tensor, is_unlabelled: Tensor) -> Tensor:
     probabilities = (_SHARPENING * logits.mean(dim=1)).softmax(dim=1)
     shares = (probabilities * is_unlabelled[:, None]).sum(dim=0) + 1e-6
     return F.normalize(probabilities / shares**_BALANCING, p=1)
+
+
+class DenseTerm(Term):
+    """A place in one view must pick out the same place in the others, from the whole batch."""
+
+    def __init__(self, maps: FeatureMaps, temperature: float, weight: float) -> None:
+        super().__init__()
+        self.maps, self.temperature, self.weight = maps, temperature, weight
+        fine = [at for at, stride in enumerate(maps.strides) if stride <= _MAX_DENSE_STRIDE]
+        self._levels = fine[-_DENSE_LEVELS:] or [0]
+        self.heads = nn.ModuleList(
+            projection_head(maps.channels[x], _DENSE_HEAD) for x in self._levels
+        )
+        self.width = len(self._levels) * PLACES * _DENSE_HEAD.out_dim
+
+    def forward(self, encoded: Encoded) -> Tensor:
+        assert encoded.places is not None
+        sampled = (values_at(encoded.maps[level], encoded.places) for level in self._levels)
+        outputs = [head(x.flatten(0, 1)) for head, x in zip(self.heads, sampled, strict=True)]
+        return torch.cat(outputs, dim=1).view(len(encoded.features), self.width)
+
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        z = outputs.unflatten(2, (PLACES, len(self._levels), -1)).transpose(1, 2).flatten(0, 1)
+        own = slice(batch.own.start * PLACES, batch.own.stop * PLACES)  # z is [N * places, V, ...]
+        losses = [nt_xent(level, self.temperature, True, own) for level in z.unbind(dim=2)]
+        return self.weight * torch.stack(losses).mean()
+
+    def measure(self, outputs: Tensor, batch: Batch) -> Measures:
+        return {"dense_loss": self.loss(outputs, batch) / self.weight}
+
+
+def values_at(maps: Tensor, places: Tensor) -> Tensor:
+    """Interpolates maps [M, C, h, w] at places [M, P, 2] from 0 to 1, which gives [M, P, C].
+
+    Unlike `grid_sample`, a matrix product has a deterministic gradient on every device.
+    """
+    weights = []
+    for cells, fractions in zip(maps.shape[2:], places.unbind(dim=2), strict=True):
+        positions = (fractions * cells - 0.5).clamp(0, cells - 1)[..., None]
+        weights.append((1 - (positions - torch.arange(cells, device=maps.device)).abs()).relu())
+    rows, columns = weights
+    return (rows[..., None] * columns[..., None, :]).flatten(2).to(maps.dtype) @ maps.flatten(2).mT
 
 
 def _centring(features: int) -> nn.Module:

@@ -46,7 +46,8 @@ def judge(
     inputs: Inputs, features: EncoderFeatures, settings: ReportSettings
 ) -> tuple[verdict.Verdict, sections.Variables]:
     """Returns the verdict, and the template's variables for the sections that need labels."""
-    choice, other, compared, public, failures = settings.public, None, {}, None, []
+    choice, other, public, failures = settings.public, None, None, []
+    compared: dict[str, list[Result]] = {}
     if is_named := choice.lower() not in ("auto", "none"):
         try:  # first, so that a wrong name costs no time
             other = _open_public(choice, inputs)

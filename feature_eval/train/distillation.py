@@ -174,7 +174,9 @@ class Plan:
         training = build_training(
             ResolvedDistill,
             settings,
-            Defaults(batch, default_learning_rate(settings, 1 if contrastive else 2), lambda _: _EPOCHS),
+            Defaults(
+                batch, default_learning_rate(settings, 1 if contrastive else 2), lambda _: _EPOCHS
+            ),
             student_method(network, data.task),
             TrainingSet(feed, rows, targets, opened.fingerprints),
             lambda: self.student().to_content(),

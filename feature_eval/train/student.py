@@ -16,7 +16,7 @@ from feature_eval.train.pretraining import pretrain_for
 from feature_eval.train.supervised import BackboneWithHead
 from simclr.config.schema import DEFAULT_STUDENT, PretrainSettings
 from simclr.engine import Batch, Measures, World
-from simclr.guided import GuidedSimCLR, Term
+from simclr.guided import Encoded, GuidedSimCLR, Term
 from simclr.io.console import warn
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RUNS, RunFolder
@@ -111,8 +111,8 @@ class ClassifierTerm(Term):
         self.task, self._head = task, network.imitation
         self.width = task.width + network.projection.out_features
 
-    def forward(self, features: Tensor) -> Tensor:
-        return self._head(features)
+    def forward(self, encoded: Encoded) -> Tensor:
+        return self._head(encoded.features)
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         task, (ours, theirs) = self.task, _by_view(outputs, batch)

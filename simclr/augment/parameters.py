@@ -12,6 +12,8 @@ from simclr.preprocessing import Preprocessing
 
 _CROP_ATTEMPTS = 10
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+_GRID = (torch.cartesian_prod(torch.arange(3), torch.arange(3)) + 0.5) / 3
+PLACES = len(_GRID)  # the number of places that `shared_places` gives
 
 
 class ViewParameters(NamedTuple):
@@ -73,6 +75,22 @@ def draw_parameters(
         _between(*settings.blur_sigma, blur[:, 1]) * blurred,
     )
     return ViewParameters(*map(_tensor, columns))
+
+
+def shared_places(chosen: ViewParameters, views: int) -> Tensor:
+    """Where a grid over the overlap of an image's views lies in each: [N, views, PLACES, 2].
+
+    A place is a row and a column, as fractions of the view. If the views do not overlap, the grid
+    spans the gap between them, and its places lie outside 0 to 1.
+    """
+    corner, extent = chosen.box.view(-1, views, 1, 4).chunk(2, dim=3)
+    low, high = corner.amax(dim=1, keepdim=True), (corner + extent).amin(dim=1, keepdim=True)
+    places = (low + _GRID * (high - low) - corner) / extent
+    places = torch.where(chosen.flips.view(-1, views, 1, 2), 1 - places, places)
+    for turn in (1, 2, 3):
+        turned = torch.stack([1 - places[..., 1], places[..., 0]], dim=3)
+        places = torch.where(chosen.turns.view(-1, views, 1, 1) >= turn, turned, places)
+    return places
 
 
 def center_boxes(sizes: np.ndarray, stored_size: Sequence[int], own: Preprocessing) -> Tensor:

@@ -12,7 +12,13 @@ from PIL import Image
 from torch import Tensor
 
 from simclr.augment import transforms
-from simclr.augment.parameters import HUE, ViewParameters, center_boxes, draw_parameters
+from simclr.augment.parameters import (
+    HUE,
+    ViewParameters,
+    center_boxes,
+    draw_parameters,
+    shared_places,
+)
 from simclr.config.layers import from_python, load_settings
 from simclr.config.schema import PretrainSettings, ResolvedAugment
 from simclr.io.errors import UserError
@@ -138,13 +144,8 @@ class PairedViews:
         They depend only on `key` and on each image's position in the whole batch, so a run gets
         the same views after a resume and with any number of processes.
         """
-        values, views, sizes = pixels.values, self.count, pixels.sizes
-        if self._squashes_long:  # as in evaluation. A large crop would not fit the true shape
-            shorter, longer = np.sort(sizes).T[:, :, None]
-            sizes = np.where(longer > LONG_ASPECT * shorter, longer, sizes)
-        parameters = draw_parameters(
-            self.settings, self.strength, sizes, values.shape[1:], key, first_position
-        ).to(values.device)
+        values, views = pixels.values, self.count
+        parameters = self._draw(pixels, key, first_position).to(values.device)
         shape = (len(values) * views, values.shape[3], *self.size)
         result = torch.empty(shape, device=values.device, memory_format=torch.channels_last)
         chunk = len(values)
@@ -156,6 +157,18 @@ class PairedViews:
             made = self.apply(values[start:stop], pixels.bounds[start:stop], chosen)
             result[start * views : stop * views] = self._preprocessing.normalise_(made)
         return result
+
+    def shared_places(self, pixels: Pixels, key: Sequence[int], first_position: int) -> Tensor:
+        """Gives the places that are the same in all the views that `make` gives of an image."""
+        places = shared_places(self._draw(pixels, key, first_position), self.count)
+        return places.to(pixels.values.device, non_blocking=pixels.values.is_cuda)
+
+    def _draw(self, pixels: Pixels, key: Sequence[int], first_position: int) -> ViewParameters:
+        sizes, shape = pixels.sizes, pixels.values.shape[1:]
+        if self._squashes_long:  # as in evaluation. A large crop would not fit the true shape
+            shorter, longer = np.sort(sizes).T[:, :, None]
+            sizes = np.where(longer > LONG_ASPECT * shorter, longer, sizes)
+        return draw_parameters(self.settings, self.strength, sizes, shape, key, first_position)
 
     def apply(self, values: Tensor, bounds: Tensor, chosen: ViewParameters) -> Tensor:
         """Applies drawn parameters to images `[N, H, W, C]`, which gives views in [0, 1]."""

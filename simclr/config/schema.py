@@ -124,6 +124,10 @@ class LossSettings(Section):
     """`false` uses the dot product of the projections without normalising them."""
     teacher_weight: Positive = 2.0
     """The weight of the agreement with `teacher`, relative to NT-Xent."""
+    dense_weight: NonNegative = 0.0
+    """The weight of NT-Xent between the places that two views share, which suits detection and
+    segmentation. Above 0, as in `--config backbone`, `auto` also picks a network and a size for
+    those tasks."""
     label_weight: NonNegative = 0.0
     """The weight of the cross-entropy on labels and pseudo-labels, relative to NT-Xent. 0 leaves
     the labels unused, and `--config semi` sets 2."""
@@ -227,7 +231,8 @@ class TrainingSettings(CommonSettings):
 class PretrainSettings(TrainingSettings):
     fine_tune_from: Text | None = None
     """Start from these weights: a run folder, a weights file, `hf:NAME` or `timm:NAME`. A run
-    also passes on its data, views, loss and optimizer settings, unless you set others."""
+    also passes on its data, views, loss and optimizer settings, unless you set others. `auto` is
+    the published weights of `model.base_model`, or of ResNet-18."""
     teacher: Text | None = None
     """Also learn from the features of this frozen encoder, which is anything that `--ckpt` takes.
     The time to compute them counts towards `max_minutes`."""
@@ -264,8 +269,13 @@ class PretrainSettings(TrainingSettings):
 
     @property
     def is_guided(self) -> bool:
-        """Whether the loss has terms besides NT-Xent."""
+        """Whether a teacher or labels guide the run."""
         return bool(self.teacher or self.loss.label_weight)
+
+    @property
+    def has_terms(self) -> bool:
+        """Whether the loss has terms besides NT-Xent between whole views."""
+        return self.is_guided or self.loss.dense_weight > 0
 
 
 DEFAULT_CROP_SCALE = (0.3, 1.0)

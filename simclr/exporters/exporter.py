@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from simclr.exporters import detectron2
 from simclr.exporters.onnx_graph import write_onnx
 from simclr.io.console import notice, say
 from simclr.io.errors import TrainingError, UserError
@@ -79,7 +80,11 @@ def write_export(
     say(compared)
     for name, licence in weights.licences.items():
         say(f"It contains or was taught by {name} (licence: {licence}).")
-    _describe_input(weights.preprocessing, form)
+    if form == "detectron2":
+        lines = detectron2.config_lines(encoder.backbone, weights.preprocessing, path.resolve())
+        say(f"Add these lines to detectron2's config:\n{lines}")
+    else:
+        _describe_input(weights.preprocessing, form)
     if len(weights.history.fitted_on):
         notice(
             "an export does not list the images that it was trained on, so they cannot be excluded "
@@ -89,7 +94,10 @@ def write_export(
 
 def _describe_input(preprocessing: Preprocessing, form: str) -> None:
     if form != "onnx":
-        say(f"It takes images in [0, 1]: {preprocessing}. Normalise them as stated.")
+        say(
+            "It takes normalised images: scale the pixels to [0, 1], subtract the mean and divide "
+            f"by the std. It was saved for {preprocessing}."
+        )
         return
     say(
         "Give it `images` as they are decoded: float32 [N, C, H, W] in [0, 1], at any height and "
@@ -131,20 +139,35 @@ def _draft_beside(path: Path) -> Iterator[Path]:
 
 
 def _torchvision(weights: Weights, draft: Path) -> Reloaded:
+    stock = _stock_model(weights.architecture, TORCHVISION)
+    _write_with_sidecar(_plain_state(weights.build()[0]), weights, draft)
+    stock.load_state_dict(load_tensors(draft))
+    return stock
+
+
+def _detectron2(weights: Weights, draft: Path) -> Reloaded:
+    stock = _stock_model(weights.architecture, RESNETS)
+    if draft.suffix != ".pkl":
+        raise UserError("detectron2 knows this format by its suffix. End --out with .pkl.")
+    stock.load_state_dict(detectron2.write_pickle(_plain_state(weights.build()[0]), draft))
+    write_json(draft.with_suffix(".json"), public_description(weights))
+    return stock
+
+
+def _stock_model(architecture: Architecture, names: tuple[str, ...]) -> nn.Module:
+    """torchvision's own network without its classifier, if it is one of `names`."""
     from torchvision.models import get_model
 
-    architecture = weights.architecture
     conditions = {
-        "model.base_model=resnet18": architecture.base_model in TORCHVISION,
+        "model.base_model=resnet18": architecture.base_model in names,
         "model.stem=imagenet": architecture.stem == "imagenet",
         "model.norm=batch": architecture.norm == "batch",
         "three channels in dataset.input_shape": architecture.bands == 3,
     }
-    _refuse_unless(conditions, f"{architecture} is not a stock torchvision model")
-    _write_with_sidecar(_plain_state(weights.build()[0]), weights, draft)
+    problem = f"{architecture} is not a stock torchvision model that this format takes"
+    _refuse_unless(conditions, problem, also="--config backbone sets these. ")
     stock = get_model(architecture.base_model)
     setattr(stock, "classifier" if architecture.base_model in DENSENETS else "fc", nn.Identity())
-    stock.load_state_dict(load_tensors(draft))
     return stock.eval()
 
 
@@ -292,6 +315,7 @@ def _refuse_unless(conditions: dict[str, bool], problem: str, also: str = "") ->
 # Each writer saves its export, and returns it loaded again.
 WRITERS: dict[str, Callable[[Weights, Path], Reloaded]] = {
     "torchvision": _torchvision,
+    "detectron2": _detectron2,
     "safetensors": _safetensors,
     "legacy": _legacy,
     "transformers": _library_folder,

@@ -68,6 +68,21 @@ class Architecture:
     def is_custom(self) -> bool:
         return self.base_model == CUSTOM
 
+    @property
+    def stock_formats(self) -> list[str]:
+        """The export formats that other tools load into a network of their own."""
+        if self.is_timm or self.is_transformers:
+            return ["transformers"]
+        if (self.stem, self.norm) != ("imagenet", "batch"):
+            return []
+        is_rgb, is_resnet = self.bands == 3, self.base_model in RESNETS
+        fits = {
+            "torchvision": is_rgb and self.base_model in TORCHVISION,
+            "detectron2": is_rgb and is_resnet,
+            "transformers": is_resnet,
+        }
+        return [name for name in fits if fits[name]]
+
     def __str__(self) -> str:
         if self.is_custom:
             return "your own module"

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from simclr.models.backbones import size_step
 from simclr.models.blocks import blocks_in_order
 from simclr.models.inspection import example_for, in_eval_mode
 
+Forward = Callable[[Tensor], Tensor]
 _DEPTHS = 4  # the number of evenly spaced blocks that stand for a whole backbone
 _MEASURING_SIDE = 128  # in pixels. On a smaller image, the last maps of a CNN all shrink to 1 x 1
 
@@ -64,7 +65,7 @@ class FeatureMaps:
         example = example_for(backbone, architecture.bands, tuple(size))
         self._blocks = blocks_in_order(backbone, example)
         with torch.no_grad(), in_eval_mode(backbone):
-            maps = self._run(example)
+            _, maps = self._run(backbone, example)
         if not maps:
             raise UserError(
                 f"no layer of {architecture} gives a feature map [N, C, h, w] or a sequence of "
@@ -80,18 +81,22 @@ class FeatureMaps:
 
     def __call__(self, images: Tensor) -> list[Tensor]:
         """Gives the maps [N, C, h, w] of a normalised batch, the finest first."""
-        maps = self._run(images)
-        return [maps[block] for block in self._blocks]
+        return self.beside(self._backbone, images)[1]
 
-    def _run(self, images: Tensor) -> dict[nn.Module, Tensor]:
+    def beside(self, forward: Forward, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Gives what `forward` does, and the maps of the backbone's pass within it."""
+        output, maps = self._run(forward, images)
+        return output, [maps[block] for block in self._blocks]
+
+    def _run(self, forward: Forward, images: Tensor) -> tuple[Tensor, dict[nn.Module, Tensor]]:
         with BlockRecorder(self._blocks) as recorder:
-            self._backbone(images)
+            result = forward(images)
         maps: dict[nn.Module, Tensor] = {}
         for block, _, output in recorder.take():
             # A mirrored readout calls each block again, on the flipped image.
             if block not in maps and isinstance(output, Tensor) and output.ndim in (3, 4):
                 maps[block] = as_maps(output, self._backbone, self._architecture, images.shape[2:])
-        return maps
+        return result, maps
 
 
 def _stride_of(maps: Tensor, size: Sequence[int]) -> int:

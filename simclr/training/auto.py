@@ -24,6 +24,7 @@ from simclr.models.architecture import DEPTHS, SMALL, Architecture
 from simclr.models.backbones import size_step
 from simclr.models.input_size import flops_per_pixel
 from simclr.models.weights import Weights
+from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from simclr.training.inputs import EncoderSource
 
 # The input
@@ -266,10 +267,60 @@ def guided_defaults(
     is_small = settings.model.base_model == SMALL or (
         settings.model.base_model == "auto" and not is_cuda
     )
-    # A learning rate or a weight decay that is set alone is meant for Adam.
+    small = batch | {"augment.views": 4, "loss.teacher_weight": 1}
+    return _muon_if_free(settings) | (small if is_small else {})
+
+
+def _muon_if_free(settings: PretrainSettings) -> dict[str, Any]:
+    """A learning rate or a weight decay that is set alone is meant for Adam."""
     is_free = settings.learning_rate == settings.weight_decay == "auto"
-    optimizer = {"optimizer": "muon"} if is_free and not settings.coupled_weight_decay else {}
-    return optimizer | (batch | {"augment.views": 4, "loss.teacher_weight": 1} if is_small else {})
+    return {"optimizer": "muon"} if is_free and not settings.coupled_weight_decay else {}
+
+
+# A backbone for detection and segmentation
+
+STOCK_BACKBONE = "resnet18"
+_DENSE_SIDES = {"cpu": (64, 224), "mps": (64, 224), "cuda": (64, 448)}  # the least and the most
+_MIN_DENSE_VIEW_SIDE, _STRIDE = 64, 32
+_DENSE_START_SHARE = 0.5
+
+
+def dense_defaults(
+    settings: PretrainSettings, start: Weights | None, size: tuple[int, int], device: torch.device
+) -> dict[str, Any]:
+    """The settings for dense tasks on images of this size, by dotted key.
+
+    Views are crops at nearly the images' own scale, and keep most of the colour and brightness,
+    which often tell a surface's class.
+    """
+    is_cuda, is_pretrained = device.type == "cuda", bool(start) or "model" in settings.own_parts
+    # From scratch, a CPU needs many cheap steps. The crops must be large enough to overlap.
+    fraction, crops = (1 / 2, (0.25, 0.6)) if is_cuda or is_pretrained else (1 / 3, (0.1, 0.3))
+    defaults: dict[str, Any] = {
+        "dataset.s": 0.2,
+        "augment.crop_scale": crops,
+        "augment.grey_probability": 0,
+        "augment.blur_probability": 0,
+        "batch_size": 32 if is_pretrained and not is_cuda else 128,
+    }
+    side = int(np.clip(_STRIDE * round(min(size) / _STRIDE), *_DENSE_SIDES[device.type]))
+    name = if_auto(settings.model.base_model, STOCK_BACKBONE)
+    architecture = start.architecture if start else Architecture(name)
+    if size_step(architecture) == 1:
+        bands = settings.dataset.bands
+        channels = architecture.bands if start or bands == "auto" else len(bands)
+        if settings.dataset.input_shape != "auto":
+            side, channels = min(settings.dataset.input_shape[:2]), settings.dataset.input_shape[2]
+        view_side = max(_MIN_DENSE_VIEW_SIDE, _STRIDE * round(fraction * side / _STRIDE))
+        defaults["dataset.input_shape"] = side, side, channels
+        defaults["augment.view_scale"] = min(1, view_side / side)
+        if not start and channels == 3:  # what other tools assume
+            defaults |= {"dataset.mean": IMAGENET_MEAN, "dataset.std": IMAGENET_STD}
+    if not is_pretrained:
+        defaults |= {"model.base_model": name, "model.stem": "imagenet"} | _muon_if_free(settings)
+    elif start and start.kind.has_public_base:
+        defaults["start_share"] = _DENSE_START_SHARE
+    return defaults
 
 
 # fine_tune_from=RUN

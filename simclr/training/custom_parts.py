@@ -84,7 +84,7 @@ class CustomParts:
             return _WithPairLoss(network, settings, self.loss)
         # Its own weights must not repeat the network's.
         with seeded(seed_of(settings.seed, NETWORK)):
-            if terms := guidance and guidance.terms(settings, network.feature_dim):
+            if terms := guidance and guidance.terms(settings, network):
                 return GuidedSimCLR(network, settings, terms)
             method = (self.method or SimCLR)(network, settings)
         if getattr(method, "network", None) is not network:
@@ -113,10 +113,15 @@ class CustomParts:
             raise UserError("model must be an nn.Module, or a dict of settings. Make one first.")
         if self.method is not None and self.loss is not None:
             raise UserError("a method has its own loss. Give either method or loss.")
-        if settings.is_guided and (self.method is not None or self.loss is not None):
+        if settings.has_terms and (self.method is not None or self.loss is not None):
             raise UserError(
-                "teacher and loss.label_weight add terms to SimCLR's own loss, so they do not "
-                "combine with your own method or loss. Drop one or the other."
+                "teacher, loss.label_weight and loss.dense_weight add terms to SimCLR's own loss, "
+                "so they do not combine with your own method or loss. Drop one or the other."
+            )
+        if settings.loss.dense_weight and self.augment is not None:
+            raise UserError(
+                "the dense loss must know where each view lies in its image, which your own "
+                "augment does not tell. Drop it, or set loss.dense_weight=0."
             )
         kind = self._method_class
         if not (isinstance(kind, type) and issubclass(kind, Method)):

@@ -28,6 +28,7 @@ def describe(plan: Plan, world: World) -> str:
         ("views", _views(plan)),
         ("model", _model(plan, world)),
         ("head", str(plan.network.head_shape)),
+        ("exports", _exports(plan)),
         *training_rows(plan.settings, plan.given, len(plan.data.train), world, length_rule),
     ]
     return f"Plan\n{table(rows)}"
@@ -98,6 +99,13 @@ def _value_ranges(images: ImageSet) -> str:
     )
 
 
+def _exports(plan: Plan) -> str:
+    if formats := plan.network.architecture.stock_formats:
+        return ", ".join([*formats, "safetensors", "onnx"])
+    hint = "" if plan.settings.loss.dense_weight else "; see --config backbone"
+    return f"only safetensors and onnx, since other tools have no such network{hint}"
+
+
 def _views(plan: Plan) -> str:
     settings, own = plan.settings, plan.settings.own_parts
     views = " and ".join("{} of {} x {}".format(each.count, *each.size) for each in plan.views)
@@ -108,6 +116,8 @@ def _views(plan: Plan) -> str:
         loss = f"for your method {settings.method_name}"
     if settings.loss.positives == "labels":
         loss += ", with a class's images as positives"
+    if settings.loss.dense_weight:
+        loss += ", also between places"
     if "augment" in own:
         return f"{views} by your own augment, {loss}"
     reason = because(plan.given.augment.view_scale, "suits this backbone and length")

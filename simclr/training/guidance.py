@@ -12,10 +12,12 @@ from simclr.config.layers import flatten, from_python, load_settings
 from simclr.config.schema import DEFAULT_STUDENT, PretrainSettings
 from simclr.data.splits import split_units
 from simclr.engine.batches import Quota
-from simclr.guided import LabelTerm, Targets, TeacherTerm, Term
+from simclr.guided import DenseTerm, LabelTerm, Targets, TeacherTerm, Term
 from simclr.ingest.dispatch import source_name
 from simclr.io.errors import UserError
+from simclr.model import ResNetSimCLR
 from simclr.models.architecture import is_hub_name
+from simclr.models.feature_maps import FeatureMaps
 from simclr.models.input_size import squashed
 from simclr.models.loading import joined_names
 from simclr.models.weights import Weights
@@ -56,8 +58,12 @@ class Guidance:
             )
         return cls(data, labelled)
 
-    def terms(self, settings: PretrainSettings, features: int) -> dict[str, Term]:
+    def terms(self, settings: PretrainSettings, network: ResNetSimCLR) -> dict[str, Term]:
         images, loss, terms = self.data.images, settings.loss, dict[str, Term]()
+        features, shape = network.feature_dim, images.preprocessing.input_shape
+        if loss.dense_weight:
+            maps = FeatureMaps(network.backbone, network.architecture, shape)
+            terms["dense"] = DenseTerm(maps, loss.temperature, loss.dense_weight)
         if self.teacher:
             rows = torch.from_numpy(self.teacher.rows)
             targets = Targets(rows, self.teacher.features, len(images.manifest))

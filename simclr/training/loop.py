@@ -196,6 +196,8 @@ def _train(run: Run, monitor: Monitor, plan: Plan, world: World) -> None:
     else:
         health.check_end(latest, monitor.majority_top1)
     plan.mix_in_initial_weights()
+    if plan.settings.loss.dense_weight:
+        plan.measure_batch_norm(world.device)
     if watch.enabled:
         with run.evaluating() as step:
             world.on_rank_zero(lambda: monitor.write_projector(step, run.board, clock.step))
@@ -220,6 +222,10 @@ def _print_next_steps(plan: Plan, folder: RunFolder, requested: dict[str, Any]) 
     kind = "multilabel" if images.manifest.is_multilabel else "regression"
     task = (f"task={kind}",) if has_labels and not images.classes else ()
     say("Next:")
+    if settings.loss.dense_weight and (formats := plan.network.architecture.stock_formats):
+        name = "backbone.pth" if formats[0] == "torchvision" else "backbone"
+        words = *ckpt, "--format", formats[0], "--out", folder.path / name
+        say("  " + command("python", "-m", "simclr.export", *words))
     if "model" in settings.own_parts:
         say(f"  encoder = simclr.load_encoder({str(folder.path)!r}, model=model)")
         say(f"  feature_eval.linear_probe({', '.join(('encoder', *labelled[1:]))})")
@@ -230,7 +236,7 @@ def _print_next_steps(plan: Plan, folder: RunFolder, requested: dict[str, Any]) 
     keys = ("optimizer", "learning_rate", "model.base_model")
     is_default_recipe = all(requested[key] == "auto" for key in keys)
     if is_default_recipe and not (
-        settings.fine_tune_from or settings.own_parts or settings.is_guided
+        settings.fine_tune_from or settings.own_parts or settings.has_terms
     ):
         say("For more accuracy in the same time, try --config fast (Muon and four views).")
 

@@ -66,6 +66,10 @@ def build_network(
         _load_weights(network, source)
     elif auto.is_small_under_adam(with_model_settings(settings, network)):
         _scale_for_adam(network, custom.has_nt_xent and settings.loss.use_cosine_similarity)
+    if settings.loss.dense_weight and source and source.kind.has_public_base:
+        # Its statistics are those of whole images, and its weights were trained to suit them.
+        parts = network.backbone.named_modules()
+        network.frozen_modules = [name for name, x in parts if isinstance(x, nn.BatchNorm2d)]
     if blocks == "all":
         return network
     if not source and module is None:
@@ -74,7 +78,7 @@ def build_network(
             "fine_tune_from, or drop it."
         )
     example = torch.zeros(2, shape[2], *shape[:2], device=device_of(network.backbone))
-    network.frozen_modules = freeze_all_but(network.backbone, blocks, example)
+    network.frozen_modules += freeze_all_but(network.backbone, blocks, example)
     if source and source.preprocessing.bands and shape[2] > 3 and module is None:
         notice(
             "the first layer is trained as well as the last blocks, or it would ignore the bands "

@@ -18,6 +18,7 @@ from simclr.augment.views import PairedViews, RandomViews
 from simclr.config.fields import if_auto
 from simclr.config.layers import flatten
 from simclr.config.schema import PretrainSettings, ResolvedPretraining
+from simclr.data.auto_preprocessing import typical_image
 from simclr.data.history import History
 from simclr.engine import planning
 from simclr.engine.batches import Batches, Sampler
@@ -32,8 +33,9 @@ from simclr.io.console import warn
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RunFolder
 from simclr.model import ResNetSimCLR
-from simclr.models.architecture import TIMM_PREFIX, is_hub_name, names_weights
-from simclr.models.inspection import count_features, state_of
+from simclr.models.architecture import SMALL, TIMM_PREFIX, is_hub_name, names_weights
+from simclr.models.backbones import size_step
+from simclr.models.inspection import count_features, in_eval_mode, state_of
 from simclr.models.weights import UNLISTED_LABELS, InitialWeights, Kind, Weights
 from simclr.preprocessing import Pixels
 from simclr.randomness import VIEWS
@@ -47,6 +49,9 @@ from simclr.training.replay_plan import choose_replay_passes, with_replay
 from simclr.training.teacher import TeacherTargets, consult_teacher, read_teacher
 
 _HEAD_LR_FACTOR = 3  # with `model.train_blocks`, the head's learning rate relative to the blocks'
+# BatchNorm is measured at the images' own size, up to this side, on about this many pixels.
+_MAX_NORM_SIDE, _MIN_NORM_UPSCALING, _NORM_PIXELS = 512, 1.25, 2**24
+_MIN_NORM_IMAGES, _NORM_BATCH = 64, 32
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class Plan:
             self.method,
             build_optimizer(parts, settings, betas),
             Batches(sampler, load, self.labels(slice(None))),
-            partial(make_views, views),
+            partial(_views_and_places if settings.loss.dense_weight else make_views, views),
             self._weights,
             self.fingerprints(),
             self._record_data,
@@ -115,6 +120,37 @@ class Plan:
             for key, tensor in self.network.backbone.state_dict().items():
                 if tensor.is_floating_point():
                     tensor.lerp_(self.initial.changed[key].to(tensor), share)
+
+    @torch.no_grad()
+    def measure_batch_norm(self, device: torch.device) -> None:
+        """Gives BatchNorm the statistics of whole images, which is what other tools will give it.
+
+        Those of training are of small, augmented views, in which more pixels border on padding.
+        """
+        images, rows = self.data.images, self.data.train
+        height, width, channels = images.preprocessing.input_shape
+        parts = self.network.backbone.modules()
+        norms = [
+            x for x in parts if isinstance(x, nn.BatchNorm2d | nn.SyncBatchNorm) and x.training
+        ]
+        if not norms:
+            return
+        scale = min(images.typical_side, _MAX_NORM_SIDE) / min(height, width)
+        if scale > _MIN_NORM_UPSCALING and size_step(self.network.architecture) == 1:
+            height, width = (32 * round(scale * side / 32) for side in (height, width))
+            whole = replace(
+                images.preprocessing, input_shape=(height, width, channels), stored_size=None
+            )
+            images = images.seen_as(whole, self.data.settings)
+        count = max(_MIN_NORM_IMAGES, _NORM_PIXELS // (height * width))
+        rows = images.shuffled(rows)[:count]
+        with in_eval_mode(self.network):
+            for norm in norms:
+                norm.train().reset_running_stats()
+                norm.momentum = None  # a plain average over the batches
+            batches = np.array_split(rows, math.ceil(len(rows) / _NORM_BATCH))
+            for batch in images.plain(batches, device):
+                self.network.features(batch.to(next(self.network.parameters()).dtype))
 
     def fingerprints(self) -> Fingerprints:
         return self.data.fingerprints(self.uses_labels)
@@ -151,6 +187,13 @@ def make_views(
     ]
 
 
+def _views_and_places(
+    transforms: Sequence[Any], pixels: Pixels, key: tuple[int, ...], position: int
+) -> list[Tensor]:
+    places = transforms[0].shared_places(pixels, key, position)
+    return [*make_views(transforms, pixels, key, position), places]
+
+
 def make_plan(
     run_dir: LockedRunDir[PretrainSettings],
     python_data: Any,
@@ -181,6 +224,12 @@ def make_plan(
         history = teacher.history | (source.recorded_splits.history or History())
         source = replace(source, recorded_splits=source.recorded_splits._replace(history=history))
     manifest = source.manifest()
+    stated = _stated_keys(run_dir, origin)
+    if settings.loss.dense_weight and not run_dir.saved:
+        typical = typical_image(manifest, settings.dataset.band_axis)
+        defaults = auto.dense_defaults(settings, weights, typical.size, device)
+        settings = with_defaults(settings.updated(dataset=source.settings), stated, defaults)
+        source, stated = replace(source, settings=settings.dataset), stated | defaults.keys()
     weights = weights and source.sized(weights, manifest, device)
     inherited = weights.preprocessing if weights else None
     data = open_data(
@@ -193,7 +242,6 @@ def make_plan(
         run_dir.check_inputs(data.fingerprints(with_labels=False))
         guidance = replace(guidance, teacher=TeacherTargets.load(run_dir.folder.path))
     elif settings.is_guided and not run_dir.saved:
-        stated = _stated_keys(run_dir, origin)
         settings, guidance, student = _choose_guidance(
             settings, stated, guidance, teacher, source, world, now() - reading_seconds
         )
@@ -282,8 +330,13 @@ def _choose_guidance(
 
 def _with_named_weights(settings: PretrainSettings) -> PretrainSettings:
     """Moves a `model.base_model` that names published weights to `fine_tune_from`."""
-    name = settings.model.base_model
-    if settings.fine_tune_from or "model" in settings.own_parts or not names_weights(name):
+    name, is_own = settings.model.base_model, "model" in settings.own_parts
+    if settings.fine_tune_from == "auto" and not is_own:
+        if (name := if_auto(name, auto.STOCK_BACKBONE)) == SMALL:
+            raise UserError(f"{SMALL} has no published weights. Set fine_tune_from=null.")
+    elif settings.fine_tune_from == "auto":  # a caller's module brings its own weights
+        return settings.updated(fine_tune_from=None)
+    elif settings.fine_tune_from or is_own or not names_weights(name):
         return settings
     ckpt = name if is_hub_name(name) or Path(name).exists() else TIMM_PREFIX + name
     return settings.updated(fine_tune_from=ckpt, model=settings.model.updated(base_model="auto"))

@@ -51,8 +51,8 @@ def choose_replay_passes(
     costs, obstacle = None, "the last blocks take more than one tensor from the frozen ones"
     if "method" in settings.own_parts:
         obstacle = "your own method needs the views themselves"
-    elif settings.is_guided:
-        obstacle = "a teacher and labels need to know each view's image"
+    elif settings.has_terms:
+        obstacle = "a teacher, labels and the dense loss need the views themselves"
     elif any(weight.requires_grad for weight in first_layer(network).parameters()):
         obstacle = "the first layer is trained"
     else:

@@ -99,7 +99,7 @@ class Evidence:
         return bool(products.mean() > _FOR_FLIPS[1] * self._standard_error(products))
 
     def gain(self, outputs: Tensor) -> tuple[float, float]:
-        """The variance explained beyond the plain features, as a fraction, and its standard error."""
+        """The fraction of the variance explained beyond the plain features, and its error."""
         gains = -self._rise(outputs).mean(dim=1) / self._truth.square().mean()
         return float(gains.mean()), float(self._standard_error(gains - gains.mean()))
 

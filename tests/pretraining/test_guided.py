@@ -128,7 +128,8 @@ def test_each_term_helps_on_a_planted_task_and_noise_labels_give_chance():
     few = np.where(np.arange(200) < 40, labels, -1)
     semi = trained((images, few), loss={"label_weight": 2})
     teacher = trained(planted(200, seed=1), loss={"label_weight": 20})
-    plain, *guided = map(knn_score, [trained(images), semi, trained(images, teacher=teacher)])
+    taught = trained(images, teacher=teacher, loss={"teacher_weight": 8})
+    plain, *guided = map(knn_score, [trained(images), semi, taught])
     assert plain < 60 and min(guided) > 80, (plain, guided)
 
     noise = np.random.default_rng(0).integers(2, size=400)
@@ -270,9 +271,8 @@ def test_a_public_teacher_gets_a_pretrained_student_unless_another_is_chosen(moc
 
 
 @pytest.mark.slow
-def test_labels_that_the_teacher_cannot_tell_apart_keep_the_small_network(mock_hub):
-    images, labels = planted(80, seed=0)
-    run = simclr.pretrain("semi", data=(images, labels), teacher="hf:a/teacher", max_steps=1)
+def test_labels_that_the_teacher_cannot_tell_apart_keep_the_small_network(mock_hub, shapes):
+    run = simclr.pretrain("semi", data=shapes, teacher="hf:a/teacher", max_steps=1)
     assert used(run)["model"]["base_model"] == "resnet_small"
 
 
