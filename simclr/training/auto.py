@@ -282,7 +282,6 @@ def _muon_if_free(settings: PretrainSettings) -> dict[str, Any]:
 STOCK_BACKBONE = "resnet18"
 _DENSE_SIDES = {"cpu": (64, 224), "mps": (64, 224), "cuda": (64, 448)}  # the least and the most
 _MIN_DENSE_VIEW_SIDE, _STRIDE = 64, 32
-_DENSE_START_SHARE = 0.5
 
 
 def dense_defaults(
@@ -318,8 +317,6 @@ def dense_defaults(
             defaults |= {"dataset.mean": IMAGENET_MEAN, "dataset.std": IMAGENET_STD}
     if not is_pretrained:
         defaults |= {"model.base_model": name, "model.stem": "imagenet"} | _muon_if_free(settings)
-    elif start and start.kind.has_public_base:
-        defaults["start_share"] = _DENSE_START_SHARE
     return defaults
 
 
