@@ -9,6 +9,7 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks.domains import Draw, labels_of
+from simclr.engine import choose_frozen_precision
 
 PEERS = {
     "DINOv2-small": "facebook/dinov2-small",
@@ -27,8 +28,10 @@ def frozen_features(name: str, files: Sequence[Path]) -> np.ndarray:
         [Image.open(file).convert("RGB") for file in files[at : at + 8]]
         for at in range(0, len(files), 8)
     )
-    outputs = [encoder(**processor(batch, return_tensors="pt")).pooler_output for batch in batches]
-    return torch.cat(outputs).numpy()
+    has_bf16 = choose_frozen_precision("auto", torch.device("cpu")) == "bf16"
+    with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16):
+        outputs = [encoder(**processor(x, return_tensors="pt")).pooler_output for x in batches]
+    return torch.cat(outputs).float().numpy()
 
 
 def logistic_top1(found: Draw, train: np.ndarray, test: np.ndarray) -> float:

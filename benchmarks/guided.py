@@ -18,17 +18,17 @@ from benchmarks.measuring import show
 
 SETS = {
     "linear": ["cifar10", "imagenette"],
-    "few-labels": ["eurosat", "blood", "gtsrb", "chest_xray", "grocery", "trashnet"],
+    "few-labels": ["cifar10", "imagenette", "eurosat", "blood", "gtsrb", "chest_xray"],
     "semi": ["blood", "gtsrb", "eurosat", "chest_xray"],
 }
 _SEMI_DRAW = 1  # the draw of labels on which docs/measurements.md has `fit` in bf16
 
 
 def measure(
-    folder: Path, minutes: float, pretraining: Sequence[Any], probing: Sequence[Any]
+    folder: Path, minutes: float, pretraining: Sequence[Any], probing: Sequence[Any], name: str
 ) -> dict[str, Any]:
-    """Pretrains in `folder`, and scores the encoder with `feature_eval.linear`."""
-    cache, out, probe = folder / "cache", folder / "run", folder / "probe"
+    """Pretrains in `folder`, and scores the encoder with a linear probe of this `name`."""
+    cache, out, probe = folder / "cache", folder / "run", folder / name
 
     def pretrain() -> dict[str, Any]:
         words = *pretraining, "--out", out, f"max_minutes={minutes}"
@@ -41,14 +41,15 @@ def measure(
         top1 = json.loads((probe / "results.json").read_text())["top1"]
         return {"top1": top1, "MB": (probe / "model.pt").stat().st_size / 1e6}
 
-    return kept(folder / "pretraining.json", pretrain) | kept(folder / "probe.json", score)
+    return kept(folder / "pretraining.json", pretrain) | kept(folder / f"{name}.json", score)
 
 
 def without_labels(data: Path, out: Path, minutes: float, is_few: bool) -> dict[str, float]:
     few = [f"labels_per_class={usual_labels(data)}", "repeats=5"] if is_few else []
     source = "--data", data / "train", "dataset.test_size=0"
+    probing, probe = ["--data", data, *few], "few-labels" if is_few else "all-labels"
     fast, taught = (
-        measure(out / name, minutes, ["--config", name, *source], ["--data", data, *few])
+        measure(out / name, minutes, ["--config", name, *source], probing, probe)
         for name in ("fast", "teacher")
     )
     scores = {"fast": fast["top1"], "teacher": taught["top1"]}
@@ -59,8 +60,8 @@ def with_labels(data: Path, out: Path, minutes: float) -> dict[str, float]:
     drawn = draw(data, usual_labels(data), _SEMI_DRAW)
     _, labelled, _, pool = lay_out(drawn, out / "draw")
     semi = ["--config", "semi", "--data", labelled, f"dataset.unlabeled={pool}"]
-    alone = measure(out / "semi", minutes, semi, [])
-    taught = measure(out / "semi-teacher", minutes, [*semi, "--config", "teacher"], [])
+    alone = measure(out / "semi", minutes, semi, [], "probe")
+    taught = measure(out / "semi-teacher", minutes, [*semi, "--config", "teacher"], [], "probe")
     peers = kept(out / "frozen.json", partial(frozen_scores, drawn))
     ours = {"semi": alone["top1"], "gain over the best": alone["top1"] - max(peers.values())}
     return peers | ours | {"with a teacher": taught["top1"], "its MB": taught["MB"]}

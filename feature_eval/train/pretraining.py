@@ -42,6 +42,8 @@ def pretrain_for(
         "dataset": _dataset(inputs),
         "monitor": {"enabled": False},  # monitoring would take time from training
         "checkpoint_every_n_minutes": 1,
+        # The command judges this encoder on the labels, so no inherited loss may train on them.
+        "loss": {"label_weight": 0, "positives": "views"},
     }
     height, width, _ = images.preprocessing.input_shape
     if views.kind != "photos":

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,10 @@ from simclr.config.layers import flatten, from_python, load_settings
 from simclr.config.schema import DEFAULT_STUDENT, PretrainSettings
 from simclr.data.splits import split_units
 from simclr.engine.batches import Quota
+from simclr.engine.distributed import World
 from simclr.guided import DenseTerm, LabelTerm, Targets, TeacherTerm, Term
 from simclr.ingest.dispatch import source_name
+from simclr.io.clock import now
 from simclr.io.errors import UserError
 from simclr.model import ResNetSimCLR
 from simclr.models.architecture import is_hub_name
@@ -24,12 +25,14 @@ from simclr.models.weights import Weights
 from simclr.training import auto
 from simclr.training.data import PretrainingData
 from simclr.training.inputs import DataSource, EncoderSource
-from simclr.training.teacher import TeacherTargets
+from simclr.training.teacher import TeacherTargets, consult_teacher
 from simclr.training.view_choice import Evidence, choose_views
 
 # The least fractions of a batch that have a label, and that the teacher has seen.
 _LABELLED_FRACTION, _TAUGHT_FRACTION = 0.25, 0.5
 _JUDGED_COMPONENTS = 16  # the teacher's largest principal components, by which views are chosen
+# DINOv2 finds everyday photos 0.1 to 0.3 alike, and tiles, cells, signs and X-rays 0.4 to 0.9.
+_MAX_LIKENESS = 0.38
 # Stating any of these means that the user has chosen the network.
 _NETWORK_KEYS = {
     *("fine_tune_from", "model.base_model", "model.width", "model.extra_layers", "model.stem"),
@@ -79,26 +82,21 @@ class Guidance:
 
     def views(self) -> dict[str, Any]:
         """The settings of the views that keep what the labels, or else the teacher, show."""
-        return choose_views(self._evidence, self.data.train, has_labels=bool(len(self.labelled)))
+        return choose_views(self._evidence(), self.data.train, has_labels=bool(len(self.labelled)))
 
     def wants_pretrained_student(self, settings: PretrainSettings, stated: Collection[str]) -> bool:
         """Whether to start from a public student, unless the user has chosen the network.
 
-        It learns far faster on images like those that public models know. If the labels show that
-        the teacher is no better than random filters, these are not such images.
+        It learns far faster on images like those that public models know. A teacher that finds all
+        the images alike does not know their kind, and a small network then learns more.
         """
         is_free = not (_NETWORK_KEYS & {*stated} or "model" in settings.own_parts)
         is_free &= "optimizer" not in stated or settings.optimizer == "adam"
         has_hub = any(map(is_hub_name, joined_names(settings.teacher or "")))
         channels = self.data.images.preprocessing.input_shape[2]
         takes_images = channels == 3 or (channels == 1 and "dataset.input_shape" not in stated)
-        if not (self.teacher and is_free and has_hub and takes_images):
-            return False
-        if not len(self.labelled):
-            return True
-        order = np.argsort(self.teacher.rows)
-        places = order[np.searchsorted(self.teacher.rows[order], self._evidence.rows)]
-        return self._evidence.is_better(self.teacher.features[places])
+        is_familiar = self.teacher and self.teacher.likeness < _MAX_LIKENESS
+        return bool(is_familiar and is_free and has_hub and takes_images)
 
     def with_pretrained_student(
         self, settings: PretrainSettings, source: DataSource, device: torch.device
@@ -117,7 +115,6 @@ class Guidance:
         data = self.data.decoded_for(weights.preprocessing, source.settings)
         return replace(self, data=data), weights
 
-    @cached_property
     def _evidence(self) -> Evidence:
         images, rows = self.data.images, self.labelled
         if len(rows):
@@ -130,6 +127,33 @@ class Guidance:
             targets = self.teacher.features[:, -_JUDGED_COMPONENTS:].numpy()
         units = split_units(images.manifest, images.copies.families())
         return Evidence(images, rows, targets, strata, units[rows])
+
+
+def choose_guidance(
+    settings: PretrainSettings,
+    stated: set[str],
+    guidance: Guidance,
+    teacher: Weights | None,
+    source: DataSource,
+    world: World,
+    began: float,
+) -> tuple[PretrainSettings, Guidance, Weights | None]:
+    """Consults the teacher, and chooses the views and any pretrained student to start from."""
+    if teacher:
+        data, labelled = guidance.data, guidance.labelled
+        settings, targets = consult_teacher(teacher, settings, data, labelled, world, began)
+        guidance = replace(guidance, teacher=targets)
+    views, is_pretrained = world.on_rank_zero(
+        lambda: (guidance.views(), guidance.wants_pretrained_student(settings, stated))
+    )
+    defaults = auto.guided_defaults(settings, is_pretrained, world.device)
+    settings, student = with_defaults(settings, stated, defaults | views), None
+    if is_pretrained:
+        guidance, student = guidance.with_pretrained_student(settings, source, world.device)
+    data = replace(guidance.data, settings=guidance.data.settings.updated(s=settings.dataset.s))
+    seconds = world.on_rank_zero(lambda: now() - began)
+    taught = guidance.teacher and replace(guidance.teacher, seconds=seconds)
+    return settings, replace(guidance, data=data, teacher=taught), student
 
 
 def with_defaults(

@@ -32,6 +32,7 @@ from simclr.io.errors import UserError
 from simclr.io.files import atomic
 from simclr.io.run_folder import ENCODER, RUNS, RunFolder
 from simclr.models.loading import joined_names, read_weights
+from simclr.training.batch_norm import measure_batch_norm
 from simclr.training.custom_parts import CustomParts
 from simclr.training.describe import describe, summary
 from simclr.training.health import HealthCheck
@@ -197,7 +198,7 @@ def _train(run: Run, monitor: Monitor, plan: Plan, world: World) -> None:
         health.check_end(latest, monitor.majority_top1)
     plan.mix_in_initial_weights()
     if plan.settings.loss.dense_weight:
-        plan.measure_batch_norm(world.device)
+        measure_batch_norm(plan.network, plan.data, world.device)
     if watch.enabled:
         with run.evaluating() as step:
             world.on_rank_zero(lambda: monitor.write_projector(step, run.board, clock.step))

@@ -34,24 +34,20 @@ from simclr.io.errors import UserError
 from simclr.io.run_folder import RunFolder
 from simclr.model import ResNetSimCLR
 from simclr.models.architecture import SMALL, TIMM_PREFIX, is_hub_name, names_weights
-from simclr.models.backbones import size_step
-from simclr.models.inspection import count_features, in_eval_mode, state_of
+from simclr.models.inspection import count_features, state_of
 from simclr.models.weights import UNLISTED_LABELS, InitialWeights, Kind, Weights
 from simclr.preprocessing import Pixels
 from simclr.randomness import VIEWS
 from simclr.training import auto
 from simclr.training.custom_parts import CustomParts
 from simclr.training.data import PretrainingData, choose_data_source, open_data
-from simclr.training.guidance import Guidance, with_defaults
-from simclr.training.inputs import DataSource, EncoderSource
+from simclr.training.guidance import Guidance, choose_guidance, with_defaults
+from simclr.training.inputs import EncoderSource
 from simclr.training.network import build_network, with_model_settings
 from simclr.training.replay_plan import choose_replay_passes, with_replay
-from simclr.training.teacher import TeacherTargets, consult_teacher, read_teacher
+from simclr.training.teacher import TeacherTargets, read_teacher
 
 _HEAD_LR_FACTOR = 3  # with `model.train_blocks`, the head's learning rate relative to the blocks'
-# BatchNorm is measured at the images' own size, up to this side, on about this many pixels.
-_MAX_NORM_SIDE, _MIN_NORM_UPSCALING, _NORM_PIXELS = 512, 1.25, 2**24
-_MIN_NORM_IMAGES, _NORM_BATCH = 64, 32
 
 
 @dataclass(frozen=True)
@@ -120,37 +116,6 @@ class Plan:
             for key, tensor in self.network.backbone.state_dict().items():
                 if tensor.is_floating_point():
                     tensor.lerp_(self.initial.changed[key].to(tensor), share)
-
-    @torch.no_grad()
-    def measure_batch_norm(self, device: torch.device) -> None:
-        """Gives BatchNorm the statistics of whole images, which is what other tools will give it.
-
-        Those of training are of small, augmented views, in which more pixels border on padding.
-        """
-        images, rows = self.data.images, self.data.train
-        height, width, channels = images.preprocessing.input_shape
-        parts = self.network.backbone.modules()
-        norms = [
-            x for x in parts if isinstance(x, nn.BatchNorm2d | nn.SyncBatchNorm) and x.training
-        ]
-        if not norms:
-            return
-        scale = min(images.typical_side, _MAX_NORM_SIDE) / min(height, width)
-        if scale > _MIN_NORM_UPSCALING and size_step(self.network.architecture) == 1:
-            height, width = (32 * round(scale * side / 32) for side in (height, width))
-            whole = replace(
-                images.preprocessing, input_shape=(height, width, channels), stored_size=None
-            )
-            images = images.seen_as(whole, self.data.settings)
-        count = max(_MIN_NORM_IMAGES, _NORM_PIXELS // (height * width))
-        rows = images.shuffled(rows)[:count]
-        with in_eval_mode(self.network):
-            for norm in norms:
-                norm.train().reset_running_stats()
-                norm.momentum = None  # a plain average over the batches
-            batches = np.array_split(rows, math.ceil(len(rows) / _NORM_BATCH))
-            for batch in images.plain(batches, device):
-                self.network.features(batch.to(next(self.network.parameters()).dtype))
 
     def fingerprints(self) -> Fingerprints:
         return self.data.fingerprints(self.uses_labels)
@@ -242,7 +207,7 @@ def make_plan(
         run_dir.check_inputs(data.fingerprints(with_labels=False))
         guidance = replace(guidance, teacher=TeacherTargets.load(run_dir.folder.path))
     elif settings.is_guided and not run_dir.saved:
-        settings, guidance, student = _choose_guidance(
+        settings, guidance, student = choose_guidance(
             settings, stated, guidance, teacher, source, world, now() - reading_seconds
         )
         if student:
@@ -299,33 +264,6 @@ def _stated_keys(run_dir: LockedRunDir[PretrainSettings], origin: EncoderSource 
     values = flatten(run_dir.settings)
     named = {key for key in run_dir.request.named if values.get(key) != "auto"}
     return named.union(origin.weights.settings if origin else ())
-
-
-def _choose_guidance(
-    settings: PretrainSettings,
-    stated: set[str],
-    guidance: Guidance,
-    teacher: Weights | None,
-    source: DataSource,
-    world: World,
-    began: float,
-) -> tuple[PretrainSettings, Guidance, Weights | None]:
-    """Consults the teacher, and chooses the views and any pretrained student to start from."""
-    if teacher:
-        data, labelled = guidance.data, guidance.labelled
-        settings, targets = consult_teacher(teacher, settings, data, labelled, world, began)
-        guidance = replace(guidance, teacher=targets)
-    views, is_pretrained = world.on_rank_zero(
-        lambda: (guidance.views(), guidance.wants_pretrained_student(settings, stated))
-    )
-    defaults = auto.guided_defaults(settings, is_pretrained, world.device)
-    settings, student = with_defaults(settings, stated, defaults | views), None
-    if is_pretrained:
-        guidance, student = guidance.with_pretrained_student(settings, source, world.device)
-    data = replace(guidance.data, settings=guidance.data.settings.updated(s=settings.dataset.s))
-    seconds = world.on_rank_zero(lambda: now() - began)
-    taught = guidance.teacher and replace(guidance.teacher, seconds=seconds)
-    return settings, replace(guidance, data=data, teacher=taught), student
 
 
 def _with_named_weights(settings: PretrainSettings) -> PretrainSettings:

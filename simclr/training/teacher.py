@@ -39,6 +39,7 @@ class TeacherTargets:
     rows: np.ndarray  # any labelled ones first, and otherwise in a random order
     features: Tensor  # the principal components, as unit vectors
     seconds: float  # that they took, which count towards `max_minutes`
+    likeness: float = math.nan  # the mean cosine similarity of the uncentred features. Not stored
 
     def save(self, folder: Path) -> None:
         content = {"rows": torch.from_numpy(self.rows), "features": self.features}
@@ -116,7 +117,8 @@ def consult_teacher(
         mean = sample.mean(dim=0)
         axes, _ = principal_axes(sample - mean, _COMPONENTS)
         parts = [(values[some] - mean) @ axes for some in in_batches(places, _PCA_ROWS)]
-        return TeacherTargets(rows, F.normalize(torch.cat(parts)), now() - began)
+        likeness = float(F.normalize(sample).mean(dim=0).square().sum())
+        return TeacherTargets(rows, F.normalize(torch.cat(parts)), now() - began, likeness)
 
     found = world.on_rank_zero(targets)
     return settings.updated(teacher_side=side, teacher_images=len(rows)), found

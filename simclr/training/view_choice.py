@@ -71,7 +71,7 @@ class Evidence:
         places = np.random.default_rng(0).choice(len(rows), count, False, weights / weights.sum())
         places = places[np.argsort(rows[places])]
         batches = images.plain(in_batches(rows[places], 100))
-        self.images, self.rows = images, rows[places]
+        self.images = images
         self.pixels = torch.cat([F.adaptive_avg_pool2d(batch, _SIDE) for batch in batches])
         self.features = _random_features(self.pixels)
         targets = targets[places].reshape(count, -1)
@@ -83,14 +83,7 @@ class Evidence:
         """The outputs of ridge regression for each image, fitted without its unit."""
         scaled = (features - features.mean(dim=0)) / (features.std(dim=0) + 1e-6)
         scaled[:, : 2 * _FILTERS] *= 3  # so that the whole image weighs as much as the cells
-        return self._held_out(scaled.double())
-
-    def is_better(self, features: Tensor) -> bool:
-        """Whether an encoder's features of `rows` predict the targets better than random ones."""
-        centred = (features - features.mean(dim=0)).double()
-        return self.gain(self._held_out(centred / (centred.std() + 1e-9)))[0] > 0
-
-    def _held_out(self, scaled: Tensor) -> Tensor:
+        scaled = scaled.double()
         inverse = (scaled @ scaled.T / scaled.shape[1] + 1 + torch.eye(len(scaled))).inverse()
         return self._truth - torch.linalg.solve(inverse * self._same_unit, inverse @ self._truth)
 

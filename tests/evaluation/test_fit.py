@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import (
     CLASSES,
+    TINY,
     briefly,
     call,
     open_source,
@@ -20,10 +21,12 @@ from support import (
     write_classes,
 )
 
+import simclr
 from feature_eval import fine_tune, fit_classifier, linear_probe
 from feature_eval.search.trial import weights_for
 from simclr.features import EncoderFeatures
 from simclr.io.errors import UserError
+from simclr.models import read_weights
 from simclr.models.encoder import Encoder
 from simclr.training import lacks_orientation
 
@@ -93,6 +96,16 @@ def test_without_a_public_encoder_it_says_so_and_goes_on_after_a_stop(monkeypatc
     }
     assert "in place of hf:facebook/dinov2-small" in Path("fit/report.html").read_text()
     assert call(FIT, *words) == 0 and "nothing to do" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_adapting_a_run_that_used_labels_does_not_train_on_the_fits_labels(shapes, monkeypatch):
+    briefly(monkeypatch)
+    others = patterns(range(30), seed=7), np.arange(30) % 3
+    start = simclr.pretrain(["semi", TINY], data=others, max_steps=1, out="start")
+    fit_classifier(shapes, ckpt=start, out="fit", candidates=["adapted"], labels_per_class=5)
+    before, after = (read_weights(x).history.fitted_on for x in (start, "fit/adapted"))
+    assert len(after) == len(before) > 0
 
 
 @pytest.mark.slow

@@ -221,12 +221,12 @@ def test_a_probe_has_the_teacher_as_a_baseline_with_both_speeds(public, shapes, 
 
 def test_the_teachers_time_counts_and_limits_its_images(run, monkeypatch):
     from simclr.engine.clock import Schedule
-    from simclr.training import plan, teacher
+    from simclr.training import guidance, plan, teacher
 
     lengths, spent = [], Schedule.spent
     monkeypatch.setattr(Schedule, "spent", lambda x, *a: lengths.append(x.seconds) or spent(x, *a))
-    times = iter([0, 0, 0, 0.6])  # the teacher seems to take 0.6 s of the 1.2
-    monkeypatch.setattr(plan, "now", lambda: next(times))
+    monkeypatch.setattr(plan, "now", lambda: 0)
+    monkeypatch.setattr(guidance, "now", lambda: 0.6)  # the teacher seems to take 0.6 s of the 1.2
     monkeypatch.setattr(teacher, "now", lambda: 100.0)  # which leaves it time for one chunk
     found = simclr.pretrain(QUIET, data=patterns(range(300)), teacher=run, max_minutes=0.02)
     assert set(lengths) == {0.6} and used(found)["max_minutes"] == 0.02
@@ -253,7 +253,11 @@ def mock_hub(public, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_public_teacher_gets_a_pretrained_student_unless_another_is_chosen(mock_hub, shapes):
+def test_a_public_teacher_gets_a_pretrained_student_unless_another_is_chosen(
+    mock_hub, shapes, monkeypatch
+):
+    # An untrained teacher finds all images alike.
+    monkeypatch.setattr("simclr.training.guidance._MAX_LIKENESS", 1.0)
     settings = {"data": shapes, "teacher": "hf:a/teacher", "max_steps": 2, "precision": "fp32"}
     run = simclr.pretrain("teacher", **settings)
     assert used(run)["fine_tune_from"] == DEFAULT_STUDENT and used(run)["optimizer"] == "adam"
@@ -271,8 +275,8 @@ def test_a_public_teacher_gets_a_pretrained_student_unless_another_is_chosen(moc
 
 
 @pytest.mark.slow
-def test_labels_that_the_teacher_cannot_tell_apart_keep_the_small_network(mock_hub, shapes):
-    run = simclr.pretrain("semi", data=shapes, teacher="hf:a/teacher", max_steps=1)
+def test_images_that_the_teacher_finds_alike_keep_the_small_network(mock_hub, shapes):
+    run = simclr.pretrain("teacher", data=shapes, teacher="hf:a/teacher", max_steps=1)
     assert used(run)["model"]["base_model"] == "resnet_small"
 
 
