@@ -70,7 +70,7 @@ def with_labels(data: Path, out: Path, minutes: float) -> dict[str, float]:
 TABLES = {
     "linear": partial(without_labels, is_few=False),
     "few-labels": partial(without_labels, is_few=True),
-    "semi": partial(with_labels),
+    "semi": with_labels,
 }
 
 

@@ -176,8 +176,9 @@ def _cache_key(
     if settings.spreads:
         splits.append(data.unlabeled)
     image_rows = np.concatenate([data.image_rows(rows) for rows in splits])
+    members = baseline.weights.members() if isinstance(baseline, EncoderFeatures) else ()
     return cache_key(
-        baseline.weights.digest() if isinstance(baseline, EncoderFeatures) else None,
+        [(each.digest(), each.preprocessing) for each in members],
         settings.model_dump(exclude=_NOT_IN_CACHE_KEY),
         (images.preprocessing, images.store.spec, world.frozen_precision),
         images.fingerprint(image_rows),

@@ -89,7 +89,8 @@ def judge(
     found = verdict.without_initial_weights(found) if lacks_start else found
     if compared:
         (public_name, theirs), (_, ours), _ = compared.items()
-        found = verdict.behind_public(found, ours[-1], theirs[-1], public_name)
+        was_taught = bool(weights.settings.get("teacher"))
+        found = verdict.behind_public(found, ours[-1], theirs[-1], public_name, was_taught)
         found = found._replace(advice=verdict.advice(compared))
     return found, variables
 
@@ -111,8 +112,10 @@ def _label_curve(
 
 
 def _open_public(name: str, inputs: Inputs) -> Weights:
-    """Opens the encoder to compare with. For a run that adapted a public one, `auto` is that."""
+    """Opens the encoder to compare with. `auto` is any that the run learnt from or adapted."""
     own = inputs.encoders[0].weights
+    if name == "auto" and own.settings.get("teacher"):
+        name = own.settings["teacher"]
     if name == "auto" and own.start and own.kind.has_public_base:
         return starting_weights(own) or own.at_start()
     public = adjusted(read_weights(DEFAULT_PUBLIC if name == "auto" else name), DatasetSettings())

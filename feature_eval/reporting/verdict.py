@@ -124,14 +124,17 @@ def without_initial_weights(verdict: Verdict) -> Verdict:
     return verdict._replace(tone="unclear", title=title, sentences=[verdict.sentences[0], caution])
 
 
-def behind_public(verdict: Verdict, own: Result, public: Result, name: str) -> Verdict:
+def behind_public(
+    verdict: Verdict, own: Result, public: Result, name: str, was_taught: bool
+) -> Verdict:
     """Leads with both scores if the public encoder `name` is far ahead, on the same labels."""
     gap, form = public.gap_to(own), own.task.score_format.format
     if gap.sign <= 0 or gap.mean < _FAR_AHEAD * own.task.best_score:
         return verdict
+    how = "for longer" if was_taught else "with it as the teacher (--config teacher)"
     title = (
         f"{name[0].upper()}{name[1:]} scores {form(public.score)} and your encoder "
-        f"{form(own.score)}, so use it, or pretrain with it as the teacher (--config teacher)."
+        f"{form(own.score)}, so use it, or pretrain {how}."
     )
     first, *others = verdict.sentences
     return verdict._replace(

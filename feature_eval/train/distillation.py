@@ -116,11 +116,11 @@ class Plan:
     def __init__(self, opened: DistillData, out: Path, started: float | None) -> None:
         teacher, inputs, data, pool = opened.teacher, opened.inputs, opened.data, opened.pool
         settings, world, images = opened.settings, opened.world, inputs.images
-        self.teacher, self.folds, self.images, self.world = teacher, opened.folds, images, world
+        self.teacher, self.images, self.world = teacher, images, world
         self._teacher_name = inputs.encoders[0].name
         budget = 60 * (settings.max_minutes or math.inf)
 
-        # The student's initial weights. It is not tested on any label that those were trained on.
+        # The student's initial weights. No label that they have seen tests or calibrates it.
         views = world.on_rank_zero(lambda: resolve_views(images, data, settings))
         seconds = _PRETRAINING_FRACTION * (budget if settings.max_minutes else _DEFAULT_SECONDS)
         start = starting_student(inputs, settings, views, seconds, out, world)
@@ -132,6 +132,9 @@ class Plan:
             inputs, teacher.head, purpose="evaluate", exclude=start.history, judged=History()
         )
         print_notes(note for note in self.data.notes if note not in data.notes)
+        is_unseen = data.exposure(start.history) == 0
+        pairs = [(x, rows[is_unseen[rows]]) for x, rows in opened.folds.pairs]
+        self.folds = opened.folds._replace(pairs=[pair for pair in pairs if len(pair[1])])
 
         # The teacher embeds as many test and training images as the time allows.
         features = EncoderFeatures(teacher.weights, images, world, inputs.source.settings)

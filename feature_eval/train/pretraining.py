@@ -44,6 +44,7 @@ def pretrain_for(
         "checkpoint_every_n_minutes": 1,
         # The command judges this encoder on the labels, so no inherited loss may train on them.
         "loss": {"label_weight": 0, "positives": "views"},
+        "teacher": None,
     }
     height, width, _ = images.preprocessing.input_shape
     if views.kind != "photos":

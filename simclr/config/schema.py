@@ -123,7 +123,8 @@ class LossSettings(Section):
     use_cosine_similarity: bool = True
     """`false` uses the dot product of the projections without normalising them."""
     teacher_weight: Positive = 2.0
-    """The weight of the agreement with `teacher`, relative to NT-Xent."""
+    """The weight of the agreement with `teacher`, relative to NT-Xent. Unless it is set,
+    `resnet_small` gets 1."""
     dense_weight: NonNegative = 0.0
     """The weight of NT-Xent between the places that two views share, which suits detection and
     segmentation. Above 0, as in `--config backbone`, `auto` also picks a network and a size for
@@ -231,8 +232,8 @@ class TrainingSettings(CommonSettings):
 class PretrainSettings(TrainingSettings):
     fine_tune_from: Text | None = None
     """Start from these weights: a run folder, a weights file, `hf:NAME` or `timm:NAME`. A run
-    also passes on its data, views, loss and optimizer settings, unless you set others. `auto` is
-    the published weights of `model.base_model`, or of ResNet-18."""
+    also passes on its data, views, loss, teacher and optimizer settings, unless you set others.
+    `auto` is the published weights of `model.base_model`, or of ResNet-18."""
     teacher: Text | None = None
     """Also learn from the features of this frozen encoder, which is anything that `--ckpt` takes.
     The time to compute them counts towards `max_minutes`."""

@@ -76,7 +76,11 @@ class Store:
 
     def decoded_as(self, spec: DecodeSpec, settings: DatasetSettings) -> "Store":
         """The same images, as another encoder takes them."""
-        store = self if spec == self.spec else open_store(self.manifest, spec, settings)
+        if spec == self.spec:
+            return self
+        if spec.opens_like(self.spec) and not _is_cached(self.manifest, spec, settings):
+            return replace(self, spec=spec, pixels=None)  # only the rows in use are ever decoded
+        store = open_store(self.manifest, spec, settings)
         self.check_none_lost(store)
         return store
 
@@ -130,8 +134,7 @@ def open_store(manifest: Manifest, spec: DecodeSpec, settings: DatasetSettings) 
     reader, notes = manifest.reader, Notes()
     workers = if_auto(settings.num_workers, 0 if reader.in_memory else min(16, usable_cores()))
     decoder = Decoder(manifest, spec, workers, settings.max_unreadable, notes)
-    # Centre crops are used for one pass of one encoder, so they are rarely worth caching.
-    if settings.cache and (not spec.center_crop or reader.sequential or manifest.stamps is None):
+    if _is_cached(manifest, spec, settings):
         try:
             return replace(decoder.decode(settings), notes=tuple(notes))
         except NoRoomError as error:
@@ -144,6 +147,12 @@ def open_store(manifest: Manifest, spec: DecodeSpec, settings: DatasetSettings) 
     decoder.spec = replace(spec.thumbnail(), shape=(1, 1, spec.shape[2]), facts_only=True)
     store = decoder.decode(settings)
     return replace(store, spec=spec, pixels=None, notes=tuple(notes))
+
+
+def _is_cached(manifest: Manifest, spec: DecodeSpec, settings: DatasetSettings) -> bool:
+    """Centre crops are used for one pass of one encoder, so they are rarely worth caching."""
+    is_hard_to_stream = manifest.reader.sequential or manifest.stamps is None
+    return settings.may_cache and (not spec.center_crop or is_hard_to_stream)
 
 
 def _stage(values: np.ndarray, device: torch.device) -> Tensor:

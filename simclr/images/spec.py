@@ -49,6 +49,13 @@ class DecodeSpec:
         """Whether the decoded images are whole and large enough for near-copy signatures."""
         return not self.center_crop and min(self.shape[:2]) >= _THUMBNAIL_SIDE
 
+    def opens_like(self, other: "DecodeSpec") -> bool:
+        """Whether both find the same values in a file, however they then resize them."""
+        keys = "background", "band_axis", "nodata", "presence", "bands", "use_metadata"
+        channels = {self.shape[2], other.shape[2]}
+        is_same = all(getattr(self, key) == getattr(other, key) for key in keys)
+        return is_same and (len(channels) == 1 or channels == {1, 3})
+
     def thumbnail(self) -> "DecodeSpec":
         """Returns the smallest variant of this spec that has signatures."""
         shape = (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE, self.shape[2])

@@ -140,12 +140,14 @@ def with_label_sets(manifest: Manifest) -> Manifest:
     return replace(manifest, is_multilabel=True).with_notes([*notes, *sets.notes])
 
 
-def refuse_label_sets(manifest: Manifest, settings: DatasetSettings) -> None:
-    """Refuses cells with several labels, for a task that takes one class per image."""
+def refuse_label_sets(
+    manifest: Manifest, settings: DatasetSettings, remedy: str = "task=multilabel"
+) -> None:
+    """Refuses cells with several labels, where one class is needed. `remedy` is a setting."""
     if manifest.label_conflict:
         raise UserError(
             f"{manifest.label_conflict}. If an image may have several labels, set "
-            "task=multilabel. Otherwise, keep one row."
+            f"{remedy}. Otherwise, keep one row."
         )
     if not manifest.labels or not settings.infer or settings.label_separator == "none":
         return
@@ -156,7 +158,7 @@ def refuse_label_sets(manifest: Manifest, settings: DatasetSettings) -> None:
         mark = SEPARATOR
     if several := {cell for cell in manifest.labels if mark in cell} - _listed_classes(settings):
         raise UserError(
-            f"labels such as {min(several)!r} name several classes. Set task=multilabel, or "
+            f"labels such as {min(several)!r} name several classes. Set {remedy}, or "
             "dataset.label_separator=none if each is one class."
         )
 

@@ -336,8 +336,9 @@ def with_inherited_settings(
     stored = origin.weights.settings
     if "loss.temperature" not in stored:  # these weights do not come from a pretraining run
         return given
-    sections = ("augment.",) if "loss" in given.own_parts else ("augment.", "loss.")
-    keys = [*_OTHER_INHERITED_KEYS, *(key for key in stored if key.startswith(sections))]
+    keys = [*_OTHER_INHERITED_KEYS, *(key for key in stored if key.startswith("augment."))]
+    if "loss" not in given.own_parts:
+        keys += ["teacher", *(key for key in stored if key.startswith("loss."))]
     # One optimizer's learning rate and weight decay would not suit another.
     optimizer = "adam" if given.coupled_weight_decay else given.optimizer
     if optimizer in ("auto", stored.get("optimizer")):

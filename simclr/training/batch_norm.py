@@ -37,7 +37,7 @@ def measure_batch_norm(network: ResNetSimCLR, data: PretrainingData, device: tor
         height, width = (32 * round(scale * side / 32) for side in (height, width))
         shape = height, width, channels
         whole = replace(images.preprocessing, input_shape=shape, stored_size=None)
-        images = images.seen_as(whole, data.settings)
+        images = images.seen_as(whole, data.settings.updated(cache=False))  # few are needed
     rows = images.shuffled(data.train)[: max(_MIN_IMAGES, _PIXELS // (height * width))]
     with in_eval_mode(network):
         for layer in momenta:

@@ -14,6 +14,7 @@ from simclr.engine.batches import Quota
 from simclr.engine.distributed import World
 from simclr.guided import DenseTerm, LabelTerm, Targets, TeacherTerm, Term
 from simclr.ingest.dispatch import source_name
+from simclr.ingest.labels import refuse_label_sets
 from simclr.io.clock import now
 from simclr.io.errors import UserError
 from simclr.model import ResNetSimCLR
@@ -52,12 +53,14 @@ class Guidance:
     def of_labels(cls, settings: PretrainSettings, data: PretrainingData) -> "Guidance":
         if not settings.loss.label_weight:
             return cls(data, data.train[:0])
+        refuse_label_sets(data.images.manifest, data.settings, "loss.label_weight=0")
         labelled = data.train[data.images.labels[data.train] >= 0]
         if len(np.unique(data.images.labels[labelled])) < 2:
             raise UserError(
                 "--config semi (loss.label_weight) needs training images of at least two classes, "
                 f"with one class an image, and {source_name(data.settings)} has fewer. Give the "
-                "labelled images as --data, and the others as dataset.unlabeled."
+                "labelled images as --data, and the others as dataset.unlabeled, or set "
+                "loss.label_weight=0."
             )
         return cls(data, labelled)
 

@@ -171,10 +171,6 @@ def make_plan(
     if not run_dir.saved:
         run_dir = replace(run_dir, settings=_with_named_weights(run_dir.settings))
     origin, weights, initial = _open_weights(run_dir, custom)
-    teacher, began = None, now()
-    if (name := run_dir.settings.teacher) and not run_dir.saved:
-        teacher = read_teacher(name, run_dir.settings.dataset)
-    reading_seconds = now() - began
 
     # `given` keeps its `auto` values, `settings` loses them one by one, and `resolved` has none.
     given, device = run_dir.settings, world.device
@@ -182,6 +178,10 @@ def make_plan(
         given = auto.with_inherited_settings(given, run_dir.request.named, origin)
     settings = planning.with_precision(given, world)
     settings = settings.updated(optimizer=if_auto(settings.optimizer, "adam"))
+    teacher, began = None, now()
+    if settings.teacher and not run_dir.saved:
+        teacher = read_teacher(settings.teacher, settings.dataset)
+    reading_seconds = now() - began
 
     # The data.
     source = choose_data_source(settings.dataset, run_dir, origin, python_data, test)

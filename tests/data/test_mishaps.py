@@ -56,6 +56,17 @@ def test_an_image_that_is_deleted_while_in_use_is_named(is_cached):
         images.store.decoded_as(spec, DatasetSettings(source="data"))
 
 
+def test_a_second_encoder_decodes_only_the_images_that_it_sees():
+    images = open_source(write_classes("data", 10))
+    cropped = replace(images.preprocessing, input_shape=(8, 8, 1), stored_size=None, center_crop=1)
+    cropped = replace(cropped, mean=(0.5,), std=(0.2,))
+    Path("data/checks/003.png").unlink()
+    others = images.seen_as(cropped, DatasetSettings(source="data"))
+    assert others.pixels(np.arange(3)).values.shape == (3, 8, 8, 1)
+    with pytest.raises(UserError, match="checks/003.png.*No such file"):
+        others.pixels(np.arange(30))
+
+
 @pytest.mark.slow
 def test_locks_of_a_job_that_was_killed_on_another_host(monkeypatch):
     monkeypatch.setattr(cache, "FileLock", SoftFileLock)  # as on a file system without flock

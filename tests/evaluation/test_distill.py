@@ -103,6 +103,17 @@ def test_a_student_whose_start_saw_test_labels_is_scored_without_them_after_a_re
     assert results("student")["n_test"] == len(test) - len(seen)
 
 
+def test_a_student_is_not_calibrated_on_labels_that_its_start_saw(teacher, run, capsys):
+    test = json.loads((teacher / "splits.json").read_text())["test"]
+    root = teacher.parent / "labelled"
+    seen = [x for x in root.rglob("*.png") if x.relative_to(root).as_posix() not in test]
+    Path("seen.csv").write_text("path,label\n" + "".join(f"{x},{x.parent.name}\n" for x in seen))
+    settings = {"from_scratch": True, "dataset": {"test_size": 0, "valid_size": 0}}
+    fine_tune(run, "seen.csv", out="start", max_steps=1, **settings)
+    assert call(DISTILL, "--ckpt", teacher, *short("start", 1)) == 0
+    assert ", 0 to calibrate, 15 test" in capsys.readouterr().out
+
+
 def test_two_processes_teach_one_student(teacher, run):
     finish(torchrun(2, "-m", DISTILL, "--ckpt", teacher, "--out", "two", *short(run, 60)))
     assert results("two")["agreement"] > 85 and load_classifier("two").novelty

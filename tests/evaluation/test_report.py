@@ -225,8 +225,10 @@ def test_dark_images_look_as_in_their_files_unless_they_are_deeper():
 @pytest.mark.parametrize(("public", "leads"), [(99, True), (57, False), (40, False)])
 def test_a_public_encoder_that_is_far_ahead_leads_the_verdict(public, leads):
     plain = verdict.Verdict("good", "Pretraining helped.", ["It scores 54%."])
-    found = verdict.behind_public(plain, probed(54), probed(public), "the frozen P")
+    found = verdict.behind_public(plain, probed(54), probed(public), "the frozen P", False)
     assert (found != plain) == leads
     if leads:
         assert found.title.startswith("The frozen P scores 99.0% and your encoder 54.0%, so use it")
         assert "--config teacher" in found.title and found.tone == "bad"
+        taught = verdict.behind_public(plain, probed(54), probed(public), "the frozen P", True)
+        assert taught.title.endswith("or pretrain for longer.")

@@ -30,7 +30,7 @@ from support import (
 )
 
 import simclr
-from feature_eval import linear_probe
+from feature_eval import fine_tune, linear_probe
 from simclr.config.schema import DEFAULT_STUDENT
 from simclr.engine import Batch, Quota, Sampler
 from simclr.export import export_encoder
@@ -190,6 +190,23 @@ def test_a_probe_judges_nothing_on_labels_that_the_run_trained_on(few_labels, ca
     found = linear_probe(run, baselines=False)
     assert found["n_test"] == 3 and found["selected_on"].startswith("nothing: the model was")
     assert any("not calibrated" in caveat for caveat in found["caveats"])
+    tuned = fine_tune(run, max_steps=1, dataset={"valid_size": 0.3})
+    assert tuned["n_train"] == 15  # labels that cannot validate are not lost to training either
+
+
+def test_semi_refuses_images_with_several_labels(few_labels, capsys):
+    files = sorted(Path(few_labels).rglob("*.png"))
+    rows = (f"{file},{['a', 'b', 'a|b'][at % 3]}" for at, file in enumerate(files))
+    Path("tags.csv").write_text("\n".join(["path,label", *rows]))
+    message = refusal(capsys, "simclr", "--config", "semi", "--data", "tags.csv", "--out", "x")
+    assert "name several classes. Set loss.label_weight=0" in message
+
+
+def test_a_run_that_goes_on_from_a_taught_one_keeps_its_teacher(run):
+    first = simclr.pretrain(QUIET, data=patterns(range(40)), teacher=run, max_steps=1)
+    more = {"data": patterns(range(40)), "fine_tune_from": first, "max_steps": 1}
+    assert used(simclr.pretrain(**more))["teacher"] == str(run)
+    assert used(simclr.pretrain(**more, teacher=None))["teacher"] is None
 
 
 @pytest.mark.slow
@@ -216,6 +233,9 @@ def test_a_probe_has_the_teacher_as_a_baseline_with_both_speeds(public, shapes, 
     alone = linear_probe(public, shapes, dataset={"center_crop": 1}, **BARE)
     assert theirs["top1"] == pytest.approx(alone["top1"], abs=10) and str(public) in theirs["name"]
     assert "images/s" in capsys.readouterr().out
+    other = simclr.pretrain(QUIET, data=shapes, teacher=public, teacher_side=14, max_steps=1)
+    smaller = linear_probe(other, weight_decays=[0.1])["baselines"]["teacher"]
+    assert smaller["loss"] != theirs["loss"]  # it is not taken from the other size's cache
     assert read_weights(run).sources == read_weights(public).sources != {}
 
 

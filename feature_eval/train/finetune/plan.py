@@ -80,6 +80,7 @@ class Plan:
         fingerprints = {**self._fingerprints(valid), **fingerprint_of(encoder)}
         if settings.dataset.valid_size and len(self.data.valid) < 2:
             notice("there are too few labels to hold any out, so the last weights are kept")
+            train = np.union1d(train, np.intersect1d(valid, data.train))
             self.data = data.with_validation(train, valid[:0])
 
         # The augmentation. Without flips, the features must not be averaged over mirror images.
