@@ -136,10 +136,6 @@ def without_outputs(names: list[str], hidden: Iterable[str], notes: Notes) -> li
     return [name for name in names if name not in ours]
 
 
-def is_image_path(path: str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> bool:
-    return path.lower().endswith(suffixes) and not any(map(is_clutter, path.split("/")))
-
-
 def spread(items: Sequence[T], count: int = 200) -> list[T]:
     """Returns a reproducible random sample, which cannot align with a period in `items`."""
     return list(items) if len(items) <= count else random.Random(0).sample(items, count)

@@ -13,7 +13,7 @@ import tifffile
 
 from simclr.config.dataset import DatasetSettings
 from simclr.images.raw_image import GEO_TAGS
-from simclr.ingest.files import LIST_SUFFIXES, is_image_path, list_files, manifest_of_files
+from simclr.ingest.files import LIST_SUFFIXES, list_files, manifest_of_files
 from simclr.ingest.groups import with_groups
 from simclr.ingest.listing import read_listing
 from simclr.ingest.tree import read_folder
@@ -109,7 +109,7 @@ def _read_source(settings: DatasetSettings, notes: Notes) -> Manifest:
     cut = (TileFolder(Path(name).parent) for name in files if Path(name).name == STATE_FILE)
     written = {path for folder in cut for path in (*folder.outputs, folder.state_file)}
     own = [name for name in files if written.isdisjoint((Path(name), *Path(name).parents))]
-    if not any(is_image_path(name, SUFFIXES) for name in own):
+    if not any(name.lower().endswith(SUFFIXES) for name in own):
         raise UserError(
             f"{source} holds no slides or scenes ({', '.join(SUFFIXES)}); it has "
             f"{some(files) or 'nothing'}. Name files of another type one by one, in a list."
