@@ -80,8 +80,7 @@ def read_zip(path: Path, settings: DatasetSettings) -> Manifest:
             stored = [[members[file] for file in bands.get(name, (name,))] for name in names]
             return _ZipReader(path, settings.encoding, stored)
 
-        suffixes = image_suffixes(settings)
-        found = read_tree(files, reader_of, lambda n: archive.open(members[n]), settings, suffixes)
+        found = read_tree(files, reader_of, lambda n: archive.open(members[n]), settings)
         return found.with_notes(notes)
 
 

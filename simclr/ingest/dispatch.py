@@ -312,7 +312,7 @@ def _read_directory(root: Path, settings: DatasetSettings) -> Manifest:
             f"{root} holds no images ({some(suffixes, 10)}); it has {held}.{skipped} "
             "Give --data the folder of images, or the list, array or archive itself."
         )
-    manifest = tree.read_folder(root, files, settings, suffixes).with_notes(notes)
+    manifest = tree.read_folder(root, files, settings).with_notes(notes)
     if manifest.labels or manifest.label_hint:
         return manifest
     beside = sorted(glob.glob(f"{glob.escape(str(root.parent))}/*.*"))  # train.csv beside train/

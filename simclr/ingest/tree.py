@@ -20,6 +20,7 @@ from simclr.ingest.files import (
     FileReader,
     Opener,
     holds_image,
+    image_suffixes,
 )
 from simclr.ingest.layout import with_layout
 from simclr.ingest.rows import Finder, Rows, merge_rows, read_rows
@@ -37,12 +38,10 @@ _LABEL_FILE = re.compile("label|class|annot|truth|meta|train")
 CUT_SLIDES = "Cut slides into tiles with python -m simclr.tile"
 
 
-def read_folder(
-    root: Path, files: Sequence[str], settings: DatasetSettings, suffixes: tuple[str, ...]
-) -> Manifest:
+def read_folder(root: Path, files: Sequence[str], settings: DatasetSettings) -> Manifest:
     """Reads the `files` that `list_files` found under `root`."""
     reader_of = partial(FileReader, str(root))
-    return read_tree(files, reader_of, lambda name: open_regular(root / name), settings, suffixes)
+    return read_tree(files, reader_of, lambda name: open_regular(root / name), settings)
 
 
 def read_tree(
@@ -50,12 +49,12 @@ def read_tree(
     reader_of: Callable[[list[str], dict[str, list[str]]], SourceReader],
     open_file: Opener,
     settings: DatasetSettings,
-    suffixes: tuple[str, ...],
 ) -> Manifest:
     """Finds the images, labels and splits among `files`, which are sorted relative paths.
 
     `reader_of` makes a reader from image names and the band files of each name.
     """
+    suffixes = image_suffixes(settings)
     images = [name for name in files if holds_image(name, open_file, suffixes)]
     others, tables = sorted(set(files).difference(images)), _Tables(open_file, settings, suffixes)
     manifest = Manifest.of(reader_of(images, {}), images).with_notes(unsupported_images(others))

@@ -114,7 +114,7 @@ def _read_source(settings: DatasetSettings, notes: Notes) -> Manifest:
             f"{source} holds no slides or scenes ({', '.join(SUFFIXES)}); it has "
             f"{some(files) or 'nothing'}. Name files of another type one by one, in a list."
         )
-    return read_folder(source, own, settings, SUFFIXES)
+    return read_folder(source, own, settings.updated(suffixes=list(SUFFIXES)))
 
 
 def _unique_names(paths: Sequence[str]) -> list[str]:
