@@ -86,9 +86,8 @@ def _usual_spellings(
     """
     found = defaultdict(list)
     for place in sorted(places, key=lambda place: (place[0] not in ("", TRAIN), place)):
-        found[identity(_JOINER.sub("", normalize("NFKC", place[2]).replace("_", "-")))].append(
-            place
-        )
+        letters = _JOINER.sub("", normalize("NFKC", place[2]).replace("_", "-"))
+        found[identity(letters)].append(place)
     usual: dict[str, str] = {}
     for own in found.values():
         names = list(dict.fromkeys(name for _, _, name in own))

@@ -224,10 +224,8 @@ class _Tables:
             manifest = annotate(manifest, merge_rows(parts, manifest.names), settings)
         if tables and not manifest.splits and settings.test_size:
             for table in tables:
-                if (
-                    abs(len("".join(self._sheets(table).values()).splitlines()) - len(manifest))
-                    <= 2
-                ):
+                lines = "".join(self._sheets(table).values()).splitlines()
+                if abs(len(lines) - len(manifest)) <= 2:
                     raise UserError(
                         f"{table} has a line for each image, but no readable paths and splits. To "
                         "keep this split, give --data a list with the columns path and split."
