@@ -27,7 +27,7 @@ from simclr.config.fields import if_auto
 from simclr.data.workers import FACTS, Chunk, chunk_rows, decode_chunks, decode_rows
 from simclr.images.raw_image import BandError
 from simclr.images.spec import DEPTHS, DecodeSpec
-from simclr.io.cache import CacheEntry, acquire_lock, temporary_file, unusable
+from simclr.io.cache import CacheEntry, acquire_lock, reporting_errors, temporary_file
 from simclr.io.console import Note, Notes, Progress, some
 from simclr.io.errors import UserError
 from simclr.io.files import atomic, remove_drafts
@@ -208,13 +208,10 @@ class Decoder:
         if self.manifest.own_count < len(self.manifest):
             source += f" {settings.unlabeled}"
         name = f"{hash64(f'{_VERSION} {source} {self.spec}'):016x}"
-        with CacheEntry("images", name, settings.cache_gb) as entry:
-            try:
-                entry.path.mkdir(exist_ok=True)
-                with acquire_lock(entry.path, _WAITING):
-                    store = self._update(entry, self.manifest.stamps)
-            except OSError as error:
-                raise unusable(entry.path, error) from error
+        with CacheEntry("images", name, settings.cache_gb) as entry, reporting_errors(entry.path):
+            entry.path.mkdir(exist_ok=True)
+            with acquire_lock(entry.path, _WAITING):
+                store = self._update(entry, self.manifest.stamps)
             assert store.pixels is not None
             entry.hold_for(store.pixels)
         return store

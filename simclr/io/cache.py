@@ -34,12 +34,10 @@ def cache_folder(name: str) -> Path:
     root = platformdirs.user_cache_path("simclr", appauthor=False)
     if moved := os.environ.get("XDG_CACHE_HOME"):  # platformdirs ignores it on Windows
         root = Path(moved) / "simclr"
-    try:
+    with reporting_errors(root):
         root.mkdir(0o700, parents=True, exist_ok=True)
         if root.stat().st_mode & 0o077:
             root.chmod(0o700)
-    except OSError as error:
-        raise unusable(root, error) from error
     return root / name
 
 
@@ -52,7 +50,7 @@ class CacheEntry:
         self._root, self._held = self.path.parent.parent, ExitStack()
 
     def __enter__(self) -> Self:
-        with self._reporting_errors():
+        with reporting_errors(self._root):
             for folder in (self.path.parent, self._root / "holds"):
                 folder.mkdir(parents=True, exist_ok=True)
             file = self._root / "holds" / f"{self.path.name}.{uuid.uuid4().hex}"
@@ -68,7 +66,7 @@ class CacheEntry:
 
     def make_room(self, size: int, replacing: int = 0) -> None:
         """Evicts other entries so that `size` bytes fit, unless `size` alone exceeds the limit."""
-        with self._reporting_errors(), acquire_lock(self._root):
+        with reporting_errors(self._root), acquire_lock(self._root):
             _trim(self._root, self.limit, max(0, size - replacing) if size <= self.limit else 0)
 
     def hold_for(self, mapped: np.memmap) -> None:
@@ -89,13 +87,6 @@ class CacheEntry:
             if self._root.is_dir():
                 with FileLock(self._root / "lock", timeout=_TRIM_TIMEOUT_SECONDS):
                     _trim(self._root, self.limit, 0)
-
-    @contextmanager
-    def _reporting_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise unusable(self._root, error) from error
 
 
 def acquire_lock(folder: Path, notice_text: str = "") -> AbstractContextManager[object]:
@@ -142,6 +133,15 @@ def scratch_matrix(rows: int, width: int) -> np.ndarray:
             file.writelines(bytes(4 * width) for _ in range(rows))
             file.flush()
         return np.memmap(file, np.float32, "r+", shape=(rows, width))
+
+
+@contextmanager
+def reporting_errors(folder: Path) -> Iterator[None]:
+    """Reports a failure to use a folder of the cache as a UserError."""
+    try:
+        yield
+    except OSError as error:
+        raise unusable(folder, error) from error
 
 
 def unusable(folder: Path, error: OSError) -> UserError:
