@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple, Self
+from typing import IO, Self
 
 import numpy as np
 import platformdirs
@@ -151,22 +151,16 @@ def unusable(folder: Path, error: OSError) -> UserError:
     )
 
 
-class _EntryUsage(NamedTuple):
-    time: int
-    size: int
-    path: Path
-
-
 def _trim(root: Path, limit: int, coming: int) -> None:
     held, uses = _held_names(root), sorted(_uses(root))
     # An entry that exceeds the limit by itself is evicted once it is free, and evicts no other.
-    total = coming + sum(use.size for use in uses if use.size <= limit)
-    for use in uses:
+    total = coming + sum(size for _, size, _ in uses if size <= limit)
+    for _, size, path in uses:
         # The name of a partly written file contains the name of its entry.
-        if (total > limit or use.size > limit) and not any(name in use.path.name for name in held):
+        if (total > limit or size > limit) and not any(name in path.name for name in held):
             with suppress(OSError):  # Windows keeps a file that is still mapped
-                shutil.rmtree(use.path) if use.path.is_dir() else use.path.unlink()
-                total -= use.size if use.size <= limit else 0
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                total -= size if size <= limit else 0
 
 
 def _held_names(root: Path) -> set[str]:
@@ -184,11 +178,10 @@ def _held_names(root: Path) -> set[str]:
     return names
 
 
-def _uses(root: Path) -> Iterator[_EntryUsage]:
+def _uses(root: Path) -> Iterator[tuple[int, int, Path]]:
+    """Yields each entry's time of last use, its size in bytes and its path."""
     for kind in _EVICTABLE:
         for path in (root / kind).glob("*"):
             with suppress(FileNotFoundError):  # its writer has just renamed or removed a file
                 files = path.iterdir() if path.is_dir() else [path]
-                yield _EntryUsage(
-                    path.stat().st_mtime_ns, sum(f.stat().st_size for f in files), path
-                )
+                yield path.stat().st_mtime_ns, sum(f.stat().st_size for f in files), path
