@@ -4,7 +4,7 @@ Signatures propose candidate pairs, and a comparison of the pixels confirms each
 identified by the family's first row.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -65,6 +65,12 @@ def first_occurrence(keys: np.ndarray) -> np.ndarray:
     """For each key, the index of its first occurrence."""
     _, first, place = np.unique(keys, return_index=True, return_inverse=True)
     return first[place].astype(np.int64)
+
+
+def partition_by(keys: Iterable[Hashable]) -> np.ndarray:
+    """`first_occurrence` for keys of any type."""
+    first: dict[Hashable, int] = {}
+    return np.array([first.setdefault(key, row) for row, key in enumerate(keys)])
 
 
 def _find_families(store: Store) -> np.ndarray:

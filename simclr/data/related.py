@@ -15,14 +15,14 @@ A partition of the images is an array of each one's *representative*: a fixed me
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
-from simclr.data.duplicates import cached_rows, comparison_images, first_occurrence
+from simclr.data.duplicates import cached_rows, comparison_images, first_occurrence, partition_by
 from simclr.data.store import Store
 from simclr.io.console import Notes, some
 from simclr.io.errors import UserError
@@ -136,7 +136,7 @@ class _Search:
         names = (re.sub(r"\.[a-z]\w{1,3}$", "", name.lower()) for _, _, name in paths)
         self.folders = [folder for folder, _, _ in paths]
         self.tokens = [tuple(_TOKEN.findall(name)) for name in names]
-        self._folder = _partition_by(self.folders)
+        self._folder = partition_by(self.folders)
         # Without a label, an image's folder stands for its class.
         labels = np.where(self._has_label, strata, len(strata) + self._folder)
         self._class = _intersect(splits, labels)
@@ -151,7 +151,7 @@ class _Search:
         has_number = after_noun = np.zeros(len(tokens), bool)
         for depth in range(min(lengths.max(), _MAX_STEM_TOKENS)):
             words = [name[depth] if depth < len(name) else "" for name in tokens]
-            stem = _intersect(stem, _partition_by(words))
+            stem = _intersect(stem, partition_by(words))
             in_class = _intersect(stem, self._class)
             share = np.where(_sizes(in_class) > 1, _sizes(in_class) / _sizes(self._class), 0)
             is_number = np.array([not word.isalpha() for word in words])
@@ -164,7 +164,7 @@ class _Search:
             is_rare_id = np.isin(longest[stem] - depth, _TOKENS_FROM_ID) & (share <= _SMALL_SHARE)
             stems = _Stems(stem, in_class, share, may_trust & is_number & (after_noun | is_rare_id))
             after_noun = np.array([word in _NOUNS for word in words])
-            next_token = _partition_by(name[depth + 1 : depth + 2] for name in tokens)
+            next_token = partition_by(name[depth + 1 : depth + 2] for name in tokens)
             # Names of different forms may share a folder, so each form is tried on its own.
             forms = 2 * longest[stem] + is_number
             for form in np.unique(forms[is_candidate]):
@@ -221,7 +221,7 @@ class _Search:
     def link_sequences(self) -> None:
         """Links images, or groups of them, that follow each other by number and look alike."""
         keys = ["/".join(x.zfill(20) if x.isdigit() else x for x in name) for name in self.tokens]
-        prefix = _partition_by(key.partition("0")[0] for key in keys)  # padded numbers start with 0
+        prefix = partition_by(key.partition("0")[0] for key in keys)  # padded numbers start with 0
         series = _intersect(_intersect(self._class, self._folder), prefix)
         numbered = (row for row in np.unique(self.groups).tolist() if "0" in keys[row])
         rows = np.array(sorted(numbered, key=keys.__getitem__), np.int64)
@@ -325,11 +325,6 @@ def _neighbours(rows: np.ndarray, sets: np.ndarray) -> np.ndarray:
     rows = rows[np.argsort(sets[rows], kind="stable")]
     pairs = np.stack([rows[:-1], rows[1:]], axis=1)[np.diff(sets[rows]) == 0]
     return np.asarray(pairs[np.argsort(pairs[:, 0])])
-
-
-def _partition_by(keys: Iterable[Hashable]) -> np.ndarray:
-    first: dict[Hashable, int] = {}
-    return np.array([first.setdefault(key, row) for row, key in enumerate(keys)])
 
 
 def _intersect(first: np.ndarray, second: np.ndarray) -> np.ndarray:

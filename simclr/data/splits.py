@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simclr.config.dataset import DatasetSettings
-from simclr.data.duplicates import first_occurrence
+from simclr.data.duplicates import first_occurrence, partition_by
 from simclr.data.history import History, is_among
 from simclr.io.console import Note, some
 from simclr.io.errors import UserError
@@ -242,9 +242,7 @@ def _first_of_groups(manifest: Manifest) -> np.ndarray:
     """Returns the first row of each row's group. An image without a group is its own group."""
     if not manifest.groups:
         return np.arange(len(manifest.names))
-    first: dict[str | int, int] = {}
-    rows = [first.setdefault(name or row, row) for row, name in enumerate(manifest.groups)]
-    return np.array(rows)
+    return partition_by(name or row for row, name in enumerate(manifest.groups))
 
 
 def _in_same_units(units: np.ndarray, rows: np.ndarray, pool: np.ndarray) -> np.ndarray:
