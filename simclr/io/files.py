@@ -57,9 +57,9 @@ def remove_drafts(folder: Path, name: str = "*") -> None:
             draft.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
+def write_text(path: Path, text: str) -> None:
     with atomic(path) as draft:
-        draft.write_bytes(text.encode(encoding, "backslashreplace"))
+        draft.write_bytes(text.encode("utf-8", "backslashreplace"))
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -125,9 +125,9 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
         return file.read()
 
 
-def read_text(path: Path, encoding: str | None = None, notes: list[Note] | None = None) -> str:
+def read_text(path: Path, notes: list[Note] | None = None) -> str:
     try:
-        return decode_text(read_bytes(path), str(path), encoding, notes)
+        return decode_text(read_bytes(path), str(path), notes=notes)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error
 
