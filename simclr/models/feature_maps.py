@@ -3,8 +3,9 @@
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from itertools import count
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,10 +28,11 @@ class BlockCall(NamedTuple):
     output: Tensor
 
 
-class BlockRecorder:
+class BlockRecorder(ExitStack):
     """Records each thread's calls of some modules. As a context, it then removes its hooks."""
 
     def __init__(self, blocks: Iterable[nn.Module]) -> None:
+        super().__init__()
         self._thread = thread = threading.local()
 
         def record(block: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
@@ -38,18 +40,12 @@ class BlockRecorder:
             call = BlockCall(block, inputs[0] if inputs else output, output)
             vars(thread).setdefault("calls", []).append(call)
 
-        self._hooks = [block.register_forward_hook(record) for block in blocks]
+        for block in blocks:
+            self.enter_context(block.register_forward_hook(record))
 
     def take(self) -> list[BlockCall]:
         """This thread's calls since the last `take`, in the order in which they returned."""
         return vars(self._thread).pop("calls", [])
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for hook in self._hooks:
-            hook.remove()
 
 
 class FeatureMaps:
