@@ -5,13 +5,12 @@ from simclr.models.architecture import (
     DEPTHS,
     SMALL,
     TIMM_PREFIX,
-    TORCHVISION,
     Architecture,
     HeadShape,
     is_hub_name,
 )
 from simclr.models.backbones import build_backbone, import_timm
-from simclr.models.blocks import DEFAULT_ADAPTER_RANK, Adapters, blocks_in_order, freeze_all_but
+from simclr.models.blocks import DEFAULT_ADAPTER_RANK, Adapters, blocks_in_order
 from simclr.models.downloads import HubUnreachableError
 from simclr.models.encoder import (
     EmbeddedRows,
