@@ -6,6 +6,7 @@ import pickle
 import signal
 import socket
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar, cast
 
@@ -27,8 +28,7 @@ def launch_job(job: Callable[[World], T], settings: TrainingSettings) -> T:
     count = len(settings.gpu_ids) if settings.gpu_ids else settings.n_gpu
     if count > 1 and "WORLD_SIZE" not in os.environ:
         if device_kind(settings.device) == "cuda" or settings.device == "cpu":
-            result: T = _supervise(job, settings, count)
-            return result
+            return _supervise(partial(_run, job, settings), count)
         warn(f"{count} GPUs are named, but there is no CUDA here, so one process does the work")
     return _run(job, settings)
 
@@ -42,7 +42,7 @@ def _run(job: Callable[[World], T], settings: TrainingSettings) -> T:
         return job(world)
 
 
-def _supervise(job: Callable[[World], Any], settings: TrainingSettings, count: int) -> Any:
+def _supervise(job: Callable[[], T], count: int) -> T:
     import cloudpickle
 
     # cloudpickle can send a lambda or a notebook's class, and gives each process its own copy.
@@ -58,8 +58,7 @@ def _supervise(job: Callable[[World], Any], settings: TrainingSettings, count: i
     for rank in range(count):
         receiver, sender = context.Pipe(duplex=False)
         ranks[receiver] = rank
-        arguments = (pickled, settings, rank, count, port, sender)
-        processes.append(context.Process(target=_child, args=arguments))
+        processes.append(context.Process(target=_child, args=(pickled, rank, count, port, sender)))
         with main_hidden():
             processes[-1].start()
         sender.close()
@@ -99,21 +98,14 @@ def _outcome(receiver: Connection, rank: int) -> Any:
     return outcome
 
 
-def _child(
-    job: bytes,
-    settings: TrainingSettings,
-    rank: int,
-    count: int,
-    port: int,
-    sender: Connection,
-) -> None:
+def _child(job: bytes, rank: int, count: int, port: int, sender: Connection) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)))
     torch.set_num_threads(max(1, torch.get_num_threads() // count))
     end_with_parent()  # an orphan would keep its GPU and the run's lock
     try:
-        sender.send(_run(pickle.loads(job), settings))
+        sender.send(pickle.loads(job)())
     except KeyboardInterrupt:
         sender.send(StoppedError("interrupted", signal.SIGINT))
     except ReportedError as error:
