@@ -42,8 +42,7 @@ class World:
 
     def gather(self, own: Tensor, count: int) -> Tensor:
         """Concatenates the processes' slices of `count` rows. Gradients flow back to each."""
-        gathered: Tensor = own if self.size == 1 else _Gather.apply(own, count, self)
-        return gathered
+        return own if self.size == 1 else _Gather.apply(own, count, self)
 
     def largest(self, values: Sequence[float]) -> list[float]:
         """The maximum of each value over all processes."""
@@ -86,8 +85,7 @@ class World:
         dist.broadcast_object_list(outcome, src=0, group=self._cpu_group)
         if isinstance(outcome[0], ReportedError):
             raise outcome[0]
-        result: T = outcome[0]
-        return result
+        return outcome[0]
 
 
 class _Gather(torch.autograd.Function):

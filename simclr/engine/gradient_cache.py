@@ -136,5 +136,4 @@ def _mean_in_rank_order(_: Any, bucket: dist.GradBucket) -> torch.futures.Future
         gathered.wait()  # raises if a process has died
         return sum(parts[1:], parts[0]) / len(parts)
 
-    result: torch.futures.Future[Tensor] = gathering.then(mean)
-    return result
+    return gathering.then(mean)
