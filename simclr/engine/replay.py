@@ -7,7 +7,7 @@ A run with replay first trains on fresh views, and then on shuffled passes over 
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -54,11 +54,6 @@ class FrozenOutputs:
         return self.values.flatten(0, 1).float()
 
 
-class _CachedBatch(NamedTuple):
-    values: Tensor  # of this process's slice
-    labels: Tensor  # of the whole batch
-
-
 @dataclass(frozen=True)
 class Replay:
     """Gives fresh batches until the schedule ends them, then shuffled passes over those."""
@@ -70,7 +65,7 @@ class Replay:
 
     def after(self, steps_done: int, world: World) -> Generator[Batch, None, None]:
         """The batches that follow. A resume first rebuilds the cache, which is not saved."""
-        cache: deque[_CachedBatch] = deque(maxlen=self.max_batches)
+        cache: deque[Batch] = deque(maxlen=self.max_batches)  # with frozen outputs as their images
         fresh_steps = self.schedule.last_fresh_step or steps_done
         lost = min(fresh_steps, self.max_batches)
         with (
@@ -78,19 +73,19 @@ class Replay:
             Progress("rebuilding the replay cache", lost) as progress,
         ):
             for batch in islice(batches, lost):
-                cache.append(_CachedBatch(self._outputs(batch), batch.labels))
+                cache.append(replace(batch, images=self._outputs(batch)))
                 progress.advance(1)
         return self._batches(steps_done, cache, world)
 
     def _batches(
-        self, steps_done: int, cache: deque[_CachedBatch], world: World
+        self, steps_done: int, cache: deque[Batch], world: World
     ) -> Generator[Batch, None, None]:
         with closing(self.fresh.after(steps_done, world)) as batches:
             while self.schedule.last_fresh_step is None:
                 batch = next(batches)
                 outputs = FrozenOutputs(partial(self._outputs, batch))
                 yield Batch(batch.step, outputs, batch.labels, batch.own)
-                cache.append(_CachedBatch(outputs.values, batch.labels))
+                cache.append(replace(batch, images=outputs.values))
 
         last_fresh, sampler = self.schedule.last_fresh_step, self.fresh.sampler
         own, pool = world.share(sampler.batch_size), list(cache)
@@ -102,7 +97,7 @@ class Replay:
             generator = np.random.default_rng([sampler.seed, REPLAY, number])
             shuffled = (epochs + generator.random((sampler.batch_size, len(pool)))).argsort(axis=1)
             sources = [pool[at] for at in shuffled[:, generator.permutation(len(pool))[place]]]
-            values = [source.values[row] for row, source in enumerate(sources[own])]
+            values = [source.images[row] for row, source in enumerate(sources[own])]
             labels = torch.stack([source.labels[row] for row, source in enumerate(sources)])
             yield Batch(step, FrozenOutputs(partial(torch.stack, values)), labels, own)
 
