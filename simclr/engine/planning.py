@@ -22,10 +22,8 @@ Resolved = TypeVar("Resolved", bound=ResolvedTraining)
 _LEARNING_RATES = {"adam": 1e-3, "sgd": 0.06, "lars": 0.6, "muon": 0.02}
 _WEIGHT_DECAYS = {"adam": 0.05, "sgd": 5e-4, "lars": 1e-6, "muon": 0.01}
 _COUPLED_WEIGHT_DECAY = 1e-6
-_COMPILE_STEPS, _COMPILE_MINUTES = (
-    20_000,
-    20,
-)  # in a shorter run, compiling costs more than it saves
+# In a shorter run, compiling costs more than it saves.
+_COMPILE_STEPS, _COMPILE_MINUTES = 20_000, 20
 
 
 class Workload(NamedTuple):

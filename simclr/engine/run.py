@@ -147,10 +147,8 @@ class Run:
 
     def _stopped(self, number: int) -> StoppedError:
         self._save()
-        name, how = (
-            signal.Signals(number).name,
-            self._run_dir.request.how_to_resume(self.folder.path),
-        )
+        name = signal.Signals(number).name
+        how = self._run_dir.request.how_to_resume(self.folder.path)
         message = f"{name}; saved at step {self.clock.step:,}. To resume, run:\n  {how}"
         stop = StoppedError(message, number)
         stop.on_every_rank = True
