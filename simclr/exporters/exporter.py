@@ -165,7 +165,7 @@ def _stock_model(architecture: Architecture, names: tuple[str, ...]) -> nn.Modul
         "three channels in dataset.input_shape": architecture.bands == 3,
     }
     problem = f"{architecture} is not a stock torchvision model that this format takes"
-    _refuse_unless(conditions, problem, also="--config backbone sets these. ")
+    _refuse_unless(conditions, problem, recipe="backbone")
     stock = get_model(architecture.base_model)
     setattr(stock, "classifier" if architecture.base_model in DENSENETS else "fc", nn.Identity())
     return stock.eval()
@@ -194,7 +194,7 @@ def _legacy(weights: Weights, draft: Path) -> Reloaded:
         "three channels in dataset.input_shape": architecture.bands == 3,
     }
     problem = "the legacy layout cannot hold this encoder"
-    _refuse_unless(conditions, problem, also="--config classic sets these. ")
+    _refuse_unless(conditions, problem, recipe="classic")
     positions, state = {name: position for position, name in POSITIONS.items()}, OrderedDict()
     for key, tensor in _plain_state(weights.build()[0]).items():
         part, _, rest = key.partition(".")
@@ -217,9 +217,7 @@ def _two_plain_layers(head: State) -> State:
 def _library_folder(weights: Weights, folder: Path) -> Reloaded:
     """A folder for `AutoModel.from_pretrained`. A timm model is saved in timm's own format."""
     architecture, preprocessing = weights.architecture, weights.preprocessing
-    plain = Architecture(architecture.base_model, architecture.bands)
-    is_stock = architecture.base_model in RESNETS and architecture == plain
-    if not (architecture.is_transformers or architecture.is_timm or is_stock):
+    if "transformers" not in architecture.stock_formats:
         raise UserError(
             f"neither transformers nor timm can build {architecture}. Pretrain with "
             "fine_tune_from=hf:NAME or timm:NAME to make one that fits. --format safetensors and "
@@ -304,11 +302,11 @@ def _write_with_sidecar(state: State, weights: Weights, draft: Path) -> None:
     write_json(draft.with_suffix(".json"), public_description(weights))
 
 
-def _refuse_unless(conditions: dict[str, bool], problem: str, also: str = "") -> None:
+def _refuse_unless(conditions: dict[str, bool], problem: str, recipe: str) -> None:
     if needed := [setting for setting, holds in conditions.items() if not holds]:
         raise UserError(
-            f"{problem}. Pretrain with {', '.join(needed)} to make one that fits. {also}"
-            "--format safetensors and onnx take any encoder."
+            f"{problem}. Pretrain with {', '.join(needed)} to make one that fits. "
+            f"--config {recipe} sets these. --format safetensors and onnx take any encoder."
         )
 
 
