@@ -41,13 +41,7 @@ def _run(call: Call) -> dict[str, dict[str, Any]]:
 
     from feature_eval.core import feature_writers
     from feature_eval.core.claim import claim_output
-    from feature_eval.core.inputs import (
-        choose_source,
-        frozen_world,
-        labels_for,
-        open_encoder,
-        open_inputs,
-    )
+    from feature_eval.core.inputs import frozen_world, labels_for, open_inputs, open_with_source
     from feature_eval.core.settings import ExtractSettings
     from feature_eval.core.tasks import TASKS
     from simclr.features import EncoderFeatures
@@ -56,9 +50,8 @@ def _run(call: Call) -> dict[str, dict[str, Any]]:
     settings = call.settings(ExtractSettings)
     with frozen_world(call, settings) as world, claim_output(call.out, world, files=[]) as output:
         # 1. Open the encoder and the images. They are split only if the run or the user says so.
-        encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+        encoder, source = open_with_source(call, settings.dataset)
         folder = output.or_default(encoder.default_out("extract"))
-        source = choose_source(call, settings.dataset, [encoder])
         if not source.recorded_splits.recorded_test and "dataset.test_size" not in call.layer:
             source = source.unsplit()
         labels = labels_for(settings.task, source.settings)

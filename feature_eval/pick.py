@@ -26,25 +26,21 @@ def _pick(call: Call) -> None:
     )
     from feature_eval.core.claim import claim_output
     from feature_eval.core.head import head_beside
-    from feature_eval.core.inputs import choose_source, open_encoder, open_inputs
+    from feature_eval.core.inputs import frozen_world, open_inputs, open_with_source
     from feature_eval.core.output import csv_path
     from feature_eval.core.settings import PickSettings
-    from simclr.features import EncoderFeatures, inference_world
+    from simclr.features import EncoderFeatures
     from simclr.ingest import source_name
     from simclr.io.files import refuse_existing, write_csv
     from simclr.manifest import TEST, TRAIN
 
     settings, out = call.settings(PickSettings), csv_path(call.out)
     copies = out.with_name(f"{out.stem}_images")
-    with (
-        inference_world(settings.device, settings.precision) as world,
-        claim_output(out, world) as output,
-    ):
+    with frozen_world(call, settings) as world, claim_output(out, world) as output:
         for path in (*sheet_paths(out, settings.count), copies):
             refuse_existing(path)
-        encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+        encoder, source = open_with_source(call, settings.dataset)
         head = head_beside(encoder.weights.origin)
-        source = choose_source(call, settings.dataset, [encoder])
         inputs = open_inputs(
             [encoder], source, lambda x: x, world.device, head=head, may_adapt_input=not head
         )

@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _report(call: Call) -> None:
     from feature_eval.core.claim import claim_output
-    from feature_eval.core.inputs import choose_source, labels_for, open_encoder, open_inputs
+    from feature_eval.core.inputs import labels_for, open_inputs, open_with_source
     from feature_eval.core.settings import ReportSettings
     from feature_eval.core.tasks import TASKS
     from feature_eval.reporting import sections
@@ -32,9 +32,9 @@ def _report(call: Call) -> None:
     if job_size() > 1:
         raise UserError("the report runs in one process. Start it with python, not torchrun.")
     with claim_output(call.out) as output:
-        encoder = open_encoder(call, call.ckpts[0], settings.dataset)
+        encoder, source = open_with_source(call, settings.dataset)
         out = output.or_default(encoder.default_out("report.html"))
-        source = replace(choose_source(call, settings.dataset, [encoder]), keeps_own_size=True)
+        source = replace(source, keeps_own_size=True)
         task, read_labels = TASKS[settings.task], labels_for(settings.task, source.settings)
         with inference_world(settings.device, settings.precision) as world:
             inputs = open_inputs([encoder], source, read_labels, world.device)
@@ -46,9 +46,8 @@ def _report(call: Call) -> None:
             features = EncoderFeatures(encoder.weights, images, world, settings.dataset)
             verdict, variables = judge(inputs, features, settings)
             survey = sections.Survey(features)
-        variables |= sections.training(encoder, images) | sections.feature_space(
-            images, survey, task
-        )
+        variables |= sections.training(encoder, images)
+        variables |= sections.feature_space(images, survey, task)
         title = f"SimCLR report: {encoder.name}"
         write_page(out, "encoder.html", title=title, verdict=verdict, **variables)
     say(f"{verdict.title} {verdict.sentences[0]}")

@@ -20,13 +20,7 @@ def _similar(call: Call) -> None:
 
     from feature_eval.analysis.similarity import find_in, nearest_pairs
     from feature_eval.core.claim import claim_output
-    from feature_eval.core.inputs import (
-        choose_source,
-        every_image,
-        no_labels,
-        open_encoder,
-        open_inputs,
-    )
+    from feature_eval.core.inputs import every_image, no_labels, open_inputs, open_with_source
     from feature_eval.core.output import csv_path
     from feature_eval.core.settings import SimilarSettings
     from simclr.data import overview
@@ -39,8 +33,8 @@ def _similar(call: Call) -> None:
     if (query := call.query) == "":
         raise UserError("--query is empty. Give it the images to look up, or leave it out.")
     with inference_world(settings.device, settings.precision) as world, claim_output(out, world):
-        encoder = open_encoder(call, call.ckpts[0], settings.dataset)
-        source, listed = choose_source(call, settings.dataset, [encoder]).unsplit(), None
+        encoder, source = open_with_source(call, settings.dataset)
+        source, listed = source.unsplit(), None
         if "dataset.source" in call.layer:  # otherwise, the images are those of the run
             source, listed = every_image(call, source)
         inputs = open_inputs([encoder], source, no_labels, world.device, listed=listed)

@@ -105,6 +105,12 @@ def choose_source(
     return replace(source, recorded_splits=recorded)
 
 
+def open_with_source(call: Call, dataset: DatasetSettings) -> tuple[EncoderSource, DataSource]:
+    """Opens the encoder of a command that takes only one, and chooses the data for it."""
+    encoder = open_encoder(call, call.ckpts[0], dataset)
+    return encoder, choose_source(call, dataset, [encoder])
+
+
 def _history(encoders: Sequence[EncoderSource], head: Head | None) -> History:
     start = head.history if head else History()
     return reduce(or_, (each.weights.history for each in encoders), start)
