@@ -10,8 +10,6 @@ from simclr.io.command import DATA_HELP, new_parser
 from simclr.io.console import print_notes
 from simclr.io.errors import UserError
 
-__all__: list[str] = []
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("python -m feature_eval.predict", __doc__)

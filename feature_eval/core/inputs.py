@@ -169,7 +169,8 @@ def open_inputs(
     `listed` takes the place of the source's own manifest.
     """
     of_head = (head.input_shape, head.crops) if head else (None, False)
-    manifest = _with_notes_printed(read_labels(listed or source.manifest()))
+    manifest = read_labels(listed or source.manifest())
+    print_notes(manifest.notes)  # at once, since they may explain an error in a later step
     encoders = [
         replace(x, weights=source.sized(x.weights, manifest, device, may_adapt_input, *of_head))
         for x in encoders
@@ -187,18 +188,13 @@ def open_inputs_to_train(
     start: EncoderSource | None = None,
 ) -> Inputs:
     """Like `open_inputs`, for a network that will be trained from `start` or from scratch."""
-    manifest, inherited = _with_notes_printed(read_labels(source.manifest())), None
+    manifest, inherited = read_labels(source.manifest()), None
+    print_notes(manifest.notes)
     if start:
         inherited = source.sized(start.single(), manifest, device, fitting=True).preprocessing
     settings, recorded = source.settings, source.recorded_splits
     images = open_for_training(manifest, settings, largest_side, inherited, recorded)
     return _inputs(encoders, source, images, None)
-
-
-def _with_notes_printed(manifest: Manifest) -> Manifest:
-    """Prints the manifest's notes at once, since they may explain an error in a later step."""
-    print_notes(manifest.notes)
-    return manifest
 
 
 def _inputs(

@@ -16,19 +16,15 @@ from feature_eval.core.head import Head
 from feature_eval.core.inputs import choose_source, open_inputs
 from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS, fit_novelty_detector
 from feature_eval.core.result import Result, name_with_size
-from feature_eval.core.settings import (
-    DecisionSettings,
-    DistillSettings,
-    ResolvedDistill,
-)
+from feature_eval.core.settings import DecisionSettings, DistillSettings, ResolvedDistill
 from feature_eval.core.tasks.task import TargetScale
 from feature_eval.core.views import resolve_views
 from feature_eval.train.feeds import LightFeed
-from feature_eval.train.student import StudentNetwork, starting_student, student_method
+from feature_eval.train.student import ClassifierTerm, StudentNetwork, starting_student
 from feature_eval.train.supervised import BackboneWithHead, is_small
 from feature_eval.train.training import Defaults, TrainingSet, build_training
 from simclr.config.fields import if_auto
-from simclr.config.schema import DEFAULT_STUDENT
+from simclr.config.schema import DEFAULT_STUDENT, PretrainSettings
 from simclr.data import History, RecordedSplits, in_batches, sample
 from simclr.engine import (
     Fingerprints,
@@ -39,6 +35,7 @@ from simclr.engine import (
     training_rows,
 )
 from simclr.features import EncoderFeatures
+from simclr.guided import GuidedSimCLR
 from simclr.io.clock import now
 from simclr.io.console import notice, print_notes, table
 from simclr.io.errors import UserError
@@ -174,13 +171,13 @@ class Plan:
             settings = settings.updated(max_minutes=round(minutes, 4))
         settings = resolve_optimizer(settings, is_small(start))
         batch = _CPU_BATCH if world.device.type == "cpu" else _GPU_BATCH
+        rate = default_learning_rate(settings, 1 if contrastive else 2)
+        terms = {"teacher": ClassifierTerm(network, data.task)}
         training = build_training(
             ResolvedDistill,
             settings,
-            Defaults(
-                batch, default_learning_rate(settings, 1 if contrastive else 2), lambda _: _EPOCHS
-            ),
-            student_method(network, data.task),
+            Defaults(batch, rate, lambda _: _EPOCHS),
+            GuidedSimCLR(network, PretrainSettings(), terms),
             TrainingSet(feed, rows, targets, opened.fingerprints),
             lambda: self.student().to_content(),
             world,
@@ -208,7 +205,7 @@ class Plan:
 def _held_out_labels(data: EvalData, seed: int) -> Folds:
     """The labels that calibrate the student. It is not trained on their images."""
     if len(data.valid):
-        return Folds([(data.train, data.valid)], "the validation split")
+        return data.folds(seed)
     most = min(_MAX_HELD_OUT, _HELD_OUT_FRACTION * (len(data.train) + len(data.unlabeled)))
     held_out = data.train[:0]
     for _, rows in data.cross_validation(seed).pairs:

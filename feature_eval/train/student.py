@@ -14,9 +14,9 @@ from feature_eval.core.tasks.task import Task
 from feature_eval.train.feeds import resized_for_training
 from feature_eval.train.pretraining import pretrain_for
 from feature_eval.train.supervised import BackboneWithHead
-from simclr.config.schema import DEFAULT_STUDENT, PretrainSettings
+from simclr.config.schema import DEFAULT_STUDENT
 from simclr.engine import Batch, Measures, World
-from simclr.guided import Encoded, GuidedSimCLR, Term
+from simclr.guided import Encoded, Term
 from simclr.io.console import warn
 from simclr.io.errors import UserError
 from simclr.io.run_folder import RUNS, RunFolder
@@ -132,7 +132,3 @@ class ClassifierTerm(Term):
 def _by_view(outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """The outputs and their targets, with a row for each view."""
     return outputs.flatten(0, 1), batch.labels.repeat_interleave(outputs.shape[1], dim=0)
-
-
-def student_method(network: StudentNetwork, task: Task) -> GuidedSimCLR:
-    return GuidedSimCLR(network, PretrainSettings(), {"teacher": ClassifierTerm(network, task)})
