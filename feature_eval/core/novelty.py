@@ -15,9 +15,8 @@ from simclr.engine import World
 from simclr.features import FeatureStore
 from simclr.pca import principal_axes
 
-ENOUGH_NOVELTY_ROWS = (
-    300  # with fewer labelled images, unlabelled ones are embedded for the detector
-)
+# With fewer labelled images, unlabelled ones are embedded for the detector.
+ENOUGH_NOVELTY_ROWS = 300
 _MAX_ROWS = 1500
 _CENTRES, _AXES, _KMEANS_ROUNDS = 64, 64, 5
 _MIN_CLUSTER_SIZE = 2  # so that no centre reveals the features of a single image

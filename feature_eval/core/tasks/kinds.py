@@ -160,6 +160,7 @@ class Multilabel(Task):
 
     name, constant_answer = "multilabel", "the same labels"
     main_metric, main_metric_title = "map", "mean average precision"
+    curvature = 0.1
     read_labels = staticmethod(with_label_sets)
 
     def __str__(self) -> str:
@@ -215,10 +216,6 @@ class Multilabel(Task):
         ours = padded[:, [positions.get(name, -1) for name in self.classes]]
         ours[~theirs.is_labelled(targets)] = -1
         return ours
-
-    @property
-    def curvature(self) -> float:
-        return 0.1
 
     def as_tensor(self, targets: np.ndarray, scale: TargetScale) -> Tensor:
         return torch.from_numpy(targets).float()
@@ -309,6 +306,7 @@ class Regression(Task):
     best_score, worst_score, score_format, gap_format = 1, -np.inf, "{:.3f}", "{:+.3f}"
     output_dtype = torch.float64  # a target such as a time stamp has more digits than float32
     tolerance = 1e-10
+    width = 1
 
     def __str__(self) -> str:
         return "regression"
@@ -347,10 +345,6 @@ class Regression(Task):
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return np.zeros(len(targets), np.int64)
-
-    @property
-    def width(self) -> int:
-        return 1
 
     def target_scale(self, targets: np.ndarray) -> TargetScale:
         return TargetScale(float(targets.mean()), float(targets.std()) or 1.0)

@@ -160,12 +160,8 @@ class Plan:
         return np.asarray(1 / (np.bincount(strata)[strata] * len(np.unique(strata))))
 
     def _build_method(self, settings: FinetuneSettings, weights: Weights | None) -> Supervised:
-        network, loss, data, device = (
-            self.given.model,
-            self.given.loss,
-            self.data,
-            self.world.device,
-        )
+        network, loss = self.given.model, self.given.loss
+        data, device = self.data, self.world.device
         scale = TargetScale()  # the caller's own model or loss gets unscaled targets
         if network is None:
             assert weights
