@@ -22,8 +22,8 @@ learning_rate: auto
 # `timm:resnet18.a1_in1k` or `hf:NAME`, starts from them, as `fine_tune_from` does.
 model.base_model: auto
 # Start from these weights: a run folder, a weights file, `hf:NAME` or `timm:NAME`. A run also
-# passes on its data, views, loss and optimizer settings, unless you set others. `auto` is the
-# published weights of `model.base_model`, or of ResNet-18.
+# passes on its data, views, loss, teacher and optimizer settings, unless you set others. `auto` is
+# the published weights of `model.base_model`, or of ResNet-18.
 fine_tune_from: null
 # The temperature of NT-Xent. Similarities are divided by it, so a lower one gives more weight to
 # the hardest negatives.
@@ -265,7 +265,8 @@ loss:
   positives: views
   # `false` uses the dot product of the projections without normalising them.
   use_cosine_similarity: true
-  # The weight of the agreement with `teacher`, relative to NT-Xent.
+  # The weight of the agreement with `teacher`, relative to NT-Xent. Unless it is set,
+  # `resnet_small` gets 1.
   teacher_weight: 2.0
   # The weight of NT-Xent between the places that two views share, which suits detection and
   # segmentation. Above 0, as in `--config backbone`, `auto` also picks a network and a size for

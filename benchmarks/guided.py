@@ -6,6 +6,7 @@ with an empty cache. Finished measurements in `--out` are kept, so the tables ca
 
 import argparse
 import json
+import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 from benchmarks.domains import draw, kept, lay_out, run, usual_labels
 from benchmarks.frozen import frozen_scores
 from benchmarks.measuring import show
+from simclr.models import read_weights
 
 SETS = {
     "linear": ["cifar10", "imagenette"],
@@ -24,36 +26,56 @@ SETS = {
 _SEMI_DRAW = 1  # the draw of labels on which docs/measurements.md has `fit` in bf16
 
 
+def probe(ckpt: Any, folder: Path, name: str, *settings: Any) -> dict[str, Any]:
+    """Scores an encoder with a linear probe, which is saved in `folder` under this `name`."""
+
+    def score() -> dict[str, Any]:
+        words = "--ckpt", ckpt, "--out", folder / name, "baselines=false", *settings
+        run(folder / "cache", "feature_eval.linear", *words)
+        top1 = json.loads((folder / name / "results.json").read_text())["top1"]
+        return {"top1": top1, "MB": (folder / name / "model.pt").stat().st_size / 1e6}
+
+    return kept(folder / f"{name}.json", score)
+
+
 def measure(
     folder: Path, minutes: float, pretraining: Sequence[Any], probing: Sequence[Any], name: str
 ) -> dict[str, Any]:
-    """Pretrains in `folder`, and scores the encoder with a linear probe of this `name`."""
-    cache, out, probe = folder / "cache", folder / "run", folder / name
+    """Pretrains in `folder`, and probes the encoder."""
 
     def pretrain() -> dict[str, Any]:
-        words = *pretraining, "--out", out, f"max_minutes={minutes}"
-        return {"minutes": run(cache, "simclr", *words)[0]}
+        words = *pretraining, "--out", folder / "run", f"max_minutes={minutes}"
+        return {"minutes": run(folder / "cache", "simclr", *words)[0]}
 
-    def score() -> dict[str, Any]:
-        run(
-            cache, "feature_eval.linear", "--ckpt", out, "--out", probe, "baselines=false", *probing
-        )
-        top1 = json.loads((probe / "results.json").read_text())["top1"]
-        return {"top1": top1, "MB": (probe / "model.pt").stat().st_size / 1e6}
+    took = kept(folder / "pretraining.json", pretrain)
+    return took | probe(folder / "run", folder, name, *probing)
 
-    return kept(folder / "pretraining.json", pretrain) | kept(folder / f"{name}.json", score)
+
+def frozen_student(folder: Path, probing: Sequence[Any], name: str) -> float:
+    """The top-1 of the public weights that a run started from, at that run's input size."""
+    weights = read_weights(folder / "run")
+    if not weights.start:
+        return math.nan
+    shape = ",".join(map(str, weights.preprocessing.input_shape))
+    settings = *probing, f"dataset.input_shape={shape}", "dataset.center_crop=1"
+    return float(probe(weights.start.name, folder, f"start-{name}", *settings)["top1"])
 
 
 def without_labels(data: Path, out: Path, minutes: float, is_few: bool) -> dict[str, float]:
     few = [f"labels_per_class={usual_labels(data)}", "repeats=5"] if is_few else []
     source = "--data", data / "train", "dataset.test_size=0"
-    probing, probe = ["--data", data, *few], "few-labels" if is_few else "all-labels"
+    probing = ["--data", data, *few], "few-labels" if is_few else "all-labels"
     fast, taught = (
-        measure(out / name, minutes, ["--config", name, *source], probing, probe)
+        measure(out / name, minutes, ["--config", name, *source], *probing)
         for name in ("fast", "teacher")
     )
-    scores = {"fast": fast["top1"], "teacher": taught["top1"]}
-    return scores | {"gain": taught["top1"] - fast["top1"], "minutes in all": taught["minutes"]}
+    return {
+        "fast": fast["top1"],
+        "teacher": taught["top1"],
+        "gain": taught["top1"] - fast["top1"],
+        "minutes in all": taught["minutes"],
+        "its student, frozen": frozen_student(out / "teacher", *probing),
+    }
 
 
 def with_labels(data: Path, out: Path, minutes: float) -> dict[str, float]:

@@ -5,6 +5,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from math import prod
 from pathlib import Path
@@ -91,14 +92,25 @@ def write_onnx(
                 )
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hides the advice of torch's exporter and of onnxruntime, which does not apply here."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
 def _traced(graph: _Graph, weights: Weights) -> Any:
     with needs_extra("onnx", "an ONNX export"):
         import onnxscript  # noqa: F401 (torch's exporter needs it)
     example = torch.zeros(2, graph.example_bands, 37, 41)
     free = {0: "batch", 2: "height", 3: "width"} | ({1: "bands"} if graph.bands else {})
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _quietly():
             program: Any = torch.onnx.export(
                 graph,
                 (example,),
@@ -157,24 +169,20 @@ def quantize(path: Path, images: Sequence[np.ndarray], fraction: float) -> None:
     products = [node.name for node in nodes if node.op_type == "MatMul"]
     # Without VNNI, sums of products of full 8-bit numbers overflow.
     options: dict[str, Any] = {"per_channel": True, "reduce_range": True}
-    logging.disable(logging.WARNING)  # onnxruntime's advice on preprocessing does not apply
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if convolutions:
-                feeds = ({"images": image} for image in images)
-                quantization.quantize_static(
-                    *(path, path, SimpleNamespace(get_next=lambda: next(feeds, None))),
-                    op_types_to_quantize=["Conv"],
-                    nodes_to_quantize=convolutions,
-                    activation_type=quantization.QuantType.QUInt8,
-                    **options,
-                )
-            if products:
-                quantization.quantize_dynamic(
-                    path, path, ["MatMul"], nodes_to_quantize=products, **options
-                )
-    finally:
-        logging.disable(logging.NOTSET)
+    with _quietly():
+        if convolutions:
+            feeds = ({"images": image} for image in images)
+            quantization.quantize_static(
+                *(path, path, SimpleNamespace(get_next=lambda: next(feeds, None))),
+                op_types_to_quantize=["Conv"],
+                nodes_to_quantize=convolutions,
+                activation_type=quantization.QuantType.QUInt8,
+                **options,
+            )
+        if products:
+            quantization.quantize_dynamic(
+                path, path, ["MatMul"], nodes_to_quantize=products, **options
+            )
     model = onnx.load(path)
     onnx.helper.set_model_props(model, metadata)
     onnx.save(model, path)

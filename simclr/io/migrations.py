@@ -131,9 +131,7 @@ def tile_settings(settings: Any, state: Mapping[str, Any]) -> Any:
     if state["format"] > 1:
         return settings
     nodata = "none" if settings.dataset.nodata == "auto" else settings.dataset.nodata
-    dataset = settings.dataset.updated(
-        nodata=nodata, use_metadata=False, infer=False, suffixes=list(FIRST_IMAGE_SUFFIXES)
-    )
+    dataset = settings.dataset.updated(nodata=nodata, use_metadata=False, infer=False)
     return settings.updated(dataset=dataset, scale_by="objective")
 
 

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import tifffile
 
 from simclr.config.dataset import DatasetSettings
+from simclr.config.fields import if_auto
 from simclr.images.raw_image import GEO_TAGS
-from simclr.ingest.files import LIST_SUFFIXES, list_files, manifest_of_files
+from simclr.ingest.files import LIST_SUFFIXES, image_suffixes, list_files, manifest_of_files
 from simclr.ingest.groups import with_groups
 from simclr.ingest.listing import read_listing
 from simclr.ingest.tree import read_folder
@@ -100,21 +101,23 @@ def _read_source(settings: DatasetSettings, notes: Notes) -> Manifest:
     source = Path(str(settings.source)).expanduser()
     if not os.path.exists(source):
         raise UserError(f"{source} does not exist. Give --data a file, a folder or a list.")
+    settings = settings.updated(suffixes=if_auto(settings.suffixes, list(SUFFIXES)))
+    suffixes = image_suffixes(settings)
     if not source.is_dir():
         if source.name.lower().endswith(LIST_SUFFIXES):
-            return read_listing(source, settings, SUFFIXES)
+            return read_listing(source, settings, suffixes)
         return manifest_of_files(source.parent, [source.name])
     files = list_files(source, notes)
     # Skip the output of earlier runs inside the source folder.
     cut = (TileFolder(Path(name).parent) for name in files if Path(name).name == STATE_FILE)
     written = {path for folder in cut for path in (*folder.outputs, folder.state_file)}
     own = [name for name in files if written.isdisjoint((Path(name), *Path(name).parents))]
-    if not any(name.lower().endswith(SUFFIXES) for name in own):
+    if not any(name.lower().endswith(suffixes) for name in own):
         raise UserError(
-            f"{source} holds no slides or scenes ({', '.join(SUFFIXES)}); it has "
+            f"{source} holds no slides or scenes ({', '.join(suffixes)}); it has "
             f"{some(files) or 'nothing'}. Name files of another type one by one, in a list."
         )
-    return read_folder(source, own, settings.updated(suffixes=list(SUFFIXES)))
+    return read_folder(source, own, settings)
 
 
 def _unique_names(paths: Sequence[str]) -> list[str]:

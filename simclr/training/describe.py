@@ -37,7 +37,8 @@ def describe(plan: Plan, world: World) -> str:
 def summary(values: dict[str, float]) -> str:
     """The last logged values, as the end of a sentence."""
     phrases = _SUMMARY_PHRASES.items()
-    return "".join(phrase.format(values[name]) for name, phrase in phrases if name in values)
+    text = "".join(phrase.format(values[name]) for name, phrase in phrases if name in values)
+    return text.replace("loss", "contrastive loss") if "contrastive_loss" in values else text
 
 
 def _data_rows(plan: Plan) -> list[tuple[str, str]]:

@@ -81,10 +81,11 @@ class HealthCheck:
             progress <= _EARLY_FRACTION or step <= _EARLY_STEPS / 4
         )
         is_at_chance = self._is_at_chance(recent("train_loss"), recent("chance_loss"))
+        is_guided = "contrastive_loss" in self._recent[-1]  # it learns from further terms too
         return {
             "collapse": has_low_rank or recent("negative_similarity") > _COLLAPSED_SIMILARITY,
             "stuck": is_at_chance and progress > 0.1,
-            "easy": recent("contrastive_top1") > _SOLVED_TOP1 and is_early,
+            "easy": recent("contrastive_top1") > _SOLVED_TOP1 and is_early and not is_guided,
             "starved": min(values["data_wait_share"] for values in self._recent) > _MAX_DATA_WAIT,
         }
 

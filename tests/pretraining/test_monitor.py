@@ -79,7 +79,13 @@ def test_views_that_are_too_easy_warn(shapes, capsys):
 
 @pytest.mark.parametrize(
     ("change", "phrase"),
-    [({}, None), ({"train_loss": 5.49}, "stuck at chance"), ({"data_wait_share": 0.7}, "starved")],
+    [
+        ({}, None),
+        ({"train_loss": 5.49}, "stuck at chance"),
+        ({"data_wait_share": 0.7}, "starved"),
+        ({"contrastive_top1": 100}, "so easy"),
+        ({"contrastive_top1": 100, "contrastive_loss": 0.1}, None),
+    ],
 )
 def test_each_warning_comes_once(change, phrase, capsys):
     healthy = {

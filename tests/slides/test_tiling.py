@@ -194,6 +194,11 @@ def test_a_rerun_keeps_the_tiles_and_the_names_of_earlier_files(capsys):
     assert [row["group"] for row in rows if row not in first] == ["b_1"] and len(rows) == 5
 
 
+def test_only_the_stated_file_types_are_cut():
+    write_scene("mixed/a.tif", bands(3, 32, 32)), write_slide("mixed/b.svs", stained(32, 32))
+    assert [row["group"] for row in cut("mixed", "dataset.suffixes=.svs")] == ["b"]
+
+
 def test_the_tiles_may_lie_beside_their_scenes():
     write_scene("scenes/a.tif", bands(1, 32, 64))
     assert cut("scenes", out="scenes") == cut("scenes", out="scenes") == cut("scenes")
