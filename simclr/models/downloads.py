@@ -17,6 +17,7 @@ PINNED = {
     "hf:facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
     "hf:google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
     "timm:mobilenetv3_large_100.ra_in1k": "96f46a1c52932f27492dff66c72378eb99b443a7",
+    "timm:resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
 }
 PINNED_LICENCE = "apache-2.0"  # as the model card of each of those commits states
 CARD, NOT_STATED, UNKNOWN = "README.md", "not stated", "unknown"

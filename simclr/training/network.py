@@ -45,6 +45,8 @@ def build_network(
     stated = {key: value for key, value in settings.model if value != "auto"}
     blocks = stated.pop("train_blocks")
     options = (_inherited_options(source) if source else {}) | stated
+    if source and options["base_model"] != source.architecture.base_model:
+        options["readout"] = stated.get("readout", "last")  # another backbone's may not exist here
     options["bands"] = shape[2]
     if stated.get("head_norm") and options.get("norm", "batch") != "batch":
         raise UserError("model.head_norm=true needs model.norm=batch. Drop one of the two.")

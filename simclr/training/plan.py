@@ -47,6 +47,7 @@ from simclr.training.network import build_network, with_model_settings
 from simclr.training.replay_plan import choose_replay_passes, with_replay
 from simclr.training.teacher import TeacherTargets, read_teacher
 
+_STOCK_WEIGHTS = "timm:resnet18.a1_in1k"
 _HEAD_LR_FACTOR = 3  # with `model.train_blocks`, the head's learning rate relative to the blocks'
 
 
@@ -270,7 +271,9 @@ def _with_named_weights(settings: PretrainSettings) -> PretrainSettings:
     """Moves a `model.base_model` that names published weights to `fine_tune_from`."""
     name, is_own = settings.model.base_model, "model" in settings.own_parts
     if settings.fine_tune_from == "auto" and not is_own:
-        if (name := if_auto(name, auto.STOCK_BACKBONE)) == SMALL:
+        if name in ("auto", auto.STOCK_BACKBONE):
+            name = _STOCK_WEIGHTS
+        if name == SMALL:
             raise UserError(f"{SMALL} has no published weights. Set fine_tune_from=null.")
     elif settings.fine_tune_from == "auto":  # a caller's module brings its own weights
         return settings.updated(fine_tune_from=None)

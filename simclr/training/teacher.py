@@ -93,7 +93,8 @@ def consult_teacher(
         side = auto.teacher_side(settings, resizable, images, len(data.train), world.device)
     elif side != "auto" and not resizable:
         raise UserError(f"{settings.teacher} has a fixed input size. Drop teacher_side.")
-    world = replace(world, frozen_precision=choose_frozen_precision("auto", world.device))
+    precision = "fp32" if settings.precision == "fp32" else "auto"
+    world = replace(world, frozen_precision=choose_frozen_precision(precision, world.device))
     store = teacher_features(teacher, side, images, data.settings, world)
     if resizable:  # the side was rounded to suit its patches
         members = zip(teacher.members(), store.weights.members(), strict=True)

@@ -154,7 +154,7 @@ def test_step_0_is_not_fitted_on_the_images_that_judge_it(run, hard):
 @pytest.mark.slow
 def test_it_beats_the_probe_and_is_calibrated_on_validation(run, capsys):
     valid = noisy(90, 3, signal=0.25)
-    data = {"train": noisy(150, 0, signal=0.25), "val": valid, "test": noisy(60, 1, signal=0.25)}
+    data = {"train": noisy(150, 0, signal=0.25), "val": valid, "test": noisy(600, 1, signal=0.25)}
     found = fine_tune(run, data, out="out", **QUICK | {"max_steps": 100})
     gain = found["top1"] - found["probe"]["top1"]
     assert gain > 0 and f"{gain:+.1f} points on test" in capsys.readouterr().out

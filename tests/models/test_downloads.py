@@ -163,6 +163,7 @@ def test_a_new_process_loads_a_cached_model_as_its_first_act(hub, tmp_path, monk
 def test_every_default_model_is_pinned():
     root = Path(simclr.__file__).parents[1]
     files = "feature_eval/core/settings.py", "feature_eval/search/candidates.py"
+    files += "simclr/config/schema.py", "simclr/training/plan.py"
     text = "".join(
         x.read_text() for x in [*map(root.joinpath, files), *root.glob("simclr/*/*.yaml")]
     )

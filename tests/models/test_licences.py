@@ -67,7 +67,7 @@ def test_another_tools_checkpoint_has_an_unknown_licence():
     [
         (None, {}),
         (DINO, {DINO: "apache-2.0"}),
-        ("timm:resnet18.a1_in1k", {"timm:resnet18.a1_in1k": "unknown"}),
+        ("timm:resnet34.a1_in1k", {"timm:resnet34.a1_in1k": "unknown"}),
         ("timm:local-dir:/private/model", {UNNAMED: "unknown"}),
     ],
 )
