@@ -29,7 +29,7 @@ _BANK_SIZE = 4096  # the most cached features that a view is compared with, besi
 _DENSE_LEVELS, _MAX_DENSE_STRIDE = 2, 16  # coarser maps are left to the loss on pooled features
 _DENSE_HEAD = HeadShape(out_dim=64, layers=2, width=256, norm=True)
 _LOGIT_SCALE, _LABEL_SMOOTHING = 10, 0.1
-_SHARPENING, _BALANCING, _PSEUDO_WEIGHT = 2, 0.75, 0.5
+_SHARPENING, _BALANCING, _SHARE_RATE, _PSEUDO_WEIGHT = 2, 0.75, 0.05, 0.5
 
 
 class Encoded(NamedTuple):
@@ -156,6 +156,7 @@ class LabelTerm(Term):
         super().__init__()
         self.weight, self.width = weight, classes
         self.centring, self.classes = _centring(features), nn.Linear(features, classes, bias=False)
+        self.pseudo_labels = PseudoLabels(classes)
 
     def forward(self, encoded: Encoded) -> Tensor:
         directions = F.normalize(self.centring(encoded.features))
@@ -165,7 +166,8 @@ class LabelTerm(Term):
         is_labelled = batch.labels >= 0
         one_hot = batch.labels[:, None] == torch.arange(self.width, device=logits.device)
         smoothed = (1 - _LABEL_SMOOTHING) * one_hot + _LABEL_SMOOTHING / self.width
-        targets = torch.where(is_labelled[:, None], smoothed, pseudo_labels(logits, ~is_labelled))
+        pseudo_labels = self.pseudo_labels(logits, ~is_labelled)
+        targets = torch.where(is_labelled[:, None], smoothed, pseudo_labels)
         losses = -(logits.log_softmax(dim=2) * targets[:, None]).sum(dim=2)  # [N, V]
         trust = min(1, 2 * batch.progress)  # early pseudo-labels are little more than noise
         pseudo_loss = trust * _PSEUDO_WEIGHT * mean_where(losses, ~is_labelled)
@@ -180,16 +182,26 @@ class LabelTerm(Term):
         }
 
 
-@torch.no_grad()
-def pseudo_labels(logits: Tensor, is_unlabelled: Tensor) -> Tensor:
+class PseudoLabels(nn.Module):
     """Soft targets [N, K]: the sharpened consensus of each image's views.
 
-    Dividing by a class's share of the batch would force the classes to be equal, and not dividing
-    would let one class take every image. Dividing by a root of that share does neither.
+    Dividing by a class's share of the predictions would force the classes to be equal, and not
+    dividing would let one class take every image. Dividing by a root of that share does neither.
+    The shares are a running average, since one batch has too few images of each class.
     """
-    probabilities = (_SHARPENING * logits.mean(dim=1)).softmax(dim=1)
-    shares = (probabilities * is_unlabelled[:, None]).sum(dim=0) + 1e-6
-    return F.normalize(probabilities / shares**_BALANCING, p=1)
+
+    shares: Tensor
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("shares", torch.zeros(classes))
+
+    @torch.no_grad()
+    def forward(self, logits: Tensor, is_unlabelled: Tensor) -> Tensor:
+        probabilities = (_SHARPENING * logits.mean(dim=1)).softmax(dim=1)
+        counts = (probabilities * is_unlabelled[:, None]).sum(dim=0)
+        self.shares.lerp_(counts.nan_to_num().to(self.shares), _SHARE_RATE)  # fp16 may overflow
+        return F.normalize(probabilities / (self.shares + 1e-6) ** _BALANCING, p=1)
 
 
 class DenseTerm(Term):

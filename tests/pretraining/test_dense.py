@@ -100,10 +100,8 @@ def test_the_export_loads_whole_into_a_unet_and_a_detector(published, capsys):
     smp = pytest.importorskip("segmentation_models_pytorch")
     run = simclr.pretrain(["backbone", QUICK], data=IMAGES[..., 0], out="run")
     printed = capsys.readouterr().out
-    assert (
-        published == ["timm:resnet18.a1_in1k"]
-        and "torchvision, detectron2, transformers" in printed
-    )
+    assert published == ["timm:resnet18.a1_in1k"]
+    assert "torchvision, detectron2, transformers" in printed
     (line,) = (x.split()[2:] for x in printed.splitlines() if "simclr.export" in x)
     assert call(*line) == 0 and "It takes normalised images" in capsys.readouterr().out
 

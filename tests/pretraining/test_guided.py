@@ -34,7 +34,7 @@ from feature_eval import fine_tune, linear_probe
 from simclr.config.schema import DEFAULT_STUDENT
 from simclr.engine import Batch, Quota, Sampler
 from simclr.export import export_encoder
-from simclr.guided import LabelTerm, Targets, TeacherTerm, pseudo_labels
+from simclr.guided import LabelTerm, PseudoLabels, Targets, TeacherTerm
 from simclr.io.errors import UserError
 from simclr.models import UNLISTED_LABELS, read_weights
 
@@ -82,10 +82,18 @@ def test_the_label_term_starts_as_a_smoothed_cross_entropy_on_the_labels_alone()
 def test_pseudo_labels_keep_unequal_classes_and_resist_a_collapse():
     truth, everyone = (torch.arange(60) < 6).long(), torch.ones(60, dtype=torch.bool)
     signs = (2 * torch.nn.functional.one_hot(truth) - 1.0)[:, None]
-    assert pseudo_labels(signs, everyone).argmax(dim=1).equal(truth)  # nine in ten are one class
+    assert PseudoLabels(2)(signs, everyone).argmax(dim=1).equal(truth)  # nine in ten are one class
     biased = 0.4 * signs + torch.tensor([0.9, 0.0])
     assert not biased.argmax(dim=2).any()
-    assert pseudo_labels(biased, everyone).argmax(dim=1).equal(truth)
+    assert PseudoLabels(2)(biased, everyone).argmax(dim=1).equal(truth)
+
+
+def test_a_class_gains_no_pseudo_labels_by_missing_one_batch():
+    pseudo_labels, everyone = PseudoLabels(4), torch.ones(4, dtype=torch.bool)
+    for _ in range(30):
+        pseudo_labels(3 * torch.eye(4)[:, None], everyone)
+    logits = torch.tensor([3.0, 2, 0, 0]).expand(4, 1, 4)
+    assert pseudo_labels(logits, everyone)[0, 0] > 0.8  # without balancing it would be 0.88
 
 
 @given(st.integers(8, 60), st.integers(2, 8), st.integers(1, 5), st.integers(0, 9))
