@@ -7,7 +7,7 @@ with an empty cache. Finished measurements in `--out` are kept, so the tables ca
 import argparse
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -89,11 +89,15 @@ def with_labels(data: Path, out: Path, minutes: float) -> dict[str, float]:
     return peers | ours | {"with a teacher": taught["top1"], "its MB": taught["MB"]}
 
 
-TABLES = {
+TABLES: dict[str, Callable[[Path, Path, float], dict[str, float]]] = {
     "linear": partial(without_labels, is_few=False),
     "few-labels": partial(without_labels, is_few=True),
     "semi": with_labels,
 }
+
+
+def _cell(value: float) -> str:
+    return "" if math.isnan(value) else f"{value:.1f}"
 
 
 def main() -> None:
@@ -111,7 +115,7 @@ def main() -> None:
         }
         columns = list(next(iter(found.values())))
         found["mean"] = {key: mean(row[key] for row in found.values()) for key in columns}
-        rows = [[name, *(f"{row[key]:.1f}" for key in columns)] for name, row in found.items()]
+        rows = [[name, *(_cell(row[key]) for key in columns)] for name, row in found.items()]
         show([table, *columns], rows)
 
 
