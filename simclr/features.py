@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from simclr.config.dataset import DatasetSettings
 from simclr.data import ImageSet, in_batches
 from simclr.engine import World, choose_device, choose_frozen_precision, joined_world
-from simclr.io.cache import CacheEntry, scratch_matrix, unusable
+from simclr.io.cache import CacheEntry, reporting_errors, scratch_matrix
 from simclr.io.clock import now
 from simclr.io.console import Progress, notice
 from simclr.io.files import atomic
@@ -307,11 +307,9 @@ class _FeatureCache:
             pending.append(records)
             is_due = time.monotonic() - written_at > _SECONDS_PER_SHARD
             if is_due or not len(keys) or sum(map(len, pending)) >= _ROWS_PER_SHARD:
-                with atomic(self._folder / f"{time.time_ns()}-{uuid.uuid4().hex}.piece") as draft:
-                    try:
-                        draft.write_bytes(np.concatenate(pending).tobytes())
-                    except OSError as error:
-                        raise unusable(self._folder.parents[1], error) from error
+                path = self._folder / f"{time.time_ns()}-{uuid.uuid4().hex}.piece"
+                with atomic(path) as draft, reporting_errors(self._folder.parents[1]):
+                    draft.write_bytes(np.concatenate(pending).tobytes())
                 pending, written_at = [], time.monotonic()
 
     def read(self, keys: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
