@@ -89,7 +89,8 @@ checkpoint_every_n_steps: null
 # Save the checkpoint last.pt after this many minutes.
 checkpoint_every_n_minutes: 5.0
 # Also learn from the features of this frozen encoder, which is anything that `--ckpt` takes. The
-# time to compute them counts towards `max_minutes`.
+# time to compute them counts towards `max_minutes`. With `loss.dense_weight`, they are the features
+# of each patch. `auto` is DINOv2-small with `fine_tune_from=auto`, and else none.
 teacher: null
 # The input size of a public teacher, in pixels. `auto` is 112, or more if the images are larger and
 # there is time to embed them all.
@@ -266,7 +267,7 @@ loss:
   # `false` uses the dot product of the projections without normalising them.
   use_cosine_similarity: true
   # The weight of the agreement with `teacher`, relative to NT-Xent. Unless it is set,
-  # `resnet_small` gets 1.
+  # `resnet_small` gets 1, and a run with `dense_weight` 200.
   teacher_weight: 2.0
   # The weight of NT-Xent between the places that two views share, which suits detection and
   # segmentation. Above 0, as in `--config backbone`, `auto` also picks a network and a size for

@@ -4,19 +4,21 @@
          + agreement with a teacher's cached features         TeacherTerm
          + cross-entropy on labels and on pseudo-labels       LabelTerm
          + NT-Xent between the places that the views share    DenseTerm
+         + agreement with a teacher's cached patch features   PatchTerm
 
 Shapes: N images, V views of each, D features, and K classes.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from simclr.augment.parameters import PLACES
+from simclr.augment.parameters import OWN_PLACES, SHARED_PLACES
 from simclr.engine.method import Batch, Measures
 from simclr.loss import nt_xent
 from simclr.method import SimCLR
@@ -28,6 +30,7 @@ _TEACHER_TEMPERATURE, _STUDENT_TEMPERATURE = 0.07, 0.1
 _BANK_SIZE = 4096  # the most cached features that a view is compared with, besides its batch's
 _DENSE_LEVELS, _MAX_DENSE_STRIDE = 2, 16  # coarser maps are left to the loss on pooled features
 _DENSE_HEAD = HeadShape(out_dim=64, layers=2, width=256, norm=True)
+_PATCH_LEVELS, _PATCH_HEAD_SCALE = 3, 0.03
 _LOGIT_SCALE, _LABEL_SMOOTHING = 10, 0.1
 _SHARPENING, _BALANCING, _SHARE_RATE, _PSEUDO_WEIGHT = 2, 0.75, 0.05, 0.5
 
@@ -36,14 +39,15 @@ class Encoded(NamedTuple):
     """What the encoder made of M views."""
 
     features: Tensor  # [M, D]
-    maps: Sequence[Tensor] = ()  # each [M, C, h, w], if there is a DenseTerm
-    places: Tensor | None = None  # [M, points, 2], see `PairedViews.shared_places`
+    maps: Sequence[Tensor] = ()  # each [M, C, h, w], if a term needs them
+    places: Tensor | None = None  # [M, places, 4], see `places_in_views`
 
 
 class Term(nn.Module, ABC):
     """A further term of the loss. Its `forward` is a head from an `Encoded` to [M, width]."""
 
     width: int
+    maps: FeatureMaps | None = None  # reads the backbone's feature maps, if the term needs them
 
     @abstractmethod
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
@@ -61,14 +65,15 @@ class GuidedSimCLR(SimCLR):
         super().__init__(network, settings)
         self.terms: Any = nn.ModuleDict(terms)
         self._terms = list(terms.values())
+        self._maps = next((term.maps for term in self._terms if term.maps), None)
 
     def forward(self, *views: Any) -> Tensor:
         """Gives each view's projection, followed by the outputs of each term."""
         if not self.training:
             return super().forward(views[0])
         x, *places = (each.flatten(0, 1) for each in views)  # [N * V, ...]
-        if places:
-            encoded = Encoded(*self.terms["dense"].maps.beside(self.network.features, x), *places)
+        if self._maps:
+            encoded = Encoded(*self._maps.beside(self.network.features, x), *places)
         else:
             encoded = Encoded(self.network.features(x))
         outputs = [self.network.head(encoded.features), *(term(encoded) for term in self._terms)]
@@ -215,22 +220,70 @@ class DenseTerm(Term):
         self.heads = nn.ModuleList(
             projection_head(maps.channels[x], _DENSE_HEAD) for x in self._levels
         )
-        self.width = len(self._levels) * PLACES * _DENSE_HEAD.out_dim
+        self.width = len(self._levels) * SHARED_PLACES * _DENSE_HEAD.out_dim
 
     def forward(self, encoded: Encoded) -> Tensor:
         assert encoded.places is not None
-        sampled = (values_at(encoded.maps[level], encoded.places) for level in self._levels)
+        places = encoded.places[:, :SHARED_PLACES, :2]
+        sampled = (values_at(encoded.maps[level], places) for level in self._levels)
         outputs = [head(x.flatten(0, 1)) for head, x in zip(self.heads, sampled, strict=True)]
         return torch.cat(outputs, dim=1).view(len(encoded.features), self.width)
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        z = outputs.unflatten(2, (PLACES, len(self._levels), -1)).transpose(1, 2).flatten(0, 1)
-        own = slice(batch.own.start * PLACES, batch.own.stop * PLACES)  # z is [N * places, V, ...]
+        z = (
+            outputs.unflatten(2, (SHARED_PLACES, len(self._levels), -1))
+            .transpose(1, 2)
+            .flatten(0, 1)
+        )
+        own = slice(batch.own.start * SHARED_PLACES, batch.own.stop * SHARED_PLACES)
         losses = [nt_xent(level, self.temperature, True, own) for level in z.unbind(dim=2)]
         return self.weight * torch.stack(losses).mean()
 
     def measure(self, outputs: Tensor, batch: Batch) -> Measures:
         return {"dense_loss": self.loss(outputs, batch) / self.weight}
+
+
+class PatchTerm(Term):
+    """Each place in a view must predict the teacher's features at that place in the whole image.
+
+    The predictions of the coarsest maps are summed, with and without the last, as a decoder would.
+    """
+
+    def __init__(self, maps: FeatureMaps, targets: Targets, weight: float) -> None:
+        """The `targets` are maps [rows, C, h, w] of whole images."""
+        super().__init__()
+        self.maps, self.targets, self.weight = maps, targets, weight
+        components = targets.values.shape[1]
+        self.heads = nn.ModuleList()
+        for channels in maps.channels[-_PATCH_LEVELS:]:
+            layer = nn.Linear(channels, components, bias=False)
+            # The loss ignores their scale, so small weights learn quickly. Heads that stayed
+            # random for long would spoil a pretrained backbone.
+            layer.weight.data *= _PATCH_HEAD_SCALE
+            self.heads.append(nn.Sequential(_centring(channels), layer))
+        self.width = OWN_PLACES * (2 + min(2, len(self.heads)) * components)
+
+    def forward(self, encoded: Encoded) -> Tensor:
+        """Gives each place's position in the image, followed by its predictions."""
+        assert encoded.places is not None
+        in_view, in_image = encoded.places[:, SHARED_PLACES:].chunk(2, dim=2)
+        pairs = zip(self.heads, encoded.maps[-len(self.heads) :], strict=True)
+        parts = [head(values_at(maps, in_view).flatten(0, 1)) for head, maps in pairs]
+        sums = list(accumulate(parts))[-2:]
+        return torch.cat([in_image.flatten(0, 1), *sums], dim=1).view(len(in_image), self.width)
+
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        theirs, is_taught = self.targets(batch)
+        outputs = outputs.reshape(
+            len(outputs), -1, self.width // OWN_PLACES
+        )  # [N, V * places, ...]
+        wanted = values_at(theirs.to(outputs.dtype), outputs[..., :2].detach())
+        found = outputs[..., 2:].unflatten(2, (-1, wanted.shape[2]))
+        distances = 1 - F.cosine_similarity(found, wanted[:, :, None], dim=3)
+        return self.weight * mean_where(distances.flatten(1), is_taught)
+
+    def measure(self, outputs: Tensor, batch: Batch) -> Measures:
+        return {"teacher_similarity": 1 - self.loss(outputs, batch) / self.weight}
 
 
 def values_at(maps: Tensor, places: Tensor) -> Tensor:

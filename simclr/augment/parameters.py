@@ -12,8 +12,10 @@ from simclr.preprocessing import Preprocessing
 
 _CROP_ATTEMPTS = 10
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
-_GRID = (torch.cartesian_prod(torch.arange(3), torch.arange(3)) + 0.5) / 3
-PLACES = len(_GRID)  # the number of places that `shared_places` gives
+_OVERLAP_GRID, _VIEW_GRID = (
+    (torch.cartesian_prod(torch.arange(side), torch.arange(side)) + 0.5) / side for side in (3, 6)
+)
+SHARED_PLACES, OWN_PLACES = len(_OVERLAP_GRID), len(_VIEW_GRID)
 
 
 class ViewParameters(NamedTuple):
@@ -77,20 +79,23 @@ def draw_parameters(
     return ViewParameters(*map(_tensor, columns))
 
 
-def shared_places(chosen: ViewParameters, views: int) -> Tensor:
-    """Where a grid over the overlap of an image's views lies in each: [N, views, PLACES, 2].
+def places_in_views(chosen: ViewParameters, views: int, stored_size: Sequence[int]) -> Tensor:
+    """Pairs places in each view with the same places in its image: [N, views, places, 4].
 
-    A place is a row and a column, as fractions of the view. If the views do not overlap, the grid
-    spans the gap between them, and its places lie outside 0 to 1.
+    A place is a row and a column as fractions of the view, and then as fractions of the image.
+    The first `SHARED_PLACES` are a grid over the overlap of an image's views. If those do not
+    overlap, it spans the gap between them. The other `OWN_PLACES` are a grid over each view.
     """
     corner, extent = chosen.box.view(-1, views, 1, 4).chunk(2, dim=3)
     low, high = corner.amax(dim=1, keepdim=True), (corner + extent).amin(dim=1, keepdim=True)
-    places = (low + _GRID * (high - low) - corner) / extent
+    shared = (low + _OVERLAP_GRID * (high - low)).expand(-1, views, -1, -1)
+    in_image = torch.cat([shared, corner + _VIEW_GRID * extent], dim=2)
+    places = (in_image - corner) / extent
     places = torch.where(chosen.flips.view(-1, views, 1, 2), 1 - places, places)
     for turn in (1, 2, 3):
         turned = torch.stack([1 - places[..., 1], places[..., 0]], dim=3)
         places = torch.where(chosen.turns.view(-1, views, 1, 1) >= turn, turned, places)
-    return places
+    return torch.cat([places, in_image / torch.tensor(stored_size)], dim=3)
 
 
 def center_boxes(sizes: np.ndarray, stored_size: Sequence[int], own: Preprocessing) -> Tensor:

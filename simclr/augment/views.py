@@ -17,7 +17,7 @@ from simclr.augment.parameters import (
     ViewParameters,
     center_boxes,
     draw_parameters,
-    shared_places,
+    places_in_views,
 )
 from simclr.config.layers import from_python, load_settings
 from simclr.config.schema import PretrainSettings, ResolvedAugment
@@ -158,9 +158,10 @@ class PairedViews:
             result[start * views : stop * views] = self._preprocessing.normalise_(made)
         return result
 
-    def shared_places(self, pixels: Pixels, key: Sequence[int], first_position: int) -> Tensor:
-        """Gives the places that are the same in all the views that `make` gives of an image."""
-        places = shared_places(self._draw(pixels, key, first_position), self.count)
+    def places(self, pixels: Pixels, key: Sequence[int], first_position: int) -> Tensor:
+        """Gives `places_in_views` for the views that `make` gives with these arguments."""
+        chosen = self._draw(pixels, key, first_position)
+        places = places_in_views(chosen, self.count, pixels.values.shape[1:3])
         return places.to(pixels.values.device, non_blocking=pixels.values.is_cuda)
 
     def _draw(self, pixels: Pixels, key: Sequence[int], first_position: int) -> ViewParameters:

@@ -124,7 +124,7 @@ class LossSettings(Section):
     """`false` uses the dot product of the projections without normalising them."""
     teacher_weight: Positive = 2.0
     """The weight of the agreement with `teacher`, relative to NT-Xent. Unless it is set,
-    `resnet_small` gets 1."""
+    `resnet_small` gets 1, and a run with `dense_weight` 200."""
     dense_weight: NonNegative = 0.0
     """The weight of NT-Xent between the places that two views share, which suits detection and
     segmentation. Above 0, as in `--config backbone`, `auto` also picks a network and a size for
@@ -236,7 +236,8 @@ class PretrainSettings(TrainingSettings):
     `auto` is the published weights of `model.base_model`, or of ResNet-18."""
     teacher: Text | None = None
     """Also learn from the features of this frozen encoder, which is anything that `--ckpt` takes.
-    The time to compute them counts towards `max_minutes`."""
+    The time to compute them counts towards `max_minutes`. With `loss.dense_weight`, they are the
+    features of each patch. `auto` is DINOv2-small with `fine_tune_from=auto`, and else none."""
     teacher_side: Auto | Side = "auto"
     """The input size of a public teacher, in pixels. `auto` is 112, or more if the images are
     larger and there is time to embed them all."""

@@ -294,13 +294,16 @@ def dense_defaults(
     """
     is_cuda, is_pretrained = device.type == "cuda", bool(start) or "model" in settings.own_parts
     # From scratch, a CPU needs many cheap steps. The crops must be large enough to overlap.
-    fraction, crops = (1 / 2, (0.25, 0.6)) if is_cuda or is_pretrained else (1 / 3, (0.1, 0.3))
+    fraction, crops = (1 / 2, (0.2, 0.42)) if is_cuda or is_pretrained else (1 / 3, (0.1, 0.3))
     defaults: dict[str, Any] = {
-        "dataset.s": 0.2,
+        "dataset.s": 0.1,
+        "augment.hue": 0,
+        "augment.saturation": 0,
         "augment.crop_scale": crops,
         "augment.grey_probability": 0,
         "augment.blur_probability": 0,
-        "batch_size": 32 if is_pretrained and not is_cuda else 128,
+        "batch_size": 16 if is_pretrained and not is_cuda else 128,
+        "loss.teacher_weight": 200,  # a cosine distance has far smaller gradients than NT-Xent
     }
     side = int(np.clip(_STRIDE * round(min(size) / _STRIDE), *_DENSE_SIDES[device.type]))
     name = if_auto(settings.model.base_model, STOCK_BACKBONE)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from simclr.config.schema import DEFAULT_STUDENT, PretrainSettings
 from simclr.data.splits import split_units
 from simclr.engine.batches import Quota
 from simclr.engine.distributed import World
-from simclr.guided import DenseTerm, LabelTerm, Targets, TeacherTerm, Term
+from simclr.guided import DenseTerm, LabelTerm, PatchTerm, Targets, TeacherTerm, Term
 from simclr.ingest.dispatch import source_name
 from simclr.ingest.labels import refuse_label_sets
 from simclr.io.clock import now
@@ -67,13 +68,16 @@ class Guidance:
     def terms(self, settings: PretrainSettings, network: ResNetSimCLR) -> dict[str, Term]:
         images, loss, terms = self.data.images, settings.loss, dict[str, Term]()
         features, shape = network.feature_dim, images.preprocessing.input_shape
+        maps = partial(FeatureMaps, network.backbone, network.architecture, shape)
         if loss.dense_weight:
-            maps = FeatureMaps(network.backbone, network.architecture, shape)
-            terms["dense"] = DenseTerm(maps, loss.temperature, loss.dense_weight)
+            terms["dense"] = DenseTerm(maps(), loss.temperature, loss.dense_weight)
         if self.teacher:
             rows = torch.from_numpy(self.teacher.rows)
             targets = Targets(rows, self.teacher.features, len(images.manifest))
-            terms["teacher"] = TeacherTerm(features, targets, loss.teacher_weight)
+            if self.teacher.has_patches:
+                terms["teacher"] = PatchTerm(maps(), targets, loss.teacher_weight)
+            else:
+                terms["teacher"] = TeacherTerm(features, targets, loss.teacher_weight)
         if len(self.labelled):
             terms["labels"] = LabelTerm(features, len(images.classes), loss.label_weight)
         return terms
@@ -127,7 +131,8 @@ class Guidance:
         else:
             assert self.teacher
             rows, strata = self.teacher.rows, np.zeros(len(self.teacher.rows), np.int64)
-            targets = self.teacher.features[:, -_JUDGED_COMPONENTS:].numpy()
+            largest = self.teacher.features[:, -_JUDGED_COMPONENTS:].float().numpy()
+            targets = largest.mean(axis=(2, 3)) if self.teacher.has_patches else largest
         units = split_units(images.manifest, images.copies.families())
         return Evidence(images, rows, targets, strata, units[rows])
 

@@ -47,7 +47,7 @@ from simclr.training.network import build_network, with_model_settings
 from simclr.training.replay_plan import choose_replay_passes, with_replay
 from simclr.training.teacher import TeacherTargets, read_teacher
 
-_STOCK_WEIGHTS = "timm:resnet18.a1_in1k"
+_STOCK_WEIGHTS, _STOCK_TEACHER = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
 _HEAD_LR_FACTOR = 3  # with `model.train_blocks`, the head's learning rate relative to the blocks'
 
 
@@ -156,7 +156,7 @@ def make_views(
 def _views_and_places(
     transforms: Sequence[Any], pixels: Pixels, key: tuple[int, ...], position: int
 ) -> list[Tensor]:
-    places = transforms[0].shared_places(pixels, key, position)
+    places = transforms[0].places(pixels, key, position)
     return [*make_views(transforms, pixels, key, position), places]
 
 
@@ -268,8 +268,11 @@ def _stated_keys(run_dir: LockedRunDir[PretrainSettings], origin: EncoderSource 
 
 
 def _with_named_weights(settings: PretrainSettings) -> PretrainSettings:
-    """Moves a `model.base_model` that names published weights to `fine_tune_from`."""
+    """Resolves `auto` in `teacher` and `fine_tune_from`, which `model.base_model` may name."""
     name, is_own = settings.model.base_model, "model" in settings.own_parts
+    if settings.teacher == "auto":
+        has_public_start = settings.fine_tune_from == "auto" and not is_own
+        settings = settings.updated(teacher=_STOCK_TEACHER if has_public_start else None)
     if settings.fine_tune_from == "auto" and not is_own:
         if name in ("auto", auto.STOCK_BACKBONE):
             name = _STOCK_WEIGHTS

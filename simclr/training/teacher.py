@@ -1,9 +1,12 @@
 """Opens a run's teacher, and computes the features that the run learns from."""
 
 import math
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import chain, islice, takewhile
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,6 +23,7 @@ from simclr.io.clock import now
 from simclr.io.console import notice
 from simclr.io.errors import UserError
 from simclr.io.tensor_files import FORMAT, load_tensors, save_tensors
+from simclr.models.encoder import Encoder
 from simclr.models.input_size import is_resizable, squashed
 from simclr.models.weights import Weights
 from simclr.pca import principal_axes
@@ -29,6 +33,8 @@ from simclr.training.inputs import DataSource, EncoderSource
 
 _FILE = "teacher.pt"
 _COMPONENTS, _PCA_ROWS = 128, 4096
+_PATCH_COMPONENTS, _PCA_IMAGES, _MAX_PATCH_IMAGES = 64, 128, 20_000  # about 33 KB an image
+_ALWAYS = 0.5  # an aspect ratio that every image exceeds
 _NOT_THE_TEACHERS = ("input_shape", "stored_size", "center_crop", "mean", "std")
 
 
@@ -37,9 +43,13 @@ class TeacherTargets:
     """A teacher's features of some training images. A run stores them, to resume exactly."""
 
     rows: np.ndarray  # any labelled ones first, and otherwise in a random order
-    features: Tensor  # the principal components, as unit vectors
-    seconds: float  # that they took, which count towards `max_minutes`
+    features: Tensor  # principal components: unit vectors [N, C], or maps of patches [N, C, h, w]
+    seconds: float = 0  # that they took, which count towards `max_minutes`
     likeness: float = math.nan  # the mean cosine similarity of the uncentred features. Not stored
+
+    @property
+    def has_patches(self) -> bool:
+        return self.features.ndim == 4
 
     def save(self, folder: Path) -> None:
         content = {"rows": torch.from_numpy(self.rows), "features": self.features}
@@ -105,24 +115,61 @@ def consult_teacher(
     if settings.max_minutes and settings.teacher_images == "auto":
         seconds = auto.TEACHER_FRACTION * 60 * settings.max_minutes - (now() - began)
     notice(f"computing the features of the teacher, {settings.teacher}")
+    embed = _patch_targets if settings.loss.dense_weight else _pooled_targets
+    found = embed(store, rows, seconds)
+    return settings.updated(teacher_side=side, teacher_images=len(found.rows)), found
+
+
+def _pooled_targets(store: EncoderFeatures, rows: np.ndarray, seconds: float) -> TeacherTargets:
     rows = rows[: store.prefetch_for(seconds, rows)]
 
     def targets() -> TeacherTargets:
         values, places = store.locate(rows)
         sample = values[places[:_PCA_ROWS]]
-        if not (sample != sample[0]).any():
-            raise UserError(
-                f"the teacher {settings.teacher} gives every image the same features. Check the "
-                "images with --dry-run, or name another teacher."
-            )
-        mean = sample.mean(dim=0)
-        axes, _ = principal_axes(sample - mean, _COMPONENTS)
-        parts = [(values[some] - mean) @ axes for some in in_batches(places, _PCA_ROWS)]
+        project = _projection(sample, _COMPONENTS)
+        parts = [project(values[some]) for some in in_batches(places, _PCA_ROWS)]
         likeness = float(F.normalize(sample).mean(dim=0).square().sum())
-        return TeacherTargets(rows, F.normalize(torch.cat(parts)), now() - began, likeness)
+        return TeacherTargets(rows, F.normalize(torch.cat(parts)), likeness=likeness)
 
-    found = world.on_rank_zero(targets)
-    return settings.updated(teacher_side=side, teacher_images=len(rows)), found
+    return store.world.on_rank_zero(targets)
+
+
+def _patch_targets(store: EncoderFeatures, rows: np.ndarray, seconds: float) -> TeacherTargets:
+    """The teacher's last feature map of each whole image. The first images give the projection."""
+    world, end, rows = store.world, now() + seconds, rows[:_MAX_PATCH_IMAGES]
+    whole: dict[str, Any] = {"center_crop": 1.0, "crop_mode": "squash", "squash_above": _ALWAYS}
+    images = store.images.seen_as(replace(store.weights.preprocessing, **whole), store.settings)
+
+    @torch.no_grad()
+    def targets() -> TeacherTargets:
+        encoder, device = Encoder(store.weights).to(world.device), world.device
+        batches = in_batches(rows, encoder.batch_size)
+
+        def patches_of(batch: Tensor) -> Tensor:
+            with torch.autocast(device.type, torch.bfloat16, world.frozen_precision == "bf16"):
+                return encoder.feature_maps(batch)[-1].permute(0, 2, 3, 1).float().cpu()
+
+        with closing(images.plain(batches, device)) as inputs:
+            patches = map(patches_of, inputs)
+            first = torch.cat([*islice(patches, math.ceil(_PCA_IMAGES / encoder.batch_size))])
+            project = _projection(first.flatten(0, 2), _PATCH_COMPONENTS)
+            in_time = chain([first], takewhile(lambda _: now() < end, patches))
+            maps = torch.cat([project(each).half() for each in in_time]).permute(0, 3, 1, 2)
+        return TeacherTargets(rows[: len(maps)], maps.contiguous())
+
+    return world.on_rank_zero(targets)
+
+
+def _projection(sample: Tensor, components: int) -> Callable[[Tensor], Tensor]:
+    """Projects features onto the principal axes of a sample of them."""
+    if not (sample != sample[0]).any():
+        raise UserError(
+            "the teacher gives every image the same features. Check the images with --dry-run, or "
+            "name another teacher."
+        )
+    mean = sample.mean(dim=0)
+    axes, _ = principal_axes(sample - mean, components)
+    return lambda values: (values - mean) @ axes
 
 
 def _takes_any_side(weights: Weights) -> bool:

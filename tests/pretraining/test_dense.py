@@ -25,12 +25,14 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import simclr
+from simclr.augment.parameters import SHARED_PLACES
 from simclr.export import export_encoder
 from simclr.guided import values_at
 from simclr.io.errors import StoppedError, UserError
 from simclr.models import Architecture, Weights, build_backbone
 from simclr.models.weights import Kind
 from simclr.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Pixels, Preprocessing
+from simclr.training.teacher import TeacherTargets
 
 QUICK = {"max_steps": 2, "batch_size": 4, "precision": "fp32", "monitor.enabled": False}
 QUICK |= {"dataset.valid_size": 0, "device": "cpu"}
@@ -39,17 +41,17 @@ SMALL = ["backbone", QUICK, TINY, {"model.base_model": "resnet_small", "fine_tun
 
 
 @given(st.integers(0, 1000), st.integers(2, 4))
-def test_a_shared_place_shows_the_same_pixel_in_every_view(seed, count):
+def test_a_place_shows_the_same_pixel_in_its_image_and_in_every_view(seed, count):
     y, x = np.mgrid[:48, :64]
     ramps = torch.tensor(np.stack([y / 64, x / 64, 0 * x], axis=2)[None].repeat(3, 0)).float()
     geometry = {"crop_scale": (0.5, 0.8), "vertical_flip_probability": 0.5, "quarter_turns": True}
     views = simclr.PairedViews(32, count, s=0, grey_probability=0, **geometry)
     pixels = Pixels(ramps, torch.tensor([[0.0, 1.0]] * 3), np.array([[48, 64]] * 3))
-    places = views.shared_places(pixels, (seed,), 5).flatten(0, 1)
-    shown = values_at(views.make(pixels, (seed,), 5), places).unflatten(0, (3, count))
-    assert (shown - shown[:, :1]).abs().max() < 1 / 64 and shown[:, 0, :, :2].std(
-        dim=1
-    ).min() > 0.02
+    in_view, in_image = views.places(pixels, (seed,), 5).flatten(0, 1).chunk(2, dim=2)
+    shown = values_at(views.make(pixels, (seed,), 5), in_view)
+    assert (shown[..., :2] - in_image * torch.tensor([48 / 64, 1])).abs().max() < 1 / 64
+    shared = shown[:, :SHARED_PLACES, :2].unflatten(0, (3, count))
+    assert (shared - shared[:, :1]).abs().max() < 1 / 64 and shared.std(dim=2).min() > 0.02
 
 
 def test_values_are_interpolated_as_grid_sample_does():
@@ -62,17 +64,31 @@ def test_values_are_interpolated_as_grid_sample_does():
 
 @pytest.mark.slow
 def test_the_dense_loss_falls_resumes_exactly_and_combines_with_a_teacher(run, monkeypatch):
-    settings = {"data": IMAGES, "max_steps": 25, "teacher": run}
+    settings = {"data": IMAGES, "max_steps": 25, "teacher": run, "loss.teacher_weight": 2}
     whole = simclr.pretrain(SMALL, out="whole", **settings)
     losses = metrics(whole, "dense_loss")
     assert losses[25] < 0.8 * losses[1]
+    similarities = metrics(whole, "teacher_similarity")
+    assert similarities[25] > similarities[1] + 0.2
     stop_after(monkeypatch, 20)
     with pytest.raises(StoppedError):
         simclr.pretrain(SMALL, out="parts", **settings)
     simclr.pretrain(data=IMAGES, out="parts", resume=True)
     assert_same_weights("whole/encoder.pt", "parts/encoder.pt")
     with pretend_gpu():
-        assert simclr.pretrain(SMALL, data=IMAGES, device="auto").exists()
+        assert simclr.pretrain(SMALL, data=IMAGES, device="auto", teacher=run).exists()
+
+
+def test_a_teacher_that_crops_gives_the_patches_of_whole_images(published):
+    images = np.zeros((8, 64, 88, 3), np.uint8)
+    images[::2, :, :8] = 255  # a central crop would cut this off
+    images[:, 32, 44] = np.arange(8)[:, None]
+    out = simclr.pretrain(SMALL, data=images, teacher="hf:some/model", teacher_side=128)
+    targets = TeacherTargets.load(out)
+    marked = torch.from_numpy(targets.rows % 2 == 0)
+    change = (targets.features[marked].mean(dim=0) - targets.features[~marked].mean(dim=0)).float()
+    by_column = change.norm(dim=(0, 1))
+    assert len(by_column) == 4 and by_column[0] > 3 * by_column[-1]
 
 
 def test_batch_norm_ends_with_the_statistics_of_whole_images():
@@ -100,7 +116,7 @@ def test_the_export_loads_whole_into_a_unet_and_a_detector(published, capsys):
     smp = pytest.importorskip("segmentation_models_pytorch")
     run = simclr.pretrain(["backbone", QUICK], data=IMAGES[..., 0], out="run")
     printed = capsys.readouterr().out
-    assert published == ["timm:resnet18.a1_in1k"]
+    assert published == ["timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"]
     assert "torchvision, detectron2, transformers" in printed
     (line,) = (x.split()[2:] for x in printed.splitlines() if "simclr.export" in x)
     assert call(*line) == 0 and "It takes normalised images" in capsys.readouterr().out
