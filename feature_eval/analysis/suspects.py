@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.settings import LinearSettings
@@ -17,6 +19,7 @@ from simclr.io.files import write_csv
 SUSPECTS = "suspects.csv"
 # The regularisation is stronger than a probe's, so that wrong labels are not memorised.
 _SETTINGS = LinearSettings(weight_decays=[3, 0.3])
+_SLIP_SHARES, _SCALES = torch.logspace(-4, -0.4, 19), torch.logspace(0, 0.6, 13)
 
 
 class Suspect(NamedTuple):
@@ -40,11 +43,25 @@ def find_suspects(features: FeatureStore, data: EvalData, seed: int) -> list[Sus
     assert logits is not None
     (best, predicted), labels = logits.max(dim=1), data.targets[rows]
     margins = (best - logits[np.arange(len(rows)), labels]).double()
+    is_wrong = _chance_of_a_slip(logits, labels) > 0.5
     return [
         Suspect(rows[i], classes[labels[i]], classes[predicted[i]], float(margins[i].sigmoid()))
         for i in margins.argsort(descending=True, stable=True).tolist()
-        if margins[i] > 0
+        if margins[i] > 0 and is_wrong[i]
     ]
+
+
+def _chance_of_a_slip(logits: Tensor, labels: np.ndarray) -> Tensor:
+    """For each image, the probability that its label is a slip, and not merely hard to predict.
+
+    A share of the labels is taken to be random, and the rest to follow the scaled logits. Both the
+    share and the scale are fitted, so a hard task gets a low scale, and no slips.
+    """
+    rows, shares = np.arange(len(labels)), _SLIP_SHARES[:, None, None]
+    predicted = torch.stack([(scale * logits).softmax(dim=1)[rows, labels] for scale in _SCALES])
+    slips = shares / logits.shape[1]
+    either = slips + (1 - shares) * predicted  # [shares, scales, images]
+    return (slips / either).flatten(0, 1)[either.log().sum(dim=2).argmax()]
 
 
 def write_suspects(folder: Path, suspects: list[Suspect] | None, names: list[str]) -> None:

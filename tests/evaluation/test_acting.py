@@ -9,15 +9,21 @@ import torch
 from PIL import Image
 from scipy.stats import binomtest, norm
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_predict
 from support import CLASSES, call, patterns, refusal, rows_in, save_image, write_classes
 
 from feature_eval import linear_probe, load_classifier
 from feature_eval.analysis.heat_maps import Explainer
+from feature_eval.analysis.suspects import find_suspects
 from feature_eval.core.decision import _lower_limit
+from feature_eval.core.eval_data import EvalData
 from feature_eval.core.novelty import Novelty
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.prediction import predictor
 from feature_eval.reporting.sections import cutoff_for
 from simclr.export import export_encoder
+from simclr.features import FixedFeatures
 from simclr.io.errors import UserError
 
 BARE = {"baselines": False, "weight_decays": 0.1}
@@ -155,6 +161,19 @@ def test_swapped_labels_come_first_among_the_suspects(run):
     assert all(Path(row["path"]).parent.name == row["label"] for row in rows)
     confidences = [float(row["confidence"]) for row in rows]
     assert confidences == sorted(confidences, reverse=True)
+
+
+def test_a_hard_task_with_correct_labels_has_few_suspects():
+    flagged = errors = 0
+    for seed in range(5):
+        generator, labels = np.random.default_rng(seed), np.arange(70) % 7
+        values = generator.normal(size=(70, 20)) + 0.45 * generator.normal(size=(7, 20))[labels]
+        rows = np.arange(70)
+        data = EvalData(Classification([*"abcdefg"]), labels, rows, rows[:0], rows[:0])
+        features = FixedFeatures([(rows, torch.from_numpy(values).float())], (20,))
+        flagged += len(find_suspects(features, data, seed))
+        errors += (cross_val_predict(LogisticRegression(), values, labels) != labels).sum()
+    assert errors > 100 and flagged < errors / 20
 
 
 def marked(count, seed):
