@@ -36,8 +36,9 @@ def fit_classifier(
 ) -> dict[str, Any]:
     """Finds the best classifier that `max_minutes` allow.
 
-    It compares frozen, pretrained and tuned encoders on held-out training labels, and averages the
-    best ones. That ensemble is scored on the test split, and saved for `load_classifier`.
+    It compares frozen encoders, and trains a network of its own with them as the teacher. Of the
+    ensembles that held-out training labels cannot tell from the best, it keeps the smallest. That
+    one is scored on the test split, and saved for `load_classifier`.
 
     Args:
         data: Labelled images: anything that `--data` takes, a list of such sources, a Dataset, an
@@ -50,7 +51,8 @@ def fit_classifier(
         **settings: The command's settings, with a section such as `dataset` given as a dict.
 
     Returns:
-        The content of results.json: scores such as `top1`, `candidates`, `baselines` and `out`.
+        The content of results.json: scores such as `top1`, and `megabytes`, `images_per_second`,
+        `candidates`, `baselines` and `out`.
 
     Example:
         >>> results = feature_eval.fit_classifier("labelled", "my_images", max_minutes=2)
@@ -69,11 +71,11 @@ def _run(call: Call) -> dict[str, Any]:
 def _fit(job: "FitJob", data: "EvalData") -> dict[str, Any]:
     from feature_eval.core.output import print_how_to_predict, print_results, save_result
     from feature_eval.reporting.pages import REPORT, candidate_table
-    from feature_eval.reporting.verdict import refit_sentence
+    from feature_eval.reporting.verdict import headline, on_larger_model, refit_sentence
     from feature_eval.search.candidates import try_candidates
     from feature_eval.search.last_stage import finish
     from feature_eval.search.search import begin_search
-    from simclr.io.console import say, table
+    from simclr.io.console import say, stage, table
 
     # 1. Evaluate the given encoders on held-out training labels.
     search = begin_search(job, data)
@@ -81,14 +83,16 @@ def _fit(job: "FitJob", data: "EvalData") -> dict[str, Any]:
     # 2. Make and evaluate further encoders, while the time lasts.
     try_candidates(search)
 
-    # 3. Score the ensemble of the best heads on the test split, and save it with its report.
-    result = finish(search, data.test)
+    # 3. Score the chosen ensemble on the test split, and save it with its report.
+    with stage("testing"):
+        result = finish(search, data.test)
     job.record_test_data(data)
     results = save_result(job.out, result.with_details(seconds=round(job.journal.spent, 1)))
 
     say(f"Candidates, judged by {search.folds.description}")
     say(table(candidate_table(result)))
     print_results("Scored once", [("this classifier", result)])
+    say("\n".join([headline(result), *on_larger_model(result)]))
     if results["n_refitted"]:
         say(refit_sentence(result))
     say(f"It took {results['seconds'] / 60:.1f} minutes. Report: {job.out / REPORT}")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from feature_eval.core.call import Call, run_call
@@ -36,7 +37,8 @@ def _predict(call: Call) -> None:
     settings = call.settings(PredictSettings)
     if call.out is None:
         raise UserError("--out is empty. Give it the CSV file to write.")
-    with inference_world(settings.device, settings.precision) as world, ExitStack() as stack:
+    precision = "fp32" if settings.precision == "scored" else settings.precision
+    with inference_world(settings.device, precision) as world, ExitStack() as stack:
         # `maps` and `explain` may name one folder, which is then claimed once.
         folders = {Path(x).expanduser().resolve() for x in (settings.maps, settings.explain) if x}
         pictures = {x: stack.enter_context(claim_output(x, world, files=[])) for x in folders}
@@ -44,6 +46,8 @@ def _predict(call: Call) -> None:
 
         classifier = Classifier.load(str(call.ckpts[0]), settings.dataset)
         head = classifier.head
+        if settings.precision == "scored":
+            world = replace(world, frozen_precision=classifier.precision_on(world.device))
         # An empty table, to refuse a top_k or all_scores that does not suit the task before work.
         head.task.columns(torch.empty(0, head.task.width), settings.top_k, settings.all_scores)
         note_other_level(head, settings.by_group)

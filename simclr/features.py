@@ -3,13 +3,14 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from statistics import median
-from typing import Any, Self, TypeVar
+from statistics import fmean, median, median_low
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -38,9 +39,21 @@ PerBatch = Callable[[list[np.ndarray]], Generator[Output, None, None]]  # one ou
 _PIXEL_SIDE, _PIXEL_VALUES = 32, 3072  # the most that the raw-pixel baseline keeps of an image
 _CHUNK = 128  # the images that are embedded before the time is first checked
 _TIMINGS, _FAST_SECONDS = 7, 0.03  # a model that needs less for an image is timed several times
+_TIMED_BATCHES = 64  # the speed is that of this many latest batches
 _ROWS_PER_SHARD = 4096
 _SECONDS_PER_SHARD = 20  # the most work that is lost if the process is killed
 _VERSION = 4  # raise it whenever the same weights and images give other features or baselines
+
+
+class Speed(NamedTuple):
+    """The seconds that an image takes, if its features are not cached."""
+
+    decoding: float  # that the network waits for it
+    network: float
+
+    def scaled(self, factor: float = 1) -> float:
+        """The total, if the network did `factor` times the work."""
+        return max(self.decoding + factor * self.network, 1e-6)
 
 
 class FeatureStore(ABC):
@@ -93,9 +106,6 @@ class _ComputedFeatures(FeatureStore):
     def _values(self) -> np.ndarray:
         return scratch_matrix(len(self._is_computed), sum(self.widths))
 
-    def count_missing(self, rows: np.ndarray) -> int:
-        return int((~self._is_computed[rows]).sum())
-
     def prefetch(self, rows: np.ndarray) -> None:
         if len(missing := rows[~self._is_computed[rows]]):
             self._write(missing, self._values, missing)
@@ -122,10 +132,12 @@ class EncoderFeatures(_ComputedFeatures):
     ) -> None:
         super().__init__(images, world)
         self.weights, self.settings = weights, settings
+        self._timings = [deque[Speed](maxlen=_TIMED_BATCHES) for _ in weights.members()]
 
     @cached_property
     def _members(self) -> list["_CachedEncoder"]:
-        return [_CachedEncoder(each, self) for each in self.weights.members()]
+        pairs = zip(self.weights.members(), self._timings, strict=True)
+        return [_CachedEncoder(weights, self, timings) for weights, timings in pairs]
 
     @cached_property
     def widths(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -146,19 +158,18 @@ class EncoderFeatures(_ComputedFeatures):
             timings.append(self.seconds_per_image())
         return 1 / median(timings)
 
-    def prefetch_for(self, seconds: float, rows: np.ndarray) -> int:
-        """Embeds rows in order for this long, and returns how many it embedded."""
-        end, done, world = now() + seconds, 0, self.world
-        cost, count = world.on_rank_zero(self.seconds_per_image) + 1e-9, _CHUNK
+    @property
+    def speed(self) -> Speed:
+        """Measured on the latest batches that were really computed. A cold one has no effect."""
+        decoding = sum(fmean(x.decoding for x in its) for its in self._timings if its)
+        # A GPU builds a plan in its first call, which then takes far longer than the later ones.
+        if min(map(len, self._timings)) < (1 if self.world.device.type == "cpu" else 2):
+            return Speed(decoding, self._seconds_on_random_input)
+        return Speed(decoding, sum(median_low(x.network for x in its) for its in self._timings))
 
-        def next_count() -> int:
-            affordable = int(min(len(rows), max(0.0, end - now()) / cost))
-            return affordable if affordable < _CHUNK else min(affordable // 2, 8 * _CHUNK)
-
-        while done < len(rows) and count >= min(_CHUNK // 8, len(rows) - done):
-            self.prefetch(np.sort(rows[done : done + count]))
-            done, count = min(len(rows), done + count), world.on_rank_zero(next_count)
-        return done
+    @cached_property
+    def _seconds_on_random_input(self) -> float:
+        return self.seconds_per_image()
 
     def _write(self, rows: np.ndarray, into: np.ndarray, places: np.ndarray) -> None:
         parts = np.split(into, np.cumsum(self.widths)[:-1], axis=1)
@@ -189,7 +200,8 @@ class PixelFeatures(_ComputedFeatures):
 class _CachedEncoder:
     """A single encoder that looks its images up in the disk cache before it embeds them."""
 
-    def __init__(self, weights: Weights, store: EncoderFeatures) -> None:
+    def __init__(self, weights: Weights, store: EncoderFeatures, timings: deque[Speed]) -> None:
+        self._timings = timings
         self._weights, self._world, self._settings = weights, store.world, store.settings
         self._images = store.images.seen_as(weights.preprocessing, store.settings)
         self.encoder = Encoder(weights, store.world.frozen_precision).to(store.world.device)
@@ -217,10 +229,39 @@ class _CachedEncoder:
         return cache_key(self._weights.digest(), *how)
 
     def _embed(self, rows: np.ndarray) -> Iterator[Tensor]:
-        inputs = partial(self._images.plain, device=self._world.device)
+        asked, inputs = now(), partial(self._images.plain, device=self._world.device)
+
+        def infer(batch: Tensor) -> Tensor:
+            nonlocal asked
+            decoded, features = now(), self.encoder.infer(batch)
+            seconds = decoded - asked, now() - decoded
+            self._timings.append(Speed(*(each / len(batch) for each in seconds)))
+            asked = now()
+            return features
+
         batches = in_batches(rows, self.encoder.batch_size)
-        for features in outputs_in_order(self.encoder.infer, inputs, batches, self._world):
+        for features in outputs_in_order(infer, inputs, batches, self._world):
             yield check_finite(features, self._weights.origin)
+
+
+def prefetch_for(
+    seconds: float, stores: Sequence[EncoderFeatures], rows: np.ndarray, at_least: int = _CHUNK
+) -> int:
+    """Embeds rows in order with each store, for this long. Returns how many it embedded."""
+    end, done, count = now() + seconds, 0, at_least
+
+    def next_count() -> int:
+        cost = sum(store.speed.scaled() for store in stores)
+        affordable = int(min(len(rows), max(0.0, end - now()) / cost))
+        return affordable if affordable < _CHUNK else min(affordable // 2, 8 * _CHUNK)
+
+    while True:
+        for store in stores:
+            store.prefetch(np.sort(rows[done : done + count]))
+        if (done := min(len(rows), done + count)) == len(rows):
+            return done
+        if (count := stores[0].world.on_rank_zero(next_count)) < min(_CHUNK // 8, len(rows) - done):
+            return done
 
 
 @contextmanager

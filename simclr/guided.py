@@ -157,9 +157,12 @@ class TeacherTerm(Term):
 class LabelTerm(Term):
     """Cross-entropy on the labels, and on pseudo-labels for the images that have none."""
 
-    def __init__(self, features: int, classes: int, weight: float) -> None:
+    def __init__(
+        self, features: int, classes: int, weight: float, prior: Targets | None = None
+    ) -> None:
+        """The `prior` has a teacher's log-probabilities, from which the pseudo-labels start."""
         super().__init__()
-        self.weight, self.width = weight, classes
+        self.weight, self.width, self.prior = weight, classes, prior
         self.centring, self.classes = _centring(features), nn.Linear(features, classes, bias=False)
         self.pseudo_labels = PseudoLabels(classes)
 
@@ -171,11 +174,17 @@ class LabelTerm(Term):
         is_labelled = batch.labels >= 0
         one_hot = batch.labels[:, None] == torch.arange(self.width, device=logits.device)
         smoothed = (1 - _LABEL_SMOOTHING) * one_hot + _LABEL_SMOOTHING / self.width
-        pseudo_labels = self.pseudo_labels(logits, ~is_labelled)
+        # The network's early predictions are little more than noise.
+        trust, votes = logits.new_full((len(logits), 1), min(1, 2 * batch.progress)), logits
+        if self.prior:
+            theirs, is_taught = self.prior(batch)
+            joined = trust[:, None] * logits + theirs[:, None] / _SHARPENING
+            votes = torch.where(is_taught[:, None, None], joined, logits)
+            trust = trust.masked_fill(is_taught[:, None], 1)
+        pseudo_labels = self.pseudo_labels(votes, ~is_labelled)
         targets = torch.where(is_labelled[:, None], smoothed, pseudo_labels)
         losses = -(logits.log_softmax(dim=2) * targets[:, None]).sum(dim=2)  # [N, V]
-        trust = min(1, 2 * batch.progress)  # early pseudo-labels are little more than noise
-        pseudo_loss = trust * _PSEUDO_WEIGHT * mean_where(losses, ~is_labelled)
+        pseudo_loss = _PSEUDO_WEIGHT * mean_where(trust * losses, ~is_labelled)
         return self.weight * (mean_where(losses, is_labelled) + pseudo_loss)
 
     def measure(self, logits: Tensor, batch: Batch) -> Measures:

@@ -213,14 +213,13 @@ def srgb_of_linear(pixels):
 
 def briefly(monkeypatch, **more):
     """Each pretraining within another command takes three steps, whatever time it is given."""
-    pretrain = _pretraining.pretrain_without
+    pretrain = _pretraining.pretrain_within
 
-    def in_steps(test, configs, *rest):
-        *recipes, settings = configs
-        del settings["max_minutes"]
-        return pretrain(test, [*recipes, TINY | settings, {"max_steps": 3} | more], *rest)
+    def in_steps(host, configs, *rest):
+        length = {"max_minutes": None, "max_steps": 3} | more
+        return pretrain(host, [*configs, TINY | configs[-1], length], *rest)
 
-    monkeypatch.setattr(_pretraining, "pretrain_without", in_steps)
+    monkeypatch.setattr(_pretraining, "pretrain_within", in_steps)
 
 
 def rows_in(path):

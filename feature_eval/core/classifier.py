@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from feature_eval.core.head import Head
 from feature_eval.core.novelty import Novelty
 from feature_eval.core.tasks.task import Columns
 from simclr.config.dataset import DatasetSettings
+from simclr.data import CPU
+from simclr.engine import choose_frozen_precision
 from simclr.exporters import write_export
 from simclr.io.console import print_notes, say, some
 from simclr.io.errors import UserError
@@ -51,6 +54,7 @@ class Classifier:
     head: Head
     novelty: Novelty | None = None  # None for regression, and in files from earlier releases
     scored_head: Head | None = None  # the head before `fit` refitted it with the test labels
+    precision: str = "fp32"  # in which its encoder was scored
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], dataset: DatasetSettings) -> Self:
@@ -67,7 +71,9 @@ class Classifier:
         print_notes(weights.notes)
         scored = Head.from_content(content["scored"], name) if "scored" in content else None
         novelty = Novelty(**content["novelty"]) if "novelty" in content else None
-        return cls(weights.with_fixed_size(), head, novelty, scored)
+        return cls(
+            weights.with_fixed_size(), head, novelty, scored, content.get("scored_in", "fp32")
+        )
 
     def to_content(self) -> dict[str, Any]:
         weights = replace(self.weights, backbone=with_shared_copies(self.weights.backbone))
@@ -77,7 +83,12 @@ class Classifier:
         """The entries that a model.pt has in addition to those of an encoder.pt."""
         novelty = self.novelty.to_content() if self.novelty else {}
         scored = {"scored": self.scored_head.to_content()} if self.scored_head else {}
-        return self.head.to_content() | novelty | scored
+        return self.head.to_content() | novelty | scored | {"scored_in": self.precision}
+
+    def precision_on(self, device: torch.device) -> str:
+        """The precision that was scored if the device is fast in it, and otherwise fp32."""
+        is_fast = choose_frozen_precision("auto", device) == self.precision
+        return self.precision if is_fast else "fp32"
 
     def as_scored(self) -> Self:
         """The classifier as it was scored, with a head that has not seen the test labels."""
@@ -115,6 +126,16 @@ class Classifier:
         """The encoder without the head, as `simclr.load_encoder` returns it."""
         return Encoder(self.weights)
 
+    @cached_property
+    def _as_scored_on_cpu(self) -> Encoder:
+        precision = self.precision_on(CPU)
+        return self.encoder if precision == "fp32" else Encoder(self.weights, precision)
+
+    @property
+    def _predicting(self) -> Encoder:
+        """`encoder` if the user has taken it, perhaps to move it to a GPU."""
+        return self.encoder if "encoder" in vars(self) else self._as_scored_on_cpu
+
     def probabilities(self, images: Any) -> Tensor:
         """Computes the probability of each class for each image.
 
@@ -129,7 +150,7 @@ class Classifier:
         """
         if not self.classes:
             raise UserError("this model regresses a value. Call predict, and read `value`.")
-        return self.head.task.activate(self.head(self.encoder.embed(images)))
+        return self.head.task.activate(self.head(self._predicting.embed(images)))
 
     def predict(
         self, images: Any, *, top_k: int = 1, all_scores: bool = False
@@ -152,7 +173,7 @@ class Classifier:
         """
         if top_k < 1:
             raise UserError(f"top_k is {top_k}. Give 1 or more.")
-        features, names, errors = embed_readable(self.encoder, images)
+        features, names, errors = embed_readable(self._predicting, images)
         is_readable = ~np.isin(np.arange(len(names)), list(errors))
         outputs = self.head(features)
         columns = {

@@ -36,6 +36,7 @@ _COLUMNS = {
     "mae": "MAE",
     "rmse": "RMSE",
     "r2": "R2",
+    "megabytes": "MB",
     "images_per_second": "images/s",
 }
 # With more classes than these, the confusion matrix is drawn without names, or without counts.
@@ -119,7 +120,7 @@ def _cell(result: Result, key: str) -> str:
     if key in result.tables:
         return "{:.1f} to {:.1f}".format(*result.tables[key])
     if key in result.details:
-        return f"{result.details[key]:,.0f}"
+        return f"{result.details[key]:,.{int(result.details[key] < 10)}f}"
     metrics, form = result.metrics, ".4g" if key in ("auroc", "mae", "rmse", "r2") else ".2f"
     spread = f" ± {metrics[f'{key}_std']:{form}}" if f"{key}_std" in metrics else ""
     return f"{metrics[key]:{form}}{spread}" if key in metrics else ""

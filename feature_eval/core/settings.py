@@ -36,7 +36,7 @@ from simclr.config.schema import (
 )
 
 DEFAULT_PUBLIC = "hf:facebook/dinov2-small"  # what `public=auto` stands for
-CANDIDATE_NAMES = ("resized", "siglip", "whole", "larger", "own", "adapted", "tuned")
+CANDIDATE_NAMES = ("resized", "siglip", "whole", "larger", "own", "semi", "adapted", "tuned")
 ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 
 
@@ -184,7 +184,10 @@ class KnnSettings(ProbeSettings):
     """Each neighbour's vote has the weight exp(cosine similarity / temperature)."""
 
 
-class PredictSettings(LevelSettings, FrozenSettings):
+class PredictSettings(LevelSettings, CommonSettings):
+    precision: Literal["scored", "fp32", "bf16", "int8", "auto"] = "scored"
+    """The precision in which the encoder runs. `scored` is that of a fit's test score if the device
+    is fast in it, and otherwise fp32. `auto` is the fastest that the device supports."""
     top_k: Count = 1
     """The number of classes to give for each image, the likeliest first."""
     all_scores: bool = False
@@ -238,8 +241,8 @@ class FitSettings(ViewSettings, DecisionSettings, LabelSettings, FrozenSettings)
     `--ckpt`."""
     candidates: Auto | Annotated[list[Text], Listed] = "auto"
     """The encoders to try after the starting one: any of `resized`, `whole`, `siglip`, `larger`,
-    `own`, `adapted` and `tuned`, or `none`. The command stops if it cannot try one that you name.
-    `auto` tries those that suit the data and the time."""
+    `own`, `semi`, `adapted` and `tuned`, or `none`. The command stops if it cannot try one that you
+    name. `auto` tries those that suit the data and the time."""
 
 
 class LightAugmentSettings(AugmentSettings):

@@ -221,7 +221,8 @@ def _stream(
     members = encoder.member_inputs
     specs = [each.decode_spec() for each in members]
     workers = workers_for(count - first_row, if_auto(settings.num_workers, min(16, usable_cores())))
-    batches = in_batches(np.arange(first_row, count), min(map(chunk_rows, specs)))
+    size = min(map(chunk_rows, specs)) if world.device.type == "cpu" else encoder.batch_size
+    batches = in_batches(np.arange(first_row, count), size)
     embed = partial(embed_rows, encoder, manifest.reader, workers=workers)
     for member in members if count > _CHECKED_AT_ONCE else ():  # refuse before any long work
         facts = sample_facts(manifest, member)

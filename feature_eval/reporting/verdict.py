@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from feature_eval.core.result import MAJORITY, Result
 from feature_eval.core.tasks.metrics import PerSampleScores, paired_gap
@@ -54,28 +54,57 @@ def on_pretraining(curve: Sequence[Result], name: str) -> Verdict:
 
 
 def on_classifier(result: Result) -> Verdict:
-    """Judges a fit against a linear probe on the frozen encoder that it started from."""
-    sentences = [f"{_score('The classifier', result)} It was trained on {result.n_train:,} labels."]
-    tone, title = "unclear", "There was no public encoder to compare with"
+    """Judges a fit against a linear probe on the best frozen encoder that it tried."""
+    form, tone = result.task.score_format.format, "unclear"
+    comparison = "There was no public encoder to compare it with."
     if frozen := result.baselines.get("start"):
         sign, labels = result.gap_to(frozen).sign, "the same labels"
         relation = {1: "better than", 0: "about as good as", -1: "worse than"}[sign]
-        tone, title = _TONES[sign], f"The classifier is {relation} {frozen.details['name']}"
+        tone, name = _TONES[sign], frozen.details["name"]
         if frozen.n_train < result.n_train:
             labels = f"the {frozen.n_train:,} labels that there was time to embed"
-            tone, title = "unclear", f"{title}, which had fewer labels"
+            tone, name = "unclear", f"{name}, which had fewer labels"
         tested = (
             f" on {frozen.n_test:,} of the test images" if frozen.n_test < result.n_test else ""
         )
-        sentences.append(
-            f"A linear probe on that frozen encoder, with {labels}, scores "
-            f"{result.task.score_format.format(frozen.score)}{tested}. On the same images, "
+        comparison = (
+            f"That is {relation} the best ready-made alternative that was tried, {name}. A linear "
+            f"probe on it, with {labels}, scores {form(frozen.score)}{tested}. On the same images, "
             f"{_difference(result, frozen)}."
         )
-    sentences += _reliability(result)
+    score = f"{_score('The classifier', result)} It was trained on {result.n_train:,} labels."
+    sentences = [comparison, *on_larger_model(result), score, *_reliability(result)]
     if result.details["n_refitted"]:
         sentences.append(refit_sentence(result))
-    return _with_caveats(Verdict(tone, f"{title}.", sentences), result)
+    return _with_caveats(Verdict(tone, headline(result), sentences), result)
+
+
+def headline(result: Result) -> str:
+    """A fit's score, size and speed."""
+    task, score = result.task, result.task.score_format.format(result.score)
+    how_good = f"has a test {task.main_metric_title} of {score}"
+    if task.main_metric == "top1":
+        how_good = f"is right on {score} of the test images"
+    return f"The classifier {how_good}. It {_cost(result.details)} on this machine."
+
+
+def on_larger_model(result: Result) -> list[str]:
+    """What the larger model would have gained, if a smaller one was preferred to it."""
+    if not (larger := result.details["larger_model"]) or larger["gain"] <= 0:
+        return []
+    gain = result.task.gap_format.format(larger["gain"])
+    return [
+        f"A larger model, {larger['name']}, would gain an estimated {gain}. The labels cannot "
+        f"confirm so small a gain, so it was not kept. It {_cost(larger)}."
+    ]
+
+
+def _cost(figures: Mapping[str, Any]) -> str:
+    size, speed = (
+        f"{x:,.0f}" if x >= 10 else f"{x:.2g}"
+        for x in (figures["megabytes"], figures["images_per_second"])
+    )
+    return f"takes {size} MB, and labels {speed} images a second"
 
 
 def on_student(result: Result, teacher: Result) -> Verdict:

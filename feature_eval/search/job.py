@@ -1,9 +1,8 @@
-"""What all stages of a fit share: its inputs, its time budget, its journal and an earlier round."""
+"""What all stages of a fit share: its inputs, its journal and an earlier round."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -15,6 +14,7 @@ from feature_eval.core.inputs import Inputs
 from feature_eval.core.output import RESULTS
 from feature_eval.core.settings import CANDIDATE_NAMES, FitSettings
 from feature_eval.core.views import resolve_views
+from simclr.config.fields import if_auto
 from simclr.config.layers import from_python
 from simclr.data import History, RecordedSplits
 from simclr.engine import World
@@ -116,12 +116,6 @@ class EarlierFit:
             return RecordedSplits(RunFolder(self.folder).recorded("test"), history)
         return RecordedSplits(None, history, test_digests=np.array(digests, np.int64))
 
-    @property
-    def tested(self) -> int:
-        """How many test images it had."""
-        digests = self.journal.get(_TEST_IMAGES)
-        return len(digests) if digests else json.loads(read_text(self.folder / RESULTS))["n_test"]
-
     def members(self) -> Iterator[tuple[Weights, list[Weights]]]:
         """Each encoder of its classifier, with that encoder's fold models."""
         recorded, whole = self.journal.get(MEMBERS) or {}, self.weights.history
@@ -146,41 +140,18 @@ class FitJob:
     left_out: dict[str, str] = field(default_factory=dict)  # why a default encoder is missing
 
     def names(self, candidate: str) -> bool:
-        """Whether the user has asked for this candidate."""
-        return self.settings.candidates != "auto" and candidate in self.settings.candidates
+        """Whether the user has asked for this candidate. `semi` needs `own`."""
+        named = if_auto(self.settings.candidates, [])
+        return candidate in named or (candidate == "own" and "semi" in named)
 
     def warn(self, text: str) -> None:
         warn(text)
         self.notes.warn(text)
 
-    def warn_if_sampled(self, used: int, available: int, split: str) -> None:
-        if used < available:
-            self.warn(
-                f"the time allows {used:,} of the {available:,} labelled {split} images. Raise "
-                "max_minutes to use more."
-            )
-
-    @property
-    def budget(self) -> float:
-        """The time for the whole fit, in seconds."""
-        return 60 * self.settings.max_minutes
-
-    @property
-    def seconds_left(self) -> float:
-        return self.budget - self.journal.spent
-
     @property
     def reuses_only(self) -> bool:
         """Whether this is a next round that trains nothing, so that most features are cached."""
         return self.earlier is not None and self.settings.candidates == "auto"
-
-    def count(self, name: str, embed: Callable[[], int], added: int = 0) -> int:
-        """Calls `embed`, and records under `name` how many images it had time for.
-
-        A next round uses the number that the earlier fit recorded, plus `added`.
-        """
-        before = self.earlier.journal.get(name) if self.earlier and self.reuses_only else None
-        return self.journal.get_or_record(name, embed if before is None else lambda: before + added)
 
     def test_fingerprint(self, data: EvalData) -> str:
         images = self.inputs.images.fingerprint(data.test)
@@ -190,12 +161,6 @@ class FitJob:
         """Records the test data, which may change until the fit is finished."""
         self.journal.record("scored on", self.test_fingerprint(data))
         self.journal.record(_TEST_IMAGES, self.inputs.images.contents(data.test)[:, 0].tolist())
-
-    @cached_property
-    def image_side(self) -> int:
-        """The shorter side of a typical image."""
-        sizes = self.inputs.images.store.facts["size"][self.inputs.images.splits.train]
-        return int(np.median(sizes.min(axis=1)))
 
     def views(self, data: EvalData) -> Views:
         """The augmentations to train with. Earlier releases recorded only their kind."""

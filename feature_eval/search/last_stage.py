@@ -14,48 +14,43 @@ from feature_eval.core.eval_data import Folds
 from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS, fit_novelty_detector
 from feature_eval.core.output import RESULTS, predict_command
 from feature_eval.core.result import Result, evaluate, name_with_size
+from feature_eval.prediction.speed import images_per_second
 from feature_eval.reporting import charts, sections, verdict
 from feature_eval.reporting.pages import REPORT, candidate_table, write_page
 from feature_eval.search.job import MEMBERS
-from feature_eval.search.search import BASELINE_FRACTION, NOVELTY_FRACTION, Search
-from feature_eval.search.trial import Ensemble, FitEncoder, Trial, cost_of, embed_for
-from simclr.features import FixedFeatures
+from feature_eval.search.search import Search
+from feature_eval.search.trial import FitEncoder, Trial, cost_of, megabytes_of
+from simclr.features import FixedFeatures, prefetch_for
 from simclr.io.run_folder import MODEL, RunFolder
 from simclr.models import Weights
 
 OUTPUT_FILES = (RESULTS, MODEL, REPORT, SUSPECTS, "splits.json", "confusion.png")
-_SUSPECTS_SHOWN = 12
-_MIN_TESTED = 100  # test images, even if the time has run out
+_SUSPECTS_SHOWN, _MIN_TIMED, _TIMING_SECONDS = 12, 8, 1.5
+_MIN_TESTED = 100  # test images for the baseline, even if the time has run out
 
 
 def finish(search: Search, test: np.ndarray) -> Result:
     """Scores the rows `test`, and writes the classifier and its report, but not results.json."""
-    job, ensemble = search.job, search.ensemble
-    assert ensemble
-    encoders, frozen = ensemble.encoders, _best_frozen(search)
+    job, encoders, frozen = search.job, search.chosen.encoders, _best_frozen(search)
     suspects = find_suspects(frozen.features_of(frozen.data.train), frozen.data, job.settings.seed)
-    details = _details(search, ensemble) | {"half_labels": _with_half_the_labels(search, frozen)}
+    details = _details(search) | {"half_labels": _with_half_the_labels(search, frozen)}
     familiar = _novelty_rows(search, encoders)
 
     history = reduce(or_, (each.weights.history for each in encoders))
-    order = job.inputs.images.shuffled(test)
-    data = replace(search.data, test=_embed_test(search, encoders, order)).for_encoder(history)
-    rows = np.union1d(familiar, data.test)
-    for encoder in encoders:
-        encoder.embed(rows)
-    features = FixedFeatures.joining([each.features for each in encoders], rows)
+    data = replace(search.data, test=test).for_encoder(history)
+    features = FixedFeatures.joining([x.features for x in encoders], np.union1d(familiar, test))
     head = search.final_head(test[:0])
     result = score_head(head, features, data)
-    if search.start:
-        result = result.with_baselines({"start": _score_baseline(search, order[: len(data.test)])})
+    if baseline := search.baseline:
+        result = result.with_baselines({"start": _score_baseline(search, baseline, test)})
 
     search.free_networks()
     weights = job.inputs.source.recorded_in(Weights.joined([each.saved for each in encoders]))
     made = np.intersect1d(data.test, job.inputs.images.splits.made_test)
     novelty = fit_novelty_detector(features, data, np.union1d(familiar, made), job.world)
-    classifier = Classifier(weights, head, novelty)
+    classifier = Classifier(weights, head, novelty, precision=job.world.frozen_precision)
     if len(made):  # a test split that the fit made itself now becomes training data
-        classifier = Classifier(weights, search.final_head(made), novelty, head)
+        classifier = replace(classifier, head=search.final_head(made), scored_head=head)
     shape = [*weights.preprocessing.input_shape]
     result = result.with_details(**details, input_shape=shape, n_refitted=len(made))
     result = result.with_notes(job.notes)
@@ -63,6 +58,10 @@ def finish(search: Search, test: np.ndarray) -> Result:
     images = job.inputs.images
     RunFolder(job.out).record_splits(images.names(images.splits.made_test), [])
     classifier.save(job.out)
+    timed = test[: max(_MIN_TIMED, int(_TIMING_SECONDS / cost_of(encoders)))]
+    speed = images_per_second(classifier, images, timed, job.world.device)
+    size = (job.out / MODEL).stat().st_size / 1e6
+    result = result.with_details(megabytes=size, images_per_second=speed)
     write_suspects(job.out, suspects, images.manifest.names)
     errors = sections.errors(images, data, result, classifier.as_scored())
     _write_report(search, result, suspects or [], errors)
@@ -113,54 +112,36 @@ def _with_half_the_labels(search: Search, trial: Trial) -> dict[str, float]:
 
 def _novelty_rows(search: Search, encoders: list[FitEncoder]) -> np.ndarray:
     """The rows for the novelty detector: labelled ones that are embedded, and some unlabelled."""
-    job, trials = search.job, [x for x in search.trials if x.encoder in encoders]
+    trials = search.chosen.weights
     labelled = np.union1d(reduce(np.intersect1d, (x.data.train for x in trials)), search.data.valid)
-    rows = job.inputs.images.shuffled(search.data.unlabeled)
-    # The images that tuned an encoder cannot set the novelty threshold.
+    # The images whose labels trained an encoder cannot set the novelty threshold.
     usable = 0 if any(each.fold_models for each in encoders) else len(labelled)
-    wanted = rows[: max(0, ENOUGH_NOVELTY_ROWS - usable)]
-    seconds = min(NOVELTY_FRACTION * job.budget, job.seconds_left / 4)
-    count = job.count("familiar", lambda: embed_for(seconds, encoders, wanted, 0))
-    return np.union1d(labelled, rows[:count])
+    rows = search.unlabeled[: max(0, ENOUGH_NOVELTY_ROWS - usable)]
+    seconds, stores = search.budget.at_most("novelty"), [each.features for each in encoders]
+    return np.union1d(labelled, rows[: prefetch_for(seconds, stores, rows, at_least=0)])
 
 
-def _embed_test(search: Search, encoders: list[FitEncoder], order: np.ndarray) -> np.ndarray:
-    """The test images that there is time to score."""
-    job, start, cost = search.job, search.start, cost_of(encoders)
-    seconds = job.seconds_left - search.seconds_to_save()
-    if start and start not in encoders:  # reserve time to test the baseline on these images too
-        seconds -= min(BASELINE_FRACTION * job.budget, seconds * start.cost / (start.cost + cost))
-    count = _embed_to_score(search, "scored", seconds, encoders, order)
-    job.warn_if_sampled(count, len(order), "test")
-    return np.sort(order[:count])
-
-
-def _embed_to_score(
-    search: Search, name: str, seconds: float, encoders: list[FitEncoder], rows: np.ndarray
-) -> int:
-    job = search.job
-    added = max(0, len(rows) - job.earlier.tested) if job.earlier else 0
-    return job.count(name, lambda: embed_for(seconds, encoders, rows, _MIN_TESTED), added)
-
-
-def _score_baseline(search: Search, order: np.ndarray) -> Result:
-    """Scores the first given encoder, unchanged, on as many of these rows as time allows."""
-    job, trial = search.job, search.trials[0]
-    seconds = job.seconds_left - search.seconds_to_save()
-    count = _embed_to_score(search, "scored for the start", seconds, [trial.encoder], order)
-    if trial.encoder in search.kept:
-        count = len(order)
-    weights = trial.encoder.weights
-    data = replace(trial.data, test=np.sort(order[:count])).for_encoder(weights.history)
+def _score_baseline(search: Search, trial: Trial, test: np.ndarray) -> Result:
+    """Scores a frozen encoder on as many of the test images as time allows."""
+    job, encoder, weights = search.job, trial.encoder, trial.encoder.weights
+    if encoder not in search.chosen.encoders:
+        order, seconds = job.inputs.images.shuffled(test), search.budget.at_most("baseline")
+        test = np.sort(order[: prefetch_for(seconds, [encoder.features], order, _MIN_TESTED)])
+    data = replace(trial.data, test=test).for_encoder(weights.history)
     head = decide(trial.fitted.head, job.settings, data, search.folds, trial.outputs)
-    result = evaluate(head.outputs(data.examples(trial.features_of(data.test), data.test)), data)
-    name = name_with_size(f"the frozen {trial.encoder.name}", weights)
-    return result.with_details(name=name, input_shape=[*weights.preprocessing.input_shape])
+    result = evaluate(head.outputs(data.examples(trial.features_of(test), test)), data)
+    name = name_with_size(f"the frozen {encoder.name}", weights)
+    shape = [*weights.preprocessing.input_shape]
+    return result.with_details(name=name, input_shape=shape, **_cost([encoder]))
 
 
-def _details(search: Search, ensemble: Ensemble) -> dict[str, Any]:
+def _cost(encoders: list[FitEncoder]) -> dict[str, float]:
+    return {"megabytes": megabytes_of(encoders), "images_per_second": 1 / cost_of(encoders)}
+
+
+def _details(search: Search) -> dict[str, Any]:
     """The candidates, for results.json. Each one's `seconds` are those of its whole encoder."""
-    weights = ensemble.weights
+    chosen, (best, gain), weights = search.chosen, search.larger, search.chosen.weights
     trials = sorted(search.trials, key=lambda trial: (-weights.get(trial, 0), trial.loss))
     candidates = [
         {
@@ -172,8 +153,10 @@ def _details(search: Search, ensemble: Ensemble) -> dict[str, Any]:
         }
         for trial in trials
     ]
-    names = " + ".join(each.name for each in ensemble.encoders)
-    used = "own, an encoder pretrained from scratch on your images," if names == "own" else names
+    used = chosen.name
+    if used in ("own", "semi") and not search.job.inputs.encoders:
+        used += ", an encoder pretrained from scratch on your images,"
+    larger = {"name": best.name, "gain": gain} | _cost(best.encoders)
     substitutions = [
         f"the classifier uses {used} in place of {name}, which is left out: {why}"
         for name, why in search.job.left_out.items()
@@ -183,5 +166,6 @@ def _details(search: Search, ensemble: Ensemble) -> dict[str, Any]:
         "selected": {"name": trials[0].name, **trials[0].fitted.params},
         "selected_on": search.folds.description,
         "candidates": candidates,
-        "ckpt": names,
+        "ckpt": chosen.name,
+        "larger_model": None if best is chosen else larger,
     }

@@ -133,6 +133,8 @@ def _open_job(
             f"the candidate {unfit[0]} cannot be made from this fit's starting encoder ({start}). "
             f"Drop it from candidates, or start from a public encoder such as {DEFAULT_PUBLIC}."
         )
+    if job.names("semi") and settings.task != "classification":
+        raise UserError(f"the candidate semi needs classes, and task is {settings.task}. Drop it.")
     check_target(settings, data, folds_for(data, settings))
     return job, data
 

@@ -1,7 +1,8 @@
-"""Search: the trials of a fit so far, starting with the given encoders, and the time for more."""
+"""Search: the trials of a fit so far, starting with the given encoders, and their ensembles."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,64 +10,70 @@ from feature_eval.core.decision import check_target, decide
 from feature_eval.core.eval_data import EvalData, Folds
 from feature_eval.core.head import Head
 from feature_eval.core.novelty import ENOUGH_NOVELTY_ROWS
-from feature_eval.core.settings import FitSettings
+from feature_eval.core.settings import CANDIDATE_NAMES, FitSettings
 from feature_eval.core.tasks.kinds import Classification
+from feature_eval.search.budget import Budget
+from feature_eval.search.ensemble import Ensemble, ensembles_of, smallest_of_the_best
 from feature_eval.search.job import FitJob, encoder_key
-from feature_eval.search.trial import Ensemble, FitEncoder, Trial, cost_of, embed_for
+from feature_eval.search.trial import FitEncoder, Trial, cost_of
+from simclr.features import prefetch_for
 from simclr.io.clock import now
-from simclr.io.console import notice
+from simclr.io.console import notice, stage
 from simclr.io.errors import UserError
 from simclr.models import is_resizable
 
-# The largest fractions of the budget for testing the classifier, for testing its baseline, and for
-# fitting its novelty detector.
-_TEST_FRACTION, BASELINE_FRACTION, NOVELTY_FRACTION = 0.3, 0.12, 0.04
-# A test of label propagation gets the first fraction. If it lowers the loss by `_ENOUGH_GAIN`, the
-# second is reserved for propagation at the end.
-_PROPAGATION_TEST_FRACTION, _PROPAGATION_FRACTION, _ENOUGH_GAIN = 0.05, 0.35, 0.08
-_MAX_UNLABELED, _UNLABELED_PER_SECOND = 20_000, 4  # images in all, and per second of the budget
-_PROPAGATION_SECONDS = 4  # to fit the heads after propagation
+_MAX_PROPAGATED = {"cpu": 2_400, "mps": 5_000, "cuda": 20_000}  # unlabelled images
+_MIN_GROWTH = 1.3  # labels are propagated again only over this many times the images
 _REPEATS, _REPEATED_UP_TO = 2, 500  # cross-validation is repeated with up to this many labels
-_ONE_FOLD_FROM = 1000  # labels
-_SAVING_SECONDS, _REPORT_IMAGES = 3.0, 45
+_ONE_FOLD_FROM, _MIN_LABELLED, _TIMED_LABELS = 1000, 200, 32  # labels
 SMALL_SCALE, MAX_UPSCALING = 0.5, 2  # relative to an encoder's own size, and to a typical image
-_MARGIN = 0.03  # of the budget is kept free, so that a late stage does not cost test images
-# The largest fractions of the budget for embedding the labelled images, at full and at half size.
-_LABELLED_FRACTION, _RESIZED_FRACTION = 0.55, 0.4
-_MIN_LABELLED = 200
 
 
 class Search:
     """Evaluates every encoder on the same held-out labels. It has no access to the test split."""
 
-    def __init__(self, job: FitJob, data: EvalData, folds: Folds) -> None:
-        self.job, self.folds, self._tested = job, folds, len(data.test)
+    chosen: Ensemble  # the one to save, once there is a trial
+    larger: tuple[Ensemble, float]  # the one that it was preferred to, and that one's gain in score
+
+    def __init__(self, job: FitJob, data: EvalData, folds: Folds, budget: Budget) -> None:
+        self.job, self.folds, self.budget = job, folds, budget
         self.data = replace(data, test=data.test[:0])
+        self.unlabeled = job.inputs.images.shuffled(data.unlabeled)
+        self._graph = self.unlabeled[: _MAX_PROPAGATED[job.world.device.type]]
         self.trials: list[Trial] = []
-        self.ensemble: Ensemble | None = None
-        self._propagation_helps = False
+        self.ensembles: list[Ensemble] = []  # the lowest loss first
 
     @property
     def encoders(self) -> list[FitEncoder]:
         return list(dict.fromkeys(trial.encoder for trial in self.trials))
 
     @property
-    def kept(self) -> list[FitEncoder]:
-        """The encoders of the current ensemble."""
-        return self.ensemble.encoders if self.ensemble else []
+    def start(self) -> FitEncoder:
+        """The first of the given encoders, if there are any."""
+        return self.trials[0].encoder
 
     @property
-    def start(self) -> FitEncoder | None:
-        """The baseline, which is the first of the given encoders."""
-        return self.trials[0].encoder if self.job.inputs.encoders else None
-
-    @property
-    def best(self) -> Trial:
-        return min(self.trials, key=lambda trial: trial.loss)
+    def baseline(self) -> Trial | None:
+        """The best single frozen encoder, as a user would probe it."""
+        frozen = (x for x in self.trials if x.encoder.key not in CANDIDATE_NAMES)
+        plain = (x for x in frozen if not (x.readout or x.is_propagated))
+        return min(plain, key=lambda trial: trial.loss, default=None)
 
     @property
     def labels(self) -> int:
         return len(self.data.train) + len(self.data.valid)
+
+    @property
+    def wants_semi(self) -> bool:
+        """A threshold for a target recall needs labels that the network itself has not seen."""
+        is_auto = self.job.settings.candidates == "auto" and not self.job.settings.target_class
+        return self.job.names("semi") or (is_auto and self.has_classes_to_guess)
+
+    @property
+    def has_classes_to_guess(self) -> bool:
+        """Whether pseudo-labels may help. Fewer unlabelled images than labels would add little."""
+        is_enough = len(self.unlabeled) >= len(self.data.train)
+        return is_enough and isinstance(self.data.task, Classification)
 
     def evaluate(self, encoder: FitEncoder) -> list[Trial]:
         """Makes a trial for each readout, with as many labels as there is time to embed."""
@@ -82,110 +89,62 @@ class Search:
         return [Trial.of(encoder, each, data, self.folds) for each in encoder.readouts]
 
     def add(self, trials: Sequence[Trial]) -> None:
+        """Adds trials, and chooses the ensemble again."""
         keys = {trial.key for trial in trials}  # these replace earlier trials with fewer images
         self.trials = [trial for trial in self.trials if trial.key not in keys] + [*trials]
-        self.ensemble = self.ensemble_with([])
-        self.free_networks(but=[*self.kept, self.trials[0].encoder])
+        self.ensembles = self.ensembles_with([])
+        best, chosen = self.ensembles[0], smallest_of_the_best(self.ensembles)
+        self.choose(chosen, best, best.score - chosen.score)
+
+    def choose(self, chosen: Ensemble, larger: Ensemble, gain: float) -> None:
+        self.chosen, self.larger, baseline = chosen, (larger, gain), self.baseline
+        self.budget.expect(chosen.encoders, baseline.encoder if baseline else None)
+        self.free_networks(but=[*chosen.encoders, self.start])
+
+    def alone(self, key: str) -> Ensemble | None:
+        """The ensemble of just this encoder's heads."""
+        return next((x for x in self.ensembles if [y.key for y in x.encoders] == [key]), None)
+
+    def ensembles_with(self, more: Sequence[Trial]) -> list[Ensemble]:
+        """The ensembles of all trials. An encoder gives way to one that was trained from it."""
+        replaced = [model for each in self.encoders for model in each.fold_models]
+        trials = [trial for trial in (*self.trials, *more) if trial.encoder not in replaced]
+        return ensembles_of(trials, self.data, self.folds)
 
     def free_networks(self, but: Sequence[FitEncoder] = ()) -> None:
         for encoder in self.encoders:
             for each in {encoder, *encoder.fold_models} - {*but}:
                 each.features.free_networks()
 
-    def ensemble_with(self, trials: Sequence[Trial]) -> Ensemble:
-        return Ensemble.of([*self.trials, *trials], self.data, self.folds)
-
     def final_head(self, more: np.ndarray) -> Head:
-        """The ensemble's head with its threshold, refitted with `more` labelled rows."""
-        assert self.ensemble
-        head = self.ensemble.head_with(more)
-        return decide(head, self.job.settings, self.data, self.folds, self.ensemble.outputs)
+        """The chosen ensemble's head with its threshold, refitted with `more` labelled rows."""
+        head = self.chosen.head_with(more)
+        return decide(head, self.job.settings, self.data, self.folds, self.chosen.outputs)
 
-    # Time
+    def propagate_in(self, name: str, encoders: Sequence[FitEncoder]) -> None:
+        """Propagates labels with each encoder, over the images that the stage `name` can embed."""
+        encoders, seconds = [x for x in encoders if not x.fold_models], self.budget.allot(name)
+        if encoders and self.has_classes_to_guess:
+            had = min(len(self._widest_trial(each).data.unlabeled) for each in encoders)
+            embed = partial(prefetch_for, seconds, [x.features for x in encoders], self._graph, had)
+            self.propagate(encoders, self.job.journal.get_or_record(f"images for {name}", embed))
 
-    def seconds_to_save(self) -> float:
-        """The time needed after scoring, for the final heads, the files and the report."""
-        heads = sum(trial.seconds for trial in self.ensemble.weights) / 2 if self.ensemble else 0
-        return _SAVING_SECONDS + heads + _REPORT_IMAGES * cost_of(self.kept)
+    def propagate(self, encoders: Sequence[FitEncoder], count: int) -> None:
+        """Adds trials with label propagation over up to `count` unlabelled images."""
+        rows = self._graph[:count]
+        fewest = min(max(len(self.data.train), ENOUGH_NOVELTY_ROWS), len(self._graph))
+        for encoder in encoders if self.has_classes_to_guess else ():
+            trial = self._widest_trial(encoder)
+            if len(rows) >= max(fewest, _MIN_GROWTH * len(trial.data.unlabeled)):
+                notice(f"label propagation over {len(rows):,} images, with {encoder.name}")
+                data = replace(trial.data, unlabeled=np.sort(rows))
+                self.add([Trial.of(encoder, trial.readout, data, self.folds)])
+                self.job.journal.record(f"propagated {encoder.key}", len(rows))
 
-    def seconds_free(self, added_cost: float = 0) -> float:
-        """The time left before the last stage, if each image needed `added_cost` more seconds."""
-        kept, budget = self.kept, self.job.budget
-        cost, start = cost_of(kept) + added_cost, self.start
-        finishing = min(self._tested * cost, _TEST_FRACTION * budget) + self.seconds_to_save()
-        finishing += _MARGIN * budget
-        if start and start not in kept:
-            finishing += min(self._tested * start.cost, BASELINE_FRACTION * budget)
-        rows = self._unlabeled_rows()[: max(0, ENOUGH_NOVELTY_ROWS - self.labels)]  # for novelty
-        novelty = sum(x.cost * x.features.count_missing(rows) for x in kept)
-        novelty += len(rows) * added_cost
-        return self.job.seconds_left - finishing - min(novelty, NOVELTY_FRACTION * budget)
-
-    def seconds_to_propagate(self) -> float:
-        """The time that the candidates must leave for label propagation."""
-        if not self._propagation_helps:
-            return 0.0
-        costs = sum(trial.encoder.cost for trial in self._trials_to_propagate())
-        return min(_PROPAGATION_FRACTION * self.job.budget, len(self._unlabeled_rows()) * costs)
-
-    # Label propagation
-
-    def try_propagation(self) -> None:
-        """Finds out with the fastest encoder whether label propagation helps."""
-        if self.trials and self._can_propagate() and not self.job.reuses_only:
-            cheapest = min(self.encoders, key=lambda each: each.cost).key
-            key = self.job.journal.get_or_record("spreading tried for", lambda: cheapest)
-            plain = min((x for x in self.trials if x.encoder.key == key), key=lambda x: x.loss)
-            seconds = min(_PROPAGATION_TEST_FRACTION * self.job.budget, self.seconds_free())
-            trial = self._propagate(plain, seconds, "first spread")
-            self._propagation_helps = bool(trial and trial.loss < (1 - _ENOUGH_GAIN) * plain.loss)
-
-    def propagate(self, stage: str) -> None:
-        """Propagates labels for the ensemble's encoders, over as many images as time allows."""
-        trials = self._trials_to_propagate()
-        for done, trial in enumerate(trials):
-            is_last = trial is trials[-1]
-            self._propagate(trial, 0.9 * self.seconds_free() / (len(trials) - done), stage, is_last)
-
-    def _propagate(
-        self, trial: Trial, seconds: float, stage: str, is_last: bool = False
-    ) -> Trial | None:
-        encoder, rows, had = trial.encoder, self._unlabeled_rows(), len(trial.data.unlabeled)
-        seconds -= _PROPAGATION_SECONDS
-        fewest = min(max(len(self.data.train), ENOUGH_NOVELTY_ROWS), len(rows))
-
-        def embed() -> int:
-            if had + seconds / encoder.cost <= max(fewest, 1.3 * had):
-                return had
-            count = embed_for(seconds, [encoder], rows, had)
-            # The encoder's speed has now been measured, so the free time is known better.
-            spare = self.seconds_free() - _PROPAGATION_SECONDS
-            return embed_for(spare, [encoder], rows, count) if is_last else count
-
-        count = min(len(rows), self.job.count(f"{stage} for {encoder.key}", embed))
-        if count <= had:
-            return None
-        notice(f"label propagation over {count:,} unlabelled images, with {encoder.name}")
-        data = replace(trial.data, unlabeled=np.sort(rows[:count]))
-        self.add([propagated := Trial.of(encoder, trial.readout, data, self.folds)])
-        return propagated
-
-    def _can_propagate(self) -> bool:
-        """Fewer unlabelled images than labels would add little."""
-        is_enough = len(self._unlabeled_rows()) >= len(self.data.train)
-        return is_enough and isinstance(self.data.task, Classification)
-
-    def _unlabeled_rows(self) -> np.ndarray:
-        most = max(ENOUGH_NOVELTY_ROWS, int(_UNLABELED_PER_SECOND * self.job.budget))
-        return self.job.inputs.images.shuffled(self.data.unlabeled)[: min(most, _MAX_UNLABELED)]
-
-    def _trials_to_propagate(self) -> list[Trial]:
-        """The best trial of each ensemble member that has no fold models, the fastest first."""
-        if not (self.ensemble and self._can_propagate()):
-            return []
-        best = {trial.encoder: trial for trial in reversed(self.ensemble.weights)}
-        trials = [trial for encoder, trial in best.items() if not encoder.fold_models]
-        return sorted(trials, key=lambda trial: trial.encoder.cost)
+    def _widest_trial(self, encoder: FitEncoder) -> Trial:
+        """An encoder's trial with label propagation if it has one, and otherwise its best."""
+        its = (trial for trial in self.trials if trial.encoder is encoder)
+        return min(its, key=lambda trial: (not trial.is_propagated, trial.loss))
 
 
 def folds_for(data: EvalData, settings: FitSettings, max_held_out: int | None = None) -> Folds:
@@ -223,37 +182,50 @@ def begin_search(job: FitJob, data: EvalData) -> Search:
     if given:  # a label cannot be held out if an encoder and all its fold models saw it
         is_seen = [each.exposure(data).all(axis=0) for each in given]
         data = replace(data, encoder_saw_label=np.any(is_seen, axis=0))
-    data, max_labels = _affordable(job, data, given)
+    budget, began = Budget(job, len(data.test)), now()
+    data, max_labels = _affordable(job, data, given, budget)
     folds = folds_for(data, job.settings, max_labels and max_labels // 2)
     check_target(job.settings, data, folds)
-    search = Search(job, data, folds)
+    search = Search(job, data, folds, budget)
     for encoder in given:
-        began, encoder.max_labels = now(), max_labels
-        search.add(search.evaluate(encoder))
+        encoder.max_labels = max_labels
+        with stage(encoder.name):
+            search.add(search.evaluate(encoder))
+            if job.earlier and not encoder.fold_models:
+                count = job.earlier.journal.get(f"propagated {encoder.key}")
+                search.propagate([encoder], count or 0)
         job.journal.finish_stage(encoder.key, 0, now() - began)
+        began = now()
     return search
 
 
 def _affordable(
-    job: FitJob, data: EvalData, given: list[FitEncoder]
+    job: FitJob, data: EvalData, given: list[FitEncoder], budget: Budget
 ) -> tuple[EvalData, int | None]:
     """Samples the labels that there is time for. Also returns any limit for the given encoders.
 
     If the first encoder can be resized, it gets few labels, so that its faster copy can get more.
     """
-    cost = job.journal.get_or_record("seconds an image", lambda: cost_of(given))
+    seed, max_labels = job.settings.seed, None
+    for encoder in given:  # this measures its speed
+        encoder.features.prefetch(data.at_most(data.train, _TIMED_LABELS, seed))
 
-    def images_in(fraction: float) -> int:
-        minimum = max(_MIN_LABELLED, 2 * data.task.width)
-        return max(minimum, int(fraction * job.budget / max(cost, 1e-9)))
+    def images_in(purpose: str, cost: float) -> int:
+        count = int(budget.at_most(purpose) / max(cost, 1e-9))
+        count = job.journal.get_or_record(f"time for {purpose}", lambda: count)
+        return max(_MIN_LABELLED, 2 * data.task.width, count)
 
-    count, max_labels, seed = images_in(_LABELLED_FRACTION), None, job.settings.seed
+    count = images_in("labels", cost_of(given))
     if job.earlier or len(data.train) + len(data.valid) <= count:
         return data, None
     if job.settings.candidates == "auto" and is_resizable(given[0].weights):
-        count = images_in(_RESIZED_FRACTION / SMALL_SCALE**2)
-        max_labels = images_in(BASELINE_FRACTION)
+        count = images_in("resized labels", given[0].cost_at(SMALL_SCALE * given[0].side))
+        max_labels = images_in("baseline's labels", cost_of(given))
     valid = data.at_most(data.valid, (max_labels or count // 2) // 2, seed)
     train = data.at_most(data.train, count - len(valid), seed)
-    job.warn_if_sampled(len(train), len(data.train), "training")
+    if len(train) < len(data.train):
+        job.warn(
+            f"the time allows {len(train):,} of the {len(data.train):,} labelled training images. "
+            "Raise max_minutes to use more."
+        )
     return replace(data, train=train, valid=valid), max_labels

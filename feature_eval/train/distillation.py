@@ -34,7 +34,7 @@ from simclr.engine import (
     resolve_optimizer,
     training_rows,
 )
-from simclr.features import EncoderFeatures
+from simclr.features import EncoderFeatures, prefetch_for
 from simclr.guided import GuidedSimCLR
 from simclr.io.clock import now
 from simclr.io.console import notice, print_notes, table
@@ -136,10 +136,10 @@ class Plan:
         # The teacher embeds as many test and training images as the time allows.
         features = EncoderFeatures(teacher.weights, images, world, inputs.source.settings)
         test = images.shuffled(self.data.test)
-        tested = features.prefetch_for(_TEST_FRACTION * budget, test)
+        tested = prefetch_for(_TEST_FRACTION * budget, [features], test)
         self.teacher_features, self.teacher_test_rows = features, np.sort(test[:tested])
         if (count := settings.max_images) == "auto":
-            count = features.prefetch_for(_TARGETS_FRACTION * budget, pool)
+            count = prefetch_for(_TARGETS_FRACTION * budget, [features], pool)
         self.rows = rows = np.sort(pool[:count])
         features.prefetch(rows)
         if len(rows) < len(pool):
@@ -302,11 +302,11 @@ def compared(plan: Plan, features: EncoderFeatures, head: Head) -> tuple[Result,
 
 
 def _result_of(features: EncoderFeatures, head: Head, data: EvalData, rows: np.ndarray) -> Result:
-    """Scores a model, and adds its size in float32 and its speed without decoding."""
+    """Scores a model, and adds its size and its speed without decoding."""
     weights = features.weights
     scored = replace(data, test=rows).for_encoder(weights.history)
     return score_head(head, features, scored).with_details(
         name=name_with_size(weights.origin, weights),
-        megabytes=sum(4 * x.numel() for x in (*weights.backbone.values(), head.weight)) / 1e6,
+        megabytes=sum(x.nbytes for x in (*weights.backbone.values(), head.weight)) / 1e6,
         images_per_second=features.images_per_second(),
     )

@@ -12,9 +12,9 @@ from simclr.engine import World
 from simclr.io.console import notice
 from simclr.io.run_folder import RunFolder
 from simclr.models import Weights, read_weights
-from simclr.training import Views, pretrain_without
+from simclr.training import Host, Views, pretrain_within
 
-_SETUP_SECONDS, _MIN_TRAINING_SECONDS = 8.0, 2.0
+_SETUP_SECONDS, _MIN_TRAINING_SECONDS = 5.0, 2.0
 
 
 def pretrain_for(
@@ -25,34 +25,32 @@ def pretrain_for(
     seconds: float,
     folder: Path,
     world: World,
+    **known: Any,
 ) -> Weights:
-    """Pretrains for about `seconds`, or resumes the run that is in the folder."""
+    """Pretrains for about `seconds`, or resumes the folder's run. `known` are fields of `Host`."""
     run, images = RunFolder(folder), inputs.images
     if world.on_rank_zero(run.encoder.exists):
         return read_weights(folder)
     notice(f"pretraining for {seconds:.0f} seconds, in {folder}")
-
-    def minutes() -> Any:
-        if checkpoint := run.checkpoints.newest():
-            return checkpoint[1]["requested"]["max_minutes"]
-        return max(_MIN_TRAINING_SECONDS, seconds - _SETUP_SECONDS) / 60
-
+    host = Host(images.names(images.splits.made_test), **known)
     settings = command.model_dump(include={"device", "precision", "seed"}) | {
-        "max_minutes": world.on_rank_zero(minutes),
         "dataset": _dataset(inputs),
         "monitor": {"enabled": False},  # monitoring would take time from training
         "checkpoint_every_n_minutes": 1,
-        # The command judges this encoder on the labels, so no inherited loss may train on them.
-        "loss": {"label_weight": 0, "positives": "views"},
-        "teacher": None,
     }
+    # The command judges this encoder on the labels, so no inherited loss may train on them.
+    teacher = host.teacher and host.teacher.origin
+    plain = {"loss": {"label_weight": 0, "positives": "views"}, "teacher": teacher}
+    length = {"max_minutes": max(_MIN_TRAINING_SECONDS, seconds - _SETUP_SECONDS) / 60}
     height, width, _ = images.preprocessing.input_shape
+    configs = [plain, *recipe]
     if views.kind != "photos":
-        recipe = [*recipe, views.kind, {"augment.quarter_turns": height == width}]
-    recipe = [*recipe, {f"augment.{key}": value for key, value in views.overrides.items()}]
-    configs, made_test = [*recipe, settings], images.names(images.splits.made_test)
+        configs += [views.kind, {"augment.quarter_turns": height == width}]
+    configs += [{f"augment.{key}": value for key, value in views.overrides.items()}, length]
+    if world.on_rank_zero(lambda: bool(run.checkpoints.newest())):  # it has all the settings
+        configs = []
     with redirect_stdout(io.StringIO()):  # the run's own train.log keeps its plan
-        pretrain_without(made_test, configs, inputs.source.python_data, folder, world)
+        pretrain_within(host, [*configs, settings], inputs.source.python_data, folder, world)
     return read_weights(folder)
 
 

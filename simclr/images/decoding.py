@@ -113,7 +113,8 @@ def decode(raw: Any, spec: DecodeSpec) -> tuple[np.ndarray, dict[str, Any]]:
     """
     channels = spec.shape[2]
     # timm and transformers do not use a JPEG's draft mode, and it would blur no-data pixels.
-    is_exact = spec.resize or (not isinstance(spec.nodata, str) and 0 <= spec.nodata <= 255)
+    is_exact = bool(spec.resize and not spec.least_side)
+    is_exact |= not isinstance(spec.nodata, str) and 0 <= spec.nodata <= 255
     side = round(max(spec.shape[:2]) / (spec.center_crop or 1))
     at_least = None if is_exact else max(spec.least_side, side)
     with open_image(raw, spec.band_axis, at_least, spec.use_metadata) as whole:

@@ -7,11 +7,13 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TextIO
 
 from tqdm import tqdm
 
 _transcripts: list[list[str]] = []
+_stage = ContextVar("stage", default="")
 _SECONDS_BETWEEN_LINES = 15
 
 
@@ -107,10 +109,21 @@ def some(names: Sequence[Any], most: int = 3) -> str:
     return ", ".join(map(str, names[:most])) + more
 
 
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Puts the name of a command's stage in front of each line of progress."""
+    token = _stage.set(f"{name}, ")
+    try:
+        yield
+    finally:
+        _stage.reset(token)
+
+
 class Progress:
     """A bar on a terminal or in a notebook, and an occasional plain line anywhere else."""
 
     def __init__(self, title: str, total: float, done: float = 0) -> None:
+        title = _stage.get() + title
         self._title, self._total, self._first, self._done = title, total, done, done
         self._started = self._last_line = time.monotonic()
         interactive = sys.stderr.isatty() or "ipykernel" in sys.modules

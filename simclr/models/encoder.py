@@ -173,9 +173,8 @@ class Encoder(nn.Module):
 
     def seconds_per_image(self) -> float:
         """Times the network on random input."""
-        example = self._source.example_for(self)
-        self.infer(example)  # the first call is slow
-        images = example[:1].expand(max(4, self.batch_size // 4), -1, -1, -1)
+        images = self._source.example_for(self)[:1].expand(max(4, self.batch_size // 4), -1, -1, -1)
+        self.infer(images)  # the first call with each shape is slow
         began = time.monotonic()
         self.infer(images)
         return (time.monotonic() - began) / len(images)

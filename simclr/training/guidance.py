@@ -43,12 +43,31 @@ _NETWORK_KEYS = {
 
 
 @dataclass(frozen=True)
+class Host:
+    """What a command that pretrains in one of its stages has already decided, or computed."""
+
+    test: Collection[str]  # the names of the test images that it set aside
+    labelled: np.ndarray | None = None  # the only rows whose labels the run may see
+    teacher: Weights | None = None
+    targets: TeacherTargets | None = None  # of that teacher
+
+    def restricted(self, data: PretrainingData) -> PretrainingData:
+        """The data without the labels that the run may not see."""
+        if self.labelled is None:
+            return data
+        labels = np.full_like(data.images.labels, -1)
+        labels[self.labelled] = data.images.labels[self.labelled]
+        return replace(data, images=replace(data.images, labels=labels))
+
+
+@dataclass(frozen=True)
 class Guidance:
     """The targets of a run. Plain SimCLR has none."""
 
     data: PretrainingData
     labelled: np.ndarray  # the training rows whose labels enter the cross-entropy
     teacher: TeacherTargets | None = None
+    host: Host | None = None
 
     @classmethod
     def of_labels(cls, settings: PretrainSettings, data: PretrainingData) -> "Guidance":
@@ -71,15 +90,17 @@ class Guidance:
         maps = partial(FeatureMaps, network.backbone, network.architecture, shape)
         if loss.dense_weight:
             terms["dense"] = DenseTerm(maps(), loss.temperature, loss.dense_weight)
-        if self.teacher:
-            rows = torch.from_numpy(self.teacher.rows)
-            targets = Targets(rows, self.teacher.features, len(images.manifest))
-            if self.teacher.has_patches:
+        prior = None
+        if teacher := self.teacher:
+            rows, count = torch.from_numpy(teacher.rows), len(images.manifest)
+            targets = Targets(rows, teacher.features, count)
+            if teacher.has_patches:
                 terms["teacher"] = PatchTerm(maps(), targets, loss.teacher_weight)
             else:
                 terms["teacher"] = TeacherTerm(features, targets, loss.teacher_weight)
+            prior = None if teacher.logits is None else Targets(rows, teacher.logits, count)
         if len(self.labelled):
-            terms["labels"] = LabelTerm(features, len(images.classes), loss.label_weight)
+            terms["labels"] = LabelTerm(features, len(images.classes), loss.label_weight, prior)
         return terms
 
     @property
@@ -89,7 +110,10 @@ class Guidance:
 
     def views(self) -> dict[str, Any]:
         """The settings of the views that keep what the labels, or else the teacher, show."""
-        return choose_views(self._evidence(), self.data.train, has_labels=bool(len(self.labelled)))
+        rows = self.labelled
+        if self.host and self.host.labelled is not None:
+            rows = self.host.labelled
+        return choose_views(self._evidence(rows), self.data.train, has_labels=bool(len(rows)))
 
     def wants_pretrained_student(self, settings: PretrainSettings, stated: Collection[str]) -> bool:
         """Whether to start from a public student, unless the user has chosen the network.
@@ -122,8 +146,8 @@ class Guidance:
         data = self.data.decoded_for(weights.preprocessing, source.settings)
         return replace(self, data=data), weights
 
-    def _evidence(self) -> Evidence:
-        images, rows = self.data.images, self.labelled
+    def _evidence(self, rows: np.ndarray) -> Evidence:
+        images = self.data.images
         if len(rows):
             rows = np.intersect1d(rows, self.teacher.rows) if self.teacher else rows
             strata = images.labels[rows]
@@ -147,7 +171,9 @@ def choose_guidance(
     began: float,
 ) -> tuple[PretrainSettings, Guidance, Weights | None]:
     """Consults the teacher, and chooses the views and any pretrained student to start from."""
-    if teacher:
+    if guidance.host:
+        guidance = replace(guidance, teacher=guidance.host.targets)
+    elif teacher:
         data, labelled = guidance.data, guidance.labelled
         settings, targets = consult_teacher(teacher, settings, data, labelled, world, began)
         guidance = replace(guidance, teacher=targets)

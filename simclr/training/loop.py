@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,6 +35,7 @@ from simclr.models.loading import joined_names, read_weights
 from simclr.training.batch_norm import measure_batch_norm
 from simclr.training.custom_parts import CustomParts
 from simclr.training.describe import describe, summary
+from simclr.training.guidance import Host
 from simclr.training.health import HealthCheck
 from simclr.training.monitor import Monitor
 from simclr.training.plan import Plan, make_plan
@@ -98,15 +99,15 @@ def pretrain(
     return run
 
 
-def pretrain_without(
-    test: Collection[str], configs: Sequence[Config], data: Any, out: Path, world: World
+def pretrain_within(
+    host: Host, configs: Sequence[Config], data: Any, out: Path, world: World
 ) -> Path:
-    """Pretrains within another command's job, without its `test` images. It resumes `out`."""
+    """Pretrains as a stage of another command's job. It resumes `out`."""
     data_layer, python_data = from_data(data)
     layers = [*map(_as_layer, configs), data_layer]
     settings = load_settings(PretrainSettings, layers)
     request = make_request(settings, layers, out, world.on_rank_zero(out.exists))
-    return _run(request, python_data, CustomParts(), False, world, test)
+    return _run(request, python_data, CustomParts(), False, world, host)
 
 
 def make_request(
@@ -146,7 +147,7 @@ def _run(
     custom: CustomParts,
     dry_run: bool,
     world: World,
-    test: Collection[str] | None = None,
+    host: Host | None = None,
 ) -> Path:
     with locked_run_dir(request, ENCODER, world) as run_dir:
         if run_dir.is_finished:
@@ -155,7 +156,7 @@ def _run(
             say(f"{run_dir.folder.path} is finished; there is nothing to do.")
             return run_dir.folder.path
 
-        plan = make_plan(run_dir, python_data, custom, world, test)
+        plan = make_plan(run_dir, python_data, custom, world, host)
         monitor = Monitor(plan)
         say(describe(plan, world))
         if dry_run:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
@@ -41,7 +41,7 @@ from simclr.randomness import VIEWS
 from simclr.training import auto
 from simclr.training.custom_parts import CustomParts
 from simclr.training.data import PretrainingData, choose_data_source, open_data
-from simclr.training.guidance import Guidance, choose_guidance, with_defaults
+from simclr.training.guidance import Guidance, Host, choose_guidance, with_defaults
 from simclr.training.inputs import EncoderSource
 from simclr.training.network import build_network, with_model_settings
 from simclr.training.replay_plan import choose_replay_passes, with_replay
@@ -165,9 +165,9 @@ def make_plan(
     python_data: Any,
     custom: CustomParts,
     world: World,
-    test: Collection[str] | None = None,
+    host: Host | None = None,
 ) -> Plan:
-    """Plans a new run, or one that resumes. `test` names the images of a caller's test split."""
+    """Plans a new run, or one that resumes."""
     custom.check(run_dir.settings)
     if not run_dir.saved:
         run_dir = replace(run_dir, settings=_with_named_weights(run_dir.settings))
@@ -181,11 +181,13 @@ def make_plan(
     settings = settings.updated(optimizer=if_auto(settings.optimizer, "adam"))
     teacher, began = None, now()
     if settings.teacher and not run_dir.saved:
-        teacher = read_teacher(settings.teacher, settings.dataset)
+        teacher = host.teacher if host else read_teacher(settings.teacher, settings.dataset)
     reading_seconds = now() - began
 
     # The data.
-    source = choose_data_source(settings.dataset, run_dir, origin, python_data, test)
+    source = choose_data_source(
+        settings.dataset, run_dir, origin, python_data, host.test if host else None
+    )
     if teacher and not source.recorded_splits.recorded_test:  # test on images that it has not seen
         history = teacher.history | (source.recorded_splits.history or History())
         source = replace(source, recorded_splits=source.recorded_splits._replace(history=history))
@@ -203,7 +205,8 @@ def make_plan(
     )
 
     # The teacher's targets and the labels, and the student and the views that suit them.
-    guidance = Guidance.of_labels(settings, data)
+    data = host.restricted(data) if host else data
+    guidance = replace(Guidance.of_labels(settings, data), host=host)
     if run_dir.saved and settings.teacher:
         run_dir.check_inputs(data.fingerprints(with_labels=False))
         guidance = replace(guidance, teacher=TeacherTargets.load(run_dir.folder.path))

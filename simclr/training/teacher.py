@@ -18,7 +18,7 @@ from simclr.config.schema import PretrainSettings
 from simclr.data.image_set import ImageSet, in_batches
 from simclr.engine.devices import choose_frozen_precision
 from simclr.engine.distributed import World
-from simclr.features import EncoderFeatures
+from simclr.features import EncoderFeatures, prefetch_for
 from simclr.io.clock import now
 from simclr.io.console import notice
 from simclr.io.errors import UserError
@@ -45,7 +45,16 @@ class TeacherTargets:
     rows: np.ndarray  # any labelled ones first, and otherwise in a random order
     features: Tensor  # principal components: unit vectors [N, C], or maps of patches [N, C, h, w]
     seconds: float = 0  # that they took, which count towards `max_minutes`
-    likeness: float = math.nan  # the mean cosine similarity of the uncentred features. Not stored
+    likeness: float = math.nan  # see `likeness_of`. It is not stored
+    logits: Tensor | None = None  # the log-probabilities of the classes, if it is a classifier
+
+    @classmethod
+    def of(cls, rows: np.ndarray, values: Tensor, places: np.ndarray) -> Self:
+        """Compresses `values[places]`, which are the pooled features of these rows."""
+        sample = values[places[:_PCA_ROWS]]
+        project = _projection(sample, _COMPONENTS)
+        parts = [project(values[some]) for some in in_batches(places, _PCA_ROWS)]
+        return cls(rows, F.normalize(torch.cat(parts)), likeness=likeness_of(sample))
 
     @property
     def has_patches(self) -> bool:
@@ -53,7 +62,8 @@ class TeacherTargets:
 
     def save(self, folder: Path) -> None:
         content = {"rows": torch.from_numpy(self.rows), "features": self.features}
-        save_tensors(FORMAT | content | {"seconds": self.seconds}, folder / _FILE)
+        more = {"seconds": self.seconds, "logits": self.logits}
+        save_tensors(FORMAT | content | more, folder / _FILE)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -63,7 +73,8 @@ class TeacherTargets:
                 "run from these weights with fine_tune_from and another --out."
             )
         content = load_tensors(folder / _FILE)
-        return cls(content["rows"].numpy(), content["features"], content["seconds"])
+        rows, logits = content["rows"].numpy(), content.get("logits")
+        return cls(rows, content["features"], content["seconds"], logits=logits)
 
 
 def read_teacher(name: str, dataset: DatasetSettings) -> Weights:
@@ -121,17 +132,13 @@ def consult_teacher(
 
 
 def _pooled_targets(store: EncoderFeatures, rows: np.ndarray, seconds: float) -> TeacherTargets:
-    rows = rows[: store.prefetch_for(seconds, rows)]
+    rows = rows[: prefetch_for(seconds, [store], rows)]
+    return store.world.on_rank_zero(lambda: TeacherTargets.of(rows, *store.locate(rows)))
 
-    def targets() -> TeacherTargets:
-        values, places = store.locate(rows)
-        sample = values[places[:_PCA_ROWS]]
-        project = _projection(sample, _COMPONENTS)
-        parts = [project(values[some]) for some in in_batches(places, _PCA_ROWS)]
-        likeness = float(F.normalize(sample).mean(dim=0).square().sum())
-        return TeacherTargets(rows, F.normalize(torch.cat(parts)), likeness=likeness)
 
-    return store.world.on_rank_zero(targets)
+def likeness_of(features: Tensor) -> float:
+    """The mean cosine similarity between rows of features."""
+    return float(F.normalize(features).mean(dim=0).square().sum())
 
 
 def _patch_targets(store: EncoderFeatures, rows: np.ndarray, seconds: float) -> TeacherTargets:

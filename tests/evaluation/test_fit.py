@@ -23,7 +23,7 @@ from support import (
 
 import simclr
 from feature_eval import fine_tune, fit_classifier, linear_probe
-from feature_eval.search.trial import weights_for
+from feature_eval.search.ensemble import weights_for
 from simclr.features import EncoderFeatures
 from simclr.io.errors import UserError
 from simclr.models import read_weights
@@ -90,10 +90,8 @@ def test_without_a_public_encoder_it_says_so_and_goes_on_after_a_stop(monkeypatc
     assert "seed is 1, but was 0" in refusal(capsys, FIT, *words, "seed=1")
     assert "have changed" in refusal(capsys, FIT, *words, "--data", write_classes("other", 6, 5))
     assert call(FIT, *words) == 0 and "resuming after step 2" in capsys.readouterr().err
-    assert {each["name"] for each in results("fit")["candidates"]} == {
-        "own",
-        "own, label propagation",
-    }
+    names = {each["name"] for each in results("fit")["candidates"]}
+    assert {"own", "own, label propagation"} < names and results("fit")["ckpt"] == "semi"
     assert "in place of hf:facebook/dinov2-small" in Path("fit/report.html").read_text()
     assert call(FIT, *words) == 0 and "nothing to do" in capsys.readouterr().out
 
@@ -120,7 +118,7 @@ def test_a_relative_ckpt_is_still_adapted_after_a_stop_with_the_cache_off(run, s
     monkeypatch.setattr(EncoderFeatures, "seconds_per_image", lambda _: 0.001)
     monkeypatch.setattr(Encoder, "infer", lambda *x: counts.append(len(x[1])) or embed(*x))
     assert "adapted" in [each["name"] for each in fit()["candidates"]]
-    assert sum(counts) <= 3 * (90 + 99 + 33)
+    assert sum(counts) <= 4 * (90 + 99 + 33)  # once each for start, adapted, own and semi
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What `fit` does with a public encoder: its baseline, its budget, tuning and rounds."""
+"""What `fit` does with a public encoder: its baseline, its budget, its teaching and its rounds."""
 
 import json
 import shutil
@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 from support import (
+    assert_same_weights,
+    briefly,
     call,
     metrics,
     patterns,
@@ -19,6 +21,7 @@ from support import (
     rows_in,
     save_image,
     stop_after,
+    weights_of,
     write_classes,
 )
 
@@ -26,12 +29,14 @@ import simclr
 from feature_eval import distill_classifier, fit_classifier, linear_probe, load_classifier
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.tasks.kinds import Classification
-from feature_eval.search import candidates, tuning
-from feature_eval.search.search import Search
-from feature_eval.search.trial import Ensemble, FitEncoder
+from feature_eval.search import candidates, ensemble, search, teaching, tuning
+from feature_eval.search.trial import FitEncoder
+from feature_eval.train.supervised import Supervised
+from simclr.data import workers
 from simclr.engine.step import Step
 from simclr.export import export_encoder
 from simclr.io.errors import StoppedError, UserError
+from simclr.models import read_weights, squashed
 from simclr.models.encoder import Encoder
 
 pytestmark = pytest.mark.slow
@@ -66,53 +71,168 @@ def clock(monkeypatch, own_cache):
     return now
 
 
+def favour(monkeypatch, *keys):
+    """Once there are ensembles of these encoders alone, the best of those is chosen."""
+    choose = ensemble.smallest_of_the_best
+
+    def favouring(ensembles):
+        theirs = [x for x in ensembles if all(each.key in keys for each in x.encoders)]
+        return choose(theirs or ensembles)
+
+    for module in (search, tuning):
+        monkeypatch.setattr(module, "smallest_of_the_best", favouring)
+
+
 @pytest.fixture
 def tuning_wins(monkeypatch):
-    """The fold models always enter the ensemble, and the classifier keeps the tuned encoder."""
-    mixing = Search.ensemble_with
+    favour(monkeypatch, "tuned")
 
-    def favouring(self, trials):
-        tuned = [each for each in (*self.trials, *trials) if each.encoder.fold_models]
-        return Ensemble.of(tuned, self.data, self.folds) if tuned else mixing(self, trials)
 
-    monkeypatch.setattr(Search, "ensemble_with", favouring)
+def blinded(weights):
+    """These weights, but with the same features for every image."""
+    key = "embeddings.patch_embeddings.projection.weight"
+    return replace(weights, backbone=weights.backbone | {key: 1e-30 * weights.backbone[key]})
 
 
 @pytest.mark.parametrize(
     ("minutes", "labels", "tried"),
-    [(1, 150, set()), (2, 2400, {"resized"}), (10, 60, {"resized", "whole", "tuned"})],
+    [(1, 150, {"resized"}), (2, 2400, {"resized"}), (10, 60, {"resized", "whole", "tuned"})],
 )
 def test_it_keeps_its_budget_and_tries_more_in_a_longer_one(
     public, clock, tuning_wins, minutes, labels, tried
 ):
     more = patterns(range(900), seed=9, side=32)
     chosen = {"candidates": list(tried)} if "whole" in tried else {}
-    data = split(labels, 3000)
+    data = split(labels, 100 * minutes)
     found = fit_classifier(
         data, more, ckpt=public, out="fit", max_minutes=minutes, **EXACT | chosen
     )
-    assert 0.8 * 60 * minutes < clock[0] < 1.05 * 60 * minutes
+    assert clock[0] < 1.05 * 60 * minutes and found["n_test"] == 100 * minutes
     assert names_in(found) == {str(public), *tried} and found["n_train"] > min(labels - 1, 1500)
     start = found["baselines"]["start"]
     assert start["input_shape"] == [32, 32, 3] and 100 <= start["n_test"] <= found["n_test"]
-    assert any("labelled test images" in each for each in found["caveats"]) == (
-        found["n_test"] < 3000
-    )
     if start["n_train"] < labels:
         assert "which had fewer labels" in Path("fit/report.html").read_text()
 
 
+def test_every_test_image_is_scored_and_an_overrun_is_announced_first(public, clock, capsys):
+    found = fit_classifier(split(30, 1500), ckpt=public, out="fit", max_minutes=1, **EXACT)
+    said = capsys.readouterr().err
+    assert found["n_test"] == 1500 and said.count("may run past its budget") == 1
+    assert said.index("1,500 test images takes about 2.5 minutes") < said.index("testing, embed")
+
+
+def test_a_slow_decoder_is_measured_and_keeps_the_budget(public, clock, monkeypatch):
+    decode = workers.decode
+
+    def slowly(raw, spec):
+        clock[0] += 0.4 * bool(spec.resize)  # as with large files, which are decoded at each use
+        return decode(raw, spec)
+
+    monkeypatch.setattr(workers, "decode", slowly)
+    write_classes("data/train", 20), write_classes("data/test", 20, seed=1)
+    settings = EXACT | {"dataset": {"num_workers": 0}, "candidates": "resized", "max_minutes": 6}
+    pool = write_classes("pool", 400, seed=2)
+    found = fit_classifier("data", pool, ckpt=public, out="fit", **settings)
+    assert 0.6 * 360 < clock[0] < 1.05 * 360
+    assert found["images_per_second"] < 1 / 0.4 > found["baselines"]["start"]["images_per_second"]
+
+
+@pytest.mark.parametrize("poor", ["first", "second", "neither"])
+def test_a_second_public_encoder_is_kept_only_if_it_earns_its_place(public, monkeypatch, poor):
+    good = read_weights(public)
+    large = replace(good, backbone={key: x.clone() for key, x in good.backbone.items()})
+    hub = {
+        "hf:facebook/dinov2-small": blinded(good) if poor == "first" else good,
+        "hf:google/siglip-base-patch16-224": blinded(large) if poor == "second" else large,
+    }
+    monkeypatch.setattr("simclr.models.loading.read_hub", lambda x: replace(hub[x], origin=x))
+    found = fit_classifier(split(150, 30), out="fit", candidates="siglip", **EXACT)
+    best = list(hub)[poor == "first"]
+    assert names_in(found) == {*hub} and found["ckpt"] == best
+    assert best in found["baselines"]["start"]["name"]
+    assert found["megabytes"] == Path("fit/model.pt").stat().st_size / 1e6
+    assert f"is right on {found['top1']:.1f}% of the test" in Path("fit/report.html").read_text()
+
+
+def test_a_network_of_its_own_wins_on_merit_and_is_judged_before_it_sees_a_label(
+    public, monkeypatch
+):
+    briefly(monkeypatch, max_steps=30)
+    more, settings = patterns(range(500), seed=9, side=32), EXACT | {"labels_per_class": 15}
+    found = fit_classifier(split(90, 60), more, ckpt=public, out="fit", **settings)
+    assert found["ckpt"] == "semi" and found["top1"] > found["baselines"]["start"]["top1"]
+    own, semi = (read_weights(f"fit/{name}") for name in ("own", "semi"))
+    assert (len(own.history.fitted_on), len(np.unique(semi.history.fitted_on))) == (0, 2 * 45)
+    assert metrics("fit/own", "teacher_similarity") and metrics("fit/semi", "label_top1")
+    rows = {each["name"]: each["validation"] for each in found["candidates"]}
+    assert all(rows[x.replace("semi", "own")] == rows[x] for x in rows if x.startswith("semi"))
+    assert torch.load("fit/semi/teacher.pt")["logits"].shape == (590 - 545 // 4, 3)
+
+    again = fit_classifier(split(90, 60), more, ckpt="fit", out="next", labels_per_class=20)
+    assert "semi" in names_in(again) and not Path("next/semi").exists()
+    settings |= {"candidates": "semi", "ckpt": "fit", "out": "anew"}
+    assert fit_classifier(split(90, 60), more, **settings)["ckpt"] == "semi"
+    assert Path("anew/semi/encoder.pt").exists()
+
+
+@pytest.mark.parametrize(("disagreements", "gain"), [(2, 2 / 125 * 80), (4, None)])
+def test_semi_replaces_the_ensemble_only_if_it_agrees_on_untaught_images(
+    public, monkeypatch, disagreements, gain
+):
+    def outputs(search, ensemble, rows):
+        probabilities = torch.tensor([0.85, 0.05, 0.1]).repeat(len(rows), 1)
+        if ensemble.name == "semi":
+            probabilities[:disagreements, 1] = 1
+        return probabilities.log()
+
+    briefly(monkeypatch), favour(monkeypatch, str(public))
+    monkeypatch.setattr(teaching, "_outputs", outputs)
+    more, settings = patterns(range(500), seed=9, side=32), EXACT | {"candidates": "semi"}
+    found = fit_classifier(split(30, 30), more, ckpt=public, out="fit", **settings)
+    assert found["ckpt"] == ("semi" if gain else str(public))
+    if gain:
+        assert found["larger_model"]["gain"] == pytest.approx(gain, abs=1e-3)
+        assert "would gain an estimated +1.3 points" in Path("fit/report.html").read_text()
+
+
+@pytest.mark.parametrize("stage", ["own", "semi"])
+def test_the_taught_run_goes_on_after_a_stop(public, monkeypatch, stage):
+    briefly(monkeypatch), favour(monkeypatch, "own", "semi")
+    pretrain, stopped = teaching.pretrain_for, []
+
+    def stopping(*arguments, **known):
+        if arguments[-2].name == stage and not stopped:
+            stopped.append(stop_after(monkeypatch, 2))
+        return pretrain(*arguments, **known)
+
+    def fit(out):
+        more, settings = patterns(range(40), seed=9, side=32), EXACT | {"candidates": "semi"}
+        return fit_classifier(split(30, 12), more, ckpt=public, out=out, resume=True, **settings)
+
+    fit("whole")
+    monkeypatch.setattr(teaching, "pretrain_for", stopping)
+    with pytest.raises(StoppedError):
+        fit("parts")
+    fit("parts")
+    assert_same_weights("whole/model.pt", "parts/model.pt")
+
+
+def test_diverging_adapters_are_stopped_at_once_and_left_out(public, clock, monkeypatch):
+    monkeypatch.setattr(tuning, "_EXTRA_STEPS", 300)
+    loss = Supervised.loss
+    monkeypatch.setattr(Supervised, "loss", lambda *x: loss(*x) + (x[2].step > 60) * 5)
+    found = fit_classifier(split(60, 30), ckpt=public, out="fit", max_minutes=100, **EXACT)
+    assert 60 < max(metrics("fit/tuned/stand-in-1", "train_loss")) < 70
+    assert "tuned" not in names_in(found) and not Path("fit/tuned/stand-in-2").exists()
+    assert any("the adapters diverged" in each for each in found["caveats"])
+
+
 def test_it_falls_back_on_the_start_as_its_makers_intend_it(public, monkeypatch):
     def blind(search, seconds, folder):
-        weights = search.start.weights
-        broken = type(weights)(**vars(weights) | {"backbone": dict(weights.backbone)})
-        key = "embeddings.patch_embeddings.projection.weight"
-        broken.backbone[key] = 1e-30 * weights.backbone[key]
-        return FitEncoder("blind", broken, search.job)
+        return search.evaluate(FitEncoder("blind", blinded(search.start.weights), search.job))
 
-    monkeypatch.setattr(
-        "feature_eval.search.candidates.CANDIDATES", [candidates.Candidate("x", blind, 1, None)]
-    )
+    monkeypatch.setattr(candidates, "CANDIDATES", [candidates.Candidate("resized", blind, None)])
     data = split(300, 90)
     found = fit_classifier(data, ckpt=public, out="fit", **EXACT)
     assert names_in(found) == {str(public), "blind"} and found["ckpt"] == str(public)
@@ -120,18 +240,22 @@ def test_it_falls_back_on_the_start_as_its_makers_intend_it(public, monkeypatch)
     assert found["baselines"]["start"]["top1"] == pytest.approx(probe["top1"], abs=5)
     (member,) = load_classifier("fit").weights.members()
     published = simclr.load_encoder(public).preprocessing
-    assert member.preprocessing == replace(published, squash_above=1.55)  # for long images
+    assert member.preprocessing == replace(published, squash_above=1.55, draft_side=64)
 
 
-def test_a_flawless_score_on_few_labels_does_not_drop_the_start():
-    targets = np.arange(20) % 2
-    data = EvalData(Classification(["a", "b"]), targets, np.arange(20), targets[:0], targets[:0])
+@pytest.mark.parametrize(("more_errors", "kept"), [(1, "small"), (20, "large")])
+def test_the_smallest_model_is_kept_unless_the_labels_show_it_to_be_worse(more_errors, kept):
+    targets = np.arange(100) % 2
+    data = EvalData(Classification(["a", "b"]), targets, np.arange(100), targets[:0], targets[:0])
     folds, trials = data.folds(0), []
-    for loss, encoder in ((0.12, "start"), (0.07, "lucky"), (0.6, "poor")):
-        margin = -np.log(np.expm1(loss))
-        outputs = margin * torch.eye(2)[targets[folds.held_out]]
-        trials.append(Mock(loss=loss, outputs=outputs, encoder=encoder))
-    assert Ensemble.of(trials, data, folds).encoders == ["lucky", "start"]
+    errors = {"large": np.arange(10), "small": np.r_[3:13, 50 : 50 + more_errors]}
+    for name, size in {"large": 1000, "small": 10}.items():
+        guesses = (targets ^ np.isin(np.arange(100), errors[name]))[folds.held_out]
+        encoder = Mock(side=8, weights=Mock(backbone={"weight": torch.zeros(size)}), key=name)
+        trials.append(Mock(loss=0.5, outputs=2 * torch.eye(2)[guesses], encoder=encoder))
+    alone = [x for x in ensemble.ensembles_of(trials, data, folds) if len(x.encoders) == 1]
+    assert [x.encoders[0].key for x in alone] == ["large", "small"]
+    assert ensemble.smallest_of_the_best(alone).encoders[0].key == kept
 
 
 def test_noise_labels_give_chance_in_validation_and_in_test(public, clock, monkeypatch):
@@ -149,7 +273,7 @@ def test_noise_labels_give_chance_in_validation_and_in_test(public, clock, monke
     assert abs(found["top1"] - 50) < 10 and "chance" in found["caveats"][0]
 
 
-@pytest.mark.parametrize("stage", ["stand-in-1", "stand-in-2", "all-labels", "self-trained", "end"])
+@pytest.mark.parametrize("stage", ["stand-in-1", "stand-in-2", "all-labels", "end"])
 def test_it_goes_on_after_a_stop_in_each_stage(public, tuning_wins, monkeypatch, stage):
     monkeypatch.setattr(tuning, "_EXTRA_STEPS", 300)
     train, stopped = tuning.train_adapters, []
@@ -174,7 +298,7 @@ def test_it_goes_on_after_a_stop_in_each_stage(public, tuning_wins, monkeypatch,
     assert fit()["ckpt"] == "tuned" and all(
         x.stat().st_mtime_ns == at for x, at in finished.items()
     )
-    assert len(finished) == 4 or stage != "end"
+    assert len(finished) == 3 or stage != "end"
     for folder in Path("fit/tuned").iterdir():
         steps = [json.loads(x)["step"] for x in (folder / "metrics.jsonl").read_text().splitlines()]
         assert steps == sorted(set(steps)) and steps[0] == 1
@@ -185,11 +309,7 @@ def test_the_journal_and_an_adapter_checkpoint_keep_their_stored_names(public, t
     fit_classifier(split(30, 12), more, ckpt=public, out="fit", **settings)
     stored = Path(__file__).parents[1] / "project/format-1/tuned-fit/fit.json"
     ours, theirs = (json.loads(x.read_text())["decided"] for x in (Path("fit/fit.json"), stored))
-    # Timing decides which of the two frozen encoders is the faster.
-    fastest = ours["spreading tried for"]
-    assert ours.keys() == {
-        key.replace("spread for resized", f"spread for {fastest}") for key in theirs
-    }
+    assert {"request", "data", "encoders", "given weights", "test images"} <= ours.keys() & theirs
     assert ours["tuning"].keys() == theirs["tuning"].keys()
     assert ours["members"]["tuned"] == theirs["members"]["tuned"]
 
@@ -197,12 +317,6 @@ def test_the_journal_and_an_adapter_checkpoint_keep_their_stored_names(public, t
     assert {key.partition(".")[0] for key in engine["model"]} == {"adapters", "centre", "head"}
     shapes = [x["exp_avg"].shape for _, x in sorted(engine["optimizer"]["state"].items())]
     assert shapes[-2:] == [engine["model"][f"head.{name}"].shape for name in ("weight", "bias")]
-
-    settings = EXACT | {"candidates": "whole"}
-    fit_classifier(split(30, 12), more, ckpt=public, out="frozen", **settings)
-    ours = json.loads(Path("frozen/fit.json").read_text())["decided"]
-    assert "whole at" in ours
-    assert {"spread", "last spread"} <= {key.partition(" for ")[0] for key in ours}
 
 
 def test_a_made_test_split_is_learnt_after_scoring_and_scores_nothing_later(public):
@@ -284,6 +398,26 @@ def test_tuning_and_distilling_run_in_bf16(public, clock, tuning_wins):
     assert load_classifier("fit").probabilities(patterns([0], side=32)).isfinite().all()
 
 
+def test_a_fit_in_bf16_is_stored_and_predicts_in_bf16_where_that_is_fast(public, monkeypatch):
+    data, sizes = split(30, 30), {}
+    for precision in ("fp32", "bf16"):
+        settings = {"ckpt": public, "candidates": "none", "precision": precision}
+        found = fit_classifier(data, out=precision, **settings)
+        sizes[precision] = sum(x.nbytes for x in weights_of(f"{precision}/model.pt").values())
+    assert sizes["bf16"] < 0.7 * sizes["fp32"]
+    np.save("test.npy", data["test"][0])
+    losses = {}
+    for is_fast in (True, False):
+        monkeypatch.setattr("simclr.engine.devices.has_bf16", lambda _, is_fast=is_fast: is_fast)
+        words = "--ckpt", "bf16", "--data", "test.npy", "--out", f"{is_fast}.csv"
+        assert call("feature_eval.predict", *words) == 0
+        scores = load_classifier("bf16").probabilities(data["test"][0])
+        written = [float(row["confidence"]) for row in rows_in(f"{is_fast}.csv")]
+        assert written == pytest.approx(scores.amax(dim=1).tolist(), abs=1e-5)
+        losses[is_fast] = -scores[range(30), data["test"][1]].log().mean().item()
+    assert abs(losses[True] - found["loss"]) < 1e-5 < abs(losses[False] - found["loss"])
+
+
 def test_a_fit_of_several_labels_gives_the_same_in_onnx(public):
     runtime, kinds = pytest.importorskip("onnxruntime"), np.arange(60) % 3
     data = patterns(kinds, side=32), np.c_[kinds > 0, kinds < 2].astype(int)
@@ -296,19 +430,19 @@ def test_a_fit_of_several_labels_gives_the_same_in_onnx(public):
     assert novelty == pytest.approx([row["novelty"] for row in classifier.predict(new)], abs=0.02)
 
 
-def test_spare_time_goes_to_simclr_once(public, clock, monkeypatch):
-    given = []
+def test_the_taught_run_gets_the_main_share_of_the_time(public, clock, monkeypatch):
+    favour(monkeypatch, "own", "semi")
+    given = {}
 
-    def pretraining(inputs, settings, recipe, views, seconds, folder, world):
-        given.append(folder.name)
+    def pretraining(inputs, settings, recipe, views, seconds, folder, world, **known):
+        given[folder.name] = seconds
         clock[0] += seconds
-        return inputs.encoders[0].weights
+        return squashed(inputs.encoders[0].weights, 8)
 
-    monkeypatch.setattr("feature_eval.search.candidates.pretrain_for", pretraining)
-    monkeypatch.setattr(tuning, "_plan", lambda *_: None)
-    more = patterns(range(500), seed=9, side=32)
-    found = fit_classifier(split(30, 30), more, ckpt=public, out="fit", max_minutes=10, **EXACT)
-    assert given == ["adapted", "own"] and {*given} < names_in(found)
+    monkeypatch.setattr(teaching, "pretrain_for", pretraining)
+    more = patterns(range(3000), seed=9, side=32)
+    fit_classifier(split(30, 200), more, ckpt=public, out="fit", max_minutes=10, **EXACT)
+    assert list(given) == ["own", "semi"] and sum(given.values()) > 300
     assert 0.85 * 600 < clock[0] < 1.05 * 600
 
 
@@ -318,6 +452,6 @@ def test_judging_many_labels_leaves_time_to_train_and_to_score(public, clock, tu
     data["train"] = tuple(each[common] for each in data["train"])
     found = fit_classifier(data, ckpt=public, out="fit", max_minutes=9, **EXACT | target)
     decided = json.loads(Path("fit/fit.json").read_text())["decided"]
-    assert found["n_test"] > 350 and decided.get("seconds for all-labels", 30) >= 30
+    assert found["n_test"] == 400 and decided.get("seconds for all-labels", 30) >= 30
     assert (found["selected_on"] == "cross-validation") == bool(target)
     assert "tuned" in names_in(found) and clock[0] < 1.05 * 9 * 60

@@ -1,0 +1,116 @@
+"""Ensembles of a fit's encoders, and the choice among them by their loss and their size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import accumulate, combinations
+from operator import or_
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feature_eval.core.eval_data import EvalData, Folds
+from feature_eval.core.head import Head
+from feature_eval.core.tasks.calibration import Calibration
+from feature_eval.estimators.selection import each_once
+from feature_eval.search.trial import FitEncoder, Trial, megabytes_of
+
+_MAX_ENCODERS = 3
+_MIN_WEIGHT = 0.2  # relative to an encoder's best trial
+_FLOOR = 0.5  # this fraction of a constant prediction's loss is added to each trial's loss
+_BLOCKS = 200  # the held-out images are dealt into this many blocks, whose spread gives the error
+
+
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    """Trials with weights that sum to 1, in order of decreasing weight."""
+
+    weights: dict[Trial, float]
+    calibration: Calibration
+    outputs: Tensor  # calibrated, on the held-out labels
+    score: float
+    loss: float
+    block_losses: np.ndarray  # each block's part of the loss
+
+    @classmethod
+    def of(cls, weights: dict[Trial, float], data: EvalData, folds: Folds) -> Self:
+        task, targets, once = data.task, data.targets[folds.held_out], each_once(folds)
+        ranked = sorted(weights, key=lambda trial: (-weights[trial], trial.loss))
+        weights = {trial: weights[trial] / sum(weights.values()) for trial in ranked}
+        outputs = torch.stack([weight * x.outputs for x, weight in weights.items()]).sum(dim=0)
+        calibration = Calibration()
+        if len(ranked) > 1:
+            calibration = task.calibration(outputs[once], targets[once])
+        outputs, blocks = calibration(outputs), _units(data, folds) % _BLOCKS
+        inputs, truth = task.loss_inputs(outputs), torch.from_numpy(targets)
+        masks = (blocks == block for block in np.unique(blocks))
+        losses = np.array([float(task.loss(inputs[x], truth[x])) * x.mean() for x in masks])
+        score = float(task.per_sample_scores(outputs, targets).mean())
+        loss = float(np.nan_to_num(losses.sum(), nan=np.inf))
+        return cls(weights, calibration, outputs, score, loss, losses)
+
+    @property
+    def encoders(self) -> list[FitEncoder]:
+        return list(dict.fromkeys(trial.encoder for trial in self.weights))
+
+    @property
+    def name(self) -> str:
+        return " + ".join(each.name for each in self.encoders)
+
+    def ties_with(self, best: "Ensemble") -> bool:
+        """Whether its loss is within one standard error of the other's, on the same labels."""
+        excess = self.block_losses - best.block_losses
+        return bool(excess.sum() <= excess.std() * np.sqrt(len(excess)))
+
+    def head_with(self, more: np.ndarray) -> Head:
+        """One head on the concatenated features, refitted with `more` labelled rows."""
+        widths = [encoder.width for encoder in self.encoders]
+        starts = dict(zip(self.encoders, accumulate(widths, initial=0), strict=False))
+        heads = [x.head_with(more) if len(more) else x.fitted.head for x in self.weights]
+        weight = torch.zeros(heads[0].task.width, sum(widths))
+        bias = torch.zeros_like(heads[0].bias)
+        for (trial, share), head in zip(self.weights.items(), heads, strict=True):
+            weight.narrow(1, starts[trial.encoder], head.weight.shape[1]).add_(share * head.weight)
+            bias += share * head.bias
+        history = reduce(or_, (head.history for head in heads))
+        joined = replace(heads[0], weight=weight, bias=bias, history=history)
+        return joined.calibrated(self.calibration)
+
+
+def ensembles_of(trials: Sequence[Trial], data: EvalData, folds: Folds) -> list[Ensemble]:
+    """Each combination of a few encoders in equal parts, the lowest loss first."""
+    units, targets = _units(data, folds).max() + 1, data.targets[folds.held_out]
+    # Without a floor, a few lucky predictions would make one loss many times smaller.
+    constant = data.task.guess(torch.from_numpy(targets)).expand(len(targets), -1)
+    floor = _FLOOR * data.task.selection_metrics(constant, targets)["loss"]
+    parts = []
+    for encoder in dict.fromkeys(trial.encoder for trial in trials):
+        its = [trial for trial in trials if trial.encoder is encoder]
+        shares = weights_for([trial.loss + floor for trial in its], units)
+        parts.append({trial: share for trial, share in zip(its, shares, strict=True) if share})
+    chosen = (x for count in range(_MAX_ENCODERS) for x in combinations(parts, count + 1))
+    return sorted((Ensemble.of(reduce(or_, x), data, folds) for x in chosen), key=lambda x: x.loss)
+
+
+def smallest_of_the_best(ensembles: Sequence[Ensemble]) -> Ensemble:
+    """The smallest of those that the labels cannot tell from the first, which is the best."""
+
+    def size(ensemble: Ensemble) -> tuple[float, int]:
+        return megabytes_of(ensemble.encoders), sum(x.side**2 for x in ensemble.encoders)
+
+    return min([ensembles[0], *(x for x in ensembles if x.ties_with(ensembles[0]))], key=size)
+
+
+def weights_for(losses: Sequence[float], units: int) -> list[float]:
+    """Weights that sum to 1. With more held-out images or groups, the best loss gets more."""
+    positive = np.nan_to_num(losses, nan=np.inf) + np.finfo(float).tiny
+    weights = (positive.min() / positive) ** np.sqrt(units)
+    weights[weights < _MIN_WEIGHT] = 0
+    return list((weights / weights.sum()).tolist())
+
+
+def _units(data: EvalData, folds: Folds) -> np.ndarray:
+    """Numbers the independent images or groups among the held-out rows, from 0."""
+    return np.unique(data.independent_units(folds.held_out), return_inverse=True)[1]
