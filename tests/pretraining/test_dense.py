@@ -105,6 +105,7 @@ def published(monkeypatch):
     """A hub whose every model is an untrained ResNet-18. It lists what it is asked for."""
     architecture, asked = Architecture("resnet18"), []
     preprocessing = Preprocessing((224, 224, 3), IMAGENET_MEAN, IMAGENET_STD)
+    torch.manual_seed(0)
     state = build_backbone(architecture)[0].state_dict()
     weights = Weights(architecture, preprocessing, state, kind=Kind.PUBLIC)
     monkeypatch.setattr("simclr.models.loading.read_hub", lambda x: asked.append(x) or weights)
