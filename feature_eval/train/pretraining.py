@@ -38,8 +38,8 @@ def pretrain_for(
         "monitor": {"enabled": False},  # monitoring would take time from training
         "checkpoint_every_n_minutes": 1,
     }
-    # The command judges this encoder on the labels, so no inherited loss may train on them.
     teacher = host.teacher and host.teacher.origin
+    # The command judges this encoder on the labels, so only its own recipe may train on them.
     plain = {"loss": {"label_weight": 0, "positives": "views"}, "teacher": teacher}
     length = {"max_minutes": max(_MIN_TRAINING_SECONDS, seconds - _SETUP_SECONDS) / 60}
     height, width, _ = images.preprocessing.input_shape

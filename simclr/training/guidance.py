@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,15 +86,15 @@ class Guidance:
     def terms(self, settings: PretrainSettings, network: ResNetSimCLR) -> dict[str, Term]:
         images, loss, terms = self.data.images, settings.loss, dict[str, Term]()
         features, shape = network.feature_dim, images.preprocessing.input_shape
-        maps = partial(FeatureMaps, network.backbone, network.architecture, shape)
         if loss.dense_weight:
-            terms["dense"] = DenseTerm(maps(), loss.temperature, loss.dense_weight)
+            maps = FeatureMaps(network.backbone, network.architecture, shape)
+            terms["dense"] = DenseTerm(maps, loss.temperature, loss.dense_weight)
         prior = None
         if teacher := self.teacher:
             rows, count = torch.from_numpy(teacher.rows), len(images.manifest)
             targets = Targets(rows, teacher.features, count)
-            if teacher.has_patches:
-                terms["teacher"] = PatchTerm(maps(), targets, loss.teacher_weight)
+            if teacher.has_patches:  # only a run with the dense loss has those
+                terms["teacher"] = PatchTerm(maps, targets, loss.teacher_weight)
             else:
                 terms["teacher"] = TeacherTerm(features, targets, loss.teacher_weight)
             prior = None if teacher.logits is None else Targets(rows, teacher.logits, count)
