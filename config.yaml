@@ -98,9 +98,6 @@ teacher_side: auto
 # The largest number of training images that the teacher embeds. `auto` is as many as take 30% of
 # `max_minutes`, or without a time limit 5,000 on a CPU and 200,000 on CUDA.
 teacher_images: auto
-# With `model.train_blocks`: cache the frozen blocks' output for each view, and train on it this
-# many times. `auto` is 4 in a short run with `max_minutes` on a CPU, and otherwise 1.
-replay_passes: auto
 # The saved weights are a weighted average of the initial and the trained weights, and this is the
 # fraction of the initial ones. `auto` is 0.4 when the last blocks of a public encoder are adapted
 # to photos, and otherwise 0.

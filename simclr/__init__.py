@@ -9,29 +9,17 @@ from typing import TYPE_CHECKING, Any
 from simclr.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from simclr.augment.views import PairedViews
-    from simclr.engine.method import Method
-    from simclr.loss import NTXentLoss
-    from simclr.method import SimCLR
-    from simclr.model import ResNetSimCLR
-    from simclr.models.encoder import Encoder
-    from simclr.models.loading import load_encoder
-    from simclr.optim import LARS, Muon, WarmupCosine
-    from simclr.training.loop import pretrain
-
-__all__ = [
-    "pretrain",
-    "load_encoder",
-    "Encoder",
-    "PairedViews",
-    "ResNetSimCLR",
-    "NTXentLoss",
-    "LARS",
-    "Muon",
-    "WarmupCosine",
-    "Method",
-    "SimCLR",
-]
+    from simclr.augment.views import PairedViews as PairedViews
+    from simclr.engine.method import Method as Method
+    from simclr.loss import NTXentLoss as NTXentLoss
+    from simclr.method import SimCLR as SimCLR
+    from simclr.model import ResNetSimCLR as ResNetSimCLR
+    from simclr.models.encoder import Encoder as Encoder
+    from simclr.models.loading import load_encoder as load_encoder
+    from simclr.optim import LARS as LARS
+    from simclr.optim import Muon as Muon
+    from simclr.optim import WarmupCosine as WarmupCosine
+    from simclr.training.loop import pretrain as pretrain
 
 _MODULES = {
     "pretrain": "simclr.training.loop",
@@ -46,6 +34,7 @@ _MODULES = {
     "Method": "simclr.engine.method",
     "SimCLR": "simclr.method",
 }
+__all__ = list(_MODULES)
 
 
 def __dir__() -> list[str]:

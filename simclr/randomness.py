@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-# The independent random streams that start from a run's seed.
-ORDER, VIEWS, FIXED_VIEWS, NETWORK, REPLAY, QUOTAS = range(6)
+# The independent random streams that start from a run's seed. A resume needs these numbers.
+ORDER, VIEWS, FIXED_VIEWS, NETWORK, QUOTAS = 0, 1, 2, 3, 5
 
 
 def seed_of(*key: int) -> int:

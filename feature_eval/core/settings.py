@@ -35,7 +35,6 @@ from simclr.config.schema import (
     TrainingSettings,
 )
 
-DEFAULT_PUBLIC = "hf:facebook/dinov2-small"  # what `public=auto` stands for
 CANDIDATE_NAMES = ("resized", "siglip", "whole", "larger", "own", "semi", "adapted", "tuned")
 ClassName = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 

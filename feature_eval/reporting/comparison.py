@@ -12,7 +12,7 @@ from feature_eval.core.eval_data import EvalData, group_numbers, shared_groups
 from feature_eval.core.inputs import Inputs
 from feature_eval.core.output import baseline_name
 from feature_eval.core.result import MAJORITY, Result, name_with_size
-from feature_eval.core.settings import DEFAULT_PUBLIC, LinearSettings, ReportSettings
+from feature_eval.core.settings import LinearSettings, ReportSettings
 from feature_eval.core.tasks import TASKS
 from feature_eval.core.tasks.metrics import PerSampleScores
 from feature_eval.probing.baselines import Baseline, baseline_features, starting_weights
@@ -20,7 +20,7 @@ from feature_eval.probing.protocol import Probe, run_probe
 from feature_eval.reporting import sections, verdict
 from simclr.augment import PairedViews
 from simclr.config.dataset import DatasetSettings
-from simclr.config.schema import ResolvedAugment
+from simclr.config.schema import DEFAULT_PUBLIC, ResolvedAugment
 from simclr.data import in_batches, sample
 from simclr.features import EncoderFeatures, small_pixels
 from simclr.io.console import print_notes, warn

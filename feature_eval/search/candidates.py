@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from feature_eval.core.settings import DEFAULT_PUBLIC
 from feature_eval.search.job import FitJob, leave_out
 from feature_eval.search.search import MAX_UPSCALING, SMALL_SCALE, Search
 from feature_eval.search.teaching import add_labels, prefer_semi, pretrained, teach
 from feature_eval.search.trial import FitEncoder, Trial
 from feature_eval.search.tuning import tune
 from feature_eval.train.supervised import is_small
+from simclr.config.schema import DEFAULT_PUBLIC
 from simclr.io.clock import now
 from simclr.io.console import notice, stage
 from simclr.io.errors import TrainingError, UserError

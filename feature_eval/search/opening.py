@@ -13,7 +13,7 @@ from feature_eval.core.decision import check_target
 from feature_eval.core.eval_data import EvalData
 from feature_eval.core.inputs import choose_source, labels_for, open_encoder, open_inputs_to_train
 from feature_eval.core.output import RESULTS
-from feature_eval.core.settings import CANDIDATE_NAMES, DEFAULT_PUBLIC, FitSettings
+from feature_eval.core.settings import CANDIDATE_NAMES, FitSettings
 from feature_eval.core.tasks import TASKS
 from feature_eval.search.candidates import CANDIDATES
 from feature_eval.search.job import JOURNAL, EarlierFit, FitJob, Journal, encoder_key, leave_out
@@ -21,6 +21,7 @@ from feature_eval.search.last_stage import OUTPUT_FILES
 from feature_eval.search.search import folds_for
 from feature_eval.train.training import finished_results
 from simclr.config.layers import flatten, from_python
+from simclr.config.schema import DEFAULT_PUBLIC
 from simclr.data import History
 from simclr.engine import World, job_size
 from simclr.features import inference_world

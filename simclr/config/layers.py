@@ -17,9 +17,10 @@ from pydantic.fields import FieldInfo
 
 from simclr.config.fields import ExtremeValueError, Section, SettingError, describe
 from simclr.config.schema import LENGTH_KEYS
-from simclr.io.console import Note, print_notes
+from simclr.io.console import Note, notice, print_notes
 from simclr.io.errors import UserError, first_line
 from simclr.io.files import read_text
+from simclr.io.migrations import RETIRED_SETTINGS
 
 _MAX_BYTES = 256 * 1024
 _MAX_DEPTH = 8
@@ -223,7 +224,9 @@ def _known_entries(layer: Layer, fields: dict[str, FieldInfo]) -> Layer:
     sections = {key.partition(".")[0] for key in fields if "." in key}
     layer = {key: _with_none_read(key, entry, layer, fields) for key, entry in layer.items()}
     for key, entry in layer.items():
-        if key in fields or (key in sections and entry.value is None):
+        if key in RETIRED_SETTINGS and str(entry.value) not in (RETIRED_SETTINGS[key], "auto"):
+            notice(f"{key} no longer has any effect, so you can drop it")
+        if key in fields or key in RETIRED_SETTINGS or (key in sections and entry.value is None):
             continue
         if key in sections:
             example = next(name for name in fields if name.startswith(f"{key}."))

@@ -29,6 +29,7 @@ from simclr.config.fields import (
     if_auto,
 )
 
+DEFAULT_PUBLIC = "hf:facebook/dinov2-small"  # the teacher, and the encoder to compare with
 DEFAULT_STUDENT = "timm:mobilenetv3_large_100.ra_in1k"
 LENGTH_KEYS = ("epochs", "max_steps", "max_minutes")
 AUTO_WARMUP, AUTO_EVAL_EVERY = "5%", "10%"
@@ -244,9 +245,6 @@ class PretrainSettings(TrainingSettings):
     teacher_images: Auto | Plural = "auto"
     """The largest number of training images that the teacher embeds. `auto` is as many as take 30%
     of `max_minutes`, or without a time limit 5,000 on a CPU and 200,000 on CUDA."""
-    replay_passes: Auto | Count = "auto"
-    """With `model.train_blocks`: cache the frozen blocks' output for each view, and train on it
-    this many times. `auto` is 4 in a short run with `max_minutes` on a CPU, and otherwise 1."""
     start_share: Auto | Share = "auto"
     """The saved weights are a weighted average of the initial and the trained weights, and this is
     the fraction of the initial ones. `auto` is 0.4 when the last blocks of a public encoder are
@@ -265,8 +263,6 @@ class PretrainSettings(TrainingSettings):
     def _pretrained_weights_are_given(self) -> Self:
         if self.start_share not in ("auto", 0) and not self.fine_tune_from:
             raise SettingError("start_share", "the run starts from scratch; set fine_tune_from")
-        if self.replay_passes not in ("auto", 1) and self.model.train_blocks == "all":
-            raise SettingError("replay_passes", "no block is frozen; set model.train_blocks")
         return self
 
     @property

@@ -32,11 +32,6 @@ class Schedule:
     seconds: float | None
     warmup_steps: float = math.inf  # the warm-up ends at whichever of these two comes first
     warmup_fraction: float = math.inf
-    # With replay (see replay.py), the steps on fresh views are slower than the later ones. They
-    # make up this fraction of the run's steps, and this fraction of its time.
-    fresh_fraction: float = 1.0
-    fresh_time_fraction: float = 1.0
-    last_fresh_step: int | None = None
 
     @classmethod
     def of(cls, settings: TrainingSettings, steps_per_epoch: int) -> Self:
@@ -60,18 +55,9 @@ class Schedule:
             limits.append(f"{100 * self.warmup_fraction:g}% of the run")
         return f"linear warm-up over {', at most '.join(limits)}, then cosine decay to 0"
 
-    def spent(self, step: int, seconds: float) -> float:
+    def progress(self, step: int, seconds: float) -> float:
         """The fraction of the steps, or of the time, that is used up."""
         return min(1.0, step / self.steps if self.steps else seconds / (self.seconds or math.inf))
-
-    def progress(self, step: int, seconds: float) -> float:
-        """The fraction of the run's steps that are taken. Under a time limit it is an estimate."""
-        spent = self.spent(step, seconds)
-        if self.steps:
-            return spent
-        if spent <= self.fresh_time_fraction:
-            return self.fresh_fraction * spent / self.fresh_time_fraction
-        return 1 - (1 - self.fresh_fraction) * (1 - spent) / (1 - self.fresh_time_fraction)
 
 
 class Clock:
@@ -91,23 +77,15 @@ class Clock:
 
     def tick(self, seconds: float) -> None:
         """Begins the next step, `seconds` after the start of the run."""
-        schedule, self.step, self.seconds = self.schedule, self.step + 1, seconds
-        self.progress = schedule.progress(self.step, seconds)
-        if schedule.last_fresh_step is None and self.progress >= schedule.fresh_fraction:
-            schedule.last_fresh_step = self.step
+        self.step, self.seconds = self.step + 1, seconds
+        self.progress = self.schedule.progress(self.step, seconds)
         self._scheduler.seek(self.step, self.progress)
 
-    @property
-    def spent(self) -> float:
-        return self.schedule.spent(self.step, self.seconds)
-
     def state(self) -> list[float | None]:
-        marks = self._scheduler.peak_at, self.schedule.last_fresh_step
-        return [self.step, self.seconds, self.progress, *marks]
+        return [self.step, self.seconds, self.progress, self._scheduler.peak_at]
 
     def restore(self, state: Sequence[Any]) -> None:
-        self.step, self.seconds, self.progress, *marks = stored_clock(state)
-        self._scheduler.peak_at, self.schedule.last_fresh_step = marks
+        self.step, self.seconds, self.progress, self._scheduler.peak_at = stored_clock(state)
 
 
 class Speedometer:

@@ -13,7 +13,7 @@ from simclr.engine.distributed import World
 from simclr.io.console import command, notice, transcript
 from simclr.io.errors import UserError
 from simclr.io.files import unwritable
-from simclr.io.migrations import stored_settings, with_training_record
+from simclr.io.migrations import RETIRED_SETTINGS, stored_settings, with_training_record
 from simclr.io.run_folder import RunFolder
 from simclr.io.tensor_files import load_tensors
 from simclr.models.weights import UNLISTED_LABELS
@@ -130,7 +130,7 @@ def _find_saved(
         folder.lock()
     folder.refuse_if_taken(request.resume)
     # Pretraining, fine-tuning and distillation each have settings that the others lack.
-    keys = flatten(request.settings).keys()
+    keys = flatten(request.settings).keys() | RETIRED_SETTINGS
     if folder.config.is_file() and not from_config(folder.config).keys() <= keys:
         raise UserError(
             f"{folder.path} holds another kind of run, which this command cannot continue. "

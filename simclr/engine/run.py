@@ -5,7 +5,6 @@ import signal
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,12 +14,10 @@ from torch.utils.tensorboard import SummaryWriter
 from simclr.config.fields import parse_percentage
 from simclr.config.layers import flatten
 from simclr.config.schema import TrainingSettings
-from simclr.engine.batches import Batches
 from simclr.engine.clock import Clock, Schedule, Speedometer
 from simclr.engine.distributed import World
 from simclr.engine.method import Batch
 from simclr.engine.recorder import Recorder
-from simclr.engine.replay import Replay
 from simclr.engine.resume import LockedRunDir
 from simclr.engine.signals import listening_for_a_stop
 from simclr.engine.step import Step
@@ -57,12 +54,6 @@ class Run:
             schedule.seconds = max(left, _MIN_TRAINING_FRACTION * schedule.seconds)
         self.clock, self.best = Clock(schedule, training.optimizer), Best()
         self._step = Step(training, world)  # after the scheduler, since apex wraps the optimizer
-        self._batches: Batches | Replay = training.batches
-        if replay := training.replay:
-            schedule.fresh_fraction = 1 / replay.passes
-            schedule.fresh_time_fraction = replay.fresh_time_fraction
-            frozen_outputs = partial(replay.frozen_outputs, self._step)
-            self._batches = Replay(training.batches, frozen_outputs, schedule, replay.max_batches)
         self._is_compiling = self._settings.compile  # torch compiles during the first step
         self.last_evaluation = [0, 0.0]  # its step and progress
         run_dir.check_inputs(training.fingerprints)
@@ -99,9 +90,9 @@ class Run:
         """
         clock, world, speed, detail = self.clock, self._world, Speedometer(), ""
         with (
-            closing(self._batches.after(clock.step, world)) as batches,
+            closing(self._training.batches.after(clock.step, world)) as batches,
             listening_for_a_stop() as stop_signal,
-            Progress("training", 1, clock.spent) as progress,
+            Progress("training", 1, clock.progress) as progress,
         ):
             started = now() - clock.seconds
             while clock.progress < 1 and self.best.evaluations_since < (patience or math.inf):
@@ -122,7 +113,7 @@ class Run:
                 yield values
                 if values and world.is_rank_zero:
                     self._recorder.log(clock.step, values)
-                progress.move_to(clock.spent, detail)
+                progress.move_to(clock.progress, detail)
                 if self._is_save_due():
                     self._save()
             self._save()

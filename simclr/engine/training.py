@@ -10,7 +10,6 @@ from torch import Tensor
 from simclr.config.schema import ResolvedTraining
 from simclr.engine.batches import Batches
 from simclr.engine.method import Method
-from simclr.engine.replay import ReplayPlan
 from simclr.engine.resume import Fingerprints
 from simclr.io.run_folder import RunFolder
 
@@ -34,7 +33,6 @@ class Training:
     min_steps_between_evaluations: float = 0  # applies if their interval is a percentage
     custom_network: bool = False  # the caller's module, which may rely on the usual memory format
     custom_method: bool = False  # the caller's Method, which may leave weights unused
-    replay: ReplayPlan | None = None
     marks: dict[str, Any] = field(default_factory=dict)  # are stored among the settings
     seconds_spent: float = 0.0  # of `max_minutes`, before the first step
 

@@ -7,6 +7,8 @@ import base64
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+# Stored runs and their config files have these settings. Each value is what every run now does.
+RETIRED_SETTINGS = {"replay_passes": "1"}
 FIRST_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif")
 
 
@@ -91,8 +93,8 @@ def stored_method_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stored_clock(state: Sequence[Any]) -> Sequence[Any]:
-    """A checkpoint's clock. Earlier ones lack the fifth value, a replay's last fresh step."""
-    return [*state, None][:5]
+    """A checkpoint's clock. Earlier ones may have a fifth value, which only replay needed."""
+    return state[:4]
 
 
 def regrouped_optimizer_state(

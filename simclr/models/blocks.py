@@ -1,15 +1,13 @@
-"""Finds a backbone's blocks, to freeze them, split between them or adapt them."""
+"""Finds a backbone's blocks, to freeze them or to adapt them."""
 
 import copy
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from simclr.io.errors import UserError
 from simclr.models.inspection import State, in_eval_mode, state_of
@@ -70,52 +68,6 @@ def in_running_order(backbone: nn.Module, example: Tensor) -> list[nn.Module]:
             hooks.enter_context(part.register_forward_pre_hook(lambda ran, _: order.append(ran)))
         backbone(example)
     return list(dict.fromkeys(order))
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the cut."""
-
-
-@dataclass(frozen=True)
-class Cut:
-    """A backbone split in two before one of its blocks. It uses hooks, so any model works."""
-
-    backbone: nn.Module
-    block: nn.Module  # the first block of the second half
-    blank: Tensor  # a dummy image, which takes the forward pass up to the cut
-
-    @classmethod
-    @torch.no_grad()
-    def before_last(cls, count: int, backbone: nn.Module, example: Tensor) -> Self | None:
-        """Splits before the last `count` blocks. Returns None if a skip connection crosses."""
-        block = blocks_in_order(backbone, example)[-count]
-        cut = cls(backbone, block, torch.zeros_like(example[:1]))
-        with in_eval_mode(backbone), suppress(RuntimeError, IndexError):
-            whole, halves = backbone(example), cut.back(cut.front(example))
-            if halves.shape == whole.shape and halves.allclose(whole, rtol=1e-4, atol=1e-6):
-                return cut
-        return None
-
-    def front(self, images: Tensor) -> Tensor:
-        """Runs the first half, and returns the input of the second."""
-        taken: list[Tensor] = []
-
-        def stop(_: nn.Module, inputs: tuple[Any, ...]) -> None:
-            taken.append(inputs[0])
-            raise _Reached
-
-        with self.block.register_forward_pre_hook(stop), suppress(_Reached):
-            self.backbone(images)
-        return taken[0]
-
-    def back(self, middle: Tensor) -> Tensor:
-        """Runs the second half, and returns the features."""
-        with self.entering(middle):
-            return self.backbone(self.blank)
-
-    def entering(self, middle: Tensor) -> RemovableHandle:
-        """A context in which a forward pass on `blank` continues from `middle` at the cut."""
-        return self.block.register_forward_pre_hook(lambda _, inputs: (middle, *inputs[1:]))
 
 
 class Adapters(nn.ModuleList):

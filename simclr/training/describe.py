@@ -110,8 +110,6 @@ def _exports(plan: Plan) -> str:
 def _views(plan: Plan) -> str:
     settings, own = plan.settings, plan.settings.own_parts
     views = " and ".join("{} of {} x {}".format(each.count, *each.size) for each in plan.views)
-    if settings.replay_passes != 1:
-        views += f", each trained on about {settings.replay_passes} times"
     loss = "your own loss" if "loss" in own else f"temperature {settings.loss.temperature}"
     if "method" in own:
         loss = f"for your method {settings.method_name}"

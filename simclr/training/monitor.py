@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from simclr.config.fields import if_auto
 from simclr.config.schema import VOTE_TEMPERATURE
 from simclr.data.image_set import in_batches, sample
 from simclr.engine.method import Batch
@@ -64,7 +63,7 @@ class Monitor:
         # Costs are counted in forward passes over one whole image.
         view_cost = sum(each.count * area for each, area in zip(plan.views, areas, strict=True))
         passes = 3 if settings.model.train_blocks == "all" else 1  # a backward pass costs two
-        step_cost = passes * settings.batch_size * view_cost / if_auto(settings.replay_passes, 1)
+        step_cost = passes * settings.batch_size * view_cost
         loss_steps = len(self._queries) * view_cost / step_cost
         all_steps = loss_steps + (len(self._queries) + len(self._bank)) / step_cost
         self._feature_interval = math.ceil(all_steps / _FEATURE_BUDGET)

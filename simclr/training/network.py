@@ -86,7 +86,8 @@ def build_network(
             "the first layer is trained as well as the last blocks, or it would ignore the bands "
             "that are new to it. That makes a step slower"
         )
-        first_layer(network).requires_grad_()
+        layers = (part for part in network.backbone.modules() if isinstance(part, nn.Conv2d))
+        nn.ModuleList([x for x in layers if x.in_channels == shape[2]][:1]).requires_grad_()
     return network
 
 
@@ -107,14 +108,6 @@ def with_model_settings(settings: PretrainSettings, network: ResNetSimCLR) -> Pr
         head_norm=head.norm,
     )
     return settings.updated(model=model)
-
-
-def first_layer(network: ResNetSimCLR) -> nn.Module:
-    """The convolution that takes the image. Without one, a module that has no parameters."""
-    convolutions = (part for part in network.backbone.modules() if isinstance(part, nn.Conv2d))
-    return nn.ModuleList(
-        [x for x in convolutions if x.in_channels == network.architecture.bands][:1]
-    )
 
 
 @torch.no_grad()

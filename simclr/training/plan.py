@@ -17,7 +17,7 @@ from simclr.augment.custom import CustomViews
 from simclr.augment.views import PairedViews, RandomViews
 from simclr.config.fields import if_auto
 from simclr.config.layers import flatten
-from simclr.config.schema import PretrainSettings, ResolvedPretraining
+from simclr.config.schema import DEFAULT_PUBLIC, PretrainSettings, ResolvedPretraining
 from simclr.data.auto_preprocessing import typical_image
 from simclr.data.history import History
 from simclr.engine import planning
@@ -44,10 +44,9 @@ from simclr.training.data import PretrainingData, choose_data_source, open_data
 from simclr.training.guidance import Guidance, Host, choose_guidance, with_defaults
 from simclr.training.inputs import EncoderSource
 from simclr.training.network import build_network, with_model_settings
-from simclr.training.replay_plan import choose_replay_passes, with_replay
 from simclr.training.teacher import TeacherTargets, read_teacher
 
-_STOCK_WEIGHTS, _STOCK_TEACHER = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
+_STOCK_WEIGHTS = "timm:resnet18.a1_in1k"
 _HEAD_LR_FACTOR = 3  # with `model.train_blocks`, the head's learning rate relative to the blocks'
 
 
@@ -86,7 +85,7 @@ class Plan:
             each.compiled() if settings.compile and isinstance(each, PairedViews) else each
             for each in self.views
         ]
-        training = Training(
+        return Training(
             settings,
             self.method,
             build_optimizer(parts, settings, betas),
@@ -101,9 +100,6 @@ class Plan:
             marks=self.marks,
             seconds_spent=teacher.seconds if teacher else 0,
         )
-        if settings.replay_passes == 1:
-            return training
-        return with_replay(training, settings, self.views[0], world)
 
     def labels(self, rows: np.ndarray | slice) -> Tensor:
         """The classes of these rows, or -1 for each if the method does not declare their use."""
@@ -237,7 +233,6 @@ def make_plan(
     example = torch.zeros(views.count, shape[2], *views.size)
     workload = auto.workload(settings, network, example, len(data.train), max(shape[:2]), device)
     resolved = planning.resolve(ResolvedPretraining, settings, workload, world)
-    resolved = resolved.updated(replay_passes=choose_replay_passes(resolved, network, views, world))
 
     # The method.
     method = custom.build_method(network, resolved, guidance).to(device)
@@ -275,7 +270,7 @@ def _with_named_weights(settings: PretrainSettings) -> PretrainSettings:
     name, is_own = settings.model.base_model, "model" in settings.own_parts
     if settings.teacher == "auto":
         has_public_start = settings.fine_tune_from == "auto" and not is_own
-        settings = settings.updated(teacher=_STOCK_TEACHER if has_public_start else None)
+        settings = settings.updated(teacher=DEFAULT_PUBLIC if has_public_start else None)
     if settings.fine_tune_from == "auto" and not is_own:
         if name in ("auto", auto.STOCK_BACKBONE):
             name = _STOCK_WEIGHTS

@@ -83,10 +83,10 @@ def test_each_path_keeps_to_the_device(settings, gpu):
 
 
 @pytest.mark.slow
-def test_so_does_a_replay_of_frozen_blocks(gpu):
+def test_so_does_a_run_with_frozen_blocks(gpu):
     run = simclr.pretrain(ON_CPU | UNMONITORED, data=IMAGES, model={"readout": "last"})
-    replay = {"model.train_blocks": 1, "replay_passes": 2, "max_steps": 4}
-    simclr.pretrain(ON_GPU | UNMONITORED | replay, data=IMAGES, fine_tune_from=str(run))
+    frozen = {"model.train_blocks": 1, "max_steps": 4}
+    simclr.pretrain(ON_GPU | UNMONITORED | frozen, data=IMAGES, fine_tune_from=str(run))
     assert gpu["calls"] > 100
 
 

@@ -44,6 +44,19 @@ def stopped(shapes, monkeypatch):
     return Path("run")
 
 
+def test_a_run_that_was_stored_with_replay_resumes_and_repeats(run, shapes, stopped, capsys):
+    content = saved(stopped / "checkpoints/last.pt")
+    content["settings"]["replay_passes"] = 4
+    content["training"]["engine"]["clock"].append(5)
+    torch.save(content, stopped / "checkpoints/last.pt")
+    with (stopped / "config.yaml").open("a") as config:
+        config.write("replay_passes: 4\n")
+    assert_as_if_uninterrupted(simclr.pretrain(data=shapes, out=stopped, resume=True), run)
+    assert capsys.readouterr().err.count("replay_passes no longer has any effect") == 1
+    again = simclr.pretrain(stopped / "config.yaml", out="again")
+    assert_same_weights(again / "encoder.pt", run / "encoder.pt")
+
+
 @pytest.mark.slow
 def test_sigkill_at_several_points(run, shapes):
     command = ["simclr", "--data", shapes, "--out", "run", "--resume", *words(SETTINGS)]

@@ -251,8 +251,10 @@ def test_the_teachers_time_counts_and_limits_its_images(run, monkeypatch):
     from simclr.engine.clock import Schedule
     from simclr.training import guidance, plan, teacher
 
-    lengths, spent = [], Schedule.spent
-    monkeypatch.setattr(Schedule, "spent", lambda x, *a: lengths.append(x.seconds) or spent(x, *a))
+    lengths, real = [], Schedule.progress
+    monkeypatch.setattr(
+        Schedule, "progress", lambda x, *a: lengths.append(x.seconds) or real(x, *a)
+    )
     monkeypatch.setattr(plan, "now", lambda: 0)
     monkeypatch.setattr(guidance, "now", lambda: 0.6)  # the teacher seems to take 0.6 s of the 1.2
     monkeypatch.setattr(teacher, "now", lambda: 100.0)  # which leaves it time for one chunk
