@@ -95,7 +95,7 @@ def on_larger_model(result: Result) -> list[str]:
     gain = result.task.gap_format.format(larger["gain"])
     return [
         f"A larger model, {larger['name']}, would gain an estimated {gain}. The labels cannot "
-        f"confirm so small a gain, so it was not kept. It {_cost(larger)}."
+        f"confirm that gain, so it was not kept. It {_cost(larger)}."
     ]
 
 

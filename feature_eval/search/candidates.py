@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from feature_eval.search.job import FitJob, leave_out
 from feature_eval.search.search import MAX_UPSCALING, SMALL_SCALE, Search
-from feature_eval.search.teaching import add_labels, prefer_semi, pretrained, teach
+from feature_eval.search.teaching import add_labels, pretrained, teach
 from feature_eval.search.trial import FitEncoder, Trial
 from feature_eval.search.tuning import tune
 from feature_eval.train.supervised import is_small
@@ -121,7 +121,6 @@ def try_candidates(search: Search) -> None:
     for candidate in CANDIDATES:
         with stage(candidate.name):
             _try(candidate, search)
-    prefer_semi(search)
     if not search.job.reuses_only:
         with stage("label propagation"):
             search.propagate_in("last spread", search.chosen.encoders)

@@ -14,12 +14,16 @@ from torch import Tensor
 from feature_eval.core.eval_data import EvalData, Folds
 from feature_eval.core.head import Head
 from feature_eval.core.tasks.calibration import Calibration
+from feature_eval.core.tasks.kinds import Classification
 from feature_eval.estimators.selection import each_once
 from feature_eval.search.trial import FitEncoder, Trial, megabytes_of
 
 _MAX_ENCODERS = 3
 _MIN_WEIGHT = 0.2  # relative to an encoder's best trial
 _FLOOR = 0.5  # this fraction of a constant prediction's loss is added to each trial's loss
+_ERROR_LOSS = 2.5  # the cross-entropy of a typical wrong prediction
+_MAX_SACRIFICE, _MAX_MORE_ERRORS = 0.03, 2  # of the best possible score, or in labels if larger
+_SAME_SIZE = 1.3  # a model that is not smaller or faster by this factor saves nothing of note
 _BLOCKS = 200  # the held-out images are dealt into this many blocks, whose spread gives the error
 
 
@@ -33,6 +37,8 @@ class Ensemble:
     score: float
     loss: float
     block_losses: np.ndarray  # each block's part of the loss
+    error_loss: float  # what one more wrong class would add to the loss
+    max_sacrifice: float  # the most by which its score may be below that of a model that it ties
 
     @classmethod
     def of(cls, weights: dict[Trial, float], data: EvalData, folds: Folds) -> Self:
@@ -49,7 +55,9 @@ class Ensemble:
         losses = np.array([float(task.loss(inputs[x], truth[x])) * x.mean() for x in masks])
         score = float(task.per_sample_scores(outputs, targets).mean())
         loss = float(np.nan_to_num(losses.sum(), nan=np.inf))
-        return cls(weights, calibration, outputs, score, loss, losses)
+        error_loss = _ERROR_LOSS / len(once) if isinstance(task, Classification) else 0
+        sacrifice = task.best_score * max(_MAX_SACRIFICE, _MAX_MORE_ERRORS / len(once))
+        return cls(weights, calibration, outputs, score, loss, losses, error_loss, sacrifice)
 
     @property
     def encoders(self) -> list[FitEncoder]:
@@ -60,9 +68,12 @@ class Ensemble:
         return " + ".join(each.name for each in self.encoders)
 
     def ties_with(self, best: "Ensemble") -> bool:
-        """Whether its loss is within one standard error of the other's, on the same labels."""
+        """Whether its loss is within two standard errors of the other's, and its score is close."""
         excess = self.block_losses - best.block_losses
-        return bool(excess.sum() <= excess.std() * np.sqrt(len(excess)))
+        # A few labels may show no error at all, so each side gets one more (Agresti and Caffo).
+        variance = excess.var() * len(excess) + 2 * self.error_loss**2
+        is_close = round(best.score - self.score - self.max_sacrifice, 9) <= 0
+        return bool(is_close and excess.sum() <= 2 * np.sqrt(variance))
 
     def head_with(self, more: np.ndarray) -> Head:
         """One head on the concatenated features, refitted with `more` labelled rows."""
@@ -95,12 +106,15 @@ def ensembles_of(trials: Sequence[Trial], data: EvalData, folds: Folds) -> list[
 
 
 def smallest_of_the_best(ensembles: Sequence[Ensemble]) -> Ensemble:
-    """The smallest of those that the labels cannot tell from the first, which is the best."""
+    """The smallest of those that tie with the first, or a better one of about the same size."""
 
-    def size(ensemble: Ensemble) -> tuple[float, int]:
-        return megabytes_of(ensemble.encoders), sum(x.side**2 for x in ensemble.encoders)
+    def size(ensemble: Ensemble) -> tuple[float, float]:
+        work = sum(megabytes_of([x]) * x.side**2 for x in ensemble.encoders)
+        return megabytes_of(ensemble.encoders), work
 
-    return min([ensembles[0], *(x for x in ensembles if x.ties_with(ensembles[0]))], key=size)
+    ties = [ensembles[0], *(x for x in ensembles if x.ties_with(ensembles[0]))]
+    limits = _SAME_SIZE * np.array(min(map(size, ties)))
+    return next(x for x in ties if (size(x) <= limits).all())
 
 
 def weights_for(losses: Sequence[float], units: int) -> list[float]:

@@ -141,7 +141,7 @@ def _cost(encoders: list[FitEncoder]) -> dict[str, float]:
 
 def _details(search: Search) -> dict[str, Any]:
     """The candidates, for results.json. Each one's `seconds` are those of its whole encoder."""
-    chosen, (best, gain), weights = search.chosen, search.larger, search.chosen.weights
+    chosen, best, weights = search.chosen, search.ensembles[0], search.chosen.weights
     trials = sorted(search.trials, key=lambda trial: (-weights.get(trial, 0), trial.loss))
     candidates = [
         {
@@ -156,7 +156,7 @@ def _details(search: Search) -> dict[str, Any]:
     used = chosen.name
     if used in ("own", "semi") and not search.job.inputs.encoders:
         used += ", an encoder pretrained from scratch on your images,"
-    larger = {"name": best.name, "gain": gain} | _cost(best.encoders)
+    larger = {"name": best.name, "gain": best.score - chosen.score} | _cost(best.encoders)
     substitutions = [
         f"the classifier uses {used} in place of {name}, which is left out: {why}"
         for name, why in search.job.left_out.items()

@@ -33,7 +33,6 @@ class Search:
     """Evaluates every encoder on the same held-out labels. It has no access to the test split."""
 
     chosen: Ensemble  # the one to save, once there is a trial
-    larger: tuple[Ensemble, float]  # the one that it was preferred to, and that one's gain in score
 
     def __init__(self, job: FitJob, data: EvalData, folds: Folds, budget: Budget) -> None:
         self.job, self.folds, self.budget = job, folds, budget
@@ -93,13 +92,9 @@ class Search:
         keys = {trial.key for trial in trials}  # these replace earlier trials with fewer images
         self.trials = [trial for trial in self.trials if trial.key not in keys] + [*trials]
         self.ensembles = self.ensembles_with([])
-        best, chosen = self.ensembles[0], smallest_of_the_best(self.ensembles)
-        self.choose(chosen, best, best.score - chosen.score)
-
-    def choose(self, chosen: Ensemble, larger: Ensemble, gain: float) -> None:
-        self.chosen, self.larger, baseline = chosen, (larger, gain), self.baseline
-        self.budget.expect(chosen.encoders, baseline.encoder if baseline else None)
-        self.free_networks(but=[*chosen.encoders, self.start])
+        self.chosen, baseline = smallest_of_the_best(self.ensembles), self.baseline
+        self.budget.expect(self.chosen.encoders, baseline.encoder if baseline else None)
+        self.free_networks(but=[*self.chosen.encoders, self.start])
 
     def alone(self, key: str) -> Ensemble | None:
         """The ensemble of just this encoder's heads."""

@@ -18,14 +18,11 @@ from feature_eval.search.search import Search
 from feature_eval.search.trial import FitEncoder, Trial, cost_of
 from feature_eval.train.pretraining import pretrain_for
 from simclr.features import FixedFeatures, prefetch_for
-from simclr.io.console import notice
 from simclr.models import Weights
 from simclr.training import TeacherTargets, likeness_of
 
-_MIN_TAUGHT = 1000  # a teacher should have time for this many unlabelled images
+_WANTED_TAUGHT, _MIN_TAUGHT = 1000, 400  # the unlabelled images that a teacher embeds
 _TEACHER_WEIGHT = 1.5  # for a flawless teacher. It falls with the square of the teacher's score
-_MIN_UNTAUGHT, _UNTAUGHT = 100, 200  # the unlabelled images on which `semi` is compared
-_MAX_LOSS = 2.0  # points of accuracy. A few hundred labels could not show a smaller loss
 
 
 def teach(search: Search, seconds: float, folder: Path) -> list[Trial]:
@@ -49,38 +46,15 @@ def add_labels(search: Search, seconds: float, folder: Path) -> list[Trial]:
         return []
     (own,), known = alone.encoders, dict[str, Any]()
     if teacher := _consulted_teacher(search):
-        voters = next(x for x in search.ensembles if {*x.encoders} <= {own, *teacher.encoders})
+        at_hand = [x for x in search.ensembles if {*x.encoders} <= {own, *teacher.encoders}]
+        # More voters make steadier pseudo-labels, unless the labels show that one does harm.
+        voters = max((x for x in at_hand if x.ties_with(at_hand[0])), key=lambda x: len(x.encoders))
         known = _targets_of(search, teacher, voters)
     recipe = ["semi", {"fine_tune_from": str(folder.with_name("own")), "start_share": 0}]
     embedded = search.labels + max(len(trial.data.unlabeled) for trial in alone.weights)
     semi = pretrained(search, recipe, seconds - embedded * own.cost, folder, **known)
     semi.fold_models = [own]
     return [trial.continued_as(semi) for trial in alone.weights]
-
-
-def prefer_semi(search: Search) -> None:
-    """Chooses `semi` alone, if it loses little against the chosen ensemble on untaught images.
-
-    No label is left to show what `semi` has gained over `own`. But the ensemble is calibrated, so
-    the probability that it gives to an answer estimates how often that answer is right.
-    """
-    chosen, alone, rows = search.chosen, search.alone("semi"), _untaught(search)
-    favours_rare = search.job.settings.shifts_decision  # accuracy would hide a lost rare class
-    if not alone or alone is chosen or len(rows) < _MIN_UNTAUGHT or favours_rare:
-        return
-    stores, seconds = [x.features for x in chosen.encoders], search.budget.at_most("novelty")
-    embed = partial(prefetch_for, seconds, stores, rows, _MIN_UNTAUGHT)
-    rows = rows[: search.job.journal.get_or_record("compared on", embed)]
-    theirs, ours = (_outputs(search, each, rows).softmax(dim=1) for each in (chosen, alone))
-    gain = 100 * float((theirs.amax(dim=1) - theirs[range(len(rows)), ours.argmax(dim=1)]).mean())
-    notice(f"{chosen.name} is an estimated {gain:.1f} points above semi alone")
-    if gain <= _MAX_LOSS:
-        search.choose(alone, chosen, gain)
-
-
-def _untaught(search: Search) -> np.ndarray:
-    """The first unlabelled rows. The teacher's targets for them are withheld."""
-    return search.unlabeled[: min(_UNTAUGHT, len(search.unlabeled) // 4)]
 
 
 def _outputs(search: Search, ensemble: Ensemble, rows: np.ndarray) -> Tensor:
@@ -107,13 +81,13 @@ def _consulted_teacher(search: Search) -> Ensemble | None:
     frozen = {each for each in search.encoders if not (each.fold_models or each.key == "own")}
     if not frozen:
         return None
-    affordable = seconds / np.clip(len(search.unlabeled), 1, _MIN_TAUGHT)
+    affordable = seconds / np.clip(len(search.unlabeled), 1, _WANTED_TAUGHT)
     ensembles = (each for each in search.ensembles if {*each.encoders} <= frozen)
     best = min(ensembles, key=lambda each: max(affordable, cost_of(each.encoders)))
     keys = journal.get_or_record("teacher", lambda: [each.key for each in best.encoders])
     encoders = [each for each in search.encoders if each.key in keys]
     stores = [each.features for each in encoders]
-    embed = partial(prefetch_for, seconds, stores, search.unlabeled, 2 * _UNTAUGHT)
+    embed = partial(prefetch_for, seconds, stores, search.unlabeled, _MIN_TAUGHT)
     search.propagate(encoders, journal.get_or_record("taught", embed))
     return next(each for each in search.ensembles if {*each.encoders} == {*encoders})
 
@@ -124,7 +98,7 @@ def _targets_of(
     """The teacher's weights and features, and the classifier's predictions, as `Host` has them."""
     labelled = search.trials[0].data.train  # every frozen encoder has embedded these
     taught = search.unlabeled[: search.job.journal.get("taught")]
-    rows = np.concatenate([labelled, taught[len(_untaught(search)) :]])
+    rows = np.concatenate([labelled, taught])
     in_order = np.sort(rows)
     best_trials = {trial.encoder: trial for trial in reversed(teacher.weights)}
     parts = [trial.features_of(in_order) for trial in best_trials.values()]

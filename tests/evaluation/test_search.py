@@ -159,6 +159,7 @@ def test_a_network_of_its_own_wins_on_merit_and_is_judged_before_it_sees_a_label
     public, monkeypatch
 ):
     briefly(monkeypatch, max_steps=30)
+    monkeypatch.setattr(ensemble, "_SAME_SIZE", 1)  # unlike a real one, this public encoder is tiny
     more, settings = patterns(range(500), seed=9, side=32), EXACT | {"labels_per_class": 15}
     found = fit_classifier(split(90, 60), more, ckpt=public, out="fit", **settings)
     assert found["ckpt"] == "semi" and found["top1"] > found["baselines"]["start"]["top1"]
@@ -167,33 +168,13 @@ def test_a_network_of_its_own_wins_on_merit_and_is_judged_before_it_sees_a_label
     assert metrics("fit/own", "teacher_similarity") and metrics("fit/semi", "label_top1")
     rows = {each["name"]: each["validation"] for each in found["candidates"]}
     assert all(rows[x.replace("semi", "own")] == rows[x] for x in rows if x.startswith("semi"))
-    assert torch.load("fit/semi/teacher.pt")["logits"].shape == (590 - 545 // 4, 3)
+    assert torch.load("fit/semi/teacher.pt")["logits"].shape == (590, 3)
 
     again = fit_classifier(split(90, 60), more, ckpt="fit", out="next", labels_per_class=20)
     assert "semi" in names_in(again) and not Path("next/semi").exists()
     settings |= {"candidates": "semi", "ckpt": "fit", "out": "anew"}
     assert fit_classifier(split(90, 60), more, **settings)["ckpt"] == "semi"
     assert Path("anew/semi/encoder.pt").exists()
-
-
-@pytest.mark.parametrize(("disagreements", "gain"), [(2, 2 / 125 * 80), (4, None)])
-def test_semi_replaces_the_ensemble_only_if_it_agrees_on_untaught_images(
-    public, monkeypatch, disagreements, gain
-):
-    def outputs(search, ensemble, rows):
-        probabilities = torch.tensor([0.85, 0.05, 0.1]).repeat(len(rows), 1)
-        if ensemble.name == "semi":
-            probabilities[:disagreements, 1] = 1
-        return probabilities.log()
-
-    briefly(monkeypatch), favour(monkeypatch, str(public))
-    monkeypatch.setattr(teaching, "_outputs", outputs)
-    more, settings = patterns(range(500), seed=9, side=32), EXACT | {"candidates": "semi"}
-    found = fit_classifier(split(30, 30), more, ckpt=public, out="fit", **settings)
-    assert found["ckpt"] == ("semi" if gain else str(public))
-    if gain:
-        assert found["larger_model"]["gain"] == pytest.approx(gain, abs=1e-3)
-        assert "would gain an estimated +1.3 points" in Path("fit/report.html").read_text()
 
 
 @pytest.mark.parametrize("stage", ["own", "semi"])
@@ -243,19 +224,43 @@ def test_it_falls_back_on_the_start_as_its_makers_intend_it(public, monkeypatch)
     assert member.preprocessing == replace(published, squash_above=1.55, draft_side=64)
 
 
-@pytest.mark.parametrize(("more_errors", "kept"), [(1, "small"), (20, "large")])
-def test_the_smallest_model_is_kept_unless_the_labels_show_it_to_be_worse(more_errors, kept):
-    targets = np.arange(100) % 2
-    data = EvalData(Classification(["a", "b"]), targets, np.arange(100), targets[:0], targets[:0])
-    folds, trials = data.folds(0), []
-    errors = {"large": np.arange(10), "small": np.r_[3:13, 50 : 50 + more_errors]}
-    for name, size in {"large": 1000, "small": 10}.items():
-        guesses = (targets ^ np.isin(np.arange(100), errors[name]))[folds.held_out]
-        encoder = Mock(side=8, weights=Mock(backbone={"weight": torch.zeros(size)}), key=name)
+@pytest.mark.parametrize(
+    ("labels", "errors", "small_errors", "small", "kept"),
+    [
+        (100, range(10), range(3, 14), (10, 8), "small"),
+        (100, range(10), range(3, 33), (10, 8), "large"),
+        (100, range(10), range(3, 14), (950, 8), "large"),  # it would save next to nothing
+        (100, range(10), range(3, 14), (1000, 4), "small"),  # it is four times as fast
+        (100, range(40), range(40, 86), (10, 8), "large"),  # six points, though within the noise
+        (20, range(0), range(2), (10, 8), "small"),  # twenty right answers may be luck
+        (5000, range(100), range(200), (10, 8), "large"),  # two points, and beyond the noise
+    ],
+)
+def test_the_smallest_model_is_kept_unless_the_labels_show_it_to_be_worse(
+    labels, errors, small_errors, small, kept
+):
+    rows, trials = np.arange(labels), []
+    data = EvalData(Classification(["a", "b"]), rows % 2, rows, rows[:0], rows[:0])
+    folds = data.cross_validation(0)
+    for name, wrong, (size, side) in [("large", errors, (1000, 8)), ("small", small_errors, small)]:
+        guesses = (rows % 2 ^ np.isin(rows, wrong))[folds.held_out]
+        encoder = Mock(side=side, weights=Mock(backbone={"weight": torch.zeros(size)}), key=name)
         trials.append(Mock(loss=0.5, outputs=2 * torch.eye(2)[guesses], encoder=encoder))
     alone = [x for x in ensemble.ensembles_of(trials, data, folds) if len(x.encoders) == 1]
     assert [x.encoders[0].key for x in alone] == ["large", "small"]
     assert ensemble.smallest_of_the_best(alone).encoders[0].key == kept
+
+
+def test_the_report_says_what_a_larger_model_would_gain(public, monkeypatch):
+    def blind(search, seconds, folder):
+        return search.evaluate(FitEncoder("blind", blinded(search.start.weights), search.job))
+
+    monkeypatch.setattr(candidates, "CANDIDATES", [candidates.Candidate("resized", blind, None)])
+    favour(monkeypatch, "blind")
+    found = fit_classifier(split(300, 30), ckpt=public, out="fit", **EXACT)
+    gain = found["larger_model"]["gain"]
+    assert found["ckpt"] == "blind" and gain > 10
+    assert f"would gain an estimated +{gain:.1f} points" in Path("fit/report.html").read_text()
 
 
 def test_noise_labels_give_chance_in_validation_and_in_test(public, clock, monkeypatch):
