@@ -41,7 +41,10 @@ class Ensemble:
     max_sacrifice: float  # the most by which its score may be below that of a model that it ties
 
     @classmethod
-    def of(cls, weights: dict[Trial, float], data: EvalData, folds: Folds) -> Self:
+    def of(
+        cls, weights: dict[Trial, float], data: EvalData, folds: Folds, units: np.ndarray
+    ) -> Self:
+        """`units` numbers the independent held-out images or groups, from 0."""
         task, targets, once = data.task, data.targets[folds.held_out], each_once(folds)
         ranked = sorted(weights, key=lambda trial: (-weights[trial], trial.loss))
         weights = {trial: weights[trial] / sum(weights.values()) for trial in ranked}
@@ -49,7 +52,7 @@ class Ensemble:
         calibration = Calibration()
         if len(ranked) > 1:
             calibration = task.calibration(outputs[once], targets[once])
-        outputs, blocks = calibration(outputs), _units(data, folds) % _BLOCKS
+        outputs, blocks = calibration(outputs), units % _BLOCKS
         inputs, truth = task.loss_inputs(outputs), torch.from_numpy(targets)
         masks = (blocks == block for block in np.unique(blocks))
         losses = np.array([float(task.loss(inputs[x], truth[x])) * x.mean() for x in masks])
@@ -92,17 +95,19 @@ class Ensemble:
 
 def ensembles_of(trials: Sequence[Trial], data: EvalData, folds: Folds) -> list[Ensemble]:
     """Each combination of a few encoders in equal parts, the lowest loss first."""
-    units, targets = _units(data, folds).max() + 1, data.targets[folds.held_out]
+    units = np.unique(data.independent_units(folds.held_out), return_inverse=True)[1]
+    targets = data.targets[folds.held_out]
     # Without a floor, a few lucky predictions would make one loss many times smaller.
     constant = data.task.guess(torch.from_numpy(targets)).expand(len(targets), -1)
     floor = _FLOOR * data.task.selection_metrics(constant, targets)["loss"]
     parts = []
     for encoder in dict.fromkeys(trial.encoder for trial in trials):
         its = [trial for trial in trials if trial.encoder is encoder]
-        shares = weights_for([trial.loss + floor for trial in its], units)
+        shares = weights_for([trial.loss + floor for trial in its], units.max() + 1)
         parts.append({trial: share for trial, share in zip(its, shares, strict=True) if share})
     chosen = (x for count in range(_MAX_ENCODERS) for x in combinations(parts, count + 1))
-    return sorted((Ensemble.of(reduce(or_, x), data, folds) for x in chosen), key=lambda x: x.loss)
+    ensembles = (Ensemble.of(reduce(or_, x), data, folds, units) for x in chosen)
+    return sorted(ensembles, key=lambda x: x.loss)
 
 
 def smallest_of_the_best(ensembles: Sequence[Ensemble]) -> Ensemble:
@@ -123,8 +128,3 @@ def weights_for(losses: Sequence[float], units: int) -> list[float]:
     weights = (positive.min() / positive) ** np.sqrt(units)
     weights[weights < _MIN_WEIGHT] = 0
     return list((weights / weights.sum()).tolist())
-
-
-def _units(data: EvalData, folds: Folds) -> np.ndarray:
-    """Numbers the independent images or groups among the held-out rows, from 0."""
-    return np.unique(data.independent_units(folds.held_out), return_inverse=True)[1]
